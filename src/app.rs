@@ -1,0 +1,83 @@
+//! What every request shares.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::audit::{self, Audit};
+use crate::config::Config;
+use crate::gateway::Gateway;
+use crate::redact::Redactor;
+use crate::store::Store;
+use crate::throttle::Throttle;
+use crate::tools::Toolbox;
+use crate::workspace::Workspaces;
+
+const MAX_CALLS: usize = 1024;
+
+pub struct App {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub audit: Audit,
+    pub workspaces: Workspaces,
+    pub gateways: BTreeMap<String, Arc<Gateway>>,
+    pub tools: Toolbox,
+    pub redactor: Redactor,
+    pub call_quota: Throttle,
+    pub calls: Semaphore,
+    /// Cancelled when the server is asked to stop.
+    pub stopping: CancellationToken,
+}
+
+impl App {
+    /// Opens the state and proves the isolation. Production need not be up.
+    pub async fn start(config: Config) -> anyhow::Result<Arc<Self>> {
+        // Keeps the server's memory and environment from other processes of its user.
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+        let config = Arc::new(config);
+        let store = Store::open(&config.state_dir())?;
+        let mut redactor = Redactor::default();
+        let mut gateways = BTreeMap::new();
+        for (name, gateway) in &config.gateways {
+            let key = crate::gateway::Key::open(&config, Some(gateway))?;
+            redactor.add(&key.text);
+            gateways.insert(name.0.clone(), Arc::new(Gateway::new(&name.0, gateway, key, &store)));
+        }
+        let app = Arc::new(Self {
+            audit: Audit::start(&store, config.audit.keep_records.0)?,
+            workspaces: Workspaces::new(config.clone()),
+            tools: Toolbox::new(&config),
+            call_quota: Throttle::new(config.limits.calls_per_minute, 60),
+            calls: Semaphore::new(MAX_CALLS),
+            stopping: CancellationToken::new(),
+            config,
+            store,
+            gateways,
+            redactor,
+        });
+        if app.config.isolation {
+            app.workspaces.check_isolation().await?;
+        } else {
+            tracing::warn!(
+                "--no-isolation: the agent can read and change all that its user can. Unless the server was started as root, that \
+                 includes the tokens, the password, the gateway key and the configuration, so scopes and the audit trail bind nobody."
+            );
+            app.workspaces.welcome().await?;
+        }
+        let ticking = app.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(audit::TICK).await;
+                ticking.audit.tick().await;
+            }
+        });
+        Ok(app)
+    }
+
+    pub async fn finish(&self) {
+        self.audit.tick().await;
+        self.workspaces.close().await;
+    }
+}

@@ -1,0 +1,133 @@
+//! The audit trail: what each client did, written before it happens.
+
+pub mod chain;
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use rusqlite::{Connection, TransactionBehavior};
+use serde_json::{Map, Value, json};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::common::{clip, hex, lock, now_ms, sha256};
+use crate::store::Store;
+use chain::Head;
+
+const MAX_TEXT: usize = 2000;
+/// Arguments that carry a file's content. The trail has their size and hash.
+const CONTENTS: [&str; 4] = ["content", "old", "new", "stdin"];
+/// Refusals that one client can have recorded singly between two calls of [`Audit::tick`].
+const REFUSALS: u64 = 20;
+
+pub struct Audit {
+    queue: mpsc::Sender<(Entry, oneshot::Sender<Result<i64, String>>)>,
+    refusals: Mutex<HashMap<String, u64>>,
+    store: Store,
+    logged: Mutex<i64>,
+}
+
+pub struct Entry {
+    pub client: String,
+    pub event: &'static str,
+    pub detail: String,
+}
+
+impl Audit {
+    pub fn start(store: &Store, keep: i64) -> anyhow::Result<Self> {
+        let (queue, mut waiting) = mpsc::channel::<(Entry, oneshot::Sender<_>)>(1024);
+        let mut db = store.connect()?;
+        // Whatever has queued up shares one transaction.
+        std::thread::Builder::new().name("audit".into()).spawn(move || {
+            let mut batch = Vec::new();
+            while waiting.blocking_recv_many(&mut batch, 256) > 0 {
+                let first =
+                    commit(&mut db, batch.iter().map(|(entry, _)| entry), keep).map_err(|error| error.to_string());
+                for (index, (_, done)) in (0..).zip(batch.drain(..)) {
+                    let _ = done.send(first.clone().map(|first| first + index));
+                }
+            }
+        })?;
+        Ok(Self { queue, refusals: Mutex::default(), store: store.clone(), logged: Mutex::default() })
+    }
+
+    /// Answers the record's number once it would survive a crash of the server.
+    pub async fn record(&self, client: &str, event: &'static str, detail: Value) -> anyhow::Result<i64> {
+        let (done, recorded) = oneshot::channel();
+        let entry = Entry { client: client.to_owned(), event, detail: detail.to_string() };
+        self.queue.send((entry, done)).await.ok().context("the audit writer has stopped")?;
+        recorded.await?.map_err(|cause| anyhow!("the audit trail cannot be written: {cause}"))
+    }
+
+    /// Records what has already happened, where a failure can only be logged.
+    pub async fn note(&self, client: &str, event: &'static str, detail: Value) {
+        if let Err(error) = self.record(client, event, detail).await {
+            tracing::error!("{error:#}");
+        }
+    }
+
+    /// A flood of refusals is counted, so that it cannot push history out. All strangers are one client: `-`.
+    pub async fn refusal(&self, client: &str, detail: Value) {
+        let count = *lock(&self.refusals).entry(client.to_owned()).and_modify(|count| *count += 1).or_insert(1);
+        if count <= REFUSALS {
+            self.note(client, "refusal", detail).await;
+        }
+    }
+
+    /// Records the refusals that were only counted, and logs the chain's head so that a cut tail can be noticed.
+    pub async fn tick(&self) {
+        let counts = std::mem::take(&mut *lock(&self.refusals));
+        for (client, count) in counts.into_iter().filter(|&(_, count)| count > REFUSALS) {
+            self.note(&client, "refusals", json!({ "count": count - REFUSALS })).await;
+        }
+        if let Ok(head) = self.store.read(Head::of)
+            && std::mem::replace(&mut *lock(&self.logged), head.id) != head.id
+        {
+            tracing::info!("audit head {head}");
+        }
+    }
+}
+
+pub const TICK: Duration = Duration::from_secs(60);
+
+pub fn elapsed_ms(since: Instant) -> u64 {
+    since.elapsed().as_millis() as u64
+}
+
+fn commit<'a>(db: &mut Connection, entries: impl Iterator<Item = &'a Entry>, keep: i64) -> rusqlite::Result<i64> {
+    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let first = chain::append(&transaction, entries, now_ms(), keep)?;
+    transaction.commit().map(|()| first)
+}
+
+/// A call's arguments as the trail keeps them: bounded, and without file contents.
+pub fn summarize(arguments: &Map<String, Value>) -> Value {
+    fn shrink(name: &str, value: &Value, depth: usize) -> Value {
+        match value {
+            Value::String(text) if CONTENTS.contains(&name) => {
+                json!({ "bytes": text.len(), "sha256": hex(&sha256(text)) })
+            }
+            Value::String(text) => clip(text, MAX_TEXT).into(),
+            Value::Array(_) | Value::Object(_) if depth == 0 => "…".into(),
+            Value::Array(items) => items.iter().take(50).map(|item| shrink(name, item, depth - 1)).collect(),
+            Value::Object(members) => object(members, depth - 1),
+            other => other.clone(),
+        }
+    }
+    fn object(members: &Map<String, Value>, depth: usize) -> Value {
+        let members = members.iter().take(16).map(|(name, value)| {
+            // Each member has its own share, so that padding one cannot hide another.
+            let value = shrink(name, value, depth);
+            let value = match value {
+                Value::Array(_) | Value::Object(_) => Some(value.to_string())
+                    .filter(|text| text.len() > MAX_TEXT)
+                    .map_or(value, |text| clip(&text, MAX_TEXT).into()),
+                _ => value,
+            };
+            (clip(name, 64), value)
+        });
+        Value::Object(members.collect())
+    }
+    object(arguments, 3)
+}

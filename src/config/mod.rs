@@ -1,0 +1,203 @@
+//! The server's configuration. Unknown keys are errors, and secrets appear only as file names.
+
+mod values;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::common::{Bounded, is_root, read_toml};
+use crate::gateway::HostKey;
+use crate::runner::view::SYSTEM;
+use crate::wire::runner::Settings;
+pub use values::{Address, GatewayName, Listen, Origin, PublicUrl, is_loopback};
+
+/// Read when no `--config` is given. The NixOS module puts its file here.
+const DEFAULT_FILE: &str = "/etc/mcp-sandbox/config.toml";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub public_url: Option<PublicUrl>,
+    pub listen: Listen,
+    pub state_dir: Option<PathBuf>,
+    pub workspace: Option<PathBuf>,
+    pub admin_password_file: Option<PathBuf>,
+    /// A runner that systemd starts. Without one, the server starts its own.
+    pub runner_socket: Option<PathBuf>,
+    /// Web pages that may call `/mcp`, beside the built-in ones.
+    pub allowed_origins: Vec<Origin>,
+    pub agent: Agent,
+    pub oauth: OAuth,
+    pub limits: Limits,
+    pub audit: Audit,
+    pub gateways: BTreeMap<GatewayName, Gateway>,
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    /// Only a flag turns this off, so that it is never off unseen.
+    #[serde(skip)]
+    pub isolation: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    pub user: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub read_only: Vec<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OAuth {
+    pub access_token_seconds: Bounded<1, 86_400>,
+    pub refresh_token_days: Bounded<1, 3650>,
+    pub refresh_grace_seconds: Bounded<0, 600>,
+    /// Hosts whose client documents are fetched from a fixed address, public or not.
+    pub document_hosts: BTreeMap<String, SocketAddr>,
+}
+
+impl Default for OAuth {
+    fn default() -> Self {
+        // claude.ai's bursts of parallel refreshes have been seen to last 76 s.
+        Self {
+            access_token_seconds: Bounded(3600),
+            refresh_token_days: Bounded(90),
+            refresh_grace_seconds: Bounded(120),
+            document_hosts: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub calls_per_minute: u32,
+    pub max_wait_seconds: Bounded<1, 45>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { calls_per_minute: 1200, max_wait_seconds: Bounded(45) }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Audit {
+    pub keep_records: Bounded<100, 1_000_000_000>,
+}
+
+impl Default for Audit {
+    fn default() -> Self {
+        Self { keep_records: Bounded(1_000_000) }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gateway {
+    pub address: Address,
+    #[serde(default = "gate_user")]
+    pub user: String,
+    pub host_key: HostKey,
+    pub key_file: Option<PathBuf>,
+}
+
+fn gate_user() -> String {
+    "mcp-gate".into()
+}
+
+impl Config {
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(file) = file.or(Some(Path::new(DEFAULT_FILE)).filter(|file| file.exists())) else {
+            return Ok(Self { isolation: true, ..Self::default() });
+        };
+        let mut config = Self { isolation: true, ..read_toml(file)? };
+        let file = std::path::absolute(file)?;
+        let keys = config.gateways.values_mut().map(|gateway| &mut gateway.key_file);
+        let own =
+            [&mut config.state_dir, &mut config.workspace, &mut config.admin_password_file, &mut config.runner_socket];
+        for path in own.into_iter().chain(keys).flatten().chain(&mut config.agent.read_only) {
+            *path = match (path.strip_prefix("~"), std::env::home_dir()) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                _ => file.parent().unwrap_or(&file).join(&path),
+            };
+        }
+        config.file = Some(file);
+        Ok(config)
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(|| default_directory("XDG_STATE_HOME", ".local/state", "mcp-sandbox"))
+    }
+
+    pub fn workspace(&self) -> PathBuf {
+        self.workspace
+            .clone()
+            .unwrap_or_else(|| default_directory("XDG_DATA_HOME", ".local/share", "mcp-sandbox-workspace"))
+    }
+
+    pub fn key_file(&self, gateway: Option<&Gateway>) -> PathBuf {
+        gateway.and_then(|gateway| gateway.key_file.clone()).unwrap_or_else(|| self.state_dir().join("gateway_key"))
+    }
+
+    /// Files that the agent must not read.
+    pub fn secrets(&self) -> Vec<PathBuf> {
+        let keys = self.gateways.values().map(|gateway| self.key_file(Some(gateway)));
+        keys.chain([self.state_dir().join(crate::store::FILE)]).chain(self.admin_password_file.clone()).collect()
+    }
+
+    /// Files that the agent must not change.
+    pub fn trusted_files(&self) -> Vec<PathBuf> {
+        self.file.iter().cloned().chain(std::env::current_exe()).collect()
+    }
+
+    /// Where the runner looks for bubblewrap. A relative entry could lead into the workspace.
+    pub fn launcher_path(&self) -> String {
+        let workspace = self.workspace();
+        search_path(|directory| directory.is_absolute() && !directory.starts_with(&workspace))
+    }
+
+    pub fn worker_settings(&self) -> Settings {
+        let shown = SYSTEM.iter().map(Path::new).chain(self.agent.read_only.iter().map(PathBuf::as_path));
+        let path = search_path(|directory| !self.isolation || shown.clone().any(|shown| directory.starts_with(shown)));
+        // Nothing may wait for a person: no pager, no password prompt.
+        let defaults = [
+            ("PATH", &*path),
+            ("LANG", "C.UTF-8"),
+            ("TERM", "dumb"),
+            ("PAGER", "cat"),
+            ("GIT_TERMINAL_PROMPT", "0"),
+            ("PYTHONUNBUFFERED", "1"),
+        ];
+        let env =
+            defaults.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).chain(self.agent.env.clone());
+        Settings { env: env.collect(), read_only: self.agent.read_only.clone() }
+    }
+}
+
+/// The wanted entries of this process's `PATH`, then the usual ones.
+fn search_path(wanted: impl Fn(&Path) -> bool) -> String {
+    let inherited = std::env::var("PATH").unwrap_or_default();
+    let mut entries: Vec<&str> = Vec::new();
+    for entry in inherited.split(':').filter(|entry| wanted(Path::new(entry))).chain([
+        "/usr/local/bin",
+        "/usr/bin",
+        "/bin",
+        "/run/current-system/sw/bin",
+    ]) {
+        if !entries.contains(&entry) {
+            entries.push(entry);
+        }
+    }
+    entries.join(":")
+}
+
+fn default_directory(variable: &str, below_home: &str, name: &str) -> PathBuf {
+    let own = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    let usual = || std::env::home_dir().filter(|_| !is_root()).map(|home| home.join(below_home));
+    own.or_else(usual).unwrap_or("/var/lib".into()).join(name)
+}

@@ -1,0 +1,144 @@
+//! `mcp-sandbox doctor`: each line passes, or names the cause and the cure.
+
+mod walk;
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde_json::json;
+
+use crate::common::{list, now, one_line};
+use crate::config::{Config, PublicUrl};
+use crate::gateway::{Gateway, Key};
+use crate::oauth::client::Client;
+use crate::oauth::password;
+use crate::store::{self, Store};
+use crate::workspace::Workspaces;
+use walk::Walk;
+
+#[derive(Default)]
+struct Report {
+    failures: usize,
+}
+
+impl Report {
+    /// Prints one line, and says whether the check passed.
+    fn line(&mut self, check: &str, result: anyhow::Result<String>) -> bool {
+        let (mark, text) =
+            result.as_ref().map_or_else(|error| ("FAIL", format!("{error:#}")), |seen| ("ok", seen.clone()));
+        println!("{mark:4}  {check}: {}", one_line(&text, 1500));
+        self.failures += usize::from(result.is_err());
+        result.is_ok()
+    }
+}
+
+pub async fn run(config: Config) -> anyhow::Result<()> {
+    let (config, mut report) = (Arc::new(config), Report::default());
+    let state = config.state_dir();
+    ensure!(
+        state.join(store::FILE).exists(),
+        "no server has run with the state directory {}. Start it, or pass its --config or --state-dir.",
+        state.display()
+    );
+    let store = Store::open(&state)?;
+    let last_used = store.read(|db| store::setting(db, store::PUBLIC_URL))?;
+    let public: PublicUrl = config
+        .public_url
+        .clone()
+        .or_else(|| last_used?.parse().ok())
+        .context("the server has never run. Start it first.")?;
+
+    let reach = if public.is_local() { "reachable from this machine only, so not by claude.ai" } else { "on port 443" };
+    report.line(
+        "public URL",
+        public.warning().map_or_else(|| Ok(format!("{} is {reach}", public.origin)), |warning| Err(anyhow!(warning))),
+    );
+
+    let once = store.write(|db| password::one_time(db, now())).await?;
+    let mut walk = Walk::new(public)?;
+    let walked = tokio::select! {
+        walked = as_a_client(&mut report, &mut walk, &config, &once) => Some(walked),
+        _ = tokio::signal::ctrl_c() => None,
+    };
+    let client = walk.client_id.unwrap_or_default();
+    store.write(move |db| password::withdraw(db, &once).and_then(|()| Client::delete(db, &client))).await?;
+    if walked.context("interrupted")?.is_none() {
+        println!("skip  the checks that depend on that one");
+    }
+
+    if config.runner_socket.is_some() {
+        report.line("runner", runner(&config).await);
+    }
+    for (name, gateway) in &config.gateways {
+        let check =
+            async { gateway_line(&Gateway::new(&name.0, gateway, Key::open(&config, Some(gateway))?, &store)).await };
+        report.line(&format!("gateway {}", name.0), check.await);
+    }
+    ensure!(report.failures == 0, "{} check(s) failed", report.failures);
+    Ok(())
+}
+
+async fn as_a_client(report: &mut Report, walk: &mut Walk, config: &Config, password: &str) -> Option<()> {
+    let mut step = |check, result| report.line(check, result).then_some(());
+    step("connection", walk.connect().await)?;
+    step("401 challenge", walk.challenge().await)?;
+    step("discovery documents", walk.discover().await)?;
+    step("registration", walk.register().await)?;
+    step("token", walk.sign_in(password).await)?;
+    step("tool call", walk.call("list_directory", json!({})).await.map(|_| "list_directory answered".into()))?;
+    step("isolation", isolation(walk, config).await);
+    Some(())
+}
+
+/// Tries the server's files as the agent would, through the running server. Nothing is read or changed.
+async fn isolation(walk: &Walk, config: &Config) -> anyhow::Result<String> {
+    let lines = |paths: Vec<std::path::PathBuf>| {
+        paths
+            .iter()
+            .filter_map(|path| Some(path.canonicalize().ok()?.to_str()?.to_owned()))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    let command = r#"IFS=$'\n'; set -f; for f in $SECRET; do [ -r "$f" ] && echo "read $f"; done
+                     for f in $TRUSTED; do [ -w "$f" ] && echo "change $f"; done; [ "$EUID" = 0 ] && echo "act as root"; true"#;
+    let env = json!({ "SECRET": lines(config.secrets()), "TRUSTED": lines(config.trusted_files()) });
+    let result = walk.call("run_command", json!({ "command": command, "env": env })).await?;
+    let reached = result
+        .pointer("/structuredContent/stdout")
+        .and_then(|stdout| stdout.as_str())
+        .context("the probe gave no output")?;
+    ensure!(
+        reached.is_empty(),
+        "the agent can {}. Start the server without --no-isolation, and keep these files private to its user.",
+        list(reached.lines())
+    );
+    Ok("the agent can neither read the server's secrets nor change its configuration".into())
+}
+
+async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {
+    let welcome = Workspaces::new(config.clone()).welcome().await?;
+    if welcome.outdated || welcome.program != std::env::current_exe()? {
+        bail!(
+            "it still runs an earlier build or environment, which keeps its jobs alive. When they are done: systemctl restart mcp-sandbox-runner"
+        );
+    }
+    Ok("up to date".into())
+}
+
+async fn gateway_line(gateway: &Gateway) -> anyhow::Result<String> {
+    let catalogue = gateway.refresh().await;
+    let rights = gateway.excess_rights().await;
+    if let Some(rights) = rights.as_ref().ok().filter(|rights| !rights.is_empty()) {
+        bail!(
+            "the key gets {} on production. Start its line in authorized_keys with restrict,command=\"…/mcp-sandbox-gate --config …\".",
+            list(rights)
+        );
+    }
+    let catalogue = catalogue.map_err(|cause| anyhow!(cause))?;
+    rights?;
+    Ok(format!(
+        "{} project(s), {} action(s); the key is refused a shell, a terminal and forwarding",
+        catalogue.projects.len(),
+        catalogue.actions.len()
+    ))
+}

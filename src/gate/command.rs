@@ -1,0 +1,157 @@
+//! Runs one program within a time limit, and passes its output on.
+
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+const GRACE: Duration = Duration::from_secs(2);
+/// How long to collect output after the exit, should a daemon still hold the pipe.
+const DRAIN: Duration = Duration::from_millis(200);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Succeeded,
+    /// With the end of a sentence, such as "exited with status 3".
+    Failed(String),
+    /// It cannot have changed anything.
+    NotStarted(String),
+}
+
+impl Ending {
+    pub fn failure(&self) -> Option<&str> {
+        match self {
+            Self::Succeeded => None,
+            Self::Failed(how) | Self::NotStarted(how) => Some(how),
+        }
+    }
+}
+
+enum Event {
+    Output(Vec<u8>),
+    Closed,
+    Exited(std::io::Result<std::process::ExitStatus>),
+    Abandoned,
+}
+
+/// Once `lifeline` reads as closed, nobody is left to record the outcome, and the program is killed.
+pub fn run(
+    mut command: Command,
+    limit: Duration,
+    lifeline: Option<impl Read + Send + 'static>,
+    output: &mut dyn FnMut(&[u8]),
+) -> Ending {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let started = std::io::pipe().and_then(|(reader, writer)| {
+        let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0).spawn();
+        drop(command);
+        Ok((child?, reader))
+    });
+    let (mut child, reader) = match started {
+        Ok(started) => started,
+        Err(error) => return Ending::NotStarted(format!("could not be started ({program}: {error})")),
+    };
+    let group = Pid::from_raw(child.id() as i32);
+    let (sender, events) = sync_channel(16);
+    let [for_output, for_exit] = [sender.clone(), sender.clone()];
+    std::thread::spawn(move || pump(reader, &for_output));
+    std::thread::spawn(move || for_exit.send(Event::Exited(child.wait())));
+    if let Some(mut lifeline) = lifeline {
+        std::thread::spawn(move || (std::io::copy(&mut lifeline, &mut std::io::sink()), sender.send(Event::Abandoned)));
+    }
+
+    let (mut deadline, mut status, mut closed, mut overdue) = (Instant::now() + limit, None, false, false);
+    while status.is_none() || !closed {
+        match deadline.checked_duration_since(Instant::now()).and_then(|left| events.recv_timeout(left).ok()) {
+            Some(Event::Output(bytes)) => output(&bytes),
+            Some(Event::Closed) => closed = true,
+            Some(Event::Exited(exit)) => (status, deadline) = (Some(exit), Instant::now() + DRAIN),
+            Some(Event::Abandoned) => {
+                overdue = true;
+                break;
+            }
+            None if status.is_some() || overdue => break,
+            None => {
+                let _ = killpg(group, Signal::SIGTERM);
+                (overdue, deadline) = (true, Instant::now() + GRACE);
+            }
+        }
+    }
+    match status {
+        Some(Ok(status)) if !overdue && status.success() => Ending::Succeeded,
+        Some(Ok(status)) if !overdue => Ending::Failed(
+            status.code().map_or_else(|| format!("ended by {status}"), |code| format!("exited with status {code}")),
+        ),
+        _ => {
+            let _ = killpg(group, Signal::SIGKILL);
+            Ending::Failed(format!("did not finish in {} s", limit.as_secs()))
+        }
+    }
+}
+
+fn pump(mut reader: impl Read, events: &SyncSender<Event>) {
+    let mut buffer = [0; 16 << 10];
+    while let Some(bytes) =
+        reader.read(&mut buffer).ok().filter(|&count| count > 0).and_then(|count| buffer.get(..count))
+        && events.send(Event::Output(bytes.to_vec())).is_ok()
+    {}
+    let _ = events.send(Event::Closed);
+}
+
+/// The last bytes of some output.
+pub struct Tail {
+    bytes: Vec<u8>,
+    max: usize,
+    cut: bool,
+}
+
+impl Tail {
+    pub fn new(max: usize) -> Self {
+        Self { bytes: Vec::new(), max, cut: false }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.bytes.extend(bytes);
+        let excess = self.bytes.len().saturating_sub(self.max);
+        self.cut |= excess > 0;
+        self.bytes.drain(..excess);
+    }
+
+    pub fn text(&self) -> String {
+        let text = String::from_utf8_lossy(&self.bytes);
+        if self.cut {
+            format!(
+                "[… earlier output is cut …]\n{}",
+                text.split_once('\n').filter(|(_, rest)| !rest.is_empty()).map_or(&*text, |(_, rest)| rest)
+            )
+        } else {
+            text.into()
+        }
+    }
+}
+
+/// This program again, with nothing of the SSH client's environment.
+pub fn own_program(config: &super::config::Config) -> Command {
+    let mut command = clean("/proc/self/exe");
+    command.arg0("mcp-sandbox-gate").arg("--config").arg(&config.file).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+}
+
+pub fn clean(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command
+        .env_clear()
+        .current_dir("/")
+        .env("LANG", "C.UTF-8")
+        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    if let Ok(Some(user)) = nix::unistd::User::from_uid(nix::unistd::geteuid()) {
+        command.env("HOME", user.dir).env("USER", user.name);
+    }
+    command
+}

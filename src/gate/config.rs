@@ -1,0 +1,319 @@
+//! The gate's list: all that the gateway key can make happen.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::passkey::Approver;
+use super::request::{BUILT_IN, is_ref};
+use super::template::Template;
+use crate::common::{Bounded, is_name, list, read_toml};
+
+/// A request that is answered at once must fit in one tool call.
+pub const MAX_DIRECT_SECONDS: i64 = 40;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(default = "default_state_dir")]
+    pub state_dir: PathBuf,
+    #[serde(default)]
+    pub approvers: Vec<Approver>,
+    #[serde(default = "seconds::<900>")]
+    pub approval_timeout_seconds: Seconds,
+    /// Runs the default `logs` of every project, as a user that may read the journal.
+    pub journal_socket: Option<PathBuf>,
+    #[serde(default)]
+    pub projects: BTreeMap<Checked<String>, Checked<Project>>,
+    #[serde(default)]
+    pub actions: BTreeMap<Checked<String>, Checked<Action>>,
+    #[serde(skip)]
+    pub file: PathBuf,
+}
+
+type Seconds = Bounded<1, 86_400>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Project {
+    pub unit: Option<String>,
+    pub status: Option<Template>,
+    pub logs: Option<Template>,
+    pub restart: Option<Template>,
+    pub repository: Option<String>,
+    #[serde(default)]
+    pub refs: Vec<String>,
+    pub deploy: Option<Template>,
+    /// For one run of `deploy` or `restart`.
+    #[serde(default = "seconds::<900>")]
+    pub timeout_seconds: Seconds,
+    pub health: Option<Template>,
+    #[serde(default = "seconds::<30>")]
+    pub health_timeout_seconds: Seconds,
+    pub readable: Option<PathBuf>,
+    #[serde(default)]
+    pub approval: bool,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// For the fetch, such as `GIT_SSH_COMMAND`.
+    #[serde(default)]
+    pub git_env: BTreeMap<String, String>,
+    /// Leads to `mcp-sandbox-gate step`, running as the project's user.
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Action {
+    pub description: String,
+    pub argv: Template,
+    #[serde(default)]
+    pub read_only: bool,
+    #[serde(default)]
+    pub approval: bool,
+    pub timeout_seconds: Option<Seconds>,
+    #[serde(default)]
+    pub params: BTreeMap<Checked<String>, Checked<Param>>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Param {
+    pub description: Option<String>,
+    pub one_of: Option<Vec<String>>,
+    pub min: Option<i64>,
+    pub max: Option<i64>,
+    pub pattern: Option<String>,
+    pub default: Option<toml::Value>,
+}
+
+/// Checked as it is read, so that an error names its line.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Checked<T>(T);
+
+pub trait Check {
+    fn check(&self) -> Result<(), String>;
+}
+
+impl Config {
+    pub fn load(file: &Path) -> anyhow::Result<Self> {
+        let (config, file): (Self, _) = (read_toml(file)?, std::path::absolute(file)?);
+        for name in config.actions.keys() {
+            let taken = BUILT_IN.contains(&name.as_str()) || config.projects.contains_key(name);
+            anyhow::ensure!(
+                !taken,
+                "{}: actions.{} has the name of a project or a built-in action. Rename it.",
+                file.display(),
+                **name
+            );
+        }
+        Ok(Self { state_dir: file.parent().unwrap_or(&file).join(&config.state_dir), file, ..config })
+    }
+
+    /// Others may pass through it, to a commit that was unpacked for them, but not list it.
+    pub fn state(&self) -> anyhow::Result<&Path> {
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o711).create(&self.state_dir);
+        made.with_context(|| format!("the gate's account needs the directory {}", self.state_dir.display()))
+            .map(|()| self.state_dir.as_path())
+    }
+
+    pub fn project(&self, name: &str) -> Option<&Project> {
+        self.projects.get(name).map(Deref::deref)
+    }
+
+    pub fn action(&self, name: &str) -> Option<&Action> {
+        self.actions.get(name).map(Deref::deref)
+    }
+
+    /// Projects and actions alike: each has its own ledger of jobs.
+    pub fn targets(&self) -> impl Iterator<Item = &str> {
+        self.projects.keys().chain(self.actions.keys()).map(|name| name.as_str())
+    }
+}
+
+impl Project {
+    /// The requests that this project can answer.
+    pub fn offers(&self) -> Vec<&'static str> {
+        let (unit, deploy) = (self.unit.is_some(), self.deploy.is_some());
+        let all = [
+            ("status", true),
+            ("logs", unit || self.logs.is_some()),
+            ("read_file", self.readable.is_some()),
+            ("deploy", deploy),
+            ("restart", unit || self.restart.is_some()),
+            ("rollback", deploy),
+        ];
+        all.into_iter().filter_map(|(name, offered)| offered.then_some(name)).collect()
+    }
+}
+
+impl Check for Project {
+    fn check(&self) -> Result<(), String> {
+        let has_repository = self.repository.is_some();
+        let for_deploy: &[&str] = if has_repository { &["revision", "source"] } else { &["revision"] };
+        let commands = [
+            ("status", &self.status, &[][..]),
+            ("logs", &self.logs, &["lines"]),
+            ("restart", &self.restart, &[]),
+            ("deploy", &self.deploy, for_deploy),
+            ("health", &self.health, &[]),
+        ];
+        commands.into_iter().try_for_each(|(key, command, known)| {
+            command.as_ref().map_or(Ok(()), |command| command.check(key, known))
+        })?;
+        if self.deploy.is_some() == self.refs.is_empty() || (has_repository && self.deploy.is_none()) {
+            return Err("`deploy` and `refs` go together, and `repository` needs both. `refs` says what may be deployed, such as [\"refs/heads/main\"]".into());
+        }
+        if let Some(bad) = self
+            .refs
+            .iter()
+            .find(|pattern| !is_ref(&pattern.replace('*', "x")) || pattern.starts_with("refs/") != has_repository)
+        {
+            let form = if has_repository {
+                "with a repository, write it in full, like refs/heads/main or refs/tags/v*"
+            } else {
+                "without a repository, write a plain pattern like v*"
+            };
+            return Err(format!("`{bad}` cannot be in `refs`: {form}"));
+        }
+        if self.unit.as_ref().is_some_and(|unit| {
+            unit.starts_with('-') || unit.is_empty() || unit.contains(['*', '?', '[', '{', ' ', '/'])
+        }) {
+            return Err("`unit` must be the name of one systemd unit, such as app.service".into());
+        }
+        if self.readable.as_ref().is_some_and(|directory| directory.is_relative())
+            || self
+                .repository
+                .as_ref()
+                .is_some_and(|repository| !repository.starts_with('/') && !repository.contains(':'))
+        {
+            return Err("`readable` must be an absolute path, and `repository` one or a URL".into());
+        }
+        Ok(())
+    }
+}
+
+impl Action {
+    /// Anything else is answered at once.
+    pub fn is_job(&self) -> bool {
+        !self.read_only || self.approval
+    }
+}
+
+impl Check for Action {
+    fn check(&self) -> Result<(), String> {
+        let names: Vec<&str> = self.params.keys().map(|name| name.as_str()).collect();
+        self.argv.check("argv", &names)?;
+        if let Some(name) =
+            names.iter().find(|&&name| !self.argv.uses(name) || self.argv.program_uses(name) || name == "wait_seconds")
+        {
+            return Err(format!(
+                "the parameter `{name}` must appear as {{{name}}} in `argv`, after the program, and cannot be named wait_seconds"
+            ));
+        }
+        if !self.is_job() && self.timeout_seconds.is_some_and(|seconds| seconds.0 > MAX_DIRECT_SECONDS) {
+            return Err(format!(
+                "a read_only action is answered at once, so its timeout_seconds can be {MAX_DIRECT_SECONDS} at most"
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Param {
+    /// The value as the command will get it, or what was expected.
+    pub fn accept(&self, value: &str) -> Result<String, String> {
+        match (&self.one_of, self.min.zip(self.max), &self.pattern) {
+            (Some(choices), ..) => choices
+                .iter()
+                .find(|choice| *choice == value)
+                .cloned()
+                .ok_or_else(|| format!("one of: {}", list(choices))),
+            (_, Some((min, max)), _) => value
+                .parse()
+                .ok()
+                .filter(|number| (min..=max).contains(number))
+                .map(|number: i64| number.to_string())
+                .ok_or_else(|| format!("a whole number from {min} to {max}")),
+            (.., pattern) => {
+                let pattern = pattern.as_deref().unwrap_or_default();
+                // However loose the pattern, a value is never an option and never climbs out of a directory.
+                let harmless = !value.starts_with('-')
+                    && !value.split('/').any(|part| part == "..")
+                    && !value.contains(char::is_control);
+                let fits = harmless && anchored(pattern).is_ok_and(|pattern| pattern.is_match(value));
+                fits.then(|| value.to_owned())
+                    .ok_or_else(|| format!("text that matches {pattern}, with no leading - and no .."))
+            }
+        }
+    }
+
+    pub fn default_value(&self) -> Option<String> {
+        self.default.as_ref().map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+    }
+}
+
+impl Check for Param {
+    fn check(&self) -> Result<(), String> {
+        match (&self.one_of, self.min, self.max, &self.pattern) {
+            (Some(choices), None, None, None) if !choices.is_empty() => {}
+            (None, Some(min), Some(max), None) if min <= max => {}
+            (None, None, None, Some(pattern)) => drop(anchored(pattern).map_err(|error| error.to_string())?),
+            _ => return Err("a parameter needs exactly one of: one_of = [...], min with max, or pattern".into()),
+        }
+        self.default_value().map_or(Ok(()), |default| {
+            self.accept(&default).map(drop).map_err(|expected| format!("the default must be {expected}"))
+        })
+    }
+}
+
+impl Check for String {
+    fn check(&self) -> Result<(), String> {
+        if is_name(self, 32) {
+            Ok(())
+        } else {
+            Err(format!("`{self}` cannot be a name. Use up to 32 letters, digits, - and _"))
+        }
+    }
+}
+
+/// The pattern is compiled alone first, so that one like `a)|(b` cannot break out of the anchors.
+fn anchored(pattern: &str) -> Result<regex::Regex, regex::Error> {
+    regex::Regex::new(pattern).and_then(|_| regex::Regex::new(&format!(r"\A(?:{pattern})\z")))
+}
+
+impl<'de, T: Deserialize<'de> + Check> Deserialize<'de> for Checked<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let value = T::deserialize(deserializer)?;
+        value.check().map(|()| Self(value)).map_err(serde::de::Error::custom)
+    }
+}
+
+impl<T> Deref for Checked<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl std::borrow::Borrow<str> for Checked<String> {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+fn default_state_dir() -> PathBuf {
+    "/var/lib/mcp-sandbox-gate".into()
+}
+
+fn seconds<const N: i64>() -> Seconds {
+    Bounded(N)
+}

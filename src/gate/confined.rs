@@ -1,0 +1,67 @@
+//! `read_file`, kept below one directory by the kernel, so that no symlink and no race leads out.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat2};
+use rustix::io::Errno;
+use serde_json::{Value, json};
+
+use crate::common::one_line;
+
+const PAGE: usize = 24_000;
+
+pub fn read(root: &Path, path: &str, offset: u64) -> Result<Value, String> {
+    let shown = one_line(path, 200);
+    page(root, if path.is_empty() { "." } else { path }, offset).map_err(|error| match Errno::from_io_error(&error) {
+        Some(Errno::XDEV | Errno::LOOP) => format!("{shown} leads out of the project's readable directory."),
+        Some(Errno::NOSYS) => "read_file needs Linux 5.6 or later on production.".into(),
+        _ => format!("Cannot read {shown}: {error}."),
+    })
+}
+
+fn page(root: &Path, path: &str, offset: u64) -> io::Result<Value> {
+    let root = rustix::fs::open(root, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let mut file =
+        File::from(openat2(&root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS)?);
+    let metadata = file.metadata()?;
+    if metadata.is_dir() {
+        return listing(file);
+    }
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    file.seek(SeekFrom::Start(offset))?;
+    file.take(PAGE as u64).read_to_end(&mut bytes)?;
+    if bytes.contains(&0) {
+        return Ok(json!({ "size": metadata.len(), "message": "This is a binary file." }));
+    }
+    if offset + (bytes.len() as u64) >= metadata.len() {
+        return Ok(json!({ "size": metadata.len(), "output": String::from_utf8_lossy(&bytes) }));
+    }
+    // The page ends between two characters.
+    bytes.truncate(bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len()));
+    Ok(
+        json!({ "size": metadata.len(), "next_byte_offset": offset + bytes.len() as u64, "output": String::from_utf8_lossy(&bytes) }),
+    )
+}
+
+fn listing(directory: File) -> io::Result<Value> {
+    let (mut names, mut size) = (Vec::new(), 0);
+    for entry in Dir::new(directory)? {
+        let entry = entry?;
+        let name = one_line(&entry.file_name().to_string_lossy(), 255);
+        size += name.len() + 2;
+        if size > PAGE {
+            break;
+        }
+        if name != "." && name != ".." {
+            names.push(name + if entry.file_type() == FileType::Directory { "/\n" } else { "\n" });
+        }
+    }
+    names.sort();
+    Ok(json!({ "cut_short": size > PAGE, "output": names.concat() }))
+}

@@ -1,0 +1,125 @@
+//! The gate's own copy of a project's repository. No file of a commit is ever run, or checked out, here.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+
+use super::command::{self, Tail};
+use super::config::{Config, Project};
+use super::{Error, ledger, refuse};
+use crate::common::{list, one_line};
+
+const LIMIT: Duration = Duration::from_secs(300);
+
+pub struct Repository<'a> {
+    project: &'a Project,
+    directory: PathBuf,
+    /// One git at a time.
+    _turn: File,
+}
+
+pub struct Commit {
+    pub name: String,
+    pub id: String,
+    pub subject: String,
+}
+
+impl<'a> Repository<'a> {
+    pub fn open(config: &Config, name: &str, project: &'a Project) -> anyhow::Result<Self> {
+        let directory = ledger::directory(config, name)?.join("repository.git");
+        std::fs::create_dir_all(directory.join("info"))?;
+        let repository = Self { project, _turn: ledger::take_turn(&directory)?, directory };
+        let attributes = repository.directory.join("info/attributes");
+        if !attributes.exists() {
+            repository.git(&["init", "--quiet", "--bare", "--template="])?;
+            // An archive must have the commit's files, whatever its .gitattributes say.
+            std::fs::write(attributes, "* -export-ignore -export-subst\n")?;
+        }
+        Ok(repository)
+    }
+
+    /// Fetches, and answers the commit that exactly one of `names` now points at.
+    pub fn resolve(&self, names: &[String]) -> Result<Commit, Error> {
+        let url = self.project.repository.as_deref().unwrap_or_default();
+        // As a pattern, a name that is missing upstream is pruned here instead of failing the fetch.
+        let refspecs: Vec<String> = names.iter().map(|name| format!("+{name}*:refs/fetched/{name}*")).collect();
+        let mut fetch = vec!["fetch", "--quiet", "--prune", "--no-tags", "--no-recurse-submodules"];
+        if url.starts_with('/') || url.starts_with("file:") {
+            // The owner listed this path, and it is usually another user's.
+            fetch.push("--upload-pack=git -c 'safe.directory=*' upload-pack");
+        }
+        fetch.extend(["--", url].into_iter().chain(refspecs.iter().map(String::as_str)));
+        if let Err(error) = self.git(&fetch) {
+            return refuse(format!(
+                "The fetch failed, so nothing was deployed: {}",
+                error.to_string().replace(url, "the repository")
+            ));
+        }
+        let look_up = |name: &String| {
+            let shown = self
+                .git(&["log", "-1", "--format=%H %<(200,trunc)%s", &format!("refs/fetched/{name}^{{commit}}"), "--"])
+                .ok()?;
+            let (id, subject) = shown
+                .split_once(' ')
+                .filter(|(id, _)| id.len() >= 40 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+            Some(Commit { name: name.clone(), id: id.into(), subject: one_line(subject.trim(), 200) })
+        };
+        let mut found = names.iter().filter_map(look_up);
+        match (found.next(), found.next()) {
+            (Some(commit), None) => Ok(commit),
+            (None, _) => refuse(format!("The repository has no {}. Push it first.", names.join(" or "))),
+            _ => refuse(format!("That ref is both a branch and a tag. Give one of: {}.", list(names))),
+        }
+    }
+
+    /// Keeps these commits, and no others, whatever is force-pushed over them.
+    pub fn keep<'b>(&self, commits: impl Iterator<Item = &'b str> + Clone) -> anyhow::Result<()> {
+        let kept = self.git(&["for-each-ref", "--format=%(refname:lstrip=2)", "refs/kept"])?;
+        for stale in kept.lines().filter(|kept| commits.clone().all(|commit| commit != *kept)) {
+            self.git(&["update-ref", "-d", &format!("refs/kept/{stale}")])?;
+        }
+        for new in commits.filter(|commit| !kept.contains(commit)) {
+            // It fails for a revision from before the project had this repository, which is then just not kept.
+            let _ = self.git(&["update-ref", &format!("refs/kept/{new}"), new]);
+        }
+        Ok(())
+    }
+
+    pub fn archive(&self, commit: &str) -> anyhow::Result<File> {
+        let path = self.directory.join("archive.tar");
+        let written = self.git(&[
+            "-c",
+            "tar.umask=022",
+            "archive",
+            "--format=tar",
+            &format!("--output={}", path.display()),
+            commit,
+        ]);
+        let archive = File::open(&path);
+        let _ = std::fs::remove_file(path);
+        written.and(archive.map_err(Into::into))
+    }
+
+    fn git(&self, arguments: &[&str]) -> anyhow::Result<String> {
+        let mut git = command::clean("git");
+        git.env("GIT_DIR", &self.directory).env("GIT_TERMINAL_PROMPT", "0").envs(&self.project.git_env);
+        git.args([
+            "-c",
+            "gc.autoDetach=false",
+            "-c",
+            "maintenance.autoDetach=false",
+            "-c",
+            "core.useReplaceRefs=false",
+        ])
+        .args(arguments);
+        let mut printed = Tail::new(16 << 10);
+        let ending = command::run(git, LIMIT, None::<File>, &mut |bytes| printed.push(bytes));
+        match ending.failure() {
+            Some(how) if printed.text().is_empty() => bail!("git {how}"),
+            Some(_) => Err(anyhow!(one_line(&printed.text().split_whitespace().collect::<Vec<_>>().join(" "), 600))),
+            None => Ok(printed.text()),
+        }
+    }
+}

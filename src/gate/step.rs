@@ -1,0 +1,92 @@
+//! One command of a project or an action, and the argv that the list gives it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::config::{Config, MAX_DIRECT_SECONDS};
+use super::request::is_ref;
+use super::template::Template;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Status,
+    Logs { lines: u64 },
+    ReadFile { path: String, offset: u64 },
+    Deploy { revision: String },
+    Health { seconds: u64 },
+    Restart,
+    Action { params: BTreeMap<String, String> },
+}
+
+pub struct Plan<'a> {
+    pub argv: Vec<String>,
+    pub env: &'a BTreeMap<String, String>,
+    pub limit: Duration,
+}
+
+impl Step {
+    /// `None` if the list has no such command. Values are checked again, so that a unit which runs
+    /// steps need not trust the gate's account.
+    pub fn plan<'a>(&self, config: &'a Config, target: &str, source: &Path) -> Option<Plan<'a>> {
+        let plan = |template: &Template, values, env, seconds: i64| {
+            Some(Plan { argv: template.fill(&values), env, limit: Duration::from_secs(seconds as u64) })
+        };
+        if let Self::Action { params } = self {
+            let action = config.action(target)?;
+            let values = action
+                .params
+                .iter()
+                .map(|(name, param)| Some((name.to_string(), param.accept(params.get(name.as_str())?).ok()?)));
+            let seconds = action.timeout_seconds.map_or(if action.is_job() { 900 } else { 30 }, |seconds| seconds.0);
+            return plan(&action.argv, values.collect::<Option<_>>()?, &action.env, seconds);
+        }
+        let project = config.project(target)?;
+        let or_for_unit = |own: &Option<Template>, argv: &[&str]| {
+            own.clone().or_else(|| Some(Template::of(&[argv, &[project.unit.as_ref()?]].concat())))
+        };
+        let (template, values, seconds) = match self {
+            Self::Status => (or_for_unit(&project.status, &["systemctl", "is-active"])?, vec![], 10),
+            Self::Logs { lines } => {
+                let journal =
+                    ["journalctl", "--no-pager", "--quiet", "--output=short-iso", "--lines={lines}", "--unit"];
+                (or_for_unit(&project.logs, &journal)?, vec![("lines", lines.to_string())], MAX_DIRECT_SECONDS)
+            }
+            Self::Restart => (
+                or_for_unit(&project.restart, &["systemctl", "--no-ask-password", "restart"])?,
+                vec![],
+                project.timeout_seconds.0,
+            ),
+            Self::Deploy { revision } if is_ref(revision) => {
+                let values = vec![("revision", revision.clone()), ("source", source.to_string_lossy().into_owned())];
+                (project.deploy.clone()?, values, project.timeout_seconds.0)
+            }
+            Self::Health { seconds } => {
+                (project.health.clone()?, vec![], project.health_timeout_seconds.0.min(*seconds as i64).max(1))
+            }
+            Self::Deploy { .. } | Self::ReadFile { .. } | Self::Action { .. } => return None,
+        };
+        plan(
+            &template,
+            values.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
+            &project.env,
+            seconds,
+        )
+    }
+
+    /// The name of the helper that may run this step, and its socket if it is a unit.
+    pub fn helper<'a>(&self, config: &'a Config, target: &str) -> (String, Option<&'a Path>) {
+        match (config.project(target), &config.journal_socket) {
+            (Some(project), Some(socket)) if matches!(self, Self::Logs { .. }) && project.logs.is_none() => {
+                ("journal".into(), Some(socket))
+            }
+            (Some(project), _) => (format!("project:{target}"), project.socket.as_deref()),
+            (None, _) => {
+                (format!("action:{target}"), config.action(target).and_then(|action| action.socket.as_deref()))
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Accepts connections, and keeps strangers from using them all up.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{HeaderMap, Request};
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+use tokio_util::either::Either;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tower::ServiceExt;
+
+use crate::common::lock;
+
+const MAX_CONNECTIONS: usize = 2048;
+/// Connections that have shown no token. One more closes the oldest.
+const MAX_STRANGERS: usize = 512;
+/// Also how long an idle connection is kept, so longer than a proxy keeps one.
+const HEADER_TIME: Duration = Duration::from_secs(75);
+const STOP_TIME: Duration = Duration::from_secs(5);
+
+pub enum Listener {
+    Tcp(TcpListener),
+    /// Only the proxy can open it, so it is the one source of forwarded addresses.
+    Proxy(UnixListener),
+}
+
+/// The other end of a request's connection.
+#[derive(Clone)]
+pub struct Peer {
+    /// Its address, for throttling. An IPv6 user has a whole /64.
+    pub source: String,
+    number: u64,
+    strangers: Strangers,
+}
+
+type Strangers = Arc<Mutex<BTreeMap<u64, CancellationToken>>>;
+
+type Stream = Either<TcpStream, UnixStream>;
+
+impl Peer {
+    pub fn has_authenticated(&self) {
+        lock(&self.strangers).remove(&self.number);
+    }
+}
+
+impl Listener {
+    /// The sockets that systemd passed, if any.
+    pub fn inherited() -> anyhow::Result<Vec<Self>> {
+        let mut passed = listenfd::ListenFd::from_env();
+        let count = passed.len();
+        let take = |index| {
+            Ok(if let Ok(Some(tcp)) = passed.take_tcp_listener(index) {
+                tcp.set_nonblocking(true)?;
+                Self::Tcp(TcpListener::from_std(tcp)?)
+            } else {
+                let unix =
+                    passed.take_unix_listener(index)?.ok_or_else(|| anyhow::anyhow!("systemd passed no socket"))?;
+                unix.set_nonblocking(true)?;
+                Self::Proxy(UnixListener::from_std(unix)?)
+            })
+        };
+        (0..count).map(take).collect()
+    }
+
+    async fn accept(&self) -> std::io::Result<(Stream, Option<IpAddr>)> {
+        match self {
+            Self::Tcp(listener) => {
+                let (stream, address) = listener.accept().await?;
+                stream.set_nodelay(true)?;
+                Ok((Either::Left(stream), Some(address.ip())))
+            }
+            Self::Proxy(listener) => Ok((Either::Right(listener.accept().await?.0), None)),
+        }
+    }
+}
+
+/// Returns once `stopping` is cancelled and the requests under way have had a moment to end.
+pub async fn serve(listeners: Vec<Listener>, router: Router, stopping: CancellationToken) {
+    let (tasks, places, strangers) =
+        (TaskTracker::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)), Strangers::default());
+    for number in 0.. {
+        let any = futures_util::future::select_all(listeners.iter().map(|listener| Box::pin(listener.accept())));
+        let Some((accepted, ..)) = stopping.run_until_cancelled(any).await else { break };
+        let Ok((stream, address)) = accepted else {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            continue;
+        };
+        let Ok(place) = places.clone().try_acquire_owned() else { continue };
+        let evicted = CancellationToken::new();
+        {
+            let mut strangers = lock(&strangers);
+            strangers.insert(number, evicted.clone());
+            if strangers.len() > MAX_STRANGERS
+                && let Some((_, oldest)) = strangers.pop_first()
+            {
+                oldest.cancel();
+            }
+        }
+        let (peer, router, stopping) =
+            (Peer { source: String::new(), number, strangers: strangers.clone() }, router.clone(), stopping.clone());
+        tasks.spawn(async move {
+            evicted.run_until_cancelled(converse(stream, address, &peer, router, &stopping)).await;
+            lock(&peer.strangers).remove(&number);
+            drop(place);
+        });
+    }
+    drop(listeners);
+    tasks.close();
+    let _ = tokio::time::timeout(STOP_TIME, tasks.wait()).await;
+}
+
+async fn converse(stream: Stream, address: Option<IpAddr>, peer: &Peer, router: Router, stopping: &CancellationToken) {
+    let service = hyper::service::service_fn(|mut request: Request<Incoming>| {
+        let source = source(address.or_else(|| forwarded(request.headers())));
+        request.extensions_mut().insert(Peer { source, ..peer.clone() });
+        router.clone().oneshot(request)
+    });
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(64 << 10);
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service).with_upgrades());
+    if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
+    }
+}
+
+/// The last entry is the one that the proxy itself added.
+fn forwarded(headers: &HeaderMap) -> Option<IpAddr> {
+    headers.get_all("x-forwarded-for").iter().next_back()?.to_str().ok()?.rsplit(',').next()?.trim().parse().ok()
+}
+
+fn source(address: Option<IpAddr>) -> String {
+    match address.map(|address| address.to_canonical()) {
+        Some(IpAddr::V6(v6)) => format!("{}/64", std::net::Ipv6Addr::from_bits(v6.to_bits() >> 64 << 64)),
+        Some(v4) => v4.to_string(),
+        None => "proxy".into(),
+    }
+}

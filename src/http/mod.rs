@@ -1,0 +1,150 @@
+//! The routes. Handlers translate between HTTP and the modules that decide.
+
+mod admin;
+mod consent;
+mod guard;
+pub mod listen;
+mod metadata;
+mod page;
+mod token;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use serde_json::json;
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
+
+use crate::app::App;
+use crate::config::PublicUrl;
+use crate::mcp;
+use crate::oauth::password::Password;
+use crate::oauth::{Code, Error};
+use crate::throttle::Throttle;
+use crate::wire::work::Work;
+
+/// The most that a stranger can send in one request.
+const MAX_FORM: usize = 32 << 10;
+
+pub struct Server {
+    app: Arc<App>,
+    public: PublicUrl,
+    password: Password,
+    mcp: mcp::Http,
+    /// Registrations and document fetches, by source.
+    newcomers: Throttle,
+    sessions: admin::Sessions,
+    started: Instant,
+}
+
+type Shared = State<Arc<Server>>;
+
+pub fn router(app: Arc<App>, public: PublicUrl, password: Password) -> Router {
+    let mcp = mcp::Http::new(app.clone());
+    let server = Arc::new(Server {
+        app,
+        public,
+        password,
+        mcp,
+        newcomers: Throttle::new(300, 60),
+        sessions: Default::default(),
+        started: Instant::now(),
+    });
+
+    // No cookie opens any of these routes, so any page may read what they answer.
+    let cors = CorsLayer::new()
+        .allow_origin(AllowOrigin::any())
+        .allow_methods(AllowMethods::mirror_request())
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([header::WWW_AUTHENTICATE, HeaderName::from_static("mcp-protocol-version")])
+        .max_age(Duration::from_secs(7200));
+    let allowed = server.clone();
+    let known_origins = AllowOrigin::predicate(move |origin, _| guard::is_allowed_origin(&allowed, origin));
+    let oauth = Router::new()
+        .route("/.well-known/oauth-protected-resource", get(metadata::resource))
+        .route("/.well-known/oauth-protected-resource/mcp", get(metadata::resource))
+        .route("/.well-known/oauth-authorization-server", get(metadata::authorization_server))
+        .route("/.well-known/oauth-authorization-server/mcp", get(metadata::authorization_server))
+        .route("/register", post(token::register))
+        .route("/token", post(token::token))
+        .route("/revoke", post(token::revoke));
+    Router::new()
+        .route("/mcp", any(guard::mcp))
+        .route("/mcp/", any(guard::mcp))
+        .layer(cors.clone().allow_origin(known_origins))
+        .merge(oauth.layer(cors))
+        .merge(admin::routes())
+        .route("/authorize", get(consent::show).post(consent::decide))
+        .route("/health", get(health))
+        .route("/", get(page::home))
+        .fallback(page::not_found)
+        .with_state(server)
+}
+
+async fn health(State(server): Shared) -> Response {
+    let ping = server.app.workspaces.work::<usize>(&Work::Ping);
+    let runner = matches!(tokio::time::timeout(Duration::from_secs(3), ping).await, Ok(Ok(_)));
+    let store = server.app.store.read(crate::audit::chain::Head::of).is_ok();
+    let (code, status) =
+        if runner && store { (StatusCode::OK, "ok") } else { (StatusCode::SERVICE_UNAVAILABLE, "failing") };
+    (code, Json(json!({ "status": status, "uptime_seconds": server.started.elapsed().as_secs(), "runner": runner, "store": store }))).into_response()
+}
+
+/// Reads a body within a size and a time that fits that size.
+async fn read_body(headers: &HeaderMap, body: Body, max: usize) -> Result<Bytes, (StatusCode, String)> {
+    let too_large =
+        || (StatusCode::PAYLOAD_TOO_LARGE, format!("The request is over {max} bytes. Send less at a time."));
+    if header_text(headers, header::CONTENT_LENGTH)
+        .and_then(|length| length.parse::<usize>().ok())
+        .is_some_and(|length| length > max)
+    {
+        return Err(too_large());
+    }
+    let limit = Duration::from_secs(if max > MAX_FORM { 60 } else { 10 });
+    let read = tokio::time::timeout(limit, axum::body::to_bytes(body, max)).await;
+    read.map_err(|_| (StatusCode::REQUEST_TIMEOUT, "The request's body did not arrive in time.".into()))?
+        .map_err(|_| too_large())
+}
+
+fn header_text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// The value of an `Authorization` header, if it has this scheme.
+fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (named, value) = header_text(headers, header::AUTHORIZATION)?.split_once(' ')?;
+    named.eq_ignore_ascii_case(scheme).then(|| value.trim())
+}
+
+/// JSON that no cache may keep.
+fn private_json(status: StatusCode, body: serde_json::Value) -> Response {
+    (status, [(header::CACHE_CONTROL, "no-store"), (header::PRAGMA, "no-cache")], Json(body)).into_response()
+}
+
+fn status_of(error: &Error) -> StatusCode {
+    match error.code {
+        Code::InvalidClient | Code::InvalidToken => StatusCode::UNAUTHORIZED,
+        Code::TemporarilyUnavailable => StatusCode::TOO_MANY_REQUESTS,
+        Code::ServerError => StatusCode::INTERNAL_SERVER_ERROR,
+        _ => StatusCode::BAD_REQUEST,
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let mut response =
+            private_json(status_of(&self), json!({ "error": self.code, "error_description": self.description }));
+        if self.code == Code::InvalidClient {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"mcp-sandbox\""));
+        }
+        response
+    }
+}

@@ -1,0 +1,27 @@
+//! The two programs of mcp-sandbox. `docs/architecture.md` has the map.
+//!
+//! This library exists for the binaries, the tests and the fuzz targets. It is not a stable API.
+
+pub mod cli;
+pub mod gate;
+
+mod app;
+mod audit;
+mod call;
+mod common;
+mod config;
+mod doctor;
+mod gateway;
+mod http;
+mod logging;
+mod mcp;
+mod net;
+mod oauth;
+mod redact;
+mod runner;
+mod store;
+mod throttle;
+mod tools;
+mod wire;
+mod worker;
+mod workspace;

@@ -1,0 +1,89 @@
+//! What a token may do.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Host,
+    Sandbox,
+    Github,
+    ProdRead,
+    ProdWrite,
+}
+
+impl Scope {
+    pub const ALL: [Self; 5] = [Self::Host, Self::Sandbox, Self::Github, Self::ProdRead, Self::ProdWrite];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Sandbox => "sandbox",
+            Self::Github => "github",
+            Self::ProdRead => "prod:read",
+            Self::ProdWrite => "prod:write",
+        }
+    }
+
+    /// The narrower scope that this one includes.
+    fn implied(self) -> Option<Self> {
+        match self {
+            Self::Host => Some(Self::Sandbox),
+            Self::ProdWrite => Some(Self::ProdRead),
+            _ => None,
+        }
+    }
+}
+
+impl std::str::FromStr for Scope {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::ALL
+            .into_iter()
+            .find(|scope| scope.name() == name)
+            .ok_or_else(|| format!("the scopes are: {}", Scopes::all()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Scopes(u8);
+
+impl Scopes {
+    pub fn all() -> Self {
+        Scope::ALL.into_iter().collect()
+    }
+
+    /// Drops names that it does not know, such as `offline_access` and `openid`.
+    pub fn parse(names: &str) -> Self {
+        names.split_whitespace().filter_map(|name| name.parse().ok()).collect()
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Scope> {
+        Scope::ALL.into_iter().filter(move |&scope| self.0 & (1 << scope as u8) != 0)
+    }
+
+    pub fn allows(self, wanted: Scope) -> bool {
+        self.iter().any(|held| held == wanted || held.implied() == Some(wanted))
+    }
+
+    /// Those of these scopes that `other` allows.
+    pub fn within(self, other: Self) -> Self {
+        self.iter().filter(|&scope| other.allows(scope)).collect()
+    }
+}
+
+impl FromIterator<Scope> for Scopes {
+    fn from_iter<I: IntoIterator<Item = Scope>>(scopes: I) -> Self {
+        Self(scopes.into_iter().fold(0, |bits, scope| bits | 1 << scope as u8))
+    }
+}
+
+impl fmt::Display for Scopes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.iter().map(Scope::name).collect::<Vec<_>>().join(" "))
+    }
+}

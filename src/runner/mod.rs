@@ -1,0 +1,142 @@
+//! Starts, watches and restarts workers, and passes requests on to them.
+//!
+//! The runner holds no secret, and gives up root before it does anything else. Its working
+//! directory is its data directory.
+
+mod launch;
+mod stage;
+mod supervise;
+pub mod view;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use serde_json::value::RawValue;
+use tokio::net::UnixListener;
+use tokio::task::JoinSet;
+
+use crate::common::{become_user, is_root, lock};
+use crate::wire::runner::{Request, Settings, Welcome};
+use crate::wire::{self, Failure, VERSION, encode};
+use launch::Launcher;
+use supervise::Supervisor;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where job output is kept
+    #[arg(long)]
+    pub data: PathBuf,
+    #[arg(long)]
+    pub workspace: PathBuf,
+    /// Confine the host workspace with bubblewrap
+    #[arg(long)]
+    pub view: bool,
+    /// The user and group ids to take, when started as root
+    #[arg(long, num_args = 2)]
+    pub ids: Vec<u32>,
+}
+
+struct Runner {
+    host: Supervisor,
+    launcher: Launcher,
+    workspace: PathBuf,
+    settings: Mutex<Arc<Settings>>,
+}
+
+/// The listening socket comes from systemd, or else on standard input from the server.
+pub fn main(options: Options) -> anyhow::Result<()> {
+    std::env::set_current_dir(&options.data).with_context(|| format!("cannot enter {}", options.data.display()))?;
+    let mut source = options.workspace.clone();
+    if let &[uid, gid] = options.ids.as_slice() {
+        if options.view {
+            source = stage::make_reachable(&source).unwrap_or(source);
+        }
+        become_user(uid, gid)?;
+    }
+    if is_root() {
+        bail!("the runner does not run as root");
+    }
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+
+    let from_systemd = listenfd::ListenFd::from_env().take_unix_listener(0)?;
+    let permanent = from_systemd.is_some();
+    let listener = match from_systemd {
+        Some(listener) => listener,
+        None => rustix::io::fcntl_dupfd_cloexec(std::io::stdin(), 3)?.into(),
+    };
+    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
+    listener.set_nonblocking(true)?;
+
+    let launcher = if options.view { Launcher::View { source } } else { Launcher::Direct };
+    let runner =
+        Runner { host: Supervisor::default(), launcher, workspace: options.workspace, settings: Mutex::default() };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async { serve(Arc::new(runner), UnixListener::from_std(listener)?, permanent).await })
+}
+
+/// Unless it is `permanent`, the runner ends when its last server has gone.
+async fn serve(runner: Arc<Runner>, listener: UnixListener, permanent: bool) -> anyhow::Result<()> {
+    let _turn = wait_for_predecessor().await?;
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+    let mut heartbeat = tokio::time::interval(Duration::from_secs(2));
+    let mut servers = JoinSet::new();
+    loop {
+        tokio::select! {
+            biased;
+            accepted = listener.accept() => {
+                let ((reader, writer), runner) = (accepted?.0.into_split(), runner.clone());
+                servers.spawn(wire::link::serve(reader, writer, move |request| answer(runner.clone(), request)));
+            }
+            Some(_) = servers.join_next() => if servers.is_empty() && !permanent { break },
+            _ = heartbeat.tick(), if permanent => drop(sd_notify::notify(&[sd_notify::NotifyState::Watchdog])),
+        }
+    }
+    drop(listener);
+    runner.host.stop().await;
+    Ok(())
+}
+
+/// Two runners must not share a data directory, not even while the old one is on its way out.
+async fn wait_for_predecessor() -> anyhow::Result<std::fs::File> {
+    let directory = std::fs::File::open(".")?;
+    for _ in 0..500 {
+        if directory.try_lock().is_ok() {
+            return Ok(directory);
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    bail!("another runner is using this data directory")
+}
+
+async fn answer(runner: Arc<Runner>, request: Bytes) -> Bytes {
+    let reply = match serde_json::from_slice::<Request<&RawValue>>(&request) {
+        Ok(Request::Hello { version, settings }) => Ok(encode(runner.hello(version, settings).await)),
+        Ok(Request::Host(work)) => runner.on_host(request.slice_ref(work.get().as_bytes())).await,
+        Err(_) => Ok(wire::not_understood()),
+    };
+    reply.unwrap_or_else(|failure| encode(Err::<(), _>(failure)))
+}
+
+impl Runner {
+    async fn hello(&self, version: u32, settings: Settings) -> Result<Welcome, String> {
+        if version != VERSION {
+            return Err(format!(
+                "The runner speaks version {VERSION} and the server {version}. Restart the runner: systemctl restart mcp-sandbox-runner"
+            ));
+        }
+        let outdated = self.host.settings().await.is_some_and(|used| *used != settings);
+        *lock(&self.settings) = Arc::new(settings);
+        let (view, program) =
+            (matches!(self.launcher, Launcher::View { .. }), std::env::current_exe().unwrap_or_default());
+        Ok(Welcome { workspace: self.workspace.clone(), view, program, outdated })
+    }
+
+    async fn on_host(&self, work: Bytes) -> Result<Bytes, Failure> {
+        let settings = lock(&self.settings).clone();
+        self.host.call(work, &settings, || self.launcher.command(&self.workspace, &settings)).await
+    }
+}

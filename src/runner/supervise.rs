@@ -1,0 +1,128 @@
+//! Keeps one worker available: starts it on demand, and replaces it when it dies or hangs.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, Command};
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use crate::common::one_line;
+use crate::wire::Failure;
+use crate::wire::link::Link;
+use crate::wire::runner::Settings;
+
+const PING: Bytes = Bytes::from_static(b"\"ping\"");
+/// A worker that answers no ping for this long is replaced. Its jobs end, so be generous.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub struct Supervisor(Mutex<Option<Worker>>);
+
+struct Worker {
+    link: Arc<Link>,
+    pid: Pid,
+    settings: Arc<Settings>,
+    /// Ends once the process has, with what it printed.
+    ended: JoinHandle<String>,
+}
+
+impl Supervisor {
+    pub async fn call(
+        &self,
+        work: Bytes,
+        settings: &Arc<Settings>,
+        command: impl FnOnce() -> io::Result<Command>,
+    ) -> Result<Bytes, Failure> {
+        let (link, pid) = {
+            let mut slot = self.0.lock().await;
+            if let Some(dead) = slot.take_if(|worker| worker.link.is_closed()) {
+                let _ = dead.ended.await;
+            }
+            let worker = match &*slot {
+                Some(worker) => worker,
+                None => slot.insert(
+                    Worker::start(command(), settings)
+                        .await
+                        .map_err(|cause| format!("The workspace could not be started: {cause}"))?,
+                ),
+            };
+            (worker.link.clone(), worker.pid)
+        };
+        tokio::select! {
+            reply = link.call(work) => reply,
+            () = close_if_hung(&link, pid) => Err(Failure::Lost),
+        }
+    }
+
+    /// The settings of the worker that is running, if one is.
+    pub async fn settings(&self) -> Option<Arc<Settings>> {
+        self.0.lock().await.as_ref().filter(|worker| !worker.link.is_closed()).map(|worker| worker.settings.clone())
+    }
+
+    pub async fn stop(&self) {
+        let mut slot = self.0.lock().await;
+        if let Some(worker) = slot.take() {
+            worker.link.close();
+            let _ = worker.ended.await;
+        }
+    }
+}
+
+impl Worker {
+    async fn start(command: io::Result<Command>, settings: &Arc<Settings>) -> Result<Self, String> {
+        let spawn = || {
+            // Unlike a pipe, a socket cannot be opened again through /proc.
+            let (near, far) = std::os::unix::net::UnixStream::pair()?;
+            near.set_nonblocking(true)?;
+            let child = command?.stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+            io::Result::Ok((child, tokio::net::UnixStream::from_std(near)?.into_split()))
+        };
+        let (child, (reader, writer)) = spawn().map_err(|error| error.to_string())?;
+        let (link, pid) = (Arc::new(Link::new(reader, writer)), Pid::from_raw(child.id().unwrap_or_default() as i32));
+        let worker =
+            Self { link: link.clone(), pid, settings: settings.clone(), ended: tokio::spawn(bury(child, link)) };
+        if matches!(timeout(PATIENCE, worker.link.call(PING)).await, Ok(Ok(_))) {
+            return Ok(worker);
+        }
+        worker.link.close();
+        Err(worker.ended.await.unwrap_or_default())
+    }
+}
+
+/// A worker whose link has closed ends its jobs and exits. One that does not is killed.
+async fn bury(mut child: Child, link: Arc<Link>) -> String {
+    link.closed().await;
+    if timeout(Duration::from_secs(2), child.wait()).await.is_err() {
+        let _ = child.kill().await;
+    }
+    let mut printed = Vec::new();
+    if let Some(stderr) = child.stderr.take() {
+        let _ = timeout(Duration::from_secs(1), stderr.take(2000).read_to_end(&mut printed)).await;
+    }
+    let printed = one_line(String::from_utf8_lossy(&printed).trim(), 2000);
+    if printed.is_empty() { "its worker gave no answer".into() } else { printed }
+}
+
+/// Returns only if the worker has stopped answering.
+async fn close_if_hung(link: &Link, pid: Pid) {
+    loop {
+        sleep(Duration::from_secs(2)).await;
+        // A job may have stopped it. While the link is open, the process has not been reaped.
+        if !link.is_closed() {
+            let _ = kill(pid, Signal::SIGCONT);
+        }
+        if !matches!(timeout(PATIENCE, link.call(PING)).await, Ok(Ok(_))) {
+            tracing::warn!("a worker stopped answering, and is being replaced");
+            return link.close();
+        }
+    }
+}

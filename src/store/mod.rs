@@ -1,0 +1,103 @@
+//! The SQLite database in the state directory. The server and its commands share it.
+
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
+use rusqlite_migration::{M, MigrationDefinitionError, Migrations};
+
+use crate::common::lock;
+
+pub const FILE: &str = "state.db";
+/// The setting that holds the origin at which the server last ran, for the commands that run beside it.
+pub const PUBLIC_URL: &str = "public_url";
+pub type Result<T> = rusqlite::Result<T>;
+
+/// Released migrations never change. Add a file.
+const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql"))];
+
+#[derive(Clone)]
+pub struct Store {
+    path: PathBuf,
+    reader: Arc<Mutex<Connection>>,
+    writer: Arc<Mutex<Connection>>,
+}
+
+impl Store {
+    pub fn open(directory: &Path) -> anyhow::Result<Self> {
+        let path = directory.join(FILE);
+        let open = || {
+            std::fs::create_dir_all(directory.parent().unwrap_or(directory))?;
+            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            // Two first starts at once would race to migrate.
+            let turn = std::fs::File::open(directory)?;
+            turn.lock()?;
+            // SQLite gives its side files the database's mode. Closing a descriptor drops a process's
+            // locks on the file, so one that exists is not opened here.
+            let _ = std::fs::File::options().write(true).create_new(true).mode(0o600).open(&path);
+            let mut writer = connect(&path)?;
+            writer.pragma_update(None, "journal_mode", "WAL")?;
+            Migrations::from_slice(MIGRATIONS).to_latest(&mut writer).map_err(|error| match error {
+                rusqlite_migration::Error::MigrationDefinition(MigrationDefinitionError::DatabaseTooFarAhead) => {
+                    anyhow!("a newer mcp-sandbox wrote it. Upgrade again, or restore a backup.")
+                }
+                error => error.into(),
+            })?;
+            // A token that was handed out must survive a power cut.
+            writer.pragma_update(None, "synchronous", "FULL")?;
+            anyhow::Ok((connect(&path)?, writer))
+        };
+        let (reader, writer) = open().with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self { path, reader: Arc::new(reader.into()), writer: Arc::new(writer.into()) })
+    }
+
+    /// A further connection. Its commits survive a crash of the process, but do not wait for the disk.
+    pub fn connect(&self) -> Result<Connection> {
+        connect(&self.path)
+    }
+
+    /// For short lookups, which in WAL mode never wait for a writer.
+    pub fn read<T>(&self, query: impl FnOnce(&Connection) -> T) -> T {
+        query(&lock(&self.reader))
+    }
+
+    /// Runs `change` in a transaction, which is on disk when this returns. `Err` rolls it back.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let writer = self.writer.clone();
+        let done = tokio::task::spawn_blocking(move || {
+            let mut writer = lock(&writer);
+            let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let result = change(&transaction)?;
+            transaction.commit().map(|()| result)
+        });
+        done.await?.context("cannot write to the database")
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection> {
+    let connection = Connection::open(path)?;
+    connection.busy_timeout(Duration::from_secs(5))?;
+    connection.execute_batch("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL;")?;
+    Ok(connection)
+}
+
+pub fn setting(db: &Connection, key: &str) -> Result<Option<String>> {
+    db.prepare_cached("SELECT value FROM settings WHERE key = ?")?.query_row([key], |row| row.get(0)).optional()
+}
+
+pub fn set(db: &Connection, key: &str, value: &str) -> Result<()> {
+    db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", [key, value]).map(drop)
+}
+
+#[cfg(test)]
+pub fn in_memory() -> Connection {
+    let mut db = connect(Path::new(":memory:")).unwrap();
+    Migrations::from_slice(MIGRATIONS).to_latest(&mut db).unwrap();
+    db
+}

@@ -1,0 +1,63 @@
+//! Token buckets by key, in bounded memory.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+
+use crate::common::lock;
+
+const MAX_KEYS: usize = 10_000;
+
+pub struct Throttle {
+    /// Microseconds that one token takes to come back.
+    interval: i64,
+    burst: i64,
+    /// When each bucket will be full again.
+    full_at: Mutex<HashMap<String, i64>>,
+}
+
+impl Throttle {
+    /// Allows `count` at once, and `count` more in each `period_seconds`. A count of 0 allows everything.
+    pub fn new(count: u32, period_seconds: i64) -> Self {
+        let interval = (period_seconds * 1_000_000).checked_div(count.into()).unwrap_or(0);
+        Self { interval, burst: count.into(), full_at: Mutex::default() }
+    }
+
+    /// Takes a token, or answers the seconds until there is one.
+    pub fn take(&self, key: &str, now_ms: i64) -> Result<(), i64> {
+        let (now, mut buckets) = (now_ms * 1000, lock(&self.full_at));
+        if buckets.len() >= MAX_KEYS {
+            buckets.retain(|_, full_at| *full_at > now);
+            if buckets.len() >= MAX_KEYS / 2 {
+                buckets.clear();
+            }
+        }
+        let full_at = buckets.get(key).map_or(now, |&full_at| full_at.max(now)) + self.interval;
+        match full_at - now - self.burst * self.interval {
+            wait @ 1.. => Err((wait + 999_999) / 1_000_000),
+            _ => {
+                buckets.insert(key.to_owned(), full_at);
+                Ok(())
+            }
+        }
+    }
+
+    pub fn give_back(&self, key: &str) {
+        if let Some(full_at) = lock(&self.full_at).get_mut(key) {
+            *full_at -= self.interval;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refused_tries_do_not_lengthen_the_wait() {
+        let throttle = Throttle::new(2, 60);
+        assert_eq!([0, 0, 0, 29_000].map(|now| throttle.take("a", now)), [Ok(()), Ok(()), Err(30), Err(1)]);
+        assert_eq!(throttle.take("b", 0), Ok(()));
+        assert_eq!(throttle.take("a", 30_000), Ok(()));
+        assert!((0..99).all(|_| Throttle::new(0, 60).take("a", 0).is_ok()));
+    }
+}

@@ -1,0 +1,107 @@
+//! A job's state as a reply: readable text, and the same facts as a structure.
+
+use serde_json::{Value, json};
+
+use super::Reply;
+use crate::common::{list as join, one_line, timestamp};
+use crate::wire::work::{Cursor, Ending, JobReport, JobSummary, Process, Reason, Status};
+
+const MAX_LISTED: usize = 100;
+
+pub fn report(job: &str, report: JobReport) -> Reply {
+    let cursor = |[out, err]: Cursor| format!("{out}:{err}");
+    let JobReport { ending, stdout, stderr, matched, .. } = &report;
+    let mut notes = Vec::new();
+    match matched {
+        Some(true) => notes.push("wait_for matched.".to_owned()),
+        Some(false) => notes.push("wait_for has not matched.".to_owned()),
+        None => {}
+    }
+    if let Some((bytes, from)) = report.omitted {
+        notes.push(format!("{bytes} bytes are omitted. Read them with read_job and cursor={}.", cursor(from)));
+    }
+    if report.remaining > 0 {
+        notes.push(format!(
+            "{} more bytes follow. Read on with cursor={}, or leave cursor out to see the end.",
+            report.remaining,
+            cursor(report.cursor)
+        ));
+    } else if ending.status == Status::Running {
+        notes.push(format!("Read on with read_job and cursor={}, or stop it with control_job.", cursor(report.cursor)));
+    }
+    if !report.background.is_empty() {
+        notes.push(format!("Still running: {}. control_job can stop them.", processes(&report.background)));
+    }
+
+    let line_end = |text: &str| if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
+    let mut text = format!("{stdout}{}", line_end(stdout));
+    if !stderr.is_empty() {
+        text += &format!("[stderr]\n{stderr}{}", line_end(stderr));
+    }
+    let note = notes.join(" ");
+    text += format!("[Job {job} {}. {note}", state(ending)).trim_end();
+    text.push(']');
+
+    let mut facts = json!({
+        "job": job, "status": ending.status, "exit_code": ending.exit_code, "reason": ending.reason,
+        "stdout": stdout, "stderr": stderr, "cursor": cursor(report.cursor), "elapsed_ms": report.elapsed_ms,
+    });
+    let extras = [
+        ("signal", json!(ending.signal)),
+        ("matched", json!(matched)),
+        ("omitted_bytes", json!(report.omitted.map(|(bytes, _)| bytes))),
+        ("omitted_cursor", json!(report.omitted.map(|(_, from)| cursor(from)))),
+        ("remaining_bytes", json!(Some(report.remaining).filter(|&bytes| bytes > 0))),
+        ("background", json!(Some(&report.background).filter(|processes| !processes.is_empty()))),
+        ("note", json!(Some(note).filter(|note| !note.is_empty()))),
+    ];
+    if let Some(facts) = facts.as_object_mut() {
+        facts.extend(
+            extras.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.to_owned(), value)),
+        );
+    }
+    Reply::both(text, facts)
+}
+
+/// Jobs that have a process come first, so that a long list never hides one.
+pub fn list(mut jobs: Vec<JobSummary>) -> Reply {
+    jobs.sort_by_key(|job| {
+        (job.ending.status != Status::Running && job.background.is_empty(), std::cmp::Reverse(job.started_ms))
+    });
+    let (mut text, mut facts) = (String::new(), Vec::<Value>::new());
+    for JobSummary { job, command, started_ms, ending, background } in &jobs {
+        if facts.len() == MAX_LISTED || text.len() > 16_000 {
+            text += &format!("[{} older jobs are not shown.]", jobs.len() - facts.len());
+            break;
+        }
+        let (command, started) = (one_line(command, 120), timestamp(started_ms / 1000));
+        text += &format!("{job}\t{started}\t{}\t{command}\n", state(ending));
+        if !background.is_empty() {
+            text += &format!("\tstill running: {}\n", processes(background));
+        }
+        facts.push(json!({
+            "job": job.to_string(), "status": ending.status, "exit_code": ending.exit_code, "reason": ending.reason,
+            "started": started, "command": command, "background": background,
+        }));
+    }
+    let not_shown = jobs.len() - facts.len();
+    Reply::both(
+        if jobs.is_empty() { "There are no jobs.".into() } else { text },
+        json!({ "jobs": facts, "not_shown": not_shown }),
+    )
+}
+
+fn state(ending: &Ending) -> String {
+    match (ending.status, ending.reason) {
+        (Status::Running, _) => "is still running".into(),
+        (_, None) => ending.exit_code.map_or("exited".into(), |code| format!("exited with code {code}")),
+        (_, Some(Reason::Timeout)) => "was killed at its timeout".into(),
+        (_, Some(Reason::Memory)) => "was killed for lack of memory".into(),
+        (_, Some(Reason::Signal)) => format!("was killed by signal {}", ending.signal.as_deref().unwrap_or("?")),
+        (_, Some(Reason::WorkerLost)) => "was killed when its worker was lost or stopped".into(),
+    }
+}
+
+fn processes(processes: &[Process]) -> String {
+    join(processes.iter().map(|process| format!("{} (pid {})", process.command, process.pid)))
+}

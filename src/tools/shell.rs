@@ -1,0 +1,165 @@
+//! `run_command`, `read_job` and `control_job`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::params::Type::{self, Boolean, Seconds, Text};
+use super::params::{optional, required};
+use super::{Effect, Reply, Tool, job_text, typed, wait_of};
+use crate::app::App;
+use crate::common::one_line;
+use crate::config::Config;
+use crate::wire::work::{ControlJob, Cursor, JobId, JobReport, ReadJob, Run, Wait, Work};
+
+/// Longer timeouts are as good as none, and would overflow a clock.
+const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 86_400.0;
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Run,
+    Read,
+    Control,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Arguments {
+    command: String,
+    cwd: Option<String>,
+    env: BTreeMap<String, String>,
+    stdin: Option<String>,
+    tty: bool,
+    timeout_seconds: Option<f64>,
+    wait_seconds: Option<f64>,
+    wait_for: Option<String>,
+    job: String,
+    cursor: String,
+    input: Option<String>,
+    eof: bool,
+    signal: Option<String>,
+}
+
+pub fn tools(config: &Config) -> [Tool; 3] {
+    let max = config.limits.max_wait_seconds.0;
+    let wait_seconds = || {
+        optional(
+            "wait_seconds",
+            Seconds,
+            &format!("How long to wait for the end. Default and most: {max}. 0 returns at once"),
+        )
+    };
+    let wait_for = || optional("wait_for", Text, "Return as soon as the output has this text or regular expression");
+    [
+        Tool::new(
+            "run_command",
+            "Run a command",
+            Effect::Runs,
+            super::Action::Shell(Action::Run),
+            "Run a command in a fresh bash: cd and variables do not carry over, files do. Returns its output and exit code. \
+             One that outlasts wait_seconds runs on as a job: follow it with read_job, do not start it again. \
+             Start a server in the foreground, with wait_for set to its ready line. Long output is cut in the middle, and read_job has the rest.",
+            vec![
+                required("command", Text, ""),
+                optional("cwd", Text, "Default: the workspace"),
+                optional("env", Type::Map, "Extra environment variables"),
+                optional(
+                    "stdin",
+                    Text,
+                    "Input, followed by end of file. An empty string keeps stdin open for control_job",
+                ),
+                optional(
+                    "tty",
+                    Boolean,
+                    "Use a terminal, for REPLs and prompts. Set wait_for to the prompt, then type with control_job",
+                ),
+                wait_seconds(),
+                wait_for(),
+                optional("timeout_seconds", Seconds, "Kill it and all that it started after this long. Default: never"),
+            ],
+        ),
+        Tool::new(
+            "read_job",
+            "Read a job",
+            Effect::Reads,
+            super::Action::Shell(Action::Read),
+            "Wait for a job and read its output. Without job, list the jobs and what they left running. Jobs outlive the conversation.",
+            vec![
+                optional("job", Text, ""),
+                optional(
+                    "cursor",
+                    Text,
+                    "From an earlier reply, or 0: gives the next page from there. Without it: the start and end of all output",
+                ),
+                wait_seconds(),
+                wait_for(),
+            ],
+        ),
+        Tool::new(
+            "control_job",
+            "Type into or stop a job",
+            Effect::Runs,
+            super::Action::Shell(Action::Control),
+            "Type into a job, close its input, or signal all of its processes, background ones too. Returns the output that follows.",
+            vec![
+                required("job", Text, ""),
+                optional("input", Text, "Sent as it is: end a line with \\n. On a terminal, \\u0003 is Ctrl-C"),
+                optional("eof", Boolean, "Close its input"),
+                optional("signal", Text, "TERM to stop it, KILL if that fails, INT, or any other"),
+            ],
+        ),
+    ]
+}
+
+pub async fn act(app: &App, action: Action, arguments: Map<String, Value>) -> Result<Reply, String> {
+    let arguments: Arguments = typed(arguments)?;
+    let wait =
+        Wait { ms: wait_of(&app.config, arguments.wait_seconds).as_millis() as u64, pattern: arguments.wait_for };
+    let cursor = parse_cursor(&arguments.cursor)?;
+    let job = match action {
+        Action::Run => JobId::random(),
+        Action::Read if arguments.job.is_empty() => {
+            return Ok(job_text::list(app.workspaces.work(&Work::ListJobs).await?));
+        }
+        _ => JobId::parse(arguments.job.trim()).ok_or_else(|| {
+            format!("There is no job `{}`. Call read_job without a job to list them.", one_line(&arguments.job, 80))
+        })?,
+    };
+    let work = match action {
+        Action::Run => {
+            let timeout_ms = arguments
+                .timeout_seconds
+                .filter(|&seconds| seconds > 0.0 && seconds < MAX_TIMEOUT_SECONDS)
+                .map(|seconds| (seconds * 1000.0) as u64);
+            let Arguments { command, cwd, env, stdin, tty, .. } = arguments;
+            Work::Run(Run { job, command, cwd, env, stdin, tty, timeout_ms, wait })
+        }
+        Action::Read => Work::ReadJob(ReadJob { job, cursor, wait }),
+        Action::Control => {
+            let signal = arguments.signal.filter(|signal| !signal.is_empty());
+            if arguments.input.is_none() && !arguments.eof && signal.is_none() {
+                return Err("Give input, eof or signal. To stop the job: signal=TERM.".into());
+            }
+            Work::ControlJob(ControlJob { job, input: arguments.input, eof: arguments.eof, signal })
+        }
+    };
+    // A server that is stopping hands the job back, so that the client can read on after the restart.
+    let at_once = Work::ReadJob(ReadJob { job, cursor, wait: Wait::default() });
+    let report: JobReport = tokio::select! {
+        biased;
+        report = app.workspaces.work(&work) => report?,
+        () = app.stopping.cancelled(), if !matches!(action, Action::Control) => app.workspaces.work(&at_once).await?,
+    };
+    Ok(job_text::report(&job.to_string(), report))
+}
+
+fn parse_cursor(text: &str) -> Result<Option<Cursor>, String> {
+    let offsets = text.split_once(':').and_then(|(out, err)| Some([out.parse().ok()?, err.parse().ok()?]));
+    match (text, offsets) {
+        ("", _) => Ok(None),
+        ("0", _) => Ok(Some([0, 0])),
+        (_, Some(cursor)) => Ok(Some(cursor)),
+        _ => Err("That is not a cursor. Use one from an earlier reply for this job, or 0 for the start.".into()),
+    }
+}

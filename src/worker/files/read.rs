@@ -1,0 +1,170 @@
+//! `read_file`: one page of a file, found without holding the file in memory.
+
+use std::io::{self, Cursor, Read, Seek, SeekFrom};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use encoding_rs::UTF_8;
+
+use super::charset::{Charset, SAMPLE};
+use super::{PAGE, explain, media, open, resolve};
+use crate::wire::work::{Block, Content, ReadFile};
+
+const CHUNK: u64 = 256 << 10;
+const MAX_SEARCH: Duration = Duration::from_secs(30);
+
+pub fn read(root: &Path, request: &ReadFile) -> Result<Content, String> {
+    let path = resolve(root, &request.path);
+    let fail = |error| explain("read", &path, &error);
+    let (file, metadata) = open(&path)?;
+    let mut sample = Vec::with_capacity((metadata.len() as usize + 1).min(SAMPLE));
+    (&file).take(SAMPLE as u64).read_to_end(&mut sample).map_err(fail)?;
+    // Files under /proc claim to be empty.
+    let size = metadata.len().max(sample.len() as u64);
+    if let Some(image) = media::image(&file, &sample, size) {
+        return image;
+    }
+    let Some(charset) = Charset::detect(&sample).filter(|_| media::signature(&sample).is_none()) else {
+        return Ok(media::describe(&path, &sample, size));
+    };
+    if size == sample.len() as u64 {
+        let lines = Some(
+            charset.line_ends(&sample).count() as u64
+                + u64::from(charset.line_ends(&sample).next_back() != Some(sample.len())),
+        );
+        Text { source: Cursor::new(sample), charset, size, lines }.page(request).map_err(fail)
+    } else {
+        Text { source: file, charset, size, lines: None }.page(request).map_err(fail)
+    }
+}
+
+struct Text<R> {
+    source: R,
+    charset: Charset,
+    size: u64,
+    /// Known for small files only.
+    lines: Option<u64>,
+}
+
+impl<R: Read + Seek> Text<R> {
+    fn page(mut self, request: &ReadFile) -> io::Result<Content> {
+        let reply = |text: String, notices: Vec<String>| {
+            let notice = (!notices.is_empty()).then(|| Block::Text(format!("[{}]", notices.join(" "))));
+            Ok([Block::Text(text)].into_iter().chain(notice).collect())
+        };
+        let (bom, unit) = (self.charset.bom as u64, self.charset.unit() as u64);
+        if self.size <= bom {
+            return reply(String::new(), vec!["The file is empty.".into()]);
+        }
+        // `line` counts from 1, or from -1 at the end.
+        let (start, line) = match (request.byte_offset, request.offset.unwrap_or(1)) {
+            (Some(byte), _) => ((byte / unit * unit).clamp(bom, self.size), None),
+            (None, back @ ..0) => {
+                self.start_from_end(back.unsigned_abs()).map(|(start, back)| (start, Some(-(back as i64))))?
+            }
+            (None, line) => self.start_of(line.max(1) as u64).map(|(start, line)| (start, Some(line as i64)))?,
+        };
+        if start >= self.size {
+            let lines = line.map(|line| format!("{} lines, ", line - 1)).unwrap_or_default();
+            return reply(
+                String::new(),
+                vec![format!("That is past the end: the file has {lines}{} bytes.", self.size)],
+            );
+        }
+
+        let mut bytes = self.bytes(start, PAGE as u64)?;
+        let (limit, at_end) = (request.limit.unwrap_or(u64::MAX), start + bytes.len() as u64 >= self.size);
+        let mut ends: Vec<usize> = self.charset.line_ends(&bytes).collect();
+        if at_end && ends.last() != Some(&bytes.len()) {
+            ends.push(bytes.len());
+        }
+        ends.truncate(limit.try_into().unwrap_or(usize::MAX));
+        bytes.truncate(ends.last().copied().unwrap_or_else(|| self.charset.whole(&bytes)));
+
+        let (shown, end) = (ends.len() as i64, start + bytes.len() as u64);
+        let total = self.lines.map_or_else(|| format!("a file of {} bytes", self.size), |lines| lines.to_string());
+        let mut notices = Vec::new();
+        match line {
+            _ if end >= self.size => {}
+            Some(line @ 1..) if shown > 0 => notices.push(format!(
+                "Lines {line} to {} of {total}. Read on with offset={}.",
+                line + shown - 1,
+                line + shown
+            )),
+            Some(line) if shown > 0 => {
+                notices.push(format!("{shown} of the last {} lines. Read on with offset={}.", -line, line + shown))
+            }
+            _ if shown > 0 => {
+                notices.push(format!("Bytes {start} to {end} of {}. Read on with byte_offset={end}.", self.size))
+            }
+            _ => notices.push(format!(
+                "This line is longer than a page. Read on with byte_offset={end}; the file has {} bytes.",
+                self.size
+            )),
+        }
+        // The sample of a large file may have been all ASCII.
+        let charset = match self.lines {
+            None if self.charset == (Charset { encoding: UTF_8, bom: 0 }) && request.byte_offset.is_none() => {
+                Charset::detect(&bytes).unwrap_or(self.charset)
+            }
+            _ => self.charset,
+        };
+        let (text, malformed) = charset.encoding.decode_without_bom_handling(&bytes);
+        if charset.encoding != UTF_8 {
+            notices.push(format!("Decoded from {}, which edit_file keeps.", charset.name()));
+        }
+        if malformed {
+            notices.push(format!("Bytes that are not valid {} are shown as \u{fffd}.", charset.name()));
+        }
+        reply(text.into_owned(), notices)
+    }
+
+    /// Where a line starts. Past the end: the file's size, and the number that a further line would have.
+    fn start_of(&mut self, wanted: u64) -> io::Result<(u64, u64)> {
+        let (began, mut position) = (Instant::now(), self.charset.bom as u64);
+        let (mut line, mut start) = (1, position);
+        while line < wanted && position < self.size {
+            let chunk = self.chunk(position, CHUNK, began)?;
+            for end in self.charset.line_ends(&chunk).take((wanted - line).try_into().unwrap_or(usize::MAX)) {
+                (line, start) = (line + 1, position + end as u64);
+            }
+            position += CHUNK;
+        }
+        Ok(if line == wanted { (start, line) } else { (self.size, line + u64::from(start < self.size)) })
+    }
+
+    /// Where the last `wanted` lines start, and how many there are.
+    fn start_from_end(&mut self, wanted: u64) -> io::Result<(u64, u64)> {
+        let (began, bom, unit) = (Instant::now(), self.charset.bom as u64, self.charset.unit() as u64);
+        let (mut lines, mut end) = (0, self.size / unit * unit);
+        while end > bom {
+            let position = end.saturating_sub(CHUNK).max(bom);
+            let chunk = self.chunk(position, end - position, began)?;
+            for start in
+                self.charset.line_ends(&chunk).rev().map(|at| position + at as u64).filter(|&start| start < self.size)
+            {
+                lines += 1;
+                if lines == wanted {
+                    return Ok((start, lines));
+                }
+            }
+            end = position;
+        }
+        Ok((bom, lines + 1))
+    }
+
+    fn chunk(&mut self, position: u64, len: u64, began: Instant) -> io::Result<Vec<u8>> {
+        if began.elapsed() > MAX_SEARCH {
+            return Err(io::Error::other("that line was not reached in 30 s; use byte_offset"));
+        }
+        self.bytes(position, len)
+    }
+
+    fn bytes(&mut self, position: u64, len: u64) -> io::Result<Vec<u8>> {
+        let len = len.min(self.size - position);
+        let mut bytes = Vec::with_capacity(len as usize);
+        self.source.seek(SeekFrom::Start(position))?;
+        (&mut self.source).take(len).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,225 @@
+//! Replaces text inside a file's bytes. The file is never decoded and written back, so every byte
+//! outside a match stays as it is, whatever the encoding and however the lines end.
+
+use std::ops::Range;
+
+use memchr::memmem;
+
+use super::charset::Charset;
+use crate::common::{clip, list};
+use crate::wire::work::Edit;
+
+pub const MAX_FILE: usize = 64 << 20;
+
+/// Answers the new bytes and the number of places changed. `body` has no byte order mark.
+pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usize), String> {
+    if edit.old.is_empty() {
+        return Err("`old` is empty. Quote the text to replace, or use write_file.".into());
+    }
+    if edit.old == edit.new {
+        return Err("`old` and `new` are the same.".into());
+    }
+    charset.encode(&edit.new)?;
+    // Unless `old` spells out a CR, its line feeds match either ending.
+    let literal = edit.old.contains('\r');
+    let mut matches = find(body, charset, &edit.old, literal);
+    if matches.is_empty() {
+        return Err(nearest(&charset.decode(body), &edit.old));
+    }
+    if matches.len() > 1 && !edit.all {
+        let line = |found: &Range<usize>| (charset.line_ends(body.split_at(found.start).0).count() + 1).to_string();
+        let (count, lines) = (matches.len(), list(matches.iter().take(10).map(line)));
+        return Err(format!(
+            "`old` matches {count} places, first at lines {lines}. Quote more of the text around it, or set all=true."
+        ));
+    }
+    matches.dedup_by(|later, earlier| later.start < earlier.end);
+
+    let (mut edited, mut position) = (Vec::with_capacity(body.len()), 0);
+    let adapts = !literal && !edit.new.contains('\r') && edit.new.contains('\n');
+    let endings = Endings::of(body, charset, adapts);
+    for found in &matches {
+        edited.extend(body.get(position..found.start).unwrap_or_default());
+        edited.extend(charset.encode(&if adapts { endings.adapt(&edit.new, found) } else { edit.new.clone() })?);
+        position = found.end;
+        if edited.len() > MAX_FILE {
+            return Err(format!("The file would grow past {} MiB. Use run_command.", MAX_FILE >> 20));
+        }
+    }
+    edited.extend(body.split_at(position).1);
+    Ok((edited, matches.len()))
+}
+
+/// Where each line ends, and whether with CRLF.
+struct Endings(Vec<(usize, bool)>);
+
+impl Endings {
+    fn of(body: &[u8], charset: Charset, needed: bool) -> Self {
+        let crlf = charset.encode("\r\n").unwrap_or_default();
+        let ends = charset.line_ends(body).filter(|_| needed);
+        Self(ends.map(|end| (end, body.split_at(end).0.ends_with(&crlf))).collect())
+    }
+
+    /// Gives the new text the endings of the lines that it replaces, in order, and then the last of them.
+    fn adapt(&self, new: &str, found: &Range<usize>) -> String {
+        let first = self.0.partition_point(|&(end, _)| end <= found.start).min(self.0.len().saturating_sub(1));
+        let last = self.0.partition_point(|&(end, _)| end <= found.end).saturating_sub(1).max(first);
+        let mut text = String::new();
+        for (index, line) in new.split_inclusive('\n').enumerate() {
+            match (line.strip_suffix('\n'), self.0.get(last.min(first + index))) {
+                (Some(line), Some((_, true))) => text.extend([line, "\r\n"]),
+                _ => text.push_str(line),
+            }
+        }
+        text
+    }
+}
+
+/// Every place where `old` stands, overlapping ones too: they make an edit ambiguous.
+fn find(body: &[u8], charset: Charset, old: &str, literal: bool) -> Vec<Range<usize>> {
+    let (Ok(needle), Ok(crlf)) = (charset.encode(old), charset.encode("\r\n")) else { return Vec::new() };
+    let unit = charset.unit();
+    // Search a copy without the CR of each CRLF. `cuts` has the places in the copy where one went.
+    let (mut copy, mut cuts, mut position) = (Vec::with_capacity(body.len()), Vec::new(), 0);
+    for end in charset.line_ends(body).filter(|&end| !literal && body.split_at(end).0.ends_with(&crlf)) {
+        copy.extend(body.get(position..end - 2 * unit).unwrap_or_default());
+        cuts.push(copy.len());
+        position = end - unit;
+    }
+    copy.extend(body.split_at(position).1);
+    let original = |at: usize| at + unit * cuts.partition_point(|&cut| cut < at);
+
+    let (finder, mut boundaries) = (memmem::Finder::new(&needle), Boundaries { bytes: &copy, charset, known: 0 });
+    let (mut matches, mut from) = (Vec::new(), 0);
+    while let Some(at) = copy.get(from..).and_then(|rest| finder.find(rest)).map(|at| from + at) {
+        if boundaries.has(at) {
+            matches.push(original(at)..original(at + needle.len()));
+        }
+        from = at + 1;
+    }
+    matches
+}
+
+/// Tells, for rising offsets, which start a character. In Shift_JIS, a second byte can look like ASCII.
+struct Boundaries<'a> {
+    bytes: &'a [u8],
+    charset: Charset,
+    known: usize,
+}
+
+impl Boundaries<'_> {
+    fn has(&mut self, at: usize) -> bool {
+        let encoding = self.charset.encoding;
+        if self.charset.unit() == 2 || encoding.is_single_byte() || encoding == encoding_rs::UTF_8 {
+            return at.is_multiple_of(self.charset.unit());
+        }
+        let starts = !self.charset.decode(self.bytes.get(self.known..at).unwrap_or_default()).ends_with('\u{fffd}');
+        if starts {
+            self.known = at;
+        }
+        starts
+    }
+}
+
+/// Says that `old` was not found, and shows the lines that are most like it.
+fn nearest(text: &str, old: &str) -> String {
+    let squeeze = |line: &str| line.split_whitespace().collect::<String>();
+    let wanted: Vec<String> = old.trim().lines().take(30).map(squeeze).collect();
+    let lines: Vec<&str> = text.lines().take(100_000).collect();
+    let squeezed: Vec<String> = lines.iter().map(|line| squeeze(line)).collect();
+    // Bytes that a line shares with its counterpart, at its start and its end.
+    let shared = |(have, want): (&String, &String)| {
+        let start = have.bytes().zip(want.bytes()).take_while(|(a, b)| a == b).count();
+        let end = have.bytes().rev().zip(want.bytes().rev()).take_while(|(a, b)| a == b).count();
+        if have.contains(want.as_str()) { want.len() } else { (start + end).min(want.len().saturating_sub(1)) }
+    };
+    let score = |at: usize| squeezed.split_at(at).1.iter().zip(&wanted).map(shared).sum::<usize>();
+    let full: usize = wanted.iter().map(String::len).sum();
+    match (0..lines.len()).rev().map(|at| (score(at), at)).max_by_key(|&(score, _)| score) {
+        Some((score, at)) if score * 2 >= full && score > 0 => {
+            let how =
+                if score == full { "This differs from it only in tabs and spaces" } else { "The nearest text is" };
+            let shown: Vec<&str> = lines.iter().skip(at).take(wanted.len()).copied().collect();
+            format!("`old` was not found. {how}, at line {}:\n{}", at + 1, clip(&shown.join("\n"), 4000))
+        }
+        _ => "`old` was not found, nor anything like it. Read the file again.".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use encoding_rs::{EUC_KR, GBK, SHIFT_JIS, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1251, WINDOWS_1252};
+
+    use super::*;
+
+    fn edit(body: &[u8], encoding: &'static encoding_rs::Encoding, old: &str, new: &str) -> Result<Vec<u8>, String> {
+        let edit = Edit { old: old.into(), new: new.into(), all: false };
+        apply(body, Charset { encoding, bom: 0 }, &edit).map(|(bytes, _)| bytes)
+    }
+
+    #[test]
+    fn bytes_outside_an_edit_never_change() {
+        let samples = [
+            (UTF_8, "é日🦀"),
+            (UTF_16LE, "é\u{a0d}\u{d0a}🦀"),
+            (UTF_16BE, "é\u{a00}🦀"),
+            (WINDOWS_1252, "é€"),
+            (WINDOWS_1251, "жя"),
+            (SHIFT_JIS, "表ソ日"),
+            (GBK, "中乗"),
+            (EUC_KR, "한글"),
+        ];
+        for seed in 0..3000 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (encoding, letters) = samples[rng.usize(..samples.len())];
+            let charset = Charset { encoding, bom: 0 };
+            let ending = ["\n", "\r\n"][rng.usize(..2)];
+            let others = [vec![ending], vec!["\n", "\r\n", "\r"]][rng.usize(..2)].clone();
+            let letters: Vec<char> = letters.chars().chain("ab \t\\".chars()).collect();
+            let word = |rng: &mut fastrand::Rng| {
+                (0..rng.usize(..6)).map(|_| letters[rng.usize(..letters.len())]).collect::<String>()
+            };
+            let around = |rng: &mut fastrand::Rng| {
+                let text: String = (0..rng.usize(..6)).map(|_| word(rng) + others[rng.usize(..others.len())]).collect();
+                let mut bytes = charset.encode(&text).unwrap();
+                if encoding == UTF_8 && rng.bool() {
+                    bytes.extend(b"\xe9\xff");
+                }
+                bytes
+            };
+            let (before, after) = (around(&mut rng), around(&mut rng));
+            let lines =
+                |rng: &mut fastrand::Rng| (0..rng.usize(1..4)).map(|_| word(rng)).collect::<Vec<_>>().join("\n");
+            let (old, new) = (format!("<{}\n>", lines(&mut rng)), lines(&mut rng));
+            let file = |middle: &str| {
+                [before.clone(), charset.encode(&middle.replace('\n', ending)).unwrap(), after.clone()].concat()
+            };
+            assert_eq!(edit(&file(&old), encoding, &old, &new), Ok(file(&new)), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn line_endings_follow_the_lines_replaced() {
+        for (file, old, new, expected) in [
+            ("a\r\nb\r\n", "b", "b\nc", "a\r\nb\r\nc\r\n"),
+            ("a\r\nb", "b", "b\nc", "a\r\nb\r\nc"),
+            ("a\r\nb\nc\r\n", "a\nb\nc", "A\nb\nC", "A\r\nb\nC\r\n"),
+            ("a\r\nb\r\n", "\nb", "", "a\r\n"),
+            ("a\r\nb\r\n", "a\r\n", "a\n", "a\nb\r\n"),
+        ] {
+            assert_eq!(edit(file.as_bytes(), UTF_8, old, new).unwrap(), expected.as_bytes());
+        }
+    }
+
+    #[test]
+    fn half_a_character_is_no_match() {
+        // The second byte of 表 is a backslash.
+        assert_eq!(edit(b"\x95\x5c \\", SHIFT_JIS, "\\", "/").unwrap(), b"\x95\x5c /");
+        assert!(edit(b"\x00a\x00b", UTF_16LE, "a", "x").unwrap_err().contains("not found"));
+    }
+
+    #[test]
+    fn overlapping_matches_are_ambiguous() {
+        assert!(edit(b"aaa", UTF_8, "aa", "b").unwrap_err().contains("matches 2 places"));
+    }
+}

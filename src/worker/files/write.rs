@@ -1,0 +1,107 @@
+//! `write_file`, and the atomic replacement that edits share.
+
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
+
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+
+use super::charset::{Charset, SAMPLE};
+use super::{explain, open, require_regular, resolve};
+use crate::common::lock;
+use crate::wire::work::{Block, Content, WriteFile};
+
+/// Writes and edits take turns, so that parallel edits of one file all apply.
+pub fn take_turn() -> MutexGuard<'static, ()> {
+    static WRITING: Mutex<()> = Mutex::new(());
+    lock(&WRITING)
+}
+
+pub fn write(root: &Path, request: &WriteFile) -> Result<Content, String> {
+    let path = resolve(root, &request.path);
+    if request.path.ends_with('/') {
+        return Err(format!("{} names a directory. Name a file; missing directories are made.", path.display()));
+    }
+    let _turn = take_turn();
+    let appends = request.append && path.exists();
+    let bytes = match request.encoding.as_deref() {
+        Some("base64") => from_base64(&request.content)?,
+        _ if appends => in_charset_of(&path, &request.content)?,
+        _ => request.content.as_bytes().to_vec(),
+    };
+    let verb = if appends {
+        require_regular(&path, &path.metadata().map_err(|error| explain("write", &path, &error))?)?;
+        append(&path, &bytes).map_err(|error| explain("append to", &path, &error) + " The file is as it was.")?;
+        "Appended"
+    } else {
+        replace(&path, &bytes)?;
+        "Wrote"
+    };
+    Ok(vec![Block::Text(format!("{verb} {} bytes to {}.", bytes.len(), path.display()))])
+}
+
+/// Afterwards the file has the new content and its old mode, or is as it was.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), String> {
+    let fail = |error| explain("write", path, &error) + " Nothing was changed.";
+    let target = follow_links(path).map_err(fail)?;
+    let existing = target.metadata().ok();
+    if let Some(existing) = &existing {
+        require_regular(path, existing)?;
+        // A rename would get round the file's own permissions, which the shell has to respect.
+        rustix::fs::access(&target, rustix::fs::Access::WRITE_OK).map_err(|error| fail(error.into()))?;
+    }
+    let directory = target.parent().unwrap_or(Path::new("/"));
+    let missing: Vec<&Path> = directory.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
+    let written = std::fs::create_dir_all(directory).and_then(|()| {
+        let mode = existing.as_ref().map_or(0o666, |_| 0o600);
+        let mut file = tempfile::Builder::new()
+            .prefix(".write-")
+            .permissions(Permissions::from_mode(mode))
+            .tempfile_in(directory)?;
+        file.as_file_mut().write_all(bytes)?;
+        if let Some(existing) = &existing {
+            let _ = std::os::unix::fs::fchown(&file, Some(existing.uid()), Some(existing.gid()));
+            file.as_file().set_permissions(existing.permissions())?;
+        }
+        file.as_file().sync_data()?;
+        Ok(drop(file.persist(&target)?))
+    });
+    if written.is_err() {
+        missing.iter().for_each(|made| drop(std::fs::remove_dir(made)));
+    }
+    written.map_err(fail)
+}
+
+/// The file that a path names, which need not exist. Replacing a link would cut it off from its target.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..40 {
+        let Ok(target) = path.read_link() else { return Ok(path) };
+        path.pop();
+        path.push(target);
+    }
+    Err(rustix::io::Errno::LOOP.into())
+}
+
+fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = File::options().append(true).open(path)?;
+    let before = file.metadata()?.len();
+    file.write_all(bytes).and_then(|()| file.sync_data()).inspect_err(|_| drop(file.set_len(before)))
+}
+
+fn in_charset_of(path: &Path, text: &str) -> Result<Vec<u8>, String> {
+    let mut sample = Vec::new();
+    open(path)?.0.take(SAMPLE as u64).read_to_end(&mut sample).map_err(|error| explain("read", path, &error))?;
+    Charset::detect(&sample).map_or_else(|| Ok(text.into()), |charset| charset.encode(text))
+}
+
+fn from_base64(text: &str) -> Result<Vec<u8>, String> {
+    let lenient = GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
+    let packed: Vec<u8> = text.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
+    GeneralPurpose::new(&base64::alphabet::STANDARD, lenient).decode(packed).map_err(|error| {
+        format!("content is not base64 ({error}). Leave encoding out to write text. Nothing was changed.")
+    })
+}

@@ -1,0 +1,233 @@
+//! The table of a workspace's jobs: starts them, collects their output, and keeps it all bounded.
+
+use std::collections::{HashSet, VecDeque};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
+use nix::unistd::Pid;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::job::{Job, Pattern};
+use super::processes;
+use super::spawn::{Event, Shell, spawn};
+use crate::common::lock;
+use crate::wire::work::{ControlJob, JobId, JobReport, JobSummary, ReadJob, Run};
+
+const MAX_RUNNING: usize = 256;
+const MAX_KEPT: usize = 1000;
+const MAX_STORED: u64 = 1 << 30;
+const MAX_LISTED_FINISHED: usize = 20;
+/// After the shell ends, how long to collect output if something else still holds the pipes.
+const DRAIN: Duration = Duration::from_millis(50);
+
+pub struct Jobs {
+    pub root: Arc<Path>,
+    /// Oldest first.
+    table: Mutex<VecDeque<Arc<Job>>>,
+    /// Shells whose exit status tokio has yet to collect.
+    shells: Mutex<HashSet<i32>>,
+    shell_collected: Notify,
+    stored: AtomicU64,
+}
+
+impl Jobs {
+    /// Takes over what an earlier worker left, and ends the processes that lost their worker.
+    pub fn load(root: Arc<Path>) -> Self {
+        let names = std::fs::read_dir(".").into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let mut table: Vec<Job> =
+            names.filter_map(|name| Job::load(JobId::parse(name.to_str()?.strip_suffix(".json")?)?)).collect();
+        table.sort_by_key(|job| job.state().record.started_ms);
+        let stored = AtomicU64::new(table.iter().map(|job| job.state().stored()).sum());
+        let table = Mutex::new(table.into_iter().map(Arc::new).collect());
+        let jobs = Self { root, table, shells: Mutex::default(), shell_collected: Notify::new(), stored };
+        jobs.kill_all();
+        jobs
+    }
+
+    pub async fn run(self: Arc<Self>, run: Run) -> Result<JobReport, String> {
+        let wait = run.wait.clone();
+        let job = self.get(run.job).or_else(|_| self.clone().start(run))?;
+        job.read(None, &wait, Pattern::of(&wait)).await
+    }
+
+    pub async fn read(&self, read: ReadJob) -> Result<JobReport, String> {
+        let job = self.get(read.job)?;
+        job.look_for_processes();
+        job.read(read.cursor, &read.wait, Pattern::of(&read.wait)).await
+    }
+
+    pub async fn control(&self, control: ControlJob) -> Result<JobReport, String> {
+        self.get(control.job)?.control(control).await
+    }
+
+    /// Every job that has a process, and the latest that have none.
+    pub fn list(&self) -> Vec<JobSummary> {
+        let (alive, mut finished) = (processes::by_job(), 0);
+        let table = lock(&self.table);
+        let summaries = table.iter().rev().filter_map(|job| {
+            let state = job.state();
+            let pids = alive.get(&job.id).filter(|_| !state.running());
+            let is_finished = !state.running() && pids.is_none();
+            finished += usize::from(is_finished);
+            (!is_finished || finished <= MAX_LISTED_FINISHED).then(|| JobSummary {
+                job: job.id,
+                command: state.record.command.clone(),
+                started_ms: state.record.started_ms,
+                ending: state.record.ending.clone(),
+                background: pids.map(|pids| processes::describe(pids)).unwrap_or_default(),
+            })
+        });
+        summaries.collect()
+    }
+
+    pub fn alive(&self) -> usize {
+        self.with_processes().len()
+    }
+
+    pub fn kill_all(&self) {
+        for job in self.with_processes() {
+            processes::signal(job, Signal::SIGKILL);
+        }
+    }
+
+    /// Collects the exit status of orphans, and leaves that of the shells to tokio.
+    pub async fn reap_orphans(self: Arc<Self>) -> std::io::Result<()> {
+        let mut deaths = signal(SignalKind::child())?;
+        loop {
+            let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+            while let Some(pid) = waitid(Id::All, peek).ok().and_then(|status| status.pid())
+                && !lock(&self.shells).contains(&pid.as_raw())
+            {
+                let _ = waitpid(pid, Some(WaitPidFlag::WNOHANG));
+            }
+            tokio::select! {
+                _ = deaths.recv() => {}
+                () = self.shell_collected.notified() => {}
+            }
+        }
+    }
+
+    fn with_processes(&self) -> Vec<JobId> {
+        let table = lock(&self.table);
+        let alive = if table.is_empty() { Default::default() } else { processes::by_job() };
+        table.iter().map(|job| job.id).filter(|id| alive.contains_key(id)).collect()
+    }
+
+    fn get(&self, id: JobId) -> Result<Arc<Job>, String> {
+        let job = lock(&self.table).iter().rev().find(|job| job.id == id).cloned();
+        job.ok_or_else(|| {
+            format!("There is no job {id}; old ones are removed. Call read_job without a job to list them.")
+        })
+    }
+
+    fn start(self: Arc<Self>, run: Run) -> Result<Arc<Job>, String> {
+        if lock(&self.shells).len() >= MAX_RUNNING {
+            return Err(format!("{MAX_RUNNING} jobs are running, which is the limit. Stop some with control_job."));
+        }
+        let job = Arc::new(Job::create(&run));
+        let memory_kills = processes::memory_kills();
+        let (shell, input) = spawn(&self.root, &run, &job.script()).inspect_err(|_| job.remove())?;
+        if let Some(input) = input {
+            let keep_open = run.tty || run.stdin.as_deref() == Some("");
+            job.attach_input(input, run.stdin, keep_open);
+        }
+        if let Some(ms) = run.timeout_ms {
+            tokio::spawn(job.clone().enforce(Duration::from_millis(ms)));
+        }
+        lock(&self.shells).insert(shell.pid);
+        lock(&self.table).push_back(job.clone());
+        self.make_room();
+        tokio::spawn(self.follow(job.clone(), shell, memory_kills));
+        Ok(job)
+    }
+
+    async fn follow(self: Arc<Self>, job: Arc<Job>, mut shell: Shell, memory_kills: u64) {
+        let status = loop {
+            match shell.next().await {
+                Some(Event::Exited(status)) => break status.ok(),
+                Some(event) => self.take(&job, event),
+                None => break None,
+            }
+        };
+        lock(&self.shells).remove(&shell.pid);
+        self.shell_collected.notify_one();
+
+        // All that the shell printed is in the pipes by now. Collect it before the end is known.
+        let deadline = Instant::now() + DRAIN;
+        let mut after_deadline = 0;
+        while let Ok(Some(event)) = timeout_at(deadline, tokio::task::unconstrained(shell.next())).await {
+            self.take(&job, event);
+            // A pipe holds at most 256 chunks. More than that comes from the background.
+            after_deadline += usize::from(Instant::now() > deadline);
+            if after_deadline > 512 {
+                break;
+            }
+        }
+        let open = job.state().output.open;
+        job.state().left_processes = open || killpg(Pid::from_raw(shell.pid), None).is_ok();
+        job.end(status, memory_kills);
+        job.notify();
+        job.save();
+        let _ = std::fs::remove_file(job.script());
+
+        if open {
+            while let Some(event) = shell.next().await {
+                self.take(&job, event);
+            }
+            job.save();
+        }
+    }
+
+    fn take(&self, job: &Job, event: Event) {
+        match event {
+            Event::Output { stderr, bytes } => {
+                let full = self.stored.load(Relaxed) > MAX_STORED && !self.make_room();
+                let mut state = job.state();
+                let before = state.stored();
+                let [out, err] = &mut state.output.logs;
+                let log = if stderr { err } else { out };
+                let capacity = log.capacity();
+                if full {
+                    log.stop_growing();
+                }
+                log.append(&bytes);
+                let resized = log.capacity() != capacity;
+                self.stored.fetch_add(state.stored() - before, Relaxed);
+                drop(state);
+                if resized {
+                    job.save();
+                }
+            }
+            Event::Closed | Event::Exited(_) => job.close_output(),
+        }
+        job.notify();
+    }
+
+    /// Removes the oldest finished jobs while a limit is passed. Says whether all are now met.
+    fn make_room(&self) -> bool {
+        let mut table = lock(&self.table);
+        let over =
+            |count: usize, slack: usize| count + slack > MAX_KEPT + 100 || self.stored.load(Relaxed) > MAX_STORED;
+        let finished = |job: &Job| !job.state().running() && !job.state().output.open;
+        if over(table.len(), 0) && table.iter().any(|job| finished(job)) {
+            // A hundred go at a time, so that one look at the processes serves them all.
+            let (alive, mut count) = (processes::by_job(), table.len());
+            table.retain(|job| {
+                let goes = over(count, 100) && finished(job) && !alive.contains_key(&job.id);
+                if goes {
+                    job.remove();
+                    self.stored.fetch_sub(job.state().stored(), Relaxed);
+                    count -= 1;
+                }
+                !goes
+            });
+        }
+        !over(table.len(), 0)
+    }
+}

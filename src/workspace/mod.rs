@@ -1,0 +1,131 @@
+//! The server's end of the runner: sends work, and finds or starts a runner when there is none.
+
+mod isolation;
+mod standalone;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use crate::config::Config;
+use crate::wire::link::Link;
+use crate::wire::runner::{Request, Welcome};
+use crate::wire::work::Work;
+use crate::wire::{Failure, VERSION, decode};
+
+/// Clients give up at 60 s.
+const DEADLINE: Duration = Duration::from_secs(49);
+
+pub struct Workspaces {
+    config: Arc<Config>,
+    connection: Mutex<Option<Arc<Connection>>>,
+}
+
+struct Connection {
+    link: Link,
+    welcome: Welcome,
+    /// A runner that this process started.
+    runner: Option<standalone::Guard>,
+}
+
+impl Workspaces {
+    pub fn new(config: Arc<Config>) -> Self {
+        Self { config, connection: Mutex::default() }
+    }
+
+    /// Has the host workspace's worker do one thing. The error is for the agent to read.
+    pub async fn work<T: DeserializeOwned>(&self, work: &Work) -> Result<T, String> {
+        self.ask(&Request::Host(work), work.repeatable()).await
+    }
+
+    pub async fn welcome(&self) -> anyhow::Result<Welcome> {
+        Ok(self.connect().await?.welcome.clone())
+    }
+
+    /// Lets go of the runner. One that this process started gets a moment to end its jobs.
+    pub async fn close(&self) {
+        let Some(connection) = self.connection.lock().await.take() else { return };
+        connection.link.close();
+        if let Some(mut runner) = Arc::into_inner(connection).and_then(|connection| connection.runner) {
+            let _ = timeout(Duration::from_secs(1), runner.0.wait()).await;
+        }
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, request: &Request<&Work>, repeatable: bool) -> Result<T, String> {
+        let request = Bytes::from(serde_json::to_vec(request).map_err(|error| error.to_string())?);
+        let attempts = async {
+            // A runner that is dying may take one more attempt down with it.
+            for _ in 0..if repeatable { 3 } else { 1 } {
+                let connection =
+                    self.connect().await.map_err(|error| format!("The runner cannot be reached: {error:#}"))?;
+                match connection.link.call(request.clone()).await.and_then(|reply| decode(&reply)) {
+                    Ok(reply) => return Ok(reply),
+                    Err(Failure::Refused(reason)) => return Err(reason),
+                    Err(Failure::Lost) => {}
+                }
+            }
+            Err("The workspace's worker was lost in mid-call, so the outcome is unknown. A new one starts with the next call: check before you repeat this one.".into())
+        };
+        if let Ok(reply) = timeout(DEADLINE, attempts).await {
+            return reply;
+        }
+        self.replace_if_hung();
+        Err("The workspace did not answer in time, so the outcome is unknown. Check before you repeat this call."
+            .into())
+    }
+
+    fn replace_if_hung(&self) {
+        let Some(connection) = self.connection.try_lock().ok().and_then(|slot| slot.clone()) else { return };
+        let config = self.config.clone();
+        tokio::spawn(async move {
+            if hello(&connection.link, &config).await.is_err() {
+                connection.link.close();
+            }
+        });
+    }
+
+    async fn connect(&self) -> anyhow::Result<Arc<Connection>> {
+        let mut slot = self.connection.lock().await;
+        if let Some(connection) = slot.as_ref().filter(|connection| !connection.link.is_closed()) {
+            return Ok(connection.clone());
+        }
+        *slot = None;
+        // The first try may reach a runner that is on its way out.
+        let connection = match self.dial().await {
+            Ok(connection) => connection,
+            Err(_) => self.dial().await?,
+        };
+        Ok(slot.insert(Arc::new(connection)).clone())
+    }
+
+    async fn dial(&self) -> anyhow::Result<Connection> {
+        let (stream, runner) = match &self.config.runner_socket {
+            Some(path) => (
+                UnixStream::connect(path).await.with_context(|| format!("cannot connect to {}", path.display()))?,
+                None,
+            ),
+            None => standalone::connect(&self.config).await?,
+        };
+        let (reader, writer) = stream.into_split();
+        let link = Link::new(reader, writer);
+        let welcome = hello(&link, &self.config).await?;
+        standalone::check_is_ours(&self.config, &welcome)?;
+        Ok(Connection { link, welcome, runner })
+    }
+}
+
+async fn hello(link: &Link, config: &Config) -> anyhow::Result<Welcome> {
+    let hello = serde_json::to_vec(&Request::<()>::Hello { version: VERSION, settings: config.worker_settings() })?;
+    let reply =
+        timeout(Duration::from_secs(20), link.call(hello.into())).await.context("the runner does not answer")?;
+    reply.and_then(|reply| decode(&reply)).map_err(|failure| match failure {
+        Failure::Refused(reason) => anyhow!(reason),
+        Failure::Lost => anyhow!("the runner ended at once; its log says why"),
+    })
+}

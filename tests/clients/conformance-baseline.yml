@@ -1,0 +1,11 @@
+# Checks that no real server of this kind can pass. The run also fails if one of them starts to pass.
+server:
+  # Each calls a fixture tool that only the suite's own example server has.
+  - server-stateless:sep-2575-server-rejects-undeclared-capability
+  - server-stateless:sep-2575-missing-capability-http-400
+  - server-stateless:sep-2575-http-server-no-independent-requests-on-stream
+  - server-stateless:sep-2575-server-no-log-without-loglevel
+  # These list prompts and resources, which this server does not offer.
+  - caching:sep-2549-prompts-list-caching-hints
+  - caching:sep-2549-resources-list-caching-hints
+  - caching:sep-2549-resources-templates-list-caching-hints

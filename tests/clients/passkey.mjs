@@ -1,0 +1,58 @@
+// The owner enrols a passkey, lists it on production, and decides two deploys with it.
+import assert from "node:assert/strict";
+import { readFileSync, writeFileSync } from "node:fs";
+import { Client } from "@modelcontextprotocol/sdk/client/index.js";
+import { StreamableHTTPClientTransport } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
+import { look, mcpUrl, origin, password, token, withPage } from "./support.mjs";
+
+const client = new Client({ name: "test", version: "1" });
+const requestInit = { headers: { authorization: `Bearer ${token}` } };
+await client.connect(new StreamableHTTPClientTransport(mcpUrl, { requestInit }));
+const call = async (name, args) => (await client.callTool({ name, arguments: args })).structuredContent;
+
+await withPage(async (page) => {
+  const devtools = await page.context().newCDPSession(page);
+  await devtools.send("WebAuthn.enable");
+  const options = { protocol: "ctap2", transport: "internal", hasResidentKey: true, hasUserVerification: true };
+  await devtools.send("WebAuthn.addVirtualAuthenticator", { options: { ...options, isUserVerified: true } });
+
+  const first = await call("prod_deploy", { project: "app" });
+  await page.goto(first.approval_url);
+  await look(page, "sign-in");
+  await page.getByLabel("Admin password").fill(password);
+  await page.getByRole("button", { name: "Sign in" }).click();
+  await page.getByText("Production lists no passkey").waitFor();
+
+  // One passkey of each kind that the gate takes. The authenticator gets to choose from one alone.
+  const lines = [];
+  for (const alg of [-257, -8, -7]) {
+    await page.goto(`${origin}/admin/passkeys`);
+    await page.evaluate((only) => {
+      const create = navigator.credentials.create.bind(navigator.credentials);
+      navigator.credentials.create = ({ publicKey }) =>
+        create({ publicKey: { ...publicKey, pubKeyCredParams: publicKey.pubKeyCredParams.filter((p) => p.alg === only) } });
+    }, alg);
+    await page.getByRole("button", { name: "Create a passkey" }).click();
+    lines.push(await page.locator("#line:visible").textContent());
+  }
+  await look(page, "passkeys");
+
+  const config = readFileSync(process.env.GATE_CONFIG, "utf8");
+  for (const [line, button, outcome] of [
+    [lines[0], "Deny", "denied"],
+    [lines[1], "Deny", "denied"],
+    [lines[2], "Approve", "succeeded"],
+  ]) {
+    writeFileSync(process.env.GATE_CONFIG, `approvers = ["${line}"]\n${config}`);
+    const job = await call("prod_deploy", { project: "app" });
+    assert.equal(job.status, "pending_approval");
+    await page.goto(job.approval_url);
+    const shown = await page.locator("dl").innerText();
+    for (const fact of ["prod", job.host, "app", "deploy", job.revision, "Live now"]) assert.ok(shown.includes(fact), fact);
+    await look(page, "approval");
+    await page.getByRole("button", { name: button }).click();
+    await page.getByRole("heading", { name: "Production job" }).waitFor();
+    assert.equal((await call("prod_job", { job: job.job })).status, outcome);
+  }
+});
+await client.close();

@@ -1,0 +1,130 @@
+//! `doctor` passes on a sound setup, and names the cause and cure of each broken one.
+
+use crate::support::site::{Request, Site, response, without_header};
+use crate::support::*;
+
+/// A server behind a TLS proxy, which `relay` plays.
+fn behind(relay: impl Fn(Request, u16) -> Vec<u8> + Send + Sync + 'static) -> Server {
+    let mut setup = Setup::new("");
+    let port = setup.port;
+    let site = Site::start(&["localhost"], move |request| relay(request, port));
+    setup.config += &format!("public_url = \"https://localhost:{}\"", site.port);
+    setup.env.push(("SSL_CERT_FILE".into(), write(setup.path("authority.pem"), &site.authority).display().to_string()));
+    setup.start()
+}
+
+#[test]
+fn a_sound_setup_passes_and_nothing_is_left_behind() {
+    let mut production = Production::new("", "");
+    let server = production.with_server("");
+    let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
+    let query = "SELECT (SELECT count(*) FROM clients), (SELECT count(*) FROM grants), (SELECT count(*) FROM tokens), (SELECT count(*) FROM settings WHERE key LIKE 'once%')";
+    let rows = || db.query_row(query, [], |row| <(i64, i64, i64, i64)>::try_from(row)).unwrap();
+    let before = rows();
+    let report = server.setup.cli(&["doctor"]).ok();
+    let checks: Vec<&str> =
+        report.lines().map(|line| line.strip_prefix("ok    ").unwrap().split(':').next().unwrap()).collect();
+    assert_eq!(
+        checks,
+        [
+            "public URL",
+            "connection",
+            "401 challenge",
+            "discovery documents",
+            "registration",
+            "token",
+            "tool call",
+            "isolation",
+            "gateway prod"
+        ]
+    );
+    assert_eq!((rows(), server.sh("ls -A").as_str()), (before, ""));
+}
+
+#[test]
+fn it_checks_tls() {
+    let mut server = behind(|request, port| request.forward(port));
+    has(&server.setup.cli(&["doctor"]).ok(), "TLS is valid");
+    server.setup.env.clear();
+    server.setup.cli(&["doctor"]).fails("Clients need a certificate for this name");
+}
+
+#[test]
+fn it_names_what_a_proxy_does_wrong() {
+    type Relay = fn(Request, u16) -> Vec<u8>;
+    let faults: [(Relay, &str); 6] = [
+        (
+            |request, port| {
+                if request.head.contains("Claude-User") && request.path() == "/mcp" {
+                    response(403, "", "bot")
+                } else {
+                    request.forward(port)
+                }
+            },
+            "Allow the agent Claude-User",
+        ),
+        (
+            |request, port| {
+                Request {
+                    head: String::from_utf8(without_header(request.head.as_bytes(), "authorization")).unwrap(),
+                    ..request
+                }
+                .forward(port)
+            },
+            "drops the Authorization header",
+        ),
+        (|request, port| without_header(&request.forward(port), "www-authenticate"), "no WWW-Authenticate header"),
+        (
+            |request, port| {
+                if request.path().starts_with("/.well-known") { response(404, "", "") } else { request.forward(port) }
+            },
+            "pass /.well-known/oauth-* on",
+        ),
+        (
+            |request, port| {
+                Request { head: request.head.replace("host: localhost", "host: upstream"), ..request }.forward(port)
+            },
+            "pass the Host header on",
+        ),
+        (|_, _| response(502, "", ""), "The proxy cannot reach the server"),
+    ];
+    for (relay, cure) in faults {
+        behind(relay).setup.cli(&["doctor"]).fails(cure);
+    }
+}
+
+#[test]
+fn it_names_a_wrong_public_url_and_a_port_other_than_443() {
+    let mut server = Server::start();
+    let base = server.setup.config.clone();
+    for (url, cure) in [
+        (format!("http://127.0.0.1:{}", free_port()), "that public_url is right"),
+        (format!("http://localhost:{}", server.setup.port), "calls itself http://127.0.0.1"),
+        // Loopback in a spelling that counts as a public host.
+        (format!("https://[::ffff:127.0.0.1]:{}", free_port()), "claude.ai connects to port 443 only"),
+    ] {
+        server.setup.config = format!("{base}public_url = \"{url}\"");
+        server.setup.cli(&["doctor"]).fails(cure);
+    }
+}
+
+#[test]
+fn it_notices_missing_isolation() {
+    let mut setup = Setup::new("").as_ordinary_user();
+    setup.args.push("--no-isolation".into());
+    setup.start().setup.cli(&["doctor"]).fails("FAIL  isolation: the agent can read ");
+}
+
+#[test]
+fn it_notices_a_key_with_too_many_rights_and_a_changed_host_key() {
+    let mut production = Production::new("", "");
+    let server = production.with_server("");
+    let line = read(production.path("authorized_keys"));
+    write(production.path("authorized_keys"), line.replace("restrict,", ""));
+    server.setup.cli(&["doctor"]).fails("the key gets a terminal, port forwarding on production");
+    write(production.path("authorized_keys"), format!("restrict {}", line.split_once("\" ").unwrap().1));
+    server.setup.cli(&["doctor"]).fails("the key gets a shell on production");
+    production.new_host_key();
+    production.start_sshd("");
+    server.setup.cli(&["doctor"]).fails("is not the pinned one");
+}

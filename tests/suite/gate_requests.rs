@@ -1,0 +1,187 @@
+//! The gate refuses whatever is not on its list, with status 77 and a reason, and runs nothing.
+
+use std::os::unix::fs::symlink;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::support::*;
+
+#[path = "../../fuzz/request_oracle.rs"]
+mod oracle;
+
+#[test]
+fn what_is_not_on_the_list_is_refused() {
+    let production = Production::new("", "[projects.bare]");
+    production.push("one");
+    for (request, reason) in [
+        ("bash", "is not an action"),
+        ("approve app-1", "is not an action"),
+        ("deny job=app-1", "is not an action"),
+        ("run app-1", "is not an action"),
+        ("--config /etc/passwd", "is not an action"),
+        ("deploy project=other", "is not a project"),
+        ("deploy project=../app", "is not a project"),
+        ("deploy project=bare", "has not set up deploy"),
+        ("deploy", "`project` is missing"),
+        ("deploy app", "is not NAME=VALUE"),
+        ("deploy project=app force=1", "is not a parameter of deploy"),
+        ("deploy project=app project=app", "is given twice"),
+        ("deploy project=app; id", "not a shell"),
+        ("deploy project=app ref=$(id)", "not a shell"),
+        ("deploy project=app\nid", "not a shell"),
+        ("deploy project=app ref=v1%3Bid", "may not be deployed"),
+        ("deploy project=app ref=-v1", "may not be deployed"),
+        ("deploy project=app ref=--upload-pack%3Did", "may not be deployed"),
+        ("deploy project=app ref=v1/../../heads/x", "may not be deployed"),
+        ("deploy project=app ref=main~1", "may not be deployed"),
+        ("deploy project=app ref=v%2A", "may not be deployed"),
+        ("deploy project=app ref=%ff", "not percent-encoded UTF-8"),
+        ("deploy project=app ref=%2", "not percent-encoded UTF-8"),
+        ("logs project=app lines=0", "from 1 to 5000"),
+        ("logs project=app lines=-f", "from 1 to 5000"),
+        ("job job=../ledger", "not a job's id"),
+        ("job job=app-000000000000", "There is no job"),
+        ("read_file project=app path=../gate.toml", "no `..`"),
+        ("read_file project=app path=%2e%2e%2fgate.toml", "no `..`"),
+        ("read_file project=app path=/etc/passwd", "must be relative"),
+        (&format!("deploy project=app ref={}", "v".repeat(9000)), "over 8192 bytes"),
+    ] {
+        production.ask(request).refused(reason);
+    }
+    assert!(production.runs().is_empty() && !production.path("state/work").exists());
+    production.ask("deploy  project=%61pp ref=refs/heads/main ").ok();
+}
+
+#[test]
+fn every_request_is_recorded_refusals_too() {
+    if std::path::Path::new("/run/systemd/journal/socket").exists() {
+        return skipped("this host has a journal, which the VM tests cover");
+    }
+    let production = Production::new("", "");
+    production.push("one");
+    production.ask("deploy project=app").ok();
+    production.ask("rm\n-rf").refused("not a shell");
+    let record = read(production.path("state/requests.log"));
+    for part in [": deploy project=app", "succeeded", ": rm\\n-rf", "refused This is not a shell"] {
+        has(&record, part);
+    }
+}
+
+#[test]
+fn commands_get_nothing_of_the_clients_environment() {
+    let production =
+        Production::new("", "[actions.env]\ndescription = \"\"\nargv = [\"env\"]\nread_only = true\nenv.OWN = \"1\"");
+    let printed = run(production.gate(&[]).env("SSH_ORIGINAL_COMMAND", "env").env("LC_EVIL", "1")).ok();
+    assert!(printed.contains("OWN=1") && !printed.contains("LC_EVIL") && !printed.contains("SSH_"), "{printed}");
+}
+
+#[test]
+fn read_file_stays_below_its_directory() {
+    let production = Production::new("", "");
+    write(production.path("secret"), "secret");
+    write(production.path("public/sub/long"), "é".repeat(20_000));
+    symlink("../live", production.path("public/sub/inside")).unwrap();
+    symlink("../secret", production.path("public/relative")).unwrap();
+    symlink(production.dir.path(), production.path("public/absolute")).unwrap();
+    production.git("mkfifo ../public/pipe");
+    let read_file = |rest: &str| production.ask(&format!("read_file project=app path={rest}"));
+    assert_eq!(read_file("sub/inside").ok()["output"], "nothing\n");
+    assert_eq!(read_file("sub").ok()["output"], "inside\nlong\n");
+    let first = read_file("sub/long").ok();
+    assert_eq!(
+        first["output"].str().to_owned()
+            + read_file(&format!("sub/long byte_offset={}", first["next_byte_offset"])).ok()["output"].str(),
+        "é".repeat(20_000)
+    );
+    for (path, reason) in [
+        ("relative", "leads out"),
+        ("absolute/secret", "leads out"),
+        ("pipe", "not a regular file"),
+        ("missing", "No such file"),
+    ] {
+        read_file(path).refused(reason);
+    }
+}
+
+#[test]
+fn read_file_cannot_be_raced_out_of_its_directory() {
+    let production = Production::new("", "");
+    write(production.path("outside/file"), "secret");
+    write(production.path("public/dir/file"), "public");
+    symlink(production.path("outside"), production.path("public/link")).unwrap();
+    let done = AtomicBool::new(false);
+    let seen = parallel(2, |role| {
+        let (dir, link) = (production.path("public/dir"), production.path("public/link"));
+        if role == 0 {
+            let swap = |_| {
+                rustix::fs::renameat_with(
+                    rustix::fs::CWD,
+                    &dir,
+                    rustix::fs::CWD,
+                    &link,
+                    rustix::fs::RenameFlags::EXCHANGE,
+                )
+                .unwrap()
+            };
+            (0..20_000_000).take_while(|_| !done.load(Ordering::Relaxed)).for_each(swap);
+            return String::new();
+        }
+        let replies: String =
+            (0..200).map(|_| production.ask("read_file project=app path=dir/file").json.to_string()).collect();
+        done.store(true, Ordering::Relaxed);
+        replies
+    });
+    assert!(seen[1].contains("\"public\"") && seen[1].contains("leads out") && !seen[1].contains("secret"));
+}
+
+#[test]
+fn whatever_the_input_only_a_listed_argv_with_checked_values_can_run() {
+    let valid = [
+        "logs project=app lines=5",
+        "deploy project=app ref=v1",
+        "deploy project=image ref=v1.2",
+        "restart project=app",
+        "read_file project=app path=a/b",
+        "grep word=abc count=3 where=b",
+    ];
+    let pieces = [
+        "..",
+        "../",
+        "/",
+        "-",
+        "--x",
+        "%2d",
+        "%2e%2e",
+        "%00",
+        "%0a",
+        "%20",
+        "%2f",
+        "%",
+        ";",
+        "$(id)",
+        " ",
+        "=",
+        "{word}",
+        "%7Bcount%7D",
+        "*",
+        "v",
+        "9",
+        "+",
+        "refs/heads/",
+        "é",
+        " ref=",
+        " project=app",
+    ];
+    let (config, mut accepted) = (oracle::config(), 0);
+    for seed in 0..100_000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut line = valid[rng.usize(..valid.len())].as_bytes().to_vec();
+        for _ in 0..rng.usize(..4) {
+            let after_equals = line.iter().rposition(|&byte| byte == b'=').filter(|_| rng.bool());
+            let start = after_equals.map_or(rng.usize(..=line.len()), |at| rng.usize(at + 1..=line.len()));
+            let piece = if rng.u8(..8) == 0 { vec![rng.u8(..)] } else { pieces[rng.usize(..pieces.len())].into() };
+            line.splice(start..(start + rng.usize(..3)).min(line.len()), piece);
+        }
+        accepted += usize::from(oracle::check(&config, &line));
+    }
+    assert!((20_000..80_000).contains(&accepted), "{accepted} were accepted, so the test says little");
+}

@@ -1,0 +1,20 @@
+//! The built programs, tested from outside. `scripts/test` installs what these tests need.
+
+#![cfg(test)]
+#![allow(clippy::string_slice, reason = "a test may panic")]
+
+mod approval;
+mod audit;
+mod client_cases;
+mod commands;
+mod configuration;
+mod deploys;
+mod doctor;
+mod files;
+mod gate_requests;
+mod gateway;
+mod isolation;
+mod oauth;
+mod official_clients;
+mod protocol;
+mod support;

@@ -1,0 +1,341 @@
+//! MCP over HTTP and stdio, in both eras, and what bad requests get.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Stdio;
+
+use reqwest::blocking::RequestBuilder;
+
+use crate::support::server::send;
+use crate::support::*;
+
+fn initialize(version: &str) -> Value {
+    json!({ "jsonrpc": "2.0", "id": 1, "method": "initialize", "params": { "protocolVersion": version, "capabilities": {}, "clientInfo": { "name": "test", "version": "1" } } })
+}
+
+fn modern_params(mut params: Value) -> Value {
+    params["_meta"] = json!({ "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {} });
+    params
+}
+
+fn modern(server: &Server, method: &str) -> RequestBuilder {
+    let request = server
+        .post("/mcp")
+        .bearer_auth(&server.token)
+        .header("mcp-protocol-version", "2026-07-28")
+        .header("mcp-method", method);
+    request.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": modern_params(json!({})) }))
+}
+
+#[test]
+fn each_2025_revision_initializes_with_any_accept_and_no_session() {
+    let mut server = Server::start();
+    for version in ["2025-03-26", "2025-06-18", "2025-11-25"] {
+        let answer =
+            send(server.post("/mcp").bearer_auth(&server.token).header("accept", "*/*").json(&initialize(version)));
+        assert_eq!((answer.json["result"]["protocolVersion"].str(), answer.header("mcp-session-id")), (version, ""));
+        assert_eq!(answer.json["result"]["serverInfo"]["name"], "mcp-sandbox");
+    }
+    server.restart();
+    assert_eq!(server.sh("echo ok"), "ok\n");
+    assert_eq!(send(server.get("/mcp").bearer_auth(&server.token)).status, 405);
+}
+
+#[test]
+fn the_2026_revision_discovers_and_lists() {
+    let server = Server::start();
+    has(&send(modern(&server, "server/discover")).json["result"]["supportedVersions"].to_string(), "2026-07-28");
+    let list = &send(modern(&server, "tools/list")).json["result"];
+    assert_eq!(
+        (&list["resultType"], list["ttlMs"].is_number(), &list["cacheScope"]),
+        (&json!("complete"), true, &json!("private"))
+    );
+}
+
+#[test]
+fn claudes_mismatched_version_pair_is_served_and_no_other() {
+    let server = Server::start();
+    let params = modern_params(json!({ "name": "run_command", "arguments": { "command": "echo ok" } }));
+    let answer = send(server.request("tools/call", params.clone()).bearer_auth(&server.token));
+    assert_eq!(answer.json["result"]["structuredContent"]["stdout"], "ok\n", "{}", answer.text);
+    let other = server.post("/mcp").bearer_auth(&server.token).header("mcp-protocol-version", "2025-06-18");
+    assert_eq!(
+        send(other.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params }))).status,
+        400
+    );
+}
+
+#[test]
+fn host_and_origin_checks_work_behind_a_proxy() {
+    let server =
+        Setup::new("public_url = \"https://mcp.example.com\"\nallowed_origins = [\"https://app.example/\"]").start();
+    let with = |name, value| send(server.request("ping", json!({})).bearer_auth(&server.token).header(name, value));
+    for (name, value, status) in [
+        ("host", "mcp.example.com", 200),
+        ("host", "MCP.example.com:443", 200),
+        ("host", "evil.example", 403),
+        ("origin", "https://chatgpt.com", 200),
+        ("origin", "https://app.example", 200),
+        ("origin", "http://localhost:6274", 200),
+        ("origin", "https://claude.ai.evil.example", 403),
+        ("origin", "null", 403),
+    ] {
+        assert_eq!(with(name, value).status, status, "{name}: {value}");
+    }
+}
+
+#[test]
+fn browser_clients_get_cors_but_the_owners_pages_do_not() {
+    let server = Server::start();
+    let preflight = |path: &str, origin| {
+        let request =
+            server.http.request(reqwest::Method::OPTIONS, format!("{}{path}", server.url)).header("origin", origin);
+        send(
+            request
+                .header("access-control-request-method", "POST")
+                .header("access-control-request-headers", "authorization,mcp-method"),
+        )
+    };
+    let allowed = preflight("/mcp", "http://localhost:6274");
+    assert_eq!(
+        (allowed.header("access-control-allow-origin"), allowed.header("access-control-allow-headers")),
+        ("http://localhost:6274", "authorization,mcp-method")
+    );
+    for (path, expected) in [("/mcp", ""), ("/token", "*"), ("/register", "*"), ("/authorize", ""), ("/admin", "")] {
+        assert_eq!(preflight(path, "https://other.example").header("access-control-allow-origin"), expected, "{path}");
+    }
+    has(
+        send(server.post("/mcp").header("origin", "https://claude.ai")).header("access-control-expose-headers"),
+        "www-authenticate",
+    );
+}
+
+#[test]
+fn every_tool_definition_fits_every_client() {
+    let mut production = Production::new(
+        "",
+        "[actions.df]\ndescription = \"Free space\"\nargv = [\"df\", \"{at}\"]\nread_only = true\nparams.at.one_of = [\"/\"]",
+    );
+    let server = production.with_server("");
+    let tools = server.tools(&server.token);
+    let whole = Value::from(tools.clone()).to_string();
+    assert!(whole.len() < 20_000, "{} bytes", whole.len());
+    for banned in ["$ref", "anyOf", "oneOf", "allOf", "\"type\":[", "\"format\"", "\"app\""] {
+        assert!(!whole.contains(banned), "{banned}");
+    }
+    let name = regex::Regex::new("^[a-zA-Z0-9_-]{1,64}$").unwrap();
+    for tool in &tools {
+        assert!(
+            name.is_match(tool["name"].str())
+                && !tool["title"].str().is_empty()
+                && !tool["description"].str().is_empty(),
+            "{tool}"
+        );
+        let reads = ["read_", "list", "_status", "_logs", "prod_job", "_df"]
+            .iter()
+            .any(|part| tool["name"].str().contains(part));
+        assert_eq!(tool["annotations"]["readOnlyHint"], reads, "{tool}");
+        assert_eq!(tool["annotations"]["destructiveHint"], !reads, "{tool}");
+    }
+    assert_eq!(tools, server.tools(&server.token));
+}
+
+#[test]
+fn the_tool_reference_matches_the_tool_list() {
+    let mut production = Production::new("", "");
+    let server = production.with_server("");
+    let reference = include_str!("../../docs/tools.md");
+    let row = regex::Regex::new(r"(?m)^\| `([a-z_]+)` \| (string|integer|number|boolean|object|array)(, required)? \|")
+        .unwrap();
+    let documented = reference.split("\n### `").skip(1).map(|section| {
+        let arguments =
+            row.captures_iter(section).map(|row| (row[1].to_owned(), row[2].to_owned(), row.get(3).is_some()));
+        (section.split('`').next().unwrap().replace("<gateway>", "prod"), arguments.collect::<Vec<_>>())
+    });
+    let listed = server.tools(&server.token).into_iter().map(|tool| {
+        let required = |name: &str| {
+            tool["inputSchema"]["required"].as_array().is_some_and(|required| required.contains(&name.into()))
+        };
+        let arguments = tool["inputSchema"]["properties"]
+            .as_object()
+            .unwrap()
+            .iter()
+            .map(|(name, schema)| (name.clone(), schema["type"].str().to_owned(), required(name)));
+        (tool["name"].str().to_owned(), arguments.collect::<Vec<_>>())
+    });
+    assert_eq!(documented.collect::<Vec<_>>(), listed.collect::<Vec<_>>());
+}
+
+#[test]
+fn arguments_are_coerced_and_unknown_ones_are_named() {
+    let server = Server::start();
+    let loose = json!({ "command": "echo $N; test -t 0", "tty": "True", "wait_seconds": "900", "env": "{\"N\": 7}", "cwd": null });
+    let result = server.facts("run_command", loose);
+    assert_eq!((&result["stdout"], &result["exit_code"]), (&json!("7\n"), &json!(0)));
+    server.put("a", "1\n2\n3\n");
+    assert_eq!(server.texts("read_file", json!({ "path": "a", "offset": "-2", "limit": 1.0 }))[0], "2\n");
+    server.refuses(
+        "run_command",
+        json!({ "command": "touch ran", "timeout": 5 }),
+        "Unknown argument `timeout`. The known ones are: command, cwd,",
+    );
+    server.refuses(
+        "edit_file",
+        json!({ "path": "a", "edits": [{ "oldText": "1", "new": "x" }] }),
+        "The known ones are: old, new, all",
+    );
+    server.refuses("run_command", json!({}), "`command` is missing");
+    server.refuses(
+        "run_command",
+        json!({ "command": "touch ran", "wait_seconds": "soon" }),
+        "expected a number of seconds",
+    );
+    assert!(!server.file("ran").exists());
+    assert_eq!(server.call_as(&server.token, "nope", json!({})).json["error"]["code"], -32602);
+}
+
+#[test]
+fn no_argument_value_causes_a_panic() {
+    let server = Setup::new("limits = { calls_per_minute = 0, max_wait_seconds = 1 }").start();
+    server.put("a", "1\n2\n");
+    let job = server.run("true")["job"].clone();
+    let odd = json!([i64::MIN, i64::MAX, u64::MAX, -1, 0, 1e308, 1e-9, "", "\0", "é", "~", "(", "18446744073709551615:18446744073709551615", true, [], [[]], {}, { "": "" }]);
+    let usual =
+        json!({ "command": "true", "path": "a", "content": "1\n", "job": job, "edits": [{ "old": "1", "new": "2" }] });
+    for tool in server.tools(&server.token) {
+        let required = tool["inputSchema"]["required"].as_array().cloned().unwrap_or_default();
+        let names = tool["inputSchema"]["properties"].as_object().unwrap().keys();
+        let base: Value = names
+            .clone()
+            .filter(|name| required.contains(&name.as_str().into()) || *name == "job")
+            .map(|name| (name.clone(), usual.get(name).unwrap_or(&json!("x")).clone()))
+            .collect();
+        for (name, value) in names.flat_map(|name| odd.as_array().unwrap().iter().map(move |value| (name, value))) {
+            let mut arguments = base.clone();
+            arguments[name] = value.clone();
+            let result = server.call(tool["name"].str(), arguments.clone()).to_string();
+            assert!(!result.contains("mid-") && !result.contains("panic"), "{arguments}: {result}");
+        }
+    }
+    assert!(!server.log().contains("panicked"), "{}", server.log());
+}
+
+#[test]
+fn malformed_and_oversized_requests_get_protocol_errors() {
+    let server = Server::start();
+    let post = |body: Vec<u8>| {
+        send(server.post("/mcp").bearer_auth(&server.token).header("content-type", "application/json").body(body))
+    };
+    for body in [&b""[..], b"{", b"null", b"\xff\xfe", b"{\"jsonrpc\":\"2.0\"}", &b"[".repeat(100_000)] {
+        let answer = post(body.into());
+        assert!(
+            (400..500).contains(&answer.status) && answer.json["error"]["code"].is_number(),
+            "{} {}",
+            answer.status,
+            answer.text
+        );
+    }
+    let mut raw = TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap();
+    write!(
+        raw,
+        "POST /mcp HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {}\r\ncontent-length: 99999999\r\n\r\n",
+        server.token
+    )
+    .unwrap();
+    let mut status = [0; 12];
+    raw.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 413");
+    server.texts("write_file", json!({ "path": "big", "content": "x".repeat(15 << 20) }));
+    assert_eq!(server.file("big").metadata().unwrap().len(), 15 << 20);
+}
+
+#[test]
+fn stalled_strangers_do_not_keep_a_signed_in_client_out() {
+    let server = Server::start();
+    let mut stalled: Vec<TcpStream> =
+        (0..600).map(|_| TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap()).collect();
+    assert_eq!(server.sh("echo ok"), "ok\n");
+    stalled[0].set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+    assert_eq!(stalled[0].read(&mut [0]).unwrap(), 0, "the oldest was closed");
+}
+
+#[test]
+fn progress_goes_to_a_client_that_asks_and_rises() {
+    let server = Server::start();
+    let params = json!({ "name": "run_command", "arguments": { "command": "sleep 3.5; echo ok" }, "_meta": { "progressToken": "p" } });
+    let answer = send(server.request("tools/call", params).bearer_auth(&server.token));
+    let events: Vec<Value> =
+        answer.text.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data:")?).ok()).collect();
+    let (result, progress) = events.split_last().unwrap();
+    assert_eq!(result["result"]["structuredContent"]["stdout"], "ok\n");
+    assert!(
+        progress.len() >= 2
+            && progress.is_sorted_by(|a, b| a["params"]["progress"].as_f64() < b["params"]["progress"].as_f64()),
+        "{}",
+        answer.text
+    );
+}
+
+#[test]
+fn the_call_quota_says_when_to_try_again() {
+    let server = Setup::new("limits.calls_per_minute = 2").start();
+    (0..2).for_each(|_| drop(server.sh("true")));
+    server.refuses("run_command", json!({ "command": "touch ran" }), "Try again in");
+    assert!(!server.file("ran").exists());
+    assert_eq!(
+        server.call_as(&server.new_token(&["--scope", "host"]), "list_directory", json!({})).json["result"]["isError"],
+        false
+    );
+}
+
+#[test]
+fn sigterm_hands_back_the_job_and_leaves_no_process() {
+    let mut server = Server::start();
+    let health = send(server.get("/health")).json;
+    assert_eq!(health.as_object().unwrap().keys().collect::<Vec<_>>(), ["status", "uptime_seconds", "runner", "store"]);
+    assert_eq!(health["status"], "ok");
+    let (result, family) = std::thread::scope(|scope| {
+        let call = scope.spawn(|| server.run("sleep 4321; true"));
+        eventually("the command runs", || !server.pids("sleep 4321").is_empty());
+        let family = descendants(server.pid());
+        signal(server.pid(), "TERM");
+        (call.join().unwrap(), family)
+    });
+    assert_eq!(result["status"], "running");
+    assert_eq!(server.stop("TERM"), Some(0));
+    eventually("all have ended", || processes().iter().all(|(pid, ..)| family.iter().all(|member| member.0 != *pid)));
+}
+
+#[test]
+fn stdio_works_alone_and_beside_a_server_whose_jobs_it_shares() {
+    let over_stdio = |setup: &Setup, tool: &str, arguments: Value| {
+        let mut child =
+            Process(setup.command(&["stdio"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+        let (mut input, mut output) =
+            (child.0.stdin.take().unwrap(), BufReader::new(child.0.stdout.take().unwrap()).lines());
+        let call = json!({ "jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": { "name": tool, "arguments": arguments } });
+        writeln!(
+            input,
+            "{}\n{}\n{call}",
+            initialize("2025-06-18"),
+            json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })
+        )
+        .unwrap();
+        let reply: Value = serde_json::from_str(&output.nth(1).unwrap().unwrap()).unwrap();
+        drop(input);
+        assert!(child.0.wait().unwrap().success());
+        reply["result"]["structuredContent"].clone()
+    };
+    let setup = Setup::new("");
+    let secret = json!({ "command": format!("cat {}", setup.path("password").display()) });
+    has(over_stdio(&setup, "run_command", secret)["stderr"].str(), "No such file");
+    let server = setup.start();
+    let job = over_stdio(
+        &server.setup,
+        "run_command",
+        json!({ "command": "echo started; sleep 999", "wait_for": "started" }),
+    )["job"]
+        .clone();
+    assert_eq!(server.facts("read_job", json!({ "job": job, "wait_seconds": 0 }))["status"], "running");
+    assert_eq!(server.trail(&["--client", "stdio", "--event", "call"]).len(), 2);
+}

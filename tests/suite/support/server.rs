@@ -1,0 +1,284 @@
+//! The built server on loopback, and calls to it.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use reqwest::blocking::{Client, RequestBuilder};
+use reqwest::header::HeaderMap;
+use tempfile::TempDir;
+
+use super::*;
+
+pub const SERVER: &str = env!("CARGO_BIN_EXE_mcp-sandbox");
+pub const PASSWORD: &str = "correct horse battery";
+
+/// What to start a server with. Its files are in `dir`.
+pub struct Setup {
+    pub dir: TempDir,
+    pub port: u16,
+    pub config: String,
+    pub args: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub uid: Option<u32>,
+    pub program: PathBuf,
+}
+
+pub struct Server {
+    process: Option<Process>,
+    pub setup: Setup,
+    pub url: String,
+    pub token: String,
+    pub http: Client,
+}
+
+pub struct Answer {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub text: String,
+    pub json: Value,
+}
+
+impl Setup {
+    /// `config` follows the keys that every test needs.
+    pub fn new(config: &str) -> Self {
+        let (dir, port) = (tempfile::tempdir().unwrap(), free_port());
+        write(dir.path().join("password"), format!("{PASSWORD}\n"));
+        let base = format!(
+            "listen = \"127.0.0.1:{port}\"\nstate_dir = \"state\"\nworkspace = \"workspace\"\nadmin_password_file = \"password\"\n"
+        );
+        Self { dir, port, config: base + config, args: Vec::new(), env: Vec::new(), uid: None, program: SERVER.into() }
+    }
+
+    /// When the tests run as root, starts the server as somebody else.
+    pub fn as_ordinary_user(mut self) -> Self {
+        if is_root() {
+            self.program = self.path("mcp-sandbox");
+            run(Command::new("cp").arg(SERVER).arg(&self.program)).ok();
+            write(self.path("config.toml"), "");
+            run(Command::new("chown").args(["-R", "1:1"]).arg(self.dir.path())).ok();
+            self.uid = Some(1);
+        }
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        if read(self.path("config.toml")) != self.config {
+            write(self.path("config.toml"), &self.config);
+        }
+        let mut command = Command::new(&self.program);
+        command.arg("--config").arg(self.path("config.toml")).args(args).envs(self.env.clone()).current_dir("/");
+        if let Some(uid) = self.uid {
+            command.uid(uid).gid(uid);
+        }
+        command
+    }
+
+    pub fn cli(&self, args: &[&str]) -> Ran {
+        run(&mut self.command(args))
+    }
+
+    pub fn start(self) -> Server {
+        #[expect(deprecated)]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let http = Client::builder()
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy()
+            .tls_certs_only([])
+            .timeout(Duration::from_secs(60))
+            .build()
+            .unwrap();
+        let mut server = Server {
+            url: format!("http://127.0.0.1:{}", self.port),
+            setup: self,
+            process: None,
+            token: String::new(),
+            http,
+        };
+        server.launch();
+        server.token = server.new_token(&["--all-scopes"]);
+        server
+    }
+}
+
+impl Server {
+    pub fn start() -> Self {
+        Setup::new("").start()
+    }
+
+    pub fn launch(&mut self) {
+        let log = std::fs::File::create(self.setup.path("log")).unwrap();
+        let mut process = Process(
+            self.setup.command(&["serve"]).args(&self.setup.args).stdin(Stdio::null()).stderr(log).spawn().unwrap(),
+        );
+        eventually("the server listens", || {
+            assert!(process.0.try_wait().unwrap().is_none(), "the server ended:\n{}", self.log());
+            self.log().contains("listening on")
+        });
+        self.process = Some(process);
+    }
+
+    /// Answers the exit code.
+    pub fn stop(&mut self, signal: &str) -> Option<i32> {
+        let mut process = self.process.take()?;
+        process.signal(signal);
+        process.0.wait().unwrap().code()
+    }
+
+    pub fn restart(&mut self) {
+        assert_eq!(self.stop("TERM"), Some(0));
+        self.launch();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().0.id()
+    }
+
+    /// The server's descendants whose command line starts so.
+    pub fn pids(&self, start: &str) -> Vec<u32> {
+        descendants(self.pid())
+            .into_iter()
+            .filter(|(_, command)| command.starts_with(start))
+            .map(|(pid, _)| pid)
+            .collect()
+    }
+
+    pub fn log(&self) -> String {
+        read(self.setup.path("log"))
+    }
+
+    pub fn new_token(&self, options: &[&str]) -> String {
+        self.setup.cli(&[&["token", "create", "--name", "test"], options].concat()).ok()
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.setup.path("workspace").join(name)
+    }
+
+    /// Puts a file in the workspace, as the agent's.
+    pub fn put(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        use std::os::unix::fs::MetadataExt;
+        let (path, owner) = (write(self.file(name), content), self.file("").metadata().unwrap());
+        for made in path.ancestors().take_while(|made| *made != self.file("")) {
+            std::os::unix::fs::chown(made, Some(owner.uid()), Some(owner.gid())).unwrap();
+        }
+        path
+    }
+
+    pub fn get(&self, path: &str) -> RequestBuilder {
+        self.http.get(format!("{}{path}", self.url))
+    }
+
+    pub fn post(&self, path: &str) -> RequestBuilder {
+        self.http.post(format!("{}{path}", self.url))
+    }
+
+    /// An MCP request of the 2025 era, without a token.
+    pub fn request(&self, method: &str, params: Value) -> RequestBuilder {
+        let request = self
+            .post("/mcp")
+            .header("accept", "application/json, text/event-stream")
+            .header("mcp-protocol-version", "2025-11-25");
+        request.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }))
+    }
+
+    pub fn call_as(&self, token: &str, tool: &str, arguments: Value) -> Answer {
+        send(self.request("tools/call", json!({ "name": tool, "arguments": arguments })).bearer_auth(token))
+    }
+
+    pub fn tools(&self, token: &str) -> Vec<Value> {
+        send(self.request("tools/list", json!({})).bearer_auth(token)).json["result"]["tools"]
+            .as_array()
+            .unwrap()
+            .clone()
+    }
+
+    #[track_caller]
+    pub fn call(&self, tool: &str, arguments: Value) -> Value {
+        let answer = self.call_as(&self.token, tool, arguments);
+        assert!(answer.status == 200 && answer.json["result"].is_object(), "{} {}", answer.status, answer.text);
+        answer.json["result"].clone()
+    }
+
+    /// The text blocks of a call that must succeed.
+    #[track_caller]
+    pub fn texts(&self, tool: &str, arguments: Value) -> Vec<String> {
+        let result = self.call(tool, arguments);
+        assert_eq!(result["isError"], false, "{result}");
+        result["content"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter_map(|block| block["text"].as_str().map(Into::into))
+            .collect()
+    }
+
+    /// The structured result of a call that must succeed.
+    #[track_caller]
+    pub fn facts(&self, tool: &str, arguments: Value) -> Value {
+        let result = self.call(tool, arguments);
+        assert_eq!(result["isError"], false, "{result}");
+        result["structuredContent"].clone()
+    }
+
+    #[track_caller]
+    pub fn refuses(&self, tool: &str, arguments: Value, reason: &str) -> Value {
+        let result = self.call(tool, arguments);
+        assert_eq!(result["isError"], true, "{result}");
+        has(result["content"][0]["text"].str(), reason);
+        result["structuredContent"].clone()
+    }
+
+    #[track_caller]
+    pub fn run(&self, command: &str) -> Value {
+        self.facts("run_command", json!({ "command": command }))
+    }
+
+    /// The output of a command that must succeed.
+    #[track_caller]
+    pub fn sh(&self, command: &str) -> String {
+        let result = self.run(command);
+        assert_eq!(result["exit_code"], 0, "{result}");
+        result["stdout"].str().to_owned()
+    }
+
+    pub fn trail(&self, options: &[&str]) -> Vec<Value> {
+        let lines = self.setup.cli(&[&["audit", "tail", "--json", "-n", "1000000"], options].concat()).ok();
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop("TERM");
+        if std::thread::panicking() {
+            eprintln!("server log:\n{}", self.log());
+        }
+    }
+}
+
+impl Answer {
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    /// Asserts an OAuth error, with its reason.
+    #[track_caller]
+    pub fn is(&self, status: u16, code: &str, reason: &str) {
+        assert_eq!((self.status, self.json["error"].as_str()), (status, Some(code)), "{}", self.text);
+        has(self.json["error_description"].str(), reason);
+    }
+}
+
+#[track_caller]
+pub fn send(request: RequestBuilder) -> Answer {
+    let response = request.send().unwrap();
+    let (status, headers) = (response.status().as_u16(), response.headers().clone());
+    let text = response.text().unwrap();
+    Answer { status, headers, json: serde_json::from_str(&text).unwrap_or_default(), text }
+}
