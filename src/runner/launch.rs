@@ -31,11 +31,17 @@ impl Launcher {
                 std::fs::create_dir_all(tmp)?;
                 // Old bubblewraps can be escaped through a mount point that a job has tampered with.
                 // So if anything is mounted below /tmp, that starts empty with each worker.
-                let mounts_below = settings.read_only.iter().map(PathBuf::as_path).chain([workspace]).any(|path| path.starts_with("/tmp"));
+                let mounts_below = settings
+                    .read_only
+                    .iter()
+                    .map(PathBuf::as_path)
+                    .chain([workspace])
+                    .any(|path| path.starts_with("/tmp"));
                 let mut view = View::new(settings, (!mounts_below).then_some(tmp))?;
                 view.mount("--ro-bind-try", "/sys", "/sys");
                 // Or a write beside such a workspace would seem to work, and be lost.
-                let around = workspace.parent().filter(|parent| parent.starts_with("/tmp") && *parent != Path::new("/tmp"));
+                let around =
+                    workspace.parent().filter(|parent| parent.starts_with("/tmp") && *parent != Path::new("/tmp"));
                 let around = around.filter(|around| !settings.read_only.iter().any(|path| path.starts_with(around)));
                 view.args(around.iter().flat_map(|around| ["--tmpfs".as_ref(), *around]));
                 view.mount("--bind", source, workspace);

@@ -96,7 +96,7 @@ impl View {
         self.args(["--remount-ro", "/", "--chdir", JOBS, "--unsetenv", "PWD"]);
         // Started through a descriptor, the program needs no path that the workspace can see.
         let program = self.pass(File::open("/proc/self/exe")?);
-        self.args([format!("/proc/self/fd/{program}"), "worker".into(), format!("--close={program}")]);
+        self.args([format!("/proc/self/fd/{program}"), "worker".into()]);
         self.command.arg(root).fd_mappings(self.descriptors).map_err(io::Error::other)?;
         Ok(self.command)
     }

@@ -27,15 +27,16 @@ use jobs::Jobs;
 pub struct Options {
     /// Where relative paths start
     root: PathBuf,
-    /// Inherited descriptors that jobs must not get
-    #[arg(long)]
-    close: Vec<i32>,
 }
 
-pub fn main(Options { root, close }: Options) -> anyhow::Result<()> {
+pub fn main(Options { root }: Options) -> anyhow::Result<()> {
     // Jobs run as the same user. This keeps them from the worker's memory and descriptors.
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
-    close.into_iter().try_for_each(nix::unistd::close)?;
+    // Whatever was open in the program that started the server must not reach a job.
+    let open = std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for descriptor in open.filter(|&descriptor| descriptor > 2).collect::<Vec<i32>>() {
+        let _ = nix::unistd::close(descriptor);
+    }
     let _ = rustix::thread::set_name(c"mcp-worker");
     // Orphans come back to the worker, wherever it sits in the process tree.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

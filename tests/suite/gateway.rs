@@ -120,6 +120,10 @@ fn far_more_than_ten_actions_share_one_connection() {
 #[test]
 fn a_rekey_loses_no_output_and_keeps_the_connection() {
     let (mut production, server) = with_actions();
+    match std::env::var("NEW_SSHD") {
+        Ok(newer) => production.sshd_program = newer,
+        Err(_) => skipped("the run against OpenSSH 10.5, as NEW_SSHD is not set; the system's sshd is used"),
+    }
     production.start_sshd("RekeyLimit 16K\nLogLevel DEBUG1");
     for _ in 0..8 {
         let output = server.facts("prod_action_flood", json!({}))["output"].str().to_owned();

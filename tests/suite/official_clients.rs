@@ -30,7 +30,10 @@ fn the_main_job_runs_from_sign_in_to_deploy() {
     write(&config, read(&config).replace(production.path("app.git").to_str().unwrap(), &url));
 
     let server = production.with_server("");
-    let commit = run(client("node", &server, &["main-job.mjs"]).env("REPOSITORY", url).env("PRODUCTION_DIR", production.dir.path())).ok();
+    let commit = run(client("node", &server, &["main-job.mjs"])
+        .env("REPOSITORY", url)
+        .env("PRODUCTION_DIR", production.dir.path()))
+    .ok();
     assert_eq!((production.live().as_str(), production.runs()), ("answer-42", vec![commit]));
 }
 
@@ -43,7 +46,10 @@ fn chromiums_authenticator_approves_a_deploy() {
     let url = format!("http://localhost:{}", setup.port);
     setup.args = vec!["--public-url".into(), url.clone()];
     let server = setup.start();
-    run(client("node", &server, &["passkey.mjs"]).env("SERVER_URL", url).env("GATE_CONFIG", production.path("gate.toml"))).ok();
+    run(client("node", &server, &["passkey.mjs"])
+        .env("SERVER_URL", url)
+        .env("GATE_CONFIG", production.path("gate.toml")))
+    .ok();
     assert_eq!(production.runs(), [commit]);
     assert_eq!(server.trail(&["--event", "approval"]).len(), 3);
 }
@@ -66,11 +72,25 @@ fn mcp_remote() {
 
 #[test]
 fn the_inspector_in_strict_mode_in_both_eras() {
-    let mut production = Production::new("", "[actions.a]\ndescription = \"A\"\nargv = [\"echo\", \"{n}\"]\nparams.n = { min = 1, max = 2 }");
+    let mut production = Production::new(
+        "",
+        "[actions.a]\ndescription = \"A\"\nargv = [\"echo\", \"{n}\"]\nparams.n = { min = 1, max = 2 }",
+    );
     let server = production.with_server("");
     let (url, header) = (format!("{}/mcp", server.url), format!("Authorization: Bearer {}", server.token));
     for era in ["legacy", "modern"] {
-        let args = ["node_modules/.bin/mcp-inspector", "--cli", &url, "--header", &header, "--protocol-era", era, "--method", "tools/list", "--strict"];
+        let args = [
+            "node_modules/.bin/mcp-inspector",
+            "--cli",
+            &url,
+            "--header",
+            &header,
+            "--protocol-era",
+            era,
+            "--method",
+            "tools/list",
+            "--strict",
+        ];
         let ran = run(&mut client("node", &server, &args));
         assert_eq!(ran.stderr, "");
         has(&ran.ok(), "prod_action_a");

@@ -28,6 +28,7 @@ echo "started $version at $1" >>"$ROOT/app.log"
 
 pub struct Production {
     sshd: Option<Process>,
+    pub sshd_program: String,
     pub dir: TempDir,
     pub port: u16,
 }
@@ -40,7 +41,12 @@ pub struct Replied {
 impl Production {
     /// The gate alone. `top` goes before the project in its configuration, and `rest` after the project's keys.
     pub fn new(top: &str, rest: &str) -> Self {
-        let production = Self { sshd: None, dir: tempfile::tempdir().unwrap(), port: free_port() };
+        let production = Self {
+            sshd: None,
+            sshd_program: std::env::var("SSHD").unwrap_or("/usr/sbin/sshd".into()),
+            dir: tempfile::tempdir().unwrap(),
+            port: free_port(),
+        };
         production.configure(top, rest);
         write(production.path("public/live"), "nothing\n");
         write(production.path("clone/deploy"), DEPLOY);
@@ -143,7 +149,7 @@ env.ROOT = "{root}"
         run(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(self.path("host_key"))).ok();
     }
 
-    /// Stock settings, so that only the key's own line restricts it. `$SSHD` chooses the build.
+    /// Stock settings, so that only the key's own line restricts it.
     pub fn start_sshd(&mut self, settings: &str) {
         self.stop_sshd();
         let (root, port) = (self.dir.path().display(), self.port);
@@ -156,10 +162,7 @@ env.ROOT = "{root}"
         for directory in ["/run/sshd", "/var/empty"].into_iter().filter(|_| is_root()) {
             std::fs::create_dir_all(directory).unwrap();
         }
-        let (program, log) = (
-            std::env::var("SSHD").unwrap_or("/usr/sbin/sshd".into()),
-            std::fs::File::create(self.path("sshd.log")).unwrap(),
-        );
+        let (program, log) = (&self.sshd_program, std::fs::File::create(self.path("sshd.log")).unwrap());
         let mut sshd = Process(
             Command::new(program)
                 .args(["-D", "-e", "-f"])

@@ -1,0 +1,172 @@
+# The sandbox role's other half: the agent's user, its tools, and the runner that starts its shell.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
+let
+  inherit (lib) mkOption types;
+  common = import ./common.nix { inherit lib pkgs; };
+  cfg = config.services.mcp-sandbox;
+
+  workspace = "/var/lib/mcp-sandbox-workspace";
+  socket = "/run/mcp-sandbox-runner.sock";
+
+  python = pkgs.python3.buildEnv.override {
+    extraLibs = [ pkgs.python3.pkgs.pip ];
+    permitUserSite = true;
+  };
+in
+{
+  options.services.mcp-sandbox.agent = {
+    packages = mkOption {
+      type = types.listOf types.package;
+      default = [ ];
+      example = lib.literalExpression "[ pkgs.go pkgs.postgresql ]";
+      description = "More programs for the agent. They win over the default ones, and arrive without ending its jobs.";
+    };
+    defaultPackages = mkOption {
+      type = types.listOf types.package;
+      default = [
+        config.nix.package
+        python
+        pkgs.curl
+        pkgs.diffutils
+        pkgs.file
+        pkgs.findutils
+        pkgs.gawk
+        pkgs.gcc
+        pkgs.git
+        pkgs.gnugrep
+        pkgs.gnumake
+        pkgs.gnused
+        pkgs.gnutar
+        pkgs.gzip
+        pkgs.jq
+        pkgs.less
+        pkgs.nodejs
+        pkgs.openssh
+        pkgs.patch
+        pkgs.procps
+        pkgs.ripgrep
+        pkgs.unzip
+        pkgs.util-linux
+        pkgs.which
+        pkgs.xz
+        pkgs.zip
+      ];
+      defaultText = lib.literalMD "Nix, Python with pip, Node.js, GCC, make, git, OpenSSH, curl, jq, ripgrep, and the usual text and archive tools";
+      description = "The programs that the agent has unless you replace this list. It always has bash and coreutils.";
+    };
+    memoryMax = mkOption {
+      type = types.str;
+      default = "75%";
+      description = "Memory for all of the agent's processes together, as systemd's `MemoryMax`. Builds by the Nix daemon do not count.";
+    };
+    tasksMax = mkOption {
+      type = types.ints.positive;
+      default = 4096;
+      description = "Processes and threads that the agent can have at once.";
+    };
+  };
+
+  config = lib.mkIf cfg.enable {
+    users = common.systemUser "mcp-agent" { home = workspace; };
+
+    # Prebuilt binaries from npm and PyPI look for a loader at the usual path.
+    programs.nix-ld.enable = lib.mkDefault true;
+
+    # The environment names only these links, so a change behind them needs no new runner.
+    environment.etc."mcp-sandbox/tools".source = pkgs.buildEnv {
+      name = "mcp-sandbox-tools";
+      paths =
+        cfg.agent.packages
+        ++ map lib.lowPrio (
+          [
+            pkgs.bashInteractive
+            pkgs.coreutils
+          ]
+          ++ cfg.agent.defaultPackages
+        );
+      pathsToLink = [ "/bin" ];
+      ignoreCollisions = true;
+    };
+    environment.etc."mcp-sandbox/libraries".source = pkgs.buildEnv {
+      name = "mcp-sandbox-libraries";
+      paths = map lib.getLib [
+        pkgs.stdenv.cc.cc
+        pkgs.zlib
+      ];
+      pathsToLink = [ "/lib" ];
+    };
+
+    services.mcp-sandbox.settings = {
+      runner_socket = socket;
+      # A unit gets none of a login's variables, so this is the whole environment.
+      agent.env = lib.mapAttrs (_: lib.mkDefault) (
+        {
+          PATH = "${workspace}/.local/bin:/etc/mcp-sandbox/tools/bin";
+          SHELL = "/etc/mcp-sandbox/tools/bin/bash";
+          USER = "mcp-agent";
+          SSL_CERT_FILE = "/etc/ssl/certs/ca-certificates.crt";
+          TZDIR = "/etc/zoneinfo";
+          NIX_CONFIG = "extra-experimental-features = nix-command flakes";
+          NIX_PATH = lib.concatStringsSep ":" config.nix.nixPath;
+          NIX_REMOTE = "daemon";
+          NPM_CONFIG_PREFIX = "${workspace}/.local";
+          # pip then falls back to ~/.local, as the store is read-only.
+          PIP_BREAK_SYSTEM_PACKAGES = "1";
+          # Wheels expect libstdc++ and zlib, and Nix's Python does not load through nix-ld.
+          LD_LIBRARY_PATH = "/etc/mcp-sandbox/libraries/lib";
+        }
+        // lib.filterAttrs (name: _: lib.hasPrefix "NIX_LD" name) config.environment.sessionVariables
+        // config.networking.proxy.envVars
+      );
+    };
+
+    systemd.sockets.mcp-sandbox-runner = common.socketFor "mcp-sandbox" socket;
+
+    systemd.services.mcp-sandbox-runner = {
+      description = "mcp-sandbox runner: the agent's processes";
+      requires = [ "mcp-sandbox-runner.socket" ];
+      after = [ "mcp-sandbox-runner.socket" ];
+      # A restart ends the agent's jobs. `mcp-sandbox doctor` says when one is due.
+      restartIfChanged = false;
+      # The agent can stop or kill the runner as often as it likes.
+      startLimitIntervalSec = 0;
+      serviceConfig = {
+        Type = "notify";
+        ExecStart = "${lib.getExe cfg.package} runner --data /var/lib/mcp-sandbox-runner --workspace ${workspace}";
+        Restart = "always";
+        WatchdogSec = 20;
+        WatchdogSignal = "SIGKILL";
+        TimeoutStopSec = 5;
+        User = "mcp-agent";
+        Group = "mcp-agent";
+        StateDirectory = [
+          "mcp-sandbox-runner"
+          (baseNameOf workspace)
+        ];
+        StateDirectoryMode = "0700";
+
+        Delegate = true;
+        MemoryMax = cfg.agent.memoryMax;
+        MemorySwapMax = 0;
+        TasksMax = cfg.agent.tasksMax;
+        CPUWeight = 50;
+        LimitNOFILE = "8192:524288";
+        # Only the process that took too much dies, not the whole unit.
+        OOMPolicy = "continue";
+
+        # Jobs inherit all this. More of it would break compilers, JITs or bubblewrap.
+        CapabilityBoundingSet = "";
+        NoNewPrivileges = true;
+        PrivateTmp = true;
+        ProtectHome = true;
+        ProtectProc = "invisible";
+        ProtectSystem = "strict";
+      };
+    };
+  };
+}

@@ -1,0 +1,67 @@
+{ lib, pkgs }:
+let
+  withoutNulls = lib.filterAttrsRecursive (_: value: value != null);
+in
+rec {
+  toml = pkgs.formats.toml { };
+
+  # A TOML file that does not build unless the program's own check accepts it.
+  checkedConfig =
+    name: settings: program: check:
+    pkgs.runCommandLocal name { } ''
+      cp ${toml.generate "unchecked-${name}" (withoutNulls settings)} "$out"
+      ${lib.optionalString (pkgs.stdenv.buildPlatform.canExecute pkgs.stdenv.hostPlatform) ''${program} --config "$out" ${check}''}
+    '';
+
+  # For a unit that reads what it is given, and needs no privilege for anything else.
+  hardening = {
+    CapabilityBoundingSet = "";
+    DevicePolicy = "closed";
+    LockPersonality = true;
+    MemoryDenyWriteExecute = true;
+    NoNewPrivileges = true;
+    PrivateDevices = true;
+    PrivateTmp = true;
+    ProtectClock = true;
+    ProtectControlGroups = true;
+    ProtectHome = true;
+    ProtectHostname = true;
+    ProtectKernelLogs = true;
+    ProtectKernelModules = true;
+    ProtectKernelTunables = true;
+    ProtectProc = "invisible";
+    ProtectSystem = "strict";
+    RemoveIPC = true;
+    RestrictNamespaces = true;
+    RestrictRealtime = true;
+    RestrictSUIDSGID = true;
+    SystemCallArchitectures = "native";
+    SystemCallErrorNumber = "EPERM";
+    SystemCallFilter = [
+      "@system-service"
+      "~@privileged"
+      "~@resources"
+    ];
+    UMask = "0077";
+  };
+
+  # A socket that one group may connect to. No flood of connections makes systemd give it up.
+  socketFor = group: path: {
+    wantedBy = [ "sockets.target" ];
+    listenStreams = [ path ];
+    socketConfig = {
+      SocketGroup = group;
+      SocketMode = "0660";
+      TriggerLimitIntervalSec = 0;
+    };
+  };
+
+  systemUser = name: settings: {
+    users.${name} = {
+      isSystemUser = true;
+      group = name;
+    }
+    // settings;
+    groups.${name} = { };
+  };
+}

@@ -1,0 +1,62 @@
+# HTTPS on port 443, through nginx.
+{
+  config,
+  lib,
+  pkgs,
+  ...
+}:
+let
+  common = import ./common.nix { inherit lib pkgs; };
+  cfg = config.services.mcp-sandbox;
+
+  # The server believes a forwarded address only on this socket, which the agent cannot open.
+  socket = "/run/mcp-sandbox-proxy.sock";
+in
+{
+  options.services.mcp-sandbox.domain = lib.mkOption {
+    type = lib.types.nullOr (lib.types.strMatching "[a-z0-9.-]+");
+    default = null;
+    example = "sandbox.example.com";
+    description = ''
+      The public host name. It sets up nginx with an ACME certificate, and opens ports 80 and 443.
+      You also need `security.acme.acceptTerms`. Without it, the server answers on loopback only.'';
+  };
+
+  config = lib.mkIf (cfg.enable && cfg.domain != null) {
+    services.mcp-sandbox.settings.public_url = "https://${cfg.domain}";
+
+    systemd.sockets.mcp-sandbox-proxy = lib.mkMerge [
+      (common.socketFor config.services.nginx.group socket)
+      { socketConfig.Service = "mcp-sandbox.service"; }
+    ];
+    systemd.services.mcp-sandbox = {
+      requires = [ "mcp-sandbox-proxy.socket" ];
+      after = [ "mcp-sandbox-proxy.socket" ];
+    };
+
+    networking.firewall.allowedTCPPorts = [
+      80
+      443
+    ];
+
+    services.nginx = {
+      enable = true;
+      virtualHosts.${cfg.domain} = {
+        enableACME = lib.mkDefault true;
+        forceSSL = true;
+        locations."/" = {
+          proxyPass = "http://unix:${socket}";
+          proxyWebsockets = true;
+          recommendedProxySettings = true;
+          # The server has its own limits, and reads no large body from a stranger.
+          extraConfig = ''
+            client_max_body_size 0;
+            proxy_request_buffering off;
+            proxy_buffering off;
+            proxy_read_timeout 120s;
+          '';
+        };
+      };
+    };
+  };
+}

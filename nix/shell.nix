@@ -1,0 +1,24 @@
+{ pkgs }:
+pkgs.mkShell {
+  packages = [
+    pkgs.actionlint
+    pkgs.bubblewrap
+    pkgs.cargo
+    pkgs.chromium
+    pkgs.clippy
+    pkgs.curl
+    pkgs.deadnix
+    pkgs.git
+    pkgs.nixfmt
+    pkgs.nodejs
+    pkgs.openssh
+    pkgs.python3
+    pkgs.ruff
+    pkgs.rustc
+    pkgs.rustfmt
+    pkgs.shellcheck
+    pkgs.statix
+    pkgs.ty
+  ];
+  env.SSHD = "${pkgs.openssh}/bin/sshd";
+}

@@ -1,0 +1,59 @@
+sandbox.wait_for_unit("mcp-sandbox.service")
+agent = Mcp(sandbox, "http://127.0.0.1:8750")
+
+with subtest("enable = true alone gives a server on loopback, with a password that root can read"):
+    password = sandbox.succeed("cat /var/lib/mcp-sandbox/initial-admin-password").strip()
+    agent.sign_in(password)
+    assert agent.sh("id -un; pwd") == "mcp-agent\n/var/lib/mcp-sandbox-workspace"
+    assert sandbox.succeed("ss -Hltn 'sport = 8750'").split()[3] == "127.0.0.1:8750"
+    agent.denied("cat /var/lib/mcp-sandbox/initial-admin-password")
+
+with subtest("the log goes to the journal, without the password"):
+    sandbox.succeed("journalctl -u mcp-sandbox _TRANSPORT=journal PRIORITY=5 | grep 'listening on'")
+    assert password not in sandbox.succeed("journalctl")
+
+with subtest("the server's unit is locked down"):
+    print(sandbox.succeed("systemd-analyze security --threshold=15 mcp-sandbox.service | tail -n 1"))
+
+with subtest("the agent has its tools, and only the module's environment"):
+    agent.sh("git --version && curl --version && jq -n 1 && rg --version && node -e 0 && python3 -m pip --version")
+    path, loader = agent.sh('echo "$PATH $NIX_LD"').split()
+    assert "/usr/bin" not in path and loader.endswith("ld.so")
+    assert agent.sh("env | grep -cE '^(LISTEN_|NOTIFY_|WATCHDOG_|CREDENTIALS_)' || true") == "0"
+
+with subtest("root's commands work beside the server, and leave it its files"):
+    sandbox.succeed("mcp-sandbox doctor >&2")
+    sandbox.succeed("mcp-sandbox gateway key && echo 'another password' | mcp-sandbox password set")
+    assert sandbox.succeed("find /var/lib/mcp-sandbox ! -user mcp-sandbox -o -name 'initial-*'") == ""
+    agent.sign_in("another password")
+
+with subtest("a job outlives a restart of the server"):
+    job = agent.call(
+        "run_command", command="echo before; until [ -e go ]; do sleep 0.2; done; echo after", wait_for="before"
+    )
+    sandbox.succeed("systemctl restart mcp-sandbox")
+    sandbox.succeed("systemctl kill --signal=KILL mcp-sandbox")
+    agent.sh("touch go")
+    job = agent.finish("read_job", job)
+    assert (job["exit_code"], job["stdout"]) == (0, "before\nafter\n"), job
+
+with subtest("the next call works after the agent kills or stops its worker or the runner"):
+    runner = "$(ps -o ppid= -p $PPID)"
+    for command in ["kill -KILL $PPID", f"kill -KILL {runner}", f"kill -STOP {runner}", "kill -KILL -1"]:
+        agent.result("run_command", command=f"{command}; sleep 600", wait_seconds=20)
+        assert agent.sh("echo ok") == "ok", command
+        sandbox.wait_until_fails("pgrep -x -f 'sleep 600'", timeout=30)
+
+with subtest("a memory hog ends alone, with the reason"):
+    server = sandbox.succeed("systemctl show -P MainPID mcp-sandbox")
+    bystander = agent.call("run_command", command="sleep 700", wait_seconds=0)
+    hog = agent.run("python3 -c 'kept = [bytearray(b\"x\") * 50_000_000 for _ in range(60)]'")
+    assert (hog["status"], hog["reason"]) == ("killed", "memory"), hog
+    assert agent.call("read_job", job=bystander["job"], wait_seconds=0)["status"] == "running"
+    assert sandbox.succeed("systemctl show -P MainPID mcp-sandbox") == server
+
+with subtest("the agent cannot lift its limits"):
+    group = "/sys/fs/cgroup/system.slice/mcp-sandbox-runner.service"
+    assert agent.sh(f"cat {group}/pids.max; test -w {group}/cgroup.procs") == "4096"
+    for limit in ["pids.max", "memory.max"]:
+        agent.denied(f"echo max >{group}/{limit}")
