@@ -7,11 +7,12 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::{self, Audit};
-use crate::config::Config;
+use crate::config::{Config, PublicUrl};
 use crate::gateway::Gateway;
+use crate::github::GitHub;
+use crate::quota::Quotas;
 use crate::redact::Redactor;
-use crate::store::Store;
-use crate::throttle::Throttle;
+use crate::store::{self, Store};
 use crate::tools::Toolbox;
 use crate::workspace::Workspaces;
 
@@ -23,9 +24,11 @@ pub struct App {
     pub audit: Audit,
     pub workspaces: Workspaces,
     pub gateways: BTreeMap<String, Arc<Gateway>>,
+    pub github: GitHub,
     pub tools: Toolbox,
     pub redactor: Redactor,
-    pub call_quota: Throttle,
+    pub quotas: Quotas,
+    pub metrics: crate::metrics::Metrics,
     pub calls: Semaphore,
     /// Cancelled when the server is asked to stop.
     pub stopping: CancellationToken,
@@ -38,6 +41,7 @@ impl App {
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         let config = Arc::new(config);
         let store = Store::open(&config.state_dir())?;
+        store.reserve.refill();
         let mut redactor = Redactor::default();
         let mut gateways = BTreeMap::new();
         for (name, gateway) in &config.gateways {
@@ -48,8 +52,10 @@ impl App {
         let app = Arc::new(Self {
             audit: Audit::start(&store, config.audit.keep_records.0)?,
             workspaces: Workspaces::new(config.clone()),
+            github: GitHub::open(&config, &mut redactor)?,
             tools: Toolbox::new(&config),
-            call_quota: Throttle::new(config.limits.calls_per_minute, 60),
+            quotas: Quotas::new(&config.limits),
+            metrics: Default::default(),
             calls: Semaphore::new(MAX_CALLS),
             stopping: CancellationToken::new(),
             config,
@@ -70,10 +76,33 @@ impl App {
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(audit::TICK).await;
+                ticking.store.reserve.refill();
                 ticking.audit.tick().await;
+                ticking.charge_running_jobs().await;
             }
         });
         Ok(app)
+    }
+
+    /// Where the HTTP server runs, or last ran.
+    pub fn public_url(&self) -> Option<PublicUrl> {
+        self.store.read(|db| store::setting(db, store::PUBLIC_URL)).ok()??.parse().ok()
+    }
+
+    /// It is in the store, so that it binds `stdio` too, and outlasts a restart. If that cannot be read, assume so.
+    pub fn is_paused(&self) -> bool {
+        self.store
+            .read(|db| store::setting(db, store::PAUSED))
+            .map_or(true, |paused| paused.is_some_and(|paused| paused == "yes"))
+    }
+
+    async fn charge_running_jobs(&self) {
+        if self.quotas.run_time.has_running()
+            && let Ok(jobs) = self.workspaces.jobs(true).await
+        {
+            let alive: Vec<String> = jobs.into_iter().filter(|(_, job)| job.is_alive()).map(|(name, _)| name).collect();
+            self.quotas.run_time.settle(&alive, crate::common::now_ms());
+        }
     }
 
     pub async fn finish(&self) {

@@ -17,11 +17,16 @@ use crate::wire::work::Block;
 
 /// Characters in a reply's text, and in each string of its structured form.
 const MAX_REPLY: usize = 30_000;
+const MAX_STRUCTURED: usize = 36_000;
+
+pub const PAUSED: &str = "The owner has paused all agent access. Stop, and tell the user.";
 
 /// A call that was turned away before it acted.
 pub enum Refusal {
     UnknownTool(String),
     Scope(Scope),
+    /// Worth trying again later.
+    Busy(String),
     Other(String),
 }
 
@@ -32,25 +37,28 @@ pub async fn call(app: &App, caller: &Caller, name: &str, arguments: Map<String,
     each_string(&mut record, &|text| app.redactor.text(text));
 
     let admitted = async {
-        let tool = app.tools.find(app, name).await.ok_or_else(|| Refusal::UnknownTool(one_line(name, 64)))?;
-        let scope = tool.scope(&arguments);
-        if !caller.scopes.allows(scope) {
-            return Err(Refusal::Scope(scope));
+        if app.is_paused() {
+            return Err(Refusal::Other(PAUSED.into()));
         }
-        app.call_quota.take(&caller.client, now_ms()).map_err(|seconds| {
+        app.quotas.calls.take(&caller.client, now_ms()).map_err(|seconds| {
             let limit = app.config.limits.calls_per_minute;
-            Refusal::Other(format!("This client is over its {limit} calls a minute. Try again in {seconds} s."))
+            Refusal::Busy(format!("This client is over its {limit} calls a minute. Try again in {seconds} s."))
         })?;
         let place = app
             .calls
             .try_acquire()
-            .map_err(|_| Refusal::Other("Too many calls are under way. Try again in a moment.".into()))?;
-        let arguments = tool.check(arguments).map_err(Refusal::Other)?;
-        Ok((tool, arguments, place))
+            .map_err(|_| Refusal::Busy("Too many calls are under way. Try again in a moment.".into()))?;
+        let tool = app.tools.find(app, name, caller.scopes).await?;
+        let checked = tool.check(arguments);
+        if let Some(scope) = tool.needs(checked.as_ref().ok()).find(|&scope| !caller.scopes.allows(scope)) {
+            return Err(Refusal::Scope(scope));
+        }
+        Ok((tool, checked.map_err(Refusal::Other)?, place))
     };
     let (tool, arguments, _place) = match admitted.await {
         Ok(admitted) => admitted,
         Err(refusal) => {
+            app.metrics.refused();
             let mut reason = refusal.to_string();
             app.redactor.text(&mut reason);
             app.audit.refusal(&caller.client, json!({ "call": record, "reason": clip(&reason, 300) })).await;
@@ -68,6 +76,7 @@ pub async fn call(app: &App, caller: &Caller, name: &str, arguments: Map<String,
     });
     let reply = bound(app, acted.unwrap_or_else(Reply::error));
 
+    app.metrics.answered(&tool.name, reply.is_error, began.elapsed().as_secs_f64());
     let outcome = json!({ "call": number, "tool": tool.name, "ms": elapsed_ms(began), "outcome": reply.outcome() });
     app.audit.note(&caller.client, "result", outcome).await;
     Ok(reply)
@@ -91,7 +100,18 @@ fn bound(app: &App, mut reply: Reply) -> Reply {
     if let Some(structured) = &mut reply.structured {
         each_string(structured, &fit);
     }
+    // Every client can read the text instead, which has been cut to size.
+    reply.structured.take_if(|structured| size(structured) > MAX_STRUCTURED);
     reply
+}
+
+fn size(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.chars().count() + 2,
+        Value::Array(items) => items.iter().map(size).sum(),
+        Value::Object(members) => members.iter().map(|(name, value)| name.len() + 4 + size(value)).sum(),
+        _ => 8,
+    }
 }
 
 impl std::fmt::Display for Refusal {
@@ -103,7 +123,7 @@ impl std::fmt::Display for Refusal {
                 "This call needs the scope `{}`, which this token lacks. The owner can grant it by connecting again.",
                 scope.name()
             ),
-            Self::Other(reason) => f.write_str(reason),
+            Self::Busy(reason) | Self::Other(reason) => f.write_str(reason),
         }
     }
 }

@@ -92,6 +92,11 @@ pub fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
 }
 
+/// The string at a JSON pointer, or nothing.
+pub fn text<'a>(value: &'a serde_json::Value, pointer: &str) -> &'a str {
+    value.pointer(pointer).and_then(serde_json::Value::as_str).unwrap_or_default()
+}
+
 /// Reads a file that a person saved: UTF-8 or UTF-16, with or without a byte order mark and CRLF.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -157,6 +162,13 @@ pub fn become_owner_of(directory: &Path) -> anyhow::Result<()> {
         Ok(owner) if is_root() && owner.uid() != 0 => become_user(owner.uid(), owner.gid()),
         _ => Ok(()),
     }
+}
+
+/// Looks in this process's `PATH`.
+pub fn find_program(name: &str) -> Option<std::path::PathBuf> {
+    let runs =
+        |file: &std::path::PathBuf| file.is_file() && rustix::fs::access(file, rustix::fs::Access::EXEC_OK).is_ok();
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|directory| directory.join(name)).find(runs)
 }
 
 pub fn is_root() -> bool {

@@ -9,19 +9,22 @@ use axum::http::request::Parts;
 use axum::http::{HeaderValue, Request, Response};
 use bytes::Bytes;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-    PaginatedRequestParams, ProgressNotificationParam, ProtocolVersion, ServerCapabilities, ServerConfig,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams, GetPromptResponse,
+    GetPromptResult, Implementation, ListPromptsResult, ListResourceTemplatesResult, ListResourcesResult,
+    ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ProtocolVersion, ReadResourceRequestParams,
+    ReadResourceResponse, ReadResourceResult, ServerCapabilities, ServerConfig,
 };
 use rmcp::service::RequestContext;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
 use crate::app::App;
 use crate::call::{Refusal, call};
 use crate::oauth::grant::Caller;
 use crate::oauth::scope::Scope;
+use crate::prompts;
 use crate::tools::Reply;
 use crate::wire::work::Block;
 
@@ -108,7 +111,30 @@ fn repair(parts: &mut Parts, body: &[u8]) {
     }
 }
 
+fn typed<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
+    serde_json::from_value(value).map_err(|error| ErrorData::internal_error(error.to_string(), None))
+}
+
+impl Exchange {
+    async fn call(&self, app: &App, tool: &str, arguments: Map<String, Value>) -> Result<Reply, Refusal> {
+        let outcome = Box::pin(call(app, &self.caller, tool, arguments)).await;
+        if let Err(Refusal::Scope(scope)) = outcome {
+            let _ = self.missing.set(scope);
+        }
+        outcome
+    }
+}
+
 impl Handler {
+    /// The items, or none for a caller that cannot use sandboxes.
+    fn for_sandboxes<T: serde::de::DeserializeOwned>(
+        &self,
+        context: &RequestContext<RoleServer>,
+        items: Value,
+    ) -> Result<Vec<T>, ErrorData> {
+        if self.exchange(context)?.caller.scopes.allows(Scope::Sandbox) { typed(items) } else { Ok(Vec::new()) }
+    }
+
     fn exchange(&self, context: &RequestContext<RoleServer>) -> Result<Arc<Exchange>, ErrorData> {
         let sent = || context.extensions.get::<Parts>()?.extensions.get::<Arc<Exchange>>().cloned();
         self.local.clone().or_else(sent).ok_or_else(|| ErrorData::internal_error("The request has no caller.", None))
@@ -117,7 +143,7 @@ impl Handler {
 
 impl ServerHandler for Handler {
     fn get_info(&self) -> ServerConfig {
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+        ServerConfig::new(ServerCapabilities::builder().enable_prompts().enable_resources().enable_tools().build())
             .with_server_info(Implementation::new("mcp-sandbox", env!("CARGO_PKG_VERSION")))
     }
 
@@ -131,8 +157,70 @@ impl ServerHandler for Handler {
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let tools = self.app.tools.list(&self.app, self.exchange(&context)?.caller.scopes).await;
-        let tools: Result<_, _> = tools.iter().map(|tool| serde_json::from_value(tool.definition())).collect();
-        tools.map(ListToolsResult::with_all_items).map_err(|error| ErrorData::internal_error(error.to_string(), None))
+        typed(tools.iter().map(|tool| tool.definition()).collect()).map(ListToolsResult::with_all_items)
+    }
+
+    async fn list_prompts(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ListPromptsResult, ErrorData> {
+        self.for_sandboxes(&context, prompts::definitions()).map(ListPromptsResult::with_all_items)
+    }
+
+    async fn get_prompt(
+        &self,
+        request: GetPromptRequestParams,
+        _: RequestContext<RoleServer>,
+    ) -> Result<GetPromptResponse, ErrorData> {
+        let text = prompts::text(&request.name, &request.arguments.unwrap_or_default())
+            .map_err(|reason| ErrorData::invalid_params(reason, None))?;
+        Ok(GetPromptResult::new(typed(json!([{ "role": "user", "content": { "type": "text", "text": text } }]))?)
+            .into())
+    }
+
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ListResourcesResult, ErrorData> {
+        let list = json!([{ "uri": "sandbox://list", "name": "sandboxes", "description": "All sandboxes", "mimeType": "application/json" }]);
+        self.for_sandboxes(&context, list).map(ListResourcesResult::with_all_items)
+    }
+
+    async fn list_resource_templates(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ListResourceTemplatesResult, ErrorData> {
+        let status = json!([{ "uriTemplate": "sandbox://{name}/status", "name": "sandbox-status", "description": "One sandbox, with its latest output", "mimeType": "application/json" }]);
+        self.for_sandboxes(&context, status).map(ListResourceTemplatesResult::with_all_items)
+    }
+
+    /// A resource is a tool call by another name, and takes the same path.
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<ReadResourceResponse, ErrorData> {
+        let missing =
+            |reason: &str| ErrorData::resource_not_found(reason.to_owned(), Some(json!({ "uri": request.uri })));
+        let (tool, arguments) =
+            match request.uri.strip_prefix("sandbox://").map(|rest| (rest, rest.strip_suffix("/status"))) {
+                Some(("list", _)) => ("sandbox_list", Map::new()),
+                Some((_, Some(name))) => ("sandbox_status", Map::from_iter([("sandbox".into(), name.into())])),
+                _ => return Err(missing("The resources are sandbox://list and sandbox://{name}/status.")),
+            };
+        let reply = self
+            .exchange(&context)?
+            .call(&self.app, tool, arguments)
+            .await
+            .map_err(|refusal| ErrorData::invalid_request(refusal.to_string(), None))?;
+        let text = reply.structured.as_ref().ok_or_else(|| missing(reply.text()))?.to_string();
+        Ok(ReadResourceResult::new(typed(
+            json!([{ "uri": request.uri, "mimeType": "application/json", "text": text }]),
+        )?)
+        .into())
     }
 
     /// Runs to its end even if the client goes away, so that the outcome is recorded.
@@ -144,18 +232,13 @@ impl ServerHandler for Handler {
         let exchange = self.exchange(&context)?;
         let outcome = tokio::select! {
             biased;
-            outcome = call(&self.app, &exchange.caller, &request.name, request.arguments.unwrap_or_default()) => outcome,
+            outcome = exchange.call(&self.app, &request.name, request.arguments.unwrap_or_default()) => outcome,
             never = report_progress(&context) => match never {},
         };
         let reply = match outcome {
             Ok(reply) => reply,
             Err(refusal @ Refusal::UnknownTool(_)) => return Err(ErrorData::invalid_params(refusal.to_string(), None)),
-            Err(refusal) => {
-                if let Refusal::Scope(scope) = refusal {
-                    let _ = exchange.missing.set(scope);
-                }
-                Reply::error(refusal.to_string())
-            }
+            Err(refusal) => Reply::error(refusal.to_string()),
         };
         let content = reply.content.into_iter().map(|block| match block {
             Block::Text(text) => ContentBlock::text(text),

@@ -28,11 +28,20 @@ in
       imports = [ reachesSandbox ];
       environment.etc = {
         "test/password" = password;
+        "test/github-token" = private (hostPkgs.writeText "token" "not-a-real-token-0123456789\n");
         "test/gateway-key" = private keys.snakeOilPrivateKey;
       };
       services.mcp-sandbox = {
         enable = true;
         inherit domain;
+        previewDomain = "preview.test";
+        github.repos."owner/repo".tokenFile = "/etc/test/github-token";
+        # Nothing listens there.
+        settings.github.api_url = "http://127.0.0.1:9";
+        sandboxes.templates.own = {
+          source = ./common;
+          packages = [ (pkgs.writeShellScriptBin "template-tool" "echo from the template") ];
+        };
         adminPasswordFile = "/etc/test/password";
         agent.packages = [ (pkgs.writeShellScriptBin "extra-tool" "echo extra") ];
         gateways.prod = {
@@ -41,11 +50,12 @@ in
           keyFile = "/etc/test/gateway-key";
         };
       };
-      services.nginx.virtualHosts.${domain} = {
+      services.nginx.virtualHosts = lib.genAttrs [ domain "*.preview.test" ] (_: {
         enableACME = false;
+        useACMEHost = null;
         sslCertificate = certificates.${domain}.cert;
         sslCertificateKey = certificates.${domain}.key;
-      };
+      });
     };
 
   nodes.production =

@@ -63,6 +63,7 @@ with subtest("the agent's shell reads no secret"):
         "/var/lib/mcp-sandbox/state.db",
         "/etc/test/password",
         f"{credentials}/gateway-prod",
+        f"{credentials}/github-owner+repo",
         f"/proc/{pid}/environ",
         f"/proc/{pid}/mem",
     ]:
@@ -83,6 +84,14 @@ with subtest("the agent cannot take the port, even while the server is stopped")
         f'runuser -u mcp-agent -- /etc/mcp-sandbox/tools/bin/python3 -c "{bind}" 2>&1'
     )
     assert agent.sh("echo started by its socket") == "started by its socket"
+
+with subtest("the owner's template has its packages, and its preview is served through the proxy"):
+    agent.call("sandbox_create", name="own", template="own")
+    agent.call("run_command", sandbox="own", command="template-tool >page; python3 -m http.server", wait_for="Serving")
+    url = agent.call("share", sandbox="own", port=8000)["url"]
+    # The test certificate has no wildcard.
+    assert client.succeed(f"curl -fsSk --connect-to ::acme.test: {url}page") == "from the template\n"
+    assert "class Mcp" in agent.call("read_file", sandbox="own", path="client.py")
 
 with subtest("a deploy changes what the service on production answers"):
     agent.sh("git clone -q git://production/site.git")
@@ -174,8 +183,10 @@ with subtest("production's journal has every request, refusals too"):
     ]:
         assert text in journal, text
 
-with subtest("doctor passes"):
-    sandbox.succeed("SSL_CERT_FILE=/etc/test/ca.pem mcp-sandbox doctor >&2")
+with subtest("doctor passes, but for GitHub, which these machines do not have"):
+    *lines, github = sandbox.fail("SSL_CERT_FILE=/etc/test/ca.pem mcp-sandbox doctor").splitlines()
+    assert len(lines) == 11 and all(line.startswith("ok") for line in lines), lines
+    assert "github owner/repo: GitHub cannot be reached" in github, github
 
 with subtest("tokens survive a reboot, and a deploy that a power cut broke off says so"):
     push("third", "touch /var/lib/site/began; sleep 600")
@@ -188,6 +199,7 @@ with subtest("tokens survive a reboot, and a deploy that a power cut broke off s
     wait_for_sandbox()
     wait_for_production()
     assert agent.call("read_file", path="answer") == "42"
+    assert agent.call("read_file", sandbox="own", path="page") == "from the template\n"
     agent.get_tokens(grant_type="refresh_token", refresh_token=agent.tokens["refresh_token"])
     job = agent.result("prod_job", job=json.loads(printed)["job"])["structuredContent"]
     assert (job["status"], job["live_revision"]) == ("interrupted", None), job

@@ -57,3 +57,36 @@ with subtest("the agent cannot lift its limits"):
     assert agent.sh(f"cat {group}/pids.max; test -w {group}/cgroup.procs") == "4096"
     for limit in ["pids.max", "memory.max"]:
         agent.denied(f"echo max >{group}/{limit}")
+
+with subtest("a job that hides from debuggers can still be stopped"):
+    job = agent.run("ssh-agent >/dev/null")
+    assert agent.call("read_job", job=job["job"])["background"][0]["command"] == "ssh-agent"
+    agent.call("control_job", job=job["job"], signal="TERM")
+    sandbox.fail("pgrep ssh-agent")
+
+with subtest("a sandbox runs bash, and sees neither the workspace nor the runner's socket"):
+    assert "unenforced_limits" not in agent.call("sandbox_create", name="a", size="small")
+    assert (
+        agent.run("bash -c ls && ls /run/mcp-sandbox && test ! -e /var/lib -a ! -e /nix/var", "a")["stdout"]
+        == "jobs\nnet\n"
+    )
+    assert agent.call("run_code", code="print(6 * 7)", language="python")["stdout"] == "42\n"
+
+with subtest("cgroup v2 holds a sandbox to its size"):
+    limits = sandbox.succeed(f"cd {group}/sandbox-a && cat memory.max cpu.max pids.max")
+    assert limits.split() == ["536870912", "100000", "100000", "256"], limits
+    assert agent.run("python3 -c 'kept = bytearray(b\"x\") * 700_000_000'", "a")["reason"] == "memory"
+    forks = agent.run("python3 -c 'import os, time\nwhile os.fork(): pass\ntime.sleep(600)'", "a")
+    assert "reached its limit of 256 processes" in forks["note"], forks
+    assert agent.sh("echo unharmed") == "unharmed"
+    agent.call("sandbox_stop", sandbox="a", delete=True)
+    sandbox.fail(f"test -e {group}/sandbox-a")
+
+with subtest("so does a standalone server that root starts"):
+    options = "--config /dev/null --state-dir /tmp/alone"
+    sandbox.succeed(
+        f"systemd-run --unit alone --service-type notify $(command -v mcp-sandbox) {options} serve --listen 127.0.0.1:8751 --workspace /tmp/work"
+    )
+    sandbox.succeed(f"mcp-sandbox {options} doctor | grep 'with limits on memory, CPU and tasks'")
+    sandbox.succeed("systemctl stop alone")
+    sandbox.fail("ls -d /sys/fs/cgroup/mcp-sandbox-*")

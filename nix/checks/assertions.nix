@@ -24,9 +24,17 @@ let
 in
 verdict "assertions" (
   check [ ] {
+    security.acme = {
+      acceptTerms = true;
+      defaults.email = "owner@example.com";
+      certs."preview.example.net".dnsProvider = "rfc2136";
+    };
     services.mcp-sandbox = {
       enable = true;
+      domain = "sandbox.example.com";
+      previewDomain = "preview.example.net";
       adminPasswordFile = "/run/secrets/password";
+      github.repos."owner/repo".tokenFile = "/run/secrets/github";
       gateways.prod = {
         address = "prod";
         hostKey = key;
@@ -47,6 +55,7 @@ verdict "assertions" (
       [
         "adminPasswordFile would put a secret in the Nix store"
         "gateways.prod.keyFile would put a secret in the Nix store"
+        "tokenFile would put a secret in the Nix store"
         "settings.gateways.other.key_file would put a secret in the Nix store"
         "gateways.prod.hostKey is not set.\nSet it to the line in /etc/ssh/"
       ]
@@ -54,6 +63,7 @@ verdict "assertions" (
         services.mcp-sandbox = {
           enable = true;
           adminPasswordFile = ./assertions.nix;
+          github.repos."owner/repo".tokenFile = ./assertions.nix;
           gateways.prod = {
             address = "prod";
             keyFile = "${pkgs.writeText "key" "secret"}";

@@ -159,12 +159,12 @@ in
         # Only the process that took too much dies, not the whole unit.
         OOMPolicy = "continue";
 
-        # Jobs inherit all this. More of it would break compilers, JITs or bubblewrap.
+        # Jobs inherit all this. More of it would break compilers, JITs or bubblewrap, and
+        # ProtectProc would hide a job such as ssh-agent from the worker that has to stop it.
         CapabilityBoundingSet = "";
         NoNewPrivileges = true;
         PrivateTmp = true;
         ProtectHome = true;
-        ProtectProc = "invisible";
         ProtectSystem = "strict";
       };
     };

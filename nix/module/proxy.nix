@@ -11,15 +11,40 @@ let
 
   # The server believes a forwarded address only on this socket, which the agent cannot open.
   socket = "/run/mcp-sandbox-proxy.sock";
+
+  site = {
+    forceSSL = true;
+    locations."/" = {
+      proxyPass = "http://unix:${socket}";
+      proxyWebsockets = true;
+      recommendedProxySettings = true;
+      # The server has its own limits, and reads no large body from a stranger.
+      extraConfig = ''
+        client_max_body_size 0;
+        proxy_request_buffering off;
+        proxy_buffering off;
+        proxy_read_timeout 120s;
+      '';
+    };
+  };
+
+  domainOption =
+    description:
+    lib.mkOption {
+      type = lib.types.nullOr (lib.types.strMatching "[a-z0-9.-]+");
+      default = null;
+      inherit description;
+    };
+  previews = "*.${cfg.previewDomain}";
 in
 {
-  options.services.mcp-sandbox.domain = lib.mkOption {
-    type = lib.types.nullOr (lib.types.strMatching "[a-z0-9.-]+");
-    default = null;
-    example = "sandbox.example.com";
-    description = ''
+  options.services.mcp-sandbox = {
+    domain = domainOption ''
       The public host name. It sets up nginx with an ACME certificate, and opens ports 80 and 443.
       You also need `security.acme.acceptTerms`. Without it, the server answers on loopback only.'';
+    previewDomain = domainOption ''
+      Each shared port gets a name below this domain. It needs a wildcard DNS record, and a wildcard
+      certificate, for which you set `security.acme.certs.<previewDomain>.dnsProvider`.'';
   };
 
   config = lib.mkIf (cfg.enable && cfg.domain != null) {
@@ -39,22 +64,29 @@ in
       443
     ];
 
+    services.mcp-sandbox.settings.preview_domain = lib.mkIf (
+      cfg.previewDomain != null
+    ) cfg.previewDomain;
+    security.acme.certs =
+      lib.mkIf
+        (cfg.previewDomain != null && config.services.nginx.virtualHosts.${previews}.useACMEHost != null)
+        {
+          ${cfg.previewDomain} = {
+            domain = previews;
+            inherit (config.services.nginx) group;
+          };
+        };
+
     services.nginx = {
       enable = true;
-      virtualHosts.${cfg.domain} = {
-        enableACME = lib.mkDefault true;
-        forceSSL = true;
-        locations."/" = {
-          proxyPass = "http://unix:${socket}";
-          proxyWebsockets = true;
-          recommendedProxySettings = true;
-          # The server has its own limits, and reads no large body from a stranger.
-          extraConfig = ''
-            client_max_body_size 0;
-            proxy_request_buffering off;
-            proxy_buffering off;
-            proxy_read_timeout 120s;
-          '';
+      virtualHosts = {
+        ${cfg.domain} = site // {
+          enableACME = lib.mkDefault true;
+        };
+      }
+      // lib.optionalAttrs (cfg.previewDomain != null) {
+        ${previews} = site // {
+          useACMEHost = lib.mkDefault cfg.previewDomain;
         };
       };
     };

@@ -33,7 +33,15 @@ let
         file = gateway.keyFile;
       }
     ) cfg.gateways
+    // lib.mapAttrs' (
+      name: repository:
+      lib.nameValuePair (githubCredential name) {
+        option = "github.repos.\"${name}\".tokenFile";
+        file = repository.tokenFile;
+      }
+    ) cfg.github.repos
   );
+  githubCredential = name: "github-${lib.replaceStrings [ "/" ] [ "+" ] name}";
   credential = name: lib.mkIf (secrets ? ${name}) "/run/credentials/mcp-sandbox.service/${name}";
 
   # Every `*_file` key of the settings names a secret too.
@@ -86,6 +94,28 @@ in
       );
     };
 
+    github.repos = mkOption {
+      default = { };
+      description = "The repositories that the GitHub tools may use, each named `owner/repo`.";
+      type = types.attrsOf (
+        types.submodule {
+          options = {
+            tokenFile = secretOption "A file with a fine-grained token for this repository. Required.";
+            writeBranches = mkOption {
+              type = types.listOf types.str;
+              default = [ ];
+              description = "The branches that may be written, such as `agent/*`.";
+            };
+            allowWorkflows = mkOption {
+              type = types.bool;
+              default = false;
+              description = "Whether a commit may change `.github/workflows`.";
+            };
+          };
+        }
+      );
+    };
+
     settings = mkOption {
       inherit (common.toml) type;
       default = { };
@@ -115,6 +145,11 @@ in
       listen = lib.mkDefault "127.0.0.1:8750";
       state_dir = "/var/lib/mcp-sandbox";
       admin_password_file = credential "admin-password";
+      github.repos = lib.mapAttrs (name: repository: {
+        token_file = credential (githubCredential name);
+        write_branches = repository.writeBranches;
+        allow_workflows = repository.allowWorkflows;
+      }) cfg.github.repos;
       gateways = lib.mapAttrs (name: gateway: {
         inherit (gateway) address user;
         host_key = lib.mkIf (gateway.hostKey != null) gateway.hostKey;

@@ -4,6 +4,7 @@ pub mod chain;
 
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
@@ -18,14 +19,15 @@ use chain::Head;
 const MAX_TEXT: usize = 2000;
 /// Arguments that carry a file's content. The trail has their size and hash.
 const CONTENTS: [&str; 4] = ["content", "old", "new", "stdin"];
-/// Refusals that one client can have recorded singly between two calls of [`Audit::tick`].
-const REFUSALS: u64 = 20;
+/// Limited events of one kind that a client can have recorded between two calls of [`Audit::tick`].
+const SINGLY: u64 = 20;
 
 pub struct Audit {
     queue: mpsc::Sender<(Entry, oneshot::Sender<Result<i64, String>>)>,
-    refusals: Mutex<HashMap<String, u64>>,
+    counts: Mutex<HashMap<(String, &'static str), u64>>,
     store: Store,
     logged: Mutex<i64>,
+    failing: AtomicBool,
 }
 
 pub struct Entry {
@@ -37,19 +39,26 @@ pub struct Entry {
 impl Audit {
     pub fn start(store: &Store, keep: i64) -> anyhow::Result<Self> {
         let (queue, mut waiting) = mpsc::channel::<(Entry, oneshot::Sender<_>)>(1024);
-        let mut db = store.connect()?;
+        let (mut db, reserve) = (store.connect()?, store.reserve.clone());
         // Whatever has queued up shares one transaction.
         std::thread::Builder::new().name("audit".into()).spawn(move || {
             let mut batch = Vec::new();
             while waiting.blocking_recv_many(&mut batch, 256) > 0 {
-                let first =
-                    commit(&mut db, batch.iter().map(|(entry, _)| entry), keep).map_err(|error| error.to_string());
+                let first = reserve
+                    .draw_on(|| commit(&mut db, batch.iter().map(|(entry, _)| entry), keep))
+                    .map_err(|error| error.to_string());
                 for (index, (_, done)) in (0..).zip(batch.drain(..)) {
                     let _ = done.send(first.clone().map(|first| first + index));
                 }
             }
         })?;
-        Ok(Self { queue, refusals: Mutex::default(), store: store.clone(), logged: Mutex::default() })
+        Ok(Self {
+            queue,
+            counts: Mutex::default(),
+            store: store.clone(),
+            logged: Mutex::default(),
+            failing: AtomicBool::new(false),
+        })
     }
 
     /// Answers the record's number once it would survive a crash of the server.
@@ -57,7 +66,14 @@ impl Audit {
         let (done, recorded) = oneshot::channel();
         let entry = Entry { client: client.to_owned(), event, detail: detail.to_string() };
         self.queue.send((entry, done)).await.ok().context("the audit writer has stopped")?;
-        recorded.await?.map_err(|cause| anyhow!("the audit trail cannot be written: {cause}"))
+        let recorded = recorded.await?;
+        self.failing.store(recorded.is_err(), Relaxed);
+        recorded.map_err(|cause| anyhow!("the audit trail cannot be written: {cause}"))
+    }
+
+    /// Whether the last record could be written.
+    pub fn is_working(&self) -> bool {
+        !self.failing.load(Relaxed)
     }
 
     /// Records what has already happened, where a failure can only be logged.
@@ -67,19 +83,24 @@ impl Audit {
         }
     }
 
-    /// A flood of refusals is counted, so that it cannot push history out. All strangers are one client: `-`.
+    /// All strangers are one client: `-`.
     pub async fn refusal(&self, client: &str, detail: Value) {
-        let count = *lock(&self.refusals).entry(client.to_owned()).and_modify(|count| *count += 1).or_insert(1);
-        if count <= REFUSALS {
-            self.note(client, "refusal", detail).await;
+        self.limited(client, "refusal", detail).await;
+    }
+
+    /// For what costs no quota. A flood of it is counted, so that it cannot push history out.
+    pub async fn limited(&self, client: &str, event: &'static str, detail: Value) {
+        let count = *lock(&self.counts).entry((client.to_owned(), event)).and_modify(|count| *count += 1).or_insert(1);
+        if count <= SINGLY {
+            self.note(client, event, detail).await;
         }
     }
 
-    /// Records the refusals that were only counted, and logs the chain's head so that a cut tail can be noticed.
+    /// Records what was only counted, and logs the chain's head so that a cut tail can be noticed.
     pub async fn tick(&self) {
-        let counts = std::mem::take(&mut *lock(&self.refusals));
-        for (client, count) in counts.into_iter().filter(|&(_, count)| count > REFUSALS) {
-            self.note(&client, "refusals", json!({ "count": count - REFUSALS })).await;
+        let counts = std::mem::take(&mut *lock(&self.counts));
+        for ((client, event), count) in counts.into_iter().filter(|&(_, count)| count > SINGLY) {
+            self.note(&client, "more", json!({ "event": event, "count": count - SINGLY })).await;
         }
         if let Ok(head) = self.store.read(Head::of)
             && std::mem::replace(&mut *lock(&self.logged), head.id) != head.id

@@ -165,6 +165,7 @@ pub fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
         eprintln!("Warning: {warning}");
     }
     if !is_static {
+        crate::github::GitHub::open(config, &mut Default::default())?;
         config.admin_password_file.as_deref().map(password::read_file).transpose()?;
         config
             .gateways

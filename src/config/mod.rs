@@ -1,5 +1,6 @@
 //! The server's configuration. Unknown keys are errors, and secrets appear only as file names.
 
+mod sandboxes;
 mod values;
 
 use std::collections::BTreeMap;
@@ -12,10 +13,12 @@ use crate::common::{Bounded, is_root, read_toml};
 use crate::gateway::HostKey;
 use crate::runner::view::SYSTEM;
 use crate::wire::runner::Settings;
-pub use values::{Address, GatewayName, Listen, Origin, PublicUrl, is_loopback};
+pub use values::{Address, ApiUrl, Domain, GatewayName, Listen, Origin, PublicUrl, RepositoryName, is_loopback};
 
 /// Read when no `--config` is given. The NixOS module puts its file here.
 const DEFAULT_FILE: &str = "/etc/mcp-sandbox/config.toml";
+
+const CA_VARIABLES: [&str; 4] = ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -29,11 +32,15 @@ pub struct Config {
     pub runner_socket: Option<PathBuf>,
     /// Web pages that may call `/mcp`, beside the built-in ones.
     pub allowed_origins: Vec<Origin>,
+    /// Each preview gets a name below it.
+    pub preview_domain: Option<Domain>,
     pub agent: Agent,
+    pub sandboxes: sandboxes::Sandboxes,
     pub oauth: OAuth,
     pub limits: Limits,
     pub audit: Audit,
     pub gateways: BTreeMap<GatewayName, Gateway>,
+    pub github: GitHub,
     #[serde(skip)]
     pub file: Option<PathBuf>,
     /// Only a flag turns this off, so that it is never off unseen.
@@ -75,12 +82,19 @@ impl Default for OAuth {
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub calls_per_minute: u32,
+    pub sandboxes_per_hour: u32,
+    pub run_minutes_per_day: f64,
     pub max_wait_seconds: Bounded<1, 45>,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { calls_per_minute: 1200, max_wait_seconds: Bounded(45) }
+        Self {
+            calls_per_minute: 1200,
+            sandboxes_per_hour: 1200,
+            run_minutes_per_day: 20.0 * 1440.0,
+            max_wait_seconds: Bounded(45),
+        }
     }
 }
 
@@ -106,6 +120,23 @@ pub struct Gateway {
     pub key_file: Option<PathBuf>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GitHub {
+    pub api_url: ApiUrl,
+    pub repos: BTreeMap<RepositoryName, Repository>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Repository {
+    pub token_file: PathBuf,
+    #[serde(default)]
+    pub write_branches: Vec<String>,
+    #[serde(default)]
+    pub allow_workflows: bool,
+}
+
 fn gate_user() -> String {
     "mcp-gate".into()
 }
@@ -120,7 +151,15 @@ impl Config {
         let keys = config.gateways.values_mut().map(|gateway| &mut gateway.key_file);
         let own =
             [&mut config.state_dir, &mut config.workspace, &mut config.admin_password_file, &mut config.runner_socket];
-        for path in own.into_iter().chain(keys).flatten().chain(&mut config.agent.read_only) {
+        let templates = config.sandboxes.templates.values_mut().map(|template| &mut template.directory);
+        for path in own
+            .into_iter()
+            .chain(keys)
+            .chain(templates)
+            .flatten()
+            .chain(&mut config.agent.read_only)
+            .chain(config.github.repos.values_mut().map(|repository| &mut repository.token_file))
+        {
             *path = match (path.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
                 _ => file.parent().unwrap_or(&file).join(&path),
@@ -147,7 +186,10 @@ impl Config {
     /// Files that the agent must not read.
     pub fn secrets(&self) -> Vec<PathBuf> {
         let keys = self.gateways.values().map(|gateway| self.key_file(Some(gateway)));
-        keys.chain([self.state_dir().join(crate::store::FILE)]).chain(self.admin_password_file.clone()).collect()
+        keys.chain([self.state_dir().join(crate::store::FILE)])
+            .chain(self.admin_password_file.clone())
+            .chain(self.github.repos.values().map(|repository| repository.token_file.clone()))
+            .collect()
     }
 
     /// Files that the agent must not change.
@@ -173,9 +215,15 @@ impl Config {
             ("GIT_TERMINAL_PROMPT", "0"),
             ("PYTHONUNBUFFERED", "1"),
         ];
+        // What the host's own programs need to reach its registries.
+        let is_shown = |value: &String| shown.clone().any(|shown| Path::new(value).starts_with(shown));
+        let authorities =
+            CA_VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var(name).ok().filter(is_shown)?)));
+        let registries = self.sandboxes.registries().into_iter().map(|(name, url)| (name, url.into()));
         let env =
-            defaults.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).chain(self.agent.env.clone());
-        Settings { env: env.collect(), read_only: self.agent.read_only.clone() }
+            defaults.into_iter().map(|(name, value)| (name, value.to_owned())).chain(authorities).chain(registries);
+        let env = env.map(|(name, value)| (name.to_owned(), value)).chain(self.agent.env.clone());
+        Settings { env: env.collect(), read_only: self.agent.read_only.clone(), sandboxes: self.sandboxes.settings() }
     }
 }
 

@@ -19,7 +19,7 @@ macro_rules! from_string {
         }
     )*};
 }
-from_string!(PublicUrl, Origin, Listen, Address, GatewayName);
+from_string!(PublicUrl, Origin, Listen, Address, GatewayName, Domain, ApiUrl, RepositoryName);
 
 /// The server's origin as clients see it, and the OAuth issuer. It has no trailing slash.
 #[derive(Clone, Deserialize)]
@@ -169,5 +169,63 @@ impl FromStr for GatewayName {
             ));
         }
         Ok(Self(text.to_owned()))
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Domain(pub String);
+
+impl FromStr for Domain {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_domain = text.split('.').all(|label| is_name(label, 63));
+        if is_domain {
+            Ok(Self(text.to_lowercase()))
+        } else {
+            Err(format!("`{text}` is not a domain. Write it like preview.example.net, with no * or scheme"))
+        }
+    }
+}
+
+/// Without a trailing slash.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct ApiUrl(pub String);
+
+impl Default for ApiUrl {
+    fn default() -> Self {
+        Self("https://api.github.com".into())
+    }
+}
+
+impl FromStr for ApiUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let url =
+            Url::parse(text).ok().filter(|url| url.scheme() == "https" || (url.scheme() == "http" && is_loopback(url)));
+        url.map(|url| Self(url.as_str().trim_end_matches('/').into()))
+            .ok_or_else(|| "tokens are sent there, so it must be an https URL".into())
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+pub struct RepositoryName(pub String);
+
+impl FromStr for RepositoryName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_repository =
+            |name: &str| is_name(&format!("x{}", name.replace('.', "")), 101) && !name.trim_matches('.').is_empty();
+        let fits = text.split_once('/').is_some_and(|(owner, name)| is_name(owner, 39) && is_repository(name));
+        if fits {
+            Ok(Self(text.into()))
+        } else {
+            Err(format!("`{text}` is not a repository. Write it like \"owner/repo\", in quotes"))
+        }
     }
 }

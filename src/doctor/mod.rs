@@ -74,6 +74,18 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             async { gateway_line(&Gateway::new(&name.0, gateway, Key::open(&config, Some(gateway))?, &store)).await };
         report.line(&format!("gateway {}", name.0), check.await);
     }
+    let mut redactor = crate::redact::Redactor::default();
+    for repository in crate::github::GitHub::open(&config, &mut redactor)?.repositories() {
+        let branch = repository.default_branch().await.map_err(|error| {
+            let mut cause = String::from(error);
+            redactor.text(&mut cause);
+            anyhow!(cause)
+        });
+        report.line(
+            &format!("github {}", repository.name),
+            branch.map(|branch| format!("the token works; the default branch is {branch}")),
+        );
+    }
     ensure!(report.failures == 0, "{} check(s) failed", report.failures);
     Ok(())
 }
@@ -87,6 +99,9 @@ async fn as_a_client(report: &mut Report, walk: &mut Walk, config: &Config, pass
     step("token", walk.sign_in(password).await)?;
     step("tool call", walk.call("list_directory", json!({})).await.map(|_| "list_directory answered".into()))?;
     step("isolation", isolation(walk, config).await);
+    if config.sandboxes.max.0 > 0 {
+        step("sandboxes", sandboxes(walk).await);
+    }
     Some(())
 }
 
@@ -113,6 +128,18 @@ async fn isolation(walk: &Walk, config: &Config) -> anyhow::Result<String> {
         list(reached.lines())
     );
     Ok("the agent can neither read the server's secrets nor change its configuration".into())
+}
+
+async fn sandboxes(walk: &Walk) -> anyhow::Result<String> {
+    let name = format!("doctor-{}", crate::common::hex(&crate::common::random::<4>()));
+    let created = walk.call("sandbox_create", json!({ "name": name })).await?;
+    walk.call("sandbox_stop", json!({ "sandbox": name, "delete": true })).await?;
+    Ok(match created.pointer("/structuredContent/unenforced_limits") {
+        Some(limits) => format!(
+            "they start, but the limits {limits} are NOT enforced. That needs cgroups: use the NixOS module, or start the server as root"
+        ),
+        None => "they start, with limits on memory, CPU and tasks".into(),
+    })
 }
 
 async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {

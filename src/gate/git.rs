@@ -43,34 +43,39 @@ impl<'a> Repository<'a> {
     /// Fetches, and answers the commit that exactly one of `names` now points at.
     pub fn resolve(&self, names: &[String]) -> Result<Commit, Error> {
         let url = self.project.repository.as_deref().unwrap_or_default();
-        // As a pattern, a name that is missing upstream is pruned here instead of failing the fetch.
-        let refspecs: Vec<String> = names.iter().map(|name| format!("+{name}*:refs/fetched/{name}*")).collect();
-        let mut fetch = vec!["fetch", "--quiet", "--prune", "--no-tags", "--no-recurse-submodules"];
+        let mut remote = vec!["--", url];
         if url.starts_with('/') || url.starts_with("file:") {
             // The owner listed this path, and it is usually another user's.
-            fetch.push("--upload-pack=git -c 'safe.directory=*' upload-pack");
+            remote.insert(0, "--upload-pack=git -c 'safe.directory=*' upload-pack");
         }
-        fetch.extend(["--", url].into_iter().chain(refspecs.iter().map(String::as_str)));
-        if let Err(error) = self.git(&fetch) {
-            return refuse(format!(
-                "The fetch failed, so nothing was deployed: {}",
-                error.to_string().replace(url, "the repository")
-            ));
-        }
-        let look_up = |name: &String| {
-            let shown = self
-                .git(&["log", "-1", "--format=%H %<(200,trunc)%s", &format!("refs/fetched/{name}^{{commit}}"), "--"])
-                .ok()?;
-            let (id, subject) = shown
-                .split_once(' ')
-                .filter(|(id, _)| id.len() >= 40 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-            Some(Commit { name: name.clone(), id: id.into(), subject: one_line(subject.trim(), 200) })
+        let ask = |command: &[&str], what: &[&str]| {
+            let printed = self.git(&[command, &remote, what].concat());
+            printed.or_else(|error| {
+                refuse(format!(
+                    "The fetch failed, so nothing was deployed: {}",
+                    error.to_string().replace(url, "the repository")
+                ))
+            })
         };
-        let mut found = names.iter().filter_map(look_up);
-        match (found.next(), found.next()) {
-            (Some(commit), None) => Ok(commit),
-            (None, _) => refuse(format!("The repository has no {}. Push it first.", names.join(" or "))),
-            _ => refuse(format!("That ref is both a branch and a tag. Give one of: {}.", list(names))),
+        let offered = ask(&["ls-remote"], &names.iter().map(String::as_str).collect::<Vec<_>>())?;
+        let mut found = names.iter().filter(|name| {
+            offered.lines().any(|line| line.split_once('\t').is_some_and(|(_, offered)| offered == *name))
+        });
+        let name = match (found.next(), found.next()) {
+            (Some(name), None) => name,
+            (None, _) => return refuse(format!("The repository has no {}. Push it first.", names.join(" or "))),
+            _ => return refuse(format!("That ref is both a branch and a tag. Give one of: {}.", list(names))),
+        };
+        ask(&["fetch", "--quiet", "--no-tags", "--no-recurse-submodules"], &[&format!("+{name}:refs/fetched")])?;
+        // The caller's text is never looked up as a revision: git would take `v1-0-gabc1234` for any commit.
+        let shown =
+            self.git(&["log", "-1", "--format=%H %<(200,trunc)%s", "refs/fetched^{commit}", "--"]).unwrap_or_default();
+        match shown.split_once(' ').filter(|(id, _)| id.len() >= 40 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        {
+            Some((id, subject)) => {
+                Ok(Commit { name: name.clone(), id: id.into(), subject: one_line(subject.trim(), 200) })
+            }
+            None => refuse(format!("{name} is not a commit.")),
         }
     }
 

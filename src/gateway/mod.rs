@@ -39,7 +39,8 @@ pub struct Gateway {
     channels: Semaphore,
     waits: Semaphore,
     catalogue: Mutex<Arc<Catalogue>>,
-    refreshing: Arc<tokio::sync::Mutex<()>>,
+    /// Held during a refresh. Says whether the last one worked.
+    refreshing: Arc<tokio::sync::Mutex<bool>>,
 }
 
 pub struct Answer {
@@ -87,14 +88,14 @@ impl Gateway {
         self.send(&request, wait.saturating_sub(began.elapsed()) + OPEN * 2).await
     }
 
-    /// The gate's catalogue, or the last one seen while production is down or slow.
-    pub async fn catalogue(self: &Arc<Self>) -> Arc<Catalogue> {
-        if let Ok(turn) = self.refreshing.clone().try_lock_owned() {
+    /// The gate's catalogue, and whether it is current. While production is down or slow, it is the last one seen.
+    pub async fn catalogue(self: &Arc<Self>) -> (Arc<Catalogue>, bool) {
+        if let Ok(mut current) = self.refreshing.clone().try_lock_owned() {
             let gateway = self.clone();
-            tokio::spawn(async move { drop((gateway.refresh().await, turn)) });
+            tokio::spawn(async move { *current = gateway.refresh().await.is_ok() });
         }
-        let _ = timeout(CATALOGUE_WAIT, self.refreshing.lock()).await;
-        lock(&self.catalogue).clone()
+        let current = timeout(CATALOGUE_WAIT, self.refreshing.lock()).await.is_ok_and(|current| *current);
+        (lock(&self.catalogue).clone(), current)
     }
 
     pub async fn refresh(&self) -> Result<Arc<Catalogue>, String> {

@@ -124,7 +124,7 @@ async fn identify(server: &Server, peer: &Peer, id: &str) -> Result<Client, Erro
         Ok::<_, Error>(fallback)
     })?;
     client.authorized = authorized;
-    Ok(server.app.store.write(move |db| client.save(db, now()).map(|()| client)).await?)
+    Ok(server.app.store.write(move |db| client.save(db, now()).map(|()| client.clone())).await?)
 }
 
 /// An error that cannot be sent back to the client unasked.

@@ -6,7 +6,10 @@ mod guard;
 pub mod listen;
 mod metadata;
 mod page;
+mod scripts;
+mod share;
 mod token;
+mod watch;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,7 +30,6 @@ use crate::mcp;
 use crate::oauth::password::Password;
 use crate::oauth::{Code, Error};
 use crate::throttle::Throttle;
-use crate::wire::work::Work;
 
 /// The most that a stranger can send in one request.
 const MAX_FORM: usize = 32 << 10;
@@ -41,6 +43,7 @@ pub struct Server {
     newcomers: Throttle,
     sessions: admin::Sessions,
     started: Instant,
+    health: watch::Health,
 }
 
 type Shared = State<Arc<Server>>;
@@ -55,6 +58,7 @@ pub fn router(app: Arc<App>, public: PublicUrl, password: Password) -> Router {
         newcomers: Throttle::new(300, 60),
         sessions: Default::default(),
         started: Instant::now(),
+        health: Default::default(),
     });
 
     // No cookie opens any of these routes, so any page may read what they answer.
@@ -81,19 +85,17 @@ pub fn router(app: Arc<App>, public: PublicUrl, password: Password) -> Router {
         .merge(oauth.layer(cors))
         .merge(admin::routes())
         .route("/authorize", get(consent::show).post(consent::decide))
-        .route("/health", get(health))
+        .route("/sandbox/create", post(scripts::create))
+        .route("/sandbox/{id}/run", post(scripts::run))
+        .route("/sandbox/{id}/stop", post(scripts::stop))
+        .route("/sandbox/{id}/status", get(scripts::status))
+        .route("/share/{token}", get(share::get).put(share::put))
+        .route("/health", get(watch::health))
+        .route("/metrics", get(watch::metrics))
         .route("/", get(page::home))
         .fallback(page::not_found)
+        .layer(axum::middleware::from_fn_with_state(server.clone(), share::preview::intercept))
         .with_state(server)
-}
-
-async fn health(State(server): Shared) -> Response {
-    let ping = server.app.workspaces.work::<usize>(&Work::Ping);
-    let runner = matches!(tokio::time::timeout(Duration::from_secs(3), ping).await, Ok(Ok(_)));
-    let store = server.app.store.read(crate::audit::chain::Head::of).is_ok();
-    let (code, status) =
-        if runner && store { (StatusCode::OK, "ok") } else { (StatusCode::SERVICE_UNAVAILABLE, "failing") };
-    (code, Json(json!({ "status": status, "uptime_seconds": server.started.elapsed().as_secs(), "runner": runner, "store": store }))).into_response()
 }
 
 /// Reads a body within a size and a time that fits that size.

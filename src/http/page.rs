@@ -21,10 +21,10 @@ pub const PASSKEY_SCRIPT: &str = include_str!("admin/passkey.js");
 
 /// There is no `form-action`, as browsers apply it to the redirect back to the client.
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let [style, script] =
-        [STYLE, PASSKEY_SCRIPT].map(|text| base64::engine::general_purpose::STANDARD.encode(sha256(text)));
+    let [style, passkey, upload] = [STYLE, PASSKEY_SCRIPT, super::share::UPLOAD_SCRIPT]
+        .map(|text| base64::engine::general_purpose::STANDARD.encode(sha256(text)));
     format!(
-        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{passkey}' 'sha256-{upload}'; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
     )
 });
 

@@ -107,6 +107,7 @@ impl Client {
     /// Ends all its access. Its id stays valid, so that it can ask the owner again.
     pub fn revoke(db: &Connection, id: &str) -> store::Result<bool> {
         db.execute("UPDATE grants SET revoked = 'the owner revoked this client' WHERE client = ?", [id])?;
+        db.execute("DELETE FROM links WHERE client = ?", [id])?;
         Ok(Self::find(db, id)?.is_some())
     }
 

@@ -17,8 +17,8 @@ use crate::store;
 const CODE_SECONDS: Time = 300;
 /// Expired tokens stay this long, so that a refusal can say that they expired.
 const REMEMBERED: Time = 7 * 86_400;
-/// Tokens kept for one grant: over a month of hourly refreshes.
-const MAX_PER_GRANT: i64 = 2000;
+/// With this, a grant's tokens can all be kept until they expire.
+const MAX_REFRESHES_A_DAY: i64 = 2000;
 
 pub type Answer<T> = store::Result<Result<T, Error>>;
 
@@ -126,6 +126,14 @@ pub fn refresh(
         revoke_grant(db, token.grant, "a replaced refresh token was used again")?;
         return refuse("The refresh token was already replaced, so the grant is revoked. Sign in again.");
     }
+    // Without this, a thief could refresh until the owner's replaced token had been forgotten.
+    let recent = "SELECT count(*) FROM tokens WHERE grant_id = ? AND kind = 'refresh' AND expires > ?";
+    let a_day_ago = now + (life.refresh_token_days.0 - 1) * 86_400;
+    if db.query_row(recent, [token.grant, a_day_ago], |row| row.get::<_, i64>(0))? >= MAX_REFRESHES_A_DAY {
+        return Ok(Err(
+            Code::TemporarilyUnavailable.because("This grant has been refreshed too often today. Try again later.")
+        ));
+    }
     // Clients repeat the scopes that they first asked for, though the owner unticked some. Those are
     // dropped, and the reply names what is left (RFC 6749 §3.3).
     let asked = Scopes::parse(scope.unwrap_or_default());
@@ -176,8 +184,7 @@ fn issue_pair(
     life: &OAuth,
     now: Time,
 ) -> store::Result<Tokens> {
-    let trim = "DELETE FROM tokens WHERE rowid IN (SELECT rowid FROM tokens WHERE grant_id = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)";
-    db.execute(trim, [grant, MAX_PER_GRANT])?;
+    db.execute("DELETE FROM tokens WHERE grant_id = ? AND expires < ?", [grant, now - REMEMBERED])?;
     let access = issue(db, "access", grant, scopes, generation, now + life.access_token_seconds.0)?;
     let refresh = issue(db, "refresh", grant, granted, generation, now + life.refresh_token_days.0 * 86_400)?;
     Ok(Tokens { access, refresh, scopes })
@@ -269,6 +276,15 @@ mod tests {
             "The access token has expired."
         );
         assert_eq!(flow.refresh(&tokens, 90 * 86_400).unwrap_err().description, "The refresh token has expired.");
+    }
+
+    #[test]
+    fn a_thief_cannot_refresh_the_evidence_away() {
+        let flow = Flow::new();
+        let owner = flow.exchange(0).unwrap();
+        let stolen = std::iter::successors(flow.refresh(&owner, 1).ok(), |tokens| flow.refresh(tokens, 1).ok());
+        assert_eq!(stolen.take(3000).count(), 1999);
+        assert!(flow.refresh(&owner, 3600).unwrap_err().description.contains("already replaced"));
     }
 
     #[test]

@@ -60,7 +60,7 @@ impl Password {
         let once = once_key(attempt.trim());
         if self.store.read(|db| store::setting(db, &once))?.is_some() {
             let spend = "DELETE FROM settings WHERE key = ? AND CAST(value AS INTEGER) > ?";
-            if self.store.write(move |db| db.execute(spend, (once, now_ms / 1000))).await? == 1 {
+            if self.store.write(move |db| db.execute(spend, (&once, now_ms / 1000))).await? == 1 {
                 return Ok(Verdict::Right);
             }
         }

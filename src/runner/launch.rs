@@ -19,7 +19,7 @@ pub enum Launcher {
 impl Launcher {
     pub fn command(&self, workspace: &Path, settings: &Settings) -> io::Result<Command> {
         let (jobs, tmp) = (Path::new("host/jobs"), Path::new("host/tmp"));
-        std::fs::create_dir_all(jobs)?;
+        super::usable_directory(jobs, 0o755)?;
         match self {
             Self::Direct => {
                 let mut command = Command::new("/proc/self/exe");
@@ -28,7 +28,7 @@ impl Launcher {
                 Ok(command)
             }
             Self::View { source } => {
-                std::fs::create_dir_all(tmp)?;
+                super::usable_directory(tmp, 0o755)?;
                 // Old bubblewraps can be escaped through a mount point that a job has tampered with.
                 // So if anything is mounted below /tmp, that starts empty with each worker.
                 let mounts_below = settings

@@ -4,6 +4,7 @@
 //! directory is its data directory.
 
 mod launch;
+pub mod sandbox;
 mod stage;
 mod supervise;
 pub mod view;
@@ -22,7 +23,9 @@ use crate::common::{become_user, is_root, lock};
 use crate::wire::runner::{Request, Settings, Welcome};
 use crate::wire::{self, Failure, VERSION, encode};
 use launch::Launcher;
-use supervise::Supervisor;
+use sandbox::Sandboxes;
+use sandbox::cgroup::Cgroups;
+use supervise::{Launch, Supervisor};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,15 +45,28 @@ pub struct Options {
 struct Runner {
     host: Supervisor,
     launcher: Launcher,
+    sandboxes: Sandboxes,
+    shared: Arc<Shared>,
+}
+
+pub struct Shared {
     workspace: PathBuf,
+    /// From the server that connected last.
     settings: Mutex<Arc<Settings>>,
+}
+
+impl Shared {
+    fn settings(&self) -> Arc<Settings> {
+        lock(&self.settings).clone()
+    }
 }
 
 /// The listening socket comes from systemd, or else on standard input from the server.
 pub fn main(options: Options) -> anyhow::Result<()> {
     std::env::set_current_dir(&options.data).with_context(|| format!("cannot enter {}", options.data.display()))?;
-    let mut source = options.workspace.clone();
+    let (mut source, mut cgroups) = (options.workspace.clone(), Cgroups::default());
     if let &[uid, gid] = options.ids.as_slice() {
+        cgroups = Cgroups::make_for(&options.data, uid);
         if options.view {
             source = stage::make_reachable(&source).unwrap_or(source);
         }
@@ -72,15 +88,33 @@ pub fn main(options: Options) -> anyhow::Result<()> {
     listener.set_nonblocking(true)?;
 
     let launcher = if options.view { Launcher::View { source } } else { Launcher::Direct };
-    let runner =
-        Runner { host: Supervisor::default(), launcher, workspace: options.workspace, settings: Mutex::default() };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(async { serve(Arc::new(runner), UnixListener::from_std(listener)?, permanent).await })
+    let shared = Arc::new(Shared { workspace: options.workspace, settings: Mutex::default() });
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(16).enable_all().build()?;
+    runtime.block_on(async {
+        let _turn = wait_for_predecessor().await?;
+        let sandboxes = Sandboxes::load(shared.clone(), if permanent { Cgroups::delegated() } else { cgroups });
+        let runner = Arc::new(Runner { host: Supervisor::default(), launcher, sandboxes, shared });
+        let sweeper = runner.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(Duration::from_secs(4)).await;
+                sweeper.sandboxes.sweep().await;
+            }
+        });
+        serve(runner, UnixListener::from_std(listener)?, permanent).await
+    })?;
+    runtime.shutdown_background();
+    Ok(())
+}
+
+/// Makes a directory, or mends its mode: a job may have locked itself out.
+fn usable_directory(path: &std::path::Path, mode: u32) -> std::io::Result<()> {
+    std::fs::create_dir_all(path)?;
+    std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode))
 }
 
 /// Unless it is `permanent`, the runner ends when its last server has gone.
 async fn serve(runner: Arc<Runner>, listener: UnixListener, permanent: bool) -> anyhow::Result<()> {
-    let _turn = wait_for_predecessor().await?;
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let mut heartbeat = tokio::time::interval(Duration::from_secs(2));
     let mut servers = JoinSet::new();
@@ -96,7 +130,7 @@ async fn serve(runner: Arc<Runner>, listener: UnixListener, permanent: bool) -> 
         }
     }
     drop(listener);
-    runner.host.stop().await;
+    tokio::join!(runner.host.stop(), runner.sandboxes.stop_all());
     Ok(())
 }
 
@@ -116,6 +150,13 @@ async fn answer(runner: Arc<Runner>, request: Bytes) -> Bytes {
     let reply = match serde_json::from_slice::<Request<&RawValue>>(&request) {
         Ok(Request::Hello { version, settings }) => Ok(encode(runner.hello(version, settings).await)),
         Ok(Request::Host(work)) => runner.on_host(request.slice_ref(work.get().as_bytes())).await,
+        Ok(Request::Sandbox(name, work)) => {
+            runner.sandboxes.work(&name, request.slice_ref(work.get().as_bytes())).await
+        }
+        Ok(Request::Create { name, spec }) => Ok(encode(Box::pin(runner.sandboxes.create(name, spec)).await)),
+        Ok(Request::Stop { name, delete }) => Ok(encode(runner.sandboxes.stop(&name, delete).await)),
+        Ok(Request::List) => Ok(encode(Ok::<_, Failure>(runner.sandboxes.list().await))),
+        Ok(Request::Notices(name)) => Ok(encode(runner.sandboxes.notices(&name).await)),
         Err(_) => Ok(wire::not_understood()),
     };
     reply.unwrap_or_else(|failure| encode(Err::<(), _>(failure)))
@@ -128,15 +169,25 @@ impl Runner {
                 "The runner speaks version {VERSION} and the server {version}. Restart the runner: systemctl restart mcp-sandbox-runner"
             ));
         }
-        let outdated = self.host.settings().await.is_some_and(|used| *used != settings);
-        *lock(&self.settings) = Arc::new(settings);
+        let outdated = self
+            .host
+            .settings()
+            .await
+            .is_some_and(|used| (&used.env, &used.read_only) != (&settings.env, &settings.read_only));
+        *lock(&self.shared.settings) = Arc::new(settings);
         let (view, program) =
             (matches!(self.launcher, Launcher::View { .. }), std::env::current_exe().unwrap_or_default());
-        Ok(Welcome { workspace: self.workspace.clone(), view, program, outdated })
+        Ok(Welcome { workspace: self.shared.workspace.clone(), view, program, outdated })
     }
 
     async fn on_host(&self, work: Bytes) -> Result<Bytes, Failure> {
-        let settings = lock(&self.settings).clone();
-        self.host.call(work, &settings, || self.launcher.command(&self.workspace, &settings)).await
+        let settings = self.shared.settings();
+        let launch = || {
+            Ok(Launch {
+                command: self.launcher.command(&self.shared.workspace, &settings)?,
+                prepare: Box::new(|_| Ok(())),
+            })
+        };
+        self.host.call(work, &settings, launch).await
     }
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,12 +21,22 @@ use crate::wire::Failure;
 use crate::wire::link::Link;
 use crate::wire::runner::Settings;
 
-const PING: Bytes = Bytes::from_static(b"\"ping\"");
+pub const PING: Bytes = Bytes::from_static(b"\"ping\"");
 /// A worker that answers no ping for this long is replaced. Its jobs end, so be generous.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
-pub struct Supervisor(Mutex<Option<Worker>>);
+pub struct Supervisor {
+    worker: Mutex<Option<Worker>>,
+    stopped: AtomicBool,
+}
+
+pub struct Launch {
+    /// Its standard input must reach the worker.
+    pub command: Command,
+    /// Gets the new process's id.
+    pub prepare: Box<dyn FnOnce(u32) -> io::Result<()> + Send>,
+}
 
 struct Worker {
     link: Arc<Link>,
@@ -40,10 +51,13 @@ impl Supervisor {
         &self,
         work: Bytes,
         settings: &Arc<Settings>,
-        command: impl FnOnce() -> io::Result<Command>,
+        command: impl FnOnce() -> io::Result<Launch>,
     ) -> Result<Bytes, Failure> {
         let (link, pid) = {
-            let mut slot = self.0.lock().await;
+            let mut slot = self.worker.lock().await;
+            if self.is_stopped() {
+                return Err(Failure::Lost);
+            }
             if let Some(dead) = slot.take_if(|worker| worker.link.is_closed()) {
                 let _ = dead.ended.await;
             }
@@ -65,11 +79,29 @@ impl Supervisor {
 
     /// The settings of the worker that is running, if one is.
     pub async fn settings(&self) -> Option<Arc<Settings>> {
-        self.0.lock().await.as_ref().filter(|worker| !worker.link.is_closed()).map(|worker| worker.settings.clone())
+        self.worker
+            .lock()
+            .await
+            .as_ref()
+            .filter(|worker| !worker.link.is_closed())
+            .map(|worker| worker.settings.clone())
     }
 
+    /// Starts no worker to find out.
+    pub async fn running_jobs(&self) -> usize {
+        let Some(link) = self.worker.lock().await.as_ref().map(|worker| worker.link.clone()) else { return 0 };
+        let reply = timeout(Duration::from_secs(2), link.call(PING)).await;
+        reply.ok().and_then(|reply| crate::wire::decode(&reply.ok()?).ok()).unwrap_or(0)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(Relaxed)
+    }
+
+    /// For good: no further worker is started.
     pub async fn stop(&self) {
-        let mut slot = self.0.lock().await;
+        self.stopped.store(true, Relaxed);
+        let mut slot = self.worker.lock().await;
         if let Some(worker) = slot.take() {
             worker.link.close();
             let _ = worker.ended.await;
@@ -78,12 +110,14 @@ impl Supervisor {
 }
 
 impl Worker {
-    async fn start(command: io::Result<Command>, settings: &Arc<Settings>) -> Result<Self, String> {
+    async fn start(command: io::Result<Launch>, settings: &Arc<Settings>) -> Result<Self, String> {
         let spawn = || {
             // Unlike a pipe, a socket cannot be opened again through /proc.
             let (near, far) = std::os::unix::net::UnixStream::pair()?;
             near.set_nonblocking(true)?;
-            let child = command?.stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+            let Launch { mut command, prepare } = command?;
+            let child = command.stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+            prepare(child.id().unwrap_or_default())?;
             io::Result::Ok((child, tokio::net::UnixStream::from_std(near)?.into_split()))
         };
         let (child, (reader, writer)) = spawn().map_err(|error| error.to_string())?;

@@ -35,9 +35,8 @@ pub struct View {
 impl View {
     /// `/tmp` is the given directory, or else empty and in memory.
     pub fn new(settings: &Settings, tmp: Option<&Path>) -> io::Result<Self> {
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let program = std::env::split_paths(&path).map(|directory| directory.join("bwrap")).find(|file| file.is_file());
-        let program = program.ok_or_else(|| io::Error::other("bwrap is not on the PATH. Install bubblewrap"))?;
+        let program = crate::common::find_program("bwrap")
+            .ok_or_else(|| io::Error::other("bwrap is not on the PATH. Install bubblewrap"))?;
         let mut view = Self { command: Command::new(program), descriptors: Vec::new() };
         // `--clearenv` would leave the launcher's variables in /proc.
         view.command.env_clear();

@@ -35,7 +35,7 @@ CREATE TABLE tokens (
     redirect_uri TEXT,           -- of a code
     challenge TEXT               -- of a code
 );
-CREATE INDEX tokens_by_grant ON tokens (grant_id);
+CREATE INDEX tokens_by_grant ON tokens (grant_id, expires);
 
 CREATE TABLE audit (
     id INTEGER PRIMARY KEY,
@@ -47,3 +47,12 @@ CREATE TABLE audit (
 );
 CREATE TRIGGER audit_is_append_only BEFORE UPDATE ON audit
 BEGIN SELECT RAISE(ABORT, 'audit records cannot be changed'); END;
+
+CREATE TABLE links (
+    hash BLOB PRIMARY KEY,
+    client TEXT NOT NULL,
+    sandbox TEXT,                -- null for the host workspace
+    target TEXT NOT NULL,        -- JSON: a path to download or upload, or a port
+    expires INTEGER NOT NULL
+);
+CREATE INDEX links_by_sandbox ON links (sandbox);

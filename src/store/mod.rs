@@ -1,5 +1,7 @@
 //! The SQLite database in the state directory. The server and its commands share it.
 
+mod reserve;
+
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -14,6 +16,7 @@ use crate::common::lock;
 pub const FILE: &str = "state.db";
 /// The setting that holds the origin at which the server last ran, for the commands that run beside it.
 pub const PUBLIC_URL: &str = "public_url";
+pub const PAUSED: &str = "paused";
 pub type Result<T> = rusqlite::Result<T>;
 
 /// Released migrations never change. Add a file.
@@ -22,6 +25,7 @@ const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql"))];
 #[derive(Clone)]
 pub struct Store {
     path: PathBuf,
+    pub reserve: reserve::Reserve,
     reader: Arc<Mutex<Connection>>,
     writer: Arc<Mutex<Connection>>,
 }
@@ -51,7 +55,12 @@ impl Store {
             anyhow::Ok((connect(&path)?, writer))
         };
         let (reader, writer) = open().with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self { path, reader: Arc::new(reader.into()), writer: Arc::new(writer.into()) })
+        Ok(Self {
+            path,
+            reserve: reserve::Reserve::new(directory),
+            reader: Arc::new(reader.into()),
+            writer: Arc::new(writer.into()),
+        })
     }
 
     /// A further connection. Its commits survive a crash of the process, but do not wait for the disk.
@@ -67,14 +76,16 @@ impl Store {
     /// Runs `change` in a transaction, which is on disk when this returns. `Err` rolls it back.
     pub async fn write<T: Send + 'static>(
         &self,
-        change: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+        change: impl Fn(&Connection) -> Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let writer = self.writer.clone();
+        let (writer, reserve) = (self.writer.clone(), self.reserve.clone());
         let done = tokio::task::spawn_blocking(move || {
             let mut writer = lock(&writer);
-            let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let result = change(&transaction)?;
-            transaction.commit().map(|()| result)
+            reserve.draw_on(|| {
+                let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
+                let result = change(&transaction)?;
+                transaction.commit().map(|()| result)
+            })
         });
         done.await?.context("cannot write to the database")
     }

@@ -7,6 +7,7 @@ use super::params::{choice, optional, required};
 use super::{Effect, Reply, Tool, typed};
 use crate::app::App;
 use crate::wire::work::Work;
+use crate::workspace::Place;
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -81,14 +82,30 @@ pub fn tools() -> [Tool; 4] {
             ],
         ),
     ]
+    .map(|mut tool| {
+        tool.params.push(super::sandbox_param());
+        tool
+    })
 }
 
-pub async fn act(app: &App, action: Action, arguments: Map<String, Value>) -> Result<Reply, String> {
+/// Files given inline.
+pub fn list_type() -> super::params::Type {
+    List(
+        Box::new(Object(vec![
+            required("path", Text, ""),
+            required("content", Text, ""),
+            optional("encoding", choice(&["utf-8", "base64"]), ""),
+        ])),
+        500,
+    )
+}
+
+pub async fn act(app: &App, action: Action, place: Place, arguments: Map<String, Value>) -> Result<Reply, String> {
     let work = match action {
         Action::Read => Work::ReadFile(typed(arguments)?),
         Action::Write => Work::WriteFile(typed(arguments)?),
         Action::Edit => Work::EditFile(typed(arguments)?),
         Action::List => Work::ListDirectory(typed(arguments)?),
     };
-    Ok(Reply { content: app.workspaces.work(&work).await?, ..Reply::default() })
+    Ok(Reply { content: app.workspaces.work(&place, &work).await?, ..Reply::default() })
 }

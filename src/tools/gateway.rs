@@ -82,8 +82,8 @@ pub fn standard(gateway: &str) -> [Tool; 7] {
     ]
 }
 
-/// The owner's own actions, from the gate's catalogue.
-pub async fn actions(gateway: &Arc<Gateway>) -> Vec<Tool> {
+/// The owner's own actions, and whether the gate has just confirmed them.
+pub async fn actions(gateway: &Arc<Gateway>) -> (Vec<Tool>, bool) {
     let param = |(name, entry): (&String, &ParamEntry)| {
         let kind = match (&entry.one_of, entry.min.zip(entry.max)) {
             (Some(choices), _) => Choice(choices.clone()),
@@ -110,7 +110,8 @@ pub async fn actions(gateway: &Arc<Gateway>) -> Vec<Tool> {
             entry.params.iter().map(param).collect(),
         )
     };
-    gateway.catalogue().await.actions.iter().filter(|entry| entry.is_usable()).map(tool).collect()
+    let (catalogue, current) = gateway.catalogue().await;
+    (catalogue.actions.iter().filter(|entry| entry.is_usable()).map(tool).collect(), current)
 }
 
 pub async fn act(app: &App, gateway: &str, action: &str, mut arguments: Map<String, Value>) -> Result<Reply, String> {
@@ -157,7 +158,7 @@ pub async fn act(app: &App, gateway: &str, action: &str, mut arguments: Map<Stri
 fn approval_url(app: &App, gateway: &Gateway, answer: &Answer) -> Option<String> {
     let job =
         Some(answer.text("job")).filter(|job| answer.text("status") == "pending_approval" && is_name(job, 100))?;
-    let origin = app.store.read(|db| crate::store::setting(db, crate::store::PUBLIC_URL)).ok()??;
+    let origin = app.public_url()?.origin;
     Some(format!("{origin}/admin/approve/{}/{job}", gateway.name))
 }
 

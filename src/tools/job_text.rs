@@ -8,10 +8,9 @@ use crate::wire::work::{Cursor, Ending, JobReport, JobSummary, Process, Reason, 
 
 const MAX_LISTED: usize = 100;
 
-pub fn report(job: &str, report: JobReport) -> Reply {
+pub fn report(job: &str, report: JobReport, mut notes: Vec<String>) -> Reply {
     let cursor = |[out, err]: Cursor| format!("{out}:{err}");
     let JobReport { ending, stdout, stderr, matched, .. } = &report;
-    let mut notes = Vec::new();
     match matched {
         Some(true) => notes.push("wait_for matched.".to_owned()),
         Some(false) => notes.push("wait_for has not matched.".to_owned()),
@@ -64,12 +63,10 @@ pub fn report(job: &str, report: JobReport) -> Reply {
 }
 
 /// Jobs that have a process come first, so that a long list never hides one.
-pub fn list(mut jobs: Vec<JobSummary>) -> Reply {
-    jobs.sort_by_key(|job| {
-        (job.ending.status != Status::Running && job.background.is_empty(), std::cmp::Reverse(job.started_ms))
-    });
+pub fn list(mut jobs: Vec<(String, JobSummary)>) -> Reply {
+    jobs.sort_by_key(|(_, job)| (!job.is_alive(), std::cmp::Reverse(job.started_ms)));
     let (mut text, mut facts) = (String::new(), Vec::<Value>::new());
-    for JobSummary { job, command, started_ms, ending, background } in &jobs {
+    for (job, JobSummary { command, started_ms, ending, background, .. }) in &jobs {
         if facts.len() == MAX_LISTED || text.len() > 16_000 {
             text += &format!("[{} older jobs are not shown.]", jobs.len() - facts.len());
             break;
@@ -80,7 +77,7 @@ pub fn list(mut jobs: Vec<JobSummary>) -> Reply {
             text += &format!("\tstill running: {}\n", processes(background));
         }
         facts.push(json!({
-            "job": job.to_string(), "status": ending.status, "exit_code": ending.exit_code, "reason": ending.reason,
+            "job": job, "status": ending.status, "exit_code": ending.exit_code, "reason": ending.reason,
             "started": started, "command": command, "background": background,
         }));
     }

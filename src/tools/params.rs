@@ -67,7 +67,11 @@ pub fn check(params: &[Param], mut arguments: Map<String, Value>) -> Result<Map<
     }
     let mut checked = Map::new();
     for Param { name, kind, required, .. } in params {
-        let absent = |value: &Value| value.is_null() || (!required && value == "" && !matches!(kind, Type::Text));
+        let absent = |value: &Value| {
+            value.is_null()
+                || (!required && value.as_array().is_some_and(Vec::is_empty))
+                || (!required && value == "" && !matches!(kind, Type::Text))
+        };
         match arguments.remove(name).filter(|value| !absent(value)) {
             Some(value) => drop(
                 checked.insert(name.clone(), kind.coerce(value).map_err(|problem| format!("`{name}`: {problem}"))?),

@@ -1,6 +1,7 @@
 //! `run_command`, `read_job` and `control_job`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -9,9 +10,12 @@ use super::params::Type::{self, Boolean, Seconds, Text};
 use super::params::{optional, required};
 use super::{Effect, Reply, Tool, job_text, typed, wait_of};
 use crate::app::App;
-use crate::common::one_line;
+use crate::common::now_ms;
 use crate::config::Config;
-use crate::wire::work::{ControlJob, Cursor, JobId, JobReport, ReadJob, Run, Wait, Work};
+use crate::oauth::grant::Caller;
+use crate::oauth::scope::Scope;
+use crate::wire::work::{ControlJob, Cursor, JobId, JobReport, ReadJob, Run, Status, Wait, Work};
+use crate::workspace::Place;
 
 /// Longer timeouts are as good as none, and would overflow a clock.
 const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 86_400.0;
@@ -77,6 +81,7 @@ pub fn tools(config: &Config) -> [Tool; 3] {
                 wait_seconds(),
                 wait_for(),
                 optional("timeout_seconds", Seconds, "Kill it and all that it started after this long. Default: never"),
+                super::sandbox_param(),
             ],
         ),
         Tool::new(
@@ -112,46 +117,94 @@ pub fn tools(config: &Config) -> [Tool; 3] {
     ]
 }
 
-pub async fn act(app: &App, action: Action, arguments: Map<String, Value>) -> Result<Reply, String> {
+pub async fn act(
+    app: &App,
+    caller: &Caller,
+    action: Action,
+    place: Place,
+    arguments: Map<String, Value>,
+) -> Result<Reply, String> {
     let arguments: Arguments = typed(arguments)?;
     let wait =
         Wait { ms: wait_of(&app.config, arguments.wait_seconds).as_millis() as u64, pattern: arguments.wait_for };
-    let cursor = parse_cursor(&arguments.cursor)?;
-    let job = match action {
-        Action::Run => JobId::random(),
-        Action::Read if arguments.job.is_empty() => {
-            return Ok(job_text::list(app.workspaces.work(&Work::ListJobs).await?));
+    let (cursor, signal) = (parse_cursor(&arguments.cursor)?, arguments.signal.filter(|signal| !signal.is_empty()));
+    let (job, report) = match (action, Place::of_job(&arguments.job)) {
+        (Action::Run, _) => {
+            let Arguments { command, cwd, env, stdin, tty, timeout_seconds, .. } = arguments;
+            let run = Run {
+                command,
+                cwd,
+                env,
+                stdin,
+                tty,
+                timeout_ms: timeout_ms(timeout_seconds),
+                wait,
+                ..Run::script("", Duration::ZERO)
+            };
+            (run.job, start(app, caller, &place, run).await?)
         }
-        _ => JobId::parse(arguments.job.trim()).ok_or_else(|| {
-            format!("There is no job `{}`. Call read_job without a job to list them.", one_line(&arguments.job, 80))
-        })?,
+        (Action::Read, None) => {
+            return Ok(job_text::list(app.workspaces.jobs(caller.scopes.allows(Scope::Host)).await?));
+        }
+        (Action::Read, Some((_, job))) => {
+            (job, wait_for(app, &place, Work::ReadJob(ReadJob { job, cursor, wait }), job, cursor).await?)
+        }
+        (Action::Control, Some((_, job))) if arguments.input.is_some() || arguments.eof || signal.is_some() => (
+            job,
+            app.workspaces
+                .work(&place, &Work::ControlJob(ControlJob { job, input: arguments.input, eof: arguments.eof, signal }))
+                .await?,
+        ),
+        (Action::Control, _) => return Err("Give input, eof or signal, and the job. To stop it: signal=TERM.".into()),
     };
-    let work = match action {
-        Action::Run => {
-            let timeout_ms = arguments
-                .timeout_seconds
-                .filter(|&seconds| seconds > 0.0 && seconds < MAX_TIMEOUT_SECONDS)
-                .map(|seconds| (seconds * 1000.0) as u64);
-            let Arguments { command, cwd, env, stdin, tty, .. } = arguments;
-            Work::Run(Run { job, command, cwd, env, stdin, tty, timeout_ms, wait })
-        }
-        Action::Read => Work::ReadJob(ReadJob { job, cursor, wait }),
-        Action::Control => {
-            let signal = arguments.signal.filter(|signal| !signal.is_empty());
-            if arguments.input.is_none() && !arguments.eof && signal.is_none() {
-                return Err("Give input, eof or signal. To stop the job: signal=TERM.".into());
-            }
-            Work::ControlJob(ControlJob { job, input: arguments.input, eof: arguments.eof, signal })
-        }
-    };
-    // A server that is stopping hands the job back, so that the client can read on after the restart.
-    let at_once = Work::ReadJob(ReadJob { job, cursor, wait: Wait::default() });
-    let report: JobReport = tokio::select! {
+    Ok(reply(app, &place, job, report, Vec::new()).await)
+}
+
+/// Starts a job on the caller's account of run time.
+pub async fn start(app: &App, caller: &Caller, place: &Place, run: Run) -> Result<JobReport, String> {
+    // The call may have spent a while on packages since it was admitted.
+    if place.sandbox().is_some() && app.is_paused() {
+        return Err(crate::call::PAUSED.into());
+    }
+    let (run_time, job, began) = (&app.quotas.run_time, run.job, now_ms());
+    run_time.check(&caller.client, began).map_err(|seconds| {
+        format!(
+            "This client has used its {} minutes of run time for today. Try again in {seconds} s.",
+            app.config.limits.run_minutes_per_day
+        )
+    })?;
+    let report = wait_for(app, place, Work::Run(run), job, None).await?;
+    run_time.charge(&caller.client, now_ms() - began, began);
+    if report.ending.status == Status::Running || !report.background.is_empty() {
+        run_time.runs_on(place.job_name(job), &caller.client, now_ms());
+    }
+    Ok(report)
+}
+
+pub async fn reply(app: &App, place: &Place, job: JobId, report: JobReport, mut notes: Vec<String>) -> Reply {
+    if let Some(sandbox) = place.sandbox() {
+        notes.extend(app.workspaces.notices(sandbox).await);
+    }
+    job_text::report(&place.job_name(job), report, notes)
+}
+
+pub fn timeout_ms(seconds: Option<f64>) -> Option<u64> {
+    seconds.filter(|&seconds| seconds > 0.0 && seconds < MAX_TIMEOUT_SECONDS).map(|seconds| (seconds * 1000.0) as u64)
+}
+
+/// A server that is stopping hands the job back, so that the client can read on after the restart.
+async fn wait_for(
+    app: &App,
+    place: &Place,
+    work: Work,
+    job: JobId,
+    cursor: Option<Cursor>,
+) -> Result<JobReport, String> {
+    tokio::select! {
         biased;
-        report = app.workspaces.work(&work) => report?,
-        () = app.stopping.cancelled(), if !matches!(action, Action::Control) => app.workspaces.work(&at_once).await?,
-    };
-    Ok(job_text::report(&job.to_string(), report))
+        report = app.workspaces.work(place, &work) => report,
+        () = app.stopping.cancelled() => Box::pin(app.workspaces.work(place, &Work::ReadJob(ReadJob { job, cursor, wait: Wait::default() }))).await,
+    }
 }
 
 fn parse_cursor(text: &str) -> Result<Option<Cursor>, String> {

@@ -8,9 +8,19 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
-    /// Answers the number of jobs that still have a process.
+    /// Answers the number of jobs whose shell is running.
     Ping,
-    /// Answers a [`JobReport`]. Sent again with the same id, it reads the job and starts nothing.
+    /// Ends every job. Answers how many had a process.
+    KillAll,
+    /// Answers [`Content`].
+    Browse(Browse),
+    /// Answers whether there is anything at a path.
+    Exists(String),
+    /// Answers an [`Opened`].
+    Open(Source),
+    Stream(u64, StreamWork),
+    /// Answers a [`JobReport`]. Sent again with the same id, it reads the job and starts nothing,
+    /// unless the disk was too full for the job's record. Then it is refused.
     Run(Run),
     /// Answers a [`JobReport`].
     ReadJob(ReadJob),
@@ -35,7 +45,7 @@ impl Work {
     pub fn repeatable(&self) -> bool {
         match self {
             Self::WriteFile(write) => !write.append,
-            Self::ControlJob(_) | Self::EditFile(_) => false,
+            Self::ControlJob(_) | Self::EditFile(_) | Self::Stream(..) | Self::Browse(_) => false,
             _ => true,
         }
     }
@@ -80,6 +90,28 @@ pub struct Run {
     pub tty: bool,
     pub timeout_ms: Option<u64>,
     pub wait: Wait,
+    /// What lists show in place of the command.
+    pub label: Option<String>,
+    /// The server's own errand, which lists leave out.
+    pub unlisted: bool,
+}
+
+impl Run {
+    pub fn script(command: &str, wait: std::time::Duration) -> Self {
+        let (wait, env) = (Wait { ms: wait.as_millis() as u64, pattern: None }, BTreeMap::new());
+        Self {
+            job: JobId::random(),
+            command: command.into(),
+            cwd: None,
+            env,
+            stdin: None,
+            tty: false,
+            timeout_ms: None,
+            wait,
+            label: None,
+            unlisted: false,
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -149,6 +181,12 @@ pub struct JobSummary {
     pub background: Vec<Process>,
 }
 
+impl JobSummary {
+    pub fn is_alive(&self) -> bool {
+        self.ending.status == Status::Running || !self.background.is_empty()
+    }
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Process {
     pub pid: i32,
@@ -191,6 +229,36 @@ pub struct ListDirectory {
     pub path: Option<String>,
     pub depth: Option<usize>,
     pub glob: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Browse {
+    pub url: String,
+    pub wait_ms: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Port(u16),
+    File(String),
+    NewFile(String),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Opened {
+    pub id: u64,
+    pub size: u64,
+    pub executable: bool,
+}
+
+/// Bytes travel as base64.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StreamWork {
+    Read,
+    Write(String),
+    Close { keep: bool },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -47,6 +47,7 @@ pub struct Record {
     ended_ms: Option<i64>,
     pub ending: Ending,
     tty: bool,
+    pub unlisted: bool,
     /// The extents are final.
     closed: bool,
     extents: [Extent; 2],
@@ -54,12 +55,19 @@ pub struct Record {
 
 impl Job {
     pub fn create(run: &Run) -> Self {
-        let (command, ending, extents) = (clip(&run.command, 200), Ending::default(), Default::default());
-        let record =
-            Record { command, started_ms: now_ms(), ended_ms: None, ending, tty: run.tty, closed: false, extents };
-        let job = Self::new(run.job, record, Log::new, true);
-        job.save();
-        job
+        let (command, ending, extents) =
+            (clip(run.label.as_ref().unwrap_or(&run.command), 200), Ending::default(), Default::default());
+        let record = Record {
+            command,
+            started_ms: now_ms(),
+            ended_ms: None,
+            ending,
+            tty: run.tty,
+            unlisted: run.unlisted,
+            closed: false,
+            extents,
+        };
+        Self::new(run.job, record, Log::new, true)
     }
 
     /// Opens the record that an earlier worker left.
@@ -90,15 +98,15 @@ impl Job {
     }
 
     /// Appends the record as a line; the last whole line counts. A full disk must not stop the
-    /// command that would clean it up, so failure is let pass.
-    pub fn save(&self) {
+    /// command that would clean it up, so failure is only reported.
+    pub fn save(&self) -> bool {
         let mut state = self.state();
         state.record.extents = state.output.logs.each_ref().map(|log| log.extent);
         state.record.closed = !state.output.open;
         let mut line = serde_json::to_vec(&state.record).unwrap_or_default();
         line.push(b'\n');
         let record = std::fs::File::options().create(true).append(true).open(file(self.id, "json"));
-        let _ = record.and_then(|mut record| std::io::Write::write_all(&mut record, &line));
+        record.and_then(|mut record| std::io::Write::write_all(&mut record, &line)).is_ok()
     }
 
     pub fn remove(&self) {

@@ -26,6 +26,9 @@ const MAX_LISTED_FINISHED: usize = 20;
 /// After the shell ends, how long to collect output if something else still holds the pipes.
 const DRAIN: Duration = Duration::from_millis(50);
 
+/// A request that lost its worker is sent to the new one within this time.
+const RESENT: Duration = Duration::from_secs(1);
+
 pub struct Jobs {
     pub root: Arc<Path>,
     /// Oldest first.
@@ -34,6 +37,7 @@ pub struct Jobs {
     shells: Mutex<HashSet<i32>>,
     shell_collected: Notify,
     stored: AtomicU64,
+    started: Instant,
 }
 
 impl Jobs {
@@ -45,7 +49,14 @@ impl Jobs {
         table.sort_by_key(|job| job.state().record.started_ms);
         let stored = AtomicU64::new(table.iter().map(|job| job.state().stored()).sum());
         let table = Mutex::new(table.into_iter().map(Arc::new).collect());
-        let jobs = Self { root, table, shells: Mutex::default(), shell_collected: Notify::new(), stored };
+        let jobs = Self {
+            root,
+            table,
+            shells: Mutex::default(),
+            shell_collected: Notify::new(),
+            stored,
+            started: Instant::now(),
+        };
         jobs.kill_all();
         jobs
     }
@@ -70,7 +81,7 @@ impl Jobs {
     pub fn list(&self) -> Vec<JobSummary> {
         let (alive, mut finished) = (processes::by_job(), 0);
         let table = lock(&self.table);
-        let summaries = table.iter().rev().filter_map(|job| {
+        let summaries = table.iter().rev().filter(|job| !job.state().record.unlisted).filter_map(|job| {
             let state = job.state();
             let pids = alive.get(&job.id).filter(|_| !state.running());
             let is_finished = !state.running() && pids.is_none();
@@ -86,14 +97,12 @@ impl Jobs {
         summaries.collect()
     }
 
-    pub fn alive(&self) -> usize {
-        self.with_processes().len()
+    pub fn running(&self) -> usize {
+        lock(&self.shells).len()
     }
 
-    pub fn kill_all(&self) {
-        for job in self.with_processes() {
-            processes::signal(job, Signal::SIGKILL);
-        }
+    pub fn kill_all(&self) -> usize {
+        self.with_processes().into_iter().filter(|&job| processes::signal(job, Signal::SIGKILL)).count()
     }
 
     /// Collects the exit status of orphans, and leaves that of the shells to tokio.
@@ -130,7 +139,12 @@ impl Jobs {
         if lock(&self.shells).len() >= MAX_RUNNING {
             return Err(format!("{MAX_RUNNING} jobs are running, which is the limit. Stop some with control_job."));
         }
+        // With no room for records, a job that the last worker started cannot be told from a new one.
         let job = Arc::new(Job::create(&run));
+        if !job.save() && self.started.elapsed() < RESENT {
+            job.remove();
+            return Err("The disk is full, and the workspace has just restarted, so this command may have run already. Check, then send it again.".into());
+        }
         let memory_kills = processes::memory_kills();
         let (shell, input) = spawn(&self.root, &run, &job.script()).inspect_err(|_| job.remove())?;
         if let Some(input) = input {

@@ -4,6 +4,7 @@
 //! standard input, a socket. Its working directory is where it keeps job output. It checks no
 //! path: what it can reach is what the operating system lets it reach.
 
+mod browser;
 mod files;
 mod job;
 mod jobs;
@@ -12,6 +13,7 @@ mod output;
 mod plain;
 mod processes;
 mod spawn;
+mod streams;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -27,9 +29,12 @@ use jobs::Jobs;
 pub struct Options {
     /// Where relative paths start
     root: PathBuf,
+    /// Lead connections to this address on to this Unix socket
+    #[arg(long, num_args = 2)]
+    relay: Vec<String>,
 }
 
-pub fn main(Options { root }: Options) -> anyhow::Result<()> {
+pub fn main(Options { root, relay }: Options) -> anyhow::Result<()> {
     // Jobs run as the same user. This keeps them from the worker's memory and descriptors.
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
     // Whatever was open in the program that started the server must not reach a job.
@@ -52,8 +57,15 @@ pub fn main(Options { root }: Options) -> anyhow::Result<()> {
     runtime.block_on(async {
         let jobs = Arc::new(Jobs::load(root.into()));
         tokio::spawn(jobs.clone().reap_orphans());
+        if let [address, socket] = relay.as_slice() {
+            tokio::spawn(streams::relay(
+                tokio::net::TcpListener::bind(address.parse::<std::net::SocketAddr>()?).await?,
+                socket.into(),
+            ));
+        }
+        let streams = Arc::new(streams::Streams::default());
         let (reader, writer) = tokio::net::UnixStream::from_std(socket)?.into_split();
-        wire::link::serve(reader, writer, |request| answer(jobs.clone(), request)).await;
+        wire::link::serve(reader, writer, |request| answer(jobs.clone(), streams.clone(), request)).await;
         jobs.kill_all();
         anyhow::Ok(())
     })?;
@@ -61,12 +73,17 @@ pub fn main(Options { root }: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn answer(jobs: Arc<Jobs>, request: Bytes) -> Bytes {
+async fn answer(jobs: Arc<Jobs>, streams: Arc<streams::Streams>, request: Bytes) -> Bytes {
     let Ok(work) = serde_json::from_slice(&request) else { return wire::not_understood() };
     drop(request);
     let root = jobs.root.clone();
     match work {
-        Work::Ping => encode(Ok::<_, String>(jobs.alive())),
+        Work::Ping => encode(Ok::<_, String>(jobs.running())),
+        Work::KillAll => encode(Ok::<_, String>(jobs.kill_all())),
+        Work::Browse(browse) => encode(Box::pin(browser::browse(browse)).await),
+        Work::Exists(path) => blocking(root, move |root| files::exists(root, &path)).await,
+        Work::Open(source) => encode(streams.open(&root, source).await),
+        Work::Stream(id, work) => encode(streams.work(id, work).await),
         Work::Run(run) => encode(jobs.run(run).await),
         Work::ReadJob(read) => encode(jobs.read(read).await),
         Work::ControlJob(control) => encode(jobs.control(control).await),

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::pin::{Pin, pin};
 use std::process::{ExitStatus, Stdio};
@@ -23,11 +22,7 @@ use crate::wire::work::Run;
 const MAX_ARGUMENT: usize = 120 << 10;
 
 /// Looked up once, in the worker's own `PATH`, so that a job's `env` cannot lose it.
-static BASH: LazyLock<PathBuf> = LazyLock::new(|| {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let runs = |file: &PathBuf| file.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0);
-    std::env::split_paths(&path).map(|directory| directory.join("bash")).find(runs).unwrap_or("bash".into())
-});
+static BASH: LazyLock<PathBuf> = LazyLock::new(|| crate::common::find_program("bash").unwrap_or("bash".into()));
 
 pub type Input = Pin<Box<dyn AsyncWrite + Send>>;
 

@@ -17,7 +17,7 @@ impl Workspaces {
         let real = |paths: Vec<PathBuf>| paths.iter().filter_map(|path| path.canonicalize().ok()).collect();
         let probe =
             Work::Probe { unreadable: real(self.config.secrets()), unchangeable: real(self.config.trusted_files()) };
-        let reached: Vec<PathBuf> = self.work(&probe).await.map_err(|cause| match self.config.runner_socket {
+        let reached: Vec<PathBuf> = self.work(&super::Place::Host, &probe).await.map_err(|cause| match self.config.runner_socket {
             Some(_) => anyhow!(cause),
             None => anyhow!(
                 "{cause}\nIsolation needs bubblewrap and unprivileged user namespaces. On Ubuntu 24.04 and later, give bwrap an \

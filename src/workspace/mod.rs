@@ -2,6 +2,7 @@
 
 mod isolation;
 mod standalone;
+mod stream;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,16 +16,45 @@ use tokio::time::timeout;
 
 use crate::config::Config;
 use crate::wire::link::Link;
-use crate::wire::runner::{Request, Welcome};
-use crate::wire::work::Work;
+use crate::wire::runner::{Request, SandboxInfo, Welcome};
+use crate::wire::work::{JobId, JobSummary, Work};
 use crate::wire::{Failure, VERSION, decode};
+
+pub use stream::Stream;
 
 /// Clients give up at 60 s.
 const DEADLINE: Duration = Duration::from_secs(49);
 
+#[derive(Clone)]
 pub struct Workspaces {
     config: Arc<Config>,
-    connection: Mutex<Option<Arc<Connection>>>,
+    connection: Arc<Mutex<Option<Arc<Connection>>>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Place {
+    Host,
+    Sandbox(String),
+}
+
+impl Place {
+    pub fn sandbox(&self) -> Option<&str> {
+        if let Self::Sandbox(name) = self { Some(name) } else { None }
+    }
+
+    /// A job's name says where it is: `ID` on the host, and `SANDBOX.ID` in a sandbox.
+    pub fn job_name(&self, job: JobId) -> String {
+        self.sandbox().map_or_else(|| job.to_string(), |name| format!("{name}.{job}"))
+    }
+
+    pub fn of_job(name: &str) -> Option<(Self, JobId)> {
+        match name.trim().split_once('.') {
+            Some((sandbox, id)) => {
+                crate::common::is_name(sandbox, 64).then_some((Self::Sandbox(sandbox.into()), JobId::parse(id)?))
+            }
+            None => Some((Self::Host, JobId::parse(name.trim())?)),
+        }
+    }
 }
 
 struct Connection {
@@ -36,12 +66,37 @@ struct Connection {
 
 impl Workspaces {
     pub fn new(config: Arc<Config>) -> Self {
-        Self { config, connection: Mutex::default() }
+        Self { config, connection: Arc::default() }
     }
 
-    /// Has the host workspace's worker do one thing. The error is for the agent to read.
-    pub async fn work<T: DeserializeOwned>(&self, work: &Work) -> Result<T, String> {
-        self.ask(&Request::Host(work), work.repeatable()).await
+    /// Has a worker do one thing. The error is for the agent to read.
+    pub async fn work<T: DeserializeOwned>(&self, place: &Place, work: &Work) -> Result<T, String> {
+        self.ask(
+            &place.sandbox().map_or(Request::Host(work), |name| Request::Sandbox(name.into(), work)),
+            work.repeatable(),
+        )
+        .await
+    }
+
+    pub async fn sandboxes(&self) -> Result<Vec<SandboxInfo>, String> {
+        self.ask(&Request::List, true).await
+    }
+
+    pub async fn notices(&self, sandbox: &str) -> Vec<String> {
+        self.ask(&Request::Notices(sandbox.into()), false).await.unwrap_or_default()
+    }
+
+    /// The jobs of the running sandboxes, and of the host if that is wanted, by name.
+    pub async fn jobs(&self, with_host: bool) -> Result<Vec<(String, JobSummary)>, String> {
+        let running = self.sandboxes().await?.into_iter().filter(|info| info.uptime_seconds.is_some());
+        let places = with_host.then_some(Place::Host).into_iter().chain(running.map(|info| Place::Sandbox(info.name)));
+        let lists = places.map(async |place| {
+            // One sandbox that does not answer must not hide the others.
+            let jobs: Vec<JobSummary> =
+                timeout(Duration::from_secs(10), self.work(&place, &Work::ListJobs)).await.ok()?.ok()?;
+            Some(jobs.into_iter().map(move |job| (place.job_name(job.job), job)))
+        });
+        Ok(futures_util::future::join_all(lists).await.into_iter().flatten().flatten().collect())
     }
 
     pub async fn welcome(&self) -> anyhow::Result<Welcome> {
@@ -53,11 +108,14 @@ impl Workspaces {
         let Some(connection) = self.connection.lock().await.take() else { return };
         connection.link.close();
         if let Some(mut runner) = Arc::into_inner(connection).and_then(|connection| connection.runner) {
-            let _ = timeout(Duration::from_secs(1), runner.0.wait()).await;
+            let ended = timeout(Duration::from_secs(3), runner.0.wait()).await.is_ok();
+            if ended && crate::common::is_root() {
+                crate::runner::sandbox::cgroup::Cgroups::remove_for(&self.config.state_dir().join("runner"));
+            }
         }
     }
 
-    async fn ask<T: DeserializeOwned>(&self, request: &Request<&Work>, repeatable: bool) -> Result<T, String> {
+    pub async fn ask<T: DeserializeOwned>(&self, request: &Request<&Work>, repeatable: bool) -> Result<T, String> {
         let request = Bytes::from(serde_json::to_vec(request).map_err(|error| error.to_string())?);
         let attempts = async {
             // A runner that is dying may take one more attempt down with it.

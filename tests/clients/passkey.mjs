@@ -1,13 +1,9 @@
 // The owner enrols a passkey, lists it on production, and decides two deploys with it.
 import assert from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";
-import { Client } from "@modelcontextprotocol/sdk/client/index.js";
-import { StreamableHTTPClientTransport } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
-import { look, mcpUrl, origin, password, token, withPage } from "./support.mjs";
+import { connect, look, origin, password, withPage } from "./support.mjs";
 
-const client = new Client({ name: "test", version: "1" });
-const requestInit = { headers: { authorization: `Bearer ${token}` } };
-await client.connect(new StreamableHTTPClientTransport(mcpUrl, { requestInit }));
+const client = await connect();
 const call = async (name, args) => (await client.callTool({ name, arguments: args })).structuredContent;
 
 await withPage(async (page) => {

@@ -2,6 +2,8 @@
 import { accessSync } from "node:fs";
 import { createServer } from "node:http";
 import { delimiter, join } from "node:path";
+import { Client } from "@modelcontextprotocol/sdk/client/index.js";
+import { StreamableHTTPClientTransport } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
 import { chromium } from "playwright-core";
 
 export const { SERVER_URL: origin, PASSWORD: password, TOKEN: token } = process.env;
@@ -95,4 +97,12 @@ export async function signIn(newClient, Transport, untick) {
   const client = newClient();
   await client.connect(new Transport(mcpUrl, { authProvider }));
   return { client, saved };
+}
+
+/** The official client, with the test's bearer token. */
+export async function connect() {
+  const client = new Client({ name: "test", version: "1" });
+  const requestInit = { headers: { authorization: `Bearer ${token}` } };
+  await client.connect(new StreamableHTTPClientTransport(mcpUrl, { requestInit }));
+  return client;
 }

@@ -51,7 +51,7 @@ fn sign_ins_and_refusals_are_recorded_and_a_flood_is_counted() {
     (0..100).for_each(|_| drop(send(server.post("/mcp").bearer_auth("guess"))));
     server.stop("TERM");
     assert_eq!(server.trail(&["--client", "-", "--event", "refusal"]).len(), 20);
-    assert_eq!(server.trail(&["--event", "refusals"])[0]["detail"]["count"], 81);
+    assert_eq!(server.trail(&["--event", "more"])[0]["detail"]["count"], 81);
 }
 
 #[test]

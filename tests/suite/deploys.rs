@@ -172,6 +172,8 @@ fn a_failed_fetch_or_a_missing_ref_refuses_the_deploy() {
         ("v1", "has no refs/tags/v1"),
         ("v2", "has no refs/tags/v2"),
         ("latest", "may not be deployed"),
+        // How `git describe` would name that commit.
+        (&format!("v1-0-g{}", &commit[..12]), "has no refs/tags/v1-0-g"),
         (&commit, "may not be deployed"),
     ] {
         production.ask(&format!("deploy project=app ref={name}")).refused(reason);

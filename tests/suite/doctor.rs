@@ -35,6 +35,7 @@ fn a_sound_setup_passes_and_nothing_is_left_behind() {
             "token",
             "tool call",
             "isolation",
+            "sandboxes",
             "gateway prod"
         ]
     );

@@ -40,6 +40,7 @@ fn what_is_written_reads_back_exactly() {
     );
     server.texts("write_file", json!({ "path": "empty", "content": "" }));
     assert_eq!(server.texts("read_file", json!({ "path": "empty" })), ["", "[The file is empty.]"]);
+    assert_eq!(server.texts("read_file", json!({ "path": "/sys/class/net/lo/address" })), ["00:00:00:00:00:00\n"]);
     has(&server.texts("read_file", json!({ "path": "/proc/self/status", "offset": -1 }))[0], ":");
 }
 
@@ -120,6 +121,8 @@ fn edits_apply_all_or_none_and_say_why_not() {
     server.refuses("edit_file", edit("a", "one", "1"), "matches 2 places, first at lines 1, 4");
     server.refuses("edit_file", edit("a", "    if x:", "y"), "only in tabs and spaces, at line 2:\n\tif x:");
     server.refuses("edit_file", edit("a", "\tif y:\ntwo", "y"), "The nearest text is, at line 2");
+    server.put("zeros", "0,".repeat(2_000_000));
+    server.refuses("edit_file", edit("zeros", &"0,".repeat(50_000), "y"), "matches many places");
     server.refuses("edit_file", edit("a", "", "y"), "`old` is empty");
     server.refuses(
         "edit_file",
@@ -235,17 +238,7 @@ fn a_bad_path_gets_a_quick_error_that_names_the_cause() {
 
 #[test]
 fn a_full_disk_leaves_the_file_as_it_was() {
-    // The server runs in a mount namespace of its own, whose workspace is a 1 MiB disk.
-    let mut setup = Setup::new("").as_ordinary_user();
-    let (workspace, program) = (setup.path("workspace"), setup.program.clone());
-    let wrapper = format!(
-        "#!/bin/sh\nexec bwrap --dev-bind / / --die-with-parent --size 1048576 --tmpfs {} {} \"$@\"\n",
-        workspace.display(),
-        program.display()
-    );
-    setup.program = write(setup.path("wrapper"), wrapper);
-    std::fs::set_permissions(&setup.program, PermissionsExt::from_mode(0o755)).unwrap();
-    let server = setup.start();
+    let server = Setup::new("").with_small_disk("workspace", 1 << 20).start();
     server.sh("echo precious >file");
     let big = "x".repeat(2 << 20);
     server.refuses("write_file", json!({ "path": "file", "content": big }), "The disk is full");

@@ -103,3 +103,8 @@ fn the_conformance_suite() {
     println!("{printed}");
     assert_eq!(printed.lines().count(), 12);
 }
+
+#[test]
+fn a_react_app_is_made_browsed_edited_and_shared() {
+    run(&mut client("node", &Server::start(), &["sandbox-job.mjs"])).ok();
+}

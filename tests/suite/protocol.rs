@@ -27,6 +27,13 @@ fn modern(server: &Server, method: &str) -> RequestBuilder {
     request.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": modern_params(json!({})) }))
 }
 
+fn with_every_tool(production: &mut Production) -> Server {
+    let setup =
+        production.setup("github.api_url = \"http://127.0.0.1:1\"\ngithub.repos.\"o/r\".token_file = \"token\"");
+    write(setup.path("token"), "unused");
+    setup.start()
+}
+
 #[test]
 fn each_2025_revision_initializes_with_any_accept_and_no_session() {
     let mut server = Server::start();
@@ -116,7 +123,7 @@ fn every_tool_definition_fits_every_client() {
         "",
         "[actions.df]\ndescription = \"Free space\"\nargv = [\"df\", \"{at}\"]\nread_only = true\nparams.at.one_of = [\"/\"]",
     );
-    let server = production.with_server("");
+    let server = with_every_tool(&mut production);
     let tools = server.tools(&server.token);
     let whole = Value::from(tools.clone()).to_string();
     assert!(whole.len() < 20_000, "{} bytes", whole.len());
@@ -135,7 +142,8 @@ fn every_tool_definition_fits_every_client() {
             .iter()
             .any(|part| tool["name"].str().contains(part));
         assert_eq!(tool["annotations"]["readOnlyHint"], reads, "{tool}");
-        assert_eq!(tool["annotations"]["destructiveHint"], !reads, "{tool}");
+        let only_adds = ["sandbox_create", "checkout_github_repo"].contains(&tool["name"].str());
+        assert_eq!(tool["annotations"]["destructiveHint"], !reads && !only_adds, "{tool}");
     }
     assert_eq!(tools, server.tools(&server.token));
 }
@@ -143,7 +151,7 @@ fn every_tool_definition_fits_every_client() {
 #[test]
 fn the_tool_reference_matches_the_tool_list() {
     let mut production = Production::new("", "");
-    let server = production.with_server("");
+    let server = with_every_tool(&mut production);
     let reference = include_str!("../../docs/tools.md");
     let row = regex::Regex::new(r"(?m)^\| `([a-z_]+)` \| (string|integer|number|boolean|object|array)(, required)? \|")
         .unwrap();
@@ -202,7 +210,12 @@ fn no_argument_value_causes_a_panic() {
     let odd = json!([i64::MIN, i64::MAX, u64::MAX, -1, 0, 1e308, 1e-9, "", "\0", "é", "~", "(", "18446744073709551615:18446744073709551615", true, [], [[]], {}, { "": "" }]);
     let usual =
         json!({ "command": "true", "path": "a", "content": "1\n", "job": job, "edits": [{ "old": "1", "new": "2" }] });
-    for tool in server.tools(&server.token) {
+    // Those two would start an interpreter or a browser for each value.
+    for tool in server
+        .tools(&server.token)
+        .into_iter()
+        .filter(|tool| tool["name"] != "run_code" && tool["name"] != "sandbox_browse")
+    {
         let required = tool["inputSchema"]["required"].as_array().cloned().unwrap_or_default();
         let names = tool["inputSchema"]["properties"].as_object().unwrap().keys();
         let base: Value = names

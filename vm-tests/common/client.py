@@ -68,8 +68,8 @@ class Mcp:
             job = self.result(reader, job=job["job"])["structuredContent"]
         raise AssertionError(job)
 
-    def run(self, command):
-        return self.finish("read_job", self.call("run_command", command=command))
+    def run(self, command, sandbox=None):
+        return self.finish("read_job", self.call("run_command", command=command, sandbox=sandbox))
 
     def sh(self, command):
         job = self.run(command)

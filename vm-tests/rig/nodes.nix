@@ -16,7 +16,7 @@ let
 
   # Debian's own stand in for these, or the guests do without.
   debianUnits = "(dbus|polkit|nscd|firewall|logrotate|network-|systemd-|mandb|suid-sgid).*|.*[.]target";
-  debianFiles = "(pam[.]d|dbus-1|systemd|tmpfiles[.]d|udev)(/.*)?|polkit-1/polkitd.conf|profile|set-environment|hostname|terminfo|man_db.conf|logrotate.*|pam/environment";
+  debianFiles = "(pam[.]d|fonts|dbus-1|systemd|tmpfiles[.]d|udev)(/.*)?|polkit-1/polkitd.conf|profile|set-environment|hostname|terminfo|man_db.conf|logrotate.*|pam/environment";
 
   added =
     ignored: content: get: node:

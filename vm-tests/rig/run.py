@@ -21,9 +21,10 @@ RIG = Path(__file__).parent
 WORK = Path("/mnt/work/run")
 NIXOS = Path("/mnt/nixpkgs/nixos/lib")
 
-BACKDOOR = """[Unit]
-After=dev-hvc0.device
-[Service]
+# Debian's own services, which NixOS would not run, or which only slow an emulated boot.
+MASKED = ["systemd-udevd", "systemd-udev-trigger", "ldconfig", "e2scrub_reap", "getty-static", "systemd-binfmt"]
+
+BACKDOOR = """[Service]
 Environment=PATH=/run/current-system/sw/bin:/usr/bin:/usr/sbin HOME=/root PAGER=
 ExecStart=/bin/sh -c 'cd /tmp; exec </dev/hvc0 >/dev/hvc0 2>/dev/ttyS0; stty raw -echo; \\
   echo "Spawning backdoor root shell..."; PS1= exec bash --norc /dev/hvc0'
@@ -58,13 +59,17 @@ def boot_script(node: dict[str, Any]) -> str:
             once.append(["install", "-D", "-m", file["mode"], file["source"], f"/etc/{name}"])
         else:
             link(file["source"], f"/etc/{name}")
+    once.append(["rm", "-rf", "/etc/init.d", "/usr/lib/systemd/system-generators"])
+    once.append(["ln", "-sf", "/dev/null", "/etc/systemd/system/timers.target"])
+    once += [["ln", "-sf", "/dev/null", f"/etc/systemd/system/{name}.service"] for name in MASKED]
     backdoor = {"backdoor.service": {"file": "/rig/backdoor.service", "wantedBy": ["multi-user.target"]}}
     for name, unit in (node["units"] | backdoor).items():
         link(unit["file"], f"/etc/systemd/system/{name}")
         for target in unit["wantedBy"]:
             link(f"../{name}", f"/etc/systemd/system/{target}.wants/{name}")
-    # Debian's sshd wants /run/sshd where NixOS's has /var/empty.
-    rules = [*node["tmpfiles"], "d /run/sshd", "d /var/empty 0555", "L /run/current-system - - - - /rig/system"]
+    rules = [*node["tmpfiles"], "d /var/empty 0555", "L /run/current-system - - - - /rig/system"]
+    # NixOS builds nginx to keep these in /tmp.
+    rules += [f"L /var/lib/nginx/{name} - - - - /tmp" for name in ("body", "proxy", "fastcgi", "uwsgi", "scgi")]
     each_boot = [["ip", "link", "set", "eth0", "up"]]
     each_boot += [
         ["ip", "address", "add", address, "dev", "eth0", *(["nodad"] * (":" in address))]
@@ -99,9 +104,9 @@ def prepare_guest(store: Store, node: dict[str, Any], number: int, directory: Pa
     script = directory / f"run-{name}-vm"
     script.write_text(f"""#!/bin/sh -e
 [ -e disk.qcow2 ] || qemu-img create -q -f qcow2 -F raw -b /mnt/disk.img disk.qcow2
-exec qemu-system-x86_64 -name {name} -accel tcg -cpu max -m {node["memory"]} \\
+exec qemu-system-x86_64 -name {name} -accel tcg -cpu Nehalem -m {node["memory"]} \\
   -kernel /vmlinuz -initrd /initrd.img \\
-  -append 'root=/dev/vda rw init=/usr/sbin/rig-init console=ttyS0 quiet panic=1 net.ifnames=0 mitigations=off systemd.getty_auto=no' \\
+  -append 'root=/dev/vda rw init=/usr/sbin/rig-init console=ttyS0 quiet panic=1 net.ifnames=0 mitigations=off systemd.journald.forward_to_console=1' \\
   -drive file=disk.qcow2,if=virtio -drive file={directory}/{name}.tar,format=raw,if=virtio,readonly=on \\
   -netdev vde,id=lan,sock="$QEMU_VDE_SOCKET_1" -device virtio-net-pci,netdev=lan,mac=52:54:00:12:01:0{number} "$@"
 """)

@@ -1,7 +1,9 @@
 //! `/admin`: the owner's pages, rendered on the server.
 
 mod approval;
+mod console;
 mod session;
+mod trail;
 
 use std::sync::Arc;
 
@@ -17,7 +19,9 @@ pub use session::Sessions;
 
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
-        .route("/admin", get(approval::enrol))
+        .route("/admin", get(console::overview))
+        .route("/admin/do/{action}", post(console::act))
+        .route("/admin/audit", get(trail::show))
         .route("/admin/sign-in", post(session::sign_in))
         .route("/admin/sign-out", post(session::sign_out))
         .route("/admin/passkeys", get(approval::enrol))
@@ -27,6 +31,8 @@ pub fn routes() -> Router<Arc<Server>> {
 fn frame(owner: &Owner, status: StatusCode, title: &str, content: Markup) -> Response {
     let content = html! {
         nav {
+            a href="/admin" { "Overview" }
+            a href="/admin/audit" { "Audit" }
             a href="/admin/passkeys" { "Passkeys" }
             form method="post" action="/admin/sign-out" { (owner.token_field()) button { "Sign out" } }
         }

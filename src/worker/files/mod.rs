@@ -18,7 +18,7 @@ use rustix::fs::{Access, OFlags, access};
 pub use edit::edit;
 pub use list::list;
 pub use read::read;
-pub use write::write;
+pub use write::{Replacement, write};
 
 /// Bytes of text in one reply.
 const PAGE: usize = 28_000;
@@ -29,6 +29,15 @@ pub fn resolve(root: &Path, path: &str) -> PathBuf {
         (Ok(rest), Some(home)) => Path::new(&home).join(rest),
         _ if path.is_empty() => root.to_owned(),
         _ => root.join(path),
+    }
+}
+
+/// A path that cannot be looked at is an error, not a no.
+pub fn exists(root: &Path, path: &str) -> Result<bool, String> {
+    let path = resolve(root, path);
+    match path.symlink_metadata() {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(explain("read", &path, &error)),
+        found => Ok(found.is_ok()),
     }
 }
 
@@ -48,7 +57,7 @@ fn is_sticky(directory: &Path) -> bool {
 }
 
 /// Opens a regular file. Anything else could block for ever, or never end.
-fn open(path: &Path) -> Result<(File, Metadata), String> {
+pub fn open(path: &Path) -> Result<(File, Metadata), String> {
     let fail = |error| explain("read", path, &error);
     require_regular(path, &path.metadata().map_err(fail)?)?;
     let flags = (OFlags::NONBLOCK | OFlags::NOCTTY).bits() as i32;

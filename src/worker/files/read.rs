@@ -19,8 +19,11 @@ pub fn read(root: &Path, request: &ReadFile) -> Result<Content, String> {
     let (file, metadata) = open(&path)?;
     let mut sample = Vec::with_capacity((metadata.len() as usize + 1).min(SAMPLE));
     (&file).take(SAMPLE as u64).read_to_end(&mut sample).map_err(fail)?;
-    // Files under /proc claim to be empty.
-    let size = metadata.len().max(sample.len() as u64);
+    // Files under /proc and /sys do not know their size.
+    let size = if sample.len() < SAMPLE { sample.len() as u64 } else { metadata.len() };
+    if size < sample.len() as u64 {
+        return Err(format!("{} is made as it is read, and is over 1 MiB. Read it with run_command.", path.display()));
+    }
     if let Some(image) = media::image(&file, &sample, size) {
         return image;
     }

@@ -10,6 +10,8 @@ use crate::common::{clip, list};
 use crate::wire::work::Edit;
 
 pub const MAX_FILE: usize = 64 << 20;
+const MAX_PLACES: usize = 1_000_000;
+const MAX_NAMED: usize = 10;
 
 /// Answers the new bytes and the number of places changed. `body` has no byte order mark.
 pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usize), String> {
@@ -22,18 +24,20 @@ pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usi
     charset.encode(&edit.new)?;
     // Unless `old` spells out a CR, its line feeds match either ending.
     let literal = edit.old.contains('\r');
-    let mut matches = find(body, charset, &edit.old, literal);
+    let matches = find(body, charset, edit, literal).ok_or("`old` stands in too many places. Use run_command.")?;
     if matches.is_empty() {
         return Err(nearest(&charset.decode(body), &edit.old));
     }
     if matches.len() > 1 && !edit.all {
         let line = |found: &Range<usize>| (charset.line_ends(body.split_at(found.start).0).count() + 1).to_string();
-        let (count, lines) = (matches.len(), list(matches.iter().take(10).map(line)));
+        let (count, lines) = (
+            if matches.len() > MAX_NAMED { "many".into() } else { matches.len().to_string() },
+            list(matches.iter().map(line)),
+        );
         return Err(format!(
             "`old` matches {count} places, first at lines {lines}. Quote more of the text around it, or set all=true."
         ));
     }
-    matches.dedup_by(|later, earlier| later.start < earlier.end);
 
     let (mut edited, mut position) = (Vec::with_capacity(body.len()), 0);
     let adapts = !literal && !edit.new.contains('\r') && edit.new.contains('\n');
@@ -75,9 +79,9 @@ impl Endings {
     }
 }
 
-/// Every place where `old` stands, overlapping ones too: they make an edit ambiguous.
-fn find(body: &[u8], charset: Charset, old: &str, literal: bool) -> Vec<Range<usize>> {
-    let (Ok(needle), Ok(crlf)) = (charset.encode(old), charset.encode("\r\n")) else { return Vec::new() };
+/// The places where `old` stands. Without `all`, overlapping ones count too, as they make the edit ambiguous.
+fn find(body: &[u8], charset: Charset, edit: &Edit, literal: bool) -> Option<Vec<Range<usize>>> {
+    let (Ok(needle), Ok(crlf)) = (charset.encode(&edit.old), charset.encode("\r\n")) else { return Some(Vec::new()) };
     let unit = charset.unit();
     // Search a copy without the CR of each CRLF. `cuts` has the places in the copy where one went.
     let (mut copy, mut cuts, mut position) = (Vec::with_capacity(body.len()), Vec::new(), 0);
@@ -90,14 +94,17 @@ fn find(body: &[u8], charset: Charset, old: &str, literal: bool) -> Vec<Range<us
     let original = |at: usize| at + unit * cuts.partition_point(|&cut| cut < at);
 
     let (finder, mut boundaries) = (memmem::Finder::new(&needle), Boundaries { bytes: &copy, charset, known: 0 });
-    let (mut matches, mut from) = (Vec::new(), 0);
+    let (mut matches, mut from, mut looks, began) = (Vec::new(), 0, 0, std::time::Instant::now());
     while let Some(at) = copy.get(from..).and_then(|rest| finder.find(rest)).map(|at| from + at) {
-        if boundaries.has(at) {
-            matches.push(original(at)..original(at + needle.len()));
+        let found = boundaries.has(at);
+        matches.extend(found.then(|| original(at)..original(at + needle.len())));
+        from = at + if found && edit.all { needle.len() } else { 1 };
+        looks += 1;
+        if looks > MAX_PLACES || (!edit.all && matches.len() > MAX_NAMED) || began.elapsed().as_secs() > 10 {
+            return (!edit.all && matches.len() > 1).then_some(matches);
         }
-        from = at + 1;
     }
-    matches
+    Some(matches)
 }
 
 /// Tells, for rising offsets, which start a character. In Shift_JIS, a second byte can look like ASCII.

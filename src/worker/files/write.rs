@@ -1,6 +1,6 @@
 //! `write_file`, and the atomic replacement that edits share.
 
-use std::fs::{File, Permissions};
+use std::fs::{File, Metadata, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use tempfile::NamedTempFile;
 
 use super::charset::{Charset, SAMPLE};
 use super::{explain, open, require_regular, resolve};
@@ -45,34 +46,66 @@ pub fn write(root: &Path, request: &WriteFile) -> Result<Content, String> {
 
 /// Afterwards the file has the new content and its old mode, or is as it was.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), String> {
-    let fail = |error| explain("write", path, &error) + " Nothing was changed.";
-    let target = follow_links(path).map_err(fail)?;
-    let existing = target.metadata().ok();
-    if let Some(existing) = &existing {
-        require_regular(path, existing)?;
-        // A rename would get round the file's own permissions, which the shell has to respect.
-        rustix::fs::access(&target, rustix::fs::Access::WRITE_OK).map_err(|error| fail(error.into()))?;
-    }
-    let directory = target.parent().unwrap_or(Path::new("/"));
-    let missing: Vec<&Path> = directory.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
-    let written = std::fs::create_dir_all(directory).and_then(|()| {
-        let mode = existing.as_ref().map_or(0o666, |_| 0o600);
-        let mut file = tempfile::Builder::new()
-            .prefix(".write-")
-            .permissions(Permissions::from_mode(mode))
-            .tempfile_in(directory)?;
-        file.as_file_mut().write_all(bytes)?;
+    let (replacement, mut file) = Replacement::begin(path)?;
+    file.write_all(bytes).map_err(|error| unchanged(path, &error))?;
+    replacement.commit()
+}
+
+/// A file's next content, in a temporary file beside it. Dropped without a commit, it leaves nothing.
+pub struct Replacement {
+    target: PathBuf,
+    file: Option<NamedTempFile>,
+    existing: Option<Metadata>,
+    made_directories: Vec<PathBuf>,
+}
+
+impl Replacement {
+    /// Also answers the file to write to.
+    pub fn begin(path: &Path) -> Result<(Self, File), String> {
+        let fail = |error| unchanged(path, &error);
+        let target = follow_links(path).map_err(fail)?;
+        let existing = target.metadata().ok();
         if let Some(existing) = &existing {
-            let _ = std::os::unix::fs::fchown(&file, Some(existing.uid()), Some(existing.gid()));
-            file.as_file().set_permissions(existing.permissions())?;
+            require_regular(path, existing)?;
+            // A rename would get round the file's own permissions, which the shell has to respect.
+            rustix::fs::access(&target, rustix::fs::Access::WRITE_OK).map_err(|error| fail(error.into()))?;
         }
-        file.as_file().sync_data()?;
-        Ok(drop(file.persist(&target)?))
-    });
-    if written.is_err() {
-        missing.iter().for_each(|made| drop(std::fs::remove_dir(made)));
+        let (directory, mode) =
+            (target.parent().unwrap_or(Path::new("/")).to_owned(), existing.as_ref().map_or(0o666, |_| 0o600));
+        let made_directories =
+            directory.ancestors().take_while(|ancestor| !ancestor.exists()).map(Into::into).collect();
+        let mut replacement = Self { target, file: None, existing, made_directories };
+        std::fs::create_dir_all(&directory).map_err(fail)?;
+        let file =
+            tempfile::Builder::new().prefix(".write-").permissions(Permissions::from_mode(mode)).tempfile_in(directory);
+        let writer = replacement.file.insert(file.map_err(fail)?).as_file().try_clone().map_err(fail)?;
+        Ok((replacement, writer))
     }
-    written.map_err(fail)
+
+    pub fn commit(mut self) -> Result<(), String> {
+        let Some(file) = self.file.take() else { return Ok(()) };
+        let commit = || {
+            if let Some(existing) = &self.existing {
+                let _ = std::os::unix::fs::fchown(&file, Some(existing.uid()), Some(existing.gid()));
+                file.as_file().set_permissions(existing.permissions())?;
+            }
+            file.as_file().sync_data()?;
+            Ok(drop(file.persist(&self.target)?))
+        };
+        commit().map_err(|error| unchanged(&self.target, &error))
+    }
+}
+
+impl Drop for Replacement {
+    /// After a commit the directories are not empty, and so stay.
+    fn drop(&mut self) {
+        self.file = None;
+        self.made_directories.iter().for_each(|made| drop(std::fs::remove_dir(made)));
+    }
+}
+
+fn unchanged(path: &Path, error: &io::Error) -> String {
+    explain("write", path, error) + " Nothing was changed."
 }
 
 /// The file that a path names, which need not exist. Replacing a link would cut it off from its target.

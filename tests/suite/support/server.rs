@@ -63,6 +63,19 @@ impl Setup {
         self
     }
 
+    /// Starts the server in a mount namespace of its own, in which `directory` is a small disk.
+    pub fn with_small_disk(self, directory: &str, bytes: u64) -> Self {
+        let mut setup = self.as_ordinary_user();
+        let (disk, program) = (setup.path(directory), setup.program.display());
+        let script = format!(
+            "#!/bin/sh\nexec bwrap --dev-bind / / --die-with-parent --size {bytes} --tmpfs {} {program} \"$@\"\n",
+            disk.display()
+        );
+        setup.program = write(setup.path("wrapper"), script);
+        std::fs::set_permissions(&setup.program, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+        setup
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }

@@ -1,0 +1,48 @@
+//! The audit trail, newest first, with a search.
+
+use axum::extract::{RawQuery, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use maud::html;
+
+use super::frame;
+use super::session::Owner;
+use crate::audit::chain::{self, Filter};
+use crate::common::{one_line, timestamp};
+use crate::http::Shared;
+use crate::http::page::Problem;
+use crate::oauth::Params;
+
+const PAGE: usize = 50;
+
+pub async fn show(State(server): Shared, RawQuery(raw): RawQuery, owner: Owner) -> Result<Response, Problem> {
+    let params = Params::parse(raw.unwrap_or_default().as_bytes());
+    let (search, before) =
+        (params.all("q").next().unwrap_or_default(), params.all("before").find_map(|id| id.parse().ok()));
+    let (store, filter) = (server.app.store.clone(), Filter { text: Some(search.into()), ..Filter::default() });
+    // A search may read the whole trail, so it gets a connection and a thread of its own.
+    let found = tokio::task::spawn_blocking(move || {
+        chain::search(&store.connect()?, &filter, 0..before.unwrap_or(i64::MAX), PAGE as i64)
+    })
+    .await;
+    let records = found.map_err(anyhow::Error::from)?.map_err(anyhow::Error::from)?;
+    let content = html! {
+        form.row role="search" { input type="search" name="q" value=(search) aria-label="Search" placeholder="A client, tool, command or path"; button { "Search" } }
+        @for record in records.iter().rev() {
+            .row { div {
+                strong { (record.event) } " " code { (one_line(&record.detail, 6000)) }
+                small { (timestamp(record.time_ms / 1000)) " · " (one_line(&record.client, 100)) " · #" (record.id) }
+            } }
+        }
+        @match records.first() {
+            None => p.quiet { "No record matches." },
+            Some(oldest) if records.len() == PAGE => p { a href={ "?before=" (oldest.id) "&" (query(search)) } { "Older" } },
+            Some(_) => {}
+        }
+    };
+    Ok(frame(&owner, StatusCode::OK, "Audit trail", content))
+}
+
+pub fn query(search: &str) -> String {
+    url::form_urlencoded::Serializer::new(String::new()).append_pair("q", search).finish()
+}

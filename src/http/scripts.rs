@@ -1,0 +1,100 @@
+//! `/sandbox/…`: four routes for scripts. Each is a tool call, with the same tokens, quotas and trail.
+
+use axum::Json;
+use axum::extract::{Path, Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Map, Value, json};
+
+use super::{Server, Shared, guard, read_body};
+use crate::call::{Refusal, call};
+use crate::common::{hex, random};
+use crate::mcp::MAX_BODY;
+
+type Object = Map<String, Value>;
+
+pub async fn create(State(server): Shared, request: Request) -> Result<Json<Value>, Response> {
+    let mut facts = tool(&server, request, "sandbox_create", |arguments| {
+        arguments.entry("name").or_insert(hex(&random::<6>()).into());
+    })
+    .await?;
+    facts.insert("id".into(), facts.get("name").cloned().unwrap_or_default());
+    Ok(Json(facts.into()))
+}
+
+pub async fn run(State(server): Shared, Path(id): Path<String>, request: Request) -> Result<Json<Value>, Response> {
+    let translate = |arguments: &mut Object| {
+        let manifest = arguments
+            .remove("packageJson")
+            .filter(|manifest| !manifest.is_null())
+            .map(|manifest| if manifest.is_string() { manifest } else { manifest.to_string().into() });
+        let timeout = arguments.remove("timeoutMs").map(|ms| ms.as_f64().map_or(ms, |ms| json!(ms / 1000.0)));
+        let given = [("sandbox", Some(id.into())), ("package_json", manifest), ("timeout_seconds", timeout)];
+        arguments.extend(given.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
+    };
+    let facts = tool(&server, request, "run_code", translate).await?;
+    let names = [
+        ("stdout", "stdout"),
+        ("stderr", "stderr"),
+        ("exitCode", "exit_code"),
+        ("installLog", "install_log"),
+        ("elapsedMs", "elapsed_ms"),
+        ("status", "status"),
+        ("reason", "reason"),
+        ("job", "job"),
+        ("files", "files"),
+    ];
+    Ok(Json(names.into_iter().map(|(theirs, ours)| (theirs, facts.get(ours).cloned().unwrap_or_default())).collect()))
+}
+
+pub async fn stop(State(server): Shared, Path(id): Path<String>, request: Request) -> Result<Json<Object>, Response> {
+    tool(&server, request, "sandbox_stop", |arguments| {
+        arguments.extend([("sandbox".into(), id.into()), ("delete".into(), true.into())])
+    })
+    .await
+    .map(Json)
+}
+
+pub async fn status(State(server): Shared, Path(id): Path<String>, request: Request) -> Result<Json<Object>, Response> {
+    tool(&server, request, "sandbox_status", |arguments| drop(arguments.insert("sandbox".into(), id.into())))
+        .await
+        .map(Json)
+}
+
+async fn tool(
+    server: &Server,
+    request: Request,
+    name: &'static str,
+    translate: impl FnOnce(&mut Object),
+) -> Result<Object, Response> {
+    let error = |status: StatusCode, reason: &str| (status, Json(json!({ "error": reason }))).into_response();
+    let (parts, body) = request.into_parts();
+    let caller = guard::admit(server, &parts).await?;
+    let body = read_body(&parts.headers, body, MAX_BODY).await.map_err(|(status, reason)| error(status, &reason))?;
+    let mut arguments: Object = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
+        .map_err(|_| error(StatusCode::BAD_REQUEST, "The body must be a JSON object."))?;
+    translate(&mut arguments);
+    // In a task of its own, the call ends and is recorded even if the script hangs up.
+    let (app, scopes) = (server.app.clone(), caller.scopes);
+    match tokio::spawn(async move { call(&app, &caller, name, arguments).await })
+        .await
+        .map_err(|_| error(StatusCode::INTERNAL_SERVER_ERROR, "The server failed."))?
+    {
+        Ok(reply) if reply.is_error => Err(error(
+            if reply.text().starts_with("There is no sandbox") {
+                StatusCode::NOT_FOUND
+            } else {
+                StatusCode::BAD_REQUEST
+            },
+            reply.text(),
+        )),
+        Ok(reply) => Ok(reply.structured.and_then(|facts| facts.as_object().cloned()).unwrap_or_default()),
+        Err(refusal) => Err(match refusal {
+            Refusal::Scope(missing) => {
+                guard::lacks_scope(server, error(StatusCode::FORBIDDEN, &refusal.to_string()), scopes, missing)
+            }
+            Refusal::Busy(_) => error(StatusCode::TOO_MANY_REQUESTS, &refusal.to_string()),
+            _ => error(StatusCode::BAD_REQUEST, &refusal.to_string()),
+        }),
+    }
+}

@@ -1,0 +1,93 @@
+//! Expiring, unguessable links to a file or a port in a workspace. Only their hashes are stored.
+
+use rusqlite::{Connection, OptionalExtension, params};
+use serde::{Deserialize, Serialize};
+
+use crate::app::App;
+use crate::common::{Time, hex, now, random, sha256};
+use crate::config::PublicUrl;
+use crate::store;
+use crate::workspace::Place;
+
+const MAX_LINKS: i64 = 10_000;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    Download(String),
+    Upload(String),
+    Preview(u16),
+}
+
+pub struct Link {
+    pub client: String,
+    pub place: Place,
+    pub target: Target,
+}
+
+/// Answers the URL.
+pub async fn create(app: &App, link: Link, expires: Time) -> Result<String, String> {
+    let public =
+        app.public_url().ok_or("Links need the HTTP server. The owner can start it with `mcp-sandbox serve`.")?;
+    let token = hex(&random::<20>());
+    let url = match &link.target {
+        Target::Preview(_) => {
+            let cure = "This server cannot share a port, because a preview must not be on the server's own origin. The owner can set preview_domain.";
+            let (domain, port) =
+                (preview_domain(app, &public).ok_or(cure)?, public.url.port().map(|port| format!(":{port}")));
+            format!("{}://{token}.{domain}{}/", public.url.scheme(), port.unwrap_or_default())
+        }
+        _ => format!("{}/share/{token}", public.origin),
+    };
+    let saved = app.store.write(move |db| {
+        db.execute(
+            "DELETE FROM links WHERE expires <= ? OR rowid <= (SELECT max(rowid) FROM links) - ?",
+            [now(), MAX_LINKS],
+        )?;
+        db.execute(
+            "INSERT INTO links VALUES (?, ?, ?, ?, ?)",
+            params![
+                sha256(&token),
+                link.client,
+                link.place.sandbox(),
+                serde_json::json!(link.target).to_string(),
+                expires
+            ],
+        )
+    });
+    saved.await.map(|_| url).map_err(|error| format!("The link cannot be saved: {error:#}"))
+}
+
+pub fn preview_domain<'a>(app: &'a App, public: &PublicUrl) -> Option<&'a str> {
+    app.config.preview_domain.as_ref().map(|domain| domain.0.as_str()).or(public.is_local().then_some("localhost"))
+}
+
+pub fn find(db: &Connection, token: &str, now: Time) -> store::Result<Option<Link>> {
+    let mut query = db.prepare_cached("SELECT client, sandbox, target FROM links WHERE hash = ? AND expires > ?")?;
+    let row: Option<(String, Option<String>, String)> =
+        query.query_row(params![sha256(token), now], |row| row.try_into()).optional()?;
+    Ok(row.and_then(|(client, sandbox, target)| {
+        Some(Link {
+            client,
+            place: sandbox.map_or(Place::Host, Place::Sandbox),
+            target: serde_json::from_str(&target).ok()?,
+        })
+    }))
+}
+
+/// Says whether the link was still there.
+pub fn spend(db: &Connection, token: &str) -> store::Result<bool> {
+    Ok(db.execute("DELETE FROM links WHERE hash = ?", [sha256(token)])? > 0)
+}
+
+/// A link must not lead into a later sandbox of the same name.
+pub async fn forget(app: &App, sandbox: &str) -> Result<(), String> {
+    let (any, sandbox) = ("SELECT EXISTS (SELECT 1 FROM links WHERE sandbox = ?)", sandbox.to_owned());
+    if app.store.read(|db| db.query_row(any, [&sandbox], |row| row.get(0))).unwrap_or(true) {
+        app.store
+            .write(move |db| db.execute("DELETE FROM links WHERE sandbox = ?", [&sandbox]))
+            .await
+            .map_err(|error| format!("{error:#}"))?;
+    }
+    Ok(())
+}

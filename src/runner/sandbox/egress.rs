@@ -1,0 +1,132 @@
+//! Where a sandbox may connect to. These are pure functions: `proxy` does the resolving and connecting.
+
+use std::net::IpAddr;
+
+use crate::common::wildcard;
+use crate::net::is_public;
+use crate::wire::runner::{Network, Spec};
+
+pub struct Policy {
+    network: Network,
+    domains: Vec<String>,
+    /// The owner's own list of domains, which also binds sandboxes made before it changed.
+    allowed_domains: Option<Vec<String>>,
+    /// `host` or `host:port`, exempt from the address rule.
+    private_hosts: Vec<String>,
+    /// It may reach a registry on the local network, over TLS.
+    installer: bool,
+}
+
+impl Policy {
+    pub fn of(spec: &Spec, owner: &crate::wire::runner::SandboxSettings) -> Self {
+        let network = if spec.network < owner.network { spec.network } else { owner.network };
+        let allowed_domains = (owner.network == Network::Domains).then(|| owner.domains.clone());
+        Self {
+            network,
+            domains: spec.domains.clone(),
+            allowed_domains,
+            private_hosts: owner.private_hosts.clone(),
+            installer: false,
+        }
+    }
+
+    pub fn for_installer(registries: &[String]) -> Self {
+        Self {
+            network: Network::Public,
+            domains: Vec::new(),
+            allowed_domains: None,
+            private_hosts: registries.to_vec(),
+            installer: true,
+        }
+    }
+
+    /// Decided before the name is resolved: a lookup would itself carry data out.
+    pub fn check_name(&self, host: &str) -> Result<(), String> {
+        let is_in = |domains: &[String]| domains.iter().any(|domain| wildcard(domain, host));
+        match self.network {
+            Network::None => Err("this sandbox has no network. Create one with network=public, or network=domains and this name in domains".into()),
+            Network::Domains if !is_in(&self.domains) => Err("it is not in this sandbox's domains. Create a sandbox that lists it".into()),
+            _ if self.allowed_domains.as_deref().is_some_and(|allowed| !is_in(allowed)) => Err("the owner does not allow it. The owner can add it to sandboxes.domains".into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// `own` has the host's addresses: a public one of them is a way round the rule on loopback.
+    pub fn check_address(&self, host: &str, port: u16, address: IpAddr, own: &[IpAddr]) -> Result<(), String> {
+        let address = address.to_canonical();
+        let names = [host.to_owned(), format!("{host}:{port}")];
+        let is_local = own.contains(&address) || address.is_loopback() || address.is_unspecified();
+        let is_link_local = match address {
+            IpAddr::V4(v4) => v4.is_link_local(),
+            IpAddr::V6(v6) => v6.is_unicast_link_local(),
+        };
+        let reachable = !is_local && (is_public(address) || (self.installer && port == 443 && !is_link_local));
+        if reachable || self.private_hosts.iter().any(|listed| names.contains(listed)) {
+            return Ok(());
+        }
+        Err("that is a private address, or this host's own. The owner can list it in sandboxes.private_hosts".into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::runner::SandboxSettings;
+
+    fn policy(network: Network, owner: Network) -> Policy {
+        let list = |items: &[&str]| items.iter().map(ToString::to_string).collect();
+        let spec = Spec { network, domains: list(&["example.com", "*.example.org"]), ..Spec::default() };
+        Policy::of(
+            &spec,
+            &SandboxSettings {
+                network: owner,
+                domains: list(&["a.example.org"]),
+                private_hosts: list(&["db.lan:5432"]),
+                ..Default::default()
+            },
+        )
+    }
+
+    #[test]
+    fn names_must_be_allowed_by_the_sandbox_and_by_the_owner() {
+        use Network::{Domains, None, Public};
+        for (network, owner, host, allowed) in [
+            (None, Public, "example.com", false),
+            (Public, Public, "anything.example", true),
+            (Public, None, "example.com", false),
+            (Domains, Public, "example.com", true),
+            (Domains, Public, "www.example.com", false),
+            (Domains, Public, "b.example.org", true),
+            (Domains, Public, "evilexample.org", false),
+            (Domains, Domains, "b.example.org", false),
+            (Domains, Domains, "a.example.org", true),
+        ] {
+            assert_eq!(policy(network, owner).check_name(host).is_ok(), allowed, "{network:?} {owner:?} {host}");
+        }
+    }
+
+    #[test]
+    fn addresses_must_be_public_and_not_the_hosts_own_unless_listed() {
+        let (sandbox, installer, own) =
+            (policy(Network::Public, Network::Public), Policy::for_installer(&[]), ["1.2.3.4".parse().unwrap()]);
+        for (host, port, address, for_sandbox, for_installer) in [
+            ("x", 80, "1.1.1.1", true, true),
+            ("x", 443, "1.2.3.4", false, false),
+            ("x", 443, "::ffff:1.2.3.4", false, false),
+            ("x", 443, "127.0.0.1", false, false),
+            ("x", 443, "0.0.0.0", false, false),
+            ("x", 443, "169.254.169.254", false, false),
+            ("x", 443, "10.0.0.1", false, true),
+            ("x", 80, "10.0.0.1", false, false),
+            ("db.lan", 5432, "10.0.0.1", true, false),
+            ("db.lan", 22, "10.0.0.1", false, false),
+        ] {
+            let allows = |policy: &Policy| policy.check_address(host, port, address.parse().unwrap(), &own).is_ok();
+            assert_eq!(
+                (allows(&sandbox), allows(&installer)),
+                (for_sandbox, for_installer),
+                "{host}:{port} at {address}"
+            );
+        }
+    }
+}

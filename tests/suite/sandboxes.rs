@@ -1,0 +1,301 @@
+//! Sandboxes: their life, their isolation, their limits and their network.
+
+use crate::support::server::send;
+use crate::support::site::{Site, response};
+use crate::support::*;
+
+pub fn create(server: &Server, name: &str) -> Value {
+    server.facts("sandbox_create", json!({ "name": name }))
+}
+
+pub fn inside(server: &Server, sandbox: &str, command: &str) -> Value {
+    server.facts("run_command", json!({ "sandbox": sandbox, "command": command }))
+}
+
+#[track_caller]
+pub fn sh(server: &Server, sandbox: &str, command: &str) -> String {
+    let result = inside(server, sandbox, command);
+    assert_eq!(result["exit_code"], 0, "{result}");
+    result["stdout"].str().to_owned()
+}
+
+fn listed(server: &Server) -> Vec<Value> {
+    server.facts("sandbox_list", json!({}))["sandboxes"].as_array().unwrap().clone()
+}
+
+#[test]
+fn stopping_ends_every_process_and_keeps_the_files_across_a_restart() {
+    let mut server = Server::start();
+    server.facts(
+        "sandbox_create",
+        json!({ "name": "a", "size": "small", "files": [{ "path": "d/x", "content": "aGk=", "encoding": "base64" }] }),
+    );
+    assert_eq!(sh(&server, "a", "true; ls -A; setsid sleep 610 >/dev/null 2>&1 &"), "d\n");
+    let job = server.facts("run_command", json!({ "sandbox": "a", "command": "sleep 610", "wait_seconds": 0 }))["job"]
+        .clone();
+    let info = &listed(&server)[0];
+    assert_eq!([&info["state"], &info["size"], &info["running_jobs"]], [&json!("running"), &json!("small"), &json!(1)]);
+
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    assert_eq!((server.pids("sleep 610"), &listed(&server)[0]["state"]), (vec![], &json!("stopped")));
+    server.restart();
+    assert_eq!(server.texts("read_file", json!({ "sandbox": "a", "path": "d/x" })), ["hi"]);
+    assert_eq!(server.facts("read_job", json!({ "job": job }))["status"], "killed");
+
+    sh(&server, "a", "mkdir -p locked/in; chmod 0 locked/in locked; ln -s /tmp link");
+    server.facts("sandbox_stop", json!({ "sandbox": "a", "delete": true }));
+    assert_eq!(std::fs::read_dir(server.setup.path("state/runner/sandboxes")).unwrap().count(), 0);
+    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), "There is no sandbox `a`");
+}
+
+#[test]
+fn an_idle_sandbox_stops_and_an_old_one_is_deleted() {
+    let mut server = Server::start();
+    create(&server, "old");
+    server.stop("TERM");
+    run(std::process::Command::new("touch")
+        .args(["-d", "15 days ago"])
+        .arg(server.setup.path("state/runner/sandboxes/old/sandbox.json")))
+    .ok();
+    server.launch();
+    server.facts("sandbox_create", json!({ "name": "idle", "auto_stop_minutes": 1 }));
+    eventually("the old one has gone", || listed(&server).len() == 1);
+    assert_eq!(listed(&server)[0]["state"], "running");
+    sleep(55.0);
+    eventually("the idle one has stopped", || listed(&server)[0]["state"] == "stopped");
+}
+
+#[test]
+fn bad_input_leaves_nothing_half_made() {
+    let server = Setup::new(
+        "limits.sandboxes_per_hour = 5\n[sandboxes]\nmax = 2\nnetwork = \"domains\"\ndomains = [\"*.example.com\"]",
+    )
+    .start();
+    for (arguments, reason) in [
+        (json!({ "name": "../x" }), "cannot be a sandbox's name"),
+        (json!({ "name": ".installer" }), "cannot be a sandbox's name"),
+        (json!({ "name": "a", "template": "rails" }), "The templates are: node, python, react, next, vue"),
+        (json!({ "name": "a", "network": "public" }), "only network=domains"),
+        (json!({ "name": "a", "domains": ["example.org"] }), "with these: *.example.com"),
+        (json!({ "name": "a", "domains": ["https://a.example.com"] }), "is not a domain"),
+        (json!({ "name": "a", "files": [{ "path": "/usr/x", "content": "" }] }), "was not created"),
+    ] {
+        server.refuses("sandbox_create", arguments, reason);
+    }
+    assert_eq!(
+        (listed(&server), std::fs::read_dir(server.setup.path("state/runner/sandboxes")).unwrap().count()),
+        (vec![], 0)
+    );
+    server.refuses("run_command", json!({ "sandbox": ".installer", "command": "true" }), "There is no sandbox");
+    create(&server, "a");
+    server.refuses("sandbox_create", json!({ "name": "a" }), "already");
+    create(&server, "b");
+    server.refuses("sandbox_create", json!({ "name": "c" }), "There are 2 sandboxes");
+    server.refuses("sandbox_create", json!({ "name": "c" }), "5 new sandboxes an hour. Try again in");
+}
+
+fn sees_nothing_of_the_host_or_of_others(server: &Server) {
+    let (site, secret) = (Site::start(&[], |_| response(200, "", "host")), server.put("secret", "x"));
+    create(server, "a");
+    create(server, "b");
+    sh(server, "b", "echo x | tee secret /tmp/secret ~/secret /dev/shm/secret; ipcmk -Q; sleep 611 >/dev/null 2>&1 &");
+    let (fetch, namespaces) =
+        (format!("curl -s --noproxy '*' 127.0.0.1:{}", site.port), "readlink /proc/self/ns/{user,mnt,pid,ipc,net}");
+    assert_eq!(server.sh(&format!("cat {}; {fetch}", secret.display())), "xhost");
+    assert_eq!(inside(server, "a", &fetch)["exit_code"], 7);
+    let all = [server.sh(namespaces), sh(server, "a", namespaces), sh(server, "b", namespaces)].concat();
+    assert_eq!(all.lines().collect::<std::collections::HashSet<_>>().len(), 15);
+
+    let search = "find / \\( -path /proc -o -path /usr -o -path /etc -o -path /opt -o -path /nix/store \\) -prune -o \\( -name secret -o -type s \\) -print 2>/dev/null; true";
+    assert_eq!(sh(server, "b", search).lines().count(), 5);
+    assert_eq!(sh(server, "a", search), "/run/mcp-sandbox/net/proxy\n");
+    assert_eq!(
+        sh(server, "a", "cat /proc/[0-9]*/cmdline | grep -ac 'sleep.61[1]'; ipcs -q | grep -c 0x; true"),
+        "0\n0\n"
+    );
+    for command in
+        ["touch /usr/x", "touch /packages/x", "ls /packages", "rm /run/mcp-sandbox/net/proxy", "unshare --user true"]
+    {
+        assert_ne!(inside(server, "a", command)["exit_code"], 0, "{command}");
+    }
+    // io_uring_setup has this number on every architecture. Unfiltered, its bad arguments would give another error.
+    let refused = "python3 -c 'import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(425, 0, 0); print(ctypes.get_errno())'; grep ^Seccomp: /proc/self/status";
+    assert_eq!(sh(server, "a", refused), "1\nSeccomp:\t2\n");
+}
+
+#[test]
+fn a_sandbox_sees_nothing_of_the_host_or_of_others() {
+    sees_nothing_of_the_host_or_of_others(&Server::start());
+}
+
+#[test]
+fn an_ordinary_user_gets_the_same_isolation_and_is_told_of_missing_limits() {
+    let server = Setup::new("").as_ordinary_user().start();
+    sees_nothing_of_the_host_or_of_others(&server);
+    has(create(&server, "c")["note"].str(), "cannot enforce the limits on memory, cpu, tasks");
+    has(&server.setup.cli(&["doctor"]).ok(), "are NOT enforced");
+}
+
+#[test]
+fn the_sandbox_scope_cannot_touch_the_host_workspace_or_its_jobs() {
+    let server = Server::start();
+    let (token, job) = (
+        server.new_token(&["--scope", "sandbox"]),
+        server.facts("run_command", json!({ "command": "sleep 612", "wait_seconds": 0 }))["job"].clone(),
+    );
+    let call = |tool, arguments| server.call_as(&token, tool, arguments);
+    assert_eq!(call("sandbox_create", json!({ "name": "a" })).json["result"]["isError"], false);
+    assert_eq!(
+        call("run_command", json!({ "sandbox": "a", "command": "pwd" })).json["result"]["structuredContent"]["stdout"],
+        "/workspace\n"
+    );
+    for (tool, arguments) in [
+        ("run_command", json!({ "command": "true" })),
+        ("run_command", json!({ "command": "true", "sandbox": "" })),
+        ("list_directory", json!({ "sandbox": null })),
+        ("write_file", json!({ "path": "x", "content": "" })),
+        ("read_job", json!({ "job": job })),
+        ("control_job", json!({ "job": format!(" {}", job.str()), "signal": "KILL" })),
+        ("share", json!({ "port": 1 })),
+    ] {
+        assert_eq!(call(tool, arguments).status, 403, "{tool}");
+    }
+    has(&call("read_job", json!({ "job": format!("a.{}", job.str()) })).text, "There is no job");
+    let jobs = call("read_job", json!({})).text;
+    assert!(jobs.contains("pwd") && !jobs.contains("sleep 612") && server.pids("sleep 612").len() == 1);
+}
+
+#[test]
+fn a_memory_hog_a_fork_loop_and_a_spinner_stay_within_their_sandbox() {
+    if !is_root() {
+        return skipped("cgroups need root");
+    }
+    let server = Setup::new("sandboxes.sizes.small = { memory_mb = 64, cpus = 0.1, tasks = 20 }").start();
+    assert_eq!(
+        server.facts("sandbox_create", json!({ "name": "a", "size": "small" }))["unenforced_limits"],
+        Value::Null
+    );
+    let take = |megabytes| inside(&server, "a", &format!("python3 -c 'x = b\"x\" * {megabytes}_000_000'"));
+    assert_eq!((&take(20)["exit_code"], &take(200)["reason"]), (&json!(0), &json!("memory")));
+
+    let forks = inside(
+        &server,
+        "a",
+        "python3 -c 'import os, time\nfor _ in range(100): os.fork() or (time.sleep(2), os._exit(0))'",
+    );
+    has(forks["stderr"].str(), "Resource temporarily unavailable");
+    has(forks["note"].str(), "reached its limit of 20 processes");
+    assert_eq!(server.sh("echo unharmed"), "unharmed\n");
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+
+    inside(&server, "a", "timeout 3 sh -c 'while :; do :; done'");
+    let info = &listed(&server)[0];
+    let (cpu, uptime) = (info["cpu_seconds"].as_f64().unwrap(), info["uptime_seconds"].as_f64().unwrap());
+    assert!(cpu > 0.0 && cpu < 0.15 * (uptime + 1.0) && info["memory_bytes"].as_u64() > Some(0), "{info}");
+}
+
+#[test]
+fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
+    let page = |request: site::Request| response(200, "", request.path());
+    let (listed, unlisted, tls) = (Site::start(&[], page), Site::start(&[], page), Site::start(&["localhost"], page));
+    let server =
+        Setup::new(&format!("sandboxes.private_hosts = [\"localhost:{}\", \"localhost:{}\"]", listed.port, tls.port))
+            .start();
+    create(&server, "none");
+    server.facts(
+        "sandbox_create",
+        json!({ "name": "public", "network": "public", "files": [{ "path": "ca.pem", "content": tls.authority }] }),
+    );
+    server.facts("sandbox_create", json!({ "name": "named", "domains": ["localhost"] }));
+    server.facts("sandbox_create", json!({ "name": "other", "domains": ["*.example.com"] }));
+    // The stand-ins are on the host's loopback, and by default `localhost` means the sandbox's own.
+    let through = |sandbox, command: String| inside(&server, sandbox, &format!("unset no_proxy NO_PROXY; {command}"));
+    let curl = |sandbox, host, port| through(sandbox, format!("curl -fsS 'http://{host}:{port}/a?b'"));
+    for sandbox in ["public", "named"] {
+        assert_eq!(curl(sandbox, "localhost", listed.port)["stdout"], "/a?b");
+    }
+    assert_eq!(
+        through("public", format!("curl -fsS --cacert ca.pem https://localhost:{}/tls", tls.port))["stdout"],
+        "/tls"
+    );
+    for (sandbox, host, port, cure) in [
+        ("none", "localhost", listed.port, "Create one with network=public"),
+        ("other", "localhost", listed.port, "not in this sandbox's domains"),
+        ("named", "localhost", unlisted.port, "sandboxes.private_hosts"),
+        ("public", "127.0.0.1", unlisted.port, "sandboxes.private_hosts"),
+        ("public", "[::ffff:127.0.0.1]", unlisted.port, "sandboxes.private_hosts"),
+    ] {
+        let result = curl(sandbox, host, port);
+        assert_eq!(result["exit_code"], 22);
+        has(result["note"].str(), cure);
+    }
+    assert!(unlisted.seen.lock().unwrap().is_empty());
+
+    let url = format!("http://localhost:{}", listed.port);
+    through(
+        "public",
+        format!(
+            "git ls-remote {url}/by-git; npm view by-npm --registry {url} --no-update-notifier; python3 -m pip download by-pip -i {url} --disable-pip-version-check"
+        ),
+    );
+    for client in ["GET /by-git", "GET /by-npm", "GET /by-pip"] {
+        has(&listed.seen.lock().unwrap().join("\n"), client);
+    }
+}
+
+#[test]
+fn two_hundred_rounds_leave_no_process_mount_cgroup_descriptor_or_file() {
+    let server = Setup::new("limits.calls_per_minute = 0").start();
+    let round = || {
+        create(&server, "leak-check");
+        sh(&server, "leak-check", "echo x >file; sleep 613 >/dev/null 2>&1 &");
+        server.facts("sandbox_stop", json!({ "sandbox": "leak-check", "delete": true }));
+    };
+    let state = || {
+        let (pids, count) = ([server.pid(), server.pids("mcp-sandbox runner")[0]], |path: String| {
+            std::fs::read_dir(path).map(Iterator::count).ok()
+        });
+        let find = |root: &std::path::Path, name| {
+            run(std::process::Command::new("find").arg(root).args(["-name", name])).stdout
+        };
+        let mounts = pids.map(|pid| read(format!("/proc/{pid}/mountinfo")).lines().count());
+        let left =
+            find("/sys/fs/cgroup".as_ref(), "sandbox-leak-check") + &find(&server.setup.path("state/runner"), "*");
+        (descendants(server.pid()).len(), mounts, pids.map(|pid| count(format!("/proc/{pid}/fd"))), left)
+    };
+    round();
+    sleep(0.5);
+    let before = state();
+    (0..200).for_each(|_| round());
+    sleep(0.5);
+    assert_eq!(state(), before);
+}
+
+#[test]
+fn scripts_create_run_inspect_and_stop() {
+    let server = Server::start();
+    let post = |path: &str, body: Value| send(server.post(path).bearer_auth(&server.token).json(&body));
+    let status = |id: &str| send(server.get(&format!("/sandbox/{id}/status")).bearer_auth(&server.token));
+    assert_eq!(send(server.post("/sandbox/create")).status, 401);
+    assert_eq!(send(server.post("/sandbox/create").bearer_auth(server.new_token(&["--scope", "github"]))).status, 403);
+    let id = send(server.post("/sandbox/create").bearer_auth(&server.token)).json["id"].str().to_owned();
+    let code = "console.log(require('is-number')(7)); console.error('e'); process.exit(3)";
+    let ran = post(
+        &format!("/sandbox/{id}/run"),
+        json!({ "code": code, "packageJson": { "dependencies": { "is-number": "7.0.0" } }, "timeoutMs": 30_000 }),
+    )
+    .json;
+    assert_eq!(
+        [&ran["stdout"], &ran["stderr"], &ran["exitCode"]],
+        [&json!("true\n"), &json!("e\n"), &json!(3)],
+        "{ran}"
+    );
+    assert!(ran["installLog"].str().contains("added 1 package") && ran["elapsedMs"].is_number());
+    assert_eq!(status(&id).json["recent_output"], "true\ne\n");
+    assert_eq!(
+        post(&format!("/sandbox/{id}/run"), json!({ "code": "for (;;);", "timeoutMs": 300 })).json["reason"],
+        "timeout"
+    );
+    assert_eq!((post(&format!("/sandbox/{id}/stop"), json!({})).status, status(&id).status), (200, 404));
+    assert_eq!(server.trail(&["--event", "call"]).len(), 6);
+}

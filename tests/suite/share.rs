@@ -1,0 +1,117 @@
+//! Links that hand a file or a port to a person.
+
+use std::io::Write;
+
+use crate::sandboxes::{create, sh};
+use crate::support::server::send;
+use crate::support::*;
+
+#[test]
+fn twenty_megabytes_travel_each_way() {
+    let server = Server::start();
+    create(&server, "a");
+    let mut rng = fastrand::Rng::with_seed(1);
+    let zip: Vec<u8> = (0..20_000_000 / 8).flat_map(|_| rng.u64(..).to_le_bytes()).collect();
+    for sandbox in ["", "a"] {
+        let link = |upload| {
+            server.facts("share", json!({ "sandbox": sandbox, "path": "in/\"é\".zip", "upload": upload }))["url"]
+                .str()
+                .to_owned()
+        };
+        let upload = link(true);
+        assert_eq!(send(server.http.put(&upload).body(zip.clone())).text, "Uploaded 20000000 bytes.\n");
+        assert_eq!(send(server.http.put(&upload).body("again")).status, 404);
+        let download = server.http.get(link(false)).send().unwrap();
+        let headers = ["content-disposition", "content-security-policy", "content-type"]
+            .map(|name| download.headers()[name].to_str().unwrap().to_owned());
+        assert_eq!(
+            headers,
+            [
+                "attachment; filename=\"___.zip\"; filename*=UTF-8''%22%C3%A9%22%2Ezip",
+                "sandbox",
+                "application/octet-stream"
+            ]
+        );
+        assert!(download.bytes().unwrap() == zip);
+    }
+}
+
+#[test]
+fn a_broken_upload_stores_nothing_and_the_link_still_works() {
+    let server = Server::start();
+    server.put("file", "before");
+    let url = server.facts("share", json!({ "path": "file", "upload": true }))["url"].str().to_owned();
+    let mut raw = std::net::TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap();
+    write!(raw, "PUT {} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 100\r\n\r\nhalf", url.replace(&server.url, ""))
+        .unwrap();
+    eventually("it has begun", || server.sh("ls -A") != "file\n");
+    drop(raw);
+    eventually("it is cleared away", || server.sh("ls -A") == "file\n");
+    assert_eq!(read(server.file("file")), "before");
+    assert_eq!(send(server.http.put(&url).body("after")).status, 200);
+}
+
+#[test]
+fn a_link_ends_when_it_expires_or_its_sandbox_or_client_goes() {
+    let server = Server::start();
+    let link = || {
+        sh(&server, "a", "echo x >file");
+        server.facts("share", json!({ "sandbox": "a", "path": "file", "minutes": 1 }))["url"].str().to_owned()
+    };
+    let status = |url: &str| send(server.http.get(url)).status;
+    create(&server, "a");
+    let first = link();
+    assert_eq!((status(&first), status(&format!("{first}0")), send(server.http.put(&first)).status), (200, 404, 404));
+    rusqlite::Connection::open(server.setup.path("state/state.db"))
+        .unwrap()
+        .execute("UPDATE links SET expires = expires - 60", [])
+        .unwrap();
+    assert_eq!(status(&first), 404);
+
+    let second = link();
+    server.facts("sandbox_stop", json!({ "sandbox": "a", "delete": true }));
+    create(&server, "a");
+    let third = link();
+    assert_eq!((status(&second), status(&third)), (404, 200));
+    // A link in the sandbox leads nowhere on the host.
+    sh(&server, "a", &format!("ln -sf {} file", server.setup.path("password").display()));
+    assert_eq!(status(&third), 404);
+    server.refuses("share", json!({ "sandbox": "a", "path": "file" }), "No such file");
+
+    sh(&server, "a", "rm file; echo x >file");
+    server.setup.cli(&["clients", "revoke", server.trail(&["--event", "call"])[0]["client"].str()]).ok();
+    assert_eq!(status(&third), 404);
+}
+
+#[test]
+fn a_preview_has_a_host_name_of_its_own_or_is_refused() {
+    for domain in ["", "preview_domain = \"preview.example.net\""] {
+        let server = Setup::new(&format!("public_url = \"https://mcp.example.com\"\n{domain}")).start();
+        server
+            .facts("sandbox_create", json!({ "name": "a", "files": [{ "path": "admin", "content": "the agent's" }] }));
+        let share = json!({ "sandbox": "a", "port": 8000 });
+        server.refuses("share", share.clone(), "Nothing listens on port 8000");
+        server.facts(
+            "run_command",
+            json!({ "sandbox": "a", "command": "python3 -m http.server", "wait_for": "Serving" }),
+        );
+        if domain.is_empty() {
+            server.refuses("share", share, "The owner can set preview_domain");
+            continue;
+        }
+        let host = server.facts("share", share)["url"].str().replace("https://", "").replace('/', "");
+        assert!(host.ends_with(".preview.example.net"));
+        assert_eq!(send(server.get("/admin").header("host", &host)).text, "the agent's");
+        has(&send(server.get("/admin").header("host", "guess.preview.example.net")).text, "This link has expired");
+        assert_eq!(
+            send(
+                server
+                    .post("/admin/sign-in")
+                    .header("origin", format!("https://{host}"))
+                    .form(&[("password", PASSWORD)])
+            )
+            .status,
+            403
+        );
+    }
+}
