@@ -76,7 +76,7 @@ impl Http {
 pub async fn serve_stdio(app: Arc<App>, caller: Caller) -> anyhow::Result<()> {
     let handler = Handler { app, local: Some(Arc::new(Exchange { caller, missing: OnceLock::new() })) };
     match handler.serve(rmcp::transport::stdio()).await {
-        Ok(service) => Ok(drop(service.waiting().await?)),
+        Ok(service) => Ok(service.waiting().await.map(drop)?),
         Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),
         Err(error) => Err(error.into()),
     }

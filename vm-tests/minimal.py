@@ -83,7 +83,8 @@ with subtest("cgroup v2 holds a sandbox to its size"):
     sandbox.fail(f"test -e {group}/sandbox-a")
 
 with subtest("so does a standalone server that root starts"):
-    options = "--config /dev/null --state-dir /tmp/alone"
+    sandbox.succeed("touch /root/empty.toml")
+    options = "--config /root/empty.toml --state-dir /tmp/alone"
     sandbox.succeed(
         f"systemd-run --unit alone --service-type notify $(command -v mcp-sandbox) {options} serve --listen 127.0.0.1:8751 --workspace /tmp/work"
     )

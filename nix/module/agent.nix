@@ -131,6 +131,7 @@ in
       description = "mcp-sandbox runner: the agent's processes";
       requires = [ "mcp-sandbox-runner.socket" ];
       after = [ "mcp-sandbox-runner.socket" ];
+      path = [ pkgs.bubblewrap ];
       # A restart ends the agent's jobs. `mcp-sandbox doctor` says when one is due.
       restartIfChanged = false;
       # The agent can stop or kill the runner as often as it likes.

@@ -177,8 +177,8 @@ mod tests {
             output.logs[0].append(printed.as_bytes());
             let excerpt = output.excerpt([0, 0], false).unwrap();
             let (count, [start, _]) = excerpt.omitted.unwrap();
-            assert!(excerpt.text[0].starts_with(&printed[..start as usize]), "seed {seed}");
-            let tail = format!("[… {count} bytes omitted …]\n{}", &printed[(start + count) as usize..]);
+            assert!(excerpt.text[0].starts_with(printed.split_at(start as usize).0), "seed {seed}");
+            let tail = format!("[… {count} bytes omitted …]\n{}", printed.split_at((start + count) as usize).1);
             assert!(excerpt.text[0].ends_with(&tail), "seed {seed}");
         }
     }

@@ -35,7 +35,7 @@ pub struct Shell {
 
 enum Source {
     Pipes(Box<ProcessChunkStream>),
-    Terminal(Child, ReaderStream<pty_process::OwnedReadPty>),
+    Terminal(Box<Child>, ReaderStream<pty_process::OwnedReadPty>),
 }
 
 pub enum Event {
@@ -97,7 +97,7 @@ fn on_terminal(run: &Run, cwd: &Path, arguments: Vec<OsString>) -> io::Result<(S
     let command = pty_process::Command::new(&*BASH).arg0("bash").args(arguments).current_dir(cwd);
     let child = command.envs(defaults).envs(&run.env).spawn(far_end).map_err(io::Error::other)?;
     let (output, input) = terminal.into_split();
-    Ok((Shell::new(child.id(), Source::Terminal(child, ReaderStream::new(output))), Some(Box::pin(input))))
+    Ok((Shell::new(child.id(), Source::Terminal(Box::new(child), ReaderStream::new(output))), Some(Box::pin(input))))
 }
 
 impl Shell {
@@ -114,7 +114,7 @@ impl Shell {
         // The stream reports the exit only after the last process has closed the pipes.
         let child = match &mut self.source {
             Source::Pipes(stream) => stream.child_mut(),
-            Source::Terminal(child, _) => Some(child),
+            Source::Terminal(child, _) => Some(&mut **child),
         };
         if let Some(child) = child.filter(|_| !self.exited)
             && let Poll::Ready(status) = pin!(child.wait()).poll(context)

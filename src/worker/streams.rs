@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::time::timeout;
 
 use super::files;
+use super::spawn::Input;
 use crate::common::{Time, lock, now, random};
 use crate::wire::work::{Opened, Source, StreamWork};
 
@@ -26,9 +27,11 @@ const ABANDONED: Time = 120;
 #[derive(Default)]
 pub struct Streams(Mutex<HashMap<u64, (Time, Arc<Stream>)>>);
 
+type Reader = Pin<Box<dyn AsyncRead + Send>>;
+
 struct Stream {
-    reader: tokio::sync::Mutex<Pin<Box<dyn AsyncRead + Send>>>,
-    writer: tokio::sync::Mutex<Pin<Box<dyn AsyncWrite + Send>>>,
+    reader: tokio::sync::Mutex<Reader>,
+    writer: tokio::sync::Mutex<Input>,
     /// Of an upload. The file takes its place only once it is whole.
     pending: Mutex<Option<files::Replacement>>,
 }
@@ -36,7 +39,7 @@ struct Stream {
 impl Streams {
     pub async fn open(&self, root: &Path, source: Source) -> Result<Opened, String> {
         let (mut size, mut executable, mut pending) = (0, false, None);
-        let (reader, writer): (Pin<Box<dyn AsyncRead + Send>>, Pin<Box<dyn AsyncWrite + Send>>) = match source {
+        let (reader, writer): (Reader, Input) = match source {
             Source::Port(port) => {
                 let both =
                     [std::net::SocketAddr::from(([127, 0, 0, 1], port)), (std::net::Ipv6Addr::LOCALHOST, port).into()];

@@ -111,7 +111,7 @@ fn it_names_a_wrong_public_url_and_a_port_other_than_443() {
 
 #[test]
 fn it_notices_missing_isolation() {
-    let mut setup = Setup::new("").as_ordinary_user();
+    let mut setup = Setup::new("").for_ordinary_user();
     setup.args.push("--no-isolation".into());
     setup.start().setup.cli(&["doctor"]).fails("FAIL  isolation: the agent can read ");
 }

@@ -54,7 +54,7 @@ fn started_as_root() {
 
 #[test]
 fn started_as_an_ordinary_user() {
-    secrets_are_out_of_reach(Setup::new(GATEWAY).as_ordinary_user());
+    secrets_are_out_of_reach(Setup::new(GATEWAY).for_ordinary_user());
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn the_next_call_works_after_the_worker_or_the_runner_is_killed() {
 
 #[test]
 fn a_command_that_kills_or_stops_its_worker_runs_once_and_says_so() {
-    let mut setup = Setup::new("").as_ordinary_user();
+    let mut setup = Setup::new("").for_ordinary_user();
     setup.args.push("--no-isolation".into());
     let server = setup.start();
     has(&server.log(), "--no-isolation: the agent can read and change");
@@ -94,7 +94,7 @@ fn a_secret_that_a_worker_could_open_stops_start_up() {
     run(setup.command(&["serve", "--workspace"]).arg(setup.dir.path())).fails("Give the agent a directory of its own");
     setup.cli(&["serve", "--workspace", "/etc"]).fails("the workspace cannot be /etc");
 
-    let setup = Setup::new("agent.read_only = [\"password\"]").as_ordinary_user();
+    let setup = Setup::new("agent.read_only = [\"password\"]").for_ordinary_user();
     setup.cli(&["serve"]).fails("the agent could read or change");
 }
 
@@ -106,7 +106,7 @@ fn without_namespaces_it_stops_and_says_how_to_mend_that() {
         write(setup.path("bin/bwrap"), "#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2; exit 1\n");
     std::fs::set_permissions(&stand_in, PermissionsExt::from_mode(0o755)).unwrap();
     setup.env.push(("PATH".into(), setup.path("bin").display().to_string()));
-    let ran = setup.as_ordinary_user().cli(&["serve"]);
+    let ran = setup.for_ordinary_user().cli(&["serve"]);
     has(&ran.stderr, "No permissions to create new namespace");
     ran.fails("--no-isolation");
 }
@@ -117,7 +117,7 @@ fn root_leaves_no_file_that_the_servers_user_cannot_open() {
     if !is_root() {
         return skipped("it needs root");
     }
-    let mut server = Setup::new("").as_ordinary_user().start();
+    let mut server = Setup::new("").for_ordinary_user().start();
     server.stop("TERM");
     let user = server.setup.uid.take();
     server.token = server.new_token(&["--scope", "host"]);

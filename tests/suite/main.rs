@@ -11,6 +11,7 @@ mod configuration;
 mod deploys;
 mod doctor;
 mod files;
+mod formats;
 mod gate_requests;
 mod gateway;
 mod github;

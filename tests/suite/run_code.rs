@@ -103,7 +103,7 @@ fn a_missing_interpreter_or_browser_is_named() {
         std::os::unix::fs::symlink(format!("/usr/bin/{program}"), setup.path("bin").join(program)).unwrap();
     }
     let server = Setup { config: format!("{}\nenv.PATH = {:?}", setup.config, setup.path("bin")), ..setup }
-        .as_ordinary_user()
+        .for_ordinary_user()
         .start();
     has(server.facts("run_code", json!({ "code": "" }))["stderr"].str(), "node is not installed on this host");
     create(&server, "a");
@@ -145,7 +145,7 @@ fn the_owners_template_brings_its_files_and_programs() {
     write(setup.path("own/bin/greet"), "#!/bin/sh\ncat notes");
     write(setup.path("own/notes"), "hello");
     run(std::process::Command::new("chmod").arg("555").arg(setup.path("own/bin/greet"))).ok();
-    let server = setup.as_ordinary_user().start();
+    let server = setup.for_ordinary_user().start();
     has(server.facts("sandbox_create", json!({ "name": "a", "template": "own" }))["note"].str(), "Run greet.");
     assert_eq!(sh(&server, "a", "echo ' you' >>notes; greet"), "hello you\n");
 }

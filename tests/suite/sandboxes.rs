@@ -130,7 +130,7 @@ fn a_sandbox_sees_nothing_of_the_host_or_of_others() {
 
 #[test]
 fn an_ordinary_user_gets_the_same_isolation_and_is_told_of_missing_limits() {
-    let server = Setup::new("").as_ordinary_user().start();
+    let server = Setup::new("").for_ordinary_user().start();
     sees_nothing_of_the_host_or_of_others(&server);
     has(create(&server, "c")["note"].str(), "cannot enforce the limits on memory, cpu, tasks");
     has(&server.setup.cli(&["doctor"]).ok(), "are NOT enforced");

@@ -78,7 +78,7 @@ pub async fn overview(State(server): Shared, owner: Owner) -> Result<Response, P
                     @if let Some(bytes) = info.memory_bytes { " · " (bytes >> 20) " MiB" }
                 }
             }
-            @if info.uptime_seconds.is_some() { (button("stop-sandbox", &info.name, "Stop")) } @else { (button("delete-sandbox", &info.name, "Delete")) }
+            @if info.uptime_seconds.is_some() { (button("stop-sandbox", &info.name, "Stop")) }
         }))
         (section("Clients", Ok(clients), |(client, scopes)| html! {
             div {
@@ -113,8 +113,8 @@ pub async fn act(
             let kill = Work::ControlJob(ControlJob { job, input: None, eof: false, signal: Some("KILL".into()) });
             app.workspaces.work::<JobReport>(&place, &kill).await.map(drop)
         }
-        ("stop-sandbox" | "delete-sandbox", _) if is_name(&id, 64) => {
-            app.workspaces.ask(&Request::Stop { name: id, delete: action == "delete-sandbox" }, false).await
+        ("stop-sandbox", _) if is_name(&id, 64) => {
+            app.workspaces.ask(&Request::Stop { name: id, delete: false }, false).await
         }
         _ => Err("There is no such action.".into()),
     };

@@ -3,12 +3,13 @@
 use axum::extract::{RawQuery, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use maud::html;
+use maud::{Markup, html};
+use serde_json::Value;
 
 use super::frame;
 use super::session::Owner;
 use crate::audit::chain::{self, Filter};
-use crate::common::{one_line, timestamp};
+use crate::common::{one_line, text, timestamp};
 use crate::http::Shared;
 use crate::http::page::Problem;
 use crate::oauth::Params;
@@ -27,10 +28,12 @@ pub async fn show(State(server): Shared, RawQuery(raw): RawQuery, owner: Owner) 
     .await;
     let records = found.map_err(anyhow::Error::from)?.map_err(anyhow::Error::from)?;
     let content = html! {
-        form.row role="search" { input type="search" name="q" value=(search) aria-label="Search" placeholder="A client, tool, command or path"; button { "Search" } }
+        form.row role="search" { input type="search" name="q" value=(search) aria-label="Search" placeholder="Any text"; button { "Search" } }
         @for record in records.iter().rev() {
             .row { div {
-                strong { (record.event) } " " code { (one_line(&record.detail, 6000)) }
+                @let detail: Value = serde_json::from_str(&record.detail).unwrap_or_default();
+                strong { (record.event) " " (one_line(text(&detail, "/tool"), 64)) }
+                div { (facts(&detail)) }
                 small { (timestamp(record.time_ms / 1000)) " · " (one_line(&record.client, 100)) " · #" (record.id) }
             } }
         }
@@ -45,4 +48,17 @@ pub async fn show(State(server): Shared, RawQuery(raw): RawQuery, owner: Owner) 
 
 pub fn query(search: &str) -> String {
     url::form_urlencoded::Serializer::new(String::new()).append_pair("q", search).finish()
+}
+
+/// A record's members in a row. The tool is in the heading, and its arguments and outcome are spread out.
+fn facts(detail: &Value) -> Markup {
+    html! {
+        @for (name, value) in detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "tool") {
+            @if matches!(name.as_str(), "arguments" | "outcome") && value.is_object() {
+                (facts(value))
+            } @else {
+                span.quiet { (one_line(name, 64)) } " " code { (one_line(&value.as_str().map_or_else(|| value.to_string(), str::to_owned), 4000)) } " "
+            }
+        }
+    }
 }

@@ -75,7 +75,7 @@ impl Cgroups {
                 ("cpu", true) => set("cpu.max", &format!("{quota} {PERIOD}")),
                 ("cpu", false) => set("cpu.cfs_quota_us", &quota.to_string()),
                 ("pids", _) => set("pids.max", &limits.tasks.to_string()),
- _ => Ok(()),
+                _ => Ok(()),
             }?;
         }
         Ok(group)

@@ -90,7 +90,7 @@ impl Replacement {
                 file.as_file().set_permissions(existing.permissions())?;
             }
             file.as_file().sync_data()?;
-            Ok(drop(file.persist(&self.target)?))
+            Ok(file.persist(&self.target).map(drop)?)
         };
         commit().map_err(|error| unchanged(&self.target, &error))
     }

@@ -118,7 +118,7 @@ pub fn is_root() -> bool {
 
 /// Goes past the test runner's capture, so that a skip is never silent.
 pub fn skipped(why: &str) {
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap()).unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap());
 }
 
 pub fn signal(pid: u32, name: &str) {

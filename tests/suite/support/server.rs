@@ -52,7 +52,7 @@ impl Setup {
     }
 
     /// When the tests run as root, starts the server as somebody else.
-    pub fn as_ordinary_user(mut self) -> Self {
+    pub fn for_ordinary_user(mut self) -> Self {
         if is_root() {
             self.program = self.path("mcp-sandbox");
             run(Command::new("cp").arg(SERVER).arg(&self.program)).ok();
@@ -65,7 +65,7 @@ impl Setup {
 
     /// Starts the server in a mount namespace of its own, in which `directory` is a small disk.
     pub fn with_small_disk(self, directory: &str, bytes: u64) -> Self {
-        let mut setup = self.as_ordinary_user();
+        let mut setup = self.for_ordinary_user();
         let (disk, program) = (setup.path(directory), setup.program.display());
         let script = format!(
             "#!/bin/sh\nexec bwrap --dev-bind / / --die-with-parent --size {bytes} --tmpfs {} {program} \"$@\"\n",
