@@ -19,6 +19,7 @@ rustPlatform.buildRustPackage {
       ../Cargo.toml
       ../Cargo.lock
       ../benches/compare.rs
+      ../fuzz
       ../src
     ];
   };

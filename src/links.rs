@@ -40,22 +40,27 @@ pub async fn create(app: &App, link: Link, expires: Time) -> Result<String, Stri
         _ => format!("{}/share/{token}", public.origin),
     };
     let saved = app.store.write(move |db| {
+        db.execute("DELETE FROM links WHERE expires <= ?", [now()])?;
+        let insert =
+            "INSERT INTO links SELECT ?1, ?2, ?3, ?4, ?5 WHERE (SELECT count(*) FROM links WHERE client = ?2) < ?6";
         db.execute(
-            "DELETE FROM links WHERE expires <= ? OR rowid <= (SELECT max(rowid) FROM links) - ?",
-            [now(), MAX_LINKS],
-        )?;
-        db.execute(
-            "INSERT INTO links VALUES (?, ?, ?, ?, ?)",
+            insert,
             params![
                 sha256(&token),
                 link.client,
                 link.place.sandbox(),
                 serde_json::json!(link.target).to_string(),
-                expires
+                expires,
+                MAX_LINKS
             ],
         )
     });
-    saved.await.map(|_| url).map_err(|error| format!("The link cannot be saved: {error:#}"))
+    match saved.await.map_err(|error| format!("The link cannot be saved: {error:#}"))? {
+        0 => Err(format!(
+            "This client has {MAX_LINKS} links, which is the limit. Wait until some expire, or delete their sandbox."
+        )),
+        _ => Ok(url),
+    }
 }
 
 pub fn preview_domain<'a>(app: &'a App, public: &PublicUrl) -> Option<&'a str> {

@@ -1,11 +1,11 @@
 def wait_for_sandbox():
-    sandbox.wait_for_unit("mcp-sandbox.service")
-    sandbox.wait_for_open_port(443)
+    sandbox.wait_for_unit("mcp-sandbox.service", timeout=240)
+    sandbox.wait_for_open_port(443, timeout=240)
 
 
 def wait_for_production():
     for port in [22, 8080, 9418]:
-        production.wait_for_open_port(port)
+        production.wait_for_open_port(port, timeout=240)
 
 
 def push(page, script=""):

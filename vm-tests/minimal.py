@@ -1,4 +1,4 @@
-sandbox.wait_for_unit("mcp-sandbox.service")
+sandbox.wait_for_unit("mcp-sandbox.service", timeout=240)
 agent = Mcp(sandbox, "http://127.0.0.1:8750")
 
 with subtest("enable = true alone gives a server on loopback, with a password that root can read"):

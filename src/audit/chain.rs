@@ -60,6 +60,12 @@ pub fn append<'a>(db: &Connection, entries: impl Iterator<Item = &'a Entry>, tim
 pub fn verify(db: &Connection, logged: Option<&Head>) -> Result<std::result::Result<Head, String>> {
     let db = db.unchecked_transaction()?;
     let mut head = Head::anchor(&db)?;
+    if logged.is_some_and(|logged| logged.id <= head.id && *logged != head) {
+        return Ok(Err(format!(
+            "all records up to {} were removed. If retention did that, check with a newer head",
+            head.id
+        )));
+    }
     let mut query = db.prepare(&format!("SELECT {COLUMNS} FROM audit ORDER BY id"))?;
     for record in query.query_map([], Record::from_row)? {
         let Ok(record) = record else { return Ok(Err(format!("record {} was changed", head.id + 1))) };
@@ -183,6 +189,10 @@ mod tests {
             (
                 "DROP TRIGGER audit_is_append_only; UPDATE audit SET detail = '{}' WHERE id IN (4, 7)",
                 "record 4 was changed",
+            ),
+            (
+                "DELETE FROM audit; INSERT INTO settings VALUES ('audit_anchor', '10:00')",
+                "all records up to 10 were removed. If retention did that, check with a newer head",
             ),
             ("DELETE FROM audit WHERE id = 5", "record 5 was removed"),
             ("DELETE FROM audit WHERE id < 3", "record 1 was removed"),

@@ -18,7 +18,8 @@ use chain::Head;
 
 const MAX_TEXT: usize = 2000;
 /// Arguments that carry a file's content. The trail has their size and hash.
-const CONTENTS: [&str; 4] = ["content", "old", "new", "stdin"];
+/// The last two are lists, which a model may send as one string.
+const CONTENTS: [&str; 6] = ["content", "old", "new", "stdin", "files", "edits"];
 /// Limited events of one kind that a client can have recorded between two calls of [`Audit::tick`].
 const SINGLY: u64 = 20;
 

@@ -29,15 +29,7 @@ impl Launcher {
             }
             Self::View { source } => {
                 super::usable_directory(tmp, 0o755)?;
-                // Old bubblewraps can be escaped through a mount point that a job has tampered with.
-                // So if anything is mounted below /tmp, that starts empty with each worker.
-                let mounts_below = settings
-                    .read_only
-                    .iter()
-                    .map(PathBuf::as_path)
-                    .chain([workspace])
-                    .any(|path| path.starts_with("/tmp"));
-                let mut view = View::new(settings, (!mounts_below).then_some(tmp))?;
+                let mut view = View::new(settings, tmp, workspace)?;
                 view.mount("--ro-bind-try", "/sys", "/sys");
                 // Or a write beside such a workspace would seem to work, and be lost.
                 let around =

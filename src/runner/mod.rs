@@ -150,8 +150,8 @@ async fn answer(runner: Arc<Runner>, request: Bytes) -> Bytes {
     let reply = match serde_json::from_slice::<Request<&RawValue>>(&request) {
         Ok(Request::Hello { version, settings }) => Ok(encode(runner.hello(version, settings).await)),
         Ok(Request::Host(work)) => runner.on_host(request.slice_ref(work.get().as_bytes())).await,
-        Ok(Request::Sandbox(name, work)) => {
-            runner.sandboxes.work(&name, request.slice_ref(work.get().as_bytes())).await
+        Ok(Request::Sandbox { name, wake, work }) => {
+            runner.sandboxes.work(&name, wake, request.slice_ref(work.get().as_bytes())).await
         }
         Ok(Request::Create { name, spec }) => Ok(encode(Box::pin(runner.sandboxes.create(name, spec)).await)),
         Ok(Request::Stop { name, delete }) => Ok(encode(runner.sandboxes.stop(&name, delete).await)),

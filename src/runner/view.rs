@@ -33,8 +33,9 @@ pub struct View {
 }
 
 impl View {
-    /// `/tmp` is the given directory, or else empty and in memory.
-    pub fn new(settings: &Settings, tmp: Option<&Path>) -> io::Result<Self> {
+    /// Old bubblewraps can be escaped through a mount point that a job has tampered with. So `/tmp`
+    /// is the directory `tmp` only if nothing is mounted below it, and is otherwise new and in memory.
+    pub fn new(settings: &Settings, tmp: &Path, workspace: &Path) -> io::Result<Self> {
         let program = crate::common::find_program("bwrap")
             .ok_or_else(|| io::Error::other("bwrap is not on the PATH. Install bubblewrap"))?;
         let mut view = Self { command: Command::new(program), descriptors: Vec::new() };
@@ -50,9 +51,10 @@ impl View {
             "--die-with-parent",
         ]);
         view.args(["--proc", "/proc", "--dev", "/dev"]);
-        match tmp {
-            Some(tmp) => view.mount("--bind", tmp, "/tmp"),
-            None => view.args(["--tmpfs", "/tmp"]),
+        if workspace.starts_with("/tmp") || settings.read_only.iter().any(|path| path.starts_with("/tmp")) {
+            view.args(["--tmpfs", "/tmp"]);
+        } else {
+            view.mount("--bind", tmp, "/tmp");
         }
         for directory in SYSTEM.map(Path::new) {
             match directory.read_link() {

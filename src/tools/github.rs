@@ -235,14 +235,17 @@ async fn commit(app: &App, repository: &Repository, place: &Place, arguments: &A
         };
         add(path, Some(if encoding.as_deref() == Some("base64") { decoded()? } else { content.clone().into() }), None)?;
     }
+    let cwd = if cwd.is_empty() { "." } else { cwd };
     let exists = async |path: String| app.workspaces.work::<bool>(place, &Work::Exists(path)).await;
-    // With a wrong cwd, every path would be taken for a deletion.
-    if !paths.is_empty() && (cwd.is_empty() || !exists(cwd.clone()).await?) {
-        return Err("With paths, cwd must be the checkout's directory. Use . for the workspace itself.".into());
-    }
     for path in paths {
         let local = format!("{cwd}/{path}");
         if !exists(local.clone()).await? {
+            // With a wrong cwd, every path would be taken for a deletion.
+            if !exists(format!("{cwd}/.git")).await? {
+                return Err(format!(
+                    "There is no {local}. To delete a file, cwd must be the checkout's directory, which has .git."
+                ));
+            }
             add(path, None, None)?;
             continue;
         }

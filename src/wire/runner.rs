@@ -16,8 +16,12 @@ pub enum Request<W> {
     },
     /// Answers whatever the host workspace's worker answers.
     Host(W),
-    /// The same for a sandbox, which is started if it is stopped.
-    Sandbox(String, W),
+    /// The same for a sandbox. With `wake`, this counts as a use, and starts it if it is stopped.
+    Sandbox {
+        name: String,
+        wake: bool,
+        work: W,
+    },
     /// Answers a [`SandboxInfo`].
     Create {
         name: String,

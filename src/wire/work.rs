@@ -41,6 +41,11 @@ pub enum Work {
 }
 
 impl Work {
+    /// Looking at the jobs, or closing a stream, must not undo a stop or keep a sandbox awake.
+    pub fn wakes(&self) -> bool {
+        !matches!(self, Self::ListJobs | Self::Stream(..))
+    }
+
     /// Whether it is safe to send again when its reply was lost.
     pub fn repeatable(&self) -> bool {
         match self {

@@ -72,7 +72,11 @@ impl Workspaces {
     /// Has a worker do one thing. The error is for the agent to read.
     pub async fn work<T: DeserializeOwned>(&self, place: &Place, work: &Work) -> Result<T, String> {
         self.ask(
-            &place.sandbox().map_or(Request::Host(work), |name| Request::Sandbox(name.into(), work)),
+            &place.sandbox().map_or(Request::Host(work), |name| Request::Sandbox {
+                name: name.into(),
+                wake: work.wakes(),
+                work,
+            }),
             work.repeatable(),
         )
         .await

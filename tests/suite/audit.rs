@@ -28,6 +28,8 @@ fn contents_are_kept_as_size_and_hash_and_text_cannot_drive_the_terminal() {
     let server = Server::start();
     server.texts("write_file", json!({ "path": "a", "content": "abc" }));
     server.run("true '\x1b[2J\u{9b}\u{202e}'");
+    server.texts("edit_file", json!({ "path": "a", "edits": r#"[{"old": "abc", "new": "private"}]"# }));
+    assert!(!server.setup.cli(&["audit", "tail"]).ok().contains("private"));
     let content = &server.trail(&["--grep", "WRITE_FILE"])[0]["detail"]["arguments"]["content"];
     assert_eq!(
         content,

@@ -104,11 +104,13 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
     );
 
     let push = json!({ "repo_id": "owner/repo", "branch": "agent/x", "commit_message": "Change", "sandbox": "a", "cwd": "repo", "paths": ["version", "blob", "tool"], "create_pr": true });
-    server.refuses(
-        "commit_and_push_to_github",
-        with(push.clone(), "cwd", "typo"),
-        "cwd must be the checkout's directory",
-    );
+    for wrong in ["typo", "."] {
+        server.refuses(
+            "commit_and_push_to_github",
+            with(push.clone(), "cwd", wrong),
+            "cwd must be the checkout's directory",
+        );
+    }
     let first = server.facts("commit_and_push_to_github", push);
     assert_eq!(github.git("rev-parse agent/x agent/x^ main"), format!("{}\n{base}\n{base}", first["commit"].str()));
     assert_eq!(

@@ -125,7 +125,9 @@ fn sees_nothing_of_the_host_or_of_others(server: &Server) {
 
 #[test]
 fn a_sandbox_sees_nothing_of_the_host_or_of_others() {
-    sees_nothing_of_the_host_or_of_others(&Server::start());
+    let server = Setup::new("agent.env.HOST_ONLY = \"x\"").start();
+    sees_nothing_of_the_host_or_of_others(&server);
+    assert_eq!([server.sh("echo $HOST_ONLY"), sh(&server, "a", "echo $HOST_ONLY")], ["x\n", "\n"]);
 }
 
 #[test]

@@ -84,6 +84,19 @@ fn a_link_ends_when_it_expires_or_its_sandbox_or_client_goes() {
 }
 
 #[test]
+fn an_open_download_does_not_start_a_stopped_sandbox_again() {
+    let server = Server::start();
+    create(&server, "a");
+    sh(&server, "a", "truncate -s 1G big");
+    let download =
+        server.http.get(server.facts("share", json!({ "sandbox": "a", "path": "big" }))["url"].str()).send().unwrap();
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    assert!(download.bytes().is_err());
+    sleep(0.5);
+    assert_eq!(server.facts("sandbox_list", json!({}))["sandboxes"][0]["state"], "stopped");
+}
+
+#[test]
 fn a_preview_has_a_host_name_of_its_own_or_is_refused() {
     for domain in ["", "preview_domain = \"preview.example.net\""] {
         let server = Setup::new(&format!("public_url = \"https://mcp.example.com\"\n{domain}")).start();

@@ -15,7 +15,7 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from store import BuildError, Store
+from nix_store import BuildError, Store
 
 RIG = Path(__file__).parent
 WORK = Path("/mnt/work/run")

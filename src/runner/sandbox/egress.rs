@@ -13,21 +13,13 @@ pub struct Policy {
     allowed_domains: Option<Vec<String>>,
     /// `host` or `host:port`, exempt from the address rule.
     private_hosts: Vec<String>,
-    /// It may reach a registry on the local network, over TLS.
-    installer: bool,
 }
 
 impl Policy {
     pub fn of(spec: &Spec, owner: &crate::wire::runner::SandboxSettings) -> Self {
         let network = if spec.network < owner.network { spec.network } else { owner.network };
         let allowed_domains = (owner.network == Network::Domains).then(|| owner.domains.clone());
-        Self {
-            network,
-            domains: spec.domains.clone(),
-            allowed_domains,
-            private_hosts: owner.private_hosts.clone(),
-            installer: false,
-        }
+        Self { network, domains: spec.domains.clone(), allowed_domains, private_hosts: owner.private_hosts.clone() }
     }
 
     pub fn for_installer(registries: &[String]) -> Self {
@@ -36,7 +28,6 @@ impl Policy {
             domains: Vec::new(),
             allowed_domains: None,
             private_hosts: registries.to_vec(),
-            installer: true,
         }
     }
 
@@ -55,12 +46,9 @@ impl Policy {
     pub fn check_address(&self, host: &str, port: u16, address: IpAddr, own: &[IpAddr]) -> Result<(), String> {
         let address = address.to_canonical();
         let names = [host.to_owned(), format!("{host}:{port}")];
-        let is_local = own.contains(&address) || address.is_loopback() || address.is_unspecified();
-        let is_link_local = match address {
-            IpAddr::V4(v4) => v4.is_link_local(),
-            IpAddr::V6(v6) => v6.is_unicast_link_local(),
-        };
-        let reachable = !is_local && (is_public(address) || (self.installer && port == 443 && !is_link_local));
+        // No network of the owner's uses the documentation ranges. Transparent proxies and package caches do.
+        let is_stand_in = matches!(address, IpAddr::V4(v4) if v4.is_documentation());
+        let reachable = !own.contains(&address) && (is_public(address) || is_stand_in);
         if reachable || self.private_hosts.iter().any(|listed| names.contains(listed)) {
             return Ok(());
         }
@@ -116,7 +104,8 @@ mod tests {
             ("x", 443, "127.0.0.1", false, false),
             ("x", 443, "0.0.0.0", false, false),
             ("x", 443, "169.254.169.254", false, false),
-            ("x", 443, "10.0.0.1", false, true),
+            ("x", 443, "10.0.0.1", false, false),
+            ("x", 443, "203.0.113.1", true, true),
             ("x", 80, "10.0.0.1", false, false),
             ("db.lan", 5432, "10.0.0.1", true, false),
             ("db.lan", 22, "10.0.0.1", false, false),

@@ -12,6 +12,10 @@ use crate::wire::runner::{INSTALLER, Settings, Spec};
 
 pub const PACKAGES: &str = "packages";
 const HOME: &str = "/home/agent";
+/// The owner's other variables are for the host workspace, and may be credentials.
+const INHERITED: &str = "PATH LANG TERM PAGER SHELL USER TZ TZDIR LD_LIBRARY_PATH NIX_LD NIX_LD_LIBRARY_PATH GIT_TERMINAL_PROMPT \
+                         SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE NPM_CONFIG_REGISTRY NPM_CONFIG_PREFIX \
+                         PIP_INDEX_URL PIP_BREAK_SYSTEM_PACKAGES PYTHONUNBUFFERED";
 const PROXY: &str = "127.0.0.1:3128";
 
 /// No mount point lies in a directory that the sandbox can write.
@@ -24,10 +28,11 @@ pub fn launch(
     group: Arc<Group>,
 ) -> io::Result<Launch> {
     let mut settings = settings.clone();
+    settings.read_only.retain(|path| !path.starts_with("/nix/var") && !path.starts_with(host_workspace));
     let env = &mut settings.env;
     // The host's variables may point into its workspace, which is also its home.
     env.values_mut().for_each(|value| *value = value.replace(&*host_workspace.to_string_lossy(), HOME));
-    env.retain(|name, _| !name.to_lowercase().ends_with("_proxy"));
+    env.retain(|name, _| INHERITED.split_whitespace().any(|inherited| inherited == name));
     let path = spec
         .path
         .iter()
@@ -44,14 +49,12 @@ pub fn launch(
         env.extend([name.to_owned(), name.to_uppercase()].map(|name| (name, value.to_owned())));
     }
 
-    let mut view = View::new(&settings, Some(&directory.join("tmp")))?;
-    if SYSTEM
-        .iter()
-        .map(Path::new)
-        .chain(settings.read_only.iter().map(|path| path.as_path()))
-        .any(|shown| host_workspace.starts_with(shown))
-    {
-        view.args(["--tmpfs".as_ref(), host_workspace]);
+    let mut view = View::new(&settings, &directory.join("tmp"), "/workspace".as_ref())?;
+    let shown = SYSTEM.iter().map(Path::new).chain(settings.read_only.iter().map(|path| path.as_path()));
+    for hidden in [host_workspace, Path::new("/nix/var")] {
+        if shown.clone().any(|shown| hidden.starts_with(shown)) {
+            view.args(["--tmpfs".as_ref(), hidden]);
+        }
     }
     view.args(["--unshare-net", "--unshare-uts", "--unshare-cgroup-try", "--disable-userns", "--hostname", "sandbox"]);
     view.mount("--bind", directory.join("workspace"), "/workspace");

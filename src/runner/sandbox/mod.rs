@@ -115,7 +115,7 @@ impl Sandboxes {
         if let Some(oldest) = surplus {
             let _ = self.stop(&oldest.name, true).await;
         }
-        let started = self.work(&name, super::supervise::PING).await.and_then(|_| {
+        let started = self.work(&name, true, super::supervise::PING).await.and_then(|_| {
             // Written last: a directory without it is cleared away at the next start.
             let record = serde_json::to_vec(&sandbox.spec).map_err(io::Error::from);
             record
@@ -130,10 +130,9 @@ impl Sandboxes {
     }
 
     /// Starts the sandbox if it is stopped.
-    pub async fn work(&self, name: &str, work: Bytes) -> Result<Bytes, Failure> {
+    pub async fn work(&self, name: &str, wake: bool, work: Bytes) -> Result<Bytes, Failure> {
         let sandbox = self.get(name)?;
-        // Looking at the list of jobs, as the console and the quota do, keeps no sandbox awake.
-        if work != r#""list_jobs""# {
+        if wake {
             sandbox.used.store(now(), Relaxed);
         }
         let running = {
@@ -141,6 +140,7 @@ impl Sandboxes {
             match &*state {
                 State::Running(running) => running.clone(),
                 State::Deleted => return Err(format!("The sandbox {name} has been deleted.").into()),
+                State::Stopped if !wake => return Err(format!("The sandbox {name} is stopped.").into()),
                 State::Stopped => {
                     let running = Arc::new(
                         self.prepare(&sandbox).map_err(|error| format!("The sandbox cannot be started: {error}"))?,

@@ -2,8 +2,8 @@
 # Runs in a sandbox: waits for the installer, and copies its set of packages. Install scripts run here.
 adopt() {
   local set=/packages/sets/$KEY log=/packages/runs/$RUN from to entry
-  for _ in {1..3000}; do [[ -e $log.ok || -e $log.failed ]] && break || sleep 0.2; done
-  [[ -e $log.ok ]] || { echo "The packages could not be installed." && cat "$log"*; return 1; } >&2
+  for _ in {1..3000}; do if [[ -e $log.ok || -e $log.failed ]]; then break; else sleep 0.2; fi; done
+  [[ -e $log.ok ]] || { echo "The packages could not be installed." && cat "$log.failed" "$log" 2>/dev/null; return 1; } >&2
   if [[ $KIND == npm ]]; then from=$set/node_modules to=/workspace/node_modules; else from=$set/python to=~/.packages; fi
   [[ $(cat "$to/.set" 2>/dev/null) != "$KEY" ]] || return 0
   mkdir -p "$to"

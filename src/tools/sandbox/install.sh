@@ -10,8 +10,15 @@ fetch() {
   command -v "${KIND/pip/python3}" >/dev/null || { echo "${KIND/pip/python3} is not installed on this host. The owner can add it."; return 1; }
   rm -rf "$set.new" && mkdir "$set.new" && cd "$set.new" || return
   if [[ $KIND == npm ]]; then
-    mkdir node_modules && printf %s "$WANTED" >package.json &&
-      npm install --ignore-scripts --git=false --no-audit --no-fund --no-update-notifier --fetch-retries=1 --prefer-online
+    local npm=(npm --ignore-scripts --git=false --no-audit --no-fund --no-update-notifier --fetch-retries=1)
+    printf %s "$WANTED" >package.json
+    "${npm[@]}" install --package-lock-only --prefer-online >/dev/null || return
+    # Before version 11, npm runs the prepare script of such a dependency whatever it is told.
+    if grep -E '"resolved": "(git|file)|"link": true' package-lock.json; then
+      echo "A dependency is not from the registry. Install it with run_command, in a sandbox with network."
+      return 1
+    fi
+    "${npm[@]}" ci && mkdir -p node_modules
   else
     # A source distribution would have to be built, which runs its code.
     printf %s "$WANTED" >requirements.txt &&
@@ -30,6 +37,8 @@ tidy() {
   [[ $outcome == cached ]] || (($(du -smc ~/.npm ~/.cache 2>/dev/null | tail -n 1 | cut -f 1) < 1024)) || rm -rf ~/.npm ~/.cache
 }
 
+# Also when the time limit ends it, the sandbox that waits must learn of that.
+trap 'touch "$log.failed"; exit 1' TERM
 exec 9>~/"$KEY.lock"
 flock 9
 if [[ -d $set ]]; then
