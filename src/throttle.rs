@@ -31,9 +31,14 @@ impl Throttle {
                 buckets.clear();
             }
         }
-        let full_at = buckets.get(key).map_or(now, |&full_at| full_at.max(now)) + self.interval;
+        // Time can run backwards, between threads or when the clock is set. A bucket is never worse than empty.
+        let full_at = buckets.get(key).map_or(now, |&full_at| full_at.clamp(now, now + self.burst * self.interval))
+            + self.interval;
         match full_at - now - self.burst * self.interval {
-            wait @ 1.. => Err((wait + 999_999) / 1_000_000),
+            wait @ 1.. => {
+                buckets.insert(key.to_owned(), full_at - self.interval);
+                Err((wait + 999_999) / 1_000_000)
+            }
             _ => {
                 buckets.insert(key.to_owned(), full_at);
                 Ok(())
@@ -58,6 +63,12 @@ mod tests {
         assert_eq!([0, 0, 0, 29_000].map(|now| throttle.take("a", now)), [Ok(()), Ok(()), Err(30), Err(1)]);
         assert_eq!(throttle.take("b", 0), Ok(()));
         assert_eq!(throttle.take("a", 30_000), Ok(()));
-        assert!((0..99).all(|_| Throttle::new(0, 60).take("a", 0).is_ok()));
+    }
+
+    #[test]
+    fn time_that_runs_backwards_locks_nobody_out() {
+        let (off, on) = (Throttle::new(0, 60), Throttle::new(2, 60));
+        assert_eq!([5, 4, 4].map(|now| off.take("a", now)), [Ok(()); 3]);
+        assert_eq!([86_400_000, 0, 30_000].map(|now| on.take("a", now)), [Ok(()), Err(30), Ok(())]);
     }
 }
