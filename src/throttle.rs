@@ -32,18 +32,15 @@ impl Throttle {
             }
         }
         // Time can run backwards, between threads or when the clock is set. A bucket is never worse than empty.
-        let full_at = buckets.get(key).map_or(now, |&full_at| full_at.clamp(now, now + self.burst * self.interval))
-            + self.interval;
-        match full_at - now - self.burst * self.interval {
-            wait @ 1.. => {
-                buckets.insert(key.to_owned(), full_at - self.interval);
-                Err((wait + 999_999) / 1_000_000)
-            }
-            _ => {
-                buckets.insert(key.to_owned(), full_at);
-                Ok(())
-            }
+        let empty = now + self.burst * self.interval;
+        let full_at = buckets.entry(key.to_owned()).or_insert(now);
+        *full_at = (*full_at).clamp(now, empty);
+        let wait = *full_at + self.interval - empty;
+        if wait > 0 {
+            return Err((wait + 999_999) / 1_000_000);
         }
+        *full_at += self.interval;
+        Ok(())
     }
 
     pub fn give_back(&self, key: &str) {
