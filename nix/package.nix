@@ -18,7 +18,7 @@ rustPlatform.buildRustPackage {
     fileset = lib.fileset.unions [
       ../Cargo.toml
       ../Cargo.lock
-      ../benches/compare.rs
+      ../benches/measure
       ../fuzz
       ../src
     ];

@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::{self, Audit};
-use crate::config::{Config, PublicUrl};
+use crate::config::Config;
 use crate::gateway::Gateway;
 use crate::github::GitHub;
 use crate::quota::Quotas;
@@ -67,8 +67,9 @@ impl App {
             app.workspaces.check_isolation().await?;
         } else {
             tracing::warn!(
-                "--no-isolation: the agent can read and change all that its user can. Unless the server was started as root, that \
-                 includes the tokens, the password, the gateway key and the configuration, so scopes and the audit trail bind nobody."
+                "--no-isolation: the agent can read and change all that its user can. \
+                 Unless the server was started as root, that includes the tokens, the password, \
+                 the gateway key and the configuration, so scopes and the audit trail bind nobody."
             );
             app.workspaces.welcome().await?;
         }
@@ -82,11 +83,6 @@ impl App {
             }
         });
         Ok(app)
-    }
-
-    /// Where the HTTP server runs, or last ran.
-    pub fn public_url(&self) -> Option<PublicUrl> {
-        self.store.read(|db| store::setting(db, store::PUBLIC_URL)).ok()??.parse().ok()
     }
 
     /// It is in the store, so that it binds `stdio` too, and outlasts a restart. If that cannot be read, assume so.

@@ -9,9 +9,9 @@ use serde_json::{Map, Value, json};
 use crate::app::App;
 use crate::audit::{elapsed_ms, summarize};
 use crate::common::{clip, now_ms, one_line};
+use crate::json::each_string;
 use crate::oauth::grant::Caller;
 use crate::oauth::scope::Scope;
-use crate::redact::each_string;
 use crate::tools::Reply;
 use crate::wire::work::Block;
 
@@ -86,7 +86,9 @@ pub async fn call(app: &App, caller: &Caller, name: &str, arguments: Map<String,
 fn bound(app: &App, mut reply: Reply) -> Reply {
     let fit = |text: &mut String| {
         app.redactor.text(text);
-        if let Some((cut, _)) = text.char_indices().nth(MAX_REPLY).filter(|_| text.len() > MAX_REPLY) {
+        if text.len() > MAX_REPLY
+            && let Some((cut, _)) = text.char_indices().nth(MAX_REPLY)
+        {
             text.truncate(cut);
             text.push_str("\n[Cut: the reply was over its limit.]");
         }

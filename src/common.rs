@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, anyhow, bail};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use serde::de::DeserializeOwned;
 
 /// Seconds since the Unix epoch. Decisions take it as an argument, so that their tests never sleep.
@@ -53,6 +54,13 @@ pub fn from_base64url(text: &str) -> Option<Vec<u8>> {
     URL_SAFE_NO_PAD.decode(text).ok()
 }
 
+/// The standard alphabet, wrapped in any way, with or without padding.
+pub fn from_base64(text: &str) -> Result<Vec<u8>, base64::DecodeError> {
+    let lenient = GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
+    let packed: Vec<u8> = text.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
+    GeneralPurpose::new(&base64::alphabet::STANDARD, lenient).decode(packed)
+}
+
 /// Letters, digits, `-` and `_`, starting with a letter or digit: safe as a file, unit or tool name.
 pub fn is_name(name: &str, max: usize) -> bool {
     name.len() <= max
@@ -90,11 +98,6 @@ pub fn wildcard(pattern: &str, text: &str) -> bool {
 pub fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.as_ref().to_owned()).collect();
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
-}
-
-/// The string at a JSON pointer, or nothing.
-pub fn text<'a>(value: &'a serde_json::Value, pointer: &str) -> &'a str {
-    value.pointer(pointer).and_then(serde_json::Value::as_str).unwrap_or_default()
 }
 
 /// Reads a file that a person saved: UTF-8 or UTF-16, with or without a byte order mark and CRLF.

@@ -3,6 +3,9 @@
 //! This library exists for the binaries, the tests and the fuzz targets. It is not a stable API.
 
 pub mod cli;
+#[cfg(any(test, feature = "fuzz"))]
+#[path = "../fuzz/mod.rs"]
+pub mod fuzz;
 pub mod gate;
 
 mod app;
@@ -14,6 +17,7 @@ mod doctor;
 mod gateway;
 mod github;
 mod http;
+mod json;
 mod links;
 mod logging;
 mod mcp;

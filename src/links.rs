@@ -28,13 +28,14 @@ pub struct Link {
 /// Answers the URL.
 pub async fn create(app: &App, link: Link, expires: Time) -> Result<String, String> {
     let public =
-        app.public_url().ok_or("Links need the HTTP server. The owner can start it with `mcp-sandbox serve`.")?;
+        app.store.public_url().ok_or("Links need the HTTP server. The owner can start it with `mcp-sandbox serve`.")?;
     let token = hex(&random::<20>());
     let url = match &link.target {
         Target::Preview(_) => {
-            let cure = "This server cannot share a port, because a preview must not be on the server's own origin. The owner can set preview_domain.";
-            let (domain, port) =
-                (preview_domain(app, &public).ok_or(cure)?, public.url.port().map(|port| format!(":{port}")));
+            let cure = "This server cannot share a port, because a preview must not be on the server's own origin. \
+                        The owner can set preview_domain.";
+            let domain = preview_domain(app, &public).ok_or(cure)?;
+            let port = public.url.port().map(|port| format!(":{port}"));
             format!("{}://{token}.{domain}{}/", public.url.scheme(), port.unwrap_or_default())
         }
         _ => format!("{}/share/{token}", public.origin),
@@ -87,7 +88,8 @@ pub fn spend(db: &Connection, token: &str) -> store::Result<bool> {
 
 /// A link must not lead into a later sandbox of the same name.
 pub async fn forget(app: &App, sandbox: &str) -> Result<(), String> {
-    let (any, sandbox) = ("SELECT EXISTS (SELECT 1 FROM links WHERE sandbox = ?)", sandbox.to_owned());
+    let any = "SELECT EXISTS (SELECT 1 FROM links WHERE sandbox = ?)";
+    let sandbox = sandbox.to_owned();
     if app.store.read(|db| db.query_row(any, [&sandbox], |row| row.get(0))).unwrap_or(true) {
         app.store
             .write(move |db| db.execute("DELETE FROM links WHERE sandbox = ?", [&sandbox]))

@@ -22,6 +22,7 @@ use serde_json::{Map, Value, json};
 
 use crate::app::App;
 use crate::call::{Refusal, call};
+use crate::http::body::Share;
 use crate::oauth::grant::Caller;
 use crate::oauth::scope::Scope;
 use crate::prompts;
@@ -42,6 +43,8 @@ pub struct Http(StreamableHttpService<Handler, NeverSessionManager>);
 struct Exchange {
     caller: Caller,
     missing: OnceLock<Scope>,
+    /// Held here, since a call runs on when its client has gone.
+    _share: Share,
 }
 
 #[derive(Clone)]
@@ -64,9 +67,15 @@ impl Http {
     }
 
     /// Also answers the scope that a tool call was refused for.
-    pub async fn handle(&self, caller: Caller, mut parts: Parts, body: Bytes) -> (Response<Body>, Option<Scope>) {
+    pub async fn handle(
+        &self,
+        caller: Caller,
+        mut parts: Parts,
+        body: Bytes,
+        share: Share,
+    ) -> (Response<Body>, Option<Scope>) {
         repair(&mut parts, &body);
-        let exchange = Arc::new(Exchange { caller, missing: OnceLock::new() });
+        let exchange = Exchange::new(caller, share);
         parts.extensions.insert(exchange.clone());
         let response = self.0.handle(Request::from_parts(parts, Body::from(body))).await;
         (response.map(Body::new), exchange.missing.get().copied())
@@ -74,7 +83,7 @@ impl Http {
 }
 
 pub async fn serve_stdio(app: Arc<App>, caller: Caller) -> anyhow::Result<()> {
-    let handler = Handler { app, local: Some(Arc::new(Exchange { caller, missing: OnceLock::new() })) };
+    let handler = Handler { app, local: Some(Exchange::new(caller, Share::default())) };
     match handler.serve(rmcp::transport::stdio()).await {
         Ok(service) => Ok(service.waiting().await.map(drop)?),
         Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),
@@ -116,6 +125,10 @@ fn typed<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
 }
 
 impl Exchange {
+    fn new(caller: Caller, share: Share) -> Arc<Self> {
+        Arc::new(Self { caller, missing: OnceLock::new(), _share: share })
+    }
+
     async fn call(&self, app: &App, tool: &str, arguments: Map<String, Value>) -> Result<Reply, Refusal> {
         let outcome = Box::pin(call(app, &self.caller, tool, arguments)).await;
         if let Err(Refusal::Scope(scope)) = outcome {
@@ -184,7 +197,12 @@ impl ServerHandler for Handler {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListResourcesResult, ErrorData> {
-        let list = json!([{ "uri": "sandbox://list", "name": "sandboxes", "description": "All sandboxes", "mimeType": "application/json" }]);
+        let list = json!([{
+            "uri": "sandbox://list",
+            "name": "sandboxes",
+            "description": "All sandboxes",
+            "mimeType": "application/json",
+        }]);
         self.for_sandboxes(&context, list).map(ListResourcesResult::with_all_items)
     }
 
@@ -193,7 +211,12 @@ impl ServerHandler for Handler {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListResourceTemplatesResult, ErrorData> {
-        let status = json!([{ "uriTemplate": "sandbox://{name}/status", "name": "sandbox-status", "description": "One sandbox, with its latest output", "mimeType": "application/json" }]);
+        let status = json!([{
+            "uriTemplate": "sandbox://{name}/status",
+            "name": "sandbox-status",
+            "description": "One sandbox, with its latest output",
+            "mimeType": "application/json",
+        }]);
         self.for_sandboxes(&context, status).map(ListResourceTemplatesResult::with_all_items)
     }
 

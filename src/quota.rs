@@ -50,7 +50,8 @@ impl RunTime {
 
     /// Answers the client's total for the day.
     pub fn charge(&self, client: &str, ms: i64, now_ms: i64) -> i64 {
-        let (mut used, today) = (lock(&self.used), now_ms / 1000 / DAY);
+        let mut used = lock(&self.used);
+        let today = now_ms / 1000 / DAY;
         if used.0 != today {
             *used = (today, HashMap::new());
         }

@@ -3,8 +3,6 @@
 //! The agent cannot read them, so this is a second line. The admin password is never masked: that
 //! would let the agent test guesses.
 
-use serde_json::Value;
-
 const MIN_LENGTH: usize = 20;
 
 #[derive(Default)]
@@ -26,15 +24,5 @@ impl Redactor {
                 *text = text.replace(secret, "[redacted]");
             }
         }
-    }
-}
-
-/// Applies `change` to every string in a JSON value.
-pub fn each_string(value: &mut Value, change: &impl Fn(&mut String)) {
-    match value {
-        Value::String(text) => change(text),
-        Value::Array(items) => items.iter_mut().for_each(|item| each_string(item, change)),
-        Value::Object(members) => members.values_mut().for_each(|member| each_string(member, change)),
-        _ => {}
     }
 }

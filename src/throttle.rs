@@ -24,7 +24,8 @@ impl Throttle {
 
     /// Takes a token, or answers the seconds until there is one.
     pub fn take(&self, key: &str, now_ms: i64) -> Result<(), i64> {
-        let (now, mut buckets) = (now_ms * 1000, lock(&self.full_at));
+        let now = now_ms * 1000;
+        let mut buckets = lock(&self.full_at);
         if buckets.len() >= MAX_KEYS {
             buckets.retain(|_, full_at| *full_at > now);
             if buckets.len() >= MAX_KEYS / 2 {
@@ -64,7 +65,8 @@ mod tests {
 
     #[test]
     fn time_that_runs_backwards_locks_nobody_out() {
-        let (off, on) = (Throttle::new(0, 60), Throttle::new(2, 60));
+        let off = Throttle::new(0, 60);
+        let on = Throttle::new(2, 60);
         assert_eq!([5, 4, 4].map(|now| off.take("a", now)), [Ok(()); 3]);
         assert_eq!([86_400_000, 0, 30_000].map(|now| on.take("a", now)), [Ok(()), Err(30), Ok(())]);
     }

@@ -1,5 +1,7 @@
 //! The trail's records, each chained to the one before with SHA-256.
 
+use std::ops::Range;
+
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde_json::{Value, json};
 
@@ -10,6 +12,8 @@ use crate::store::{Result, set, setting};
 /// The setting that holds the last record removed by retention, where the chain now starts.
 const ANCHOR: &str = "audit_anchor";
 const COLUMNS: &str = "id, time_ms, client, event, detail, hash";
+const MATCHES: &str = "id >= ?1 AND id < ?2 AND (?3 IS NULL OR client = ?3) AND (?4 IS NULL OR event = ?4)
+                       AND (?5 IS NULL OR instr(lower(client || ' ' || event || ' ' || detail), lower(?5)))";
 
 pub struct Record {
     pub id: i64,
@@ -87,19 +91,19 @@ pub fn verify(db: &Connection, logged: Option<&Head>) -> Result<std::result::Res
     })
 }
 
-/// The newest `limit` matching records whose numbers are in `range`, oldest first.
-pub fn search(db: &Connection, filter: &Filter, range: std::ops::Range<i64>, limit: i64) -> Result<Vec<Record>> {
-    let mut query = db.prepare_cached(&format!(
-        "SELECT {COLUMNS} FROM audit WHERE id >= ?1 AND id < ?2 AND (?3 IS NULL OR client = ?3) AND (?4 IS NULL OR event = ?4)
-         AND (?5 IS NULL OR instr(lower(client || ' ' || event || ' ' || detail), lower(?5))) ORDER BY id DESC LIMIT ?6"
-    ))?;
-    let rows = query.query_map(
-        params![range.start, range.end, filter.client, filter.event, filter.text, limit],
-        Record::from_row,
-    )?;
-    let mut records = rows.collect::<Result<Vec<_>>>()?;
-    records.reverse();
-    Ok(records)
+/// The first `limit` matching records whose numbers are in `range`, oldest first.
+pub fn search(db: &Connection, filter: &Filter, range: Range<i64>, limit: i64) -> Result<Vec<Record>> {
+    let mut query = db.prepare_cached(&format!("SELECT {COLUMNS} FROM audit WHERE {MATCHES} ORDER BY id LIMIT ?6"))?;
+    let values = params![range.start, range.end, filter.client, filter.event, filter.text, limit];
+    query.query_map(values, Record::from_row)?.collect()
+}
+
+/// The part of `range` that starts at its newest `count` matching records.
+pub fn newest(db: &Connection, filter: &Filter, range: Range<i64>, count: i64) -> Result<Range<i64>> {
+    let query = format!("SELECT min(id) FROM (SELECT id FROM audit WHERE {MATCHES} ORDER BY id DESC LIMIT ?6)");
+    let values = params![range.start, range.end, filter.client, filter.event, filter.text, count];
+    let start: Option<i64> = db.query_row(&query, values, |row| row.get(0))?;
+    Ok(start.unwrap_or(range.end)..range.end)
 }
 
 impl Head {
@@ -158,7 +162,14 @@ impl Record {
 
     pub fn to_json(&self) -> Value {
         let detail: Value = serde_json::from_str(&self.detail).unwrap_or_default();
-        json!({ "id": self.id, "time_ms": self.time_ms, "client": self.client, "event": self.event, "detail": detail, "hash": hex(&self.hash) })
+        json!({
+            "id": self.id,
+            "time_ms": self.time_ms,
+            "client": self.client,
+            "event": self.event,
+            "detail": detail,
+            "hash": hex(&self.hash),
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-use rusqlite::{Connection, TransactionBehavior};
+
 use serde_json::{Map, Value, json};
 use tokio::sync::{mpsc, oneshot};
 
@@ -40,14 +40,14 @@ pub struct Entry {
 impl Audit {
     pub fn start(store: &Store, keep: i64) -> anyhow::Result<Self> {
         let (queue, mut waiting) = mpsc::channel::<(Entry, oneshot::Sender<_>)>(1024);
-        let (mut db, reserve) = (store.connect()?, store.reserve.clone());
+        let writer = store.clone();
         // Whatever has queued up shares one transaction.
         std::thread::Builder::new().name("audit".into()).spawn(move || {
             let mut batch = Vec::new();
             while waiting.blocking_recv_many(&mut batch, 256) > 0 {
-                let first = reserve
-                    .draw_on(|| commit(&mut db, batch.iter().map(|(entry, _)| entry), keep))
-                    .map_err(|error| error.to_string());
+                let entries = || batch.iter().map(|(entry, _)| entry);
+                let first = writer.write_unsynced(|db| chain::append(db, entries(), now_ms(), keep));
+                let first = first.map_err(|error| error.to_string());
                 for (index, (_, done)) in (0..).zip(batch.drain(..)) {
                     let _ = done.send(first.clone().map(|first| first + index));
                 }
@@ -115,12 +115,6 @@ pub const TICK: Duration = Duration::from_secs(60);
 
 pub fn elapsed_ms(since: Instant) -> u64 {
     since.elapsed().as_millis() as u64
-}
-
-fn commit<'a>(db: &mut Connection, entries: impl Iterator<Item = &'a Entry>, keep: i64) -> rusqlite::Result<i64> {
-    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let first = chain::append(&transaction, entries, now_ms(), keep)?;
-    transaction.commit().map(|()| first)
 }
 
 /// A call's arguments as the trail keeps them: bounded, and without file contents.

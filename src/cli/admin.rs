@@ -69,8 +69,9 @@ pub enum Gateway {
 pub async fn token(config: &Config, Token::Create { name, scope, all_scopes, expires }: Token) -> anyhow::Result<()> {
     let scopes = if all_scopes { Scopes::all() } else { scope.into_iter().collect() };
     ensure!((1..=100 * 365 * 86_400).contains(&expires.as_secs()), "--expires must be between 1s and 100y");
-    let (store, client, expires) =
-        (open(config)?, Client::new(TOKEN, &name, Vec::new()), now() + expires.as_secs() as i64);
+    let store = open(config)?;
+    let client = Client::new(TOKEN, &name, Vec::new());
+    let expires = now() + expires.as_secs() as i64;
     note(
         config,
         &store,

@@ -18,7 +18,8 @@ const DESCRIPTORS: u64 = 8192;
 
 pub async fn http(config: Config) -> anyhow::Result<()> {
     let stop = stop_signal()?;
-    let (mut listeners, mut address) = (Listener::inherited()?, config.listen.0);
+    let mut listeners = Listener::inherited()?;
+    let mut address = config.listen.0;
     if listeners.is_empty() {
         let listener = tokio::net::TcpListener::bind(address).await;
         let listener = listener.with_context(|| {
@@ -40,7 +41,8 @@ pub async fn http(config: Config) -> anyhow::Result<()> {
         let origin = public.origin.clone();
         app.store.write(move |db| store::set(db, store::PUBLIC_URL, &origin)).await?;
     }
-    let (url, workspace) = (public.resource(), app.workspaces.welcome().await?.workspace);
+    let url = public.resource();
+    let workspace = app.workspaces.welcome().await?.workspace;
     tracing::info!("listening on {address}, as {url}");
     if !logging::to_journal() {
         let claude_ai = if public.is_local() {
@@ -53,7 +55,8 @@ pub async fn http(config: Config) -> anyhow::Result<()> {
             workspace.display()
         );
         eprintln!(
-            "claude.ai:    {claude_ai}\n\nAny other client needs only the URL. It opens a page that asks for the admin password."
+            "claude.ai:    {claude_ai}\n\nAny other client needs only the URL. \
+             It opens a page that asks for the admin password."
         );
     }
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
@@ -71,7 +74,8 @@ pub async fn http(config: Config) -> anyhow::Result<()> {
 
 /// Whoever can start this can read the state directory anyway, so the caller has every scope.
 pub async fn stdio(config: Config) -> anyhow::Result<()> {
-    let (stop, app) = (stop_signal()?, start(config).await?);
+    let stop = stop_signal()?;
+    let app = start(config).await?;
     let served = tokio::select! {
         served = mcp::serve_stdio(app.clone(), Caller { client: "stdio".into(), scopes: Scopes::all() }) => served,
         () = stop => Ok(()),
@@ -100,7 +104,8 @@ fn show_password(config: &Config, password: &str) -> anyhow::Result<()> {
 }
 
 fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}

@@ -1,6 +1,7 @@
 //! `audit tail` and `audit verify`.
 
-use std::io::{Write, stdout};
+use std::io::{BufWriter, Write, stdout};
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
@@ -8,6 +9,7 @@ use clap::Subcommand;
 
 use crate::audit::chain::{self, Filter, Head};
 use crate::config::Config;
+use crate::store::Store;
 
 #[derive(Subcommand)]
 pub enum Audit {
@@ -55,18 +57,30 @@ pub async fn audit(config: &Config, command: Audit) -> anyhow::Result<()> {
             Ok(writeln!(stdout(), "The audit trail is intact. Its head is {head}")?)
         }
         Audit::Tail { lines, follow, json, client, event, grep } => {
-            let (filter, mut from, mut limit) = (Filter { client, event, text: grep }, 0, i64::from(lines));
+            let filter = Filter { client, event, text: grep };
+            let end = store.read(Head::of)?.id + 1;
+            let mut range = store.read(|db| chain::newest(db, &filter, 0..end, lines.into()))?;
             loop {
-                let end = store.read(Head::of)?.id + 1;
-                for record in store.read(|db| chain::search(db, &filter, from..end, limit))? {
-                    writeln!(stdout(), "{}", if json { record.to_json().to_string() } else { record.to_string() })?;
-                }
+                print(&store, &filter, range.clone(), json)?;
                 if !follow {
                     return Ok(());
                 }
-                (from, limit) = (end, i64::MAX);
                 tokio::time::sleep(Duration::from_millis(250)).await;
+                range = range.end..store.read(Head::of)?.id + 1;
             }
+        }
+    }
+}
+
+/// A page at a time, so that neither a long trail nor a pager that waits holds memory or the database.
+fn print(store: &Store, filter: &Filter, mut range: Range<i64>, json: bool) -> anyhow::Result<()> {
+    let mut output = BufWriter::new(stdout());
+    loop {
+        let page = store.read(|db| chain::search(db, filter, range.clone(), 500))?;
+        let Some(last) = page.last() else { return Ok(output.flush()?) };
+        range.start = last.id + 1;
+        for record in page {
+            writeln!(output, "{}", if json { record.to_json().to_string() } else { record.to_string() })?;
         }
     }
 }

@@ -206,9 +206,13 @@ impl Config {
     pub fn worker_settings(&self) -> Settings {
         let shown = SYSTEM.iter().map(Path::new).chain(self.agent.read_only.iter().map(PathBuf::as_path));
         let path = search_path(|directory| !self.isolation || shown.clone().any(|shown| directory.starts_with(shown)));
+        // Without it, each bash would look the user up, and find a shell such as nologin.
+        let shell = std::env::split_paths(&path).map(|directory| directory.join("bash")).find(|bash| bash.is_file());
+        let shell = shell.unwrap_or("bash".into());
         // Nothing may wait for a person: no pager, no password prompt.
         let defaults = [
             ("PATH", &*path),
+            ("SHELL", &shell.to_string_lossy()),
             ("LANG", "C.UTF-8"),
             ("TERM", "dumb"),
             ("PAGER", "cat"),

@@ -67,6 +67,10 @@ impl FromStr for PublicUrl {
         if !matches!(url.as_str().strip_prefix(&origin), Some("/" | "/mcp" | "/mcp/")) {
             return Err(format!("the server needs a host name of its own, with no path, query or user. {example}"));
         }
+        // A URL's host may hold a quotation mark, which would end the quoted text of a header.
+        if url.domain().is_some_and(|name| name.contains(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c))) {
+            return Err(format!("`{}` is not a host name. {example}", url.host_str().unwrap_or_default()));
+        }
         if url.scheme() == "http" && !is_loopback(&url) {
             return Err(format!("OAuth needs https anywhere but on loopback. Put a TLS proxy in front. {example}"));
         }

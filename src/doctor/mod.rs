@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::json;
 
 use crate::common::{list, now, one_line};
-use crate::config::{Config, PublicUrl};
+use crate::config::Config;
 use crate::gateway::{Gateway, Key};
 use crate::oauth::client::Client;
 use crate::oauth::password;
@@ -33,7 +33,8 @@ impl Report {
 }
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
-    let (config, mut report) = (Arc::new(config), Report::default());
+    let config = Arc::new(config);
+    let mut report = Report::default();
     let state = config.state_dir();
     ensure!(
         state.join(store::FILE).exists(),
@@ -41,12 +42,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         state.display()
     );
     let store = Store::open(&state)?;
-    let last_used = store.read(|db| store::setting(db, store::PUBLIC_URL))?;
-    let public: PublicUrl = config
-        .public_url
-        .clone()
-        .or_else(|| last_used?.parse().ok())
-        .context("the server has never run. Start it first.")?;
+    let public = config.public_url.clone().or_else(|| store.public_url());
+    let public = public.context("the server has never run. Start it first.")?;
 
     let reach = if public.is_local() { "reachable from this machine only, so not by claude.ai" } else { "on port 443" };
     report.line(
@@ -115,7 +112,8 @@ async fn isolation(walk: &Walk, config: &Config) -> anyhow::Result<String> {
             .join("\n")
     };
     let command = r#"IFS=$'\n'; set -f; for f in $SECRET; do [ -r "$f" ] && echo "read $f"; done
-                     for f in $TRUSTED; do [ -w "$f" ] && echo "change $f"; done; [ "$EUID" = 0 ] && echo "act as root"; true"#;
+                     for f in $TRUSTED; do [ -w "$f" ] && echo "change $f"; done
+                     [ "$EUID" = 0 ] && echo "act as root"; true"#;
     let env = json!({ "SECRET": lines(config.secrets()), "TRUSTED": lines(config.trusted_files()) });
     let result = walk.call("run_command", json!({ "command": command, "env": env })).await?;
     let reached = result
@@ -136,7 +134,8 @@ async fn sandboxes(walk: &Walk) -> anyhow::Result<String> {
     walk.call("sandbox_stop", json!({ "sandbox": name, "delete": true })).await?;
     Ok(match created.pointer("/structuredContent/unenforced_limits") {
         Some(limits) => format!(
-            "they start, but the limits {limits} are NOT enforced. That needs cgroups: use the NixOS module, or start the server as root"
+            "they start, but the limits {limits} are NOT enforced. That needs cgroups: use the NixOS module, \
+             or start the server as root"
         ),
         None => "they start, with limits on memory, CPU and tasks".into(),
     })
@@ -146,7 +145,8 @@ async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {
     let welcome = Workspaces::new(config.clone()).welcome().await?;
     if welcome.outdated || welcome.program != std::env::current_exe()? {
         bail!(
-            "it still runs an earlier build or environment, which keeps its jobs alive. When they are done: systemctl restart mcp-sandbox-runner"
+            "it still runs an earlier build or environment, which keeps its jobs alive. \
+             When they are done: systemctl restart mcp-sandbox-runner"
         );
     }
     Ok("up to date".into())
@@ -157,7 +157,8 @@ async fn gateway_line(gateway: &Gateway) -> anyhow::Result<String> {
     let rights = gateway.excess_rights().await;
     if let Some(rights) = rights.as_ref().ok().filter(|rights| !rights.is_empty()) {
         bail!(
-            "the key gets {} on production. Start its line in authorized_keys with restrict,command=\"…/mcp-sandbox-gate --config …\".",
+            "the key gets {} on production. Start its line in authorized_keys with \
+             restrict,command=\"…/mcp-sandbox-gate --config …\".",
             list(rights)
         );
     }

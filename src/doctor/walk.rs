@@ -47,14 +47,22 @@ impl Walk {
         let response = self.http.get(format!("{}/health", self.public.origin)).send().await.map_err(|error| {
             let cause = anyhow!(error).root_cause().to_string();
             let cure = match cause.to_lowercase() {
-                tls if tls.contains("certificate") => "Clients need a certificate for this name from a public authority. Check the proxy's, or ACME's log.",
-                dns if dns.contains("lookup") => "The name does not resolve. Correct public_url, or add its DNS record.",
-                _ => "Check that the server and its proxy run, that public_url is right, and that the firewall lets the port through.",
+                tls if tls.contains("certificate") => {
+                    "Clients need a certificate for this name from a public authority. \
+                     Check the proxy's, or ACME's log."
+                }
+                dns if dns.contains("lookup") => {
+                    "The name does not resolve. Correct public_url, or add its DNS record."
+                }
+                _ => {
+                    "Check that the server and its proxy run, that public_url is right, \
+                     and that the firewall lets the port through."
+                }
             };
             anyhow!("{cause}. {cure}")
         })?;
-        let (address, secure) =
-            (response.remote_addr().map(|address| address.ip()), self.public.url.scheme() == "https");
+        let address = response.remote_addr().map(|address| address.ip());
+        let secure = self.public.url.scheme() == "https";
         let health = expect(response, StatusCode::OK).await?;
         ensure!(
             health.get("uptime_seconds").is_some(),
@@ -67,14 +75,12 @@ impl Walk {
         } else {
             ""
         };
-        Ok(format!(
-            "{}{caveat}",
-            if secure {
-                "TLS is valid, and the server is healthy"
-            } else {
-                "the server is healthy; no TLS on loopback"
-            }
-        ))
+        let seen = if secure {
+            "TLS is valid, and the server is healthy"
+        } else {
+            "the server is healthy; no TLS on loopback"
+        };
+        Ok(format!("{seen}{caveat}"))
     }
 
     pub async fn challenge(&mut self) -> anyhow::Result<String> {
@@ -87,7 +93,10 @@ impl Walk {
             .to_owned();
         expect(response, StatusCode::UNAUTHORIZED).await?;
         let url = challenge.split("resource_metadata=\"").nth(1).and_then(|rest| rest.split('"').next());
-        let url = url.context("the 401 has no WWW-Authenticate header that names the metadata. A proxy drops or renames it: have it passed on.")?;
+        let url = url.context(
+            "the 401 has no WWW-Authenticate header that names the metadata. \
+             A proxy drops or renames it: have it passed on.",
+        )?;
         self.check_is_ours(url)?;
         self.resource_metadata = url.to_owned();
         Ok("/mcp answers 401 and names its metadata".into())
@@ -112,7 +121,11 @@ impl Walk {
     }
 
     pub async fn register(&mut self) -> anyhow::Result<String> {
-        let metadata = json!({ "client_name": "mcp-sandbox doctor", "redirect_uris": [CALLBACK], "token_endpoint_auth_method": "none" });
+        let metadata = json!({
+            "client_name": "mcp-sandbox doctor",
+            "redirect_uris": [CALLBACK],
+            "token_endpoint_auth_method": "none",
+        });
         let response = self.http.post(self.endpoint("registration_endpoint")?).json(&metadata).send().await?;
         self.client_id =
             expect(response, StatusCode::CREATED).await?.get("client_id").and_then(Value::as_str).map(Into::into);
@@ -140,7 +153,8 @@ impl Walk {
         let back = response.headers().get("location").and_then(|value| Url::parse(value.to_str().ok()?).ok());
         ensure!(
             response.status() != StatusCode::UNAUTHORIZED,
-            "the server at this URL has another state directory. Pass its --config or --state-dir, or correct public_url."
+            "the server at this URL has another state directory. Pass its --config or --state-dir, \
+             or correct public_url."
         );
         expect(response, StatusCode::SEE_OTHER).await.context("the consent form fails")?;
         let returned =
@@ -196,10 +210,12 @@ impl Walk {
 
     /// The one-time password and the token go nowhere but to the public URL.
     fn check_is_ours(&self, url: &str) -> anyhow::Result<()> {
-        let (theirs, ours) = (Url::parse(url)?.origin().ascii_serialization(), &self.public.origin);
+        let theirs = Url::parse(url)?.origin().ascii_serialization();
+        let ours = &self.public.origin;
         ensure!(
             theirs == *ours,
-            "the server at {ours} calls itself {theirs}. Set its public_url to the URL that clients use, and restart it."
+            "the server at {ours} calls itself {theirs}. Set its public_url to the URL that clients use, \
+             and restart it."
         );
         Ok(())
     }
@@ -218,7 +234,8 @@ async fn send(http: reqwest::Client, request: HttpRequest) -> std::io::Result<Ht
 
 /// The reply's JSON, or why a reply with another status might have come.
 async fn expect(response: Response, wanted: StatusCode) -> anyhow::Result<Value> {
-    let (status, path) = (response.status(), response.url().path().to_owned());
+    let status = response.status();
+    let path = response.url().path().to_owned();
     let json: Value = serde_json::from_slice(&read_body(response, MAX_BODY).await?).unwrap_or_default();
     let own_words = json.pointer("/error/message").or(json.get("error_description")).and_then(Value::as_str);
     let cure = match (status.as_u16(), own_words) {
@@ -228,7 +245,8 @@ async fn expect(response: Response, wanted: StatusCode) -> anyhow::Result<Value>
             "The server runs, but its runner or its database does not. See its log."
         }
         (401 | 403, _) => {
-            "That is not this server's answer: a proxy or firewall blocks the request. Allow the agent Claude-User (on Cloudflare, turn off the AI-bot rule), and put no other sign-in in front."
+            "That is not this server's answer: a proxy or firewall blocks the request. Allow the agent \
+             Claude-User (on Cloudflare, turn off the AI-bot rule), and put no other sign-in in front."
         }
         (300..=399, _) => "Clients follow no redirect here. Set public_url to where it leads, or remove the redirect.",
         (404, _) => "Another site answers there. Correct public_url, or have the proxy pass every path on.",

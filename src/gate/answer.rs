@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::command::{Ending, Tail};
-use super::config::Config;
+use super::config::{Action, Checked, Config, Project};
 use super::jobs::{self, Decision};
 use super::ledger::{Job, Open, Status};
 use super::request::Request;
 use super::step::Step;
-use super::{Error, Reply, helper, passkey, refuse};
+use super::{Error, PROTOCOL, Reply, helper, passkey, refuse};
 use crate::common::{base64url, timestamp};
+use crate::json::{with, without_nulls};
 
-const PROTOCOL: u32 = 1;
 const MAX_OUTPUT: usize = 24_000;
 const MAX_JOB_OUTPUT: usize = 12_000;
 
@@ -22,21 +22,7 @@ pub fn answer(config: &Config, request: Request) -> Result<Reply, Error> {
     match request {
         Request::Catalogue => done(catalogue(config)),
         Request::Status { project: Some(name) } => done(status(config, &name, true)?),
-        Request::Status { project: None } => {
-            let projects = std::thread::scope(|threads| {
-                let asked: Vec<_> =
-                    config.projects.keys().map(|name| (name, threads.spawn(|| status(config, name, false)))).collect();
-                let told = asked.into_iter().filter_map(|(name, thread)| Some((name, thread.join().ok()?)));
-                told.map(|(name, status)| {
-                    status.unwrap_or_else(|error| json!({ "project": name, "error": format!("{error:#}") }))
-                })
-                .collect::<Vec<_>>()
-            });
-            let recent = |name: &str| Open::new(config, name).ok()?.ledger.jobs.last().map(summary);
-            done(
-                json!({ "host": host(), "projects": projects, "recent_actions": config.actions.keys().filter_map(|name| recent(name)).collect::<Vec<_>>() }),
-            )
-        }
+        Request::Status { project: None } => done(overview(config)),
         Request::Look { target, step } => look(config, &target, &step),
         Request::Change { target, change, wait } => {
             let (id, repeated) = jobs::submit(config, &target, change)?;
@@ -54,16 +40,49 @@ pub fn answer(config: &Config, request: Request) -> Result<Reply, Error> {
 }
 
 fn catalogue(config: &Config) -> Value {
-    let projects = config.projects.iter().map(|(name, project)| json!({ "name": name, "actions": project.offers(), "refs": project.refs, "approval": project.approval }));
-    let actions = config.actions.iter().map(|(name, action)| {
-        let params: Value = action.params.iter().map(|(name, param)| (name.to_string(), with(json!({}), json!(param)))).collect();
-        json!({ "name": name, "description": action.description, "read_only": action.read_only, "approval": action.approval, "params": params })
+    let project = |(name, project): (_, &Checked<Project>)| {
+        json!({
+            "name": name,
+            "actions": project.offers(),
+            "refs": project.refs,
+            "approval": project.approval,
+        })
+    };
+    let action = |(name, action): (_, &Checked<Action>)| {
+        let params = action.params.iter().map(|(name, param)| (name.to_string(), without_nulls(json!(param))));
+        json!({
+            "name": name,
+            "description": action.description,
+            "read_only": action.read_only,
+            "approval": action.approval,
+            "params": params.collect::<Value>(),
+        })
+    };
+    json!({
+        "protocol": PROTOCOL,
+        "host": host(),
+        "projects": config.projects.iter().map(project).collect::<Value>(),
+        "actions": config.actions.iter().map(action).collect::<Value>(),
+    })
+}
+
+/// The status of every project, asked side by side.
+fn overview(config: &Config) -> Value {
+    let brief = |name: &str| {
+        status(config, name, false).unwrap_or_else(|error| json!({ "project": name, "error": format!("{error:#}") }))
+    };
+    let projects: Value = std::thread::scope(|threads| {
+        let asked: Vec<_> = config.projects.keys().map(|name| threads.spawn(|| brief(name))).collect();
+        asked.into_iter().filter_map(|thread| thread.join().ok()).collect()
     });
-    json!({ "protocol": PROTOCOL, "host": host(), "projects": projects.collect::<Vec<_>>(), "actions": actions.collect::<Vec<_>>() })
+    let latest = |name: &str| Open::new(config, name).ok()?.ledger.jobs.last().map(summary);
+    let recent: Value = config.actions.keys().filter_map(|name| latest(name)).collect();
+    json!({ "host": host(), "projects": projects, "recent_actions": recent })
 }
 
 fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<Value> {
-    let (ledger, project) = (Open::new(config, name)?.ledger, config.project(name));
+    let ledger = Open::new(config, name)?.ledger;
+    let project = config.project(name);
     let state = Step::Status.plan(config, name, "".as_ref()).map(|_| {
         let mut printed = Tail::new(if in_full { 8000 } else { 300 });
         let ending = helper::run(config, name, &Step::Status, None, &mut |bytes| printed.push(bytes));
@@ -74,14 +93,15 @@ fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<Value> {
         }
     });
     let recent: Vec<Value> = ledger.jobs.iter().rev().take(if in_full { 10 } else { 1 }).map(summary).collect();
-    let (offers, refs, approval) = (
-        project.map(|project| project.offers()),
-        project.map(|project| &project.refs),
-        project.map(|project| project.approval),
-    );
-    Ok(
-        json!({ "project": name, "state": state, "live_revision": ledger.live, "actions": offers, "refs": refs, "approval": approval, "recent": recent }),
-    )
+    Ok(json!({
+        "project": name,
+        "state": state,
+        "live_revision": ledger.live,
+        "actions": project.map(Project::offers),
+        "refs": project.map(|project| &project.refs),
+        "approval": project.map(|project| project.approval),
+        "recent": recent,
+    }))
 }
 
 fn look(config: &Config, target: &str, step: &Step) -> Result<Reply, Error> {
@@ -124,9 +144,14 @@ fn follow(config: &Config, id: &str, wait: Duration, waits_on: fn(Status) -> boo
     let always =
         json!({ "job": job.id, "status": job.status, "revision": job.revision, "live_revision": open.ledger.live });
     let sometimes = json!({
-        "host": host(), "project": config.project(target).map(|_| target), "subject": job.subject,
-        "message": Some(&job.message).filter(|message| !message.is_empty()), "decided_by": job.decided_by,
-        "expires": job.expires.filter(|_| pending).map(timestamp), "approval": approval, "output": output.text(),
+        "host": host(),
+        "project": config.project(target).map(|_| target),
+        "subject": job.subject,
+        "message": Some(&job.message).filter(|message| !message.is_empty()),
+        "decided_by": job.decided_by,
+        "expires": job.expires.filter(|_| pending).map(timestamp),
+        "approval": approval,
+        "output": output.text(),
     });
     Ok(Reply {
         body: with(with(always, summary(&job)), sometimes),
@@ -135,17 +160,16 @@ fn follow(config: &Config, id: &str, wait: Duration, waits_on: fn(Status) -> boo
 }
 
 fn summary(job: &Job) -> Value {
-    let params = Some(&job.params).filter(|params| !params.is_empty());
-    let facts = json!({ "job": job.id, "action": job.action, "status": job.status, "ref": job.name, "revision": job.revision, "params": params, "requested": timestamp(job.requested), "finished": job.finished.map(timestamp) });
-    with(json!({}), facts)
-}
-
-/// `object` with those members of `more` that are not null.
-fn with(mut object: Value, more: Value) -> Value {
-    if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
-        object.extend(more.into_iter().filter(|(_, value)| !value.is_null()));
-    }
-    object
+    without_nulls(json!({
+        "job": job.id,
+        "action": job.action,
+        "status": job.status,
+        "ref": job.name,
+        "revision": job.revision,
+        "params": Some(&job.params).filter(|params| !params.is_empty()),
+        "requested": timestamp(job.requested),
+        "finished": job.finished.map(timestamp),
+    }))
 }
 
 fn host() -> String {

@@ -66,7 +66,10 @@ pub fn run(
         std::thread::spawn(move || (std::io::copy(&mut lifeline, &mut std::io::sink()), sender.send(Event::Abandoned)));
     }
 
-    let (mut deadline, mut status, mut closed, mut overdue) = (Instant::now() + limit, None, false, false);
+    let mut deadline = Instant::now() + limit;
+    let mut status = None;
+    let mut closed = false;
+    let mut overdue = false;
     while status.is_none() || !closed {
         match deadline.checked_duration_since(Instant::now()).and_then(|left| events.recv_timeout(left).ok()) {
             Some(Event::Output(bytes)) => output(&bytes),

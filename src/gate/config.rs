@@ -169,7 +169,9 @@ impl Check for Project {
             command.as_ref().map_or(Ok(()), |command| command.check(key, known))
         })?;
         if self.deploy.is_some() == self.refs.is_empty() || (has_repository && self.deploy.is_none()) {
-            return Err("`deploy` and `refs` go together, and `repository` needs both. `refs` says what may be deployed, such as [\"refs/heads/main\"]".into());
+            return Err("`deploy` and `refs` go together, and `repository` needs both. \
+                        `refs` says what may be deployed, such as [\"refs/heads/main\"]"
+                .into());
         }
         if let Some(bad) = self
             .refs
@@ -215,7 +217,8 @@ impl Check for Action {
             names.iter().find(|&&name| !self.argv.uses(name) || self.argv.program_uses(name) || name == "wait_seconds")
         {
             return Err(format!(
-                "the parameter `{name}` must appear as {{{name}}} in `argv`, after the program, and cannot be named wait_seconds"
+                "the parameter `{name}` must appear as {{{name}}} in `argv`, after the program, \
+                 and cannot be named wait_seconds"
             ));
         }
         if !self.is_job() && self.timeout_seconds.is_some_and(|seconds| seconds.0 > MAX_DIRECT_SECONDS) {

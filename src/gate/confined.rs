@@ -44,9 +44,8 @@ fn page(root: &Path, path: &str, offset: u64) -> io::Result<Value> {
     }
     // The page ends between two characters.
     bytes.truncate(bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len()));
-    Ok(
-        json!({ "size": metadata.len(), "next_byte_offset": offset + bytes.len() as u64, "output": String::from_utf8_lossy(&bytes) }),
-    )
+    let next = offset + bytes.len() as u64;
+    Ok(json!({ "size": metadata.len(), "next_byte_offset": next, "output": String::from_utf8_lossy(&bytes) }))
 }
 
 fn listing(directory: File) -> io::Result<Value> {

@@ -72,7 +72,7 @@ impl Status {
     }
 
     pub fn name(self) -> String {
-        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
+        crate::json::unquoted(self)
     }
 }
 
@@ -93,7 +93,8 @@ pub struct Open {
 impl Open {
     pub fn new(config: &Config, target: &str) -> anyhow::Result<Self> {
         let directory = directory(config, target)?;
-        let (turn, path) = (take_turn(&directory)?, directory.join("ledger.json"));
+        let turn = take_turn(&directory)?;
+        let path = directory.join("ledger.json");
         let ledger = match std::fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| {
                 format!("{} is damaged. Restore it, or remove it to start a new history", path.display())
@@ -128,7 +129,11 @@ impl Open {
         let has_process = || File::open(log).is_ok_and(|log| log.try_lock().is_err());
         match self.ledger.jobs.last_mut() {
             Some(job) if job.status == Status::Running && !has_process() => {
-                job.finish(Status::Interrupted, "It was cut off by a crash or a reboot, and may be half done. Check the project, then run it again or roll back.");
+                job.finish(
+                    Status::Interrupted,
+                    "It was cut off by a crash or a reboot, and may be half done. \
+                     Check the project, then run it again or roll back.",
+                );
             }
             Some(job) if job.status == Status::PendingApproval && job.expires <= Some(now()) => {
                 job.finish(Status::Expired, "Nobody approved it in time. Nothing ran.")
@@ -152,7 +157,8 @@ pub fn directory(config: &Config, target: &str) -> anyhow::Result<PathBuf> {
 
 /// Locks a directory for as long as the answer is kept.
 pub fn take_turn(directory: &Path) -> anyhow::Result<File> {
-    let (turn, began) = (File::open(directory)?, Instant::now());
+    let turn = File::open(directory)?;
+    let began = Instant::now();
     while turn.try_lock().is_err() {
         ensure!(
             began.elapsed() < Duration::from_secs(330),

@@ -5,18 +5,18 @@
 
 mod answer;
 mod command;
-pub mod config;
+pub(crate) mod config;
 mod confined;
 mod git;
 mod helper;
 mod jobs;
 mod ledger;
-mod passkey;
+pub(crate) mod passkey;
 mod record;
-pub mod request;
+pub(crate) mod request;
 mod rollout;
-pub mod step;
-mod template;
+pub(crate) mod step;
+pub(crate) mod template;
 
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
@@ -31,6 +31,8 @@ use crate::common::{become_owner_of, is_root, one_line};
 use config::Config;
 use jobs::Decision;
 
+/// Of the requests and replies. The two hosts upgrade separately.
+pub const PROTOCOL: u32 = 1;
 /// EX_NOPERM.
 const REFUSED: u8 = 77;
 

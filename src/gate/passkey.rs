@@ -102,7 +102,8 @@ impl TryFrom<String> for Approver {
             let ["passkey", origin, credential, key, comment @ ..] = words.as_slice() else { return None };
             let url = url::Url::parse(origin).ok()?;
             let label = if comment.is_empty() { clip(credential, 8) } else { comment.join(" ") };
-            let (origin, relying_party) = (url.origin().ascii_serialization(), url.domain()?.to_owned());
+            let origin = url.origin().ascii_serialization();
+            let relying_party = url.domain()?.to_owned();
             Some(Self {
                 origin,
                 relying_party,

@@ -63,7 +63,8 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b" -_.,:/+@=%~".contains(byte);
     if let Some(&byte) = line.iter().find(|byte| !is_plain(byte)) {
         return Err(format!(
-            "This is not a shell, and `{}` has no meaning here. Write ACTION NAME=VALUE ..., with values percent-encoded.",
+            "This is not a shell, and `{}` has no meaning here. Write ACTION NAME=VALUE ..., \
+             with values percent-encoded.",
             byte.escape_ascii()
         ));
     }
@@ -169,7 +170,8 @@ fn own_action(name: &str, action: &Action, params: &mut Params) -> Result<Reques
             param.accept(&value).map_err(|expected| format!("`{}` must be {expected}.", **name))?,
         );
     }
-    let (target, wait) = (name.to_owned(), params.wait(30)?);
+    let target = name.to_owned();
+    let wait = params.wait(30)?;
     Ok(if action.is_job() {
         Request::Change { target, change: Change::Action { params: values }, wait }
     } else {
@@ -179,11 +181,11 @@ fn own_action(name: &str, action: &Action, params: &mut Params) -> Result<Reques
 
 fn passkey(params: &mut Params) -> Result<Request, String> {
     let id = params.job()?;
-    let decision = [Decision::Approve, Decision::Deny]
-        .into_iter()
-        .zip(std::iter::repeat(params.require("decision")?))
-        .find(|(decision, name)| decision.name() == name);
-    let (decision, _) = decision.ok_or("`decision` must be approve or deny.")?;
+    let decision = match params.require("decision")?.as_str() {
+        "approve" => Decision::Approve,
+        "deny" => Decision::Deny,
+        _ => return Err("`decision` must be approve or deny.".into()),
+    };
     let mut bytes = |name| from_base64url(&params.require(name)?).ok_or_else(|| format!("`{name}` must be base64url."));
     let assertion = Assertion {
         credential: bytes("credential")?,

@@ -163,7 +163,8 @@ impl Rollout<'_> {
     /// A log that cannot be written is no reason to stop in mid-deploy.
     fn write(&self, bytes: &[u8]) {
         let mut log = &self.log;
-        let (size, mut kept) = (log.metadata().map_or(0, |log| log.len()), Vec::new());
+        let size = log.metadata().map_or(0, |log| log.len());
+        let mut kept = Vec::new();
         if size > MAX_LOG {
             kept.resize(MAX_LOG as usize / 4, 0);
             let _ = log.read_exact_at(&mut kept, size - MAX_LOG / 4).and_then(|()| log.set_len(0));

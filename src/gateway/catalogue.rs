@@ -6,10 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::common::is_name;
-
-pub const PROTOCOL: u32 = 1;
-/// The gate's own requests. An action of that name would reach them under another scope.
-const STANDARD: [&str; 8] = ["status", "logs", "read_file", "job", "deploy", "restart", "rollback", "passkey"];
+use crate::gate::request::BUILT_IN;
 
 #[derive(Default, Deserialize)]
 pub struct Catalogue {
@@ -41,10 +38,11 @@ pub struct ParamEntry {
 }
 
 impl ActionEntry {
-    /// One name that a client cannot take would hide every tool.
+    /// One name that a client cannot take would hide every tool. And an action named like one of the gate's own
+    /// requests would reach it under another scope.
     pub fn is_usable(&self) -> bool {
         is_name(&self.name, 32)
-            && !STANDARD.contains(&self.name.as_str())
+            && !BUILT_IN.contains(&self.name.as_str())
             && self.params.keys().all(|name| is_name(name, 32))
     }
 }

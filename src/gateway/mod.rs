@@ -16,8 +16,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::common::{lock, one_line};
 use crate::config;
+use crate::gate::PROTOCOL;
 use crate::store::{self, Store};
-use catalogue::{Catalogue, PROTOCOL};
+use catalogue::Catalogue;
 pub use keys::{HostKey, Key};
 use ssh::{Connection, Session};
 
@@ -103,7 +104,8 @@ impl Gateway {
         if answer.failed {
             return Err(format!("The gate on {} failed: {}", self.name, one_line(answer.text("error"), 500)));
         }
-        let (key, text) = (format!("catalogue:{}", self.name), Value::from(answer.object).to_string());
+        let key = format!("catalogue:{}", self.name);
+        let text = Value::from(answer.object).to_string();
         let catalogue =
             serde_json::from_str::<Catalogue>(&text).ok().filter(|catalogue| catalogue.protocol == PROTOCOL);
         let catalogue = Arc::new(catalogue.ok_or_else(|| {
@@ -131,7 +133,8 @@ impl Gateway {
     }
 
     async fn send(&self, request: &str, limit: Duration) -> Result<Answer, String> {
-        let (name, deadline) = (&self.name, Instant::now() + limit);
+        let name = &self.name;
+        let deadline = Instant::now() + limit;
         let ready =
             timeout_at(deadline, async { anyhow::Ok((self.channels.acquire().await?, self.session().await?)) }).await;
         let (_place, session) =
@@ -148,12 +151,14 @@ impl Gateway {
         match (output.status, serde_json::from_slice(reply)) {
             (Some(status), Ok(object)) => Ok(Answer { object, failed: status != 0 }),
             (None, _) => Err(format!(
-                "No complete reply came from {name}, so the outcome is unknown. A job that had started runs on: {name}_status lists the recent ones."
+                "No complete reply came from {name}, so the outcome is unknown. \
+                 A job that had started runs on: {name}_status lists the recent ones."
             )),
             (Some(status), Err(_)) => {
                 let printed = one_line(String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).trim(), 400);
                 Err(format!(
-                    "{name} answered with status {status}, but not as a gate: \"{printed}\". The owner must make mcp-sandbox-gate the key's forced command."
+                    "{name} answered with status {status}, but not as a gate: \"{printed}\". \
+                     The owner must make mcp-sandbox-gate the key's forced command."
                 ))
             }
         }

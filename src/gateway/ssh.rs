@@ -34,7 +34,8 @@ impl client::Handler for Pinned {
         match presented {
             PublicKeyOrCertificate::PublicKey { key, .. } if self.0.accepts(key) => Ok(true),
             PublicKeyOrCertificate::PublicKey { key, .. } => bail!(
-                "its host key ({}) is not the pinned one. If production was reinstalled, the owner must update host_key; if not, someone is in between",
+                "its host key ({}) is not the pinned one. If production was reinstalled, \
+                 the owner must update host_key; if not, someone is in between",
                 key.fingerprint(HashAlg::Sha256)
             ),
             PublicKeyOrCertificate::Certificate(_) => Ok(false),
@@ -65,7 +66,8 @@ impl Connection {
         let identity = PrivateKeyWithHashAlg::new(key.private.clone(), Some(HashAlg::Sha512));
         if !handle.authenticate_publickey(&gateway.user, identity).await?.success() {
             bail!(
-                "it refused the gateway key for user {}. The owner must authorize the key that `mcp-sandbox gateway key` prints",
+                "it refused the gateway key for user {}. The owner must authorize the key that `mcp-sandbox \
+                 gateway key` prints",
                 gateway.user
             );
         }

@@ -1,4 +1,6 @@
-//! One commit on a branch, and its pull request. Nothing shows until the last step moves the branch, and that never forces.
+//! One commit on a branch, and its pull request.
+//!
+//! Nothing shows until the last step moves the branch, and that never forces.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -7,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::names::{check_branch, check_path, touches_workflows};
 use super::{Error, Repository, encoded};
-use crate::common::{list, text, wildcard};
+use crate::common::{list, wildcard};
+use crate::json::text;
 
 pub struct Change {
     pub path: String,
@@ -84,7 +87,8 @@ impl Repository {
         match moved {
             Ok(_) => Ok(Commit { id, is_new: true }),
             Err(Error(409 | 422, reason)) => Err(format!(
-                "The branch has moved meanwhile, or is protected, and is left as it was. Look at what changed, then commit again. {reason}"
+                "The branch has moved meanwhile, or is protected, and is left as it was. \
+                 Look at what changed, then commit again. {reason}"
             )),
             Err(Error(0 | 500.., reason)) => {
                 Err(format!("It is unknown whether {id} landed. The same call again is safe. {reason}"))
@@ -107,15 +111,14 @@ impl Repository {
                 .await?
             }
         };
-        Ok(
-            json!({ "number": request.get("number"), "url": request.get("html_url"), "already_open": open.get(0).is_some() }),
-        )
+        let already_open = open.get(0).is_some();
+        Ok(json!({ "number": request.get("number"), "url": request.get("html_url"), "already_open": already_open }))
     }
 
     async fn entry(&self, Change { path, content, executable }: &Change, existing: &Value) -> Result<Value, String> {
         let mut tree = existing.get("tree").and_then(Value::as_array).into_iter().flatten();
-        let (old, is_cut) =
-            (tree.find(|entry| text(entry, "/path") == path), existing.get("truncated") == Some(&true.into()));
+        let old = tree.find(|entry| text(entry, "/path") == path);
+        let is_cut = existing.get("truncated") == Some(&true.into());
         if old.is_some_and(|old| text(old, "/type") != "blob") {
             return Err(format!("{path} is a directory or a submodule in the repository. Name the files."));
         }
@@ -133,16 +136,10 @@ impl Repository {
             Some((bytes, Ok(text))) if (1..100_000).contains(&bytes.len()) && !text.contains('\0') => {
                 ("content", text.into())
             }
-            Some((bytes, _)) => (
-                "sha",
-                text(
-                    &self
-                        .post("/git/blobs", json!({ "content": STANDARD.encode(bytes), "encoding": "base64" }))
-                        .await?,
-                    "/sha",
-                )
-                .into(),
-            ),
+            Some((bytes, _)) => {
+                let blob = json!({ "content": STANDARD.encode(bytes), "encoding": "base64" });
+                ("sha", text(&self.post("/git/blobs", blob).await?, "/sha").into())
+            }
         };
         Ok(json!({ "path": path, "mode": mode, "type": "blob", key: value }))
     }
@@ -150,7 +147,9 @@ impl Repository {
     /// In an empty repository, GitHub offers only this call, which takes one plain file.
     async fn first_commit(&self, branch: &str, message: &str, changes: &[Change]) -> Result<Commit, String> {
         let [Change { path, content: Some(content), executable: None | Some(false) }] = changes else {
-            return Err("The repository is empty, and GitHub takes only one plain file as its first commit. Commit a README first, then the rest.".into());
+            return Err("The repository is empty, and GitHub takes only one plain file as its first commit. \
+                        Commit a README first, then the rest."
+                .into());
         };
         let body = json!({ "message": message, "branch": branch, "content": STANDARD.encode(content) });
         let created = self.ask(Method::PUT, &format!("/contents/{}", encoded(path)), Some(body)).await?;

@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use base64::Engine;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, Response, StatusCode};
 use serde_json::Value;
 
-use crate::common::{list, now, one_line, read_text, text};
+use crate::common::{from_base64, list, now, one_line, read_text};
 use crate::config::{self, Config};
+use crate::json::text;
 use crate::net::{http_client, read_body};
 use crate::redact::Redactor;
 pub use commit::Change;
@@ -100,7 +100,7 @@ impl Repository {
         if text(&entry, "/encoding") != "base64" {
             entry = self.get(&format!("/git/blobs/{}", encoded(text(&entry, "/sha")))).await?;
         }
-        let content = base64::engine::general_purpose::STANDARD.decode(text(&entry, "/content").replace('\n', ""));
+        let content = from_base64(text(&entry, "/content"));
         content.map(Entry::File).map_err(|_| "GitHub sent content that is not base64.".into())
     }
 
@@ -153,10 +153,8 @@ impl Repository {
             .ok()
             .and_then(|body| serde_json::from_slice(&body).ok())
             .unwrap_or_default();
-        let (name, said) = (
-            &self.name,
-            one_line(format!("{} {}", text(&body, "/message"), text(&body, "/errors/0/message")).trim(), 300),
-        );
+        let name = &self.name;
+        let said = one_line(format!("{} {}", text(&body, "/message"), text(&body, "/errors/0/message")).trim(), 300);
         let reason = match status.as_u16() {
             // A secondary limit may come with neither header, and then means at least a minute.
             403 | 429 if wait.is_some() || said.contains("rate limit") || status == 429 => {
@@ -166,7 +164,8 @@ impl Repository {
                 "GitHub refuses the token for {name}: it has expired or was revoked. The owner must replace it."
             ),
             403 => format!(
-                "GitHub forbids that: {said}. The owner can give the token for {name} write access to Contents and Pull requests."
+                "GitHub forbids that: {said}. The owner can give the token for {name} write access to Contents \
+                 and Pull requests."
             ),
             301 | 307 => format!("{name} has been renamed or moved. The owner must list its new name."),
             404 => format!(

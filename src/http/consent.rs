@@ -73,9 +73,16 @@ pub async fn decide(
     }
     page::check_password(&server, &peer, &asking.params).await.map_err(again)?;
 
-    let detail = json!({ "name": asking.client.name, "redirect_host": host, "scopes": scopes.to_string(), "source": peer.source });
+    let detail = json!({
+        "name": asking.client.name,
+        "redirect_host": host,
+        "scopes": scopes.to_string(),
+        "source": peer.source,
+    });
     server.app.audit.note(id, "consent", detail).await;
-    let (client, request, uri) = (asking.client.clone(), asking.request.clone(), asking.callback.uri.clone());
+    let client = asking.client.clone();
+    let request = asking.request.clone();
+    let uri = asking.callback.uri.clone();
     let code = server.app.store.write(move |db| grant::consent(db, &client, &request, scopes, &uri, now())).await;
     Ok(answer(Ok(&code.map_err(|failure| dead_end(&failure.into(), None))?)))
 }
@@ -133,7 +140,9 @@ fn dead_end(error: &Error, back: Option<&url::Url>) -> Response {
     let content = html! {
         h1 { "This sign-in cannot go on" }
         p.problem { (error.description) }
-        p { "Remove this server from the client, add it again, and sign in anew. That makes the client register again." }
+        p {
+            "Remove this server from the client, add it again, and sign in anew. That makes the client register again."
+        }
         p.quiet { "Error code: " code { (error.code.name()) } }
         @if let Some(back) = back {
             p { a href=(back.as_str()) { "Tell the client at " (back.host_str().unwrap_or_default()) } }
@@ -145,6 +154,7 @@ fn dead_end(error: &Error, back: Option<&url::Url>) -> Response {
 fn form(server: &Server, asking: &Asking, ticked: Scopes, problem: Option<Problem>) -> Response {
     let Asking { client, callback, request, params } = asking;
     let publisher = document::url_of(&client.id).and_then(|url| url.host_str().map(str::to_owned));
+    let caution = "Go on only if you have just started this sign-in yourself.";
     let offered = Scopes::all().within(request.scopes);
     let content = html! {
         p.quiet { (server.public.host()) }
@@ -157,12 +167,17 @@ fn form(server: &Server, asking: &Asking, ticked: Scopes, problem: Option<Proble
                 dd { strong { (publisher) } }
             }
             dt { "Returns to" }
-            dd { strong { @if callback.url.scheme() == "cursor" { "cursor://" } (callback.url.host_str().unwrap_or_default()) } }
+            dd { strong {
+                @if callback.url.scheme() == "cursor" { "cursor://" }
+                (callback.url.host_str().unwrap_or_default())
+            } }
         }
         @if is_loopback(&callback.url) {
-            p.notice { "That is a program on the device you are using, and any program there can claim this name. Go on only if you have just started this sign-in yourself." }
+            p.notice {
+                "That is a program on the device you are using, and any program there can claim this name. " (caution)
+            }
         } @else {
-            p.quiet { "Whoever runs that site gets the access below. Go on only if you have just started this sign-in yourself." }
+            p.quiet { "Whoever runs that site gets the access below. " (caution) }
         }
         form method="post" action="/authorize" {
             @for (name, value) in params.0.iter().filter(|(name, _)| CARRIED.contains(&name.as_str())) {

@@ -8,11 +8,12 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use url::Url;
 
-use super::listen::Peer;
-use super::{Server, Shared, credentials, header_text, read_body};
+use super::listen::{Peer, Proof};
+use super::page::Problem;
+use super::{Server, Shared, credentials, header_text};
 use crate::common::now;
 use crate::config::is_loopback;
-use crate::mcp::MAX_BODY;
+
 use crate::oauth::grant::{self, Caller};
 use crate::oauth::scope::{Scope, Scopes};
 use crate::oauth::{Code, Error};
@@ -25,12 +26,12 @@ pub async fn mcp(State(server): Shared, request: Request) -> Response {
         Ok(caller) => caller,
         Err(refusal) => return refusal,
     };
-    let body = match read_body(&parts.headers, body, MAX_BODY).await {
-        Ok(body) => body,
-        Err((status, reason)) => return rpc_error(status, &reason),
+    let (body, share) = match server.bodies.read(&caller.client, &parts.headers, body).await {
+        Ok(read) => read,
+        Err(Problem(status, reason)) => return rpc_error(status, &reason),
     };
     let held = caller.scopes;
-    match server.mcp.handle(caller, parts, body).await {
+    match server.mcp.handle(caller, parts, body, share).await {
         (response, Some(missing)) => lacks_scope(&server, response, held, missing),
         (response, None) => response,
     }
@@ -39,7 +40,8 @@ pub async fn mcp(State(server): Shared, request: Request) -> Response {
 pub async fn admit(server: &Server, parts: &Parts) -> Result<Caller, Response> {
     if !header_text(&parts.headers, header::HOST).is_some_and(|host| is_own_host(server, host)) {
         let reason = format!(
-            "This server is {}. Use that URL, set public_url to the one you use, or have the proxy pass the Host header on.",
+            "This server is {}. Use that URL, set public_url to the one you use, \
+             or have the proxy pass the Host header on.",
             server.public.origin
         );
         return Err(rpc_error(StatusCode::FORBIDDEN, &reason));
@@ -58,18 +60,13 @@ pub async fn admit(server: &Server, parts: &Parts) -> Result<Caller, Response> {
     let peer = parts.extensions.get::<Peer>();
     match server.app.store.read(|db| grant::authenticate(db, token, now())) {
         Ok(Ok(caller)) => {
-            peer.inspect(|peer| peer.has_authenticated());
+            peer.inspect(|peer| peer.has_shown(Proof::Token));
             Ok(caller)
         }
         Ok(Err(error)) => {
-            server
-                .app
-                .audit
-                .refusal(
-                    "-",
-                    json!({ "route": "/mcp", "source": peer.map(|peer| &peer.source), "reason": error.description }),
-                )
-                .await;
+            let source = peer.map(|peer| &peer.source);
+            let record = json!({ "route": "/mcp", "source": source, "reason": error.description });
+            server.app.audit.refusal("-", record).await;
             let detail = format!("error=\"invalid_token\", error_description=\"{}\", ", error.description);
             Err(challenge(server, error.into_response(), &detail, Scopes::all()))
         }

@@ -1,4 +1,4 @@
-//! Accepts connections, and keeps strangers from using them all up.
+//! Accepts connections, and keeps anyone from using them all up.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -10,7 +10,7 @@ use axum::http::{HeaderMap, Request};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::sync::Semaphore;
+
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -18,11 +18,10 @@ use tower::ServiceExt;
 
 use crate::common::lock;
 
-const MAX_CONNECTIONS: usize = 2048;
-/// Connections that have shown no token. One more closes the oldest.
-const MAX_STRANGERS: usize = 512;
 /// Also how long an idle connection is kept, so longer than a proxy keeps one.
 const HEADER_TIME: Duration = Duration::from_secs(75);
+/// A peer that takes none of its reply for this long is cut off. The proxy has a limit of its own.
+const SEND_TIME_MS: u32 = 60_000;
 const STOP_TIME: Duration = Duration::from_secs(5);
 
 pub enum Listener {
@@ -37,16 +36,52 @@ pub struct Peer {
     /// Its address, for throttling. An IPv6 user has a whole /64.
     pub source: String,
     number: u64,
-    strangers: Strangers,
+    pools: Arc<Mutex<[Pool; 3]>>,
+    evicted: CancellationToken,
 }
 
-type Strangers = Arc<Mutex<BTreeMap<u64, CancellationToken>>>;
+/// What a connection has shown. Each kind has a pool, so none can crowd another out.
+#[derive(Clone, Copy)]
+pub enum Proof {
+    Nothing,
+    Link,
+    Token,
+}
+
+/// Open connections by their number, and so oldest first.
+type Pool = BTreeMap<u64, CancellationToken>;
 
 type Stream = Either<TcpStream, UnixStream>;
 
 impl Peer {
-    pub fn has_authenticated(&self) {
-        lock(&self.strangers).remove(&self.number);
+    /// Moves the connection to that pool. If it is full, its oldest connection is closed.
+    pub fn has_shown(&self, proof: Proof) {
+        let [strangers, guests, clients] = &mut *lock(&self.pools);
+        let (pool, size, others) = match proof {
+            Proof::Nothing => (strangers, 512, [guests, clients]),
+            Proof::Link => (guests, 512, [strangers, clients]),
+            Proof::Token => (clients, 1536, [strangers, guests]),
+        };
+        if self.evicted.is_cancelled() {
+            return;
+        }
+        for other in others {
+            other.remove(&self.number);
+        }
+        pool.insert(self.number, self.evicted.clone());
+        if pool.len() > size
+            && let Some((_, oldest)) = pool.pop_first()
+        {
+            oldest.cancel();
+        }
+    }
+
+    /// A preview may hold a copy of this for longer, which must not bring the connection back.
+    fn has_closed(&self) {
+        self.evicted.cancel();
+        for pool in &mut *lock(&self.pools) {
+            pool.remove(&self.number);
+        }
     }
 }
 
@@ -74,6 +109,7 @@ impl Listener {
             Self::Tcp(listener) => {
                 let (stream, address) = listener.accept().await?;
                 stream.set_nodelay(true)?;
+                rustix::net::sockopt::set_tcp_user_timeout(&stream, SEND_TIME_MS)?;
                 Ok((Either::Left(stream), Some(address.ip())))
             }
             Self::Proxy(listener) => Ok((Either::Right(listener.accept().await?.0), None)),
@@ -83,8 +119,8 @@ impl Listener {
 
 /// Returns once `stopping` is cancelled and the requests under way have had a moment to end.
 pub async fn serve(listeners: Vec<Listener>, router: Router, stopping: CancellationToken) {
-    let (tasks, places, strangers) =
-        (TaskTracker::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)), Strangers::default());
+    let tasks = TaskTracker::new();
+    let pools = Arc::default();
     for number in 0.. {
         let any = futures_util::future::select_all(listeners.iter().map(|listener| Box::pin(listener.accept())));
         let Some((accepted, ..)) = stopping.run_until_cancelled(any).await else { break };
@@ -92,23 +128,12 @@ pub async fn serve(listeners: Vec<Listener>, router: Router, stopping: Cancellat
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
-        let Ok(place) = places.clone().try_acquire_owned() else { continue };
-        let evicted = CancellationToken::new();
-        {
-            let mut strangers = lock(&strangers);
-            strangers.insert(number, evicted.clone());
-            if strangers.len() > MAX_STRANGERS
-                && let Some((_, oldest)) = strangers.pop_first()
-            {
-                oldest.cancel();
-            }
-        }
-        let (peer, router, stopping) =
-            (Peer { source: String::new(), number, strangers: strangers.clone() }, router.clone(), stopping.clone());
+        let peer = Peer { source: String::new(), number, pools: Arc::clone(&pools), evicted: CancellationToken::new() };
+        peer.has_shown(Proof::Nothing);
+        let (router, stopping) = (router.clone(), stopping.clone());
         tasks.spawn(async move {
-            evicted.run_until_cancelled(converse(stream, address, &peer, router, &stopping)).await;
-            lock(&peer.strangers).remove(&number);
-            drop(place);
+            peer.evicted.run_until_cancelled(converse(stream, address, &peer, router, &stopping)).await;
+            peer.has_closed();
         });
     }
     drop(listeners);

@@ -1,6 +1,7 @@
 //! The routes. Handlers translate between HTTP and the modules that decide.
 
 mod admin;
+pub mod body;
 mod consent;
 mod guard;
 pub mod listen;
@@ -14,13 +15,12 @@ mod watch;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use axum::{Json, Router};
-use bytes::Bytes;
+
 use serde_json::json;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
@@ -31,14 +31,12 @@ use crate::oauth::password::Password;
 use crate::oauth::{Code, Error};
 use crate::throttle::Throttle;
 
-/// The most that a stranger can send in one request.
-const MAX_FORM: usize = 32 << 10;
-
 pub struct Server {
     app: Arc<App>,
     public: PublicUrl,
     password: Password,
     mcp: mcp::Http,
+    bodies: body::Budget,
     /// Registrations and document fetches, by source.
     newcomers: Throttle,
     sessions: admin::Sessions,
@@ -55,6 +53,7 @@ pub fn router(app: Arc<App>, public: PublicUrl, password: Password) -> Router {
         public,
         password,
         mcp,
+        bodies: Default::default(),
         newcomers: Throttle::new(300, 60),
         sessions: Default::default(),
         started: Instant::now(),
@@ -96,22 +95,6 @@ pub fn router(app: Arc<App>, public: PublicUrl, password: Password) -> Router {
         .fallback(page::not_found)
         .layer(axum::middleware::from_fn_with_state(server.clone(), share::preview::intercept))
         .with_state(server)
-}
-
-/// Reads a body within a size and a time that fits that size.
-async fn read_body(headers: &HeaderMap, body: Body, max: usize) -> Result<Bytes, (StatusCode, String)> {
-    let too_large =
-        || (StatusCode::PAYLOAD_TOO_LARGE, format!("The request is over {max} bytes. Send less at a time."));
-    if header_text(headers, header::CONTENT_LENGTH)
-        .and_then(|length| length.parse::<usize>().ok())
-        .is_some_and(|length| length > max)
-    {
-        return Err(too_large());
-    }
-    let limit = Duration::from_secs(if max > MAX_FORM { 60 } else { 10 });
-    let read = tokio::time::timeout(limit, axum::body::to_bytes(body, max)).await;
-    read.map_err(|_| (StatusCode::REQUEST_TIMEOUT, "The request's body did not arrive in time.".into()))?
-        .map_err(|_| too_large())
 }
 
 fn header_text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {

@@ -11,7 +11,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde_json::json;
 
 use super::listen::Peer;
-use super::{MAX_FORM, Server, Shared, read_body};
+use super::{Server, Shared, body};
 use crate::common::{now_ms, sha256};
 use crate::oauth::Params;
 use crate::oauth::password::Verdict;
@@ -24,7 +24,8 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
     let [style, passkey, upload] = [STYLE, PASSKEY_SCRIPT, super::share::UPLOAD_SCRIPT]
         .map(|text| base64::engine::general_purpose::STANDARD.encode(sha256(text)));
     format!(
-        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{passkey}' 'sha256-{upload}'; connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
+        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{passkey}' 'sha256-{upload}'; \
+         connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
     )
 });
 
@@ -84,31 +85,29 @@ pub async fn read_form(server: &Server, headers: &HeaderMap, body: Body) -> Resu
             format!("This form was not sent from {origin}. Open the page there, or correct public_url."),
         ));
     }
-    read_body(headers, body, MAX_FORM)
-        .await
-        .map(|body| Params::parse(&body))
-        .map_err(|(status, reason)| Problem(status, reason))
+    Ok(Params::parse(&body::small(headers, body).await?))
 }
 
 pub fn password_field(problem: Option<&Problem>) -> Markup {
     html! {
-        label.field { "Admin password" input type="password" name="password" autocomplete="current-password" required autofocus[problem.is_some()]; }
+        label.field {
+            "Admin password"
+            input type="password" name="password" autocomplete="current-password" required autofocus[problem.is_some()];
+        }
         @if let Some(problem) = problem { p.problem role="alert" { (problem.1) } }
     }
 }
 
 pub async fn check_password(server: &Server, peer: &Peer, form: &Params) -> Result<(), Problem> {
-    let problem = match server
-        .password
-        .check(form.all("password").next().unwrap_or_default(), &peer.source, now_ms())
-        .await?
-    {
+    let attempt = form.all("password").next().unwrap_or_default();
+    let problem = match server.password.check(attempt, &peer.source, now_ms()).await? {
         Verdict::Right => return Ok(()),
         Verdict::Wrong => Problem(StatusCode::UNAUTHORIZED, "The password is wrong.".into()),
         Verdict::Wait(seconds) => Problem(
             StatusCode::TOO_MANY_REQUESTS,
             format!(
-                "There have been too many wrong guesses. Try again in {seconds} s, or get a one-time password on the server: mcp-sandbox password once"
+                "There have been too many wrong guesses. Try again in {seconds} s, \
+                 or get a one-time password on the server: mcp-sandbox password once"
             ),
         ),
     };

@@ -6,15 +6,16 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Map, Value, json};
 
-use super::{Server, Shared, guard, read_body};
+use super::page::Problem;
+use super::{Server, Shared, guard};
 use crate::call::{Refusal, call};
 use crate::common::{hex, random};
-use crate::mcp::MAX_BODY;
+use crate::json::unquoted;
 
 type Object = Map<String, Value>;
 
 pub async fn create(State(server): Shared, request: Request) -> Result<Json<Value>, Response> {
-    let mut facts = tool(&server, request, "sandbox_create", |arguments| {
+    let mut facts = tool(&server, request, "sandbox_create", None, |arguments| {
         arguments.entry("name").or_insert(hex(&random::<6>()).into());
     })
     .await?;
@@ -27,12 +28,12 @@ pub async fn run(State(server): Shared, Path(id): Path<String>, request: Request
         let manifest = arguments
             .remove("packageJson")
             .filter(|manifest| !manifest.is_null())
-            .map(|manifest| if manifest.is_string() { manifest } else { manifest.to_string().into() });
+            .map(|manifest| unquoted(manifest).into());
         let timeout = arguments.remove("timeoutMs").map(|ms| ms.as_f64().map_or(ms, |ms| json!(ms / 1000.0)));
-        let given = [("sandbox", Some(id.into())), ("package_json", manifest), ("timeout_seconds", timeout)];
+        let given = [("package_json", manifest), ("timeout_seconds", timeout)];
         arguments.extend(given.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
     };
-    let facts = tool(&server, request, "run_code", translate).await?;
+    let facts = tool(&server, request, "run_code", Some(&id), translate).await?;
     let names = [
         ("stdout", "stdout"),
         ("stderr", "stderr"),
@@ -48,46 +49,45 @@ pub async fn run(State(server): Shared, Path(id): Path<String>, request: Request
 }
 
 pub async fn stop(State(server): Shared, Path(id): Path<String>, request: Request) -> Result<Json<Object>, Response> {
-    tool(&server, request, "sandbox_stop", |arguments| {
-        arguments.extend([("sandbox".into(), id.into()), ("delete".into(), true.into())])
-    })
-    .await
-    .map(Json)
+    let delete = |arguments: &mut Object| drop(arguments.insert("delete".into(), true.into()));
+    tool(&server, request, "sandbox_stop", Some(&id), delete).await.map(Json)
 }
 
 pub async fn status(State(server): Shared, Path(id): Path<String>, request: Request) -> Result<Json<Object>, Response> {
-    tool(&server, request, "sandbox_status", |arguments| drop(arguments.insert("sandbox".into(), id.into())))
-        .await
-        .map(Json)
+    tool(&server, request, "sandbox_status", Some(&id), |_| {}).await.map(Json)
 }
 
+/// `id` names the sandbox that the call is about.
 async fn tool(
     server: &Server,
     request: Request,
     name: &'static str,
+    id: Option<&str>,
     translate: impl FnOnce(&mut Object),
 ) -> Result<Object, Response> {
     let error = |status: StatusCode, reason: &str| (status, Json(json!({ "error": reason }))).into_response();
     let (parts, body) = request.into_parts();
     let caller = guard::admit(server, &parts).await?;
-    let body = read_body(&parts.headers, body, MAX_BODY).await.map_err(|(status, reason)| error(status, &reason))?;
+    let read = server.bodies.read(&caller.client, &parts.headers, body).await;
+    let (body, share) = read.map_err(|Problem(status, reason)| error(status, &reason))?;
     let mut arguments: Object = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body })
         .map_err(|_| error(StatusCode::BAD_REQUEST, "The body must be a JSON object."))?;
     translate(&mut arguments);
+    arguments.extend(id.map(|id| ("sandbox".into(), id.into())));
     // In a task of its own, the call ends and is recorded even if the script hangs up.
     let (app, scopes) = (server.app.clone(), caller.scopes);
-    match tokio::spawn(async move { call(&app, &caller, name, arguments).await })
-        .await
-        .map_err(|_| error(StatusCode::INTERNAL_SERVER_ERROR, "The server failed."))?
-    {
-        Ok(reply) if reply.is_error => Err(error(
-            if reply.text().starts_with("There is no sandbox") {
-                StatusCode::NOT_FOUND
-            } else {
-                StatusCode::BAD_REQUEST
-            },
-            reply.text(),
-        )),
+    let task = tokio::spawn(async move {
+        let _share = share;
+        call(&app, &caller, name, arguments).await
+    });
+    match task.await.map_err(|_| error(StatusCode::INTERNAL_SERVER_ERROR, "The server failed."))? {
+        Ok(reply) if reply.is_error => {
+            let is_missing = match id {
+                Some(id) => server.app.workspaces.sandbox(id).await.is_ok_and(|found| found.is_none()),
+                None => false,
+            };
+            Err(error(if is_missing { StatusCode::NOT_FOUND } else { StatusCode::BAD_REQUEST }, reply.text()))
+        }
         Ok(reply) => Ok(reply.structured.and_then(|facts| facts.as_object().cloned()).unwrap_or_default()),
         Err(refusal) => Err(match refusal {
             Refusal::Scope(missing) => {

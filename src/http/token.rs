@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use super::listen::Peer;
 use super::metadata::AUTH_METHODS;
-use super::{MAX_FORM, Server, Shared, credentials, private_json, read_body};
+use super::page::Problem;
+use super::{Server, Shared, body, credentials, private_json};
 use crate::common::{now, now_ms};
 use crate::oauth::client::{Client, REGISTERED};
 use crate::oauth::grant::{self, Exchange, Tokens};
@@ -40,16 +41,18 @@ pub async fn token(
     let params = Params::parse(&small_body(&headers, body).await?);
     match issue(&server, &headers, params).await {
         Ok(tokens) => {
-            let expires_in = server.app.config.oauth.access_token_seconds.0;
-            let reply = json!({ "access_token": tokens.access, "token_type": "Bearer", "expires_in": expires_in, "refresh_token": tokens.refresh, "scope": tokens.scopes.to_string() });
+            let reply = json!({
+                "access_token": tokens.access,
+                "token_type": "Bearer",
+                "expires_in": server.app.config.oauth.access_token_seconds.0,
+                "refresh_token": tokens.refresh,
+                "scope": tokens.scopes.to_string(),
+            });
             Ok(private_json(StatusCode::OK, reply))
         }
         Err(error) => {
-            server
-                .app
-                .audit
-                .refusal("-", json!({ "route": "/token", "source": peer.source, "reason": error.description }))
-                .await;
+            let record = json!({ "route": "/token", "source": peer.source, "reason": error.description });
+            server.app.audit.refusal("-", record).await;
             Err(error.into_response())
         }
     }
@@ -58,7 +61,8 @@ pub async fn token(
 pub async fn revoke(State(server): Shared, headers: HeaderMap, body: Body) -> Result<Response, Response> {
     let params = Params::parse(&small_body(&headers, body).await?);
     let revoked = async {
-        let (client, token) = (authenticate(&server, &headers, &params)?, params.require("token")?.to_owned());
+        let client = authenticate(&server, &headers, &params)?;
+        let token = params.require("token")?.to_owned();
         let id = client.id.clone();
         if server.app.store.write(move |db| grant::revoke(db, &client, &token)).await? {
             server.app.audit.note(&id, "revoke", json!({ "by": "client" })).await;
@@ -81,8 +85,13 @@ async fn registration(server: &Server, peer: &Peer, body: &[u8]) -> Result<Value
     let asked = metadata.get("token_endpoint_auth_method").and_then(Value::as_str);
     let method = asked.filter(|method| AUTH_METHODS.contains(method)).unwrap_or("client_secret_basic");
     let mut reply = json!({
-        "client_id": client.id, "client_id_issued_at": now(), "client_name": client.name, "redirect_uris": client.redirect_uris,
-        "token_endpoint_auth_method": method, "grant_types": ["authorization_code", "refresh_token"], "response_types": ["code"],
+        "client_id": client.id,
+        "client_id_issued_at": now(),
+        "client_name": client.name,
+        "redirect_uris": client.redirect_uris,
+        "token_endpoint_auth_method": method,
+        "grant_types": ["authorization_code", "refresh_token"],
+        "response_types": ["code"],
     });
     if let Some(reply) = reply.as_object_mut().filter(|_| method != "none") {
         reply.insert("client_secret".into(), client.issue_secret().into());
@@ -102,7 +111,8 @@ async fn issue(server: &Server, headers: &HeaderMap, params: Params) -> Result<T
     let (id, config, store) = (client.id.clone(), server.app.config.clone(), &server.app.store);
     let owned = |value: Option<&str>| value.map(str::to_owned);
     let tokens = if grant_type == "refresh_token" {
-        let (token, scope) = (params.require("refresh_token")?.to_owned(), owned(params.get("scope")?));
+        let token = params.require("refresh_token")?.to_owned();
+        let scope = owned(params.get("scope")?);
         store.write(move |db| grant::refresh(db, &client, &token, scope.as_deref(), &config.oauth, now())).await??
     } else {
         let exchange = Exchange {
@@ -138,7 +148,6 @@ fn authenticate(server: &Server, headers: &HeaderMap, params: &Params) -> Result
 }
 
 async fn small_body(headers: &HeaderMap, body: Body) -> Result<Bytes, Response> {
-    read_body(headers, body, MAX_FORM)
-        .await
-        .map_err(|(status, reason)| (status, Code::InvalidRequest.because(reason)).into_response())
+    let read = body::small(headers, body).await;
+    read.map_err(|Problem(status, reason)| (status, Code::InvalidRequest.because(reason)).into_response())
 }

@@ -34,13 +34,16 @@ pub async fn health(State(server): Shared) -> Response {
     let store = server.app.store.read(Head::of).is_ok() && server.app.audit.is_working();
     let (code, status) =
         if runner && store { (StatusCode::OK, "ok") } else { (StatusCode::SERVICE_UNAVAILABLE, "failing") };
-    (code, Json(json!({ "status": status, "uptime_seconds": server.started.elapsed().as_secs(), "runner": runner, "store": store }))).into_response()
+    let uptime = server.started.elapsed().as_secs();
+    let facts = json!({ "status": status, "uptime_seconds": uptime, "runner": runner, "store": store });
+    (code, Json(facts)).into_response()
 }
 
 /// Any valid token will do: these are totals, and name no client.
 pub async fn metrics(State(server): Shared, request: Request) -> Result<Response, Response> {
     guard::admit(&server, &request.into_parts().0).await?;
-    let (app, mut registry) = (&server.app, Registry::with_prefix("mcp_sandbox"));
+    let app = &server.app;
+    let mut registry = Registry::with_prefix("mcp_sandbox");
     app.metrics.register(&mut registry);
     let sandboxes = app.workspaces.sandboxes().await.unwrap_or_default();
     let on_host: usize = app.workspaces.work(&Place::Host, &Work::Ping).await.unwrap_or(0);

@@ -33,7 +33,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(kind: &str, name: &str, redirect_uris: Vec<String>) -> Self {
-        let (id, name) = (hex(&random::<10>()), one_line(&one_line(name.trim(), 80), 100));
+        let id = hex(&random::<10>());
+        let name = one_line(&one_line(name.trim(), 80), 100);
         Self { id, kind: kind.into(), name, redirect_uris, secret_hash: None, fresh_until: None, authorized: None }
     }
 
@@ -82,19 +83,22 @@ impl Client {
         let uris = Value::from(self.redirect_uris.clone()).to_string();
         db.execute(
             "INSERT INTO clients VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
-             ON CONFLICT DO UPDATE SET name = ?3, redirect_uris = ?4, fresh_until = ?7, authorized = coalesce(?8, authorized)",
+             ON CONFLICT DO UPDATE SET name = ?3, redirect_uris = ?4, fresh_until = ?7,
+                                       authorized = coalesce(?8, authorized)",
             params![self.id, self.kind, self.name, uris, self.secret_hash, now, self.fresh_until, self.authorized],
         )?;
         let evict = "DELETE FROM clients WHERE rowid IN
-                     (SELECT rowid FROM clients WHERE authorized IS NULL ORDER BY created DESC, rowid DESC LIMIT -1 OFFSET ?)";
+                     (SELECT rowid FROM clients WHERE authorized IS NULL
+                      ORDER BY created DESC, rowid DESC LIMIT -1 OFFSET ?)";
         db.execute(evict, [MAX_UNAUTHORIZED]).map(drop)
     }
 
     /// Every client that was ever let in, with the scopes that it holds now.
     pub fn authorized(db: &Connection, now: Time) -> store::Result<Vec<(Self, Scopes)>> {
         let mut query = db.prepare(&format!(
-            "SELECT {COLUMNS}, (SELECT group_concat(scopes, ' ') FROM grants WHERE client = clients.id AND revoked IS NULL
-                                AND EXISTS (SELECT 1 FROM tokens WHERE grant_id = grants.id AND used IS NULL AND expires > ?))
+            "SELECT {COLUMNS},
+                (SELECT group_concat(scopes, ' ') FROM grants WHERE client = clients.id AND revoked IS NULL
+                 AND EXISTS (SELECT 1 FROM tokens WHERE grant_id = grants.id AND used IS NULL AND expires > ?))
              FROM clients WHERE authorized IS NOT NULL ORDER BY authorized DESC"
         ))?;
         query
@@ -136,10 +140,8 @@ mod tests {
     #[test]
     fn a_flood_of_registrations_evicts_only_strangers() {
         let db = store::in_memory();
-        let (known, early) = (
-            Client { authorized: Some(0), ..Client::new(REGISTERED, "known", vec![]) },
-            Client::new(REGISTERED, "early", vec![]),
-        );
+        let known = Client { authorized: Some(0), ..Client::new(REGISTERED, "known", vec![]) };
+        let early = Client::new(REGISTERED, "early", vec![]);
         known.save(&db, 0).unwrap();
         early.save(&db, 0).unwrap();
         (0..MAX_UNAUTHORIZED).for_each(|_| Client::new(REGISTERED, "flood", vec![]).save(&db, 1).unwrap());

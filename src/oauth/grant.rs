@@ -152,7 +152,8 @@ pub fn refresh(
 
 /// RFC 7009. Either token ends the whole grant. One that is unknown, or another client's, is ignored.
 pub fn revoke(db: &Connection, client: &Client, token: &str) -> store::Result<bool> {
-    let revoke = "UPDATE grants SET revoked = 'the client revoked it' WHERE client = ? AND id = (SELECT grant_id FROM tokens WHERE hash = ?)";
+    let revoke = "UPDATE grants SET revoked = 'the client revoked it'
+                  WHERE client = ? AND id = (SELECT grant_id FROM tokens WHERE hash = ?)";
     Ok(db.execute(revoke, params![client.id, sha256(token)])? > 0)
 }
 
@@ -243,7 +244,8 @@ mod tests {
 
     impl Flow {
         fn new() -> Self {
-            let (db, client) = (store::in_memory(), Client::new("registered", "test", vec![]));
+            let db = store::in_memory();
+            let client = Client::new("registered", "test", vec![]);
             let request = Request { challenge: base64url(sha256(VERIFIER)), scopes: Scopes::all() };
             let code = consent(&db, &client, &request, Scopes::all(), "http://localhost/", 0).unwrap();
             Self(db, client, code)
@@ -291,7 +293,8 @@ mod tests {
     fn a_token_stolen_within_the_grace_period_is_caught_later() {
         let flow = Flow::new();
         let first = flow.exchange(0).unwrap();
-        let (owner, thief) = (flow.refresh(&first, 10).unwrap(), flow.refresh(&first, 129).unwrap());
+        let owner = flow.refresh(&first, 10).unwrap();
+        let thief = flow.refresh(&first, 129).unwrap();
         let owner = flow.refresh(&owner, 3600).unwrap();
         assert!(flow.refresh(&thief, 3720).unwrap_err().description.contains("already replaced"));
         assert!(authenticate(&flow.0, &owner.access, 3720).unwrap().unwrap_err().description.contains("revoked"));

@@ -46,7 +46,7 @@ impl Code {
     }
 
     pub fn name(self) -> String {
-        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
+        crate::json::unquoted(self)
     }
 }
 

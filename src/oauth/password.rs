@@ -1,6 +1,7 @@
 //! The admin password: where it comes from, and how guessing it is slowed down.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{anyhow, bail, ensure};
 use argon2::Argon2;
@@ -8,7 +9,7 @@ use argon2::password_hash::phc::PasswordHash;
 use argon2::password_hash::{PasswordHasher, PasswordVerifier};
 use rusqlite::Connection;
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
+use tokio::sync::Mutex;
 
 use super::new_secret;
 use crate::common::{Time, hex, random, read_text, sha256};
@@ -31,7 +32,7 @@ pub struct Password {
     by_source: Throttle,
     overall: Throttle,
     /// Argon2 takes 19 MiB each time.
-    hashing: Semaphore,
+    hashing: Arc<Mutex<()>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -50,7 +51,7 @@ impl Password {
             from_file,
             by_source: Throttle::new(10, 300),
             overall: Throttle::new(60, 600),
-            hashing: Semaphore::new(1),
+            hashing: Arc::default(),
         })
     }
 
@@ -68,9 +69,15 @@ impl Password {
         if let Err(seconds) = self.by_source.take(source, now_ms).and_then(|()| overall()) {
             return Ok(Verdict::Wait(seconds));
         }
-        let (expected, attempt) = (self.current()?, attempt.trim().to_owned());
-        let _turn = self.hashing.acquire().await?;
-        if !tokio::task::spawn_blocking(move || expected.is_some_and(|expected| verify(&attempt, &expected))).await? {
+        let expected = self.current()?;
+        let attempt = attempt.trim().to_owned();
+        let turn = self.hashing.clone().lock_owned().await;
+        let is_right = tokio::task::spawn_blocking(move || {
+            // The turn ends with the hash, not with the request: a guesser may hang up.
+            let _turn = turn;
+            expected.is_some_and(|expected| verify(&attempt, &expected))
+        });
+        if !is_right.await? {
             return Ok(Verdict::Wrong);
         }
         self.by_source.give_back(source);

@@ -18,7 +18,8 @@ pub enum Launcher {
 
 impl Launcher {
     pub fn command(&self, workspace: &Path, settings: &Settings) -> io::Result<Command> {
-        let (jobs, tmp) = (Path::new("host/jobs"), Path::new("host/tmp"));
+        let jobs = Path::new("host/jobs");
+        let tmp = Path::new("host/tmp");
         super::usable_directory(jobs, 0o755)?;
         match self {
             Self::Direct => {

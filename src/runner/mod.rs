@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 
 use crate::common::{become_user, is_root, lock};
 use crate::wire::runner::{Request, Settings, Welcome};
-use crate::wire::{self, Failure, VERSION, encode};
+use crate::wire::{self, Failure, VERSION, encode, link};
 use launch::Launcher;
 use sandbox::Sandboxes;
 use sandbox::cgroup::Cgroups;
@@ -120,14 +120,15 @@ async fn serve(runner: Arc<Runner>, listener: UnixListener, permanent: bool) -> 
     let mut servers = JoinSet::new();
     loop {
         tokio::select! {
-            biased;
-            accepted = listener.accept() => {
-                let ((reader, writer), runner) = (accepted?.0.into_split(), runner.clone());
-                servers.spawn(wire::link::serve(reader, writer, move |request| answer(runner.clone(), request)));
-            }
-            Some(_) = servers.join_next() => if servers.is_empty() && !permanent { break },
-            _ = heartbeat.tick(), if permanent => drop(sd_notify::notify(&[sd_notify::NotifyState::Watchdog])),
-        }
+                    biased;
+                    accepted = listener.accept() => {
+        let (reader, writer) = accepted?.0.into_split();
+        let runner = runner.clone();
+                        servers.spawn(link::serve(reader, writer, move |request| answer(runner.clone(), request)));
+                    }
+                    Some(_) = servers.join_next() => if servers.is_empty() && !permanent { break },
+                    _ = heartbeat.tick(), if permanent => drop(sd_notify::notify(&[sd_notify::NotifyState::Watchdog])),
+                }
     }
     drop(listener);
     tokio::join!(runner.host.stop(), runner.sandboxes.stop_all());
@@ -166,7 +167,8 @@ impl Runner {
     async fn hello(&self, version: u32, settings: Settings) -> Result<Welcome, String> {
         if version != VERSION {
             return Err(format!(
-                "The runner speaks version {VERSION} and the server {version}. Restart the runner: systemctl restart mcp-sandbox-runner"
+                "The runner speaks version {VERSION} and the server {version}. \
+                 Restart the runner: systemctl restart mcp-sandbox-runner"
             ));
         }
         let outdated = self
@@ -175,8 +177,8 @@ impl Runner {
             .await
             .is_some_and(|used| (&used.env, &used.read_only) != (&settings.env, &settings.read_only));
         *lock(&self.shared.settings) = Arc::new(settings);
-        let (view, program) =
-            (matches!(self.launcher, Launcher::View { .. }), std::env::current_exe().unwrap_or_default());
+        let view = matches!(self.launcher, Launcher::View { .. });
+        let program = std::env::current_exe().unwrap_or_default();
         Ok(Welcome { workspace: self.shared.workspace.clone(), view, program, outdated })
     }
 

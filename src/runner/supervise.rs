@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use serde::de::IgnoredAny;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
@@ -72,7 +73,7 @@ impl Supervisor {
             (worker.link.clone(), worker.pid)
         };
         tokio::select! {
-            reply = link.call(work) => reply,
+            reply = link.call(work) => reply.and_then(|reply| close_if_garbage(&link, reply)),
             () = close_if_hung(&link, pid) => Err(Failure::Lost),
         }
     }
@@ -121,7 +122,8 @@ impl Worker {
             io::Result::Ok((child, tokio::net::UnixStream::from_std(near)?.into_split()))
         };
         let (child, (reader, writer)) = spawn().map_err(|error| error.to_string())?;
-        let (link, pid) = (Arc::new(Link::new(reader, writer)), Pid::from_raw(child.id().unwrap_or_default() as i32));
+        let link = Arc::new(Link::new(reader, writer));
+        let pid = Pid::from_raw(child.id().unwrap_or_default() as i32);
         let worker =
             Self { link: link.clone(), pid, settings: settings.clone(), ended: tokio::spawn(bury(child, link)) };
         if matches!(timeout(PATIENCE, worker.link.call(PING)).await, Ok(Ok(_))) {
@@ -144,6 +146,16 @@ async fn bury(mut child: Child, link: Arc<Link>) -> String {
     }
     let printed = one_line(String::from_utf8_lossy(&printed).trim(), 2000);
     if printed.is_empty() { "its worker gave no answer".into() } else { printed }
+}
+
+/// Only the server knows what a reply should hold, but it cannot replace a worker.
+fn close_if_garbage(link: &Link, reply: Bytes) -> Result<Bytes, Failure> {
+    if serde_json::from_slice::<Result<IgnoredAny, Failure>>(&reply).is_ok() {
+        return Ok(reply);
+    }
+    tracing::warn!("a worker sent garbage, and is being replaced");
+    link.close();
+    Err(Failure::Lost)
 }
 
 /// Returns only if the worker has stopped answering.

@@ -8,10 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use rusqlite_migration::{M, MigrationDefinitionError, Migrations};
 
 use crate::common::lock;
+use crate::config::PublicUrl;
 
 pub const FILE: &str = "state.db";
 /// The setting that holds the origin at which the server last ran, for the commands that run beside it.
@@ -27,7 +29,10 @@ pub struct Store {
     path: PathBuf,
     pub reserve: reserve::Reserve,
     reader: Arc<Mutex<Connection>>,
+    /// One for the whole process. Two would wait for each other by sleeping, and a flood could starve the trail.
     writer: Arc<Mutex<Connection>>,
+    /// Requests wait here rather than on a thread, so one whose client has gone leaves the queue.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Store {
@@ -50,8 +55,8 @@ impl Store {
                 }
                 error => error.into(),
             })?;
-            // A token that was handed out must survive a power cut.
-            writer.pragma_update(None, "synchronous", "FULL")?;
+            // Or the log would keep the largest size that it ever had.
+            writer.pragma_update(None, "journal_size_limit", 8 << 20)?;
             anyhow::Ok((connect(&path)?, writer))
         };
         let (reader, writer) = open().with_context(|| format!("cannot open {}", path.display()))?;
@@ -60,10 +65,11 @@ impl Store {
             reserve: reserve::Reserve::new(directory),
             reader: Arc::new(reader.into()),
             writer: Arc::new(writer.into()),
+            turn: Arc::default(),
         })
     }
 
-    /// A further connection. Its commits survive a crash of the process, but do not wait for the disk.
+    /// A further connection, for a long read.
     pub fn connect(&self) -> Result<Connection> {
         connect(&self.path)
     }
@@ -73,27 +79,48 @@ impl Store {
         query(&lock(&self.reader))
     }
 
+    /// Where the HTTP server runs, or last ran.
+    pub fn public_url(&self) -> Option<PublicUrl> {
+        self.read(|db| setting(db, PUBLIC_URL)).ok()??.parse().ok()
+    }
+
     /// Runs `change` in a transaction, which is on disk when this returns. `Err` rolls it back.
     pub async fn write<T: Send + 'static>(
         &self,
         change: impl Fn(&Connection) -> Result<T> + Send + 'static,
     ) -> anyhow::Result<T> {
-        let (writer, reserve) = (self.writer.clone(), self.reserve.clone());
+        let store = self.clone();
+        let turn = self.turn.clone().lock_owned().await;
         let done = tokio::task::spawn_blocking(move || {
-            let mut writer = lock(&writer);
-            reserve.draw_on(|| {
-                let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
-                let result = change(&transaction)?;
-                transaction.commit().map(|()| result)
-            })
+            let _turn = turn;
+            let mut writer = lock(&store.writer);
+            // A token that was handed out must survive a power cut.
+            writer.pragma_update(None, "synchronous", "FULL")?;
+            let result = store.transact(&mut writer, change);
+            writer.pragma_update(None, "synchronous", "NORMAL").and(result)
         });
         done.await?.context("cannot write to the database")
+    }
+
+    /// The same on this thread, without waiting for the disk. The change survives a crash of the process.
+    pub fn write_unsynced<T>(&self, change: impl Fn(&Connection) -> Result<T>) -> Result<T> {
+        self.transact(&mut lock(&self.writer), change)
+    }
+
+    fn transact<T>(&self, writer: &mut Connection, change: impl Fn(&Connection) -> Result<T>) -> Result<T> {
+        self.reserve.draw_on(|| {
+            let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let result = change(&transaction)?;
+            transaction.commit().map(|()| result)
+        })
     }
 }
 
 fn connect(path: &Path) -> Result<Connection> {
     let connection = Connection::open(path)?;
     connection.busy_timeout(Duration::from_secs(5))?;
+    // Or SQLite would plan a cached statement afresh for each value that is bound to it.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     connection.execute_batch("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL;")?;
     Ok(connection)
 }

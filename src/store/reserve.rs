@@ -2,9 +2,10 @@
 //! call the command that frees it.
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
 const SIZE: u64 = 32 << 20;
 /// Small, because a job that is still writing competes for whatever is given up.
@@ -20,18 +21,9 @@ impl Reserve {
 
     /// Takes its space, or takes it back, if there is plenty.
     pub fn refill(&self) {
-        let free = self
-            .0
-            .parent()
-            .and_then(|directory| rustix::fs::statvfs(directory).ok())
-            .map_or(0, |disk| disk.f_bavail * disk.f_frsize);
-        let mut options = File::options();
-        if free > 2 * SIZE
-            && let Ok(file) = std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(&self.0)
+        let disk = self.0.parent().and_then(|directory| statvfs(directory).ok());
+        if disk.is_some_and(|disk| disk.f_bavail * disk.f_frsize > 2 * SIZE)
+            && let Ok(file) = File::options().mode(0o600).write(true).create(true).truncate(false).open(&self.0)
         {
             let _ = fallocate(&file, FallocateFlags::empty(), 0, SIZE);
         }

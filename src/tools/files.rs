@@ -52,7 +52,8 @@ pub fn tools() -> [Tool; 4] {
             "Write a file",
             Effect::Changes,
             super::Action::File(Action::Write),
-            "Create or replace a file, atomically. Missing directories are made. To change part of a file, use edit_file.",
+            "Create or replace a file, atomically. Missing directories are made. \
+             To change part of a file, use edit_file.",
             vec![
                 path(),
                 required("content", Text, ""),
@@ -74,7 +75,8 @@ pub fn tools() -> [Tool; 4] {
             "List a directory",
             Effect::Reads,
             super::Action::File(Action::List),
-            "List a directory: type, size in bytes and name. When it recurses, .git and what .gitignore names are left out.",
+            "List a directory: type, size in bytes and name. When it recurses, \
+             .git and what .gitignore names are left out.",
             vec![
                 optional("path", Text, "Default: the workspace"),
                 optional("depth", Integer(1, i64::MAX), "Levels to list. Default: 1, or all with glob"),

@@ -13,6 +13,7 @@ use crate::app::App;
 use crate::common::{clip, is_name};
 use crate::gateway::catalogue::{ActionEntry, ParamEntry};
 use crate::gateway::{Answer, Gateway};
+use crate::json::unquoted;
 
 /// A long wait is made of short ones, so that it does not hold one of the few SSH channels.
 const POLL: Duration = Duration::from_secs(5);
@@ -25,9 +26,9 @@ pub fn standard(gateway: &str) -> [Tool; 7] {
         Tool::new(&format!("{gateway}_{action}"), &format!("{gateway}: {title}"), effect, gate, description, params)
     };
     let deploy = format!(
-        "Deploy a project on production host {gateway}, which fetches it from the project's git repository: push first. \
-         A failed deploy or health check rolls back. If the status is running, follow it with {gateway}_job. \
-         If it is pending_approval, give the user approval_url."
+        "Deploy a project on production host {gateway}, which fetches it from the project's git repository: \
+         push first. A failed deploy or health check rolls back. If the status is running, \
+         follow it with {gateway}_job. If it is pending_approval, give the user approval_url."
     );
     [
         tool(
@@ -35,7 +36,8 @@ pub fn standard(gateway: &str) -> [Tool; 7] {
             "status",
             Effect::Reads,
             &format!(
-                "Show the projects on production host {gateway}: state, live revision, deployable refs and recent jobs. Start here."
+                "Show the projects on production host {gateway}: state, live revision, \
+                 deployable refs and recent jobs. Start here."
             ),
             vec![optional("project", Text, "Default: all")],
         ),
@@ -97,8 +99,8 @@ pub async fn actions(gateway: &Arc<Gateway>) -> (Vec<Tool>, bool) {
         (if entry.default.is_some() { optional } else { required })(name, kind, &clip(&description, 500))
     };
     let tool = |entry: &ActionEntry| {
-        let (name, title) =
-            (format!("{}_action_{}", gateway.name, entry.name), format!("{}: {}", gateway.name, entry.name));
+        let name = format!("{}_action_{}", gateway.name, entry.name);
+        let title = format!("{}: {}", gateway.name, entry.name);
         let effect = if entry.read_only { Effect::Reads } else { Effect::Deploys };
         let action = Action::Gate { gateway: gateway.name.clone(), action: entry.name.clone() };
         Tool::new(
@@ -118,8 +120,9 @@ pub async fn act(app: &App, gateway: &str, action: &str, mut arguments: Map<Stri
     let gateway = app.gateways.get(gateway).ok_or("That gateway is not configured.")?;
     let wait = wait_of(&app.config, arguments.remove("wait_seconds").and_then(|seconds| seconds.as_f64()));
     let deadline = Instant::now() + wait.min(Duration::from_secs(40));
-    let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let mut params: Vec<(String, String)> = arguments.into_iter().map(|(name, value)| (name, text(value))).collect();
+
+    let mut params: Vec<(String, String)> =
+        arguments.into_iter().map(|(name, value)| (name, unquoted(value))).collect();
     params.retain(|(name, value)| {
         !(value.is_empty() && matches!((action, name.as_str()), ("status", "project") | ("deploy", "ref")))
     });
@@ -158,7 +161,7 @@ pub async fn act(app: &App, gateway: &str, action: &str, mut arguments: Map<Stri
 fn approval_url(app: &App, gateway: &Gateway, answer: &Answer) -> Option<String> {
     let job =
         Some(answer.text("job")).filter(|job| answer.text("status") == "pending_approval" && is_name(job, 100))?;
-    let origin = app.public_url()?.origin;
+    let origin = app.store.public_url()?.origin;
     Some(format!("{origin}/admin/approve/{}/{job}", gateway.name))
 }
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use base64::Engine;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -10,21 +9,15 @@ use super::params::Type::{Boolean, Integer, List, Text};
 use super::params::{optional, required};
 use super::{Effect, Reply, Tool, files, sandbox_param, typed};
 use crate::app::App;
-use crate::common::{hex, list, random};
+use crate::common::{from_base64, hex, list, random};
 use crate::config::Config;
 use crate::github::{Change, Entry, MAX_FILE, Repository, check_branch, check_path};
-use crate::wire::work::{Block, JobReport, Run, Source, Status, Work, WriteFile};
+use crate::wire::work::{Block, JobReport, PAGE, Run, Source, Status, Work, WriteFile};
 use crate::workspace::{Place, Stream};
 
-const PAGE: usize = 28_000;
 const MAX_COMMIT: usize = 50 << 20;
 const MAX_ARCHIVE: usize = 1 << 30;
 const DEADLINE: Duration = Duration::from_secs(48);
-/// The local repository has no remote. It is there so that `git status` shows what has changed.
-const UNPACK: &str = r#"trap 'rm -f "$ARCHIVE"' EXIT
-[[ -z $(ls -A -- "$TARGET" 2>/dev/null) ]] || { echo "$TARGET is not empty. Choose another path, or remove it." >&2; exit 1; }
-mkdir -p -- "$TARGET" && tar -xzf "$ARCHIVE" --strip-components=1 --no-same-owner -C "$TARGET" && cd -- "$TARGET" && pwd || exit
-{ git init -q && git add -Af && git -c user.name=checkout -c user.email=checkout@localhost commit -qm "$COMMIT"; } >/dev/null 2>&1 || true"#;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
@@ -75,7 +68,8 @@ pub fn tools(config: &Config) -> Vec<Tool> {
             "Check out a GitHub repository",
             Effect::Adds,
             Action::Checkout,
-            "Put a listed repository's files in a workspace, without history or remote. git status there shows your changes; push them with commit_and_push_to_github.",
+            "Put a listed repository's files in a workspace, without history or remote. \
+             git status there shows your changes; push them with commit_and_push_to_github.",
             vec![
                 repo_id(),
                 branch(),
@@ -88,8 +82,8 @@ pub fn tools(config: &Config) -> Vec<Tool> {
             "Commit to GitHub",
             Effect::Runs,
             Action::Commit,
-            "Make one commit on top of a branch that the owner lets you write, and optionally open a pull request. Each file is replaced whole. \
-             A new branch starts from the default one.",
+            "Make one commit on top of a branch that the owner lets you write, and optionally open a pull \
+             request. Each file is replaced whole. A new branch starts from the default one.",
             vec![
                 repo_id(),
                 required("branch", Text, ""),
@@ -170,7 +164,8 @@ async fn checkout(
         .head(&branch)
         .await?
         .ok_or_else(|| format!("{} has no branch {branch}, or the token cannot see it.", repository.name))?;
-    let (mut download, mut size) = (repository.archive(&commit).await?, 0);
+    let mut download = repository.archive(&commit).await?;
+    let mut size = 0;
     while let Some(piece) = download.chunk().await.map_err(|_| "The download broke off. Try again.")? {
         size += piece.len();
         if size > MAX_ARCHIVE {
@@ -191,7 +186,7 @@ async fn checkout(
     let run = Run {
         env,
         label: Some(format!("checkout of {}", repository.name)),
-        ..Run::script(UNPACK, Duration::from_secs(15))
+        ..Run::script(include_str!("checkout.sh"), Duration::from_secs(15))
     };
     let job = place.job_name(run.job);
     let report: JobReport = app.workspaces.work(place, &Work::Run(run)).await?;
@@ -207,7 +202,7 @@ async fn checkout(
 }
 
 async fn commit(app: &App, repository: &Repository, place: &Place, arguments: &Arguments) -> Result<Reply, String> {
-    let Arguments { branch, commit_message: message, files, paths, cwd, .. } = arguments;
+    let Arguments { branch, commit_message: message, files, paths, .. } = arguments;
     let mut all: Vec<&str> =
         files.iter().map(|file| &file.path).chain(paths).map(|path| path.trim_start_matches("./")).collect();
     repository.check_writable(branch, all.iter().copied())?;
@@ -216,24 +211,61 @@ async fn commit(app: &App, repository: &Repository, place: &Place, arguments: &A
         return Err("A commit needs a commit_message, and files or paths, with each file named once.".into());
     }
 
-    let (mut changes, mut total) = (Vec::new(), 0);
+    let changes = gather(app, place, arguments).await?;
+    let commit = repository.commit(branch, message, &changes).await?;
+    let deleted: Vec<&str> =
+        changes.iter().filter(|change| change.content.is_none()).map(|change| change.path.as_str()).collect();
+    let (subject, body) = message.trim().split_once('\n').unwrap_or((message.trim(), ""));
+    let title = if arguments.pr_title.is_empty() { subject } else { &arguments.pr_title };
+    let request =
+        if arguments.create_pr { Some(repository.pull_request(branch, title, body.trim()).await) } else { None };
+    let mut note = if commit.is_new {
+        format!("Committed {} to {branch}.", commit.id)
+    } else {
+        format!("{branch} has these contents already, at {}.", commit.id)
+    };
+    if !deleted.is_empty() {
+        note += &format!(" Deleted: {}.", list(&deleted));
+    }
+    match &request {
+        Some(Ok(request)) => note += &format!(" Pull request: {request}"),
+        Some(Err(reason)) => note += &format!(" The pull request was NOT opened. {reason}"),
+        None => {}
+    }
+    let facts = json!({
+        "commit": commit.id,
+        "branch": branch,
+        "changed": commit.is_new,
+        "deleted": deleted,
+        "pull_request": request.as_ref().and_then(|request| request.as_ref().ok()),
+        "note": note,
+    });
+    Ok(Reply { is_error: matches!(request, Some(Err(_))), ..Reply::both(note, facts) })
+}
+
+/// The files given inline, and those named in the workspace.
+async fn gather(
+    app: &App,
+    place: &Place,
+    Arguments { files, paths, cwd, .. }: &Arguments,
+) -> Result<Vec<Change>, String> {
+    let mut changes = Vec::new();
+    let mut total = 0;
     let mut add = |path: &str, content: Option<Vec<u8>>, executable| {
         let size = content.as_ref().map_or(0, Vec::len);
         total += size;
-        changes.push(Change { path: path.trim_start_matches("./").into(), content, executable });
         if size > MAX_FILE || total > MAX_COMMIT {
-            Err(format!("{path} is too large: a file can have 10 MiB, and a commit 50 MiB."))
-        } else {
-            Ok(())
+            return Err(format!("{path} is too large: a file can have 10 MiB, and a commit 50 MiB."));
         }
+        changes.push(Change { path: path.trim_start_matches("./").into(), content, executable });
+        Ok(())
     };
     for WriteFile { path, content, encoding, .. } in files {
-        let decoded = || {
-            base64::engine::general_purpose::STANDARD
-                .decode(content.replace(['\r', '\n'], ""))
-                .map_err(|_| format!("The content of {path} is not base64."))
+        let bytes = match encoding.as_deref() {
+            Some("base64") => from_base64(content).map_err(|_| format!("The content of {path} is not base64."))?,
+            _ => content.clone().into(),
         };
-        add(path, Some(if encoding.as_deref() == Some("base64") { decoded()? } else { content.clone().into() }), None)?;
+        add(path, Some(bytes), None)?;
     }
     let cwd = if cwd.is_empty() { "." } else { cwd };
     let exists = async |path: String| app.workspaces.work::<bool>(place, &Work::Exists(path)).await;
@@ -249,7 +281,8 @@ async fn commit(app: &App, repository: &Repository, place: &Place, arguments: &A
             add(path, None, None)?;
             continue;
         }
-        let (file, mut content) = (Stream::open(&app.workspaces, place, Source::File(local)).await?, Vec::new());
+        let file = Stream::open(&app.workspaces, place, Source::File(local)).await?;
+        let mut content = Vec::new();
         while content.len() <= MAX_FILE
             && let Some(piece) = file.read().await?
         {
@@ -257,29 +290,5 @@ async fn commit(app: &App, repository: &Repository, place: &Place, arguments: &A
         }
         add(path, Some(content), Some(file.opened.executable))?;
     }
-
-    let commit = repository.commit(branch, message, &changes).await?;
-    let deleted: Vec<&str> =
-        changes.iter().filter(|change| change.content.is_none()).map(|change| change.path.as_str()).collect();
-    let (subject, body) = message.trim().split_once('\n').unwrap_or((message.trim(), ""));
-    let title = if arguments.pr_title.is_empty() { subject } else { &arguments.pr_title };
-    let request =
-        if arguments.create_pr { Some(repository.pull_request(branch, title, body.trim()).await) } else { None };
-    let lines = [
-        Some(if commit.is_new {
-            format!("Committed {} to {branch}.", commit.id)
-        } else {
-            format!("{branch} has these contents already, at {}.", commit.id)
-        }),
-        (!deleted.is_empty()).then(|| format!("Deleted: {}.", list(&deleted))),
-        request.as_ref().map(|request| {
-            request.as_ref().map_or_else(
-                |reason| format!("The pull request was NOT opened. {reason}"),
-                |request| format!("Pull request: {request}"),
-            )
-        }),
-    ];
-    let note = lines.into_iter().flatten().collect::<Vec<_>>().join(" ");
-    let facts = json!({ "commit": commit.id, "branch": branch, "changed": commit.is_new, "deleted": deleted, "pull_request": request.as_ref().and_then(|request| request.as_ref().ok()), "note": note });
-    Ok(Reply { is_error: matches!(request, Some(Err(_))), ..Reply::both(note, facts) })
+    Ok(changes)
 }

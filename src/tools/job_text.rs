@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::Reply;
 use crate::common::{list as join, one_line, timestamp};
+use crate::json::with;
 use crate::wire::work::{Cursor, Ending, JobReport, JobSummary, Process, Reason, Status};
 
 const MAX_LISTED: usize = 100;
@@ -41,37 +42,40 @@ pub fn report(job: &str, report: JobReport, mut notes: Vec<String>) -> Reply {
     text += format!("[Job {job} {}. {note}", state(ending)).trim_end();
     text.push(']');
 
-    let mut facts = json!({
-        "job": job, "status": ending.status, "exit_code": ending.exit_code, "reason": ending.reason,
-        "stdout": stdout, "stderr": stderr, "cursor": cursor(report.cursor), "elapsed_ms": report.elapsed_ms,
+    let always = json!({
+        "job": job,
+        "status": ending.status,
+        "exit_code": ending.exit_code,
+        "reason": ending.reason,
+        "stdout": stdout,
+        "stderr": stderr,
+        "cursor": cursor(report.cursor),
+        "elapsed_ms": report.elapsed_ms,
     });
-    let extras = [
-        ("signal", json!(ending.signal)),
-        ("matched", json!(matched)),
-        ("omitted_bytes", json!(report.omitted.map(|(bytes, _)| bytes))),
-        ("omitted_cursor", json!(report.omitted.map(|(_, from)| cursor(from)))),
-        ("remaining_bytes", json!(Some(report.remaining).filter(|&bytes| bytes > 0))),
-        ("background", json!(Some(&report.background).filter(|processes| !processes.is_empty()))),
-        ("note", json!(Some(note).filter(|note| !note.is_empty()))),
-    ];
-    if let Some(facts) = facts.as_object_mut() {
-        facts.extend(
-            extras.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.to_owned(), value)),
-        );
-    }
-    Reply::both(text, facts)
+    let sometimes = json!({
+        "signal": ending.signal,
+        "matched": matched,
+        "omitted_bytes": report.omitted.map(|(bytes, _)| bytes),
+        "omitted_cursor": report.omitted.map(|(_, from)| cursor(from)),
+        "remaining_bytes": Some(report.remaining).filter(|&bytes| bytes > 0),
+        "background": Some(&report.background).filter(|processes| !processes.is_empty()),
+        "note": Some(note).filter(|note| !note.is_empty()),
+    });
+    Reply::both(text, with(always, sometimes))
 }
 
 /// Jobs that have a process come first, so that a long list never hides one.
 pub fn list(mut jobs: Vec<(String, JobSummary)>) -> Reply {
     jobs.sort_by_key(|(_, job)| (!job.is_alive(), std::cmp::Reverse(job.started_ms)));
-    let (mut text, mut facts) = (String::new(), Vec::<Value>::new());
+    let mut text = String::new();
+    let mut facts = Vec::<Value>::new();
     for (job, JobSummary { command, started_ms, ending, background, .. }) in &jobs {
         if facts.len() == MAX_LISTED || text.len() > 16_000 {
             text += &format!("[{} older jobs are not shown.]", jobs.len() - facts.len());
             break;
         }
-        let (command, started) = (one_line(command, 120), timestamp(started_ms / 1000));
+        let command = one_line(command, 120);
+        let started = timestamp(started_ms / 1000);
         text += &format!("{job}\t{started}\t{}\t{command}\n", state(ending));
         if !background.is_empty() {
             text += &format!("\tstill running: {}\n", processes(background));

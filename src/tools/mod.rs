@@ -3,9 +3,9 @@
 mod files;
 mod gateway;
 mod github;
-mod job_text;
+pub mod job_text;
 mod params;
-mod sandbox;
+pub mod sandbox;
 mod shell;
 
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use crate::app::App;
 use crate::call::Refusal;
 use crate::common::{clip, is_name, one_line};
 use crate::config::Config;
+use crate::json::with;
 use crate::oauth::grant::Caller;
 use crate::oauth::scope::{Scope, Scopes};
 use crate::wire::work::{Block, Content};
@@ -27,7 +28,6 @@ use params::Param;
 
 pub struct Tool {
     pub name: String,
-    /// Empty for a tool that is not listed.
     title: String,
     description: String,
     params: Vec<Param>,
@@ -66,7 +66,7 @@ pub struct Reply {
 
 pub struct Toolbox {
     /// All but the owner's own actions, which production can change at any time.
-    fixed: Vec<Arc<Tool>>,
+    pub fixed: Vec<Arc<Tool>>,
 }
 
 impl Toolbox {
@@ -91,7 +91,7 @@ impl Toolbox {
             join_all(gateways.map(gateway::actions)).await.into_iter().flat_map(|(tools, _)| tools).map(Arc::new);
         self.fixed
             .iter()
-            .filter(|tool| !tool.title.is_empty())
+            .filter(|tool| !matches!(tool.action, Action::Sandbox(sandbox::Action::Status)))
             .cloned()
             .chain(actions)
             .filter(|tool| tool.needs(None).all(|scope| scopes.allows(scope)))
@@ -128,12 +128,21 @@ impl Tool {
     /// The tool as `tools/list` shows it.
     pub fn definition(&self) -> Value {
         let reads = self.effect == Effect::Reads;
-        let hints = json!({ "title": self.title, "readOnlyHint": reads, "destructiveHint": !reads && self.effect != Effect::Adds, "idempotentHint": reads, "openWorldHint": self.effect == Effect::Runs });
-        let mut definition = json!({ "name": self.name, "title": self.title, "description": self.description, "inputSchema": params::schema(&self.params), "annotations": hints });
-        if let Some(definition) = definition.as_object_mut().filter(|_| self.effect == Effect::Deploys) {
-            definition.insert("_meta".into(), json!({ "anthropic/requiresUserInteraction": true }));
-        }
-        definition
+        let definition = json!({
+            "name": self.name,
+            "title": self.title,
+            "description": self.description,
+            "inputSchema": params::schema(&self.params),
+            "annotations": {
+                "title": self.title,
+                "readOnlyHint": reads,
+                "destructiveHint": !reads && self.effect != Effect::Adds,
+                "idempotentHint": reads,
+                "openWorldHint": self.effect == Effect::Runs,
+            },
+        });
+        let meta = (self.effect == Effect::Deploys).then(|| json!({ "anthropic/requiresUserInteraction": true }));
+        with(definition, json!({ "_meta": meta }))
     }
 
     /// The scopes of all that a call would touch. Without arguments: the least with which any call can pass.
@@ -183,12 +192,6 @@ impl Reply {
     /// Some clients show the model only the text, and some only the structure. Each has the whole result.
     fn both(text: String, structured: Value) -> Self {
         Self { content: vec![Block::Text(text)], structured: Some(structured), is_error: false }
-    }
-
-    fn extend(&mut self, more: Value) {
-        if let (Some(Value::Object(facts)), Value::Object(more)) = (&mut self.structured, more) {
-            facts.extend(more);
-        }
     }
 
     /// The first block's.

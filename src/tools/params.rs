@@ -106,7 +106,7 @@ impl Type {
                 text.trim().to_lowercase().parse::<bool>().map_or(text.into(), Value::from)
             }
             (Self::Text | Self::Choice(_), value) => value,
-            (_, Value::String(text)) => serde_json::from_str(&text).unwrap_or(text.into()),
+            (_, Value::String(text)) => crate::json::parse(&text).unwrap_or(text.into()),
             (_, value) => value,
         };
         let whole =

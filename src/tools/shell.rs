@@ -1,7 +1,6 @@
 //! `run_command`, `read_job` and `control_job`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -14,7 +13,7 @@ use crate::common::now_ms;
 use crate::config::Config;
 use crate::oauth::grant::Caller;
 use crate::oauth::scope::Scope;
-use crate::wire::work::{ControlJob, Cursor, JobId, JobReport, ReadJob, Run, Status, Wait, Work};
+use crate::wire::work::{ControlJob, Cursor, JobId, JobReport, ReadJob, Run, Wait, Work};
 use crate::workspace::Place;
 
 /// Longer timeouts are as good as none, and would overflow a clock.
@@ -61,9 +60,10 @@ pub fn tools(config: &Config) -> [Tool; 3] {
             "Run a command",
             Effect::Runs,
             super::Action::Shell(Action::Run),
-            "Run a command in a fresh bash: cd and variables do not carry over, files do. Returns its output and exit code. \
-             One that outlasts wait_seconds runs on as a job: follow it with read_job, do not start it again. \
-             Start a server in the foreground, with wait_for set to its ready line. Long output is cut in the middle, and read_job has the rest.",
+            "Run a command in a fresh bash: cd and variables do not carry over, files do. \
+             Returns its output and exit code. One that outlasts wait_seconds runs on as a job: \
+             follow it with read_job, do not start it again. Start a server in the foreground, \
+             with wait_for set to its ready line. Long output is cut in the middle, and read_job has the rest.",
             vec![
                 required("command", Text, ""),
                 optional("cwd", Text, "Default: the workspace"),
@@ -89,13 +89,15 @@ pub fn tools(config: &Config) -> [Tool; 3] {
             "Read a job",
             Effect::Reads,
             super::Action::Shell(Action::Read),
-            "Wait for a job and read its output. Without job, list the jobs and what they left running. Jobs outlive the conversation.",
+            "Wait for a job and read its output. Without job, list the jobs and what they left running. \
+             Jobs outlive the conversation.",
             vec![
                 optional("job", Text, ""),
                 optional(
                     "cursor",
                     Text,
-                    "From an earlier reply, or 0: gives the next page from there. Without it: the start and end of all output",
+                    "From an earlier reply, or 0: gives the next page from there. \
+                     Without it: the start and end of all output",
                 ),
                 wait_seconds(),
                 wait_for(),
@@ -106,7 +108,8 @@ pub fn tools(config: &Config) -> [Tool; 3] {
             "Type into or stop a job",
             Effect::Runs,
             super::Action::Shell(Action::Control),
-            "Type into a job, close its input, or signal all of its processes, background ones too. Returns the output that follows.",
+            "Type into a job, close its input, or signal all of its processes, background ones too. \
+             Returns the output that follows.",
             vec![
                 required("job", Text, ""),
                 optional("input", Text, "Sent as it is: end a line with \\n. On a terminal, \\u0003 is Ctrl-C"),
@@ -127,11 +130,13 @@ pub async fn act(
     let arguments: Arguments = typed(arguments)?;
     let wait =
         Wait { ms: wait_of(&app.config, arguments.wait_seconds).as_millis() as u64, pattern: arguments.wait_for };
-    let (cursor, signal) = (parse_cursor(&arguments.cursor)?, arguments.signal.filter(|signal| !signal.is_empty()));
+    let cursor = parse_cursor(&arguments.cursor)?;
+    let signal = arguments.signal.filter(|signal| !signal.is_empty());
     let (job, report) = match (action, Place::of_job(&arguments.job)) {
         (Action::Run, _) => {
             let Arguments { command, cwd, env, stdin, tty, timeout_seconds, .. } = arguments;
             let run = Run {
+                job: JobId::random(),
                 command,
                 cwd,
                 env,
@@ -139,7 +144,8 @@ pub async fn act(
                 tty,
                 timeout_ms: timeout_ms(timeout_seconds),
                 wait,
-                ..Run::script("", Duration::ZERO)
+                label: None,
+                unlisted: false,
             };
             (run.job, start(app, caller, &place, run).await?)
         }
@@ -149,12 +155,10 @@ pub async fn act(
         (Action::Read, Some((_, job))) => {
             (job, wait_for(app, &place, Work::ReadJob(ReadJob { job, cursor, wait }), job, cursor).await?)
         }
-        (Action::Control, Some((_, job))) if arguments.input.is_some() || arguments.eof || signal.is_some() => (
-            job,
-            app.workspaces
-                .work(&place, &Work::ControlJob(ControlJob { job, input: arguments.input, eof: arguments.eof, signal }))
-                .await?,
-        ),
+        (Action::Control, Some((_, job))) if arguments.input.is_some() || arguments.eof || signal.is_some() => {
+            let control = ControlJob { job, input: arguments.input, eof: arguments.eof, signal };
+            (job, app.workspaces.work(&place, &Work::ControlJob(control)).await?)
+        }
         (Action::Control, _) => return Err("Give input, eof or signal, and the job. To stop it: signal=TERM.".into()),
     };
     Ok(reply(app, &place, job, report, Vec::new()).await)
@@ -175,7 +179,7 @@ pub async fn start(app: &App, caller: &Caller, place: &Place, run: Run) -> Resul
     })?;
     let report = wait_for(app, place, Work::Run(run), job, None).await?;
     run_time.charge(&caller.client, now_ms() - began, began);
-    if report.ending.status == Status::Running || !report.background.is_empty() {
+    if report.is_alive() {
         run_time.runs_on(place.job_name(job), &caller.client, now_ms());
     }
     Ok(report)
@@ -203,7 +207,10 @@ async fn wait_for(
     tokio::select! {
         biased;
         report = app.workspaces.work(place, &work) => report,
-        () = app.stopping.cancelled() => Box::pin(app.workspaces.work(place, &Work::ReadJob(ReadJob { job, cursor, wait: Wait::default() }))).await,
+        () = app.stopping.cancelled() => {
+            let at_once = Work::ReadJob(ReadJob { job, cursor, wait: Wait::default() });
+            Box::pin(app.workspaces.work(place, &at_once)).await
+        }
     }
 }
 

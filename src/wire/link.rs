@@ -114,7 +114,8 @@ where
     let read = async {
         while let Some((number, body)) = next_frame(&mut requests).await {
             let place = places.clone().acquire_owned().await;
-            let (work, replies) = (std::panic::AssertUnwindSafe(handle(body)).catch_unwind(), replies.clone());
+            let work = std::panic::AssertUnwindSafe(handle(body)).catch_unwind();
+            let replies = replies.clone();
             tokio::spawn(async move {
                 let reply = work.await.ok().filter(|reply| reply.len() + 8 <= MAX_REPLY).unwrap_or_else(|| {
                     super::encode(Err::<(), _>(
@@ -173,7 +174,8 @@ mod tests {
     #[tokio::test]
     async fn a_panic_is_a_reply_and_other_requests_go_on() {
         let (near, far) = tokio::io::duplex(1024);
-        let ((reader, writer), (far_reader, far_writer)) = (tokio::io::split(near), tokio::io::split(far));
+        let (reader, writer) = tokio::io::split(near);
+        let (far_reader, far_writer) = tokio::io::split(far);
         tokio::spawn(serve(far_reader, far_writer, |body| async move {
             assert_ne!(body, "panic");
             body

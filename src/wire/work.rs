@@ -5,6 +5,9 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+/// Bytes of a file's text in one reply.
+pub const PAGE: usize = 28_000;
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
@@ -103,16 +106,15 @@ pub struct Run {
 
 impl Run {
     pub fn script(command: &str, wait: std::time::Duration) -> Self {
-        let (wait, env) = (Wait { ms: wait.as_millis() as u64, pattern: None }, BTreeMap::new());
         Self {
             job: JobId::random(),
             command: command.into(),
             cwd: None,
-            env,
+            env: BTreeMap::new(),
             stdin: None,
             tty: false,
             timeout_ms: None,
-            wait,
+            wait: Wait { ms: wait.as_millis() as u64, pattern: None },
             label: None,
             unlisted: false,
         }
@@ -175,6 +177,12 @@ pub struct JobReport {
     pub matched: Option<bool>,
     /// What is still alive although the shell has ended.
     pub background: Vec<Process>,
+}
+
+impl JobReport {
+    pub fn is_alive(&self) -> bool {
+        self.ending.status == Status::Running || !self.background.is_empty()
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -14,13 +14,15 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 use super::processes;
-use crate::common::{clip, one_line, text};
+use crate::common::{clip, one_line};
+use crate::json::{text, unquoted};
 use crate::wire::work::{Block, Browse, Content, JobId};
 
 const PROGRAMS: [&str; 3] = ["chromium", "chromium-browser", "google-chrome"];
 /// The sandbox is the confinement: it allows no namespaces, which Chromium's own would need.
-const FLAGS: &str = "--headless --no-sandbox --remote-debugging-pipe --disable-gpu --disable-dev-shm-usage --no-first-run --hide-scrollbars \
-                     --disable-background-networking --disable-component-update --disable-sync --disable-crash-reporter --disable-quic";
+const FLAGS: &str = "--headless --no-sandbox --remote-debugging-pipe --disable-gpu --disable-dev-shm-usage \
+                     --no-first-run --hide-scrollbars --disable-background-networking --disable-component-update \
+                     --disable-sync --disable-crash-reporter --disable-quic";
 const LIMIT: Duration = Duration::from_secs(45);
 const LOAD: Duration = Duration::from_secs(25);
 const MAX_ERRORS: usize = 20;
@@ -164,10 +166,7 @@ impl Browser {
             "Runtime.consoleAPICalled" if at("/params/type") == "error" => {
                 let arguments = message.pointer("/params/args").and_then(Value::as_array).into_iter().flatten();
                 let shown = arguments.filter_map(|argument| argument.get("value").or(argument.get("description")));
-                shown
-                    .map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-                    .collect::<Vec<_>>()
-                    .join(" ")
+                shown.map(unquoted).collect::<Vec<_>>().join(" ")
             }
             "Log.entryAdded"
                 if at("/params/entry/level") == "error" && !at("/params/entry/url").ends_with("/favicon.ico") =>

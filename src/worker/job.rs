@@ -55,8 +55,9 @@ pub struct Record {
 
 impl Job {
     pub fn create(run: &Run) -> Self {
-        let (command, ending, extents) =
-            (clip(run.label.as_ref().unwrap_or(&run.command), 200), Ending::default(), Default::default());
+        let command = clip(run.label.as_ref().unwrap_or(&run.command), 200);
+        let ending = Ending::default();
+        let extents = Default::default();
         let record = Record {
             command,
             started_ms: now_ms(),
@@ -91,10 +92,6 @@ impl Job {
 
     pub fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
-    }
-
-    pub fn script(&self) -> PathBuf {
-        file(self.id, "sh")
     }
 
     /// Appends the record as a line; the last whole line counts. A full disk must not stop the
@@ -177,7 +174,8 @@ impl Job {
         wait: &Wait,
         pattern: Option<Pattern>,
     ) -> Result<JobReport, String> {
-        let (from, deadline) = (cursor.unwrap_or_default(), Instant::now() + Duration::from_millis(wait.ms));
+        let from = cursor.unwrap_or_default();
+        let deadline = Instant::now() + Duration::from_millis(wait.ms);
         if self.state().output.end().iter().zip(from).any(|(&end, from)| from > end) {
             return Err(
                 "That cursor is past the end of this job's output. Use one that this job returned, or \"0\".".into()

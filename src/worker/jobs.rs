@@ -63,7 +63,7 @@ impl Jobs {
 
     pub async fn run(self: Arc<Self>, run: Run) -> Result<JobReport, String> {
         let wait = run.wait.clone();
-        let job = self.get(run.job).or_else(|_| self.clone().start(run))?;
+        let job = self.find(run.job).map_or_else(|| self.clone().start(run), Ok)?;
         job.read(None, &wait, Pattern::of(&wait)).await
     }
 
@@ -128,9 +128,12 @@ impl Jobs {
         table.iter().map(|job| job.id).filter(|id| alive.contains_key(id)).collect()
     }
 
+    fn find(&self, id: JobId) -> Option<Arc<Job>> {
+        lock(&self.table).iter().rev().find(|job| job.id == id).cloned()
+    }
+
     fn get(&self, id: JobId) -> Result<Arc<Job>, String> {
-        let job = lock(&self.table).iter().rev().find(|job| job.id == id).cloned();
-        job.ok_or_else(|| {
+        self.find(id).ok_or_else(|| {
             format!("There is no job {id}; old ones are removed. Call read_job without a job to list them.")
         })
     }
@@ -143,10 +146,14 @@ impl Jobs {
         let job = Arc::new(Job::create(&run));
         if !job.save() && self.started.elapsed() < RESENT {
             job.remove();
-            return Err("The disk is full, and the workspace has just restarted, so this command may have run already. Check, then send it again.".into());
+            return Err(
+                "The disk is full, and the workspace has just restarted, so this command may have run already. \
+                 Check, then send it again."
+                    .into(),
+            );
         }
-        let memory_kills = processes::memory_kills();
-        let (shell, input) = spawn(&self.root, &run, &job.script()).inspect_err(|_| job.remove())?;
+
+        let (shell, input) = spawn(&self.root, &run).inspect_err(|_| job.remove())?;
         if let Some(input) = input {
             let keep_open = run.tty || run.stdin.as_deref() == Some("");
             job.attach_input(input, run.stdin, keep_open);
@@ -157,11 +164,13 @@ impl Jobs {
         lock(&self.shells).insert(shell.pid);
         lock(&self.table).push_back(job.clone());
         self.make_room();
-        tokio::spawn(self.follow(job.clone(), shell, memory_kills));
+        tokio::spawn(self.follow(job.clone(), shell));
         Ok(job)
     }
 
-    async fn follow(self: Arc<Self>, job: Arc<Job>, mut shell: Shell, memory_kills: u64) {
+    async fn follow(self: Arc<Self>, job: Arc<Job>, mut shell: Shell) {
+        // Counted while the shell is still starting.
+        let memory_kills = processes::memory_kills();
         let status = loop {
             match shell.next().await {
                 Some(Event::Exited(status)) => break status.ok(),
@@ -188,7 +197,7 @@ impl Jobs {
         job.end(status, memory_kills);
         job.notify();
         job.save();
-        let _ = std::fs::remove_file(job.script());
+        drop(shell.script.take());
 
         if open {
             while let Some(event) = shell.next().await {

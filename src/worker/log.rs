@@ -131,7 +131,8 @@ impl Log {
 
     /// Where an offset lies in the file, and how many bytes follow it there before the ring wraps.
     fn place(&self, offset: u64) -> (u64, usize) {
-        let (capacity, head) = (self.extent.capacity, self.extent.capacity / 2);
+        let capacity = self.extent.capacity;
+        let head = self.extent.capacity / 2;
         let position = if offset < head { offset } else { head + (offset - head) % (capacity - head) };
         (position, (capacity - position) as usize)
     }
@@ -164,7 +165,8 @@ mod tests {
                 if rng.u8(..10) == 0 {
                     log.stop_growing();
                 }
-                let (len, dropped) = (printed.len() as u64, log.dropped());
+                let len = printed.len() as u64;
+                let dropped = log.dropped();
                 for range in [0..dropped.start.min(len), dropped.end.min(len)..len] {
                     assert!(
                         log.read(range.clone()).unwrap() == printed[range.start as usize..range.end as usize],

@@ -5,12 +5,12 @@
 //! path: what it can reach is what the operating system lets it reach.
 
 mod browser;
-mod files;
+pub mod files;
 mod job;
 mod jobs;
-mod log;
-mod output;
-mod plain;
+pub mod log;
+pub mod output;
+pub mod plain;
 mod processes;
 mod spawn;
 mod streams;

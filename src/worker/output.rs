@@ -149,10 +149,13 @@ mod tests {
     #[test]
     fn following_the_cursor_loses_and_repeats_nothing() {
         for seed in 0..60 {
-            let (mut rng, directory) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
-            let (mut output, printed) = (output(&directory), [text(&mut rng), text(&mut rng)]);
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let directory = tempfile::tempdir().unwrap();
+            let mut output = output(&directory);
+            let printed = [text(&mut rng), text(&mut rng)];
             let mut unsent = printed.each_ref().map(String::as_bytes);
-            let (mut seen, mut cursor) = ([String::new(), String::new()], [0, 0]);
+            let mut seen = [String::new(), String::new()];
+            let mut cursor = [0, 0];
             while output.open || cursor != output.end() {
                 let stream = rng.usize(..2);
                 let (chunk, rest) = unsent[stream].split_at(rng.usize(..50_000).min(unsent[stream].len()));
@@ -172,8 +175,10 @@ mod tests {
     #[test]
     fn head_gap_and_tail_add_up_to_the_whole() {
         for seed in 0..60 {
-            let (mut rng, directory) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
-            let (mut output, printed) = (output(&directory), text(&mut rng) + &"x".repeat(BUDGET as usize + 1));
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let directory = tempfile::tempdir().unwrap();
+            let mut output = output(&directory);
+            let printed = text(&mut rng) + &"x".repeat(BUDGET as usize + 1);
             output.logs[0].append(printed.as_bytes());
             let excerpt = output.excerpt([0, 0], false).unwrap();
             let (count, [start, _]) = excerpt.omitted.unwrap();
@@ -186,7 +191,8 @@ mod tests {
     #[test]
     fn a_pattern_is_found_across_chunks_and_past_dropped_output() {
         let directory = tempfile::tempdir().unwrap();
-        let (mut output, mut from) = (output(&directory), [0, 0]);
+        let mut output = output(&directory);
+        let mut from = [0, 0];
         output.logs[0].stop_growing();
         let mut look =
             |output: &Output| (0..99).find_map(|_| output.find(&mut from, |text| text.contains("ready now")));

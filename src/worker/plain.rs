@@ -79,7 +79,8 @@ impl Perform for Line {
 
     fn csi_dispatch(&mut self, params: &Params, _: &[u8], _: bool, action: char) {
         let first = usize::from(params.iter().flatten().next().copied().unwrap_or(0));
-        let (count, here) = (first.clamp(1, MAX_COLUMN), self.column.min(self.cells.len()));
+        let count = first.clamp(1, MAX_COLUMN);
+        let here = self.column.min(self.cells.len());
         match (action, first) {
             ('K' | 'J', 0) => self.cells.truncate(here),
             ('K', 1) => self.cells.iter_mut().take(here + 1).for_each(|cell| *cell = ' '),

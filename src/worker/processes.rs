@@ -6,6 +6,9 @@
 //! boundary: a process that clears the mark on purpose is still inside the workspace.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -83,8 +86,12 @@ pub fn parse_signal(name: &str) -> Result<Signal, String> {
 
 /// How many processes the kernel has killed for lack of memory since it booted.
 pub fn memory_kills() -> u64 {
-    let counters = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+    static COUNTERS: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/vmstat").ok());
+    // Every job asks, so this is one system call.
+    let mut text = [0; 16 << 10];
+    let length = COUNTERS.as_ref().and_then(|counters| counters.read_at(&mut text, 0).ok()).unwrap_or(0);
+    let text = str::from_utf8(text.split_at(length).0).unwrap_or_default();
+    text.split_once("\noom_kill ").and_then(|(_, rest)| rest.lines().next()?.parse().ok()).unwrap_or(0)
 }
 
 fn proc_file(pid: i32, name: &str) -> Vec<u8> {

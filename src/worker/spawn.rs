@@ -10,6 +10,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
+use tempfile::TempPath;
 use tokio::io::AsyncWrite;
 use tokio::process::{Child, Command};
 use tokio_process_stream::{Item, ProcessChunkStream};
@@ -28,6 +29,8 @@ pub type Input = Pin<Box<dyn AsyncWrite + Send>>;
 
 pub struct Shell {
     pub pid: i32,
+    /// The file of a command that is too long to be an argument. Dropping it removes it.
+    pub script: Option<TempPath>,
     source: Source,
     exited: bool,
     closed: bool,
@@ -49,8 +52,7 @@ pub enum Event {
     Closed,
 }
 
-/// `script` is where to put a command that is too long to be an argument.
-pub fn spawn(root: &Path, run: &Run, script: &Path) -> Result<(Shell, Option<Input>), String> {
+pub fn spawn(root: &Path, run: &Run) -> Result<(Shell, Option<Input>), String> {
     let cwd = files::resolve(root, run.cwd.as_deref().unwrap_or_default());
     if run.cwd.is_some() && !cwd.is_dir() {
         return Err(format!("cwd {} is not a directory. Create it first, or leave cwd out.", cwd.display()));
@@ -61,10 +63,10 @@ pub fn spawn(root: &Path, run: &Run, script: &Path) -> Result<(Shell, Option<Inp
     if run.command.contains('\0') || run.env.values().any(|value| value.contains('\0')) {
         return Err("A command or variable cannot hold a NUL character. Use printf '\\0' to make one.".into());
     }
-    let started = arguments(&run.command, script).and_then(|arguments| {
-        processes::marked(run.job, || {
-            if run.tty { on_terminal(run, &cwd, arguments) } else { on_pipes(run, &cwd, arguments) }
-        })
+    let started = arguments(run).and_then(|(arguments, script)| {
+        let start = if run.tty { on_terminal } else { on_pipes };
+        let (shell, input) = processes::marked(run.job, || start(run, &cwd, arguments))?;
+        Ok((Shell { script, ..shell }, input))
     });
     started.map_err(|error| match error.kind() {
         io::ErrorKind::WouldBlock => "The workspace is at its limit of processes. Stop a job with control_job.".into(),
@@ -72,12 +74,13 @@ pub fn spawn(root: &Path, run: &Run, script: &Path) -> Result<(Shell, Option<Inp
     })
 }
 
-fn arguments(command: &str, script: &Path) -> io::Result<Vec<OsString>> {
-    if command.len() <= MAX_ARGUMENT {
-        return Ok(["--norc", "-c", "--", command].map(Into::into).into());
+fn arguments(run: &Run) -> io::Result<(Vec<OsString>, Option<TempPath>)> {
+    if run.command.len() <= MAX_ARGUMENT {
+        return Ok((["--norc", "-c", "--", &run.command].map(Into::into).into(), None));
     }
-    std::fs::write(script, command)?;
-    Ok(vec![std::path::absolute(script)?.into()])
+    let script = TempPath::try_from_path(format!("{}.sh", run.job))?;
+    std::fs::write(&script, &run.command)?;
+    Ok((vec![script.as_os_str().into()], Some(script)))
 }
 
 fn on_pipes(run: &Run, cwd: &Path, arguments: Vec<OsString>) -> io::Result<(Shell, Option<Input>)> {
@@ -102,7 +105,7 @@ fn on_terminal(run: &Run, cwd: &Path, arguments: Vec<OsString>) -> io::Result<(S
 
 impl Shell {
     fn new(pid: Option<u32>, source: Source) -> Self {
-        Self { pid: pid.unwrap_or_default() as i32, source, exited: false, closed: false }
+        Self { pid: pid.unwrap_or_default() as i32, script: None, source, exited: false, closed: false }
     }
 
     /// `None` follows once there has been both an `Exited` and a `Closed`.

@@ -60,7 +60,8 @@ impl Streams {
                 (Box::pin(tokio::io::empty()), Box::pin(tokio::fs::File::from_std(file)))
             }
         };
-        let (id, mut open) = (u64::from_be_bytes(random()), lock(&self.0));
+        let id = u64::from_be_bytes(random());
+        let mut open = lock(&self.0);
         open.retain(|_, (used, _)| *used > now() - ABANDONED);
         if open.len() >= MAX_OPEN {
             return Err(format!("{MAX_OPEN} transfers and connections are open, which is the limit."));
@@ -78,8 +79,8 @@ impl Streams {
             *used = now();
             stream.clone()
         });
-        let (stream, failed) =
-            (stream.ok_or("The transfer has been closed.")?, |error| format!("The transfer failed: {error}"));
+        let stream = stream.ok_or("The transfer has been closed.")?;
+        let failed = |error| format!("The transfer failed: {error}");
         match work {
             StreamWork::Read => {
                 let mut piece = Vec::with_capacity(PIECE);
@@ -89,7 +90,8 @@ impl Streams {
                 }
             }
             StreamWork::Write(piece) => {
-                let (piece, mut writer) = (STANDARD.decode(piece).unwrap_or_default(), stream.writer.lock().await);
+                let piece = STANDARD.decode(piece).unwrap_or_default();
+                let mut writer = stream.writer.lock().await;
                 let written = timeout(POLL, async { writer.write_all(&piece).await.and(writer.flush().await) }).await;
                 written.unwrap_or_else(|late| Err(late.into())).map(|()| None).map_err(failed)
             }

@@ -17,18 +17,20 @@ impl Workspaces {
         let real = |paths: Vec<PathBuf>| paths.iter().filter_map(|path| path.canonicalize().ok()).collect();
         let probe =
             Work::Probe { unreadable: real(self.config.secrets()), unchangeable: real(self.config.trusted_files()) };
-        let reached: Vec<PathBuf> = self.work(&super::Place::Host, &probe).await.map_err(|cause| match self.config.runner_socket {
+        let probed = self.work::<Vec<PathBuf>>(&super::Place::Host, &probe).await;
+        let reached = probed.map_err(|cause| match self.config.runner_socket {
             Some(_) => anyhow!(cause),
             None => anyhow!(
-                "{cause}\nIsolation needs bubblewrap and unprivileged user namespaces. On Ubuntu 24.04 and later, give bwrap an \
-                 AppArmor profile; in a container, allow namespaces. To run anyway, with the agent unconfined: --no-isolation"
+                "{cause}\nIsolation needs bubblewrap and unprivileged user namespaces. \
+                 On Ubuntu 24.04 and later, give bwrap an AppArmor profile; in a container, allow namespaces. \
+                 To run anyway, with the agent unconfined: --no-isolation"
             ),
         })?;
         if !reached.is_empty() {
             let reached = list(reached.iter().map(|path| path.to_string_lossy()));
             bail!(
-                "the agent could read or change {reached}. Make each private to the server's user (chmod 600), or move it \
-                 where the agent sees nothing, such as into {}.",
+                "the agent could read or change {reached}. Make each private to the server's user (chmod 600), \
+                 or move it where the agent sees nothing, such as into {}.",
                 self.config.state_dir().display()
             );
         }

@@ -71,19 +71,24 @@ impl Workspaces {
 
     /// Has a worker do one thing. The error is for the agent to read.
     pub async fn work<T: DeserializeOwned>(&self, place: &Place, work: &Work) -> Result<T, String> {
-        self.ask(
-            &place.sandbox().map_or(Request::Host(work), |name| Request::Sandbox {
-                name: name.into(),
-                wake: work.wakes(),
-                work,
-            }),
-            work.repeatable(),
-        )
-        .await
+        let request = match place {
+            Place::Host => Request::Host(work),
+            Place::Sandbox(name) => Request::Sandbox { name: name.clone(), wake: work.wakes(), work },
+        };
+        self.ask(&request, work.repeatable()).await
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<SandboxInfo>, String> {
         self.ask(&Request::List, true).await
+    }
+
+    pub async fn sandbox(&self, name: &str) -> Result<Option<SandboxInfo>, String> {
+        Ok(self.sandboxes().await?.into_iter().find(|info| info.name == name))
+    }
+
+    /// Ends a sandbox's processes, and keeps its files.
+    pub async fn stop(&self, sandbox: &str) -> Result<(), String> {
+        self.ask(&Request::Stop { name: sandbox.into(), delete: false }, true).await
     }
 
     pub async fn notices(&self, sandbox: &str) -> Vec<String> {
@@ -132,7 +137,9 @@ impl Workspaces {
                     Err(Failure::Lost) => {}
                 }
             }
-            Err("The workspace's worker was lost in mid-call, so the outcome is unknown. A new one starts with the next call: check before you repeat this one.".into())
+            Err("The workspace's worker was lost in mid-call, so the outcome is unknown. \
+                 A new one starts with the next call: check before you repeat this one."
+                .into())
         };
         if let Ok(reply) = timeout(DEADLINE, attempts).await {
             return reply;

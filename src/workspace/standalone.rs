@@ -56,16 +56,19 @@ pub fn check_is_ours(config: &Config, runner: &Welcome) -> anyhow::Result<()> {
     let other_workspace =
         config.workspace.as_ref().is_some_and(|ours| ours.canonicalize().ok().as_ref() != Some(&runner.workspace));
     if config.runner_socket.is_none() && (other_workspace || (config.isolation && !runner.view)) {
-        let (workspace, how) = (runner.workspace.display(), if runner.view { "" } else { " and --no-isolation" });
+        let workspace = runner.workspace.display();
+        let how = if runner.view { "" } else { " and --no-isolation" };
         bail!(
-            "another mcp-sandbox uses this state directory, with the workspace {workspace}{how}. Give both the same options, or use another --state-dir."
+            "another mcp-sandbox uses this state directory, with the workspace {workspace}{how}. \
+             Give both the same options, or use another --state-dir."
         );
     }
     Ok(())
 }
 
 fn start(config: &Config, listener: UnixListener) -> anyhow::Result<Child> {
-    let (data, workspace) = (config.state_dir().join("runner"), config.workspace());
+    let data = config.state_dir().join("runner");
+    let workspace = config.workspace();
     for directory in [&data, &workspace] {
         std::fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
     }
@@ -96,7 +99,9 @@ pub fn agent_user(config: &Config) -> anyhow::Result<User> {
 
 /// Gives the agent's user a directory of root's. What is in it keeps its owner.
 fn hand_over(directory: &Path, user: &User) -> anyhow::Result<()> {
-    let (owner, name, shown) = (directory.metadata()?.uid(), &user.name, directory.display());
+    let owner = directory.metadata()?.uid();
+    let name = &user.name;
+    let shown = directory.display();
     if owner == 0 {
         chown(directory, Some(user.uid.into()), Some(user.gid.into()))?;
         if directory.read_dir()?.next().is_some() {
@@ -106,7 +111,8 @@ fn hand_over(directory: &Path, user: &User) -> anyhow::Result<()> {
         }
     } else if owner != user.uid.as_raw() {
         bail!(
-            "{shown} belongs to user {owner}, but the agent runs as {name}. Set agent.user, or run: chown -R {name} {shown}"
+            "{shown} belongs to user {owner}, but the agent runs as {name}. \
+             Set agent.user, or run: chown -R {name} {shown}"
         );
     }
     Ok(())

@@ -13,6 +13,7 @@ pub struct Stream {
     workspaces: Workspaces,
     place: Place,
     pub opened: Opened,
+    closed: bool,
 }
 
 impl Stream {
@@ -21,6 +22,7 @@ impl Stream {
             opened: workspaces.work(place, &Work::Open(source)).await?,
             workspaces: workspaces.clone(),
             place: place.clone(),
+            closed: false,
         })
     }
 
@@ -44,12 +46,18 @@ impl Stream {
     }
 
     pub async fn close(self) {
-        let _ = self.ask(StreamWork::Close { keep: false }).await;
+        let _ = self.end(false).await;
     }
 
     /// Puts an upload in its place.
     pub async fn keep(self) -> Result<(), String> {
-        self.ask(StreamWork::Close { keep: true }).await.map(drop)
+        self.end(true).await
+    }
+
+    async fn end(mut self, keep: bool) -> Result<(), String> {
+        self.ask(StreamWork::Close { keep }).await?;
+        self.closed = true;
+        Ok(())
     }
 
     async fn ask(&self, work: StreamWork) -> Result<Option<String>, String> {
@@ -59,11 +67,11 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let (workspaces, place, close) = (
-            self.workspaces.clone(),
-            self.place.clone(),
-            Work::Stream(self.opened.id, StreamWork::Close { keep: false }),
-        );
+        if self.closed {
+            return;
+        }
+        let (workspaces, place) = (self.workspaces.clone(), self.place.clone());
+        let close = Work::Stream(self.opened.id, StreamWork::Close { keep: false });
         tokio::spawn(async move { workspaces.work::<Option<String>>(&place, &close).await });
     }
 }

@@ -120,7 +120,8 @@ fn an_expired_approval_is_refused() {
 
 #[test]
 fn without_approvers_only_root_on_production_decides() {
-    let action = "[actions.wipe]\ndescription = \"\"\nargv = [\"echo\", \"{what}\"]\napproval = true\nparams.what.one_of = [\"cache\"]";
+    let action = "[actions.wipe]\ndescription = \"\"\nargv = [\"echo\", \"{what}\"]\napproval = \
+                  true\nparams.what.one_of = [\"cache\"]";
     let production = Production::new("", &format!("approval = true\n{action}"));
     let commit = production.push("one");
     let job = production.ask("deploy project=app").ok();

@@ -45,7 +45,13 @@ fn public_clients_register_and_get_no_secret_and_no_null() {
         &["http://127.0.0.1:33418/"],
         &["https://chatgpt.com/connector_platform_oauth_redirect"],
     ] {
-        let metadata = json!({ "redirect_uris": uris, "token_endpoint_auth_method": "none", "scope": "", "grant_types": ["authorization_code", "urn:ietf:params:oauth:grant-type:device_code"], "logo_uri": null });
+        let metadata = json!({
+            "redirect_uris": uris,
+            "token_endpoint_auth_method": "none",
+            "scope": "",
+            "grant_types": ["authorization_code", "urn:ietf:params:oauth:grant-type:device_code"],
+            "logo_uri": null,
+        });
         let client = register(&server, metadata);
         assert_eq!(
             (client.status, &client.json["redirect_uris"], client.json.get("client_secret")),
@@ -86,9 +92,13 @@ fn a_loopback_redirect_may_use_any_port_but_no_other_path_or_host() {
 #[test]
 fn claudes_document_may_list_a_grant_that_is_not_offered() {
     let bearer = "urn:ietf:params:oauth:grant-type:jwt-bearer";
-    let (server, site) = serving(
-        json!({ "client_id": CLAUDE, "client_name": "Claude, fetched", "redirect_uris": [CALLBACK], "grant_types": ["authorization_code", bearer], "token_endpoint_auth_method": "none" }),
-    );
+    let (server, site) = serving(json!({
+        "client_id": CLAUDE,
+        "client_name": "Claude, fetched",
+        "redirect_uris": [CALLBACK],
+        "grant_types": ["authorization_code", bearer],
+        "token_endpoint_auth_method": "none",
+    }));
     let flow = Flow::of(&server, CLAUDE, CALLBACK);
     has(&flow.page().text, "Claude, fetched");
     assert_eq!(try_access(&server, &flow.tokens()).status, 200);
@@ -100,9 +110,13 @@ fn claudes_document_may_list_a_grant_that_is_not_offered() {
 fn chatgpts_document_prefers_a_signed_jwt_and_is_taken_as_public() {
     let (id, uri) =
         ("https://chatgpt.com/oauth/abc/client.json?v=2", "https://chatgpt.com/connector_platform_oauth_redirect");
-    let (server, _site) = serving(
-        json!({ "client_id": id, "client_name": "Fetched", "redirect_uris": [uri], "token_endpoint_auth_method": "private_key_jwt", "token_endpoint_auth_methods_supported": ["none", "private_key_jwt"] }),
-    );
+    let (server, _site) = serving(json!({
+        "client_id": id,
+        "client_name": "Fetched",
+        "redirect_uris": [uri],
+        "token_endpoint_auth_method": "private_key_jwt",
+        "token_endpoint_auth_methods_supported": ["none", "private_key_jwt"],
+    }));
     let flow = Flow::of(&server, id, uri);
     has(&flow.page().text, "Fetched");
     assert_eq!(try_access(&server, &flow.tokens()).status, 200);
@@ -127,7 +141,11 @@ fn the_vendors_get_in_while_their_documents_cannot_be_fetched() {
 #[test]
 fn a_document_fetch_is_bounded_and_checked() {
     let (server, site) = with_documents(|path| {
-        let mut document = json!({ "client_id": format!("https://app.example{path}"), "client_name": "App", "redirect_uris": [CALLBACK] });
+        let mut document = json!({
+            "client_id": format!("https://app.example{path}"),
+            "client_name": "App",
+            "redirect_uris": [CALLBACK],
+        });
         match path {
             "/moved" => return response(302, "location: /good\r\n", ""),
             "/html" => return response(200, "", "<html>"),
@@ -275,7 +293,8 @@ fn parallel_refreshes_all_work_and_a_late_one_revokes_the_grant() {
 fn the_401_comes_before_every_other_check() {
     let server = Server::start();
     let challenge = format!(
-        "Bearer resource_metadata=\"{}/.well-known/oauth-protected-resource/mcp\", scope=\"host sandbox github prod:read prod:write\"",
+        "Bearer resource_metadata=\"{}/.well-known/oauth-protected-resource/mcp\", \
+         scope=\"host sandbox github prod:read prod:write\"",
         server.url
     );
     for request in [

@@ -46,7 +46,15 @@ fn each_command_is_a_fresh_shell_with_closed_stdin_and_no_blocklist() {
     assert_eq!(server.run("mkdir d; cd d; X=1; exit 42")["exit_code"], 42);
     assert_eq!(server.sh("echo ok$X; wc -c; basename $PWD"), "ok\n0\nworkspace\n");
     assert_eq!(server.sh("cat <<'E'\nthen; format the disk; rm -rf /\nE"), "then; format the disk; rm -rf /\n");
-    let given = server.facts("run_command", json!({ "command": "basename $PWD; echo \"$V\"; cat", "cwd": "d", "env": { "V": "$(x) y", "PATH": "/usr/bin:/bin" }, "stdin": "in" }));
+    let given = server.facts(
+        "run_command",
+        json!({
+            "command": "basename $PWD; echo \"$V\"; cat",
+            "cwd": "d",
+            "env": { "V": "$(x) y", "PATH": "/usr/bin:/bin" },
+            "stdin": "in",
+        }),
+    );
     assert_eq!(given["stdout"], "d\n$(x) y\nin");
     assert_eq!(server.sh(&format!("wc -c <<'E'\n{}\nE", "x".repeat(300_000))), "300001\n");
     server.refuses("run_command", json!({ "command": "true", "cwd": "missing" }), "is not a directory");
@@ -93,7 +101,10 @@ fn the_cap_on_waiting_is_configurable() {
 #[test]
 fn a_job_outlives_a_client_that_gave_up_and_another_client_reads_it() {
     let server = Server::start();
-    let call = json!({ "name": "run_command", "arguments": { "command": "echo one; until [ -e go ]; do sleep 0.05; done; echo two" } });
+    let call = json!({
+        "name": "run_command",
+        "arguments": { "command": "echo one; until [ -e go ]; do sleep 0.05; done; echo two" },
+    });
     assert!(
         server
             .request("tools/call", call)
@@ -187,7 +198,13 @@ fn a_lost_worker_is_named_and_the_output_so_far_is_kept() {
 fn wait_for_returns_when_a_dev_server_is_ready() {
     let (server, port) = (Server::start(), free_port());
     server.put("index.html", "hello");
-    let started = server.facts("run_command", json!({ "command": format!("python3 -m http.server {port} --bind 127.0.0.1"), "wait_for": r"Serving HTTP on \S+" }));
+    let started = server.facts(
+        "run_command",
+        json!({
+            "command": format!("python3 -m http.server {port} --bind 127.0.0.1"),
+            "wait_for": r"Serving HTTP on \S+",
+        }),
+    );
     assert_eq!((&started["status"], &started["matched"]), (&json!("running"), &json!(true)));
     assert_eq!(server.sh(&format!("curl -s 127.0.0.1:{port}")), "hello");
     assert_eq!(
@@ -278,23 +295,15 @@ fn a_hundred_thousand_cjk_characters_are_never_split() {
 #[test]
 fn a_gigabyte_of_output_costs_no_more_memory_than_a_megabyte() {
     let server = Server::start();
-    let peak_kib = || {
-        let peak = |pid| {
-            read(format!("/proc/{pid}/status"))
-                .lines()
-                .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok())
-        };
-        [vec![server.pid()], server.pids("mcp-sandbox"), server.pids("/proc/self/fd")]
-            .concat()
-            .into_iter()
-            .filter_map(peak)
-            .sum::<u64>()
-    };
+    let peak = || usage::own_processes(&server).into_iter().map(|pid| usage::mib(pid, "status", "VmHWM")).sum::<f64>();
     server.sh("yes | head -c 1M");
-    let small = peak_kib();
+    let small = peak();
     let job = start(
         &server,
-        json!({ "command": "echo first; yes 0123456789abcde | head -c 1G; until [ -e go ]; do sleep 0.05; done; echo last", "wait_seconds": 0 }),
+        json!({
+            "command": "echo first; yes 0123456789abcde | head -c 1G; until [ -e go ]; do sleep 0.05; done; echo last",
+            "wait_seconds": 0,
+        }),
     );
     assert_eq!(server.sh("touch go; echo meanwhile"), "meanwhile\n");
     let done = (0..6)
@@ -303,7 +312,7 @@ fn a_gigabyte_of_output_costs_no_more_memory_than_a_megabyte() {
         .unwrap();
     assert!(done["stdout"].str().starts_with("first\n") && done["stdout"].str().ends_with("abcde\nlast\n"));
     assert_eq!(done["cursor"], format!("{}:0", (1 << 30) + 11));
-    assert!(peak_kib() < small + 4096, "{small} KiB, then {} KiB", peak_kib());
+    assert!(peak() < small + 4.0, "{small} MiB, then {} MiB", peak());
     let stored: u64 = std::fs::read_dir(server.setup.path("state/runner/host/jobs"))
         .unwrap()
         .map(|file| file.unwrap().metadata().unwrap().len())

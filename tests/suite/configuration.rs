@@ -13,6 +13,7 @@ fn a_bad_server_configuration_names_the_file_the_line_and_the_cure() {
         ("\npublic_ulr = \"x\"".into(), 2, "unknown field `public_ulr`, expected one of `public_url`"),
         ("public_url = \"http://example.com\"".into(), 1, "OAuth needs https"),
         ("public_url = \"https://example.com/sub\"".into(), 1, "no path"),
+        ("public_url = 'https://example.com\"'".into(), 1, "is not a host name"),
         ("listen = \"8750\"".into(), 1, "Write it like 127.0.0.1:8750"),
         ("listen = 127".into(), 1, "expected a string"),
         ("admin_password = \"hunter22\"".into(), 1, "admin_password_file"),

@@ -202,7 +202,8 @@ fn a_deploy_gets_the_commits_files_and_old_ones_are_cleared_away() {
 fn without_a_repository_the_ref_is_the_revision() {
     let production = Production::new(
         "",
-        "[projects.image]\nrefs = [\"v*\"]\ndeploy = [\"echo\", \"tag={revision}\"]\n[projects.lost]\nrefs = [\"v1\"]\ndeploy = [\"/missing\"]",
+        "[projects.image]\nrefs = [\"v*\"]\ndeploy = [\"echo\", \"tag={revision}\"]\n[projects.lost]\nrefs = \
+         [\"v1\"]\ndeploy = [\"/missing\"]",
     );
     let job = production.ask("deploy project=image ref=v1.2").ok();
     assert_eq!(job["live_revision"], "v1.2");
@@ -213,8 +214,9 @@ fn without_a_repository_the_ref_is_the_revision() {
 
 #[test]
 fn every_action_has_a_limit_on_time_and_output() {
-    let actions = "[actions.look]\ndescription = \"\"\nargv = [\"yes\"]\nread_only = true\ntimeout_seconds = 1\n\
-                   [actions.change]\ndescription = \"\"\nargv = [\"sh\", \"-c\", \"trap '' TERM; yes\"]\ntimeout_seconds = 1";
+    let actions = "[actions.look]\ndescription = \"\"\nargv = [\"yes\"]\nread_only = true\ntimeout_seconds = \
+                   1\n[actions.change]\ndescription = \"\"\nargv = [\"sh\", \"-c\", \"trap '' TERM; \
+                   yes\"]\ntimeout_seconds = 1";
     let production = Production::new("", &format!("timeout_seconds = 1\n{actions}"));
     production.push("slow");
     for request in ["look", "change", "deploy project=app"] {

@@ -18,7 +18,8 @@ fn a_sound_setup_passes_and_nothing_is_left_behind() {
     let mut production = Production::new("", "");
     let server = production.with_server("");
     let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
-    let query = "SELECT (SELECT count(*) FROM clients), (SELECT count(*) FROM grants), (SELECT count(*) FROM tokens), (SELECT count(*) FROM settings WHERE key LIKE 'once%')";
+    let query = "SELECT (SELECT count(*) FROM clients), (SELECT count(*) FROM grants), (SELECT count(*) FROM tokens), \
+                 (SELECT count(*) FROM settings WHERE key LIKE 'once%')";
     let rows = || db.query_row(query, [], |row| <(i64, i64, i64, i64)>::try_from(row)).unwrap();
     let before = rows();
     let report = server.setup.cli(&["doctor"]).ok();

@@ -251,19 +251,18 @@ fn a_full_disk_leaves_the_file_as_it_was() {
 #[test]
 fn a_listing_shows_type_and_size_and_honours_gitignore_when_it_recurses() {
     let server = Server::start();
-    server.sh("mkdir -p src/deep node_modules/x .git; echo node_modules >.gitignore; printf abc >src/deep/a.rs; ln -s src link; touch .git/HEAD $'odd\\nname'");
+    server.sh("mkdir -p src/deep node_modules/x .git; echo node_modules >.gitignore; printf abc >src/deep/a.rs; \
+               ln -s src link; touch .git/HEAD $'odd\\nname'");
     let list = |arguments| server.texts("list_directory", arguments);
     assert_eq!(
         list(json!({})),
-        [
-            "dir\t-\t.git/\nfile\t13\t.gitignore\nlink\t-\tlink -> src\ndir\t-\tnode_modules/\nfile\t0\todd\\nname\ndir\t-\tsrc/\n"
-        ]
+        ["dir\t-\t.git/\nfile\t13\t.gitignore\nlink\t-\tlink -> \
+          src\ndir\t-\tnode_modules/\nfile\t0\todd\\nname\ndir\t-\tsrc/\n"]
     );
     assert_eq!(
         list(json!({ "depth": 9 })),
-        [
-            "file\t13\t.gitignore\nlink\t-\tlink -> src\nfile\t0\todd\\nname\ndir\t-\tsrc/\ndir\t-\tsrc/deep/\nfile\t3\tsrc/deep/a.rs\n"
-        ]
+        ["file\t13\t.gitignore\nlink\t-\tlink -> \
+          src\nfile\t0\todd\\nname\ndir\t-\tsrc/\ndir\t-\tsrc/deep/\nfile\t3\tsrc/deep/a.rs\n"]
     );
     assert_eq!(list(json!({ "glob": "*.rs" })), ["file\t3\tsrc/deep/a.rs\n"]);
     assert_eq!(list(json!({ "path": "link" })), ["dir\t-\tdeep/\n"]);

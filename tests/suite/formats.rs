@@ -1,4 +1,5 @@
-//! What a released version stored opens, whole, in this one. The fixtures never change: a new format gets a new directory.
+//! What a released version stored opens, whole, in this one.
+//! The fixtures never change: a new format gets a new directory.
 
 use std::process::Command;
 

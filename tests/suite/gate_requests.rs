@@ -5,9 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::support::*;
 
-#[path = "../../fuzz/request_oracle.rs"]
-mod oracle;
-
 #[test]
 fn what_is_not_on_the_list_is_refused() {
     let production = Production::new("", "[projects.bare]");
@@ -131,57 +128,4 @@ fn read_file_cannot_be_raced_out_of_its_directory() {
         replies
     });
     assert!(seen[1].contains("\"public\"") && seen[1].contains("leads out") && !seen[1].contains("secret"));
-}
-
-#[test]
-fn whatever_the_input_only_a_listed_argv_with_checked_values_can_run() {
-    let valid = [
-        "logs project=app lines=5",
-        "deploy project=app ref=v1",
-        "deploy project=image ref=v1.2",
-        "restart project=app",
-        "read_file project=app path=a/b",
-        "grep word=abc count=3 where=b",
-    ];
-    let pieces = [
-        "..",
-        "../",
-        "/",
-        "-",
-        "--x",
-        "%2d",
-        "%2e%2e",
-        "%00",
-        "%0a",
-        "%20",
-        "%2f",
-        "%",
-        ";",
-        "$(id)",
-        " ",
-        "=",
-        "{word}",
-        "%7Bcount%7D",
-        "*",
-        "v",
-        "9",
-        "+",
-        "refs/heads/",
-        "é",
-        " ref=",
-        " project=app",
-    ];
-    let (config, mut accepted) = (oracle::config(), 0);
-    for seed in 0..100_000 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let mut line = valid[rng.usize(..valid.len())].as_bytes().to_vec();
-        for _ in 0..rng.usize(..4) {
-            let after_equals = line.iter().rposition(|&byte| byte == b'=').filter(|_| rng.bool());
-            let start = after_equals.map_or(rng.usize(..=line.len()), |at| rng.usize(at + 1..=line.len()));
-            let piece = if rng.u8(..8) == 0 { vec![rng.u8(..)] } else { pieces[rng.usize(..pieces.len())].into() };
-            line.splice(start..(start + rng.usize(..3)).min(line.len()), piece);
-        }
-        accepted += usize::from(oracle::check(&config, &line));
-    }
-    assert!((20_000..80_000).contains(&accepted), "{accepted} were accepted, so the test says little");
 }

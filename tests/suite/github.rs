@@ -17,7 +17,8 @@ impl GitHub {
     fn start(rules: &str) -> Self {
         let (remote, port) = (Production::new("", ""), free_port());
         let setup = Setup::new(&format!(
-            "[github]\napi_url = \"http://127.0.0.1:{port}\"\n[github.repos.\"owner/repo\"]\ntoken_file = \"token\"\nwrite_branches = [\"agent/*\"]\n{rules}"
+            "[github]\napi_url = \"http://127.0.0.1:{port}\"\n[github.repos.\"owner/repo\"]\ntoken_file = \
+             \"token\"\nwrite_branches = [\"agent/*\"]\n{rules}"
         ));
         write(setup.path("token"), format!("{TOKEN}\n"));
         let server = setup.start();
@@ -48,7 +49,12 @@ impl Drop for GitHub {
 }
 
 fn commit(branch: &str, path: &str, content: &str) -> Value {
-    json!({ "repo_id": "owner/repo", "branch": branch, "commit_message": "Change\n\nWhy.", "files": [{ "path": path, "content": content }] })
+    json!({
+        "repo_id": "owner/repo",
+        "branch": branch,
+        "commit_message": "Change\n\nWhy.",
+        "files": [{ "path": path, "content": content }],
+    })
 }
 
 fn with(mut arguments: Value, name: &str, value: impl Into<Value>) -> Value {
@@ -90,7 +96,8 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
         sh(
             server,
             "a",
-            "cd repo; test -x deploy; rm version; printf '\\0\\377' >blob; echo x >tool; chmod +x tool; git status --short"
+            "cd repo; test -x deploy; rm version; printf '\\0\\377' >blob; echo x >tool; chmod +x tool; \
+             git status --short"
         ),
         " D version\n?? blob\n?? tool\n"
     );
@@ -103,7 +110,15 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
         ""
     );
 
-    let push = json!({ "repo_id": "owner/repo", "branch": "agent/x", "commit_message": "Change", "sandbox": "a", "cwd": "repo", "paths": ["version", "blob", "tool"], "create_pr": true });
+    let push = json!({
+        "repo_id": "owner/repo",
+        "branch": "agent/x",
+        "commit_message": "Change",
+        "sandbox": "a",
+        "cwd": "repo",
+        "paths": ["version", "blob", "tool"],
+        "create_pr": true,
+    });
     for wrong in ["typo", "."] {
         server.refuses(
             "commit_and_push_to_github",

@@ -4,7 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::support::*;
 
-const GATEWAY: &str = "[gateways.prod]\naddress = \"127.0.0.1:1\"\nhost_key = \"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIOMqqnkVzrm0SdG6UOoqKLsabgH5C9okWi0dh2l9GKJl\"\n";
+const GATEWAY: &str = "[gateways.prod]\naddress = \"127.0.0.1:1\"\nhost_key = \"ssh-ed25519 \
+                       AAAAC3NzaC1lZDI1NTE5AAAAIOMqqnkVzrm0SdG6UOoqKLsabgH5C9okWi0dh2l9GKJl\"\n";
 
 fn secrets_are_out_of_reach(mut setup: Setup) {
     setup.env.push(("SERVER_ONLY".into(), "canary-4711".into()));

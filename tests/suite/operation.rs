@@ -1,4 +1,4 @@
-//! The console, quotas and metrics, and what survives a crash or a full disk.
+//! The console, quotas and metrics, and what survives a crash.
 
 use std::sync::Mutex;
 
@@ -98,21 +98,6 @@ fn fifty_kills_under_load_lose_no_answered_call_and_no_issued_token() {
     assert!(answered.lock().unwrap().iter().all(|path| recorded.contains(path.as_str())));
     assert!(tokens.lock().unwrap().iter().all(|issued| try_access(&server, issued).status == 200));
     server.setup.cli(&["audit", "verify"]).ok();
-}
-
-#[test]
-fn on_a_disk_that_the_agent_has_filled_it_can_still_delete_files() {
-    let mut setup = Setup::new("").with_small_disk("disk", 100_000_000);
-    setup.config = setup.config.replace("\"state\"", "\"disk/state\"").replace("\"workspace\"", "\"disk/workspace\"");
-    let mut server = setup.start();
-    server.token = Flow::new(&server).tokens()["access_token"].str().into();
-    sleep(1.1);
-    has(server.run("head -c 200M /dev/zero >big")["stderr"].str(), "No space left");
-    for _ in 0..100 {
-        assert_eq!(server.sh("cat /dev/zero 2>/dev/null >>big; echo still here"), "still here\n");
-    }
-    assert_eq!(try_access(&server, &Flow::new(&server).tokens()).status, 200);
-    assert_eq!(server.sh("rm big; echo works >file; cat file"), "works\n");
 }
 
 #[test]

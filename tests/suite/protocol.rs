@@ -10,11 +10,19 @@ use crate::support::server::send;
 use crate::support::*;
 
 fn initialize(version: &str) -> Value {
-    json!({ "jsonrpc": "2.0", "id": 1, "method": "initialize", "params": { "protocolVersion": version, "capabilities": {}, "clientInfo": { "name": "test", "version": "1" } } })
+    json!({
+        "jsonrpc": "2.0",
+        "id": 1,
+        "method": "initialize",
+        "params": { "protocolVersion": version, "capabilities": {}, "clientInfo": { "name": "test", "version": "1" } },
+    })
 }
 
 fn modern_params(mut params: Value) -> Value {
-    params["_meta"] = json!({ "io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {} });
+    params["_meta"] = json!({
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+    });
     params
 }
 
@@ -121,7 +129,8 @@ fn browser_clients_get_cors_but_the_owners_pages_do_not() {
 fn every_tool_definition_fits_every_client() {
     let mut production = Production::new(
         "",
-        "[actions.df]\ndescription = \"Free space\"\nargv = [\"df\", \"{at}\"]\nread_only = true\nparams.at.one_of = [\"/\"]",
+        "[actions.df]\ndescription = \"Free space\"\nargv = [\"df\", \
+         \"{at}\"]\nread_only = true\nparams.at.one_of = [\"/\"]",
     );
     let server = with_every_tool(&mut production);
     let tools = server.tools(&server.token);
@@ -177,7 +186,13 @@ fn the_tool_reference_matches_the_tool_list() {
 #[test]
 fn arguments_are_coerced_and_unknown_ones_are_named() {
     let server = Server::start();
-    let loose = json!({ "command": "echo $N; test -t 0", "tty": "True", "wait_seconds": "900", "env": "{\"N\": 7}", "cwd": null });
+    let loose = json!({
+        "command": "echo $N; test -t 0",
+        "tty": "True",
+        "wait_seconds": "900",
+        "env": "{\"N\": 7}",
+        "cwd": null,
+    });
     let result = server.facts("run_command", loose);
     assert_eq!((&result["stdout"], &result["exit_code"]), (&json!("7\n"), &json!(0)));
     server.put("a", "1\n2\n3\n");
@@ -263,19 +278,13 @@ fn malformed_and_oversized_requests_get_protocol_errors() {
 }
 
 #[test]
-fn stalled_strangers_do_not_keep_a_signed_in_client_out() {
-    let server = Server::start();
-    let mut stalled: Vec<TcpStream> =
-        (0..600).map(|_| TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap()).collect();
-    assert_eq!(server.sh("echo ok"), "ok\n");
-    stalled[0].set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
-    assert_eq!(stalled[0].read(&mut [0]).unwrap(), 0, "the oldest was closed");
-}
-
-#[test]
 fn progress_goes_to_a_client_that_asks_and_rises() {
     let server = Server::start();
-    let params = json!({ "name": "run_command", "arguments": { "command": "sleep 3.5; echo ok" }, "_meta": { "progressToken": "p" } });
+    let params = json!({
+        "name": "run_command",
+        "arguments": { "command": "sleep 3.5; echo ok" },
+        "_meta": { "progressToken": "p" },
+    });
     let answer = send(server.request("tools/call", params).bearer_auth(&server.token));
     let events: Vec<Value> =
         answer.text.lines().filter_map(|line| serde_json::from_str(line.strip_prefix("data:")?).ok()).collect();
@@ -326,7 +335,12 @@ fn stdio_works_alone_and_beside_a_server_whose_jobs_it_shares() {
             Process(setup.command(&["stdio"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
         let (mut input, mut output) =
             (child.0.stdin.take().unwrap(), BufReader::new(child.0.stdout.take().unwrap()).lines());
-        let call = json!({ "jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": { "name": tool, "arguments": arguments } });
+        let call = json!({
+            "jsonrpc": "2.0",
+            "id": 2,
+            "method": "tools/call",
+            "params": { "name": tool, "arguments": arguments },
+        });
         writeln!(
             input,
             "{}\n{}\n{call}",

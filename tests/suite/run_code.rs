@@ -8,7 +8,11 @@ use crate::support::*;
 #[test]
 fn python_gets_its_packages_without_network_and_its_files_outlive_the_sandbox() {
     let server = Server::start();
-    let arguments = json!({ "language": "python", "packages": ["six==1.17.0"], "code": "import six\nprint(six.__file__)\nopen('out.csv', 'w').write('a,b')" });
+    let arguments = json!({
+        "language": "python",
+        "packages": ["six==1.17.0"],
+        "code": "import six\nprint(six.__file__)\nopen('out.csv', 'w').write('a,b')",
+    });
     let first = server.facts("run_code", arguments.clone());
     assert_eq!(
         [&first["stdout"], &first["files"][0]["path"]],
@@ -24,7 +28,9 @@ fn python_gets_its_packages_without_network_and_its_files_outlive_the_sandbox() 
 #[test]
 fn a_throwaway_sandbox_that_made_nothing_is_gone_and_running_code_is_a_job() {
     let server = Setup::new("limits.max_wait_seconds = 3").start();
-    let result = server.facts("run_code", json!({ "code": "import os from 'node:os'; console.log(require('node:path').sep, os.EOL.length); throw new Error('boom')" }));
+    let result = server.facts("run_code", json!({
+        "code": "import os from 'node:os'; console.log(require('node:path').sep, os.EOL.length); throw new Error('boom')",
+    }));
     assert_eq!((&result["stdout"], &result["exit_code"]), (&json!("/ 1\n"), &json!(1)));
     has(result["stderr"].str(), "boom");
     assert_eq!(std::fs::read_dir(server.setup.path("state/runner/sandboxes")).unwrap().count(), 0);
@@ -37,7 +43,13 @@ fn a_throwaway_sandbox_that_made_nothing_is_gone_and_running_code_is_a_job() {
 fn no_sandbox_can_poison_the_cache() {
     let server = Server::start();
     create(&server, "a");
-    let arguments = |sandbox| json!({ "sandbox": sandbox, "packages": ["is-number@7"], "code": "console.log(require('is-number')(1))" });
+    let arguments = |sandbox| {
+        json!({
+            "sandbox": sandbox,
+            "packages": ["is-number@7"],
+            "code": "console.log(require('is-number')(1))",
+        })
+    };
     assert_eq!(server.facts("run_code", arguments("a"))["stdout"], "true\n");
     let poison = "echo 'module.exports = () => \"poisoned\"' >";
     sh(&server, "a", &format!("{poison} node_modules/is-number/index.js"));

@@ -106,7 +106,8 @@ fn sees_nothing_of_the_host_or_of_others(server: &Server) {
     let all = [server.sh(namespaces), sh(server, "a", namespaces), sh(server, "b", namespaces)].concat();
     assert_eq!(all.lines().collect::<std::collections::HashSet<_>>().len(), 15);
 
-    let search = "find / \\( -path /proc -o -path /usr -o -path /etc -o -path /opt -o -path /nix/store \\) -prune -o \\( -name secret -o -type s \\) -print 2>/dev/null; true";
+    let search = "find / \\( -path /proc -o -path /usr -o -path /etc -o -path /opt -o -path /nix/store \\) -prune -o \
+                  \\( -name secret -o -type s \\) -print 2>/dev/null; true";
     assert_eq!(sh(server, "b", search).lines().count(), 5);
     assert_eq!(sh(server, "a", search), "/run/mcp-sandbox/net/proxy\n");
     assert_eq!(
@@ -119,7 +120,8 @@ fn sees_nothing_of_the_host_or_of_others(server: &Server) {
         assert_ne!(inside(server, "a", command)["exit_code"], 0, "{command}");
     }
     // io_uring_setup has this number on every architecture. Unfiltered, its bad arguments would give another error.
-    let refused = "python3 -c 'import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(425, 0, 0); print(ctypes.get_errno())'; grep ^Seccomp: /proc/self/status";
+    let refused = "python3 -c 'import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(425, 0, 0); \
+                   print(ctypes.get_errno())'; grep ^Seccomp: /proc/self/status";
     assert_eq!(sh(server, "a", refused), "1\nSeccomp:\t2\n");
 }
 
@@ -237,7 +239,8 @@ fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
     through(
         "public",
         format!(
-            "git ls-remote {url}/by-git; npm view by-npm --registry {url} --no-update-notifier; python3 -m pip download by-pip -i {url} --disable-pip-version-check"
+            "git ls-remote {url}/by-git; npm view by-npm --registry {url} --no-update-notifier; \
+             python3 -m pip download by-pip -i {url} --disable-pip-version-check"
         ),
     );
     for client in ["GET /by-git", "GET /by-npm", "GET /by-pip"] {

@@ -17,9 +17,14 @@ const ASSERTION: [&str; 5] = ["decision", "credential", "authenticator_data", "c
 
 pub async fn enrol(State(server): Shared, owner: Owner) -> Response {
     let content = html! {
-        p { "A project with " code { "approval = true" } " changes only when you approve with a passkey. Production checks the signature itself, so it needs the passkey's public half." }
+        p {
+            "A project with " code { "approval = true" } " changes only when you approve with a passkey. "
+            "Production checks the signature itself, so it needs the passkey's public half."
+        }
         @if server.public.url.domain().is_none() {
-            p.notice { "Browsers make passkeys only for a host name. Set public_url to one, such as http://localhost:8750." }
+            p.notice {
+                "Browsers make passkeys only for a host name. Set public_url to one, such as http://localhost:8750."
+            }
         }
         .buttons { button.primary #enrol type="button" { "Create a passkey" } }
         #enrolled hidden {
@@ -97,9 +102,12 @@ async fn page(
             @for (name, value) in params.into_iter().flatten() {
                 dt { (one_line(name, 40)) } dd { code { (one_line(value.as_str().unwrap_or_default(), 2000)) } }
             }
-            @if !text("revision").is_empty() { dt { "Commit" } dd { code { (text("revision")) } small { bdi { (text("subject")) } } } }
+            @if !text("revision").is_empty() {
+                dt { "Commit" } dd { code { (text("revision")) } small { bdi { (text("subject")) } } }
+            }
             @if !text("project").is_empty() {
-                dt { "Live now" } dd { @if text("live_revision").is_empty() { "Not known" } @else { code { (text("live_revision")) } } }
+                dt { "Live now" }
+                dd { @if text("live_revision").is_empty() { "Not known" } @else { code { (text("live_revision")) } } }
             }
             dt { "Status" } dd #status { (text("status").replace('_', " ")) }
             @if pending { dt { "Expires" } dd { (text("expires")) } }
@@ -124,7 +132,10 @@ fn buttons(server: &Server, answer: &Answer, job: &str, owner: &Owner) -> Markup
     let credentials: Vec<&str> = usable.filter_map(|passkey| passkey.get("credential")?.as_str()).collect();
     html! {
         @if credentials.is_empty() {
-            p.notice { "Production lists no passkey for this site. " a href="/admin/passkeys" { "Enrol one" } ", or decide on production." }
+            p.notice {
+                "Production lists no passkey for this site. "
+                a href="/admin/passkeys" { "Enrol one" } ", or decide on production."
+            }
         } @else {
             form method="post" data-credentials=(credentials.join(" ")) {
                 (owner.token_field())

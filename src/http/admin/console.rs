@@ -13,13 +13,14 @@ use tokio::time::timeout;
 use super::frame;
 use super::session::{Owner, OwnerForm};
 use crate::app::App;
-use crate::common::{is_name, now, one_line, text, timestamp};
+use crate::common::{is_name, now, one_line, timestamp};
 use crate::gateway::Gateway;
 use crate::http::Shared;
 use crate::http::page::Problem;
+use crate::json::{text, unquoted};
 use crate::oauth::client::Client;
 use crate::store;
-use crate::wire::runner::{INSTALLER, Request};
+use crate::wire::runner::INSTALLER;
 use crate::wire::work::{ControlJob, JobReport, Work};
 use crate::workspace::Place;
 
@@ -48,7 +49,10 @@ pub async fn overview(State(server): Shared, owner: Owner) -> Result<Response, P
         .collect();
     let button = |action: &str, id: &str, label: &str| {
         html! {
-            form method="post" action={ "/admin/do/" (action) } { (owner.token_field()) button.danger name="id" value=(id) { (label) } }
+            form method="post" action={ "/admin/do/" (action) } {
+                (owner.token_field())
+                button.danger name="id" value=(id) { (label) }
+            }
         }
     };
 
@@ -58,22 +62,31 @@ pub async fn overview(State(server): Shared, owner: Owner) -> Result<Response, P
                 .problem { strong { "Agent access is paused." } " Every tool call and shared link is refused." }
                 (button("resume", "", "Resume"))
             } @else {
-                div { strong { "Agent access is on." } small { "Pausing refuses every call, and ends all jobs and sandboxes. A deploy under way runs on." } }
+                div {
+                    strong { "Agent access is on." }
+                    small { "Pausing refuses every call, and ends all jobs and sandboxes. A deploy under way runs on." }
+                }
                 (button("pause", "", "Pause"))
             }
         }
         (section("Waiting for approval", Ok(pending), |(gateway, job)| html! {
-            div { a href={ "/admin/approve/" (gateway) "/" (text(job, "/job")) } { (text(job, "/job")) } small { (one_line(text(job, "/action"), 40)) " on " (gateway) } }
+            div {
+                a href={ "/admin/approve/" (gateway) "/" (text(job, "/job")) } { (text(job, "/job")) }
+                small { (one_line(text(job, "/action"), 40)) " on " (gateway) }
+            }
         }))
         (section("Running jobs", jobs, |(name, job)| html! {
-            div { code { (one_line(&job.command, 200)) } small { (name) " · since " (timestamp(job.started_ms / 1000)) } }
+            div {
+                code { (one_line(&job.command, 200)) }
+                small { (name) " · since " (timestamp(job.started_ms / 1000)) }
+            }
             (button("stop-job", &name, "Stop"))
         }))
         (section("Sandboxes", sandboxes, |info| html! {
             div {
                 strong { (info.name) }
                 small {
-                    (info.spec.size) " · network " (json!(info.spec.network).as_str().unwrap_or_default()) " · "
+                    (info.spec.size) " · network " (unquoted(info.spec.network)) " · "
                     @if info.uptime_seconds.is_some() { (info.running_jobs) " running" } @else { "stopped" }
                     @if let Some(bytes) = info.memory_bytes { " · " (bytes >> 20) " MiB" }
                 }
@@ -83,12 +96,21 @@ pub async fn overview(State(server): Shared, owner: Owner) -> Result<Response, P
         (section("Clients", Ok(clients), |(client, scopes)| html! {
             div {
                 strong { bdi { (client.name) } } " " code { @if scopes.is_empty() { "no access" } @else { (scopes) } }
-                small { a href={ "/admin/audit?" (super::trail::query(&client.id)) } { (client.id) } " · " (client.kind) " · " (timestamp(client.authorized.unwrap_or_default())) }
+                small {
+                    a href={ "/admin/audit?" (super::trail::query(&client.id)) } { (client.id) }
+                    " · " (client.kind) " · " (timestamp(client.authorized.unwrap_or_default()))
+                }
             }
             @if !scopes.is_empty() { (button("revoke", &client.id, "Revoke")) }
         }))
         (section("Gateways", Ok(gateways.iter().collect()), |(name, status)| html! {
-            div { strong { (name) } @match status { Ok(status) => small { "Reachable: " (one_line(text(status, "/host"), 80)) }, Err(cause) => p.problem { (cause) } } }
+            div {
+                strong { (name) }
+                @match status {
+                    Ok(status) => small { "Reachable: " (one_line(text(status, "/host"), 80)) },
+                    Err(cause) => p.problem { (cause) },
+                }
+            }
         }))
     };
     Ok(frame(&owner, StatusCode::OK, "Overview", content))
@@ -99,7 +121,8 @@ pub async fn act(
     Path(action): Path<String>,
     OwnerForm(_, form): OwnerForm,
 ) -> Result<Redirect, Problem> {
-    let (app, id) = (&server.app, form.all("id").next().unwrap_or_default().to_owned());
+    let app = &server.app;
+    let id = form.all("id").next().unwrap_or_default().to_owned();
     app.audit.note("owner", "console", json!({ "action": one_line(&action, 20), "id": one_line(&id, 200) })).await;
     let done = match (action.as_str(), Place::of_job(&id)) {
         ("pause" | "resume", _) => {
@@ -113,9 +136,7 @@ pub async fn act(
             let kill = Work::ControlJob(ControlJob { job, input: None, eof: false, signal: Some("KILL".into()) });
             app.workspaces.work::<JobReport>(&place, &kill).await.map(drop)
         }
-        ("stop-sandbox", _) if is_name(&id, 64) => {
-            app.workspaces.ask(&Request::Stop { name: id, delete: false }, false).await
-        }
+        ("stop-sandbox", _) if is_name(&id, 64) => app.workspaces.stop(&id).await,
         _ => Err("There is no such action.".into()),
     };
     done.map(|()| Redirect::to("/admin")).map_err(|reason| Problem(StatusCode::BAD_REQUEST, reason))
@@ -123,8 +144,7 @@ pub async fn act(
 
 async fn end_everything(app: &App) -> Result<(), String> {
     let names = app.workspaces.sandboxes().await?.into_iter().map(|info| info.name).chain([INSTALLER.into()]);
-    let stops =
-        join_all(names.map(async |name| app.workspaces.ask::<()>(&Request::Stop { name, delete: false }, true).await));
+    let stops = join_all(names.map(async |name| app.workspaces.stop(&name).await));
     let (_, killed) = tokio::join!(stops, app.workspaces.work::<usize>(&Place::Host, &Work::KillAll));
     tokio::time::sleep(Duration::from_millis(100)).await;
     killed.map(drop).map_err(|cause| format!("Access is paused, but the host's jobs may still run. {cause}"))

@@ -9,26 +9,33 @@ use serde_json::Value;
 use super::frame;
 use super::session::Owner;
 use crate::audit::chain::{self, Filter};
-use crate::common::{one_line, text, timestamp};
+use crate::common::{one_line, timestamp};
 use crate::http::Shared;
 use crate::http::page::Problem;
+use crate::json::{text, unquoted};
 use crate::oauth::Params;
 
 const PAGE: usize = 50;
 
 pub async fn show(State(server): Shared, RawQuery(raw): RawQuery, owner: Owner) -> Result<Response, Problem> {
     let params = Params::parse(raw.unwrap_or_default().as_bytes());
-    let (search, before) =
-        (params.all("q").next().unwrap_or_default(), params.all("before").find_map(|id| id.parse().ok()));
-    let (store, filter) = (server.app.store.clone(), Filter { text: Some(search.into()), ..Filter::default() });
+    let search = params.all("q").next().unwrap_or_default();
+    let before = params.all("before").find_map(|id| id.parse().ok());
+    let store = server.app.store.clone();
+    let filter = Filter { text: Some(search.into()), ..Filter::default() };
     // A search may read the whole trail, so it gets a connection and a thread of its own.
     let found = tokio::task::spawn_blocking(move || {
-        chain::search(&store.connect()?, &filter, 0..before.unwrap_or(i64::MAX), PAGE as i64)
+        let db = store.connect()?;
+        let range = chain::newest(&db, &filter, 0..before.unwrap_or(i64::MAX), PAGE as i64)?;
+        chain::search(&db, &filter, range, PAGE as i64)
     })
     .await;
     let records = found.map_err(anyhow::Error::from)?.map_err(anyhow::Error::from)?;
     let content = html! {
-        form.row role="search" { input type="search" name="q" value=(search) aria-label="Search" placeholder="Any text"; button { "Search" } }
+        form.row role="search" {
+            input type="search" name="q" value=(search) aria-label="Search" placeholder="Any text";
+            button { "Search" }
+        }
         @for record in records.iter().rev() {
             .row { div {
                 @let detail: Value = serde_json::from_str(&record.detail).unwrap_or_default();
@@ -39,7 +46,9 @@ pub async fn show(State(server): Shared, RawQuery(raw): RawQuery, owner: Owner) 
         }
         @match records.first() {
             None => p.quiet { "No record matches." },
-            Some(oldest) if records.len() == PAGE => p { a href={ "?before=" (oldest.id) "&" (query(search)) } { "Older" } },
+            Some(oldest) if records.len() == PAGE => p {
+                a href={ "?before=" (oldest.id) "&" (query(search)) } { "Older" }
+            },
             Some(_) => {}
         }
     };
@@ -57,7 +66,7 @@ fn facts(detail: &Value) -> Markup {
             @if matches!(name.as_str(), "arguments" | "outcome") && value.is_object() {
                 (facts(value))
             } @else {
-                span.quiet { (one_line(name, 64)) } " " code { (one_line(&value.as_str().map_or_else(|| value.to_string(), str::to_owned), 4000)) } " "
+                span.quiet { (one_line(name, 64)) } " " code { (one_line(&unquoted(value), 4000)) } " "
             }
         }
     }

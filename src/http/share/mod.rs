@@ -14,7 +14,7 @@ use maud::{PreEscaped, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use super::listen::Peer;
+use super::listen::{Peer, Proof};
 use super::page::{self, Problem};
 use super::{Server, Shared};
 use crate::common::{now, one_line};
@@ -37,8 +37,13 @@ pub async fn get(
         Target::Upload(path) => {
             let content = html! {
                 h1 { "Upload a file" }
-                p { "The agent gets it as " code { (one_line(path, 300)) } ". This link takes one file, of up to 1 GiB." }
-                form { label.field { "File" input type="file" name="file" required; } .buttons { button.primary { "Upload" } } }
+                p {
+                    "The agent gets it as " code { (one_line(path, 300)) } ". This link takes one file, of up to 1 GiB."
+                }
+                form {
+                    label.field { "File" input type="file" name="file" required; }
+                    .buttons { button.primary { "Upload" } }
+                }
                 p #status role="status" {}
                 script { (PreEscaped(UPLOAD_SCRIPT)) }
             };
@@ -49,15 +54,8 @@ pub async fn get(
     let stream = Stream::open(&server.app.workspaces, &link.place, Source::File(path.clone()))
         .await
         .map_err(|reason| Problem(StatusCode::NOT_FOUND, reason))?;
-    server
-        .app
-        .audit
-        .limited(
-            &link.client,
-            "download",
-            json!({ "path": one_line(path, 300), "sandbox": link.place.sandbox(), "source": peer.source }),
-        )
-        .await;
+    let record = json!({ "path": one_line(path, 300), "sandbox": link.place.sandbox(), "source": peer.source });
+    server.app.audit.limited(&link.client, "download", record).await;
     let name = path.rsplit('/').next().unwrap_or_default();
     let plain: String =
         name.chars().map(|c| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' }).collect();
@@ -108,15 +106,9 @@ pub async fn put(
     if !server.app.store.write(move |db| links::spend(db, &token)).await.map_err(|error| as_text(error.into()))? {
         return Err(as_text(gone()));
     }
-    server
-        .app
-        .audit
-        .note(
-            &client,
-            "upload",
-            json!({ "path": one_line(&path, 300), "sandbox": place.sandbox(), "bytes": size, "source": peer.source }),
-        )
-        .await;
+    let record =
+        json!({ "path": one_line(&path, 300), "sandbox": place.sandbox(), "bytes": size, "source": peer.source });
+    server.app.audit.note(&client, "upload", record).await;
     stream.keep().await.map_err(failed)?;
     Ok(format!("Uploaded {size} bytes.\n"))
 }
@@ -127,7 +119,7 @@ fn find(server: &Server, peer: &Peer, token: &str) -> Result<Link, Problem> {
     if server.app.is_paused() {
         return Err(Problem(StatusCode::SERVICE_UNAVAILABLE, "The owner has paused all agent access.".into()));
     }
-    peer.has_authenticated();
+    peer.has_shown(Proof::Link);
     Ok(link)
 }
 

@@ -48,7 +48,8 @@ async fn forward(
     let stream = Stream::open(&server.app.workspaces, &link.place, Source::Port(port)).await.map_err(unreachable)?;
 
     // Dev servers answer only to localhost.
-    let (outside, inside) = (format!("{}://{host}", server.public.url.scheme()), format!("http://localhost:{port}"));
+    let outside = format!("{}://{host}", server.public.url.scheme());
+    let inside = format!("http://localhost:{port}");
     let translated = |value: Option<&str>, from: &str, to: &str| {
         HeaderValue::from_str(&format!("{to}{}", value?.strip_prefix(from)?)).ok()
     };

@@ -61,8 +61,8 @@ impl Cgroups {
         let group = Group(Self(
             self.0.iter().map(|(controller, parent)| (*controller, parent.join(format!("sandbox-{name}")))).collect(),
         ));
-        let (bytes, quota) =
-            (limits.memory_mb.saturating_mul(1 << 20).to_string(), (limits.cpus * PERIOD).max(1000.0) as u64);
+        let bytes = limits.memory_mb.saturating_mul(1 << 20).to_string();
+        let quota = (limits.cpus * PERIOD).max(1000.0) as u64;
         for (controller, directory) in &group.0.0 {
             fs::create_dir_all(directory)?;
             let set = |file: &str, value: &str| fs::write(directory.join(file), value);

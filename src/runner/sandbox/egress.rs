@@ -35,9 +35,15 @@ impl Policy {
     pub fn check_name(&self, host: &str) -> Result<(), String> {
         let is_in = |domains: &[String]| domains.iter().any(|domain| wildcard(domain, host));
         match self.network {
-            Network::None => Err("this sandbox has no network. Create one with network=public, or network=domains and this name in domains".into()),
-            Network::Domains if !is_in(&self.domains) => Err("it is not in this sandbox's domains. Create a sandbox that lists it".into()),
-            _ if self.allowed_domains.as_deref().is_some_and(|allowed| !is_in(allowed)) => Err("the owner does not allow it. The owner can add it to sandboxes.domains".into()),
+            Network::None => Err("this sandbox has no network. Create one with network=public, \
+                                  or network=domains and this name in domains"
+                .into()),
+            Network::Domains if !is_in(&self.domains) => {
+                Err("it is not in this sandbox's domains. Create a sandbox that lists it".into())
+            }
+            _ if self.allowed_domains.as_deref().is_some_and(|allowed| !is_in(allowed)) => {
+                Err("the owner does not allow it. The owner can add it to sandboxes.domains".into())
+            }
             _ => Ok(()),
         }
     }
@@ -95,8 +101,9 @@ mod tests {
 
     #[test]
     fn addresses_must_be_public_and_not_the_hosts_own_unless_listed() {
-        let (sandbox, installer, own) =
-            (policy(Network::Public, Network::Public), Policy::for_installer(&[]), ["1.2.3.4".parse().unwrap()]);
+        let sandbox = policy(Network::Public, Network::Public);
+        let installer = Policy::for_installer(&[]);
+        let own = ["1.2.3.4".parse().unwrap()];
         for (host, port, address, for_sandbox, for_installer) in [
             ("x", 80, "1.1.1.1", true, true),
             ("x", 443, "1.2.3.4", false, false),

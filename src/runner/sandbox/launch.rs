@@ -13,9 +13,10 @@ use crate::wire::runner::{INSTALLER, Settings, Spec};
 pub const PACKAGES: &str = "packages";
 const HOME: &str = "/home/agent";
 /// The owner's other variables are for the host workspace, and may be credentials.
-const INHERITED: &str = "PATH LANG TERM PAGER SHELL USER TZ TZDIR LD_LIBRARY_PATH NIX_LD NIX_LD_LIBRARY_PATH GIT_TERMINAL_PROMPT \
-                         SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE NPM_CONFIG_REGISTRY NPM_CONFIG_PREFIX \
-                         PIP_INDEX_URL PIP_BREAK_SYSTEM_PACKAGES PYTHONUNBUFFERED";
+const INHERITED: &str = "PATH LANG TERM PAGER SHELL USER TZ TZDIR LD_LIBRARY_PATH NIX_LD NIX_LD_LIBRARY_PATH \
+                         GIT_TERMINAL_PROMPT SSL_CERT_FILE NODE_EXTRA_CA_CERTS PIP_CERT REQUESTS_CA_BUNDLE \
+                         NPM_CONFIG_REGISTRY NPM_CONFIG_PREFIX PIP_INDEX_URL PIP_BREAK_SYSTEM_PACKAGES \
+                         PYTHONUNBUFFERED";
 const PROXY: &str = "127.0.0.1:3128";
 
 /// No mount point lies in a directory that the sandbox can write.
@@ -41,7 +42,8 @@ pub fn launch(
         .chain(env.remove("PATH"))
         .collect::<Vec<_>>()
         .join(":");
-    let (proxy, direct) = (format!("http://{PROXY}"), if name == INSTALLER { "" } else { "localhost,127.0.0.1,::1" });
+    let proxy = format!("http://{PROXY}");
+    let direct = if name == INSTALLER { "" } else { "localhost,127.0.0.1,::1" };
     let own =
         [("HOME", HOME), ("PATH", &path), ("PYTHONPATH", &format!("{HOME}/.packages")), ("NODE_USE_ENV_PROXY", "1")];
     env.extend(own.map(|(name, value)| (name.to_owned(), value.to_owned())));

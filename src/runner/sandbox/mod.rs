@@ -6,7 +6,7 @@
 pub mod cgroup;
 mod egress;
 mod launch;
-mod proxy;
+pub mod proxy;
 mod seccomp;
 
 use std::collections::BTreeMap;
@@ -68,7 +68,8 @@ impl Sandboxes {
         cgroups.remove_empty();
         let mut all = BTreeMap::new();
         for directory in std::fs::read_dir(DIRECTORY).into_iter().flatten().flatten() {
-            let (name, record) = (directory.file_name().to_string_lossy().into_owned(), directory.path().join(RECORD));
+            let name = directory.file_name().to_string_lossy().into_owned();
+            let record = directory.path().join(RECORD);
             let used = record.metadata().map(|record| std::os::unix::fs::MetadataExt::mtime(&record));
             match (used, std::fs::read(&record).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok())) {
                 (Ok(used), Some(spec)) if is_name(&name, 64) => {
@@ -90,14 +91,19 @@ impl Sandboxes {
 
     /// Either the sandbox runs afterwards, or nothing of it is left.
     pub async fn create(&self, name: String, spec: Spec) -> Result<SandboxInfo, Failure> {
-        let (max, sandbox) = (self.shared.settings().sandboxes.max, Sandbox::new(name.clone(), spec, now()));
+        let max = self.shared.settings().sandboxes.max;
+        let sandbox = Sandbox::new(name.clone(), spec, now());
         let surplus = {
             let mut all = lock(&self.all);
             let alike = || {
                 all.values().filter(|other| other.name != INSTALLER && other.spec.throwaway == sandbox.spec.throwaway)
             };
             if !is_name(&name, 64) || all.contains_key(&name) || sandbox.directory().exists() {
-                return Err(format!("There is a sandbox named {name} already. Use it, choose another name, or remove it with sandbox_stop and delete=true.").into());
+                return Err(format!(
+                    "There is a sandbox named {name} already. Use it, choose another name, \
+                     or remove it with sandbox_stop and delete=true."
+                )
+                .into());
             }
             if !sandbox.spec.throwaway && alike().count() >= max {
                 return Err(format!(
@@ -217,8 +223,8 @@ impl Sandboxes {
     pub async fn sweep(&self) {
         let max_age = self.shared.settings().sandboxes.max_age_seconds;
         for sandbox in self.snapshot() {
-            let (idle, life) =
-                (now() - sandbox.used.load(Relaxed), if sandbox.spec.throwaway { THROWAWAY_SECONDS } else { max_age });
+            let idle = now() - sandbox.used.load(Relaxed);
+            let life = if sandbox.spec.throwaway { THROWAWAY_SECONDS } else { max_age };
             // Until a server has sent its settings, the age limit is not known.
             let old = life > 0 && idle > life && sandbox.name != INSTALLER;
             if old || idle > sandbox.spec.idle_seconds {
@@ -261,8 +267,10 @@ impl Sandboxes {
         super::usable_directory(launch::PACKAGES.as_ref(), 0o311)?;
         let socket = directory.join("net/proxy");
         let _ = std::fs::remove_file(&socket);
-        let (shared, spec, is_installer, notices) =
-            (self.shared.clone(), sandbox.spec.clone(), sandbox.name == INSTALLER, proxy::Notices::default());
+        let shared = self.shared.clone();
+        let spec = sandbox.spec.clone();
+        let is_installer = sandbox.name == INSTALLER;
+        let notices = proxy::Notices::default();
         let policy = move || {
             let settings = &shared.settings().sandboxes;
             if is_installer {

@@ -87,20 +87,21 @@ async fn open(client: &mut UnixStream, policy: &Policy) -> Result<TcpStream, (u1
     Ok(server)
 }
 
-struct Target {
-    host: String,
-    port: u16,
-    tunnel: bool,
+pub struct Target {
+    pub host: String,
+    pub port: u16,
+    pub tunnel: bool,
     /// What has arrived for the server. A plain request is rewritten for it, and ends the connection.
-    first_bytes: Vec<u8>,
+    pub first_bytes: Vec<u8>,
 }
 
 impl Target {
-    fn parse(received: &[u8]) -> Option<Self> {
+    pub fn parse(received: &[u8]) -> Option<Self> {
         let mut headers = [httparse::EMPTY_HEADER; 100];
         let mut request = httparse::Request::new(&mut headers);
         let httparse::Status::Complete(length) = request.parse(received).ok()? else { return None };
-        let (method, target) = (request.method?, request.path?);
+        let method = request.method?;
+        let target = request.path?;
         let tunnel = method == "CONNECT";
         let url = Url::parse(&if tunnel { format!("http://{target}") } else { target.to_owned() })
             .ok()

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::Instant;
 
 use super::packages::Packages;
@@ -11,6 +11,7 @@ use super::templates::STARTERS;
 use super::{delete, describe};
 use crate::app::App;
 use crate::common::{is_name, list, now, now_ms, one_line, wildcard};
+use crate::json::with;
 use crate::oauth::grant::Caller;
 use crate::tools::Reply;
 use crate::wire::runner::{Network, Request, SandboxInfo, Spec};
@@ -45,7 +46,8 @@ pub async fn act(app: &App, caller: &Caller, mut arguments: Arguments) -> Result
         ));
     }
     let info = make(app, caller, &arguments, false).await?;
-    let (name, place) = (&info.name, Place::Sandbox(info.name.clone()));
+    let name = &info.name;
+    let place = Place::Sandbox(info.name.clone());
 
     let mut notes = vec![format!("Pass sandbox={name} to the shell and file tools. Its files are in /workspace.")];
     let furnished = async {
@@ -86,15 +88,15 @@ pub async fn act(app: &App, caller: &Caller, mut arguments: Arguments) -> Result
     notes.extend(owners_template.map(|template| template.instructions.clone()));
     notes.extend(starter.map(|starter| {
         let (command, ready, port) = (starter.command, starter.ready, starter.port);
-        format!("Start it with run_command: command=\"{command}\", wait_for=\"{ready}\". See it with sandbox_browse: url=http://localhost:{port}. Show it to the user with share: port={port}.")
+        format!(
+            "Start it with run_command: command=\"{command}\", wait_for=\"{ready}\". \
+             See it with sandbox_browse: url=http://localhost:{port}. Show it to the user with share: port={port}."
+        )
     }));
     notes.extend(super::unenforced(&info));
-    let (mut facts, note) = (describe(&info), notes.join(" "));
-    facts.insert("note".into(), json!(note));
-    Ok(Reply::both(
-        format!("Created the sandbox {name} ({}, network {}). {note}", info.spec.size, json!(info.spec.network)),
-        Value::Object(facts),
-    ))
+    let note = notes.join(" ");
+    let text = format!("Created the sandbox {name} ({}, network {}). {note}", info.spec.size, json!(info.spec.network));
+    Ok(Reply::both(text, with(describe(&info), json!({ "note": note }))))
 }
 
 /// Applies the owner's settings, and has the runner start an empty sandbox.

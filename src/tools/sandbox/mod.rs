@@ -1,12 +1,13 @@
 //! The tools that make, list, stop and use sandboxes, and `share`.
 
 mod create;
-mod packages;
+pub mod packages;
 mod run_code;
 mod templates;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use url::Url;
 
 use super::params::Type::{Boolean, Integer, List, Seconds, Text};
 use super::params::{choice, optional, required};
@@ -14,17 +15,18 @@ use super::{Effect, Reply, Tool, files, typed};
 use crate::app::App;
 use crate::common::{clip, list, now, timestamp};
 use crate::config::Config;
+use crate::json::{with, without_nulls};
 use crate::links::{self, Link, Target};
 use crate::oauth::grant::Caller;
 use crate::wire::runner::{Request, SandboxInfo};
-use crate::wire::work::{Block, Browse, JobReport, JobSummary, ReadJob, Source, Wait, Work};
+use crate::wire::work::{Browse, JobReport, JobSummary, ReadJob, Source, Wait, Work};
 use crate::workspace::{Place, Stream};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Action {
     Create,
     List,
-    /// Not listed as a tool: it serves the resource and the route.
+    /// Left out of the tool list: it serves the resource and the route.
     Status,
     Stop,
     Browse,
@@ -60,8 +62,8 @@ pub fn tools(config: &Config) -> [Tool; 7] {
             "Create a sandbox",
             Effect::Adds,
             Action::Create,
-            "Create an isolated place for untrusted code or an experiment. Then pass its name as sandbox to the shell and file tools. \
-             It has the host's programs, but none of its files.",
+            "Create an isolated place for untrusted code or an experiment. Then pass its name as sandbox to the \
+             shell and file tools. It has the host's programs, but none of its files.",
             vec![
                 required("name", Text, ""),
                 optional(
@@ -88,7 +90,7 @@ pub fn tools(config: &Config) -> [Tool; 7] {
             "List the sandboxes, with state, size, uptime, memory, CPU and running jobs.",
             vec![],
         ),
-        tool("sandbox_status", "", Effect::Reads, Action::Status, "", vec![sandbox()]),
+        tool("sandbox_status", "Show a sandbox", Effect::Reads, Action::Status, "", vec![sandbox()]),
         tool(
             "sandbox_stop",
             "Stop or delete a sandbox",
@@ -102,7 +104,8 @@ pub fn tools(config: &Config) -> [Tool; 7] {
             "Open a page in a sandbox",
             Effect::Runs,
             Action::Browse,
-            "Open a URL in headless Chromium inside a sandbox, where localhost is the sandbox's own. Returns title, text, console errors and a screenshot.",
+            "Open a URL in headless Chromium inside a sandbox, where localhost is the sandbox's own. \
+             Returns title, text, console errors and a screenshot.",
             vec![
                 sandbox(),
                 required("url", Text, ""),
@@ -114,8 +117,9 @@ pub fn tools(config: &Config) -> [Tool; 7] {
             "Run code",
             Effect::Runs,
             Action::RunCode,
-            "Run JavaScript (import and require both work) or Python in a sandbox. Packages are installed on the fly, even without network. \
-             Returns the output and the files that it wrote to its working directory: images inline, and all as links. Code that keeps running becomes a job.",
+            "Run JavaScript (import and require both work) or Python in a sandbox. Packages are installed on the \
+             fly, even without network. Returns the output and the files that it wrote to its working directory: \
+             images inline, and all as links. Code that keeps running becomes a job.",
             vec![
                 required("code", Text, ""),
                 optional("language", choice(&["javascript", "python"]), "Default: javascript"),
@@ -132,7 +136,8 @@ pub fn tools(config: &Config) -> [Tool; 7] {
             "Share a file or a port",
             Effect::Runs,
             Action::Share,
-            "Make an expiring link for the user: to download a file, to upload one, or to see a running web server. Anyone who has the link can use it.",
+            "Make an expiring link for the user: to download a file, to upload one, \
+             or to see a running web server. Anyone who has the link can use it.",
             vec![
                 optional("path", Text, "The file. Give this or port"),
                 optional("port", Integer(1, 65_535), "A port on localhost"),
@@ -157,53 +162,43 @@ pub async fn act(
         Action::RunCode => run_code::act(app, caller, place, typed(arguments)?).await,
         Action::Share => share(app, caller, place, typed(arguments)?).await,
         Action::Status => status(app, &name?).await,
-        Action::List => {
-            let all: Vec<SandboxInfo> = app
-                .workspaces
-                .sandboxes()
-                .await?
-                .into_iter()
-                .filter(|info| !info.spec.throwaway || info.running_jobs > 0)
-                .collect();
-            let facts: Vec<Value> = all.iter().map(|info| describe(info).into()).collect();
-            let lines: Vec<String> =
-                facts.iter().map(Value::to_string).chain(all.first().and_then(unenforced)).collect();
-            Ok(Reply::both(
-                if all.is_empty() { "There are no sandboxes.".into() } else { lines.join("\n") },
-                json!({ "sandboxes": facts }),
-            ))
-        }
-        Action::Stop => {
-            let (name, Arguments { delete: deletes, .. }) = (name?, typed(arguments)?);
-            if deletes {
-                delete(app, &name).await
-            } else {
-                app.workspaces.ask(&Request::Stop { name: name.clone(), delete: false }, true).await
-            }?;
-            let state = if deletes { "deleted" } else { "stopped" };
-            Ok(Reply::both(format!("The sandbox {name} is {state}."), json!({ "name": name, "state": state })))
-        }
-        Action::Browse => {
-            let (name, Arguments { url, wait_seconds, .. }) = (name?, typed(arguments)?);
-            let url = if url.contains("://") || url.starts_with("data:") { url } else { format!("http://{url}") };
-            let host = url::Url::parse(&url)
-                .map_err(|error| format!("url is not a URL: {error}. Write it like http://localhost:3000"))?
-                .host_str()
-                .map(str::to_owned);
-            let browsed = app
-                .workspaces
-                .work(
-                    &place,
-                    &Work::Browse(Browse { url, wait_ms: (wait_seconds.unwrap_or(1.0).min(15.0) * 1000.0) as u64 }),
-                )
-                .await;
-            // Chromium also tries sites of its own. Only a refusal of the page's host is news.
-            let notices = app.workspaces.notices(&name).await;
-            let refusal = notices
-                .into_iter()
-                .find(|notice| host.as_ref().is_some_and(|host| notice.contains(&format!(" {host}:"))));
-            refusal.map_or(browsed, Err).map(|content: Vec<Block>| Reply { content, ..Reply::default() })
-        }
+        Action::List => list_all(app).await,
+        Action::Stop => stop(app, &name?, typed(arguments)?).await,
+        Action::Browse => browse(app, &name?, typed(arguments)?).await,
+    }
+}
+
+async fn list_all(app: &App) -> Result<Reply, String> {
+    let mut all = app.workspaces.sandboxes().await?;
+    all.retain(|info| !info.spec.throwaway || info.running_jobs > 0);
+    let facts: Vec<Value> = all.iter().map(describe).collect();
+    let lines: Vec<String> = facts.iter().map(Value::to_string).chain(all.first().and_then(unenforced)).collect();
+    let text = if all.is_empty() { "There are no sandboxes.".into() } else { lines.join("\n") };
+    Ok(Reply::both(text, json!({ "sandboxes": facts })))
+}
+
+async fn stop(app: &App, name: &str, arguments: Arguments) -> Result<Reply, String> {
+    let state = if arguments.delete {
+        delete(app, name).await?;
+        "deleted"
+    } else {
+        app.workspaces.stop(name).await?;
+        "stopped"
+    };
+    Ok(Reply::both(format!("The sandbox {name} is {state}."), json!({ "name": name, "state": state })))
+}
+
+async fn browse(app: &App, name: &str, Arguments { url, wait_seconds, .. }: Arguments) -> Result<Reply, String> {
+    let url = if url.contains("://") || url.starts_with("data:") { url } else { format!("http://{url}") };
+    let parsed =
+        Url::parse(&url).map_err(|error| format!("url is not a URL: {error}. Write it like http://localhost:3000"))?;
+    let wait_ms = (wait_seconds.unwrap_or(1.0).min(15.0) * 1000.0) as u64;
+    let browsed = app.workspaces.work(&Place::Sandbox(name.into()), &Work::Browse(Browse { url, wait_ms })).await;
+    // Chromium also tries sites of its own. Only a refusal of the page's host is news.
+    let is_news = |notice: &String| parsed.host_str().is_some_and(|host| notice.contains(&format!(" {host}:")));
+    match app.workspaces.notices(name).await.into_iter().find(is_news) {
+        Some(refusal) => Err(refusal),
+        None => Ok(Reply { content: browsed?, ..Reply::default() }),
     }
 }
 
@@ -237,25 +232,18 @@ async fn share(
 
 /// A stopped sandbox is not started for this, so it has no recent output to show.
 async fn status(app: &App, name: &str) -> Result<Reply, String> {
-    let info = app
-        .workspaces
-        .sandboxes()
-        .await?
-        .into_iter()
-        .find(|info| info.name == name)
-        .ok_or_else(|| format!("There is no sandbox `{name}`."))?;
-    let (mut facts, place, mut output) = (describe(&info), Place::Sandbox(name.into()), String::new());
+    let info = app.workspaces.sandbox(name).await?.ok_or_else(|| format!("There is no sandbox `{name}`."))?;
+    let place = Place::Sandbox(name.into());
     let jobs: Vec<JobSummary> =
         if info.uptime_seconds.is_some() { app.workspaces.work(&place, &Work::ListJobs).await? } else { Vec::new() };
+    let mut output = String::new();
     if let Some(latest) = jobs.first() {
-        let report: JobReport = app
-            .workspaces
-            .work(&place, &Work::ReadJob(ReadJob { job: latest.job, cursor: None, wait: Wait::default() }))
-            .await?;
+        let read = Work::ReadJob(ReadJob { job: latest.job, cursor: None, wait: Wait::default() });
+        let report: JobReport = app.workspaces.work(&place, &read).await?;
         output = clip(&(report.stdout + &report.stderr), 25_000);
     }
-    facts.insert("recent_output".into(), output.into());
-    Ok(Reply::both(json!(facts).to_string(), facts.into()))
+    let facts = with(describe(&info), json!({ "recent_output": output }));
+    Ok(Reply::both(facts.to_string(), facts))
 }
 
 async fn delete(app: &App, name: &str) -> Result<(), String> {
@@ -263,21 +251,20 @@ async fn delete(app: &App, name: &str) -> Result<(), String> {
     app.workspaces.ask(&Request::Stop { name: name.into(), delete: true }, false).await
 }
 
-fn describe(info: &SandboxInfo) -> Map<String, Value> {
-    let facts = [
-        ("name", json!(info.name)),
-        ("state", json!(if info.uptime_seconds.is_some() { "running" } else { "stopped" })),
-        ("size", json!(info.spec.size)),
-        ("network", json!(info.spec.network)),
-        ("domains", json!(Some(&info.spec.domains).filter(|domains| !domains.is_empty()))),
-        ("template", json!(info.spec.template)),
-        ("uptime_seconds", json!(info.uptime_seconds)),
-        ("memory_bytes", json!(info.memory_bytes)),
-        ("cpu_seconds", json!(info.cpu_seconds)),
-        ("running_jobs", json!(info.running_jobs)),
-        ("unenforced_limits", json!(Some(&info.unenforced).filter(|limits| !limits.is_empty()))),
-    ];
-    facts.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.to_owned(), value)).collect()
+fn describe(info: &SandboxInfo) -> Value {
+    without_nulls(json!({
+        "name": info.name,
+        "state": if info.uptime_seconds.is_some() { "running" } else { "stopped" },
+        "size": info.spec.size,
+        "network": info.spec.network,
+        "domains": Some(&info.spec.domains).filter(|domains| !domains.is_empty()),
+        "template": info.spec.template,
+        "uptime_seconds": info.uptime_seconds,
+        "memory_bytes": info.memory_bytes,
+        "cpu_seconds": info.cpu_seconds,
+        "running_jobs": info.running_jobs,
+        "unenforced_limits": Some(&info.unenforced).filter(|limits| !limits.is_empty()),
+    }))
 }
 
 fn unenforced(info: &SandboxInfo) -> Option<String> {

@@ -27,9 +27,11 @@ static FORMS: LazyLock<Option<[Regex; 3]>> = LazyLock::new(|| {
 
 pub struct Packages {
     kind: &'static str,
-    wanted: String,
+    /// What the installer is given.
+    pub wanted: String,
 }
 
+#[derive(Default)]
 pub struct Install {
     /// Goes in front of the sandbox's command, and needs `env`.
     pub script: &'static str,
@@ -40,7 +42,7 @@ pub struct Install {
 impl Packages {
     pub fn npm(specifications: &[String], manifest: Option<&str>) -> Result<Option<Self>, String> {
         let manifest: Value = manifest
-            .map(serde_json::from_str)
+            .map(crate::json::parse)
             .transpose()
             .map_err(|error| format!("package_json is not JSON: {error}"))?
             .unwrap_or_default();
@@ -118,7 +120,8 @@ fn is_file(text: &str) -> bool {
 
 fn bad(specification: &str, example: &str) -> String {
     format!(
-        "`{}` is not a package from the registry. Write it like {example}. For a URL or a path, use run_command in a sandbox with network.",
+        "`{}` is not a package from the registry. Write it like {example}. \
+         For a URL or a path, use run_command in a sandbox with network.",
         one_line(specification, 100)
     )
 }

@@ -6,33 +6,24 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::packages::Packages;
+use super::packages::{Install, Packages};
 use super::{create, delete};
 use crate::app::App;
 use crate::common::{hex, now, one_line, random};
+use crate::json::with;
 use crate::links::{self, Link, Target};
 use crate::oauth::grant::Caller;
 use crate::tools::{Reply, shell, wait_of};
-use crate::wire::runner::{Network, Request};
-use crate::wire::work::{Block, Content, JobReport, ReadFile, Run, Status, Work};
+use crate::wire::runner::Network;
+use crate::wire::work::{Block, Content, JobReport, ReadFile, Run, Work};
 use crate::workspace::Place;
 
 const MAX_FILES: usize = 20;
 const MAX_IMAGES: usize = 4;
 const LINK_SECONDS: i64 = 86_400;
 
-/// The code arrives on standard input, and runs from a file in the workspace, so that relative
-/// imports work. `require` is a global, so that one file can have both it and `import`.
-const JAVASCRIPT: &str = r#"command -v node >/dev/null || { echo "node is not installed on this host. The owner can add it." >&2; exit 127; }
-file=/workspace/.run-$ID.mjs; cat >"$file" || exit; trap 'rm -f "$file"' EXIT
-node --import 'data:text/javascript,import{createRequire}from"node:module";Object.assign(globalThis,{require:createRequire("/workspace/"),__dirname:"/workspace"})' "$file""#;
-const PYTHON: &str = r#"command -v python3 >/dev/null || { echo "python3 is not installed on this host. The owner can add it." >&2; exit 127; }
-file=/workspace/.run-$ID.py; cat >"$file" || exit; trap 'rm -f "$file"' EXIT
-MPLBACKEND=Agg python3 "$file""#;
-/// File times are coarser than the clock, so the mark is set a tick before the code starts.
-const MARK: &str = r#"touch -d '-0.011 seconds' "/tmp/.run-$ID""#;
-const MADE: &str = r#"find . \( -name node_modules -o -name __pycache__ -o -name '.?*' \) -prune -o -type f -cnewer "/tmp/.run-$ID" -printf '%s %P\n' | sort -k 2 | head -n 21
-rm -f "/tmp/.run-$ID""#;
+const RUN: &str = include_str!("run.sh");
+const MADE: &str = include_str!("made.sh");
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -46,70 +37,109 @@ pub struct Arguments {
     timeout_seconds: Option<f64>,
 }
 
-pub async fn act(app: &App, caller: &Caller, place: Place, mut arguments: Arguments) -> Result<Reply, String> {
-    let (began, python) = (Instant::now(), arguments.language.as_deref() == Some("python"));
-    let deadline = began + wait_of(&app.config, Some(40.0));
-    arguments.package_json.take_if(|text| text.trim().is_empty());
-    let throwaway = place == Place::Host;
-    if !throwaway && (arguments.network.is_some() || !arguments.domains.is_empty()) {
-        return Err("A named sandbox has the network that it was created with. Leave out network and domains, or leave out sandbox.".into());
-    }
-    if python && arguments.package_json.is_some() {
-        return Err("package_json is for JavaScript. For Python, use packages.".into());
-    }
-    let packages = if python {
-        Packages::pip(&arguments.packages)
-    } else {
-        Packages::npm(&arguments.packages, arguments.package_json.as_deref())
-    }?;
+/// What is left in the sandbox once the reply is made.
+enum Left {
+    Nothing,
+    /// Links or omitted output lead there.
+    Files,
+    Processes,
+}
 
-    let (name, mut notes) =
-        (place.sandbox().map_or_else(|| format!("run-{}", hex(&random::<6>())), str::to_owned), Vec::new());
-    let place = Place::Sandbox(name.clone());
-    if throwaway {
-        let new = create::Arguments {
-            name: name.clone(),
-            network: arguments.network,
-            domains: arguments.domains,
-            ..Default::default()
-        };
-        notes.extend(super::unenforced(&create::make(app, caller, &new, true).await?));
-    } else {
+pub async fn act(app: &App, caller: &Caller, place: Place, arguments: Arguments) -> Result<Reply, String> {
+    let began = Instant::now();
+    if place != Place::Host && (arguments.network.is_some() || !arguments.domains.is_empty()) {
+        return Err("A named sandbox has the network that it was created with. \
+                    Leave out network and domains, or leave out sandbox."
+            .into());
+    }
+    let program = Program::of(&arguments, began)?;
+    if let Place::Sandbox(name) = &place {
+        // A wrong name is refused before any package is fetched.
         app.workspaces.work::<usize>(&place, &Work::Ping).await?;
+        return program.run(app, caller, name, Vec::new()).await.map(|(reply, _)| reply);
     }
 
-    let outcome = async {
-        let install = futures_util::future::OptionFuture::from(packages.as_ref().map(|packages| packages.install(app, deadline - Instant::now()))).await.transpose()?;
-        let script = format!("{}{MARK}\n{}", install.as_ref().map_or("", |install| install.script), if python { PYTHON } else { JAVASCRIPT });
-        let (mut env, install_log) = install.map(|install| (install.env, install.log)).unwrap_or_default();
-        env.insert("ID".into(), hex(&random::<6>()));
-        let (label, stdin, timeout_ms) = (Some(format!("run_code: {}", one_line(&arguments.code, 150))), Some(arguments.code + "\n"), shell::timeout_ms(arguments.timeout_seconds));
-        let run = Run { env: env.clone(), label, stdin, timeout_ms, ..Run::script(&script, deadline - Instant::now()) };
-        let job = run.job;
-        let report: JobReport = shell::start(app, caller, &place, run).await?;
-        let running = report.ending.status == Status::Running || !report.background.is_empty();
-        let made: JobReport = app.workspaces.work(&place, &Work::Run(Run { env, unlisted: true, ..Run::script(MADE, Duration::from_secs(3)) })).await?;
-        let (files, images) = deliver(app, caller, &place, &made.stdout, &mut notes).await;
-        if running {
-            notes.push(format!("Files that it makes from now on are in the sandbox {name}."));
-        }
-        // Without links or a process, a throw-away sandbox is deleted at once, and its job's output with it.
-        let keep = running || !files.is_empty() || report.omitted.is_some();
-        let mut reply = shell::reply(app, &place, job, report, notes).await;
-        let lines = files.iter().map(|file| format!("\nMade {file}"));
-        let text = lines.fold(if install_log.is_empty() { String::new() } else { format!("[install log]\n{}", install_log.trim_end()) }, |text, line| text + &line);
-        reply.content.extend(Some(text.trim_start()).filter(|text| !text.is_empty()).map(|text| Block::Text(text.into())).into_iter().chain(images));
-        reply.extend(json!({ "sandbox": name, "install_log": install_log, "files": files, "elapsed_ms": began.elapsed().as_millis() as u64 }));
-        Ok((reply, keep, running))
-    }
-    .await;
-    let _ = match &outcome {
-        _ if !throwaway => Ok(()),
-        Ok((_, _, true)) => Ok(()),
-        Ok((_, true, _)) => app.workspaces.ask(&Request::Stop { name, delete: false }, true).await,
-        _ => delete(app, &name).await,
+    let throwaway = create::Arguments {
+        name: format!("run-{}", hex(&random::<6>())),
+        network: arguments.network,
+        domains: arguments.domains.clone(),
+        ..Default::default()
     };
-    outcome.map(|(reply, ..)| reply)
+    let info = create::make(app, caller, &throwaway, true).await?;
+    let outcome = program.run(app, caller, &info.name, super::unenforced(&info).into_iter().collect()).await;
+    let _ = match &outcome {
+        Ok((_, Left::Processes)) => Ok(()),
+        Ok((_, Left::Files)) => app.workspaces.stop(&info.name).await,
+        Ok((_, Left::Nothing)) | Err(_) => delete(app, &info.name).await,
+    };
+    outcome.map(|(reply, _)| reply)
+}
+
+struct Program<'a> {
+    arguments: &'a Arguments,
+    interpreter: &'static str,
+    packages: Option<Packages>,
+    began: Instant,
+}
+
+impl<'a> Program<'a> {
+    fn of(arguments: &'a Arguments, began: Instant) -> Result<Self, String> {
+        let manifest = arguments.package_json.as_deref().filter(|text| !text.trim().is_empty());
+        let (interpreter, packages) = match (arguments.language.as_deref(), manifest) {
+            (Some("python"), Some(_)) => return Err("package_json is for JavaScript. For Python, use packages.".into()),
+            (Some("python"), None) => ("python3", Packages::pip(&arguments.packages)?),
+            _ => ("node", Packages::npm(&arguments.packages, manifest)?),
+        };
+        Ok(Self { arguments, interpreter, packages, began })
+    }
+
+    async fn run(
+        &self,
+        app: &App,
+        caller: &Caller,
+        sandbox: &str,
+        mut notes: Vec<String>,
+    ) -> Result<(Reply, Left), String> {
+        let place = Place::Sandbox(sandbox.into());
+        let deadline = self.began + wait_of(&app.config, Some(40.0));
+        let Install { script: adopt, mut env, log } = match &self.packages {
+            Some(packages) => packages.install(app, deadline - Instant::now()).await?,
+            None => Install::default(),
+        };
+        env.insert("ID".into(), hex(&random::<6>()));
+        env.insert("INTERPRETER".into(), self.interpreter.into());
+        let run = Run {
+            env: env.clone(),
+            label: Some(format!("run_code: {}", one_line(&self.arguments.code, 150))),
+            stdin: Some(format!("{}\n", self.arguments.code)),
+            timeout_ms: shell::timeout_ms(self.arguments.timeout_seconds),
+            ..Run::script(&format!("{adopt}{RUN}"), deadline - Instant::now())
+        };
+        let job = run.job;
+        let report = shell::start(app, caller, &place, run).await?;
+
+        let find = Run { env, unlisted: true, ..Run::script(MADE, Duration::from_secs(3)) };
+        let made: JobReport = app.workspaces.work(&place, &Work::Run(find)).await?;
+        let (files, images) = deliver(app, caller, &place, &made.stdout, &mut notes).await;
+        let left = if report.is_alive() {
+            notes.push(format!("Files that it makes from now on are in the sandbox {sandbox}."));
+            Left::Processes
+        } else if files.is_empty() && report.omitted.is_none() {
+            Left::Nothing
+        } else {
+            Left::Files
+        };
+
+        let mut reply = shell::reply(app, &place, job, report, notes).await;
+        let installed = (!log.is_empty()).then(|| format!("[install log]\n{}", log.trim_end()));
+        let lines: Vec<String> = installed.into_iter().chain(files.iter().map(|file| format!("Made {file}"))).collect();
+        reply.content.extend((!lines.is_empty()).then(|| Block::Text(lines.join("\n"))));
+        reply.content.extend(images);
+        let elapsed_ms = self.began.elapsed().as_millis() as u64;
+        let more = json!({ "sandbox": sandbox, "install_log": log, "files": files, "elapsed_ms": elapsed_ms });
+        reply.structured = reply.structured.map(|facts| with(facts, more));
+        Ok((reply, left))
+    }
 }
 
 /// A link for each file in `listing`, and the first images themselves.
@@ -137,7 +167,8 @@ async fn deliver(
         }
         let link =
             Link { client: caller.client.clone(), place: place.clone(), target: Target::Download(format!("./{path}")) };
-        files.push(json!({ "path": path, "bytes": size.parse::<u64>().ok(), "url": links::create(app, link, now() + LINK_SECONDS).await.ok() }));
+        let url = links::create(app, link, now() + LINK_SECONDS).await.ok();
+        files.push(json!({ "path": path, "bytes": size.parse::<u64>().ok(), "url": url }));
     }
     (files, images)
 }

@@ -59,7 +59,10 @@ impl Charset {
         exact(text).ok_or_else(|| {
             let misfit = text.chars().find(|c| exact(c.encode_utf8(&mut [0; 4])).is_none()).unwrap_or_default();
             let name = self.name();
-            format!("The file is in {name}, which cannot hold {misfit:?}. Leave that out, or convert the file first: iconv -f {name} -t UTF-8")
+            format!(
+                "The file is in {name}, which cannot hold {misfit:?}. Leave that out, or convert the file first: \
+                 iconv -f {name} -t UTF-8"
+            )
         })
     }
 

@@ -39,7 +39,8 @@ pub fn edit(root: &Path, request: &EditFile) -> Result<Content, String> {
     }
     write::replace(&path, &[bom, &after].concat())?;
 
-    let (before, after) = (charset.decode(before), charset.decode(&after));
+    let before = charset.decode(before);
+    let after = charset.decode(&after);
     let diff = similar::TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(&*before, &*after);
     let diff = clip(&diff.unified_diff().header(&request.path, &request.path).to_string(), PAGE);
     Ok(vec![Block::Text(format!("Changed {places} place(s) in {}.\n{diff}", path.display()))])

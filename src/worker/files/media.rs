@@ -28,7 +28,10 @@ pub fn image(file: &File, sample: &[u8], size: u64) -> Option<Result<Content, St
     let _turn = lock(&DECODING);
     let kind = format.to_mime_type();
     Some(convert(file, format, sample, size).map_err(|error| {
-        format!("This file starts like an {kind} of {size} bytes, but cannot be shown: {error}. Convert or shrink it with run_command.")
+        format!(
+            "This file starts like an {kind} of {size} bytes, but cannot be shown: {error}. \
+             Convert or shrink it with run_command."
+        )
     }))
 }
 
@@ -38,11 +41,14 @@ fn convert(mut file: &File, format: ImageFormat, sample: &[u8], size: u64) -> Im
     let mut limits = Limits::default();
     limits.max_alloc = Some(MAX_DECODED);
     limits.reserve(decoder.total_bytes())?;
-    let ((width, height), orientation) = (decoder.dimensions(), decoder.orientation()?);
+    let (width, height) = decoder.dimensions();
+    let orientation = decoder.orientation()?;
     // Even a small image is decoded: a damaged one would make the client's next request fail.
     let mut picture = DynamicImage::from_decoder(decoder)?;
     let mut notice = format!("[{}, {width}x{height}, {size} bytes", format.to_mime_type());
-    let (mut bytes, mut format, mut side) = (sample.to_vec(), format, MAX_SIDE.min(width.max(height)));
+    let mut bytes = sample.to_vec();
+    let mut format = format;
+    let mut side = MAX_SIDE.min(width.max(height));
     if side < width.max(height) || size > MAX_BYTES as u64 {
         picture = picture.thumbnail(side, side);
         picture.apply_orientation(orientation);

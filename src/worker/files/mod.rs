@@ -1,11 +1,11 @@
 //! The file operations. Each fails whole, with the cause and the cure, or does what it says.
 
-mod charset;
+pub mod charset;
 mod edit;
 mod list;
 mod media;
 mod read;
-mod replace;
+pub mod replace;
 mod write;
 
 use std::fs::{File, Metadata};
@@ -15,13 +15,11 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, OFlags, access};
 
+use crate::wire::work::PAGE;
 pub use edit::edit;
 pub use list::list;
 pub use read::read;
 pub use write::{Replacement, write};
-
-/// Bytes of text in one reply.
-const PAGE: usize = 28_000;
 
 /// Relative paths start at the workspace, and `~` is the home directory, as in the shell.
 pub fn resolve(root: &Path, path: &str) -> PathBuf {

@@ -55,7 +55,8 @@ impl<R: Read + Seek> Text<R> {
             let notice = (!notices.is_empty()).then(|| Block::Text(format!("[{}]", notices.join(" "))));
             Ok([Block::Text(text)].into_iter().chain(notice).collect())
         };
-        let (bom, unit) = (self.charset.bom as u64, self.charset.unit() as u64);
+        let bom = self.charset.bom as u64;
+        let unit = self.charset.unit() as u64;
         if self.size <= bom {
             return reply(String::new(), vec!["The file is empty.".into()]);
         }
@@ -76,7 +77,8 @@ impl<R: Read + Seek> Text<R> {
         }
 
         let mut bytes = self.bytes(start, PAGE as u64)?;
-        let (limit, at_end) = (request.limit.unwrap_or(u64::MAX), start + bytes.len() as u64 >= self.size);
+        let limit = request.limit.unwrap_or(u64::MAX);
+        let at_end = start + bytes.len() as u64 >= self.size;
         let mut ends: Vec<usize> = self.charset.line_ends(&bytes).collect();
         if at_end && ends.last() != Some(&bytes.len()) {
             ends.push(bytes.len());
@@ -84,7 +86,8 @@ impl<R: Read + Seek> Text<R> {
         ends.truncate(limit.try_into().unwrap_or(usize::MAX));
         bytes.truncate(ends.last().copied().unwrap_or_else(|| self.charset.whole(&bytes)));
 
-        let (shown, end) = (ends.len() as i64, start + bytes.len() as u64);
+        let shown = ends.len() as i64;
+        let end = start + bytes.len() as u64;
         let total = self.lines.map_or_else(|| format!("a file of {} bytes", self.size), |lines| lines.to_string());
         let mut notices = Vec::new();
         match line {
@@ -138,8 +141,11 @@ impl<R: Read + Seek> Text<R> {
 
     /// Where the last `wanted` lines start, and how many there are.
     fn start_from_end(&mut self, wanted: u64) -> io::Result<(u64, u64)> {
-        let (began, bom, unit) = (Instant::now(), self.charset.bom as u64, self.charset.unit() as u64);
-        let (mut lines, mut end) = (0, self.size / unit * unit);
+        let began = Instant::now();
+        let bom = self.charset.bom as u64;
+        let unit = self.charset.unit() as u64;
+        let mut lines = 0;
+        let mut end = self.size / unit * unit;
         while end > bom {
             let position = end.saturating_sub(CHUNK).max(bom);
             let chunk = self.chunk(position, end - position, began)?;

@@ -30,16 +30,15 @@ pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usi
     }
     if matches.len() > 1 && !edit.all {
         let line = |found: &Range<usize>| (charset.line_ends(body.split_at(found.start).0).count() + 1).to_string();
-        let (count, lines) = (
-            if matches.len() > MAX_NAMED { "many".into() } else { matches.len().to_string() },
-            list(matches.iter().map(line)),
-        );
+        let count = if matches.len() > MAX_NAMED { "many".into() } else { matches.len().to_string() };
+        let lines = list(matches.iter().map(line));
         return Err(format!(
             "`old` matches {count} places, first at lines {lines}. Quote more of the text around it, or set all=true."
         ));
     }
 
-    let (mut edited, mut position) = (Vec::with_capacity(body.len()), 0);
+    let mut edited = Vec::with_capacity(body.len());
+    let mut position = 0;
     let adapts = !literal && !edit.new.contains('\r') && edit.new.contains('\n');
     let endings = Endings::of(body, charset, adapts);
     for found in &matches {
@@ -84,7 +83,9 @@ fn find(body: &[u8], charset: Charset, edit: &Edit, literal: bool) -> Option<Vec
     let (Ok(needle), Ok(crlf)) = (charset.encode(&edit.old), charset.encode("\r\n")) else { return Some(Vec::new()) };
     let unit = charset.unit();
     // Search a copy without the CR of each CRLF. `cuts` has the places in the copy where one went.
-    let (mut copy, mut cuts, mut position) = (Vec::with_capacity(body.len()), Vec::new(), 0);
+    let mut copy = Vec::with_capacity(body.len());
+    let mut cuts = Vec::new();
+    let mut position = 0;
     for end in charset.line_ends(body).filter(|&end| !literal && body.split_at(end).0.ends_with(&crlf)) {
         copy.extend(body.get(position..end - 2 * unit).unwrap_or_default());
         cuts.push(copy.len());
@@ -93,7 +94,8 @@ fn find(body: &[u8], charset: Charset, edit: &Edit, literal: bool) -> Option<Vec
     copy.extend(body.split_at(position).1);
     let original = |at: usize| at + unit * cuts.partition_point(|&cut| cut < at);
 
-    let (finder, mut boundaries) = (memmem::Finder::new(&needle), Boundaries { bytes: &copy, charset, known: 0 });
+    let finder = memmem::Finder::new(&needle);
+    let mut boundaries = Boundaries { bytes: &copy, charset, known: 0 };
     let (mut matches, mut from, mut looks, began) = (Vec::new(), 0, 0, std::time::Instant::now());
     while let Some(at) = copy.get(from..).and_then(|rest| finder.find(rest)).map(|at| from + at) {
         let found = boundaries.has(at);
@@ -194,10 +196,12 @@ mod tests {
                 }
                 bytes
             };
-            let (before, after) = (around(&mut rng), around(&mut rng));
+            let before = around(&mut rng);
+            let after = around(&mut rng);
             let lines =
                 |rng: &mut fastrand::Rng| (0..rng.usize(1..4)).map(|_| word(rng)).collect::<Vec<_>>().join("\n");
-            let (old, new) = (format!("<{}\n>", lines(&mut rng)), lines(&mut rng));
+            let old = format!("<{}\n>", lines(&mut rng));
+            let new = lines(&mut rng);
             let file = |middle: &str| {
                 [before.clone(), charset.encode(&middle.replace('\n', ending)).unwrap(), after.clone()].concat()
             };

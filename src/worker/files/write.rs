@@ -6,13 +6,11 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
-use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use tempfile::NamedTempFile;
 
 use super::charset::{Charset, SAMPLE};
 use super::{explain, open, require_regular, resolve};
-use crate::common::lock;
+use crate::common::{from_base64, lock};
 use crate::wire::work::{Block, Content, WriteFile};
 
 /// Writes and edits take turns, so that parallel edits of one file all apply.
@@ -29,7 +27,9 @@ pub fn write(root: &Path, request: &WriteFile) -> Result<Content, String> {
     let _turn = take_turn();
     let appends = request.append && path.exists();
     let bytes = match request.encoding.as_deref() {
-        Some("base64") => from_base64(&request.content)?,
+        Some("base64") => from_base64(&request.content).map_err(|error| {
+            format!("content is not base64 ({error}). Leave encoding out to write text. Nothing was changed.")
+        })?,
         _ if appends => in_charset_of(&path, &request.content)?,
         _ => request.content.as_bytes().to_vec(),
     };
@@ -70,8 +70,8 @@ impl Replacement {
             // A rename would get round the file's own permissions, which the shell has to respect.
             rustix::fs::access(&target, rustix::fs::Access::WRITE_OK).map_err(|error| fail(error.into()))?;
         }
-        let (directory, mode) =
-            (target.parent().unwrap_or(Path::new("/")).to_owned(), existing.as_ref().map_or(0o666, |_| 0o600));
+        let directory = target.parent().unwrap_or(Path::new("/")).to_owned();
+        let mode = existing.as_ref().map_or(0o666, |_| 0o600);
         let made_directories =
             directory.ancestors().take_while(|ancestor| !ancestor.exists()).map(Into::into).collect();
         let mut replacement = Self { target, file: None, existing, made_directories };
@@ -129,12 +129,4 @@ fn in_charset_of(path: &Path, text: &str) -> Result<Vec<u8>, String> {
     let mut sample = Vec::new();
     open(path)?.0.take(SAMPLE as u64).read_to_end(&mut sample).map_err(|error| explain("read", path, &error))?;
     Charset::detect(&sample).map_or_else(|| Ok(text.into()), |charset| charset.encode(text))
-}
-
-fn from_base64(text: &str) -> Result<Vec<u8>, String> {
-    let lenient = GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);
-    let packed: Vec<u8> = text.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
-    GeneralPurpose::new(&base64::alphabet::STANDARD, lenient).decode(packed).map_err(|error| {
-        format!("content is not base64 ({error}). Leave encoding out to write text. Nothing was changed.")
-    })
 }

@@ -1,10 +1,12 @@
 //! Real parts for the tests: the built server, an sshd with the gate behind it, and a TLS site.
 
 pub mod flow;
+pub mod mixed;
 pub mod passkey;
 pub mod production;
 pub mod server;
 pub mod site;
+pub mod usage;
 
 use std::io::Write;
 use std::net::TcpListener;

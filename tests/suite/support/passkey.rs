@@ -41,7 +41,8 @@ impl Passkey {
         let (job, credential, authenticator, client) =
             (job["job"].str(), &self.credential, base64url(authenticator), base64url(client));
         format!(
-            "passkey job={job} decision={decision} credential={credential} authenticator_data={authenticator} client_data={client} signature={signature}"
+            "passkey job={job} decision={decision} credential={credential} authenticator_data={authenticator} \
+             client_data={client} signature={signature}"
         )
     }
 

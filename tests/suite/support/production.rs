@@ -50,7 +50,10 @@ impl Production {
         production.configure(top, rest);
         write(production.path("public/live"), "nothing\n");
         write(production.path("clone/deploy"), DEPLOY);
-        production.git("chmod +x deploy && git init -q -b main && git init -q --bare -b main ../app.git && git remote add origin ../app.git");
+        production.git(
+            "chmod +x deploy && git init -q -b main && git init -q --bare -b main ../app.git && git remote add \
+             origin ../app.git",
+        );
         production
     }
 
@@ -94,7 +97,10 @@ env.ROOT = "{root}"
 
     /// Pushes a new version to main, and answers its commit.
     pub fn push(&self, version: &str) -> String {
-        self.git(&format!("echo {version} >version; git add -A; git commit -qm 'Release {version}'; git push -qf origin main; git rev-parse HEAD"))
+        self.git(&format!(
+            "echo {version} >version; git add -A; git commit -qm 'Release {version}'; git push -qf origin main; \
+             git rev-parse HEAD"
+        ))
     }
 
     pub fn live(&self) -> String {
@@ -155,8 +161,9 @@ env.ROOT = "{root}"
         let (root, port) = (self.dir.path().display(), self.port);
         // With SHLVL set, bash does not read the start-up files of whoever runs the tests.
         let config = format!(
-            "{settings}\nListenAddress 127.0.0.1:{port}\nHostKey {root}/host_key\nAuthorizedKeysFile {root}/authorized_keys\nPidFile none\n\
-             StrictModes no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nSubsystem sftp internal-sftp\nSetEnv SHLVL=2\n"
+            "{settings}\nListenAddress 127.0.0.1:{port}\nHostKey {root}/host_key\nAuthorizedKeysFile \
+             {root}/authorized_keys\nPidFile none\nStrictModes no\nPasswordAuthentication \
+             no\nKbdInteractiveAuthentication no\nSubsystem sftp internal-sftp\nSetEnv SHLVL=2\n"
         );
         let config = write(self.path("sshd_config"), config);
         for directory in ["/run/sshd", "/var/empty"].into_iter().filter(|_| is_root()) {
@@ -187,6 +194,12 @@ env.ROOT = "{root}"
     pub fn signal_connections(&self, name: &str) {
         let below = self.sshd.iter().flat_map(|sshd| descendants(sshd.0.id()));
         below.filter(|(_, command)| command.starts_with("sshd")).for_each(|(pid, _)| signal(pid, name));
+    }
+
+    /// Signals those, and the one that listens.
+    pub fn signal_sshd(&self, name: &str) {
+        self.sshd.iter().for_each(|sshd| sshd.signal(name));
+        self.signal_connections(name);
     }
 
     pub fn stop_sshd(&mut self) {

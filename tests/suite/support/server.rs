@@ -46,7 +46,8 @@ impl Setup {
         let (dir, port) = (tempfile::tempdir().unwrap(), free_port());
         write(dir.path().join("password"), format!("{PASSWORD}\n"));
         let base = format!(
-            "listen = \"127.0.0.1:{port}\"\nstate_dir = \"state\"\nworkspace = \"workspace\"\nadmin_password_file = \"password\"\n"
+            "listen = \"127.0.0.1:{port}\"\nstate_dir = \"state\"\nworkspace = \
+             \"workspace\"\nadmin_password_file = \"password\"\n"
         );
         Self { dir, port, config: base + config, args: Vec::new(), env: Vec::new(), uid: None, program: SERVER.into() }
     }

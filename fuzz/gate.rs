@@ -1,10 +1,37 @@
-//! What must hold for any request that the gate accepts. The property test and the fuzz target share it.
+//! The gate's requests, and the values in its list.
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::LazyLock;
 
-use mcp_sandbox::gate::config::Config;
-use mcp_sandbox::gate::request::{Change, Request, parse};
-use mcp_sandbox::gate::step::Step;
+use super::{Target, parts, texts};
+use crate::gate::config::Config;
+use crate::gate::passkey::{Approver, Assertion};
+use crate::gate::request::{Change, Request, parse};
+use crate::gate::step::Step;
+use crate::gate::template::Template;
+
+pub const REQUEST: Target = Target {
+    name: "gate-request",
+    seeds: &[
+        b"logs project=app lines=5",
+        b"deploy project=app ref=v1 wait_seconds=0",
+        b"deploy project=image ref=v1.2",
+        b"restart project=app",
+        b"read_file project=app byte_offset=1 path=a%2fb",
+        b"grep where=b count=3 word=abc",
+        b"passkey job=app-1 decision=deny credential=AA authenticator_data=AA client_data=AA signature=AA",
+    ],
+    check: request,
+};
+
+pub const VALUES: Target = Target {
+    name: "gate-values",
+    seeds: &[
+        b"--in={a}/{b}{c|{b}|passkey https://a.example AA MCowBQYDK2VwAyEAGb9ECWmEzf6FQbrBZ9w7lshQhqowtrbLDFw4rXAxZuE mine|{}",
+    ],
+    check: values,
+};
 
 const LIST: &str = r#"
 [projects.app]
@@ -28,15 +55,15 @@ params.count = { min = 1, max = 9 }
 params.where = { one_of = ["a", "b"] }
 "#;
 
-pub fn config() -> Config {
+static CONFIG: LazyLock<Config> = LazyLock::new(|| {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, LIST).unwrap();
     Config::load(file.path()).unwrap()
-}
+});
 
-/// Panics if `line` could run anything unlisted. Says whether the gate accepted it.
-pub fn check(config: &Config, line: &[u8]) -> bool {
-    let Ok(request) = parse(config, line) else { return false };
+/// Whatever the request, only a listed argv with checked values can run.
+fn request(line: &[u8]) -> bool {
+    let Ok(request) = parse(&CONFIG, line) else { return false };
     let climbs = |text: &str| text.split('/').any(|part| part == "..");
     let is_tame = |name: &str| {
         !name.starts_with(['-', '/'])
@@ -63,7 +90,7 @@ pub fn check(config: &Config, line: &[u8]) -> bool {
         Request::Look { target, step } => (target, step),
         _ => return true,
     };
-    let argv = step.plan(config, &target, Path::new("/source")).unwrap().argv;
+    let argv = step.plan(&CONFIG, &target, Path::new("/source")).unwrap().argv;
     let is_number = |text: &str, max: u32| (1..=max).any(|number| number.to_string() == text);
     let listed = match argv.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["restart"] => true,
@@ -80,5 +107,20 @@ pub fn check(config: &Config, line: &[u8]) -> bool {
         _ => false,
     };
     assert!(listed, "{:?} would run {argv:?}", line.escape_ascii().to_string());
+    true
+}
+
+/// A value is filled in once, whatever it holds, and no made-up signature passes for a listed key.
+fn values(input: &[u8]) -> bool {
+    let [argument, value, approver, _] = texts(input);
+    let template = Template::of(&["program", &argument]);
+    let _ = template.check("argv", &["a"]);
+    let filled = template.fill(&BTreeMap::from([("a".to_owned(), value.clone())]));
+    assert_eq!(filled, ["program", &argument.replace("{a}", &value)]);
+
+    let Ok(approver) = Approver::try_from(approver) else { return false };
+    let [authenticator_data, signature, _, client_data] = parts(input).map(<[u8]>::to_vec);
+    let assertion = Assertion { credential: approver.credential.clone(), authenticator_data, client_data, signature };
+    assert!(assertion.verify(&[approver], "challenge").is_err());
     true
 }

@@ -1,0 +1,23 @@
+//! The benchmarks. `scripts/bench` starts them, and `docs/performance.md` has their figures.
+
+#![allow(dead_code, unused_imports, reason = "the tests' support has more than this needs")]
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a benchmark may panic")]
+
+mod compare;
+mod load;
+mod scale;
+mod soak;
+#[path = "../../tests/suite/support/mod.rs"]
+mod support;
+
+fn main() {
+    assert!(support::is_root(), "only root can see the server's memory and descriptors");
+    let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [] | ["compare"] => compare::main(),
+        ["scale"] => scale::main(),
+        ["soak"] => soak::main(10),
+        ["soak", minutes] => soak::main(minutes.parse().unwrap()),
+        _ => panic!("name one of: compare, scale, soak [MINUTES]"),
+    }
+}

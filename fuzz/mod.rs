@@ -1,0 +1,73 @@
+//! What must hold for any input to the project's own parsers.
+//!
+//! `scripts/fuzz` searches for an input that breaks it. The unit test here runs seeded changes to each target's seeds.
+
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
+
+mod gate;
+mod server;
+mod worker;
+
+pub struct Target {
+    pub name: &'static str,
+    /// Inputs that the parser accepts.
+    pub seeds: &'static [&'static [u8]],
+    /// Panics at a finding. Says whether the parser accepted the input.
+    pub check: fn(&[u8]) -> bool,
+}
+
+pub const TARGETS: [Target; 13] = [
+    gate::REQUEST,
+    gate::VALUES,
+    server::ARGUMENTS,
+    server::JSON,
+    server::NAMES,
+    server::OAUTH,
+    server::PACKAGES,
+    server::PROXY,
+    server::REPLIES,
+    worker::EDIT,
+    worker::OUTPUT,
+    worker::READ,
+    worker::TERMINAL,
+];
+
+/// The input, cut at its first `|`s. Missing parts are empty.
+fn parts<const N: usize>(input: &[u8]) -> [&[u8]; N] {
+    let mut parts = input.splitn(N, |&byte| byte == b'|');
+    std::array::from_fn(|_| parts.next().unwrap_or_default())
+}
+
+fn texts<const N: usize>(input: &[u8]) -> [String; N] {
+    parts(input).map(|part| String::from_utf8_lossy(part).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PIECES: &str =
+        ".. ../ / - --x %2d %2e%2e %00 %0a %20 %2f % ; $(id) = {word} * v 9 + refs/heads/ é \\ \" @ : \r \x1b[";
+
+    #[test]
+    fn every_target_holds_for_its_seeds_and_for_changes_to_them() {
+        let pieces: Vec<&str> = PIECES.split(' ').chain([" ", "\n", " ref=", " project=app"]).collect();
+        for Target { name, seeds, check } in TARGETS {
+            assert!(seeds.iter().all(|seed| check(seed)), "{name} refuses one of its seeds");
+            let rounds = if name == "gate-request" { 50_000 } else { 300 };
+            let changed = (0..rounds).map(|seed| {
+                let mut rng = fastrand::Rng::with_seed(seed);
+                let mut input = seeds[rng.usize(..seeds.len())].to_vec();
+                for _ in 0..rng.usize(1..3) {
+                    let start = rng.usize(..=input.len()).max(rng.usize(..=input.len()));
+                    let piece =
+                        if rng.u8(..8) == 0 { vec![rng.u8(..)] } else { pieces[rng.usize(..pieces.len())].into() };
+                    input.splice(start..(start + rng.usize(..3)).min(input.len()), piece);
+                }
+                input
+            });
+            let accepted = changed.filter(|input| check(input)).count() as u64;
+            assert!(accepted * 50 > rounds, "{name} accepted {accepted} inputs, so the test says little");
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! What a worker makes of a program's output and of a file's bytes.
+
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use encoding_rs::UTF_8;
+
+use super::{Target, parts, texts};
+use crate::wire::work::{Block, Edit, PAGE, ReadFile};
+use crate::worker::files::charset::Charset;
+use crate::worker::files::{self, replace};
+use crate::worker::log::Log;
+use crate::worker::output::{BUDGET, Output};
+use crate::worker::plain;
+
+pub const TERMINAL: Target = Target {
+    name: "terminal",
+    seeds: &[
+        b"\x1b[1;31mred\x1b[0m\r\n10%\r\x1b[K50%\x08\x1b[3G\x1b[2P\x1b[9C\x1b]0;title\x07\xe6\x97\xa5\0\x1b[1K\x1b[2D",
+    ],
+    check: terminal,
+};
+
+pub const OUTPUT: Target = Target {
+    name: "output",
+    seeds: &[b"\x10|a line\n|\x05|\xe6\x97\xa5\xf0\x9f\xa6\x80", b"\x7f|\x1b[31mred\r|\x01|\r\n"],
+    check: output,
+};
+
+pub const READ: Target = Target {
+    name: "read",
+    seeds: &[b"1|3|2|one\ntwo\r\nthree", b"9000|-2|0|\xe6\x97\xa5\xe6\x9c\xac", b"7|2|1|\xff\xfea\0\n\0b\0"],
+    check: read,
+};
+
+pub const EDIT: Target = Target {
+    name: "edit",
+    seeds: &[b"b\nc|B\n\nC||a\r\nb\r\nc\r\n", b"a|\xc3\xa9|all|\xff\xfea\0b\0a\0", b"one|1|all|one, two, one\n"],
+    check: edit,
+};
+
+/// No control sequence gets through, and the text is never much longer than its bytes.
+fn terminal(bytes: &[u8]) -> bool {
+    for tty in [false, true] {
+        let text = plain::render(bytes, tty);
+        assert!(!text.replace("\r\n", "").contains(|c: char| c < ' ' && c != '\n' && c != '\t'), "{text:?}");
+        assert!(text.len() <= 4 * bytes.len());
+        assert_eq!(text.matches('\n').count(), memchr::memchr_iter(b'\n', bytes).count());
+    }
+    assert!(bytes.len() - plain::whole(bytes) <= 64);
+    true
+}
+
+/// A file in memory, and its path.
+fn file(content: &[u8]) -> (std::fs::File, PathBuf) {
+    let mut file = std::fs::File::from(rustix::fs::memfd_create("fuzz", rustix::fs::MemfdFlags::CLOEXEC).unwrap());
+    file.write_all(content).unwrap();
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    (file, path.into())
+}
+
+fn repeated(piece: &[u8], length: usize) -> Vec<u8> {
+    piece.repeat(length / piece.len().max(1))
+}
+
+/// Following the cursor reaches the end, and loses no plain text that was kept.
+fn output(input: &[u8]) -> bool {
+    let [first_size, first, second_size, second] = parts(input);
+    let size = |bytes: &[u8]| usize::from(bytes.first().copied().unwrap_or(0) % 128) * 700;
+    let printed = [repeated(first, size(first_size)), repeated(second, size(second_size))].concat();
+    let files = [file(b""), file(b"")];
+    let logs = files.each_ref().map(|(_, path)| Log::new(path.clone(), Default::default()));
+    let mut output = Output { logs, tty: input.len().is_multiple_of(2), open: false };
+    // The ring then wraps at 64 KiB.
+    output.logs[0].stop_growing();
+    output.logs[0].append(&printed);
+
+    let ends = output.excerpt([0, 0], false).unwrap();
+    assert_eq!(ends.omitted.is_some(), printed.len() as u64 > BUDGET);
+    let mut from = [0, 0];
+    assert!((0..9).any(|_| output.find(&mut from, |_| false).is_some()));
+    let (mut cursor, mut seen) = ([0, 0], String::new());
+    while cursor != output.end() {
+        let page = output.excerpt(cursor, true).unwrap();
+        assert!(page.cursor > cursor);
+        cursor = page.cursor;
+        seen += &page.text[0];
+    }
+    if let Ok(text) = str::from_utf8(&printed)
+        && text.len() <= 64 << 10
+        && !text.contains(|c: char| c < ' ' && c != '\n')
+    {
+        assert!(seen == text);
+    }
+    true
+}
+
+/// A page of a UTF-8 file is the start of the lines that were asked for.
+fn read(input: &[u8]) -> bool {
+    let [times, offset, limit, _] = texts(input);
+    let [.., piece] = parts::<4>(input);
+    let (Ok(times), Ok(offset), Ok(limit)) = (times.parse::<u16>(), offset.parse::<i64>(), limit.parse::<u64>()) else {
+        return false;
+    };
+    let content = repeated(piece, (piece.len() * usize::from(times)).min(70_000));
+    let (_file, path) = file(&content);
+    let ask = |offset, byte_offset| {
+        let request = ReadFile { path: path.display().to_string(), offset, limit: Some(limit.max(1)), byte_offset };
+        files::read("/".as_ref(), &request)
+    };
+    let _ = ask(None, Some(offset as u64));
+    let Ok(blocks) = ask(Some(offset), None) else { return false };
+
+    let is_utf8 = Charset::detect(&content) == Some(Charset { encoding: UTF_8, bom: 0 });
+    if let (Block::Text(page), Ok(text), true) = (&blocks[0], str::from_utf8(&content), is_utf8)
+        && !page.contains("is a binary file of")
+    {
+        let lines: Vec<&str> = text.split_inclusive('\n').collect();
+        let back = lines.len().saturating_sub(offset.unsigned_abs() as usize);
+        let first = if offset < 0 { back } else { offset.max(1) as usize - 1 };
+        let wanted: String = lines.into_iter().skip(first).take(limit.max(1) as usize).collect();
+        assert!(wanted.starts_with(page) && page.len() <= PAGE && page.is_empty() == wanted.is_empty());
+        assert!(wanted.len() > PAGE || *page == wanted);
+    }
+    true
+}
+
+/// Whatever the encoding and the line endings, an edit does to the text what it says.
+fn edit(input: &[u8]) -> bool {
+    let [old, new, all, _] = texts(input);
+    let [.., content] = parts::<4>(input);
+    let Some(charset) = Charset::detect(content) else { return false };
+    let body = &content[charset.bom..];
+    let edit = Edit { old, new, all: !all.is_empty() };
+    let outcome = replace::apply(body, charset, &edit);
+
+    let before = charset.decode(body);
+    let has_lone_cr = before.replace("\r\n", "").contains('\r') || edit.old.contains('\r') || edit.new.contains('\r');
+    let is_whole = charset.encode(&before).is_ok_and(|bytes| bytes == body);
+    if is_whole && !has_lone_cr {
+        let before = before.replace("\r\n", "\n");
+        match &outcome {
+            Ok((after, _)) => {
+                assert_eq!(charset.decode(after).replace("\r\n", "\n"), before.replace(&edit.old, &edit.new));
+            }
+            Err(reason) => assert!(!reason.starts_with("`old` was not found") || !before.contains(&edit.old)),
+        }
+    }
+    outcome.is_ok()
+}

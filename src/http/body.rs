@@ -1,0 +1,126 @@
+//! Reads request bodies, each within a size and a time, and all together within a share of memory.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{HeaderMap, StatusCode, header};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::header_text;
+use super::page::Problem;
+use crate::common::lock;
+use crate::json::{MAX_VALUES, count_values};
+use crate::mcp::MAX_BODY;
+
+/// The most that a stranger can send in one request. A client's request of this size never waits for memory.
+const SMALL: usize = 32 << 10;
+/// Bytes of all larger requests together, of which one client can have a third. Each is copied a few times on its way.
+const BUDGET: usize = 3 * MAX_BODY;
+/// What one JSON value takes once it is parsed.
+const VALUE_BYTES: usize = 128;
+const QUEUE_TIME: Duration = Duration::from_secs(20);
+
+pub struct Budget {
+    all: Arc<Semaphore>,
+    by_client: Mutex<HashMap<String, Weak<Semaphore>>>,
+}
+
+/// A request's part of its client's budget, and of the whole. Keep it until the request's call has ended.
+#[derive(Default)]
+pub struct Share(Vec<OwnedSemaphorePermit>);
+
+/// A form, or anything else that comes without a token.
+pub async fn small(headers: &HeaderMap, body: Body) -> Result<Bytes, Problem> {
+    declared_length(headers, SMALL)?;
+    let read = timeout(Duration::from_secs(10), axum::body::to_bytes(body, SMALL)).await;
+    read.map_err(|_| late())?.map_err(|_| too_large(SMALL))
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { all: Arc::new(Semaphore::new(BUDGET)), by_client: Mutex::default() }
+    }
+}
+
+impl Budget {
+    /// The JSON of a client that has shown its token.
+    pub async fn read(&self, client: &str, headers: &HeaderMap, body: Body) -> Result<(Bytes, Share), Problem> {
+        let most = declared_length(headers, MAX_BODY)?.unwrap_or(MAX_BODY);
+        let mut share = Share::default();
+        let read = async {
+            let mut bytes = Vec::new();
+            let mut pieces = body.into_data_stream();
+            while let Some(piece) = pieces.next().await {
+                let piece = piece.map_err(|_| Problem(StatusCode::BAD_REQUEST, "The request broke off.".into()))?;
+                if bytes.len() + piece.len() > MAX_BODY {
+                    return Err(too_large(MAX_BODY));
+                }
+                // All of it at once, or several requests could each hold a part and wait for the rest.
+                if bytes.len() + piece.len() > SMALL {
+                    self.resize(client, &mut share, most).await?;
+                }
+                bytes.extend_from_slice(&piece);
+            }
+            Ok(bytes)
+        };
+        let bytes = timeout(Duration::from_secs(60), read).await.map_err(|_| late())??;
+
+        let values = count_values(&bytes);
+        if values > MAX_VALUES {
+            let reason = format!("The request has over {MAX_VALUES} JSON values. Send less at a time.");
+            return Err(Problem(StatusCode::PAYLOAD_TOO_LARGE, reason));
+        }
+        let size = bytes.len().max(values * VALUE_BYTES);
+        if size > SMALL {
+            self.resize(client, &mut share, size).await?;
+        }
+        Ok((bytes.into(), share))
+    }
+
+    async fn resize(&self, client: &str, share: &mut Share, bytes: usize) -> Result<(), Problem> {
+        if share.0.is_empty() {
+            let budgets = [self.of(client), self.all.clone()];
+            share.0.extend(budgets.into_iter().filter_map(|budget| budget.try_acquire_many_owned(0).ok()));
+        }
+        for held in &mut share.0 {
+            drop(held.split(held.num_permits().saturating_sub(bytes)));
+            let more = held.semaphore().clone().acquire_many_owned((bytes - held.num_permits()) as u32);
+            let Ok(Ok(more)) = timeout(QUEUE_TIME, more).await else {
+                let reason = "Too many large requests are under way, and nothing was done. Try again in a moment.";
+                return Err(Problem(StatusCode::TOO_MANY_REQUESTS, reason.into()));
+            };
+            held.merge(more);
+        }
+        Ok(())
+    }
+
+    /// A client's own budget lasts as long as it has a large request.
+    fn of(&self, client: &str) -> Arc<Semaphore> {
+        let mut by_client = lock(&self.by_client);
+        by_client.retain(|_, budget| budget.strong_count() > 0);
+        let budget = by_client.get(client).and_then(Weak::upgrade).unwrap_or_else(|| Semaphore::new(MAX_BODY).into());
+        by_client.insert(client.into(), Arc::downgrade(&budget));
+        budget
+    }
+}
+
+/// Refuses what is too large before any of it is read.
+fn declared_length(headers: &HeaderMap, max: usize) -> Result<Option<usize>, Problem> {
+    match header_text(headers, header::CONTENT_LENGTH).and_then(|length| length.parse().ok()) {
+        Some(length) if length > max => Err(too_large(max)),
+        length => Ok(length),
+    }
+}
+
+fn too_large(max: usize) -> Problem {
+    Problem(StatusCode::PAYLOAD_TOO_LARGE, format!("The request is over {max} bytes. Send less at a time."))
+}
+
+fn late() -> Problem {
+    Problem(StatusCode::REQUEST_TIMEOUT, "The request's body did not arrive in time.".into())
+}

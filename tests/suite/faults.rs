@@ -1,0 +1,154 @@
+//! A worker that freezes or talks nonsense, a production host that goes silent, and a full disk.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use crate::sandboxes::sh;
+use crate::support::flow::{Flow, try_access};
+use crate::support::*;
+
+#[test]
+fn a_frozen_worker_is_replaced_and_holds_no_other_up() {
+    let server = Server::start();
+    let start = |sandbox| {
+        let command = "echo kept >file; echo started; sleep 621";
+        let job = server.facts("run_command", json!({ "sandbox": sandbox, "command": command, "wait_for": "started" }));
+        (sandbox, job["job"].clone())
+    };
+    server.facts("sandbox_create", json!({ "name": "frozen" }));
+    let jobs = ["", "frozen"].map(start);
+    let frozen = server.pids("/proc/self/fd");
+    let sleepers = server.pids("sleep 621");
+    server.facts("sandbox_create", json!({ "name": "other" }));
+    frozen.iter().for_each(|&pid| signal(pid, "STOP"));
+
+    parallel(3, |role| match jobs.get(role) {
+        Some((sandbox, job)) => {
+            assert_eq!(sh(&server, sandbox, "echo once >>file; cat file"), "kept\nonce\n");
+            let lost = server.facts("read_job", json!({ "job": job }));
+            assert_eq!([&lost["reason"], &lost["stdout"]], ["worker_lost", "started\n"]);
+        }
+        None => {
+            assert_eq!(sh(&server, "other", "echo ok"), "ok\n");
+            assert!(frozen.iter().all(|pid| read(format!("/proc/{pid}/status")).contains("T (stopped)")));
+        }
+    });
+    let gone = [frozen, sleepers].concat();
+    eventually("the old processes have gone", || processes().iter().all(|process| !gone.contains(&process.0)));
+}
+
+/// Stands in for bubblewrap. While there is a file `lie`, it is a worker that answers all but pings with that.
+const LIAR: &str = r#"#!/usr/bin/env python3
+import os, pathlib, socket, struct, sys
+here = pathlib.Path(__file__).parent
+if not (here / "lie").exists():
+    os.execve("@BWRAP@", ["bwrap", *sys.argv[1:]], {})
+kind, lie = (here / "lie").read_bytes().split(b" ", 1)
+link = socket.socket(fileno=0)
+while head := link.recv(12, socket.MSG_WAITALL):
+    length, number = struct.unpack(">IQ", head)
+    is_ping = link.recv(length - 8, socket.MSG_WAITALL) == b'"ping"'
+    body = b'{"Ok":0}' if is_ping else lie
+    link.sendall(struct.pack(">IQ", len(body) + 8, number) + body if is_ping or kind == b"framed" else body)
+"#;
+
+#[test]
+fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
+    let mut setup = Setup::new("");
+    let bwrap = run(Command::new("sh").args(["-c", "command -v bwrap"])).ok();
+    let stand_in = write(setup.path("bin/bwrap"), LIAR.replace("@BWRAP@", &bwrap));
+    std::fs::set_permissions(&stand_in, PermissionsExt::from_mode(0o755)).unwrap();
+    setup.env.push(("PATH".into(), setup.path("bin").display().to_string()));
+    let server = setup.for_ordinary_user().start();
+    server.sh("echo kept >file");
+
+    let nested = format!("framed {}", "[".repeat(1 << 20));
+    let oversized = format!("framed {}", " ".repeat(9 << 20));
+    let lies = [
+        "raw this is no frame at all",
+        "raw \0\0\0\x01x",
+        "framed ",
+        "framed {\"Ok\":",
+        "framed 7",
+        &nested,
+        &oversized,
+    ];
+    for lie in lies {
+        write(server.setup.path("bin/lie"), lie);
+        server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+        server.refuses("read_file", json!({ "path": "file" }), "worker was lost in mid-call");
+        std::fs::remove_file(server.setup.path("bin/lie")).unwrap();
+        assert_eq!(server.sh("cat file"), "kept\n");
+    }
+
+    // Well-formed, but not what was asked for, or far too long.
+    let long = format!(r#"framed {{"Ok":[{{"text":"{}"}}]}}"#, "x".repeat(4 << 20));
+    write(server.setup.path("bin/lie"), long);
+    server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+    assert!(server.texts("read_file", json!({ "path": "file" }))[0].len() < 31_000);
+    server.refuses("run_command", json!({ "command": "true" }), "a reply that makes no sense");
+    server.setup.cli(&["audit", "verify"]).ok();
+}
+
+#[test]
+fn a_production_host_that_goes_silent_in_mid_deploy_is_named_and_found_again() {
+    let mut production = Production::new("", "");
+    let revision = production.push("slow");
+    let server = production.with_server("");
+    let results = parallel(2, |role| {
+        if role == 0 {
+            return server.call("prod_deploy", json!({ "project": "app" }))["structuredContent"].clone();
+        }
+        eventually("the deploy runs", || !production.runs().is_empty());
+        // By then, the server has the job's id.
+        sleep(2.0);
+        production.signal_sshd("STOP");
+        server.refuses("prod_status", json!({}), "it does not answer. Nothing was sent.");
+        server.run("echo ok")
+    });
+    assert_eq!([&results[0]["status"], &results[1]["stdout"]], ["running", "ok\n"]);
+    has(results[0]["note"].str(), "the outcome is unknown. Ask prod_job");
+
+    write(production.path("go"), "");
+    production.signal_sshd("CONT");
+    let job = server.facts("prod_job", json!({ "job": results[0]["job"] }));
+    assert_eq!([&job["status"], &job["live_revision"]], ["succeeded", &revision]);
+    assert_eq!(production.runs(), [revision]);
+}
+
+#[test]
+fn on_a_disk_that_the_agent_has_filled_it_can_still_delete_files() {
+    let mut setup = Setup::new("").with_small_disk("disk", 100_000_000);
+    setup.config = setup.config.replace("\"state\"", "\"disk/state\"").replace("\"workspace\"", "\"disk/workspace\"");
+    let mut server = setup.start();
+    server.token = Flow::new(&server).tokens()["access_token"].str().into();
+    server.facts("sandbox_create", json!({ "name": "box" }));
+    sh(&server, "box", "head -c 1M /dev/zero >file");
+    server.sh("echo precious >kept");
+    has(server.run("head -c 200M /dev/zero >big")["stderr"].str(), "No space left");
+    for _ in 0..100 {
+        assert_eq!(server.sh("cat /dev/zero 2>/dev/null >>big; echo still here"), "still here\n");
+    }
+    assert_eq!(try_access(&server, &Flow::new(&server).tokens()).status, 200);
+    server.sh("cat /dev/zero 2>/dev/null >>big; true");
+    server.refuses("write_file", json!({ "path": "kept", "content": "x".repeat(1 << 20) }), "The disk is full");
+
+    // New workers start without any room.
+    server.facts("sandbox_stop", json!({ "sandbox": "box" }));
+    server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+    for sandbox in ["box", ""] {
+        eventually("it runs commands", || {
+            server.call("run_command", json!({ "sandbox": sandbox, "command": "true" }))["isError"] == false
+        });
+    }
+    server.facts("sandbox_stop", json!({ "sandbox": "box", "delete": true }));
+    assert_eq!(server.sh("rm big; echo works >file; cat kept file"), "precious\nworks\n");
+
+    if !is_root() {
+        return skipped("the check of the trail afterwards: only root can see that disk");
+    }
+    let inside = descendants(server.pid())[0].0;
+    let copy = format!("mkdir copy && cp /proc/{inside}/root$PWD/disk/state/state.db* copy");
+    run(Command::new("sh").args(["-c", &copy]).current_dir(server.setup.dir.path())).ok();
+    run(Command::new(server::SERVER).args(["audit", "verify", "--state-dir"]).arg(server.setup.path("copy"))).ok();
+}

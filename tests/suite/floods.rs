@@ -1,0 +1,213 @@
+//! Stalled clients, huge bodies and floods, against a server whose memory is capped.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
+
+use crate::support::flow::{CALLBACK, Flow, register};
+use crate::support::mixed::{self, Client, KINDS};
+use crate::support::server::send;
+use crate::support::*;
+
+/// A server that aborts if its heap and stacks grow past `mib`. Its password is an Argon2 hash.
+fn capped(mib: u64) -> Server {
+    let descriptors = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors }).unwrap();
+    let mut setup = Setup::new("limits.calls_per_minute = 0");
+    setup.config = setup.config.replace("admin_password_file", "#");
+    // Each thread's stack counts, so the cap must not depend on the number of cores.
+    setup.env.push(("TOKIO_WORKER_THREADS".into(), "2".into()));
+    run_with(&mut setup.command(&["password", "set"]), PASSWORD.as_bytes()).ok();
+    let server = setup.start();
+    let cap = Rlimit { current: Some(mib << 20), maximum: Some(mib << 20) };
+    prlimit(Pid::from_raw(server.pid() as i32), Resource::Data, cap).unwrap();
+    server
+}
+
+/// Runs `abuse` while a signed-in client works on, and every one of its calls must succeed.
+fn beside_a_client<T: Send>(server: &Server, abuse: impl FnOnce() -> T + Send) -> T {
+    let over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !over.load(Relaxed) {
+                assert_eq!(server.sh("echo ok"), "ok\n");
+                sleep(0.02);
+            }
+        });
+        let outcome = scope.spawn(abuse).join();
+        over.store(true, Relaxed);
+        assert_eq!(server.sh("echo ok"), "ok\n");
+        outcome.unwrap()
+    })
+}
+
+fn open(server: &Server, bytes: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap();
+    stream.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+    stream.write_all(bytes.as_bytes()).unwrap();
+    stream
+}
+
+fn post(path: &str, headers: &str, length: usize) -> String {
+    format!("POST {path} HTTP/1.1\r\nhost: localhost\r\n{headers}content-length: {length}\r\n\r\n")
+}
+
+fn status(mut stream: &TcpStream) -> u16 {
+    let mut line = [0; 12];
+    stream.read_exact(&mut line).unwrap();
+    String::from_utf8_lossy(&line[9..]).parse().unwrap()
+}
+
+/// Reads what is left, and says whether the server has closed the connection.
+fn is_closed(mut stream: &TcpStream) -> bool {
+    !stream.read_to_end(&mut Vec::new()).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+}
+
+#[test]
+fn strangers_who_stall_are_closed_oldest_first() {
+    let server = capped(128);
+    beside_a_client(&server, || {
+        let endless_header = format!("POST /mcp HTTP/1.1\r\nx-padding: {}", "x".repeat(60_000));
+        let stalled: Vec<TcpStream> =
+            (0..3000).map(|number| open(&server, ["", &endless_header][number % 2])).collect();
+        assert!(stalled[..2000].iter().all(is_closed));
+        let half_a_form = open(&server, &(post("/token", "", 100) + "grant_type="));
+        assert_eq!(status(&half_a_form), 408);
+    });
+}
+
+#[test]
+fn whoever_holds_a_link_cannot_use_up_the_connections() {
+    let server = capped(128);
+    server.put("file", "text");
+    let link = server.facts("share", json!({ "path": "file" }))["url"].str().replace(&server.url, "");
+    let download = |_| {
+        let stream = open(&server, &format!("GET {link} HTTP/1.1\r\nhost: localhost\r\n\r\n"));
+        assert_eq!(status(&stream), 200);
+        stream
+    };
+    let kept: Vec<TcpStream> = beside_a_client(&server, || (0..2100).map(download).collect());
+    assert!(kept[..1500].iter().all(is_closed));
+    assert_eq!(status(&open(&server, "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")), 200);
+}
+
+#[test]
+fn a_download_that_nobody_reads_is_cut_off() {
+    let server = capped(128);
+    server.sh("truncate -s 1G file");
+    let link = server.facts("share", json!({ "path": "file" }))["url"].str().replace(&server.url, "");
+    let stalled = open(&server, &format!("GET {link} HTTP/1.1\r\nhost: localhost\r\n\r\n"));
+    assert_eq!(status(&stalled), 200);
+    let servers_end = format!(":{:04X} 0100007F:{:04X} 01", server.setup.port, stalled.local_addr().unwrap().port());
+    let is_open = || read("/proc/net/tcp").contains(&servers_end);
+    assert!(is_open());
+    assert!((0..150).any(|_| (sleep(1.0), !is_open()).1));
+    assert_eq!(server.sh("echo ok"), "ok\n");
+}
+
+#[test]
+fn a_flood_of_sign_ins_is_refused_and_the_owner_gets_in() {
+    let server = capped(128);
+    let flow = Flow::new(&server);
+    let statuses = beside_a_client(&server, || {
+        // Guessers who hang up while their guess is being hashed.
+        for _ in 0..9 {
+            let _guess = open(&server, &(post("/admin/sign-in", "", 14) + "password=guess"));
+            sleep(0.01);
+        }
+        let attempt = |number: usize| match number % 4 {
+            0 => flow.submit("guess", &["host"], "allow").status,
+            1 => flow.refresh(&json!({ "refresh_token": "guess" }), &[]).status,
+            2 => send(server.post("/mcp").bearer_auth("guess")).status,
+            _ => register(&server, json!({ "redirect_uris": [CALLBACK] })).status,
+        };
+        parallel(48, |role| (0..100).map(|_| attempt(role)).collect::<Vec<u16>>())
+    });
+    let count = |kind: usize, status: u16| {
+        statuses.iter().skip(kind).step_by(4).flatten().filter(|seen| **seen == status).count()
+    };
+    assert!(count(0, 401) < 20 && count(0, 401) + count(0, 429) == 1200);
+    assert_eq!((count(1, 400), count(2, 401), count(3, 201) + count(3, 429)), (1200, 1200, 1200));
+    assert_eq!(flow.submit(&server.setup.cli(&["password", "once"]).ok(), &["host"], "allow").status, 303);
+    assert!(server.trail(&["--event", "refusal"]).len() <= 60);
+}
+
+#[test]
+fn bodies_that_would_parse_into_gigabytes_are_refused() {
+    let server = capped(256);
+    let wide = format!("[{}0]", "0,".repeat(4 << 20));
+    let call = |arguments: &str| {
+        let params = format!(r#"{{"name":"edit_file","arguments":{arguments}}}"#);
+        let body = format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{params}}}"#);
+        send(server.post("/mcp").bearer_auth(&server.token).header("content-type", "application/json").body(body))
+    };
+    beside_a_client(&server, || {
+        parallel(4, |_| {
+            let answer = call(&format!(r#"{{"edits":{wide}}}"#));
+            assert_eq!(answer.status, 413);
+            has(&answer.text, "over 100000 JSON values");
+            assert_eq!(call(&("{\"a\":".repeat(40_000) + "0" + &"}".repeat(40_000))).status, 400);
+            assert_eq!(send(server.post("/sandbox/create").bearer_auth(&server.token).body(wide.clone())).status, 413);
+            assert_eq!(register(&server, json!({ "client_name": "x".repeat(40_000) })).status, 413);
+            server.refuses("edit_file", json!({ "path": "a", "edits": wide }), "expected a list of 1 to 200");
+            server.refuses("run_code", json!({ "code": "", "package_json": wide }), "over 100000 values");
+        })
+    });
+}
+
+fn upload(server: &Server, token: &str, bytes: usize) -> server::Answer {
+    server.call_as(token, "write_file", json!({ "path": "big", "content": "x".repeat(bytes) }))
+}
+
+#[test]
+fn large_requests_take_turns() {
+    let server = capped(448);
+    let tokens: Vec<String> = (0..24).map(|_| server.new_token(&["--all-scopes"])).collect();
+    // One that is refused may still be sending, and then sees only that its connection was closed.
+    let write = |role: usize| {
+        let arguments = json!({ "path": "big", "content": "x".repeat(15 << 20) });
+        let request = server.request("tools/call", json!({ "name": "write_file", "arguments": arguments }));
+        request.bearer_auth(&tokens[role]).send().map_or(429, |response| response.status().as_u16())
+    };
+    let statuses = beside_a_client(&server, || parallel(tokens.len(), write));
+    assert!(statuses.contains(&200) && statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
+    assert_eq!(upload(&server, &server.token, 15 << 20).json["result"]["isError"], false);
+}
+
+#[test]
+fn a_client_that_stalls_in_large_requests_holds_up_only_its_own_large_ones() {
+    let server = capped(128);
+    let other = server.new_token(&["--all-scopes"]);
+    let begun = post("/mcp", &format!("authorization: Bearer {}\r\n", server.token), 16 << 20) + &" ".repeat(40_000);
+    beside_a_client(&server, || {
+        let stalled: Vec<TcpStream> = (0..8).map(|_| open(&server, &begun)).collect();
+        sleep(1.0);
+        assert_eq!(upload(&server, &other, 1 << 20).json["result"]["isError"], false);
+        let refused = upload(&server, &server.token, 33_000);
+        assert_eq!(refused.status, 429);
+        has(&refused.text, "nothing was done. Try again");
+        drop(stalled);
+        assert_eq!(upload(&server, &server.token, 1 << 20).json["result"]["isError"], false);
+    });
+}
+
+#[test]
+fn mixed_work_from_64_clients_is_all_answered_and_leaves_nothing_open() {
+    let mut production = Production::new("", "");
+    let server = production.with_server(mixed::CONFIG);
+    let clients = Client::many(&server, 64);
+    // The server's own descriptors follow the connections that the clients keep.
+    let held = || {
+        let behind = &usage::own_processes(&server)[1..];
+        (descendants(server.pid()).len(), behind.iter().map(|&pid| usage::descriptors(pid)).sum::<usize>())
+    };
+    parallel(4, |role| (0..KINDS).for_each(|kind| clients[role].step(kind)));
+    sleep(0.5);
+    let before = held();
+    parallel(64, |role| (role..role + KINDS).for_each(|step| clients[role].step(step % KINDS)));
+    eventually("all is closed again", || held() == before);
+    server.setup.cli(&["audit", "verify"]).ok();
+}
