@@ -30,7 +30,10 @@ pub const ARGUMENTS: Target = Target {
 
 pub const JSON: Target = Target {
     name: "json",
-    seeds: &[br#"{"some key":["with, \"quotes\" \\",{"[":[]},1e3],"more words":null}"#],
+    seeds: &[
+        br#"{"some key":["with, \"quotes\" \\",{"[":[]},1e3],"more words":null}"#,
+        br#"{"$serde_json::private::RawValuE":"[0,0,0,0]"}"#,
+    ],
     check: count,
 };
 
@@ -105,8 +108,8 @@ fn count(input: &[u8]) -> bool {
             _ => 1,
         }
     }
-    let counted = json::count_values(input);
-    serde_json::from_slice(input).inspect(|value| assert!(values(value) <= counted)).is_ok()
+
+    json::parse(input).inspect(|value| assert!(values(value) <= json::count_values(input).unwrap())).is_ok()
 }
 
 fn names(input: &[u8]) -> bool {

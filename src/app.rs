@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::audit::{self, Audit};
@@ -16,8 +15,6 @@ use crate::store::{self, Store};
 use crate::tools::Toolbox;
 use crate::workspace::Workspaces;
 
-const MAX_CALLS: usize = 1024;
-
 pub struct App {
     pub config: Arc<Config>,
     pub store: Store,
@@ -29,7 +26,7 @@ pub struct App {
     pub redactor: Redactor,
     pub quotas: Quotas,
     pub metrics: crate::metrics::Metrics,
-    pub calls: Semaphore,
+
     /// Cancelled when the server is asked to stop.
     pub stopping: CancellationToken,
 }
@@ -56,7 +53,7 @@ impl App {
             tools: Toolbox::new(&config),
             quotas: Quotas::new(&config.limits),
             metrics: Default::default(),
-            calls: Semaphore::new(MAX_CALLS),
+
             stopping: CancellationToken::new(),
             config,
             store,

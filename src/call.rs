@@ -45,9 +45,9 @@ pub async fn call(app: &App, caller: &Caller, name: &str, arguments: Map<String,
             Refusal::Busy(format!("This client is over its {limit} calls a minute. Try again in {seconds} s."))
         })?;
         let place = app
-            .calls
-            .try_acquire()
-            .map_err(|_| Refusal::Busy("Too many calls are under way. Try again in a moment.".into()))?;
+            .quotas
+            .begin_call(&caller.client)
+            .ok_or_else(|| Refusal::Busy("Too many calls are under way. Try again in a moment.".into()))?;
         let tool = app.tools.find(app, name, caller.scopes).await?;
         let checked = tool.check(arguments);
         if let Some(scope) = tool.needs(checked.as_ref().ok()).find(|&scope| !caller.scopes.allows(scope)) {

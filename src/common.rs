@@ -149,6 +149,18 @@ pub fn write_private(path: &Path, content: &[u8]) -> io::Result<()> {
     std::fs::File::open(directory)?.sync_all()
 }
 
+/// Waits up to 5 s for a lock on a directory, which lasts as long as the answer is kept.
+pub async fn lock_directory(path: &Path) -> io::Result<std::fs::File> {
+    let directory = std::fs::File::open(path)?;
+    for _ in 0..500 {
+        if directory.try_lock().is_ok() {
+            return Ok(directory);
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Err(io::ErrorKind::TimedOut.into())
+}
+
 /// Gives up root for good.
 pub fn become_user(uid: u32, gid: u32) -> anyhow::Result<()> {
     use nix::unistd::{setgid, setgroups, setuid};

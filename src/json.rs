@@ -4,35 +4,50 @@ use serde::Serialize;
 use serde_json::Value;
 
 /// A parsed value takes fifty times the two bytes that can spell it, so a limit on bytes is not enough.
-pub const MAX_VALUES: usize = 100_000;
+const MAX_VALUES: usize = 100_000;
+/// serde_json parses the string under this key as JSON again, past the count here and past its own limit on depth.
+const RESERVED_KEY: &str = "$serde_json::private::RawValue";
 
-/// No fewer than the keys and values that parsing `json` would make. It allocates nothing.
-pub fn count_values(mut json: &[u8]) -> usize {
+/// Refuses JSON that would be costly to parse. Otherwise, answers no fewer than its keys and values.
+pub fn count_values(mut json: &[u8]) -> Result<usize, String> {
     let mut count = 1;
-    while let Some((byte, rest)) = json.split_first() {
-        count += usize::from(matches!(byte, b'[' | b'{' | b',' | b':'));
-        json = if *byte == b'"' { after_string(rest) } else { rest };
-    }
-    count
-}
-
-fn after_string(mut json: &[u8]) -> &[u8] {
-    while let Some(at) = memchr::memchr2(b'"', b'\\', json) {
-        match json.split_at(at).1 {
-            [b'\\', _, rest @ ..] => json = rest,
-            [_, rest @ ..] => return rest,
-            [] => break,
+    let mut last_string: &[u8] = &[];
+    while let Some((&byte, mut rest)) = json.split_first() {
+        match byte {
+            b'"' => (last_string, rest) = json.split_at(string_length(json)),
+            b':' if is_reserved(std::mem::take(&mut last_string)) => {
+                return Err(format!("it has the key {RESERVED_KEY}"));
+            }
+            b'[' | b'{' | b',' | b':' => count += 1,
+            _ => {}
         }
+        json = rest;
     }
-    &[]
+    if count > MAX_VALUES { Err(format!("it has over {MAX_VALUES} values")) } else { Ok(count) }
 }
 
-/// Parses JSON that a client sent inside a string.
-pub fn parse(text: &str) -> Result<Value, String> {
-    if count_values(text.as_bytes()) > MAX_VALUES {
-        return Err(format!("it has over {MAX_VALUES} values"));
+/// Of the string at the start of `json`, with its quotes.
+fn string_length(json: &[u8]) -> usize {
+    let mut length = 1;
+    while let Some(at) = json.get(length..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
+        if json.get(length + at) == Some(&b'"') {
+            return length + at + 1;
+        }
+        length += at + 2;
     }
-    serde_json::from_str(text).map_err(|error| error.to_string())
+    json.len()
+}
+
+fn is_reserved(quoted: &[u8]) -> bool {
+    // Any of its letters may be written as an escape of six bytes.
+    (RESERVED_KEY.len()..=7 * RESERVED_KEY.len()).contains(&quoted.len())
+        && serde_json::from_slice::<String>(quoted).is_ok_and(|key| key == RESERVED_KEY)
+}
+
+/// For JSON that a stranger, a client or a gate wrote.
+pub fn parse(json: impl AsRef<[u8]>) -> Result<Value, String> {
+    count_values(json.as_ref())?;
+    serde_json::from_slice(json.as_ref()).map_err(|error| error.to_string())
 }
 
 /// The string at a JSON pointer, or nothing.
@@ -76,7 +91,15 @@ mod tests {
     #[test]
     fn punctuation_inside_strings_is_not_counted() {
         for (json, count) in [("1", 1), (r#"{"a":[1,2]}"#, 5), (r#"["a,\",[b","\\",3]"#, 4), (r#"["open,\"#, 2)] {
-            assert_eq!(count_values(json.as_bytes()), count, "{json}");
+            assert_eq!(count_values(json.as_bytes()), Ok(count), "{json}");
         }
+    }
+
+    #[test]
+    fn json_cannot_be_hidden_in_a_string() {
+        let hidden = r#"{"\u0024serde_json::private::RawValue" : "[0,0]"}"#;
+        assert_eq!(serde_json::from_str::<Value>(hidden).unwrap(), serde_json::json!([0, 0]));
+        assert_eq!(parse(hidden), Err(format!("it has the key {RESERVED_KEY}")));
+        assert!(parse(format!(r#"{{"text":"{RESERVED_KEY}","more":1}}"#)).is_ok());
     }
 }

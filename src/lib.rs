@@ -24,6 +24,7 @@ mod mcp;
 mod metrics;
 mod net;
 mod oauth;
+mod places;
 mod prompts;
 mod quota;
 mod redact;

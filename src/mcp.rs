@@ -8,6 +8,7 @@ use axum::body::Body;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Request, Response};
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, GetPromptRequestParams, GetPromptResponse,
     GetPromptResult, Implementation, ListPromptsResult, ListResourceTemplatesResult, ListResourcesResult,
@@ -44,7 +45,7 @@ struct Exchange {
     caller: Caller,
     missing: OnceLock<Scope>,
     /// Held here, since a call runs on when its client has gone.
-    _share: Share,
+    share: Share,
 }
 
 #[derive(Clone)]
@@ -78,7 +79,27 @@ impl Http {
         let exchange = Exchange::new(caller, share);
         parts.extensions.insert(exchange.clone());
         let response = self.0.handle(Request::from_parts(parts, Body::from(body))).await;
-        (response.map(Body::new), exchange.missing.get().copied())
+        let missing = exchange.missing.get().copied();
+        let body = |body| {
+            if exchange.share.is_empty() {
+                return Body::new(body);
+            }
+            let hold = move |piece| Bytes::from_owner(Unsent { piece, _exchange: exchange.clone() });
+            Body::from_stream(Body::new(body).into_data_stream().map_ok(hold))
+        };
+        (response.map(body), missing)
+    }
+}
+
+/// A reply can echo all of a large request, in its id. So the request's share is held until the reply has left.
+struct Unsent {
+    piece: Bytes,
+    _exchange: Arc<Exchange>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.piece
     }
 }
 
@@ -126,7 +147,7 @@ fn typed<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
 
 impl Exchange {
     fn new(caller: Caller, share: Share) -> Arc<Self> {
-        Arc::new(Self { caller, missing: OnceLock::new(), _share: share })
+        Arc::new(Self { caller, missing: OnceLock::new(), share })
     }
 
     async fn call(&self, app: &App, tool: &str, arguments: Map<String, Value>) -> Result<Reply, Refusal> {

@@ -1,6 +1,10 @@
-//! Which addresses count as public, and HTTP clients.
+//! Which addresses count as public, name lookups, and HTTP clients.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
 
 /// Whether an address is on the open internet, after IANA's special-purpose registries.
 pub fn is_public(address: IpAddr) -> bool {
@@ -27,6 +31,20 @@ pub fn is_public(address: IpAddr) -> bool {
             [first, ..] => (0x2000..0x4000).contains(&first),
         },
     }
+}
+
+/// A lookup cannot be cancelled, and holds a thread. So its place among `lookups` is held until it has really ended.
+pub async fn resolve(host: &str, port: u16, lookups: &Arc<Semaphore>) -> io::Result<Vec<SocketAddr>> {
+    let host = host.trim_matches(['[', ']']).to_owned();
+    if let Ok(address) = host.parse() {
+        return Ok(vec![SocketAddr::new(address, port)]);
+    }
+    let place = lookups.clone().acquire_owned().await;
+    let lookup = tokio::task::spawn_blocking(move || {
+        let _place = place;
+        (host, port).to_socket_addrs().map(Iterator::collect)
+    });
+    lookup.await?
 }
 
 /// A client that follows no redirect and uses no proxy.

@@ -1,18 +1,25 @@
 //! What each client may use. The counts are in memory, and start afresh with the server.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::common::{Time, lock};
 use crate::config::Limits;
+use crate::places::Places;
 use crate::throttle::Throttle;
 
 const DAY: Time = 86_400;
+/// Calls under way. One client can have half of them.
+const MAX_CALLS: usize = 1024;
 
 pub struct Quotas {
     pub calls: Throttle,
     pub sandboxes: Throttle,
     pub run_time: RunTime,
+    under_way: Arc<Semaphore>,
+    under_way_by_client: Places,
 }
 
 /// The time that each client's jobs have run today, in UTC.
@@ -34,7 +41,15 @@ impl Quotas {
             calls: Throttle::new(limits.calls_per_minute, 60),
             sandboxes: Throttle::new(limits.sandboxes_per_hour, 3600),
             run_time,
+            under_way: Arc::new(Semaphore::new(MAX_CALLS)),
+            under_way_by_client: Places::default(),
         }
+    }
+
+    /// A place among the calls under way, if there is one. It is free again when it is dropped.
+    pub fn begin_call(&self, client: &str) -> Option<[OwnedSemaphorePermit; 2]> {
+        let own = self.under_way_by_client.of(client, MAX_CALLS / 2).try_acquire_owned().ok()?;
+        Some([own, self.under_way.clone().try_acquire_owned().ok()?])
     }
 }
 
@@ -79,6 +94,16 @@ impl RunTime {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_client_cannot_take_every_place() {
+        let quotas = Quotas::new(&Limits::default());
+        let fill = |client| std::iter::from_fn(|| quotas.begin_call(client)).collect::<Vec<_>>();
+        let held = ["a", "b", "c"].map(fill);
+        assert_eq!(held.each_ref().map(Vec::len), [512, 512, 0]);
+        drop(held);
+        assert_eq!(fill("c").len(), 512);
+    }
 
     #[test]
     fn background_jobs_count_until_they_end_and_the_next_day_starts_afresh() {

@@ -99,6 +99,10 @@ impl Audit {
 
     /// Records what was only counted, and logs the chain's head so that a cut tail can be noticed.
     pub async fn tick(&self) {
+        // On an idle server, no other record would show that the trail works again.
+        if !self.is_working() {
+            self.note("-", "recovered", json!({})).await;
+        }
         let counts = std::mem::take(&mut *lock(&self.counts));
         for ((client, event), count) in counts.into_iter().filter(|&(_, count)| count > SINGLY) {
             self.note(&client, "more", json!({ "event": event, "count": count - SINGLY })).await;

@@ -34,7 +34,7 @@ use jobs::Decision;
 /// Of the requests and replies. The two hosts upgrade separately.
 pub const PROTOCOL: u32 = 1;
 /// EX_NOPERM.
-const REFUSED: u8 = 77;
+pub const REFUSED: u8 = 77;
 
 /// The forced command of mcp-sandbox's SSH key. Without a subcommand, it answers the request in SSH_ORIGINAL_COMMAND.
 #[derive(Parser)]

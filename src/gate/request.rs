@@ -93,6 +93,10 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
     }
 }
 
+pub fn is_job_id(id: &str) -> bool {
+    is_name(id, 64)
+}
+
 /// A subset of git's ref names that is also safe as an argument and as a file name's part.
 pub fn is_ref(name: &str) -> bool {
     let is_part = |part: &str| {
@@ -244,7 +248,7 @@ impl Params {
 
     fn job(&mut self) -> Result<String, String> {
         Some(self.require("job")?)
-            .filter(|id| is_name(id, 64))
+            .filter(|id| is_job_id(id))
             .ok_or_else(|| "That is not a job's id. `status` lists the recent ones.".into())
     }
 }

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::common::{lock, one_line};
 use crate::config;
-use crate::gate::PROTOCOL;
+use crate::gate::{PROTOCOL, REFUSED};
 use crate::store::{self, Store};
 use catalogue::Catalogue;
 pub use keys::{HostKey, Key};
@@ -29,6 +29,9 @@ const CONNECT: Duration = Duration::from_secs(10);
 const OPEN: Duration = Duration::from_secs(4);
 /// A tool list does not wait longer than this for production.
 const CATALOGUE_WAIT: Duration = Duration::from_secs(2);
+
+/// The status of a job that waits for the owner.
+pub const PENDING: &str = "pending_approval";
 
 pub struct Gateway {
     pub name: String,
@@ -51,6 +54,10 @@ pub struct Answer {
 }
 
 impl Answer {
+    pub fn is_pending(&self) -> bool {
+        self.text("status") == PENDING
+    }
+
     pub fn text(&self, name: &str) -> &str {
         self.object.get(name).and_then(Value::as_str).unwrap_or_default()
     }
@@ -80,7 +87,7 @@ impl Gateway {
         self.send(&encoded.fold(action.to_owned(), |request, param| request + &param), DEADLINE).await
     }
 
-    /// A job's state, once it has changed or `wait` has passed.
+    /// A job's state, once it has ended or `wait` has passed.
     pub async fn follow(&self, job: &str, wait: Duration) -> Result<Answer, String> {
         let began = Instant::now();
         let place = timeout(wait, self.waits.acquire()).await;
@@ -124,7 +131,7 @@ impl Gateway {
             let connection = Connection::open(&self.config, &self.key).await?;
             let mut rights = connection.excess_rights(self.config.address.port).await?;
             let output = connection.session().await?.run("echo $((6 * 7))-doctor", CONNECT).await;
-            if output.status != Some(77) || output.stdout.starts_with(b"42-doctor") {
+            if output.status != Some(REFUSED.into()) || output.stdout.starts_with(b"42-doctor") {
                 rights.insert(0, "a shell");
             }
             Ok(rights)
@@ -148,13 +155,13 @@ impl Gateway {
         let output = session.run(request, deadline.saturating_duration_since(Instant::now())).await;
         // A login script may print first. The reply is the last line.
         let reply = output.stdout.trim_ascii_end().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
-        match (output.status, serde_json::from_slice(reply)) {
-            (Some(status), Ok(object)) => Ok(Answer { object, failed: status != 0 }),
+        match (output.status, crate::json::parse(reply)) {
+            (Some(status), Ok(Value::Object(object))) => Ok(Answer { object, failed: status != 0 }),
             (None, _) => Err(format!(
                 "No complete reply came from {name}, so the outcome is unknown. \
                  A job that had started runs on: {name}_status lists the recent ones."
             )),
-            (Some(status), Err(_)) => {
+            (Some(status), _) => {
                 let printed = one_line(String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).trim(), 400);
                 Err(format!(
                     "{name} answered with status {status}, but not as a gate: \"{printed}\". \

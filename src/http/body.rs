@@ -1,7 +1,6 @@
 //! Reads request bodies, each within a size and a time, and all together within a share of memory.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -13,26 +12,35 @@ use tokio::time::timeout;
 
 use super::header_text;
 use super::page::Problem;
-use crate::common::lock;
-use crate::json::{MAX_VALUES, count_values};
+use crate::json::count_values;
 use crate::mcp::MAX_BODY;
+use crate::places::Places;
 
-/// The most that a stranger can send in one request. A client's request of this size never waits for memory.
+/// The most that a stranger can send in one request, and the size up to which a client's needs no share.
 const SMALL: usize = 32 << 10;
-/// Bytes of all larger requests together, of which one client can have a third. Each is copied a few times on its way.
-const BUDGET: usize = 3 * MAX_BODY;
+/// What a body of unknown length is taken for, until it proves to be longer.
+const MEDIUM: usize = 256 << 10;
+/// Bytes of all larger requests together, and of one client's. Each is copied a few times on its way to a worker.
+const BUDGET: usize = 48 << 20;
+const FOR_EACH: usize = 20 << 20;
 /// What one JSON value takes once it is parsed.
 const VALUE_BYTES: usize = 128;
 const QUEUE_TIME: Duration = Duration::from_secs(20);
 
 pub struct Budget {
     all: Arc<Semaphore>,
-    by_client: Mutex<HashMap<String, Weak<Semaphore>>>,
+    by_client: Places,
 }
 
 /// A request's part of its client's budget, and of the whole. Keep it until the request's call has ended.
 #[derive(Default)]
 pub struct Share(Vec<OwnedSemaphorePermit>);
+
+impl Share {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
 
 /// A form, or anything else that comes without a token.
 pub async fn small(headers: &HeaderMap, body: Body) -> Result<Bytes, Problem> {
@@ -43,26 +51,28 @@ pub async fn small(headers: &HeaderMap, body: Body) -> Result<Bytes, Problem> {
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { all: Arc::new(Semaphore::new(BUDGET)), by_client: Mutex::default() }
+        Self { all: Arc::new(Semaphore::new(BUDGET)), by_client: Places::default() }
     }
 }
 
 impl Budget {
     /// The JSON of a client that has shown its token.
     pub async fn read(&self, client: &str, headers: &HeaderMap, body: Body) -> Result<(Bytes, Share), Problem> {
-        let most = declared_length(headers, MAX_BODY)?.unwrap_or(MAX_BODY);
+        let declared = declared_length(headers, MAX_BODY)?;
         let mut share = Share::default();
         let read = async {
             let mut bytes = Vec::new();
             let mut pieces = body.into_data_stream();
             while let Some(piece) = pieces.next().await {
                 let piece = piece.map_err(|_| Problem(StatusCode::BAD_REQUEST, "The request broke off.".into()))?;
-                if bytes.len() + piece.len() > MAX_BODY {
+                let length = bytes.len() + piece.len();
+                if length > MAX_BODY {
                     return Err(too_large(MAX_BODY));
                 }
                 // All of it at once, or several requests could each hold a part and wait for the rest.
-                if bytes.len() + piece.len() > SMALL {
-                    self.resize(client, &mut share, most).await?;
+                if length > SMALL {
+                    let whole = declared.unwrap_or(if length > MEDIUM { MAX_BODY } else { MEDIUM });
+                    self.resize(client, &mut share, whole).await?;
                 }
                 bytes.extend_from_slice(&piece);
             }
@@ -70,11 +80,12 @@ impl Budget {
         };
         let bytes = timeout(Duration::from_secs(60), read).await.map_err(|_| late())??;
 
-        let values = count_values(&bytes);
-        if values > MAX_VALUES {
-            let reason = format!("The request has over {MAX_VALUES} JSON values. Send less at a time.");
-            return Err(Problem(StatusCode::PAYLOAD_TOO_LARGE, reason));
-        }
+        let values = count_values(&bytes).map_err(|why| {
+            Problem(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("The request's JSON is refused: {why}. Send less at a time."),
+            )
+        })?;
         let size = bytes.len().max(values * VALUE_BYTES);
         if size > SMALL {
             self.resize(client, &mut share, size).await?;
@@ -84,7 +95,7 @@ impl Budget {
 
     async fn resize(&self, client: &str, share: &mut Share, bytes: usize) -> Result<(), Problem> {
         if share.0.is_empty() {
-            let budgets = [self.of(client), self.all.clone()];
+            let budgets = [self.by_client.of(client, FOR_EACH), self.all.clone()];
             share.0.extend(budgets.into_iter().filter_map(|budget| budget.try_acquire_many_owned(0).ok()));
         }
         for held in &mut share.0 {
@@ -97,15 +108,6 @@ impl Budget {
             held.merge(more);
         }
         Ok(())
-    }
-
-    /// A client's own budget lasts as long as it has a large request.
-    fn of(&self, client: &str) -> Arc<Semaphore> {
-        let mut by_client = lock(&self.by_client);
-        by_client.retain(|_, budget| budget.strong_count() > 0);
-        let budget = by_client.get(client).and_then(Weak::upgrade).unwrap_or_else(|| Semaphore::new(MAX_BODY).into());
-        by_client.insert(client.into(), Arc::downgrade(&budget));
-        budget
     }
 }
 

@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 use url::Url;
 
-use super::listen::{Peer, Proof};
+use super::listen::{Party, Peer};
 use super::page::Problem;
 use super::{Server, Shared, credentials, header_text};
 use crate::common::now;
@@ -60,7 +60,7 @@ pub async fn admit(server: &Server, parts: &Parts) -> Result<Caller, Response> {
     let peer = parts.extensions.get::<Peer>();
     match server.app.store.read(|db| grant::authenticate(db, token, now())) {
         Ok(Ok(caller)) => {
-            peer.inspect(|peer| peer.has_shown(Proof::Token));
+            peer.inspect(|peer| peer.belongs_to(Party::Client(caller.client.clone())));
             Ok(caller)
         }
         Ok(Err(error)) => {

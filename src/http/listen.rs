@@ -1,6 +1,6 @@
 //! Accepts connections, and keeps anyone from using them all up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -18,6 +18,9 @@ use tower::ServiceExt;
 
 use crate::common::lock;
 
+const MAX_CONNECTIONS: usize = 2048;
+/// Connections that have shown nothing, and again those that have shown only a link.
+const MAX_ANONYMOUS: usize = 512;
 /// Also how long an idle connection is kept, so longer than a proxy keeps one.
 const HEADER_TIME: Duration = Duration::from_secs(75);
 /// A peer that takes none of its reply for this long is cut off. The proxy has a limit of its own.
@@ -36,52 +39,46 @@ pub struct Peer {
     /// Its address, for throttling. An IPv6 user has a whole /64.
     pub source: String,
     number: u64,
-    pools: Arc<Mutex<[Pool; 3]>>,
-    evicted: CancellationToken,
+    open: Open,
 }
 
-/// What a connection has shown. Each kind has a pool, so none can crowd another out.
-#[derive(Clone, Copy)]
-pub enum Proof {
-    Nothing,
-    Link,
-    Token,
+/// Whom a connection counts against, by what it has shown.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Party {
+    Strangers,
+    LinkHolders,
+    Client(String),
 }
 
-/// Open connections by their number, and so oldest first.
-type Pool = BTreeMap<u64, CancellationToken>;
+/// Connections by their number, and so oldest first. Cancelling one's token closes it.
+type Open = Arc<Mutex<BTreeMap<u64, (Party, CancellationToken)>>>;
 
 type Stream = Either<TcpStream, UnixStream>;
 
 impl Peer {
-    /// Moves the connection to that pool. If it is full, its oldest connection is closed.
-    pub fn has_shown(&self, proof: Proof) {
-        let [strangers, guests, clients] = &mut *lock(&self.pools);
-        let (pool, size, others) = match proof {
-            Proof::Nothing => (strangers, 512, [guests, clients]),
-            Proof::Link => (guests, 512, [strangers, clients]),
-            Proof::Token => (clients, 1536, [strangers, guests]),
-        };
-        if self.evicted.is_cancelled() {
-            return;
-        }
-        for other in others {
-            other.remove(&self.number);
-        }
-        pool.insert(self.number, self.evicted.clone());
-        if pool.len() > size
-            && let Some((_, oldest)) = pool.pop_first()
-        {
-            oldest.cancel();
+    pub fn belongs_to(&self, party: Party) {
+        let mut open = lock(&self.open);
+        if let Some((current, _)) = open.get_mut(&self.number).filter(|(current, _)| *current != party) {
+            *current = party;
+            make_room(&mut open);
         }
     }
+}
 
-    /// A preview may hold a copy of this for longer, which must not bring the connection back.
-    fn has_closed(&self) {
-        self.evicted.cancel();
-        for pool in &mut *lock(&self.pools) {
-            pool.remove(&self.number);
-        }
+/// Closes the oldest connection of a party that is over its limit, or else, if all are too many, of the largest party.
+fn make_room(open: &mut BTreeMap<u64, (Party, CancellationToken)>) {
+    if open.len() <= MAX_ANONYMOUS {
+        return;
+    }
+    let mut parties: HashMap<&Party, (usize, u64)> = HashMap::new();
+    for (&number, (party, _)) in &*open {
+        parties.entry(party).or_insert((0, number)).0 += 1;
+    }
+    let anonymous = [Party::Strangers, Party::LinkHolders].into_iter().filter_map(|party| parties.get(&party));
+    let largest = parties.values().max().filter(|_| open.len() > MAX_CONNECTIONS);
+    let oldest = anonymous.filter(|(count, _)| *count > MAX_ANONYMOUS).chain(largest).next().map(|&(_, oldest)| oldest);
+    if let Some((_, evicted)) = oldest.and_then(|oldest| open.remove(&oldest)) {
+        evicted.cancel();
     }
 }
 
@@ -120,7 +117,7 @@ impl Listener {
 /// Returns once `stopping` is cancelled and the requests under way have had a moment to end.
 pub async fn serve(listeners: Vec<Listener>, router: Router, stopping: CancellationToken) {
     let tasks = TaskTracker::new();
-    let pools = Arc::default();
+    let open = Open::default();
     for number in 0.. {
         let any = futures_util::future::select_all(listeners.iter().map(|listener| Box::pin(listener.accept())));
         let Some((accepted, ..)) = stopping.run_until_cancelled(any).await else { break };
@@ -128,12 +125,14 @@ pub async fn serve(listeners: Vec<Listener>, router: Router, stopping: Cancellat
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
-        let peer = Peer { source: String::new(), number, pools: Arc::clone(&pools), evicted: CancellationToken::new() };
-        peer.has_shown(Proof::Nothing);
+        let evicted = CancellationToken::new();
+        lock(&open).insert(number, (Party::Strangers, evicted.clone()));
+        make_room(&mut lock(&open));
+        let peer = Peer { source: String::new(), number, open: open.clone() };
         let (router, stopping) = (router.clone(), stopping.clone());
         tasks.spawn(async move {
-            peer.evicted.run_until_cancelled(converse(stream, address, &peer, router, &stopping)).await;
-            peer.has_closed();
+            evicted.run_until_cancelled(converse(stream, address, &peer, router, &stopping)).await;
+            lock(&peer.open).remove(&number);
         });
     }
     drop(listeners);

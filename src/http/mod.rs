@@ -29,6 +29,7 @@ use crate::config::PublicUrl;
 use crate::mcp;
 use crate::oauth::password::Password;
 use crate::oauth::{Code, Error};
+use crate::places::Places;
 use crate::throttle::Throttle;
 
 pub struct Server {
@@ -37,6 +38,8 @@ pub struct Server {
     password: Password,
     mcp: mcp::Http,
     bodies: body::Budget,
+    /// Those under way, by link.
+    transfers: Places,
     /// Registrations and document fetches, by source.
     newcomers: Throttle,
     sessions: admin::Sessions,
@@ -54,6 +57,7 @@ pub fn router(app: Arc<App>, public: PublicUrl, password: Password) -> Router {
         password,
         mcp,
         bodies: Default::default(),
+        transfers: Places::default(),
         newcomers: Throttle::new(300, 60),
         sessions: Default::default(),
         started: Instant::now(),

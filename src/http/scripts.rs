@@ -1,5 +1,7 @@
 //! `/sandbox/…`: four routes for scripts. Each is a tool call, with the same tokens, quotas and trail.
 
+use std::time::Duration;
+
 use axum::Json;
 use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
@@ -82,11 +84,11 @@ async fn tool(
     });
     match task.await.map_err(|_| error(StatusCode::INTERNAL_SERVER_ERROR, "The server failed."))? {
         Ok(reply) if reply.is_error => {
-            let is_missing = match id {
-                Some(id) => server.app.workspaces.sandbox(id).await.is_ok_and(|found| found.is_none()),
-                None => false,
+            let status = match id {
+                Some(id) if is_missing(server, id).await => StatusCode::NOT_FOUND,
+                _ => StatusCode::BAD_REQUEST,
             };
-            Err(error(if is_missing { StatusCode::NOT_FOUND } else { StatusCode::BAD_REQUEST }, reply.text()))
+            Err(error(status, reply.text()))
         }
         Ok(reply) => Ok(reply.structured.and_then(|facts| facts.as_object().cloned()).unwrap_or_default()),
         Err(refusal) => Err(match refusal {
@@ -97,4 +99,8 @@ async fn tool(
             _ => error(StatusCode::BAD_REQUEST, &refusal.to_string()),
         }),
     }
+}
+
+async fn is_missing(server: &Server, sandbox: &str) -> bool {
+    matches!(tokio::time::timeout(Duration::from_secs(3), server.app.workspaces.sandbox(sandbox)).await, Ok(Ok(None)))
 }

@@ -74,7 +74,7 @@ pub async fn revoke(State(server): Shared, headers: HeaderMap, body: Body) -> Re
 
 /// What this server cannot do is narrowed to what it can, not refused (RFC 7591 §3.2.1).
 async fn registration(server: &Server, peer: &Peer, body: &[u8]) -> Result<Value, Error> {
-    let metadata = serde_json::from_slice(body)
+    let metadata = crate::json::parse(body)
         .ok()
         .filter(Value::is_object)
         .ok_or_else(|| Code::InvalidClientMetadata.because("The body must be a JSON object."))?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -11,7 +12,7 @@ use url::Url;
 
 use super::client::{Client, DOCUMENT};
 use crate::common::Time;
-use crate::net::{http_client, is_public, read_body};
+use crate::net::{http_client, is_public, read_body, resolve};
 
 const MAX_BYTES: usize = 16 << 10;
 /// claude.ai allows an OAuth request 10 s in all.
@@ -20,6 +21,7 @@ pub const MIN_CACHE: Time = 300;
 const MAX_CACHE: Time = 86_400;
 
 static FETCHES: Semaphore = Semaphore::const_new(8);
+static LOOKUPS: LazyLock<Arc<Semaphore>> = LazyLock::new(|| Semaphore::new(4).into());
 
 /// An id that is an https URL with a path, written in its plain form.
 pub fn url_of(id: &str) -> Option<Url> {
@@ -49,8 +51,7 @@ pub async fn fetch(url: &Url, pinned: &BTreeMap<String, SocketAddr>, now: Time) 
 
 async fn public_addresses(host: &str, port: u16) -> anyhow::Result<Vec<SocketAddr>> {
     // One answer for both cases, so that a stranger cannot learn which internal names exist.
-    let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), port)).await;
-    let addresses: Vec<SocketAddr> = found.into_iter().flatten().collect();
+    let addresses = resolve(host, port, &LOOKUPS).await.unwrap_or_default();
     ensure!(
         !addresses.is_empty() && addresses.iter().all(|address| is_public(address.ip())),
         "{host} has no public address"
@@ -59,7 +60,7 @@ async fn public_addresses(host: &str, port: u16) -> anyhow::Result<Vec<SocketAdd
 }
 
 fn parse(id: &str, body: &[u8]) -> anyhow::Result<Client> {
-    let document: Value = serde_json::from_slice(body).context("it is not JSON")?;
+    let document: Value = crate::json::parse(body).ok().context("it is not JSON")?;
     let text = |name| document.get(name).and_then(Value::as_str);
     ensure!(text("client_id") == Some(id), "its client_id is not its own URL");
     ensure!(text("client_name").is_some(), "it has no client_name");

@@ -1,7 +1,7 @@
 //! Starts, watches and restarts workers, and passes requests on to them.
 //!
-//! The runner holds no secret, and gives up root before it does anything else. Its working
-//! directory is its data directory.
+//! The runner holds no secret. Started as root, it makes its cgroups and mounts, and gives root up before it reads a
+//! request. Its working directory is its data directory.
 
 mod launch;
 pub mod sandbox;
@@ -19,7 +19,7 @@ use serde_json::value::RawValue;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 
-use crate::common::{become_user, is_root, lock};
+use crate::common::{become_user, is_root, lock, lock_directory};
 use crate::wire::runner::{Request, Settings, Welcome};
 use crate::wire::{self, Failure, VERSION, encode, link};
 use launch::Launcher;
@@ -89,9 +89,10 @@ pub fn main(options: Options) -> anyhow::Result<()> {
 
     let launcher = if options.view { Launcher::View { source } } else { Launcher::Direct };
     let shared = Arc::new(Shared { workspace: options.workspace, settings: Mutex::default() });
-    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(16).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(128).enable_all().build()?;
     runtime.block_on(async {
-        let _turn = wait_for_predecessor().await?;
+        // Two runners must not share a data directory, not even while the old one is on its way out.
+        let _turn = lock_directory(".".as_ref()).await.context("another runner is using this data directory")?;
         let sandboxes = Sandboxes::load(shared.clone(), if permanent { Cgroups::delegated() } else { cgroups });
         let runner = Arc::new(Runner { host: Supervisor::default(), launcher, sandboxes, shared });
         let sweeper = runner.clone();
@@ -120,31 +121,19 @@ async fn serve(runner: Arc<Runner>, listener: UnixListener, permanent: bool) -> 
     let mut servers = JoinSet::new();
     loop {
         tokio::select! {
-                    biased;
-                    accepted = listener.accept() => {
-        let (reader, writer) = accepted?.0.into_split();
-        let runner = runner.clone();
-                        servers.spawn(link::serve(reader, writer, move |request| answer(runner.clone(), request)));
-                    }
-                    Some(_) = servers.join_next() => if servers.is_empty() && !permanent { break },
-                    _ = heartbeat.tick(), if permanent => drop(sd_notify::notify(&[sd_notify::NotifyState::Watchdog])),
-                }
+            biased;
+            accepted = listener.accept() => {
+                let (reader, writer) = accepted?.0.into_split();
+                let runner = runner.clone();
+                servers.spawn(link::serve(reader, writer, move |request| answer(runner.clone(), request)));
+            }
+            Some(_) = servers.join_next() => if servers.is_empty() && !permanent { break },
+            _ = heartbeat.tick(), if permanent => drop(sd_notify::notify(&[sd_notify::NotifyState::Watchdog])),
+        }
     }
     drop(listener);
     tokio::join!(runner.host.stop(), runner.sandboxes.stop_all());
     Ok(())
-}
-
-/// Two runners must not share a data directory, not even while the old one is on its way out.
-async fn wait_for_predecessor() -> anyhow::Result<std::fs::File> {
-    let directory = std::fs::File::open(".")?;
-    for _ in 0..500 {
-        if directory.try_lock().is_ok() {
-            return Ok(directory);
-        }
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    bail!("another runner is using this data directory")
 }
 
 async fn answer(runner: Arc<Runner>, request: Bytes) -> Bytes {

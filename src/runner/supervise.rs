@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use nix::sys::signal::{Signal, kill};
@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::common::one_line;
+use crate::common::{lock, one_line};
 use crate::wire::Failure;
 use crate::wire::link::Link;
 use crate::wire::runner::Settings;
@@ -30,6 +30,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub struct Supervisor {
     worker: Mutex<Option<Worker>>,
     stopped: AtomicBool,
+    /// When a start last failed, and why.
+    failed: std::sync::Mutex<Option<(Instant, String)>>,
 }
 
 pub struct Launch {
@@ -54,6 +56,7 @@ impl Supervisor {
         settings: &Arc<Settings>,
         command: impl FnOnce() -> io::Result<Launch>,
     ) -> Result<Bytes, Failure> {
+        let arrived = Instant::now();
         let (link, pid) = {
             let mut slot = self.worker.lock().await;
             if self.is_stopped() {
@@ -64,11 +67,17 @@ impl Supervisor {
             }
             let worker = match &*slot {
                 Some(worker) => worker,
-                None => slot.insert(
-                    Worker::start(command(), settings)
-                        .await
-                        .map_err(|cause| format!("The workspace could not be started: {cause}"))?,
-                ),
+                None => {
+                    // Calls that queued behind a start share its failure, or each would wait as long again.
+                    if let Some((_, reason)) = lock(&self.failed).clone().filter(|(when, _)| *when > arrived) {
+                        return Err(reason.into());
+                    }
+                    let started = Worker::start(command(), settings).await.map_err(|cause| {
+                        let reason = format!("The workspace could not be started: {cause}");
+                        lock(&self.failed).insert((Instant::now(), reason)).1.clone()
+                    });
+                    slot.insert(started?)
+                }
             };
             (worker.link.clone(), worker.pid)
         };
@@ -90,9 +99,11 @@ impl Supervisor {
 
     /// Starts no worker to find out.
     pub async fn running_jobs(&self) -> usize {
-        let Some(link) = self.worker.lock().await.as_ref().map(|worker| worker.link.clone()) else { return 0 };
-        let reply = timeout(Duration::from_secs(2), link.call(PING)).await;
-        reply.ok().and_then(|reply| crate::wire::decode(&reply.ok()?).ok()).unwrap_or(0)
+        let ask = async {
+            let link = self.worker.lock().await.as_ref()?.link.clone();
+            crate::wire::decode(&link.call(PING).await.ok()?).ok()
+        };
+        timeout(Duration::from_secs(2), ask).await.ok().flatten().unwrap_or(0)
     }
 
     pub fn is_stopped(&self) -> bool {

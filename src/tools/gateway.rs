@@ -10,7 +10,8 @@ use super::params::Type::{Choice, Integer, Seconds, Text};
 use super::params::{optional, required};
 use super::{Action, Effect, Reply, Tool, wait_of};
 use crate::app::App;
-use crate::common::{clip, is_name};
+use crate::common::clip;
+use crate::gate::request::is_job_id;
 use crate::gateway::catalogue::{ActionEntry, ParamEntry};
 use crate::gateway::{Answer, Gateway};
 use crate::json::unquoted;
@@ -133,9 +134,7 @@ pub async fn act(app: &App, gateway: &str, action: &str, mut arguments: Map<Stri
     let mut answer = gateway.request(action, &params).await?;
 
     let repeated = answer.object.get("repeated").cloned();
-    let waits_on = |answer: &Answer| {
-        answer.text("status") == "running" || (action == "job" && answer.text("status") == "pending_approval")
-    };
+    let waits_on = |answer: &Answer| answer.text("status") == "running" || (action == "job" && answer.is_pending());
     while waits_on(&answer) && Instant::now() + Duration::from_millis(500) < deadline && !app.stopping.is_cancelled() {
         match gateway.follow(answer.text("job"), POLL.min(deadline - Instant::now())).await {
             Ok(later) => answer = later,
@@ -159,8 +158,7 @@ pub async fn act(app: &App, gateway: &str, action: &str, mut arguments: Map<Stri
 }
 
 fn approval_url(app: &App, gateway: &Gateway, answer: &Answer) -> Option<String> {
-    let job =
-        Some(answer.text("job")).filter(|job| answer.text("status") == "pending_approval" && is_name(job, 100))?;
+    let job = Some(answer.text("job")).filter(|job| answer.is_pending() && is_job_id(job))?;
     let origin = app.store.public_url()?.origin;
     Some(format!("{origin}/admin/approve/{}/{job}", gateway.name))
 }

@@ -1,5 +1,6 @@
 //! One job: its record on disk, its input, and waiting for it.
 
+use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
@@ -73,7 +74,10 @@ impl Job {
 
     /// Opens the record that an earlier worker left.
     pub fn load(id: JobId) -> Option<Self> {
-        let bytes = std::fs::read(file(id, "json")).ok()?;
+        let _ = std::fs::remove_file(file(id, "sh"));
+        // Jobs can write to this directory, and what they leave must not keep a worker from starting.
+        let mut bytes = Vec::new();
+        super::files::open(&file(id, "json")).ok()?.0.take(1 << 20).read_to_end(&mut bytes).ok()?;
         let mut record: Record =
             bytes.split(|&byte| byte == b'\n').rev().find_map(|line| serde_json::from_slice(line).ok())?;
         if record.ending.status == Status::Running {
@@ -103,7 +107,7 @@ impl Job {
         let mut line = serde_json::to_vec(&state.record).unwrap_or_default();
         line.push(b'\n');
         let record = std::fs::File::options().create(true).append(true).open(file(self.id, "json"));
-        record.and_then(|mut record| std::io::Write::write_all(&mut record, &line)).is_ok()
+        record.and_then(|mut record| record.write_all(&line)).is_ok()
     }
 
     pub fn remove(&self) {
@@ -335,6 +339,6 @@ impl Pattern {
     }
 }
 
-fn file(id: JobId, extension: &str) -> PathBuf {
+pub fn file(id: JobId, extension: &str) -> PathBuf {
     format!("{id}.{extension}").into()
 }

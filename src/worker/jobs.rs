@@ -20,7 +20,9 @@ use crate::common::lock;
 use crate::wire::work::{ControlJob, JobId, JobReport, JobSummary, ReadJob, Run};
 
 const MAX_RUNNING: usize = 256;
-const MAX_KEPT: usize = 1000;
+/// Jobs are removed a hundred at a time, so that one look at the processes serves them all.
+const MIN_KEPT: usize = 1000;
+const MAX_KEPT: usize = 1100;
 const MAX_STORED: u64 = 1 << 30;
 const MAX_LISTED_FINISHED: usize = 20;
 /// After the shell ends, how long to collect output if something else still holds the pipes.
@@ -235,14 +237,12 @@ impl Jobs {
     /// Removes the oldest finished jobs while a limit is passed. Says whether all are now met.
     fn make_room(&self) -> bool {
         let mut table = lock(&self.table);
-        let over =
-            |count: usize, slack: usize| count + slack > MAX_KEPT + 100 || self.stored.load(Relaxed) > MAX_STORED;
+        let over = |count: usize, limit: usize| count > limit || self.stored.load(Relaxed) > MAX_STORED;
         let finished = |job: &Job| !job.state().running() && !job.state().output.open;
-        if over(table.len(), 0) && table.iter().any(|job| finished(job)) {
-            // A hundred go at a time, so that one look at the processes serves them all.
+        if over(table.len(), MAX_KEPT) && table.iter().any(|job| finished(job)) {
             let (alive, mut count) = (processes::by_job(), table.len());
             table.retain(|job| {
-                let goes = over(count, 100) && finished(job) && !alive.contains_key(&job.id);
+                let goes = over(count, MIN_KEPT) && finished(job) && !alive.contains_key(&job.id);
                 if goes {
                     job.remove();
                     self.stored.fetch_sub(job.state().stored(), Relaxed);
@@ -251,6 +251,6 @@ impl Jobs {
                 !goes
             });
         }
-        !over(table.len(), 0)
+        !over(table.len(), MAX_KEPT)
     }
 }

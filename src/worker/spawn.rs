@@ -16,7 +16,7 @@ use tokio::process::{Child, Command};
 use tokio_process_stream::{Item, ProcessChunkStream};
 use tokio_util::io::ReaderStream;
 
-use super::{files, processes};
+use super::{files, job, processes};
 use crate::wire::work::Run;
 
 /// Linux refuses a single argument of 128 KiB. Longer commands are read from a file.
@@ -78,7 +78,7 @@ fn arguments(run: &Run) -> io::Result<(Vec<OsString>, Option<TempPath>)> {
     if run.command.len() <= MAX_ARGUMENT {
         return Ok((["--norc", "-c", "--", &run.command].map(Into::into).into(), None));
     }
-    let script = TempPath::try_from_path(format!("{}.sh", run.job))?;
+    let script = TempPath::try_from_path(job::file(run.job, "sh"))?;
     std::fs::write(&script, &run.command)?;
     Ok((vec![script.as_os_str().into()], Some(script)))
 }

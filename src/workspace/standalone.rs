@@ -3,20 +3,18 @@
 //! The runner listens on a socket in the state directory, so that `serve` and `stdio` share it and
 //! their jobs. It ends when the last of them has gone.
 
-use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Stdio;
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use nix::unistd::User;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
-use crate::common::is_root;
+use crate::common::{is_root, lock_directory};
 use crate::config::Config;
 use crate::wire::runner::Welcome;
 
@@ -32,13 +30,7 @@ impl Drop for Guard {
 }
 
 pub async fn connect(config: &Config) -> anyhow::Result<(UnixStream, Option<Guard>)> {
-    let state = File::open(config.state_dir())?;
-    for _ in 0..500 {
-        if state.try_lock().is_ok() {
-            break;
-        }
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
+    let state = lock_directory(&config.state_dir()).await.context("another process holds the state directory")?;
     // A socket's path may have 107 bytes at most. This one is short wherever the directory is.
     let socket = format!("/proc/self/fd/{}/runner.sock", state.as_raw_fd());
     if let Ok(stream) = UnixStream::connect(&socket).await {
@@ -89,7 +81,7 @@ fn start(config: &Config, listener: UnixListener) -> anyhow::Result<Child> {
     command.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).spawn().context("cannot start the runner")
 }
 
-pub fn agent_user(config: &Config) -> anyhow::Result<User> {
+fn agent_user(config: &Config) -> anyhow::Result<User> {
     let name = config.agent.user.as_deref().unwrap_or("nobody");
     let user =
         User::from_name(name)?.with_context(|| format!("there is no user {name}. Create it, or set agent.user."))?;

@@ -89,16 +89,6 @@ fn tail_follows() {
 }
 
 #[test]
-fn a_call_that_cannot_be_recorded_does_not_act() {
-    let server = Server::start();
-    let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
-    db.execute_batch("CREATE TRIGGER jam BEFORE INSERT ON audit BEGIN SELECT RAISE(FAIL, 'jammed'); END").unwrap();
-    server.refuses("run_command", json!({ "command": "touch ran" }), "Nothing was done");
-    db.execute_batch("DROP TRIGGER jam").unwrap();
-    assert_eq!(server.sh("ls"), "");
-}
-
-#[test]
 fn the_gateway_key_is_masked_should_it_ever_reach_the_workspace() {
     let mut production = Production::new("", "");
     let server = production.with_server("");

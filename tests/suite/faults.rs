@@ -37,6 +37,32 @@ fn a_frozen_worker_is_replaced_and_holds_no_other_up() {
     eventually("the old processes have gone", || processes().iter().all(|process| !gone.contains(&process.0)));
 }
 
+#[test]
+fn what_jobs_leave_among_the_records_does_not_keep_a_new_worker_from_starting() {
+    let server = Server::start();
+    server.sh("cd /run/mcp-sandbox/jobs; mkfifo 0123456789ab.json; truncate -s 100G 0123456789ac.json");
+    let long = format!("sleep 622 #{}", "x".repeat(200_000));
+    let job = &server.facts("run_command", json!({ "command": long, "wait_seconds": 0 }))["job"];
+    let script = server.setup.path(&format!("state/runner/host/jobs/{}.sh", job.str()));
+    assert!(script.exists());
+    server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+    assert_eq!(server.facts("read_job", json!({ "job": job }))["reason"], "worker_lost");
+    assert!(!script.exists());
+}
+
+#[test]
+fn a_call_that_cannot_be_recorded_does_not_act_and_health_recovers_by_itself() {
+    let server = Server::start();
+    let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
+    db.execute_batch("CREATE TRIGGER jam BEFORE INSERT ON audit BEGIN SELECT RAISE(FAIL, 'jammed'); END").unwrap();
+    server.refuses("run_command", json!({ "command": "touch ran" }), "Nothing was done");
+    let health = || server::send(server.get("/health")).status;
+    assert_eq!(health(), 503);
+    db.execute_batch("DROP TRIGGER jam").unwrap();
+    assert!((0..120).any(|_| (sleep(1.0), health() == 200).1));
+    assert_eq!(server.sh("ls"), "");
+}
+
 /// Stands in for bubblewrap. While there is a file `lie`, it is a worker that answers all but pings with that.
 const LIAR: &str = r#"#!/usr/bin/env python3
 import os, pathlib, socket, struct, sys

@@ -55,15 +55,20 @@ fn post(path: &str, headers: &str, length: usize) -> String {
     format!("POST {path} HTTP/1.1\r\nhost: localhost\r\n{headers}content-length: {length}\r\n\r\n")
 }
 
-fn status(mut stream: &TcpStream) -> u16 {
+fn answers(mut stream: &TcpStream, status: u16) -> bool {
     let mut line = [0; 12];
-    stream.read_exact(&mut line).unwrap();
-    String::from_utf8_lossy(&line[9..]).parse().unwrap()
+    stream.read_exact(&mut line).is_ok() && line.ends_with(status.to_string().as_bytes())
 }
 
 /// Reads what is left, and says whether the server has closed the connection.
 fn is_closed(mut stream: &TcpStream) -> bool {
     !stream.read_to_end(&mut Vec::new()).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+}
+
+/// Whether the server still has a descriptor for its end. Without one, a socket's inode is listed as 0.
+fn is_held(server: &Server, stream: &TcpStream) -> bool {
+    let ends = format!(":{:04X} 0100007F:{:04X} ", server.setup.port, stream.local_addr().unwrap().port());
+    read("/proc/net/tcp").lines().any(|line| line.contains(&ends) && line.split_whitespace().nth(9) != Some("0"))
 }
 
 #[test]
@@ -75,7 +80,7 @@ fn strangers_who_stall_are_closed_oldest_first() {
             (0..3000).map(|number| open(&server, ["", &endless_header][number % 2])).collect();
         assert!(stalled[..2000].iter().all(is_closed));
         let half_a_form = open(&server, &(post("/token", "", 100) + "grant_type="));
-        assert_eq!(status(&half_a_form), 408);
+        assert!(answers(&half_a_form, 408));
     });
 }
 
@@ -86,12 +91,12 @@ fn whoever_holds_a_link_cannot_use_up_the_connections() {
     let link = server.facts("share", json!({ "path": "file" }))["url"].str().replace(&server.url, "");
     let download = |_| {
         let stream = open(&server, &format!("GET {link} HTTP/1.1\r\nhost: localhost\r\n\r\n"));
-        assert_eq!(status(&stream), 200);
+        assert!(answers(&stream, 200));
         stream
     };
     let kept: Vec<TcpStream> = beside_a_client(&server, || (0..2100).map(download).collect());
     assert!(kept[..1500].iter().all(is_closed));
-    assert_eq!(status(&open(&server, "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n")), 200);
+    assert!(answers(&open(&server, "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"), 200));
 }
 
 #[test]
@@ -100,11 +105,9 @@ fn a_download_that_nobody_reads_is_cut_off() {
     server.sh("truncate -s 1G file");
     let link = server.facts("share", json!({ "path": "file" }))["url"].str().replace(&server.url, "");
     let stalled = open(&server, &format!("GET {link} HTTP/1.1\r\nhost: localhost\r\n\r\n"));
-    assert_eq!(status(&stalled), 200);
-    let servers_end = format!(":{:04X} 0100007F:{:04X} 01", server.setup.port, stalled.local_addr().unwrap().port());
-    let is_open = || read("/proc/net/tcp").contains(&servers_end);
-    assert!(is_open());
-    assert!((0..150).any(|_| (sleep(1.0), !is_open()).1));
+    assert!(answers(&stalled, 200));
+    assert!(is_held(&server, &stalled));
+    assert!((0..150).any(|_| (sleep(1.0), !is_held(&server, &stalled)).1));
     assert_eq!(server.sh("echo ok"), "ok\n");
 }
 
@@ -148,9 +151,10 @@ fn bodies_that_would_parse_into_gigabytes_are_refused() {
         parallel(4, |_| {
             let answer = call(&format!(r#"{{"edits":{wide}}}"#));
             assert_eq!(answer.status, 413);
-            has(&answer.text, "over 100000 JSON values");
+            has(&answer.text, "over 100000 values");
             assert_eq!(call(&("{\"a\":".repeat(40_000) + "0" + &"}".repeat(40_000))).status, 400);
             assert_eq!(send(server.post("/sandbox/create").bearer_auth(&server.token).body(wide.clone())).status, 413);
+            has(&call(&json!({ "$serde_json::private::RawValue": wide }).to_string()).text, "it has the key");
             assert_eq!(register(&server, json!({ "client_name": "x".repeat(40_000) })).status, 413);
             server.refuses("edit_file", json!({ "path": "a", "edits": wide }), "expected a list of 1 to 200");
             server.refuses("run_code", json!({ "code": "", "package_json": wide }), "over 100000 values");
@@ -186,12 +190,87 @@ fn a_client_that_stalls_in_large_requests_holds_up_only_its_own_large_ones() {
         let stalled: Vec<TcpStream> = (0..8).map(|_| open(&server, &begun)).collect();
         sleep(1.0);
         assert_eq!(upload(&server, &other, 1 << 20).json["result"]["isError"], false);
-        let refused = upload(&server, &server.token, 33_000);
-        assert_eq!(refused.status, 429);
-        has(&refused.text, "nothing was done. Try again");
+        let refused: usize = parallel(8, |role| usize::from(answers(&stalled[role], 429))).iter().sum();
+        assert_eq!(refused, 7);
         drop(stalled);
         assert_eq!(upload(&server, &server.token, 1 << 20).json["result"]["isError"], false);
     });
+}
+
+#[test]
+fn replies_that_echo_a_large_request_count_against_its_client_until_they_are_read() {
+    let server = capped(256);
+    let ping = json!({ "jsonrpc": "2.0", "id": "x".repeat(15 << 20), "method": "ping" }).to_string();
+    let headers = format!("authorization: Bearer {}\r\ncontent-type: application/json\r\n", server.token);
+    let unread = open(&server, &(post("/mcp", &headers, ping.len()) + &ping));
+    assert!(answers(&unread, 200));
+    let next = open(&server, &(post("/mcp", &headers, ping.len()) + &ping[..40_000]));
+    assert!(answers(&next, 429));
+    drop(unread);
+    assert_eq!(upload(&server, &server.token, 15 << 20).json["result"]["isError"], false);
+}
+
+#[test]
+fn a_body_of_unknown_length_passes_beside_a_large_call() {
+    let server = capped(128);
+    let waiting =
+        json!({ "command": "touch began; until [ -e big ]; do sleep 0.05; done", "stdin": "x".repeat(1 << 20) });
+    let arguments = json!({ "name": "write_file", "arguments": { "path": "big", "content": "x".repeat(1 << 20) } });
+    let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": arguments }).to_string();
+    parallel(2, |role| match role {
+        0 => assert_eq!(server.facts("run_command", waiting.clone())["exit_code"], 0),
+        _ => {
+            eventually("the large call runs", || server.file("began").exists());
+            let chunked = reqwest::blocking::Body::new(std::io::Cursor::new(body.clone()));
+            let request = server.post("/mcp").bearer_auth(&server.token).header("content-type", "application/json");
+            assert_eq!(send(request.body(chunked)).json["result"]["isError"], false);
+        }
+    });
+}
+
+#[test]
+fn a_client_with_too_many_connections_loses_only_its_own() {
+    let server = capped(256);
+    let connect = |token: &str| {
+        let stream = open(&server, &(post("/mcp", &format!("authorization: Bearer {token}\r\n"), 0)));
+        assert!(answers(&stream, 415));
+        stream
+    };
+    let mut modest = connect(&server.new_token(&["--all-scopes"]));
+    let greedy: Vec<TcpStream> = (0..2200).map(|_| connect(&server.token)).collect();
+    assert!(greedy[..100].iter().all(is_closed));
+    modest.write_all(b"GET /health HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n").unwrap();
+    has(&std::io::read_to_string(modest).unwrap(), "uptime_seconds");
+}
+
+#[test]
+fn one_link_cannot_hold_all_of_a_workspaces_transfers() {
+    let server = capped(128);
+    let link = |arguments| server.facts("share", arguments)["url"].str().replace(&server.url, "");
+    let upload = link(json!({ "path": "new", "upload": true }));
+    let begun = format!("PUT {upload} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nhalf");
+    let stalled: Vec<TcpStream> = (0..300).map(|_| open(&server, &begun)).collect();
+    assert!(answers(&stalled[299], 429));
+    server.put("file", "text");
+    assert_eq!(send(server.get(&link(json!({ "path": "file" })))).text, "text");
+}
+
+#[test]
+fn a_preview_socket_ends_with_its_application_even_if_the_visitor_stays() {
+    let server = capped(128);
+    let application = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let link = server.facts("share", json!({ "port": application.local_addr().unwrap().port() }));
+    // Making the link tried the port.
+    drop(application.accept());
+    let host = link["url"].str().trim_start_matches("http://").trim_end_matches('/');
+    let upgrade = "connection: upgrade\r\nupgrade: websocket\r\n\r\n";
+    let visitor = open(&server, &format!("GET / HTTP/1.1\r\nhost: {host}\r\n{upgrade}"));
+    let (mut socket, _) = application.accept().unwrap();
+    assert!(socket.read(&mut [0; 4096]).unwrap() > 0);
+    write!(socket, "HTTP/1.1 101 Switching Protocols\r\n{upgrade}").unwrap();
+    assert!(answers(&visitor, 101) && is_held(&server, &visitor));
+    drop(socket);
+    eventually("the server lets go", || !is_held(&server, &visitor));
 }
 
 #[test]

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use super::frame;
 use super::session::{Owner, OwnerForm};
-use crate::common::{is_name, one_line};
+use crate::common::one_line;
+use crate::gate::request::is_job_id;
 use crate::gateway::{Answer, Gateway};
 use crate::http::page::{PASSKEY_SCRIPT, Problem};
 use crate::http::{Server, Shared};
@@ -69,7 +70,7 @@ pub async fn decide(
 }
 
 fn find<'a>(server: &'a Server, gateway: &str, job: &str) -> Result<&'a Gateway, Problem> {
-    let gateway = server.app.gateways.get(gateway).filter(|_| is_name(job, 100));
+    let gateway = server.app.gateways.get(gateway).filter(|_| is_job_id(job));
     gateway
         .map(|gateway| &**gateway)
         .ok_or_else(|| Problem(StatusCode::NOT_FOUND, "There is no such gateway or job.".into()))
@@ -90,7 +91,7 @@ async fn page(
     if !answer.text("error").is_empty() {
         return Err(Problem(StatusCode::NOT_FOUND, one_line(answer.text("error"), 500)));
     }
-    let pending = answer.text("status") == "pending_approval";
+    let pending = answer.is_pending();
     let text = |name| one_line(answer.text(name), 500);
     let params = answer.object.get("params").and_then(Value::as_object);
     let content = html! {

@@ -14,7 +14,8 @@ use super::frame;
 use super::session::{Owner, OwnerForm};
 use crate::app::App;
 use crate::common::{is_name, now, one_line, timestamp};
-use crate::gateway::Gateway;
+use crate::gate::request::is_job_id;
+use crate::gateway::{Gateway, PENDING};
 use crate::http::Shared;
 use crate::http::page::Problem;
 use crate::json::{text, unquoted};
@@ -45,7 +46,7 @@ pub async fn overview(State(server): Shared, owner: Owner) -> Result<Response, P
         .collect();
     let pending = pending
         .into_iter()
-        .filter(|(_, job)| text(job, "/status") == "pending_approval" && is_name(text(job, "/job"), 100))
+        .filter(|(_, job)| text(job, "/status") == PENDING && is_job_id(text(job, "/job")))
         .collect();
     let button = |action: &str, id: &str, label: &str| {
         html! {

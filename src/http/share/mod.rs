@@ -13,8 +13,9 @@ use futures_util::StreamExt;
 use maud::{PreEscaped, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
+use tokio::sync::OwnedSemaphorePermit;
 
-use super::listen::{Peer, Proof};
+use super::listen::{Party, Peer};
 use super::page::{self, Problem};
 use super::{Server, Shared};
 use crate::common::{now, one_line};
@@ -25,6 +26,7 @@ use crate::workspace::Stream;
 pub const UPLOAD_SCRIPT: &str = include_str!("upload.js");
 const MAX_UPLOAD: usize = 1 << 30;
 const STALL: Duration = Duration::from_secs(60);
+const QUEUE_TIME: Duration = Duration::from_secs(10);
 
 pub async fn get(
     State(server): Shared,
@@ -51,6 +53,7 @@ pub async fn get(
         }
         Target::Preview(_) => return Err(gone()),
     };
+    let turn = take_place(&server, &token, 16).await?;
     let stream = Stream::open(&server.app.workspaces, &link.place, Source::File(path.clone()))
         .await
         .map_err(|reason| Problem(StatusCode::NOT_FOUND, reason))?;
@@ -73,8 +76,8 @@ pub async fn get(
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
         (header::CACHE_CONTROL, "no-store".into()),
     ];
-    let pieces = futures_util::stream::try_unfold(stream, async |stream| {
-        Ok::<_, String>(stream.read().await?.map(|piece| (piece, stream)))
+    let pieces = futures_util::stream::try_unfold((stream, turn), async |(stream, turn)| {
+        Ok::<_, String>(stream.read().await?.map(|piece| (piece, (stream, turn))))
     });
     Ok((headers, Body::from_stream(pieces)).into_response())
 }
@@ -91,6 +94,7 @@ pub async fn put(
     let Link { client, place, target: Target::Upload(path) } = find(&server, &peer, &token).map_err(as_text)? else {
         return Err(as_text(gone()));
     };
+    let _turn = take_place(&server, &token, 1).await.map_err(as_text)?;
     let stream = Stream::open(&server.app.workspaces, &place, Source::NewFile(path.clone())).await.map_err(failed)?;
     let (mut pieces, mut size) = (body.into_data_stream(), 0);
     while let Some(piece) =
@@ -119,8 +123,16 @@ fn find(server: &Server, peer: &Peer, token: &str) -> Result<Link, Problem> {
     if server.app.is_paused() {
         return Err(Problem(StatusCode::SERVICE_UNAVAILABLE, "The owner has paused all agent access.".into()));
     }
-    peer.has_shown(Proof::Link);
+    peer.belongs_to(Party::LinkHolders);
     Ok(link)
+}
+
+/// A workspace has few streams, so one link must not be able to hold them all.
+async fn take_place(server: &Server, token: &str, places: usize) -> Result<OwnedSemaphorePermit, Problem> {
+    let place = tokio::time::timeout(QUEUE_TIME, server.transfers.of(token, places).acquire_owned()).await;
+    place.ok().and_then(Result::ok).ok_or_else(|| {
+        Problem(StatusCode::TOO_MANY_REQUESTS, "This link is busy with other transfers. Try again in a minute.".into())
+    })
 }
 
 fn gone() -> Problem {

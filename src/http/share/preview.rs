@@ -10,8 +10,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{find, gone};
+use super::{find, gone, take_place};
 use crate::http::listen::Peer;
 use crate::http::page::Problem;
 use crate::http::{Server, Shared, header_text};
@@ -44,6 +45,7 @@ async fn forward(
     let peer = request.extensions().get::<Peer>().cloned().ok_or_else(gone)?;
     let link = find(&server, &peer, &token)?;
     let Target::Preview(port) = link.target else { return Err(gone()) };
+    let turn = take_place(&server, &token, 128).await?;
     let unreachable = |reason: String| Problem(StatusCode::BAD_GATEWAY, reason);
     let stream = Stream::open(&server.app.workspaces, &link.place, Source::Port(port)).await.map_err(unreachable)?;
 
@@ -60,7 +62,8 @@ async fn forward(
     );
 
     let (near, far) = tokio::io::duplex(256 << 10);
-    tokio::spawn(async move {
+    let carrying = tokio::spawn(async move {
+        let _turn = turn;
         let revoked = async {
             while find(&server, &peer, &token).is_ok() {
                 tokio::time::sleep(RECHECK).await;
@@ -82,10 +85,15 @@ async fn forward(
         answered.ok_or_else(|| unreachable(format!("What listens on port {port} gave no HTTP answer.")))?;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         let application = hyper::upgrade::on(&mut response);
-        tokio::spawn(async move {
+        let relay = tokio::spawn(async move {
             if let (Ok(visitor), Ok(application)) = tokio::join!(visitor, application) {
                 let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(visitor), &mut TokioIo::new(application)).await;
             }
+        });
+        // The copy would wait for ever for a visitor who does not close their side.
+        tokio::spawn(async move {
+            let _ = carrying.await;
+            let _ = tokio::time::timeout(RECHECK, AbortOnDropHandle::new(relay)).await;
         });
     }
     let location = translated(header_text(response.headers(), header::LOCATION), &inside, &outside);

@@ -37,7 +37,7 @@ const THROWAWAY_SECONDS: Time = 86_400;
 
 pub struct Sandboxes {
     all: Mutex<BTreeMap<String, Arc<Sandbox>>>,
-    pub cgroups: Cgroups,
+    cgroups: Cgroups,
     shared: Arc<Shared>,
 }
 

@@ -1,12 +1,13 @@
 //! A sandbox's only way out: an HTTP proxy on a Unix socket.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixListener, UnixStream};
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use url::Url;
@@ -15,6 +16,8 @@ use super::egress::Policy;
 use crate::common::{lock, one_line};
 
 const MAX_CONNECTIONS: usize = 128;
+/// All sandboxes share the threads that look names up.
+const MAX_LOOKUPS: usize = 4;
 const MAX_HEAD: usize = 32 << 10;
 const MAX_NOTICES: usize = 3;
 /// To read the request, resolve the name and connect.
@@ -26,20 +29,21 @@ pub type Notices = Arc<Mutex<BTreeSet<String>>>;
 /// Its connections end when this is dropped.
 pub async fn serve(listener: UnixListener, policy: impl Fn() -> Policy, notices: Notices) {
     let mut connections = JoinSet::new();
+    let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
     loop {
         while connections.try_join_next().is_some() {}
         if connections.len() >= MAX_CONNECTIONS {
             connections.join_next().await;
         }
         match listener.accept().await {
-            Ok((client, _)) => drop(connections.spawn(relay(client, policy(), notices.clone()))),
+            Ok((client, _)) => drop(connections.spawn(relay(client, policy(), lookups.clone(), notices.clone()))),
             Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
         }
     }
 }
 
-async fn relay(mut client: UnixStream, policy: Policy, notices: Notices) {
-    let opened = timeout(SETUP, open(&mut client, &policy))
+async fn relay(mut client: UnixStream, policy: Policy, lookups: Arc<Semaphore>, notices: Notices) {
+    let opened = timeout(SETUP, open(&mut client, &policy, &lookups))
         .await
         .unwrap_or_else(|_| Err((504, "The connection timed out.".into())));
     match opened {
@@ -60,7 +64,7 @@ async fn relay(mut client: UnixStream, policy: Policy, notices: Notices) {
     }
 }
 
-async fn open(client: &mut UnixStream, policy: &Policy) -> Result<TcpStream, (u16, String)> {
+async fn open(client: &mut UnixStream, policy: &Policy, lookups: &Arc<Semaphore>) -> Result<TcpStream, (u16, String)> {
     let malformed = || (400, "This is an HTTP proxy. Send CONNECT, or a request with a full http URL.".to_owned());
     let mut received = Vec::new();
     while memchr::memmem::find(&received, b"\r\n\r\n").is_none() {
@@ -73,8 +77,7 @@ async fn open(client: &mut UnixStream, policy: &Policy) -> Result<TcpStream, (u1
     let refused = |why| (403, format!("Access to {host}:{port} was refused: {why}."));
     policy.check_name(&host).map_err(refused)?;
     let unreachable = |error| (502, format!("{host}:{port} cannot be reached: {error}"));
-    let addresses: Vec<SocketAddr> =
-        tokio::net::lookup_host((host.as_str(), port)).await.map_err(unreachable)?.collect();
+    let addresses = crate::net::resolve(&host, port, lookups).await.map_err(unreachable)?;
     let own = own_addresses().map_err(unreachable)?;
     addresses.iter().try_for_each(|address| policy.check_address(&host, port, address.ip(), &own)).map_err(refused)?;
     // To the addresses that were checked, so that a second lookup cannot answer differently.
