@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What scripts/run and scripts/test share. Both run from the project's root.
+# What the scripts share.
 
 say() { printf '\n== %s\n' "$*" >&2; }
 

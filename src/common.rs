@@ -5,11 +5,9 @@ use std::io::{self, Write as _};
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, anyhow, bail};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
-use serde::de::DeserializeOwned;
 
 /// Seconds since the Unix epoch. Decisions take it as an argument, so that their tests never sleep.
 pub type Time = i64;
@@ -100,45 +98,6 @@ pub fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
 }
 
-/// Reads a file that a person saved: UTF-8 or UTF-16, with or without a byte order mark and CRLF.
-pub fn read_text(path: &Path) -> anyhow::Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed || text.contains('\0') {
-        let line = text.lines().take_while(|line| !line.contains(['\u{fffd}', '\0'])).count() + 1;
-        bail!("{}:{line}: this is not UTF-8 text. Save the file as UTF-8.", path.display());
-    }
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-/// Parses a TOML file. An error names the file and the line, and shows that line.
-pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let text = read_text(path)?;
-    toml::from_str(&text).map_err(|error| {
-        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-        let index = before.matches('\n').count();
-        let line = one_line(text.lines().nth(index).unwrap_or_default().trim(), 200);
-        anyhow!("{}:{}: {}\n    {line}", path.display(), index + 1, error.message().trim_end())
-    })
-}
-
-/// A configured number with a range, so that an error can name its line.
-#[derive(Clone, Copy, serde::Deserialize)]
-#[serde(try_from = "i64")]
-pub struct Bounded<const MIN: i64, const MAX: i64>(pub i64);
-
-impl<const MIN: i64, const MAX: i64> TryFrom<i64> for Bounded<MIN, MAX> {
-    type Error = String;
-
-    fn try_from(number: i64) -> Result<Self, String> {
-        if (MIN..=MAX).contains(&number) {
-            Ok(Self(number))
-        } else {
-            Err(format!("{number} is out of range. Use {MIN} to {MAX}"))
-        }
-    }
-}
-
 /// Replaces a private file so that a crash leaves the old content or the new, never a mix.
 pub fn write_private(path: &Path, content: &[u8]) -> io::Result<()> {
     let directory = path.parent().unwrap_or(Path::new("."));
@@ -161,33 +120,11 @@ pub async fn lock_directory(path: &Path) -> io::Result<std::fs::File> {
     Err(io::ErrorKind::TimedOut.into())
 }
 
-/// Gives up root for good.
-pub fn become_user(uid: u32, gid: u32) -> anyhow::Result<()> {
-    use nix::unistd::{setgid, setgroups, setuid};
-    setgroups(&[])
-        .and_then(|()| setgid(gid.into()))
-        .and_then(|()| setuid(uid.into()))
-        .with_context(|| format!("cannot change to user {uid}"))
-}
-
-/// Root becomes the owner of `directory`, so that it leaves no file there that the owner cannot open.
-pub fn become_owner_of(directory: &Path) -> anyhow::Result<()> {
-    use std::os::unix::fs::MetadataExt;
-    match std::fs::metadata(directory) {
-        Ok(owner) if is_root() && owner.uid() != 0 => become_user(owner.uid(), owner.gid()),
-        _ => Ok(()),
-    }
-}
-
 /// Looks in this process's `PATH`.
 pub fn find_program(name: &str) -> Option<std::path::PathBuf> {
     let runs =
         |file: &std::path::PathBuf| file.is_file() && rustix::fs::access(file, rustix::fs::Access::EXEC_OK).is_ok();
     std::env::split_paths(&std::env::var_os("PATH")?).map(|directory| directory.join(name)).find(runs)
-}
-
-pub fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
 }
 
 /// Locks a mutex whose data stays usable after a panic elsewhere.

@@ -3,13 +3,13 @@
 use std::io::{IsTerminal, Read, Write, stdin, stdout};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Subcommand;
 use serde_json::{Value, json};
 
 use crate::audit::Audit;
 use crate::common::{list, now, timestamp};
-use crate::config::{Config, PublicUrl};
+use crate::config::Config;
 use crate::gateway::Key;
 use crate::oauth::client::{Client, MANUAL, TOKEN};
 use crate::oauth::scope::{Scope, Scopes};
@@ -157,12 +157,7 @@ pub fn gateway(config: &Config, Gateway::Key { gateway }: Gateway) -> anyhow::Re
 }
 
 pub fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
-    let public = config
-        .public_url
-        .clone()
-        .map_or_else(|| PublicUrl::local(config.listen.0), Ok)
-        .map_err(|reason| anyhow!(reason))?;
-    if let Some(warning) = public.warning() {
+    if let Some(warning) = config.public_url_at(config.listen.0)?.warning() {
         eprintln!("Warning: {warning}");
     }
     if !is_static {

@@ -9,8 +9,8 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::common::become_owner_of;
 use crate::config::{Config, Listen, PublicUrl};
+use crate::privilege::become_owner_of;
 use crate::{doctor, logging, runner, worker};
 
 /// An MCP server that gives an AI agent a shell and files on this host, and a narrow way to deploy on another.

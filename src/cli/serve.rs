@@ -1,12 +1,12 @@
 //! `serve` and `stdio`.
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::app::App;
 use crate::common::write_private;
-use crate::config::{Config, PublicUrl};
+use crate::config::Config;
 use crate::http::listen::{self, Listener};
 use crate::oauth::grant::Caller;
 use crate::oauth::password::{INITIAL_FILE, Password};
@@ -28,8 +28,7 @@ pub async fn http(config: Config) -> anyhow::Result<()> {
         address = listener.local_addr()?;
         listeners.push(Listener::Tcp(listener));
     }
-    let public =
-        config.public_url.clone().map_or_else(|| PublicUrl::local(address), Ok).map_err(|reason| anyhow!(reason))?;
+    let public = config.public_url_at(address)?;
     if let Some(warning) = public.warning() {
         tracing::warn!("{warning}");
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use url::Url;
 
-use crate::common::{Bounded, read_text};
+use crate::settings_file::{Bounded, read_text};
 use crate::wire::runner::{Limits, Network, SandboxSettings};
 
 #[derive(Deserialize)]

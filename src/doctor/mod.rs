@@ -111,9 +111,7 @@ async fn isolation(walk: &Walk, config: &Config) -> anyhow::Result<String> {
             .collect::<Vec<_>>()
             .join("\n")
     };
-    let command = r#"IFS=$'\n'; set -f; for f in $SECRET; do [ -r "$f" ] && echo "read $f"; done
-                     for f in $TRUSTED; do [ -w "$f" ] && echo "change $f"; done
-                     [ "$EUID" = 0 ] && echo "act as root"; true"#;
+    let command = include_str!("probe.sh");
     let env = json!({ "SECRET": lines(config.secrets()), "TRUSTED": lines(config.trusted_files()) });
     let result = walk.call("run_command", json!({ "command": command, "env": env })).await?;
     let reached = result

@@ -11,7 +11,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use super::passkey::Approver;
 use super::request::{BUILT_IN, is_ref};
 use super::template::Template;
-use crate::common::{Bounded, is_name, list, read_toml};
+use crate::common::{is_name, list};
+use crate::settings_file::{Bounded, read_toml};
 
 /// A request that is answered at once must fit in one tool call.
 pub const MAX_DIRECT_SECONDS: i64 = 40;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 
 use super::config::Config;
-use super::git::Repository;
+use super::git::{Commit, Repository};
 use super::ledger::{Job, Ledger, Open, Status};
 use super::request::Change;
 use super::{Error, command, refuse};
@@ -31,24 +31,8 @@ pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, 
     let with_repository =
         project.filter(|project| project.repository.is_some() && matches!(change, Change::Deploy { .. }));
     let repository = with_repository.map(|project| Repository::open(config, target, project)).transpose()?;
-    let mut job = Job { id: format!("{target}-{}", hex(&random::<6>())), ..Job::default() };
-    job.action = match change {
-        Change::Deploy { refs } => {
-            // The one place where a ref becomes a commit.
-            let commit = repository.as_ref().map(|repository| repository.resolve(&refs)).transpose()?;
-            (job.name, job.revision, job.subject) = commit.map_or((None, refs.first().cloned(), None), |commit| {
-                (Some(commit.name), Some(commit.id), Some(commit.subject))
-            });
-            "deploy"
-        }
-        Change::Restart => "restart",
-        Change::Rollback => "rollback",
-        Change::Action { params } => {
-            job.params = params;
-            target
-        }
-    }
-    .into();
+    let is_rollback = matches!(change, Change::Rollback);
+    let mut job = new_job(target, change, repository.as_ref())?;
 
     let mut open = Open::new(config, target)?;
     job.requested = now();
@@ -57,31 +41,17 @@ pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, 
             return Ok((last.id.clone(), true));
         }
         if last.status.is_open() {
-            let what = [Some(last.action.as_str()), last.revision.as_deref()]
-                .into_iter()
-                .flatten()
-                .collect::<Vec<_>>()
-                .join(" of ");
+            let revision = last.revision.as_ref().map(|revision| format!(" of {revision}")).unwrap_or_default();
             return refuse(format!(
-                "{target} has one job at a time, and {} ({what}) is {}. Wait for it to end, then ask again.",
+                "{target} has one job at a time, and {} ({}{revision}) is {}. Wait for it to end, then ask again.",
                 last.id,
+                last.action,
                 last.status.name()
             ));
         }
     }
-    if job.action == "rollback" {
-        let Some(revision) = previous(&open.ledger) else {
-            return refuse(format!(
-                "There is nothing to go back to: the gate has deployed no earlier revision of {target}."
-            ));
-        };
-        job.subject = open
-            .ledger
-            .jobs
-            .iter()
-            .find(|earlier| earlier.revision.as_ref() == Some(revision))
-            .and_then(|earlier| earlier.subject.clone());
-        job.revision = Some(revision.clone());
+    if is_rollback {
+        aim_rollback(&mut job, target, &open.ledger)?;
     }
     if let Some(repository) = repository {
         repository.keep(open.ledger.history.iter().chain(&job.revision).map(String::as_str))?;
@@ -167,9 +137,33 @@ fn repeats(job: &Job, last: &Job) -> bool {
     same && (last.status.is_open() || just_succeeded)
 }
 
-/// The newest good revision that is not the live one.
-fn previous(ledger: &Ledger) -> Option<&String> {
-    ledger.history.iter().rev().find(|&revision| Some(revision) != ledger.live.as_ref())
+fn new_job(target: &str, change: Change, repository: Option<&Repository>) -> Result<Job, Error> {
+    let job =
+        |action: &str| Job { id: format!("{target}-{}", hex(&random::<6>())), action: action.into(), ..Job::default() };
+    Ok(match (change, repository) {
+        // The one place where a ref becomes a commit.
+        (Change::Deploy { refs }, Some(repository)) => {
+            let Commit { name, id, subject } = repository.resolve(&refs)?;
+            Job { name: Some(name), revision: Some(id), subject: Some(subject), ..job("deploy") }
+        }
+        (Change::Deploy { refs }, None) => Job { revision: refs.first().cloned(), ..job("deploy") },
+        (Change::Restart, _) => job("restart"),
+        (Change::Rollback, _) => job("rollback"),
+        (Change::Action { params }, _) => Job { params, ..job(target) },
+    })
+}
+
+/// It goes to the newest good revision that is not the live one.
+fn aim_rollback(job: &mut Job, target: &str, ledger: &Ledger) -> Result<(), Error> {
+    job.revision = ledger.history.iter().rev().find(|&revision| Some(revision) != ledger.live.as_ref()).cloned();
+    if job.revision.is_none() {
+        return refuse(format!(
+            "There is nothing to go back to: the gate has deployed no earlier revision of {target}."
+        ));
+    }
+    let earlier = ledger.jobs.iter().find(|earlier| earlier.revision == job.revision);
+    job.subject = earlier.and_then(|earlier| earlier.subject.clone());
+    Ok(())
 }
 
 /// Records the job as running, then hands its lock to a detached process.

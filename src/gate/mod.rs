@@ -27,7 +27,8 @@ use anyhow::{Context, anyhow, ensure};
 use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
 
-use crate::common::{become_owner_of, is_root, one_line};
+use crate::common::one_line;
+use crate::privilege::{become_owner_of, is_root};
 use config::Config;
 use jobs::Decision;
 

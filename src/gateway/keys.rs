@@ -9,8 +9,9 @@ use russh::keys::ssh_key::private::Ed25519Keypair;
 use russh::keys::{Algorithm, PrivateKey, PublicKey};
 use serde::Deserialize;
 
-use crate::common::{random, read_text};
+use crate::common::random;
 use crate::config::{Config, Gateway};
+use crate::settings_file::read_text;
 
 pub struct Key {
     pub(super) private: Arc<PrivateKey>,

@@ -11,11 +11,12 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, Response, StatusCode};
 use serde_json::Value;
 
-use crate::common::{from_base64, list, now, one_line, read_text};
+use crate::common::{from_base64, list, now, one_line};
 use crate::config::{self, Config};
 use crate::json::text;
 use crate::net::{http_client, read_body};
 use crate::redact::Redactor;
+use crate::settings_file::read_text;
 pub use commit::Change;
 pub use names::{check_branch, check_path};
 

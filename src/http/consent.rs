@@ -14,7 +14,7 @@ use serde_json::json;
 use super::listen::Peer;
 use super::page::{self, Problem};
 use super::{Server, Shared, status_of};
-use crate::common::{now, now_ms, one_line};
+use crate::common::{now, now_ms};
 use crate::config::is_loopback;
 use crate::oauth::authorize::{Callback, Request};
 use crate::oauth::client::Client;
@@ -89,7 +89,9 @@ pub async fn decide(
 
 async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Asking, Response> {
     let identified = async {
-        let client = identify(server, peer, params.require("client_id")?).await?;
+        let id = params.require("client_id")?;
+        let may_fetch = || server.newcomers.take(&peer.source, now_ms());
+        let client = document::identify(&server.app.store, &server.app.config.oauth, id, may_fetch, now()).await?;
         Ok((Callback::of(&client, &params)?, client))
     };
     let (callback, client) = identified.await.map_err(|error| dead_end(&error, None))?;
@@ -101,37 +103,6 @@ async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Asking, R
             Err(if trusted { Redirect::to(back.as_str()).into_response() } else { dead_end(&error, Some(&back)) })
         }
     }
-}
-
-/// A registered client, or one whose document is cached, can be fetched, was once fetched, or is built in.
-async fn identify(server: &Server, peer: &Peer, id: &str) -> Result<Client, Error> {
-    let known = server.app.store.read(|db| Client::find(db, id))?;
-    let Some(url) = document::url_of(id) else {
-        return known.ok_or_else(|| {
-            Code::InvalidClient.because("This server does not know the client, perhaps because its state was reset.")
-        });
-    };
-    if let Some(fresh) = known.clone().filter(|client| client.fresh_until > Some(now())) {
-        return Ok(fresh);
-    }
-    let fetched = match server.newcomers.take(&peer.source, now_ms()) {
-        Ok(()) => document::fetch(&url, &server.app.config.oauth.document_hosts, now()).await,
-        Err(seconds) => {
-            return known.ok_or_else(|| {
-                Code::TemporarilyUnavailable.because(format!("Too many new clients. Try again in {seconds} s."))
-            });
-        }
-    };
-    let authorized = known.as_ref().and_then(|client| client.authorized);
-    let mut client = fetched.or_else(|cause| {
-        let reason = format!("The client's document could not be used: {}.", one_line(&format!("{cause:#}"), 300));
-        let mut fallback =
-            known.or_else(|| document::built_in(&url)).ok_or_else(|| Code::InvalidClient.because(reason))?;
-        fallback.fresh_until = Some(now() + document::MIN_CACHE);
-        Ok::<_, Error>(fallback)
-    })?;
-    client.authorized = authorized;
-    Ok(server.app.store.write(move |db| client.save(db, now()).map(|()| client.clone())).await?)
 }
 
 /// An error that cannot be sent back to the client unasked.

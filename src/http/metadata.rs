@@ -5,9 +5,8 @@ use axum::extract::State;
 use serde_json::{Value, json};
 
 use super::Shared;
+use crate::oauth::client::AUTH_METHODS;
 use crate::oauth::scope::Scope;
-
-pub const AUTH_METHODS: [&str; 3] = ["none", "client_secret_post", "client_secret_basic"];
 
 /// RFC 9728.
 pub async fn resource(State(server): Shared) -> Json<Value> {

@@ -99,7 +99,7 @@ pub fn password_field(problem: Option<&Problem>) -> Markup {
 }
 
 pub async fn check_password(server: &Server, peer: &Peer, form: &Params) -> Result<(), Problem> {
-    let attempt = form.all("password").next().unwrap_or_default();
+    let attempt = form.first("password");
     let problem = match server.password.check(attempt, &peer.source, now_ms()).await? {
         Verdict::Right => return Ok(()),
         Verdict::Wrong => Problem(StatusCode::UNAUTHORIZED, "The password is wrong.".into()),

@@ -11,11 +11,11 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::listen::Peer;
-use super::metadata::AUTH_METHODS;
+
 use super::page::Problem;
 use super::{Server, Shared, body, credentials, private_json};
 use crate::common::{now, now_ms};
-use crate::oauth::client::{Client, REGISTERED};
+use crate::oauth::client::Client;
 use crate::oauth::grant::{self, Exchange, Tokens};
 use crate::oauth::{Code, Error, Params};
 
@@ -72,31 +72,11 @@ pub async fn revoke(State(server): Shared, headers: HeaderMap, body: Body) -> Re
     revoked.await.map_err(IntoResponse::into_response)
 }
 
-/// What this server cannot do is narrowed to what it can, not refused (RFC 7591 §3.2.1).
 async fn registration(server: &Server, peer: &Peer, body: &[u8]) -> Result<Value, Error> {
-    let metadata = crate::json::parse(body)
-        .ok()
-        .filter(Value::is_object)
-        .ok_or_else(|| Code::InvalidClientMetadata.because("The body must be a JSON object."))?;
-    let mut client = Client::from_metadata(REGISTERED, &metadata)?;
+    let (client, reply) = Client::register(body, now())?;
     server.newcomers.take(&peer.source, now_ms()).map_err(|seconds| {
         Code::TemporarilyUnavailable.because(format!("Too many registrations. Try again in {seconds} s."))
     })?;
-    let asked = metadata.get("token_endpoint_auth_method").and_then(Value::as_str);
-    let method = asked.filter(|method| AUTH_METHODS.contains(method)).unwrap_or("client_secret_basic");
-    let mut reply = json!({
-        "client_id": client.id,
-        "client_id_issued_at": now(),
-        "client_name": client.name,
-        "redirect_uris": client.redirect_uris,
-        "token_endpoint_auth_method": method,
-        "grant_types": ["authorization_code", "refresh_token"],
-        "response_types": ["code"],
-    });
-    if let Some(reply) = reply.as_object_mut().filter(|_| method != "none") {
-        reply.insert("client_secret".into(), client.issue_secret().into());
-        reply.insert("client_secret_expires_at".into(), 0.into());
-    }
     server.app.store.write(move |db| client.save(db, now())).await?;
     Ok(reply)
 }

@@ -7,14 +7,16 @@ use subtle::ConstantTimeEq;
 use super::scope::Scopes;
 use super::{Code, Error, new_secret, redirect};
 use crate::common::{Time, hex, one_line, random, sha256};
-use crate::store;
+use crate::{json, store};
 
 /// Clients that the owner never let in. With the limits on each, they take under 30 MB.
 const MAX_UNAUTHORIZED: i64 = 5000;
 const MAX_URIS: usize = 10;
 const COLUMNS: &str = "id, kind, name, redirect_uris, secret_hash, fresh_until, authorized";
 
-pub const REGISTERED: &str = "registered";
+pub const AUTH_METHODS: [&str; 3] = ["none", "client_secret_post", "client_secret_basic"];
+
+const REGISTERED: &str = "registered";
 pub const DOCUMENT: &str = "document";
 pub const MANUAL: &str = "manual";
 pub const TOKEN: &str = "token";
@@ -36,6 +38,29 @@ impl Client {
         let id = hex(&random::<10>());
         let name = one_line(&one_line(name.trim(), 80), 100);
         Self { id, kind: kind.into(), name, redirect_uris, secret_hash: None, fresh_until: None, authorized: None }
+    }
+
+    /// The new client, and what it is told. What this server cannot do is narrowed, not refused (RFC 7591 §3.2.1).
+    pub fn register(request: &[u8], now: Time) -> Result<(Self, Value), Error> {
+        let metadata = json::parse(request).ok().filter(Value::is_object);
+        let metadata =
+            metadata.ok_or_else(|| Code::InvalidClientMetadata.because("The body must be a JSON object."))?;
+        let mut client = Self::from_metadata(REGISTERED, &metadata)?;
+        let asked = json::text(&metadata, "/token_endpoint_auth_method");
+        let method = if AUTH_METHODS.contains(&asked) { asked } else { "client_secret_basic" };
+        let secret = (method != "none").then(|| client.issue_secret());
+        let reply = json::without_nulls(serde_json::json!({
+            "client_id": client.id,
+            "client_id_issued_at": now,
+            "client_name": client.name,
+            "redirect_uris": client.redirect_uris,
+            "token_endpoint_auth_method": method,
+            "grant_types": ["authorization_code", "refresh_token"],
+            "response_types": ["code"],
+            "client_secret": secret,
+            "client_secret_expires_at": secret.as_ref().map(|_| 0),
+        }));
+        Ok((client, reply))
     }
 
     /// Reads RFC 7591 metadata. URIs that this server would never redirect to are dropped.

@@ -11,13 +11,16 @@ use tokio::sync::Semaphore;
 use url::Url;
 
 use super::client::{Client, DOCUMENT};
-use crate::common::Time;
+use super::{Code, Error};
+use crate::common::{Time, one_line};
+use crate::config::OAuth;
 use crate::net::{http_client, is_public, read_body, resolve};
+use crate::store::Store;
 
 const MAX_BYTES: usize = 16 << 10;
 /// claude.ai allows an OAuth request 10 s in all.
 const MAX_TIME: Duration = Duration::from_secs(5);
-pub const MIN_CACHE: Time = 300;
+const MIN_CACHE: Time = 300;
 const MAX_CACHE: Time = 86_400;
 
 static FETCHES: Semaphore = Semaphore::const_new(8);
@@ -28,9 +31,45 @@ pub fn url_of(id: &str) -> Option<Url> {
     super::redirect::parse(id).filter(|url| url.scheme() == "https" && url.path() != "/" && url.as_str() == id)
 }
 
+/// A registered client, or one whose document is cached, can be fetched, was once fetched, or is built in.
+/// `may_fetch` refuses with the seconds to wait.
+pub async fn identify(
+    store: &Store,
+    settings: &OAuth,
+    id: &str,
+    may_fetch: impl FnOnce() -> Result<(), i64>,
+    now: Time,
+) -> Result<Client, Error> {
+    let known = store.read(|db| Client::find(db, id))?;
+    let Some(url) = url_of(id) else {
+        return known.ok_or_else(|| {
+            Code::InvalidClient.because("This server does not know the client, perhaps because its state was reset.")
+        });
+    };
+    if let Some(fresh) = known.clone().filter(|client| client.fresh_until > Some(now)) {
+        return Ok(fresh);
+    }
+    if let Err(seconds) = may_fetch() {
+        return known.ok_or_else(|| {
+            Code::TemporarilyUnavailable.because(format!("Too many new clients. Try again in {seconds} s."))
+        });
+    }
+    let authorized = known.as_ref().and_then(|client| client.authorized);
+    let client = match fetch(&url, &settings.document_hosts, now).await {
+        Ok(client) => client,
+        Err(cause) => {
+            let reason = format!("The client's document could not be used: {}.", one_line(&format!("{cause:#}"), 300));
+            let fallback = known.or_else(|| built_in(&url)).ok_or_else(|| Code::InvalidClient.because(reason))?;
+            Client { fresh_until: Some(now + MIN_CACHE), ..fallback }
+        }
+    };
+    let client = Client { authorized, ..client };
+    Ok(store.write(move |db| client.save(db, now).map(|()| client.clone())).await?)
+}
+
 /// A stranger chooses the URL, so the fetch is bounded, follows no redirect, and goes only to the
 /// public addresses that were checked, or to the one that the owner pinned.
-pub async fn fetch(url: &Url, pinned: &BTreeMap<String, SocketAddr>, now: Time) -> anyhow::Result<Client> {
+async fn fetch(url: &Url, pinned: &BTreeMap<String, SocketAddr>, now: Time) -> anyhow::Result<Client> {
     let _place = FETCHES.try_acquire().context("too many documents are being fetched; try again")?;
     let fetch = async {
         let host = url.host_str().unwrap_or_default();

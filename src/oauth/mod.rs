@@ -81,6 +81,11 @@ impl Params {
         self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
+    /// For the owner's own forms, where absent and empty are the same.
+    pub fn first(&self, name: &'static str) -> &str {
+        self.all(name).next().unwrap_or_default()
+    }
+
     pub fn get(&self, name: &'static str) -> Result<Option<&str>, Error> {
         let mut values = self.all(name);
         let first = values.next();

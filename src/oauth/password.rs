@@ -12,8 +12,9 @@ use subtle::ConstantTimeEq;
 use tokio::sync::Mutex;
 
 use super::new_secret;
-use crate::common::{Time, hex, random, read_text, sha256};
+use crate::common::{Time, hex, random, sha256};
 use crate::config::Config;
+use crate::settings_file::read_text;
 use crate::store::{self, Store};
 use crate::throttle::Throttle;
 

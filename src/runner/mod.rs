@@ -19,7 +19,8 @@ use serde_json::value::RawValue;
 use tokio::net::UnixListener;
 use tokio::task::JoinSet;
 
-use crate::common::{become_user, is_root, lock, lock_directory};
+use crate::common::{lock, lock_directory};
+use crate::privilege::{become_user, is_root};
 use crate::wire::runner::{Request, Settings, Welcome};
 use crate::wire::{self, Failure, VERSION, encode, link};
 use launch::Launcher;

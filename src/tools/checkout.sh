@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Unpacks $ARCHIVE, which holds $COMMIT, into $TARGET, and prints where that is.
 trap 'rm -f "$ARCHIVE"' EXIT
+[[ $TARGET/ == \~/* ]] && TARGET=$HOME${TARGET#\~}
 if [[ -n $(ls -A -- "$TARGET" 2>/dev/null) ]]; then
   echo "$TARGET is not empty. Choose another path, or remove it." >&2
   exit 1

@@ -12,7 +12,7 @@ use crate::app::App;
 use crate::common::{from_base64, hex, list, random};
 use crate::config::Config;
 use crate::github::{Change, Entry, MAX_FILE, Repository, check_branch, check_path};
-use crate::wire::work::{Block, JobReport, PAGE, Run, Source, Status, Work, WriteFile};
+use crate::wire::work::{JobReport, PAGE, Run, Source, Status, Work, WriteFile, with_notices};
 use crate::workspace::{Place, Stream};
 
 const MAX_COMMIT: usize = 50 << 20;
@@ -136,15 +136,9 @@ async fn read(repository: &Repository, arguments: &Arguments, branch: Option<&st
     let start = whole.floor_char_boundary(arguments.byte_offset);
     let end = whole.floor_char_boundary(start + PAGE);
     let notice = (end < whole.len())
-        .then(|| format!("[Bytes {start} to {end} of {}. Read on with byte_offset={end}.]", whole.len()));
-    Ok(Reply {
-        content: [whole.get(start..end).unwrap_or_default().to_owned()]
-            .into_iter()
-            .chain(notice)
-            .map(Block::Text)
-            .collect(),
-        ..Reply::default()
-    })
+        .then(|| format!("Bytes {start} to {end} of {}. Read on with byte_offset={end}.", whole.len()));
+    let page = whole.get(start..end).unwrap_or_default();
+    Ok(Reply { content: with_notices(page.into(), notice.as_slice()), ..Reply::default() })
 }
 
 async fn checkout(
@@ -175,11 +169,7 @@ async fn checkout(
     }
     file.keep().await?;
 
-    let target = if path.is_empty() {
-        repository.name.rsplit('/').next().unwrap_or_default()
-    } else {
-        path.trim_start_matches("~/")
-    };
+    let target = if path.is_empty() { repository.name.rsplit('/').next().unwrap_or_default() } else { path };
     let env = [("ARCHIVE", archive), ("TARGET", target.into()), ("COMMIT", commit.clone())]
         .map(|(name, value)| (name.to_owned(), value))
         .into();
@@ -191,9 +181,9 @@ async fn checkout(
     let job = place.job_name(run.job);
     let report: JobReport = app.workspaces.work(place, &Work::Run(run)).await?;
     let note = match report.ending.status {
+        _ if report.ending.is_failure() => return Err(format!("The checkout failed: {}", report.stderr)),
         Status::Running => format!("It is still being unpacked: wait for that with read_job and job={job}."),
-        _ if report.ending.exit_code == Some(0) => format!("Its files are in {}.", report.stdout.trim_end()),
-        _ => return Err(format!("The checkout failed: {}", report.stderr)),
+        _ => format!("Its files are in {}.", report.stdout.trim_end()),
     };
     Ok(Reply::both(
         format!("{} has {branch} at {commit}. {note}", repository.name),

@@ -35,7 +35,7 @@ pub struct Tool {
     action: Action,
 }
 
-/// What the hints say of a tool.
+/// Gives a tool its hints. For a gateway's tool, it also decides between `prod:read` and `prod:write`.
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
     Reads,

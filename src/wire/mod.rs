@@ -9,11 +9,11 @@ pub mod work;
 
 pub const VERSION: u32 = 1;
 
-/// Why a request was not carried out. Every reply is a JSON `Result<T, Failure>`.
+/// Why a request has no result. Every reply is a JSON `Result<T, Failure>`.
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Failure {
-    /// Nothing happened. The text says why, and what to do.
+    /// It is not sent again. The text says why, and what to do.
     Refused(String),
     /// The other side went away, before or after it acted.
     Lost,
@@ -30,8 +30,11 @@ pub fn encode<T: serde::Serialize>(reply: Result<T, impl Into<Failure>>) -> byte
 }
 
 pub fn decode<T: serde::de::DeserializeOwned>(reply: &[u8]) -> Result<T, Failure> {
-    serde_json::from_slice(reply)
-        .unwrap_or_else(|_| Err(Failure::Refused("The workspace sent a reply that makes no sense. Try again.".into())))
+    serde_json::from_slice(reply).unwrap_or_else(|_| {
+        Err(Failure::Refused(
+            "The workspace sent a reply that makes no sense. Check what happened before you repeat this.".into(),
+        ))
+    })
 }
 
 /// The reply to a request that this side cannot parse.

@@ -38,7 +38,7 @@ pub enum Request<W> {
 }
 
 /// The part of the owner's configuration that shapes workers. It holds no secret.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
     /// A worker's whole environment, but for `HOME`.
@@ -48,7 +48,7 @@ pub struct Settings {
     pub sandboxes: SandboxSettings,
 }
 
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SandboxSettings {
     pub max: usize,
@@ -85,9 +85,8 @@ pub struct Spec {
     /// Goes in front of `PATH`.
     pub path: Vec<String>,
     pub idle_seconds: i64,
-    /// Made for one `run_code`. It is not listed, and is kept for a day at most.
+    /// Made for one `run_code`. It is listed only while a job runs, and goes a day after its last use.
     pub throwaway: bool,
-    pub created: i64,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -98,7 +97,8 @@ pub struct Limits {
     pub tasks: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+/// From least access to most. The checks against the owner's setting go by this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Network {
     #[default]

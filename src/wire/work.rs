@@ -163,6 +163,12 @@ pub struct Ending {
     pub signal: Option<String>,
 }
 
+impl Ending {
+    pub fn is_failure(&self) -> bool {
+        self.status != Status::Running && self.exit_code != Some(0)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct JobReport {
     pub ending: Ending,
@@ -282,3 +288,9 @@ pub enum Block {
 }
 
 pub type Content = Vec<Block>;
+
+/// Notices get a block of their own, so that they cannot be taken for a part of the text.
+pub fn with_notices(text: String, notices: &[String]) -> Content {
+    let notice = (!notices.is_empty()).then(|| format!("[{}]", notices.join(" ")));
+    [text].into_iter().chain(notice).map(Block::Text).collect()
+}

@@ -118,7 +118,7 @@ impl Workspaces {
         connection.link.close();
         if let Some(mut runner) = Arc::into_inner(connection).and_then(|connection| connection.runner) {
             let ended = timeout(Duration::from_secs(3), runner.0.wait()).await.is_ok();
-            if ended && crate::common::is_root() {
+            if ended && crate::privilege::is_root() {
                 crate::runner::sandbox::cgroup::Cgroups::remove_for(&self.config.state_dir().join("runner"));
             }
         }

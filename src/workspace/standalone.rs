@@ -14,8 +14,9 @@ use nix::unistd::User;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
-use crate::common::{is_root, lock_directory};
+use crate::common::lock_directory;
 use crate::config::Config;
+use crate::privilege::is_root;
 use crate::wire::runner::Welcome;
 
 /// Wakes the runner when dropped, so that a stopped one sees that its server has gone.

@@ -91,7 +91,9 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
     create(server, "a");
     let checkout = json!({ "repo_id": "owner/repo", "sandbox": "a" });
     assert_eq!(server.facts("checkout_github_repo", checkout.clone())["commit"], base);
-    server.refuses("checkout_github_repo", checkout, "is not empty");
+    server.refuses("checkout_github_repo", checkout.clone(), "is not empty");
+    server.facts("checkout_github_repo", with(checkout, "path", "~/copy"));
+    assert_eq!(sh(server, "a", "cat /home/agent/copy/version"), "one\n");
     assert_eq!(
         sh(
             server,

@@ -52,7 +52,7 @@ pub async fn decide(
     OwnerForm(owner, form): OwnerForm,
 ) -> Result<Response, Problem> {
     let gateway = find(&server, &gateway, &job)?;
-    let value = |name| form.all(name).next().unwrap_or_default().to_owned();
+    let value = |name| form.first(name).to_owned();
     let params: Vec<_> = ASSERTION
         .into_iter()
         .map(|name| (name.to_owned(), value(name)))

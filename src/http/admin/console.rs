@@ -123,7 +123,7 @@ pub async fn act(
     OwnerForm(_, form): OwnerForm,
 ) -> Result<Redirect, Problem> {
     let app = &server.app;
-    let id = form.all("id").next().unwrap_or_default().to_owned();
+    let id = form.first("id").to_owned();
     app.audit.note("owner", "console", json!({ "action": one_line(&action, 20), "id": one_line(&id, 200) })).await;
     let done = match (action.as_str(), Place::of_job(&id)) {
         ("pause" | "resume", _) => {

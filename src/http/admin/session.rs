@@ -81,7 +81,7 @@ impl FromRequest<Arc<Server>> for OwnerForm {
         let (mut parts, body) = request.into_parts();
         let owner = Owner::from_request_parts(&mut parts, server).await?;
         let form = page::read_form(server, &parts.headers, body).await?;
-        if !bool::from(form.all("token").next().unwrap_or_default().as_bytes().ct_eq(owner.form_token.as_bytes())) {
+        if !bool::from(form.first("token").as_bytes().ct_eq(owner.form_token.as_bytes())) {
             return Err(Problem(
                 StatusCode::FORBIDDEN,
                 "This form is not from your current sign-in. Load the page again.".into(),

@@ -19,7 +19,7 @@ const PAGE: usize = 50;
 
 pub async fn show(State(server): Shared, RawQuery(raw): RawQuery, owner: Owner) -> Result<Response, Problem> {
     let params = Params::parse(raw.unwrap_or_default().as_bytes());
-    let search = params.all("q").next().unwrap_or_default();
+    let search = params.first("q");
     let before = params.all("before").find_map(|id| id.parse().ok());
     let store = server.app.store.clone();
     let filter = Filter { text: Some(search.into()), ..Filter::default() };

@@ -17,7 +17,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn of(spec: &Spec, owner: &crate::wire::runner::SandboxSettings) -> Self {
-        let network = if spec.network < owner.network { spec.network } else { owner.network };
+        let network = spec.network.min(owner.network);
         let allowed_domains = (owner.network == Network::Domains).then(|| owner.domains.clone());
         Self { network, domains: spec.domains.clone(), allowed_domains, private_hosts: owner.private_hosts.clone() }
     }

@@ -10,7 +10,7 @@ use super::packages::Packages;
 use super::templates::STARTERS;
 use super::{delete, describe};
 use crate::app::App;
-use crate::common::{is_name, list, now, now_ms, one_line, wildcard};
+use crate::common::{is_name, list, now_ms, one_line, wildcard};
 use crate::json::with;
 use crate::oauth::grant::Caller;
 use crate::tools::Reply;
@@ -157,7 +157,6 @@ pub async fn make(app: &App, caller: &Caller, arguments: &Arguments, throwaway: 
         path: template.map(|template| template.path.clone()).unwrap_or_default(),
         idle_seconds: 60 * arguments.auto_stop_minutes.unwrap_or(owner.auto_stop_minutes.0),
         throwaway,
-        created: now(),
     };
     let info = app.workspaces.ask(&Request::Create { name: name.clone(), spec }, false).await?;
     crate::links::forget(app, name).await.map(|()| info)
@@ -165,9 +164,5 @@ pub async fn make(app: &App, caller: &Caller, arguments: &Arguments, throwaway: 
 
 async fn run(app: &App, place: &Place, run: Run) -> Result<Status, String> {
     let report: JobReport = app.workspaces.work(place, &Work::Run(run)).await?;
-    if report.ending.status == Status::Running || report.ending.exit_code == Some(0) {
-        Ok(report.ending.status)
-    } else {
-        Err(report.stderr)
-    }
+    if report.ending.is_failure() { Err(report.stderr) } else { Ok(report.ending.status) }
 }

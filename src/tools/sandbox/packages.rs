@@ -99,15 +99,15 @@ impl Packages {
             Run { env: env.clone(), timeout_ms: Some(600_000), ..Run::script(include_str!("install.sh"), wait) };
         run.env.insert("WANTED".into(), self.wanted.clone());
         let report: JobReport = app.workspaces.work(&Place::Sandbox(INSTALLER.into()), &Work::Run(run)).await?;
+        if report.ending.is_failure() {
+            return Err(format!(
+                "The packages could not be installed, so nothing ran. Check their names and versions.\n{}{}",
+                report.stdout, report.stderr
+            ));
+        }
         let log = match report.ending.status {
             Status::Running => "Still being fetched. The job waits for that.".into(),
-            _ if report.ending.exit_code == Some(0) => report.stdout,
-            _ => {
-                return Err(format!(
-                    "The packages could not be installed, so nothing ran. Check their names and versions.\n{}{}",
-                    report.stdout, report.stderr
-                ));
-            }
+            _ => report.stdout,
         };
         Ok(Install { script: include_str!("adopt.sh"), env, log })
     }

@@ -8,7 +8,7 @@ use ignore::{DirEntry, WalkBuilder};
 
 use super::{PAGE, explain, kind, resolve};
 use crate::common::one_line;
-use crate::wire::work::{Block, Content, ListDirectory};
+use crate::wire::work::{Content, ListDirectory, with_notices};
 
 const MAX_DEPTH: usize = 64;
 const MAX_TIME: Duration = Duration::from_secs(20);
@@ -63,8 +63,7 @@ pub fn list(root: &Path, request: &ListDirectory) -> Result<Content, String> {
     if recursing && shown == 0 {
         notices.push("What .gitignore names is left out, unless depth is 1.".into());
     }
-    let notice = (!notices.is_empty()).then(|| Block::Text(format!("[{}]", notices.join(" "))));
-    Ok([Block::Text(text)].into_iter().chain(notice).collect())
+    Ok(with_notices(text, &notices))
 }
 
 fn line(entry: &DirEntry, name: &Path) -> String {

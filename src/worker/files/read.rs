@@ -1,6 +1,7 @@
 //! `read_file`: one page of a file, found without holding the file in memory.
 
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use encoding_rs::UTF_8;
 
 use super::charset::{Charset, SAMPLE};
 use super::{PAGE, explain, media, open, resolve};
-use crate::wire::work::{Block, Content, ReadFile};
+use crate::wire::work::{Content, ReadFile, with_notices};
 
 const CHUNK: u64 = 256 << 10;
 const MAX_SEARCH: Duration = Duration::from_secs(30);
@@ -51,29 +52,14 @@ struct Text<R> {
 
 impl<R: Read + Seek> Text<R> {
     fn page(mut self, request: &ReadFile) -> io::Result<Content> {
-        let reply = |text: String, notices: Vec<String>| {
-            let notice = (!notices.is_empty()).then(|| Block::Text(format!("[{}]", notices.join(" "))));
-            Ok([Block::Text(text)].into_iter().chain(notice).collect())
-        };
-        let bom = self.charset.bom as u64;
-        let unit = self.charset.unit() as u64;
-        if self.size <= bom {
-            return reply(String::new(), vec!["The file is empty.".into()]);
+        if self.size <= self.charset.bom as u64 {
+            return Ok(with_notices(String::new(), &["The file is empty.".into()]));
         }
-        // `line` counts from 1, or from -1 at the end.
-        let (start, line) = match (request.byte_offset, request.offset.unwrap_or(1)) {
-            (Some(byte), _) => ((byte / unit * unit).clamp(bom, self.size), None),
-            (None, back @ ..0) => {
-                self.start_from_end(back.unsigned_abs()).map(|(start, back)| (start, Some(-(back as i64))))?
-            }
-            (None, line) => self.start_of(line.max(1) as u64).map(|(start, line)| (start, Some(line as i64)))?,
-        };
+        let (start, line) = self.start(request)?;
         if start >= self.size {
             let lines = line.map(|line| format!("{} lines, ", line - 1)).unwrap_or_default();
-            return reply(
-                String::new(),
-                vec![format!("That is past the end: the file has {lines}{} bytes.", self.size)],
-            );
+            let notice = format!("That is past the end: the file has {lines}{} bytes.", self.size);
+            return Ok(with_notices(String::new(), &[notice]));
         }
 
         let mut bytes = self.bytes(start, PAGE as u64)?;
@@ -86,27 +72,10 @@ impl<R: Read + Seek> Text<R> {
         ends.truncate(limit.try_into().unwrap_or(usize::MAX));
         bytes.truncate(ends.last().copied().unwrap_or_else(|| self.charset.whole(&bytes)));
 
-        let shown = ends.len() as i64;
         let end = start + bytes.len() as u64;
-        let total = self.lines.map_or_else(|| format!("a file of {} bytes", self.size), |lines| lines.to_string());
         let mut notices = Vec::new();
-        match line {
-            _ if end >= self.size => {}
-            Some(line @ 1..) if shown > 0 => notices.push(format!(
-                "Lines {line} to {} of {total}. Read on with offset={}.",
-                line + shown - 1,
-                line + shown
-            )),
-            Some(line) if shown > 0 => {
-                notices.push(format!("{shown} of the last {} lines. Read on with offset={}.", -line, line + shown))
-            }
-            _ if shown > 0 => {
-                notices.push(format!("Bytes {start} to {end} of {}. Read on with byte_offset={end}.", self.size))
-            }
-            _ => notices.push(format!(
-                "This line is longer than a page. Read on with byte_offset={end}; the file has {} bytes.",
-                self.size
-            )),
+        if end < self.size {
+            notices.push(self.how_to_read_on(start..end, line, ends.len() as i64));
         }
         // The sample of a large file may have been all ASCII.
         let charset = match self.lines {
@@ -122,7 +91,33 @@ impl<R: Read + Seek> Text<R> {
         if malformed {
             notices.push(format!("Bytes that are not valid {} are shown as \u{fffd}.", charset.name()));
         }
-        reply(text.into_owned(), notices)
+        Ok(with_notices(text.into_owned(), &notices))
+    }
+
+    /// Where the page starts, and on which line if that is known. Lines count from 1, or from -1 at the end.
+    fn start(&mut self, request: &ReadFile) -> io::Result<(u64, Option<i64>)> {
+        let (bom, unit) = (self.charset.bom as u64, self.charset.unit() as u64);
+        match (request.byte_offset, request.offset.unwrap_or(1)) {
+            (Some(byte), _) => Ok(((byte / unit * unit).clamp(bom, self.size), None)),
+            (None, back @ ..0) => {
+                self.start_from_end(back.unsigned_abs()).map(|(start, back)| (start, Some(-(back as i64))))
+            }
+            (None, line) => self.start_of(line.max(1) as u64).map(|(start, line)| (start, Some(line as i64))),
+        }
+    }
+
+    /// `shown` counts the page's whole lines.
+    fn how_to_read_on(&self, Range { start, end }: Range<u64>, line: Option<i64>, shown: i64) -> String {
+        let size = self.size;
+        let total = self.lines.map_or_else(|| format!("a file of {size} bytes"), |lines| lines.to_string());
+        match line.map(|line| (line, line + shown)) {
+            _ if shown == 0 => {
+                format!("This line is longer than a page. Read on with byte_offset={end}; the file has {size} bytes.")
+            }
+            Some((line @ 1.., next)) => format!("Lines {line} to {} of {total}. Read on with offset={next}.", next - 1),
+            Some((line, next)) => format!("{shown} of the last {} lines. Read on with offset={next}.", -line),
+            None => format!("Bytes {start} to {end} of {size}. Read on with byte_offset={end}."),
+        }
     }
 
     /// Where a line starts. Past the end: the file's size, and the number that a further line would have.
