@@ -7,6 +7,19 @@ use crate::sandboxes::sh;
 use crate::support::flow::{Flow, try_access};
 use crate::support::*;
 
+fn kill_workers(server: &Server) {
+    server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+}
+
+#[test]
+fn a_frozen_runner_is_named_and_replaced() {
+    let server = Server::start();
+    server.sh("echo kept >file");
+    signal(server.pids("mcp-sandbox runner")[0], "STOP");
+    server.refuses("read_file", json!({ "path": "file" }), "did not answer in time");
+    assert_eq!(server.sh("cat file"), "kept\n");
+}
+
 #[test]
 fn a_frozen_worker_is_replaced_and_holds_no_other_up() {
     let server = Server::start();
@@ -45,7 +58,7 @@ fn what_jobs_leave_among_the_records_does_not_keep_a_new_worker_from_starting() 
     let job = &server.facts("run_command", json!({ "command": long, "wait_seconds": 0 }))["job"];
     let script = server.setup.path(&format!("state/runner/host/jobs/{}.sh", job.str()));
     assert!(script.exists());
-    server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+    kill_workers(&server);
     assert_eq!(server.facts("read_job", json!({ "job": job }))["reason"], "worker_lost");
     assert!(!script.exists());
 }
@@ -65,11 +78,13 @@ fn a_call_that_cannot_be_recorded_does_not_act_and_health_recovers_by_itself() {
 
 /// Stands in for bubblewrap. While there is a file `lie`, it is a worker that answers all but pings with that.
 const LIAR: &str = r#"#!/usr/bin/env python3
-import os, pathlib, socket, struct, sys
+import os, pathlib, socket, struct, sys, time
 here = pathlib.Path(__file__).parent
 if not (here / "lie").exists():
     os.execve("@BWRAP@", ["bwrap", *sys.argv[1:]], {})
 kind, lie = (here / "lie").read_bytes().split(b" ", 1)
+if kind == b"silent":
+    time.sleep(60)
 link = socket.socket(fileno=0)
 while head := link.recv(12, socket.MSG_WAITALL):
     length, number = struct.unpack(">IQ", head)
@@ -78,14 +93,28 @@ while head := link.recv(12, socket.MSG_WAITALL):
     link.sendall(struct.pack(">IQ", len(body) + 8, number) + body if is_ping or kind == b"framed" else body)
 "#;
 
-#[test]
-fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
+fn behind_a_liar() -> Server {
     let mut setup = Setup::new("");
     let bwrap = run(Command::new("sh").args(["-c", "command -v bwrap"])).ok();
     let stand_in = write(setup.path("bin/bwrap"), LIAR.replace("@BWRAP@", &bwrap));
     std::fs::set_permissions(&stand_in, PermissionsExt::from_mode(0o755)).unwrap();
     setup.env.push(("PATH".into(), setup.path("bin").display().to_string()));
-    let server = setup.for_ordinary_user().start();
+    setup.for_ordinary_user().start()
+}
+
+#[test]
+fn calls_that_queue_behind_a_worker_that_hangs_at_its_start_all_learn_why() {
+    let server = behind_a_liar();
+    write(server.setup.path("bin/lie"), "silent ");
+    kill_workers(&server);
+    parallel(4, |_| server.refuses("read_file", json!({ "path": "file" }), "its worker gave no answer"));
+    std::fs::remove_file(server.setup.path("bin/lie")).unwrap();
+    assert_eq!(server.sh("echo ok"), "ok\n");
+}
+
+#[test]
+fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
+    let server = behind_a_liar();
     server.sh("echo kept >file");
 
     let nested = format!("framed {}", "[".repeat(1 << 20));
@@ -101,7 +130,7 @@ fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
     ];
     for lie in lies {
         write(server.setup.path("bin/lie"), lie);
-        server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+        kill_workers(&server);
         server.refuses("read_file", json!({ "path": "file" }), "worker was lost in mid-call");
         std::fs::remove_file(server.setup.path("bin/lie")).unwrap();
         assert_eq!(server.sh("cat file"), "kept\n");
@@ -110,7 +139,7 @@ fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
     // Well-formed, but not what was asked for, or far too long.
     let long = format!(r#"framed {{"Ok":[{{"text":"{}"}}]}}"#, "x".repeat(4 << 20));
     write(server.setup.path("bin/lie"), long);
-    server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+    kill_workers(&server);
     assert!(server.texts("read_file", json!({ "path": "file" }))[0].len() < 31_000);
     server.refuses("run_command", json!({ "command": "true" }), "a reply that makes no sense");
     server.setup.cli(&["audit", "verify"]).ok();
@@ -161,7 +190,7 @@ fn on_a_disk_that_the_agent_has_filled_it_can_still_delete_files() {
 
     // New workers start without any room.
     server.facts("sandbox_stop", json!({ "sandbox": "box" }));
-    server.pids("/proc/self/fd").into_iter().for_each(|pid| signal(pid, "KILL"));
+    kill_workers(&server);
     for sandbox in ["box", ""] {
         eventually("it runs commands", || {
             server.call("run_command", json!({ "sandbox": sandbox, "command": "true" }))["isError"] == false
