@@ -30,6 +30,8 @@ const QUEUE_TIME: Duration = Duration::from_secs(20);
 pub struct Budget {
     all: Arc<Semaphore>,
     by_client: Places,
+    /// Bodies of unknown length hold a part while they wait for the rest, so only a few are read at once.
+    growing: Places,
 }
 
 /// A request's part of its client's budget, and of the whole. Keep it until the request's call has ended.
@@ -51,7 +53,7 @@ pub async fn small(headers: &HeaderMap, body: Body) -> Result<Bytes, Problem> {
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { all: Arc::new(Semaphore::new(BUDGET)), by_client: Places::default() }
+        Self { all: Arc::new(Semaphore::new(BUDGET)), by_client: Places::default(), growing: Places::default() }
     }
 }
 
@@ -62,12 +64,16 @@ impl Budget {
         let mut share = Share::default();
         let read = async {
             let mut bytes = Vec::new();
+            let mut turn = None;
             let mut pieces = body.into_data_stream();
             while let Some(piece) = pieces.next().await {
                 let piece = piece.map_err(|_| Problem(StatusCode::BAD_REQUEST, "The request broke off.".into()))?;
                 let length = bytes.len() + piece.len();
                 if length > MAX_BODY {
                     return Err(too_large(MAX_BODY));
+                }
+                if length > SMALL && declared.is_none() && turn.is_none() {
+                    turn = Some(queue_for(self.growing.of(client, (FOR_EACH - MAX_BODY) / MEDIUM), 1).await?);
                 }
                 // All of it at once, or several requests could each hold a part and wait for the rest.
                 if length > SMALL {
@@ -100,15 +106,16 @@ impl Budget {
         }
         for held in &mut share.0 {
             drop(held.split(held.num_permits().saturating_sub(bytes)));
-            let more = held.semaphore().clone().acquire_many_owned((bytes - held.num_permits()) as u32);
-            let Ok(Ok(more)) = timeout(QUEUE_TIME, more).await else {
-                let reason = "Too many large requests are under way, and nothing was done. Try again in a moment.";
-                return Err(Problem(StatusCode::TOO_MANY_REQUESTS, reason.into()));
-            };
-            held.merge(more);
+            held.merge(queue_for(held.semaphore().clone(), bytes - held.num_permits()).await?);
         }
         Ok(())
     }
+}
+
+async fn queue_for(budget: Arc<Semaphore>, count: usize) -> Result<OwnedSemaphorePermit, Problem> {
+    let granted = timeout(QUEUE_TIME, budget.acquire_many_owned(count as u32)).await;
+    let reason = "Too many large requests are under way, and nothing was done. Try again in a moment.";
+    granted.ok().and_then(Result::ok).ok_or_else(|| Problem(StatusCode::TOO_MANY_REQUESTS, reason.into()))
 }
 
 /// Refuses what is too large before any of it is read.

@@ -139,7 +139,7 @@ async fn serve(runner: Arc<Runner>, listener: UnixListener, permanent: bool) -> 
 
 async fn answer(runner: Arc<Runner>, request: Bytes) -> Bytes {
     let reply = match serde_json::from_slice::<Request<&RawValue>>(&request) {
-        Ok(Request::Hello { version, settings }) => Ok(encode(runner.hello(version, settings).await)),
+        Ok(Request::Hello { version, settings }) => Ok(encode(runner.hello(version, settings))),
         Ok(Request::Host(work)) => runner.on_host(request.slice_ref(work.get().as_bytes())).await,
         Ok(Request::Sandbox { name, wake, work }) => {
             runner.sandboxes.work(&name, wake, request.slice_ref(work.get().as_bytes())).await
@@ -154,7 +154,7 @@ async fn answer(runner: Arc<Runner>, request: Bytes) -> Bytes {
 }
 
 impl Runner {
-    async fn hello(&self, version: u32, settings: Settings) -> Result<Welcome, String> {
+    fn hello(&self, version: u32, settings: Settings) -> Result<Welcome, String> {
         if version != VERSION {
             return Err(format!(
                 "The runner speaks version {VERSION} and the server {version}. \
@@ -164,7 +164,6 @@ impl Runner {
         let outdated = self
             .host
             .settings()
-            .await
             .is_some_and(|used| (&used.env, &used.read_only) != (&settings.env, &settings.read_only));
         *lock(&self.shared.settings) = Arc::new(settings);
         let view = matches!(self.launcher, Launcher::View { .. });

@@ -87,14 +87,10 @@ impl Supervisor {
         }
     }
 
-    /// The settings of the worker that is running, if one is.
-    pub async fn settings(&self) -> Option<Arc<Settings>> {
-        self.worker
-            .lock()
-            .await
-            .as_ref()
-            .filter(|worker| !worker.link.is_closed())
-            .map(|worker| worker.settings.clone())
+    /// The settings of the worker that is running, if one is. It does not wait for one that is starting.
+    pub fn settings(&self) -> Option<Arc<Settings>> {
+        let slot = self.worker.try_lock().ok()?;
+        slot.as_ref().filter(|worker| !worker.link.is_closed()).map(|worker| worker.settings.clone())
     }
 
     /// Starts no worker to find out.

@@ -153,8 +153,13 @@ impl Workspaces {
         let Some(connection) = self.connection.try_lock().ok().and_then(|slot| slot.clone()) else { return };
         let config = self.config.clone();
         tokio::spawn(async move {
-            if hello(&connection.link, &config).await.is_err() {
-                connection.link.close();
+            if hello(&connection.link, &config).await.is_ok() {
+                return;
+            }
+            // Or it would keep its socket. One that systemd started is left to its watchdog.
+            match &connection.runner {
+                Some(runner) => runner.signal(rustix::process::Signal::KILL),
+                None => connection.link.close(),
             }
         });
     }

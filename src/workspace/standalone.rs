@@ -11,6 +11,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, bail, ensure};
 use nix::unistd::User;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
@@ -22,11 +23,17 @@ use crate::wire::runner::Welcome;
 /// Wakes the runner when dropped, so that a stopped one sees that its server has gone.
 pub struct Guard(pub Child);
 
+impl Guard {
+    pub fn signal(&self, signal: Signal) {
+        if let Some(pid) = self.0.id().and_then(|pid| Pid::from_raw(pid as i32)) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+}
+
 impl Drop for Guard {
     fn drop(&mut self) {
-        if let Some(pid) = self.0.id().and_then(|pid| rustix::process::Pid::from_raw(pid as i32)) {
-            let _ = rustix::process::kill_process(pid, rustix::process::Signal::CONT);
-        }
+        self.signal(Signal::CONT);
     }
 }
 

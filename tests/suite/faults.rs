@@ -15,9 +15,11 @@ fn kill_workers(server: &Server) {
 fn a_frozen_runner_is_named_and_replaced() {
     let server = Server::start();
     server.sh("echo kept >file");
-    signal(server.pids("mcp-sandbox runner")[0], "STOP");
+    let frozen = server.pids("mcp-sandbox runner")[0];
+    signal(frozen, "STOP");
     server.refuses("read_file", json!({ "path": "file" }), "did not answer in time");
     assert_eq!(server.sh("cat file"), "kept\n");
+    assert!(!server.pids("mcp-sandbox runner").contains(&frozen));
 }
 
 #[test]

@@ -60,6 +60,14 @@ fn answers(mut stream: &TcpStream, status: u16) -> bool {
     stream.read_exact(&mut line).is_ok() && line.ends_with(status.to_string().as_bytes())
 }
 
+/// Sends a request on a kept connection, and reads all of the reply, which is short.
+fn answers_again(mut stream: &TcpStream, request: &str, status: u16) -> bool {
+    stream.write_all(request.as_bytes()).is_ok() && answers(stream, status) && {
+        sleep(0.2);
+        stream.read(&mut [0; 4096]).is_ok()
+    }
+}
+
 /// Reads what is left, and says whether the server has closed the connection.
 fn is_closed(mut stream: &TcpStream) -> bool {
     !stream.read_to_end(&mut Vec::new()).is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
@@ -94,6 +102,12 @@ fn whoever_holds_a_link_cannot_use_up_the_connections() {
         assert!(answers(&stream, 200));
         stream
     };
+    let guest = open(&server, "");
+    let again = format!("GET {link} HTTP/1.1\r\nhost: localhost\r\n\r\n");
+    assert!(answers_again(&guest, &again, 200));
+    let strangers: Vec<TcpStream> = (0..600).map(|_| open(&server, "")).collect();
+    assert!(is_closed(&strangers[0]) && answers_again(&guest, &again, 200));
+
     let kept: Vec<TcpStream> = beside_a_client(&server, || (0..2100).map(download).collect());
     assert!(kept[..1500].iter().all(is_closed));
     assert!(answers(&open(&server, "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"), 200));
@@ -211,36 +225,43 @@ fn replies_that_echo_a_large_request_count_against_its_client_until_they_are_rea
 }
 
 #[test]
-fn a_body_of_unknown_length_passes_beside_a_large_call() {
-    let server = capped(128);
-    let waiting =
-        json!({ "command": "touch began; until [ -e big ]; do sleep 0.05; done", "stdin": "x".repeat(1 << 20) });
-    let arguments = json!({ "name": "write_file", "arguments": { "path": "big", "content": "x".repeat(1 << 20) } });
-    let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": arguments }).to_string();
+fn bodies_of_unknown_length_pass_beside_a_large_call_and_beside_each_other() {
+    let server = capped(256);
+    let write_chunked = |path: &str, bytes: usize| {
+        let params = json!({ "name": "write_file", "arguments": { "path": path, "content": "x".repeat(bytes) } });
+        let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params }).to_string();
+        let request = server.post("/mcp").bearer_auth(&server.token).header("content-type", "application/json");
+        let answer = send(request.body(reqwest::blocking::Body::new(std::io::Cursor::new(body))));
+        assert_eq!(answer.json["result"]["isError"], false, "{}", answer.text);
+    };
+    let command = "touch began; until [ -e go ]; do sleep 0.05; done";
+    let large = json!({ "command": command, "stdin": "x".repeat(5 << 20) });
     parallel(2, |role| match role {
-        0 => assert_eq!(server.facts("run_command", waiting.clone())["exit_code"], 0),
+        0 => assert_eq!(server.facts("run_command", large.clone())["exit_code"], 0),
         _ => {
             eventually("the large call runs", || server.file("began").exists());
-            let chunked = reqwest::blocking::Body::new(std::io::Cursor::new(body.clone()));
-            let request = server.post("/mcp").bearer_auth(&server.token).header("content-type", "application/json");
-            assert_eq!(send(request.body(chunked)).json["result"]["isError"], false);
+            write_chunked("go", 100 << 10);
         }
     });
+    parallel(40, |_| write_chunked("file", 1 << 20));
 }
 
 #[test]
 fn a_client_with_too_many_connections_loses_only_its_own() {
     let server = capped(256);
-    let connect = |token: &str| {
-        let stream = open(&server, &(post("/mcp", &format!("authorization: Bearer {token}\r\n"), 0)));
+    let request = |token: &str| post("/mcp", &format!("authorization: Bearer {token}\r\n"), 0);
+    let other = request(&server.new_token(&["--all-scopes"]));
+    let modest = open(&server, "");
+    let connect = |number: usize| {
+        if number.is_multiple_of(100) {
+            assert!(answers_again(&modest, &other, 415));
+        }
+        let stream = open(&server, &request(&server.token));
         assert!(answers(&stream, 415));
         stream
     };
-    let mut modest = connect(&server.new_token(&["--all-scopes"]));
-    let greedy: Vec<TcpStream> = (0..2200).map(|_| connect(&server.token)).collect();
+    let greedy: Vec<TcpStream> = (0..=2200).map(connect).collect();
     assert!(greedy[..100].iter().all(is_closed));
-    modest.write_all(b"GET /health HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n").unwrap();
-    has(&std::io::read_to_string(modest).unwrap(), "uptime_seconds");
 }
 
 #[test]
@@ -278,15 +299,14 @@ fn mixed_work_from_64_clients_is_all_answered_and_leaves_nothing_open() {
     let mut production = Production::new("", "");
     let server = production.with_server(mixed::CONFIG);
     let clients = Client::many(&server, 64);
+    if !is_root() {
+        skipped("the count of descriptors: only root can see them");
+    }
     // The server's own descriptors follow the connections that the clients keep.
-    let held = || {
-        let behind = &usage::own_processes(&server)[1..];
-        (descendants(server.pid()).len(), behind.iter().map(|&pid| usage::descriptors(pid)).sum::<usize>())
-    };
+    let descriptors = || usage::own_processes(&server)[1..].iter().map(|&pid| usage::descriptors(pid)).sum::<usize>();
     parallel(4, |role| (0..KINDS).for_each(|kind| clients[role].step(kind)));
-    sleep(0.5);
-    let before = held();
+    let before = (descendants(server.pid()).len(), descriptors());
     parallel(64, |role| (role..role + KINDS).for_each(|step| clients[role].step(step % KINDS)));
-    eventually("all is closed again", || held() == before);
+    eventually("all is closed again", || descendants(server.pid()).len() <= before.0 && descriptors() <= before.1);
     server.setup.cli(&["audit", "verify"]).ok();
 }

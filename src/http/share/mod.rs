@@ -53,7 +53,7 @@ pub async fn get(
         }
         Target::Preview(_) => return Err(gone()),
     };
-    let turn = take_place(&server, &token, 16).await?;
+    let turn = take_place(&server, &token, 16, QUEUE_TIME).await?;
     let stream = Stream::open(&server.app.workspaces, &link.place, Source::File(path.clone()))
         .await
         .map_err(|reason| Problem(StatusCode::NOT_FOUND, reason))?;
@@ -94,7 +94,8 @@ pub async fn put(
     let Link { client, place, target: Target::Upload(path) } = find(&server, &peer, &token).map_err(as_text)? else {
         return Err(as_text(gone()));
     };
-    let _turn = take_place(&server, &token, 1).await.map_err(as_text)?;
+    // More than one, since an upload whose network has gone holds its place until it stalls.
+    let _turn = take_place(&server, &token, 4, QUEUE_TIME).await.map_err(as_text)?;
     let stream = Stream::open(&server.app.workspaces, &place, Source::NewFile(path.clone())).await.map_err(failed)?;
     let (mut pieces, mut size) = (body.into_data_stream(), 0);
     while let Some(piece) =
@@ -128,8 +129,13 @@ fn find(server: &Server, peer: &Peer, token: &str) -> Result<Link, Problem> {
 }
 
 /// A workspace has few streams, so one link must not be able to hold them all.
-async fn take_place(server: &Server, token: &str, places: usize) -> Result<OwnedSemaphorePermit, Problem> {
-    let place = tokio::time::timeout(QUEUE_TIME, server.transfers.of(token, places).acquire_owned()).await;
+async fn take_place(
+    server: &Server,
+    token: &str,
+    places: usize,
+    wait: Duration,
+) -> Result<OwnedSemaphorePermit, Problem> {
+    let place = tokio::time::timeout(wait, server.transfers.of(token, places).acquire_owned()).await;
     place.ok().and_then(Result::ok).ok_or_else(|| {
         Problem(StatusCode::TOO_MANY_REQUESTS, "This link is busy with other transfers. Try again in a minute.".into())
     })

@@ -45,7 +45,7 @@ async fn forward(
     let peer = request.extensions().get::<Peer>().cloned().ok_or_else(gone)?;
     let link = find(&server, &peer, &token)?;
     let Target::Preview(port) = link.target else { return Err(gone()) };
-    let turn = take_place(&server, &token, 128).await?;
+    let turn = take_place(&server, &token, 128, FIRST_BYTE).await?;
     let unreachable = |reason: String| Problem(StatusCode::BAD_GATEWAY, reason);
     let stream = Stream::open(&server.app.workspaces, &link.place, Source::Port(port)).await.map_err(unreachable)?;
 
