@@ -24,8 +24,10 @@ pub fn read(root: &Path, path: &str, offset: u64) -> Result<Value, String> {
 fn page(root: &Path, path: &str, offset: u64) -> io::Result<Value> {
     let root = rustix::fs::open(root, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let mut file =
-        File::from(openat2(&root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS)?);
+    let open = || openat2(&root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS);
+    // The kernel gives up on a link with `..` if anything on the host was renamed or mounted meanwhile.
+    let opened = std::iter::repeat_with(open).take(10_000).find(|opened| !matches!(opened, Err(Errno::AGAIN)));
+    let mut file = File::from(opened.unwrap_or(Err(Errno::AGAIN))?);
     let metadata = file.metadata()?;
     if metadata.is_dir() {
         return listing(file);

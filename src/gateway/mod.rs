@@ -129,12 +129,12 @@ impl Gateway {
     pub async fn excess_rights(&self) -> anyhow::Result<Vec<&'static str>> {
         let probe = async {
             let connection = Connection::open(&self.config, &self.key).await?;
-            let mut rights = connection.excess_rights(self.config.address.port).await?;
             let output = connection.session().await?.run("echo $((6 * 7))-doctor", CONNECT).await;
-            if output.status != Some(REFUSED.into()) || output.stdout.starts_with(b"42-doctor") {
-                rights.insert(0, "a shell");
-            }
-            Ok(rights)
+            let shell = output.status != Some(REFUSED.into()) || output.stdout.starts_with(b"42-doctor");
+            let forwarding = connection.gets_forwarding(self.config.address.port).await;
+            let terminal = connection.gets_terminal().await?;
+            let rights = [("a shell", shell), ("a terminal", terminal), ("port forwarding", forwarding)];
+            Ok(rights.into_iter().filter_map(|(right, has)| has.then_some(right)).collect())
         };
         timeout(DEADLINE, probe).await?
     }

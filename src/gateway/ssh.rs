@@ -85,25 +85,23 @@ impl Connection {
         bail!("its sshd allows no further session. Leave MaxSessions at 10 or more")
     }
 
-    /// What the key is allowed beside its forced command. Nothing is sent through what gets opened.
-    pub async fn excess_rights(&self, own_port: u16) -> anyhow::Result<Vec<&'static str>> {
-        let mut rights = Vec::new();
-        let mut terminal = self.session().await?.0;
-        terminal.request_pty(true, "dumb", 80, 24, 0, 0, &[]).await?;
-        while let Some(message) = terminal.wait().await {
-            match message {
-                ChannelMsg::Success => rights.push("a terminal"),
-                ChannelMsg::Failure => {}
-                _ => continue,
+    /// Anything but a refusal counts: an sshd that tries and fails to make one drops the connection.
+    pub async fn gets_terminal(self) -> anyhow::Result<bool> {
+        let mut channel = self.session().await?.0;
+        channel.request_pty(true, "dumb", 80, 24, 0, 0, &[]).await?;
+        loop {
+            match channel.wait().await {
+                Some(ChannelMsg::Failure) => return Ok(false),
+                Some(ChannelMsg::Success) | None => return Ok(true),
+                Some(_) => {}
             }
-            break;
         }
-        terminal.close().await?;
-        match self.0.channel_open_direct_tcpip("127.0.0.1", own_port.into(), "127.0.0.1", 0).await {
-            Err(russh::Error::ChannelOpenFailure(russh::ChannelOpenFailure::AdministrativelyProhibited)) => {}
-            _ => rights.push("port forwarding"),
-        }
-        Ok(rights)
+    }
+
+    /// Nothing is sent through what gets opened.
+    pub async fn gets_forwarding(&self, own_port: u16) -> bool {
+        let opened = self.0.channel_open_direct_tcpip("127.0.0.1", own_port.into(), "127.0.0.1", 0).await;
+        !matches!(opened, Err(russh::Error::ChannelOpenFailure(russh::ChannelOpenFailure::AdministrativelyProhibited)))
     }
 }
 

@@ -105,6 +105,8 @@ fn read_file_cannot_be_raced_out_of_its_directory() {
     write(production.path("outside/file"), "secret");
     write(production.path("public/dir/file"), "public");
     symlink(production.path("outside"), production.path("public/link")).unwrap();
+    write(production.path("public/steady/file"), "steady");
+    symlink("../steady/".repeat(3) + "file", production.path("public/steady/link")).unwrap();
     let done = AtomicBool::new(false);
     let seen = parallel(2, |role| {
         let (dir, link) = (production.path("public/dir"), production.path("public/link"));
@@ -122,10 +124,11 @@ fn read_file_cannot_be_raced_out_of_its_directory() {
             (0..20_000_000).take_while(|_| !done.load(Ordering::Relaxed)).for_each(swap);
             return String::new();
         }
-        let replies: String =
-            (0..200).map(|_| production.ask("read_file project=app path=dir/file").json.to_string()).collect();
+        let ask = |path| production.ask(&format!("read_file project=app path={path}")).json.to_string();
+        let replies: String = (0..200).flat_map(|_| ["dir/file", "steady/link"]).map(ask).collect();
         done.store(true, Ordering::Relaxed);
         replies
     });
     assert!(seen[1].contains("\"public\"") && seen[1].contains("leads out") && !seen[1].contains("secret"));
+    assert_eq!(seen[1].matches("\"steady\"").count(), 200, "renames elsewhere make no read fail");
 }
