@@ -1,17 +1,21 @@
 //! The gate's requests, and the values in its list.
 
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use super::{Target, parts, texts};
+use crate::fuzz::{Target, parts, texts};
 use crate::gate::config::Config;
 use crate::gate::passkey::{Approver, Assertion};
 use crate::gate::request::{Change, Request, parse};
 use crate::gate::step::Step;
 use crate::gate::template::Template;
 
-pub const REQUEST: Target = Target {
+pub const TARGETS: &[Target] = &[REQUEST, VALUES];
+
+const REQUEST: Target = Target {
     name: "gate-request",
     seeds: &[
         b"logs project=app lines=5",
@@ -25,7 +29,7 @@ pub const REQUEST: Target = Target {
     check: request,
 };
 
-pub const VALUES: Target = Target {
+const VALUES: Target = Target {
     name: "gate-values",
     seeds: &[
         b"--in={a}/{b}{c|{b}|passkey https://a.example AA MCowBQYDK2VwAyEAGb9ECWmEzf6FQbrBZ9w7lshQhqowtrbLDFw4rXAxZuE mine|{}",
@@ -71,7 +75,7 @@ fn request(line: &[u8]) -> bool {
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./+".contains(c))
     };
     let (target, step) = match request {
-        Request::Look { step: Step::ReadFile { path, .. }, target } => {
+        Request::Inspect { step: Step::ReadFile { path, .. }, target } => {
             assert!(target == "app" && !path.starts_with('/') && !climbs(&path), "{path:?}");
             return true;
         }
@@ -87,7 +91,7 @@ fn request(line: &[u8]) -> bool {
         }
         Request::Change { target, change: Change::Restart, .. } => (target, Step::Restart),
         Request::Change { change: Change::Action { .. }, .. } => panic!("no listed action is a job"),
-        Request::Look { target, step } => (target, step),
+        Request::Inspect { target, step } => (target, step),
         _ => return true,
     };
     let argv = step.plan(&CONFIG, &target, Path::new("/source")).unwrap().argv;
@@ -114,6 +118,7 @@ fn request(line: &[u8]) -> bool {
 fn values(input: &[u8]) -> bool {
     let [argument, value, approver, _] = texts(input);
     let template = Template::of(&["program", &argument]);
+    // Only a panic would be a finding.
     let _ = template.check("argv", &["a"]);
     let filled = template.fill(&BTreeMap::from([("a".to_owned(), value.clone())]));
     assert_eq!(filled, ["program", &argument.replace("{a}", &value)]);

@@ -5,12 +5,12 @@
 
 use std::sync::LazyLock;
 
-use mcp_sandbox::fuzz::{TARGETS, Target};
+use mcp_sandbox::fuzz::{Target, targets};
 
 static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
-    TARGETS.iter().find(|target| target.name == name).unwrap_or_else(|| {
-        TARGETS.iter().for_each(|target| println!("{}", target.name));
+    targets().into_iter().find(|target| target.name == name).unwrap_or_else(|| {
+        targets().into_iter().for_each(|target| println!("{}", target.name));
         std::process::exit(2)
     })
 });

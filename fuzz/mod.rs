@@ -2,12 +2,6 @@
 //!
 //! `scripts/fuzz` searches for an input that breaks it. The unit test here runs seeded changes to each target's seeds.
 
-#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
-
-mod gate;
-mod server;
-mod worker;
-
 pub struct Target {
     pub name: &'static str,
     /// Inputs that the parser accepts.
@@ -16,29 +10,27 @@ pub struct Target {
     pub check: fn(&[u8]) -> bool,
 }
 
-pub const TARGETS: [Target; 13] = [
-    gate::REQUEST,
-    gate::VALUES,
-    server::ARGUMENTS,
-    server::JSON,
-    server::NAMES,
-    server::OAUTH,
-    server::PACKAGES,
-    server::PROXY,
-    server::REPLIES,
-    worker::EDIT,
-    worker::OUTPUT,
-    worker::READ,
-    worker::TERMINAL,
-];
+/// Each part's targets are a module of that part, so that they can reach its private items.
+pub fn targets() -> Vec<&'static Target> {
+    let parts = [
+        crate::gate::fuzz::TARGETS,
+        #[cfg(feature = "server")]
+        crate::runner::fuzz::TARGETS,
+        #[cfg(feature = "server")]
+        crate::server::fuzz::TARGETS,
+        #[cfg(feature = "server")]
+        crate::worker::fuzz::TARGETS,
+    ];
+    parts.into_iter().flatten().collect()
+}
 
 /// The input, cut at its first `|`s. Missing parts are empty.
-fn parts<const N: usize>(input: &[u8]) -> [&[u8]; N] {
+pub(crate) fn parts<const N: usize>(input: &[u8]) -> [&[u8]; N] {
     let mut parts = input.splitn(N, |&byte| byte == b'|');
     std::array::from_fn(|_| parts.next().unwrap_or_default())
 }
 
-fn texts<const N: usize>(input: &[u8]) -> [String; N] {
+pub(crate) fn texts<const N: usize>(input: &[u8]) -> [String; N] {
     parts(input).map(|part| String::from_utf8_lossy(part).into_owned())
 }
 
@@ -52,7 +44,7 @@ mod tests {
     #[test]
     fn every_target_holds_for_its_seeds_and_for_changes_to_them() {
         let pieces: Vec<&str> = PIECES.split(' ').chain([" ", "\n", " ref=", " project=app"]).collect();
-        for Target { name, seeds, check } in TARGETS {
+        for &Target { name, seeds, check } in targets() {
             assert!(seeds.iter().all(|seed| check(seed)), "{name} refuses one of its seeds");
             let rounds = if name == "gate-request" { 50_000 } else { 300 };
             let changed = (0..rounds).map(|seed| {

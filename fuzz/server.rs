@@ -1,24 +1,30 @@
-//! What the server and the runner make of clients, of sandboxes and of workers.
+//! What the server makes of clients and of workers.
+
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
 
 use std::sync::LazyLock;
 
 use serde_json::Value;
 use url::Url;
 
-use super::{Target, texts};
-use crate::common::{one_line, wildcard};
-use crate::config::{Address, Config, Origin, PublicUrl, RepositoryName, is_loopback};
-use crate::github::{check_branch, check_path};
-use crate::oauth::authorize::{Callback, Request};
-use crate::oauth::client::Client;
-use crate::oauth::{Params, document};
-use crate::runner::sandbox::proxy;
-use crate::tools::sandbox::packages::Packages;
-use crate::tools::{Toolbox, job_text};
-use crate::workspace::Place;
-use crate::{audit, json, wire};
+use crate::base::json;
+use crate::base::text::{one_line, wildcard};
+use crate::fuzz::{Target, texts};
+use crate::protocol::error::Error;
+use crate::server::config::{Address, Config, Origin, PublicUrl, RepositoryName, is_loopback};
+use crate::server::github::{check_branch, check_path};
+use crate::server::oauth::authorize::{Callback, Request};
+use crate::server::oauth::client::Client;
+use crate::server::oauth::{Params, document};
+use crate::server::runner_client::AllJobs;
+use crate::server::tools::sandbox::packages::Packages;
+use crate::server::tools::summary::summarize;
+use crate::server::tools::{Reply, Toolbox, job_text, params};
+use crate::server::workspace::JobName;
 
-pub const ARGUMENTS: Target = Target {
+pub const TARGETS: &[Target] = &[ARGUMENTS, JSON, NAMES, OAUTH, PACKAGES, REPLIES];
+
+const ARGUMENTS: Target = Target {
     name: "arguments",
     seeds: &[
         br#"{"command":"a long enough command","env":"{\"A\":1}","tty":"True","wait_seconds":"1.5","cwd":null}"#,
@@ -28,7 +34,7 @@ pub const ARGUMENTS: Target = Target {
     check: arguments,
 };
 
-pub const JSON: Target = Target {
+const JSON: Target = Target {
     name: "json",
     seeds: &[
         br#"{"some key":["with, \"quotes\" \\",{"[":[]},1e3],"more words":null}"#,
@@ -37,13 +43,13 @@ pub const JSON: Target = Target {
     check: count,
 };
 
-pub const NAMES: Target = Target {
+const NAMES: Target = Target {
     name: "names",
     seeds: &[b"a*b*|agent/b-1.x", b"*|https://a.example:8443/mcp", b"v*|box.0123456789ab", b"|[::1]:22"],
     check: names,
 };
 
-pub const OAUTH: Target = Target {
+const OAUTH: Target = Target {
     name: "oauth",
     seeds: &[
         b"http://localhost/back|redirect_uri=http://localhost:9/back&response_type=code&code_challenge_method=S256&\
@@ -53,7 +59,7 @@ pub const OAUTH: Target = Target {
     check: oauth,
 };
 
-pub const PACKAGES: Target = Target {
+const PACKAGES: Target = Target {
     name: "packages",
     seeds: &[
         b"lodash@^4.1|",
@@ -64,16 +70,7 @@ pub const PACKAGES: Target = Target {
     check: packages,
 };
 
-pub const PROXY: Target = Target {
-    name: "proxy",
-    seeds: &[
-        b"CONNECT example.com:443 HTTP/1.1\r\nHost: example.com\r\n\r\nearly bytes",
-        b"GET http://[::1]:81/a/path?query HTTP/1.1\r\nProxy-Authorization: secret\r\nConnection: keep-alive\r\n\r\nbody",
-    ],
-    check: proxy_request,
-};
-
-pub const REPLIES: Target = Target {
+const REPLIES: Target = Target {
     name: "replies",
     seeds: &[
         br#"{"Ok":{"ending":{"status":"killed","exit_code":1,"reason":"signal","signal":"TERM"},"elapsed_ms":1,
@@ -86,14 +83,15 @@ pub const REPLIES: Target = Target {
 
 /// Checked arguments stay as they are when they are checked again, and the trail keeps little of any.
 fn arguments(input: &[u8]) -> bool {
-    static TOOLS: LazyLock<Toolbox> = LazyLock::new(|| Toolbox::new(&Config::default()));
+    static TOOLS: LazyLock<Toolbox> = LazyLock::new(|| Toolbox::new(&Config::default(), Vec::new()));
     let Ok(Value::Object(arguments)) = serde_json::from_slice(input) else { return false };
-    assert!(audit::summarize(&arguments).to_string().len() < 250_000);
     let mut accepted = false;
     for tool in &TOOLS.fixed {
-        if let Ok(checked) = tool.check(arguments.clone()) {
-            assert!(tool.needs(Some(&checked)).next().is_some());
-            assert_eq!(tool.check(checked.clone()), Ok(checked));
+        assert!(summarize(&tool.params, &arguments).to_string().len() < 250_000);
+        if let Ok(checked) = params::check(&tool.params, arguments.clone()) {
+            assert_eq!(params::check(&tool.params, checked.clone()).as_ref(), Ok(&checked));
+            // What the schema lets through fits the tool's type.
+            assert!(!tool.check(checked).is_err_and(|error| error.message.starts_with("The arguments do not fit")));
             accepted = true;
         }
     }
@@ -133,8 +131,8 @@ fn names(input: &[u8]) -> bool {
     let goes_into_a_path =
         [check_branch(&text).is_ok(), check_path(&text).is_ok(), text.parse::<RepositoryName>().is_ok()];
     assert!(!climbs || !goes_into_a_path.contains(&true));
-    if let Some((place, job)) = Place::of_job(&text) {
-        assert!(Place::of_job(&place.job_name(job)) == Some((place, job)));
+    if let Ok(job) = JobName::parse(&text) {
+        assert_eq!(JobName::parse(&job.to_string()), Ok(job));
     }
     if let Ok(public) = text.parse::<PublicUrl>() {
         assert!((public.url.scheme() == "https" || public.is_local()) && !public.origin.contains(['"', '\\', ' ']));
@@ -142,6 +140,7 @@ fn names(input: &[u8]) -> bool {
     if let Ok(address) = text.parse::<Address>() {
         assert_eq!(address.to_string().parse::<Address>().unwrap().to_string(), address.to_string());
     }
+    // Only a panic would be a finding.
     let _ = text.parse::<Origin>();
     true
 }
@@ -149,6 +148,7 @@ fn names(input: &[u8]) -> bool {
 /// An answer goes only where the client registered, and carries the state as it came.
 fn oauth(input: &[u8]) -> bool {
     let [uri, query] = texts(input);
+    // Only a panic would be a finding.
     let _ = document::url_of(&uri).and_then(|url| document::built_in(&url));
     let Ok(client) = Client::from_metadata("registered", &serde_json::json!({ "redirect_uris": [uri] })) else {
         return false;
@@ -189,30 +189,17 @@ fn packages(input: &[u8]) -> bool {
     npm.is_some() || pip.is_some()
 }
 
-/// The name that is checked is a plain one, and a server gets one request, with nothing meant for the proxy.
-fn proxy_request(input: &[u8]) -> bool {
-    let Some(target) = proxy::Target::parse(input) else { return false };
-    assert!(
-        target
-            .host
-            .bytes()
-            .all(|byte| byte.is_ascii_graphic() && !byte.is_ascii_uppercase() && !b"/@#?".contains(&byte))
-    );
-    if !target.tunnel {
-        let mut headers = [httparse::EMPTY_HEADER; 101];
-        let mut request = httparse::Request::new(&mut headers);
-        assert!(request.parse(&target.first_bytes).unwrap().is_complete() && request.path.unwrap().starts_with('/'));
-        let named =
-            |start| request.headers.iter().filter(|header| header.name.to_lowercase().starts_with(start)).count();
-        assert_eq!((named("proxy-"), request.headers.last().unwrap().value), (0, &b"close"[..]));
-    }
-    true
-}
-
 /// Whatever a worker answers can be shown.
 fn replies(input: &[u8]) -> bool {
-    let report = wire::decode(input).map(|report| job_text::report("job", report, Vec::new()));
-    let named = |jobs: Vec<_>| job_text::list(jobs.into_iter().map(|job| ("job".to_owned(), job)).collect());
-    let reply = report.or_else(|_| wire::decode(input).map(named));
-    reply.inspect(|reply| assert!(reply.outcome().to_string().len() < 2000)).is_ok()
+    let name = JobName::parse("0123456789ab").unwrap();
+    let reply = if let Ok(report) = serde_json::from_slice::<Result<_, Error>>(input) {
+        report.map(|report| job_text::report(&name, report, Vec::new()))
+    } else if let Ok(jobs) = serde_json::from_slice::<Result<Vec<_>, Error>>(input) {
+        let named = |jobs: Vec<_>| jobs.into_iter().map(|job| (name.clone(), job)).collect();
+        jobs.map(|jobs| job_text::list(AllJobs { jobs: named(jobs), silent: Vec::new() }))
+    } else {
+        return false;
+    };
+    assert!(reply.unwrap_or_else(Reply::from).outcome().to_string().len() < 2000);
+    true
 }

@@ -1,20 +1,24 @@
 //! What a worker makes of a program's output and of a file's bytes.
 
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
+
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use encoding_rs::UTF_8;
 
-use super::{Target, parts, texts};
-use crate::wire::work::{Block, Edit, PAGE, ReadFile};
+use crate::fuzz::{Target, parts, texts};
+use crate::protocol::worker::{Block, Edit, PAGE, ReadFile};
 use crate::worker::files::charset::Charset;
 use crate::worker::files::{self, replace};
-use crate::worker::log::Log;
-use crate::worker::output::{BUDGET, Output};
-use crate::worker::plain;
+use crate::worker::jobs::log::Log;
+use crate::worker::jobs::output::{BUDGET, Output};
+use crate::worker::jobs::terminal;
 
-pub const TERMINAL: Target = Target {
+pub const TARGETS: &[Target] = &[TERMINAL, OUTPUT, READ, EDIT];
+
+const TERMINAL: Target = Target {
     name: "terminal",
     seeds: &[
         b"\x1b[1;31mred\x1b[0m\r\n10%\r\x1b[K50%\x08\x1b[3G\x1b[2P\x1b[9C\x1b]0;title\x07\xe6\x97\xa5\0\x1b[1K\x1b[2D",
@@ -22,19 +26,19 @@ pub const TERMINAL: Target = Target {
     check: terminal,
 };
 
-pub const OUTPUT: Target = Target {
+const OUTPUT: Target = Target {
     name: "output",
     seeds: &[b"\x10|a line\n|\x05|\xe6\x97\xa5\xf0\x9f\xa6\x80", b"\x7f|\x1b[31mred\r|\x01|\r\n"],
     check: output,
 };
 
-pub const READ: Target = Target {
+const READ: Target = Target {
     name: "read",
     seeds: &[b"1|3|2|one\ntwo\r\nthree", b"9000|-2|0|\xe6\x97\xa5\xe6\x9c\xac", b"7|2|1|\xff\xfea\0\n\0b\0"],
     check: read,
 };
 
-pub const EDIT: Target = Target {
+const EDIT: Target = Target {
     name: "edit",
     seeds: &[b"b\nc|B\n\nC||a\r\nb\r\nc\r\n", b"a|\xc3\xa9|all|\xff\xfea\0b\0a\0", b"one|1|all|one, two, one\n"],
     check: edit,
@@ -43,12 +47,12 @@ pub const EDIT: Target = Target {
 /// No control sequence gets through, and the text is never much longer than its bytes.
 fn terminal(bytes: &[u8]) -> bool {
     for tty in [false, true] {
-        let text = plain::render(bytes, tty);
+        let text = terminal::render(bytes, tty);
         assert!(!text.replace("\r\n", "").contains(|c: char| c < ' ' && c != '\n' && c != '\t'), "{text:?}");
         assert!(text.len() <= 4 * bytes.len());
         assert_eq!(text.matches('\n').count(), memchr::memchr_iter(b'\n', bytes).count());
     }
-    assert!(bytes.len() - plain::whole(bytes) <= 64);
+    assert!(bytes.len() - terminal::whole(bytes) <= 64);
     true
 }
 
@@ -109,6 +113,7 @@ fn read(input: &[u8]) -> bool {
         let request = ReadFile { path: path.display().to_string(), offset, limit: Some(limit.max(1)), byte_offset };
         files::read("/".as_ref(), &request)
     };
+    // Only a panic would be a finding.
     let _ = ask(None, Some(offset as u64));
     let Ok(blocks) = ask(Some(offset), None) else { return false };
 
@@ -144,7 +149,7 @@ fn edit(input: &[u8]) -> bool {
             Ok((after, _)) => {
                 assert_eq!(charset.decode(after).replace("\r\n", "\n"), before.replace(&edit.old, &edit.new));
             }
-            Err(reason) => assert!(!reason.starts_with("`old` was not found") || !before.contains(&edit.old)),
+            Err(reason) => assert!(!reason.message.starts_with("`old` was not found") || !before.contains(&edit.old)),
         }
     }
     outcome.is_ok()

@@ -5,13 +5,17 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use crate::load::*;
-
 use crate::support::*;
 
-/// Starts a server, and answers once it has replied to `initialize`.
+/// Starts a server, and returns once it has replied to `initialize`.
 fn start(command: &mut Command, port: u16, token: &str) -> (Process, Target) {
     let process = Process(command.stdin(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-    assert!((0..20_000).any(|_| TcpStream::connect(("127.0.0.1", port)).inspect_err(|_| sleep(0.001)).is_ok()));
+    // This is timed, so it polls more often than `eventually` does.
+    let began = Instant::now();
+    while TcpStream::connect(("127.0.0.1", port)).is_err() {
+        assert!(began.elapsed().as_secs() < 20, "it does not listen");
+        sleep(0.001);
+    }
     let mut target = Target::new(port, token);
     let initialize =
         r#"{"protocolVersion":"2025-11-25","capabilities":{},"clientInfo":{"name":"bench","version":"1"}}"#;
@@ -38,6 +42,7 @@ pub fn main() {
     beside_node(&server);
     server.launch();
     a_gigabyte(&server);
+    links(&server);
     sandboxes(&server);
 
     let target = Target::new(server.setup.port, &server.token);
@@ -63,7 +68,9 @@ fn beside_node(server: &Server) {
     let start_ms = alternately(7, |which| {
         let began = Instant::now();
         let (process, _) = start(which);
-        (began.elapsed().as_secs_f64() * 1000.0, stop(process)).0
+        let elapsed = began.elapsed();
+        stop(process);
+        elapsed.as_secs_f64() * 1000.0
     });
     let running = [0, 1].map(start);
     sleep(1.0);
@@ -87,11 +94,20 @@ fn beside_node(server: &Server) {
     running.into_iter().for_each(|(process, _)| stop(process));
 }
 
+pub fn links(server: &Server) {
+    let [download, small] = crate::links::measure(server);
+    row("A 256 MiB download through a link, ms", "Node directly", download);
+    row("A small request through a preview, µs", "Node directly", small.map(|ms| ms * 1000.0));
+}
+
 fn a_gigabyte(server: &Server) {
     let print = json!({ "command": "yes 0123456789abcde | head -c 1G", "wait_seconds": 0 });
     let job = &server.facts("run_command", print)["job"];
     let running = || server.facts("read_job", json!({ "job": job, "wait_seconds": 0.05 }))["status"] == "running";
-    let peak = (0..2000).take_while(|_| running()).map(|_| pss_mib(server.pid())).fold(0.0, f64::max);
+    let mut peak = 0.0;
+    while running() {
+        peak = pss_mib(server.pid()).max(peak);
+    }
     assert_eq!(server.facts("read_job", json!({ "job": job }))["exit_code"], 0);
     println!("| Peak memory while printing 1 GiB, MiB | {peak:.1} | | |");
 }

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a benchmark may panic")]
 
 mod compare;
+mod links;
 mod load;
 mod scale;
 mod soak;
@@ -15,9 +16,10 @@ fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] | ["compare"] => compare::main(),
+        ["links"] => compare::links(&support::Server::start()),
         ["scale"] => scale::main(),
         ["soak"] => soak::main(10),
         ["soak", minutes] => soak::main(minutes.parse().unwrap()),
-        _ => panic!("name one of: compare, scale, soak [MINUTES]"),
+        _ => panic!("name one of: compare, links, scale, soak [MINUTES]"),
     }
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::{SendError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, killpg};
@@ -63,7 +63,11 @@ pub fn run(
     std::thread::spawn(move || pump(reader, &for_output));
     std::thread::spawn(move || for_exit.send(Event::Exited(child.wait())));
     if let Some(mut lifeline) = lifeline {
-        std::thread::spawn(move || (std::io::copy(&mut lifeline, &mut std::io::sink()), sender.send(Event::Abandoned)));
+        std::thread::spawn(move || {
+            // An error and the end of the file both mean that the other side has gone.
+            let _ = std::io::copy(&mut lifeline, &mut std::io::sink());
+            sender.send(Event::Abandoned)
+        });
     }
 
     let mut deadline = Instant::now() + limit;
@@ -74,15 +78,19 @@ pub fn run(
         match deadline.checked_duration_since(Instant::now()).and_then(|left| events.recv_timeout(left).ok()) {
             Some(Event::Output(bytes)) => output(&bytes),
             Some(Event::Closed) => closed = true,
-            Some(Event::Exited(exit)) => (status, deadline) = (Some(exit), Instant::now() + DRAIN),
+            Some(Event::Exited(exit)) => {
+                status = Some(exit);
+                deadline = Instant::now() + DRAIN;
+            }
             Some(Event::Abandoned) => {
                 overdue = true;
                 break;
             }
             None if status.is_some() || overdue => break,
             None => {
-                let _ = killpg(group, Signal::SIGTERM);
-                (overdue, deadline) = (true, Instant::now() + GRACE);
+                signal(group, Signal::SIGTERM);
+                overdue = true;
+                deadline = Instant::now() + GRACE;
             }
         }
     }
@@ -92,19 +100,24 @@ pub fn run(
             status.code().map_or_else(|| format!("ended by {status}"), |code| format!("exited with status {code}")),
         ),
         _ => {
-            let _ = killpg(group, Signal::SIGKILL);
+            signal(group, Signal::SIGKILL);
             Ending::Failed(format!("did not finish in {} s", limit.as_secs()))
         }
     }
 }
 
-fn pump(mut reader: impl Read, events: &SyncSender<Event>) {
+fn signal(group: Pid, signal: Signal) {
+    // The group has just ended, or belongs to another user through `sudo`, as the manual warns.
+    let _ = killpg(group, signal);
+}
+
+/// Ends early once nobody listens.
+fn pump(mut reader: impl Read, events: &SyncSender<Event>) -> Result<(), SendError<Event>> {
     let mut buffer = [0; 16 << 10];
-    while let Some(bytes) =
-        reader.read(&mut buffer).ok().filter(|&count| count > 0).and_then(|count| buffer.get(..count))
-        && events.send(Event::Output(bytes.to_vec())).is_ok()
-    {}
-    let _ = events.send(Event::Closed);
+    while let Ok(count @ 1..) = reader.read(&mut buffer) {
+        events.send(Event::Output(buffer.split_at(count).0.to_vec()))?;
+    }
+    events.send(Event::Closed)
 }
 
 /// The last bytes of some output.

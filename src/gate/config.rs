@@ -1,4 +1,4 @@
-//! The gate's list: all that the gateway key can make happen.
+//! The gate's configuration: all that the gateway key can make happen.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -6,13 +6,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer};
 
 use super::passkey::Approver;
-use super::request::{BUILT_IN, is_ref};
 use super::template::Template;
-use crate::common::{is_name, list};
-use crate::settings_file::{Bounded, read_toml};
+use crate::base::text::{is_name, list};
+use crate::base::toml::{Bounded, read_toml};
+use crate::protocol::gate::BuiltIn;
 
 /// A request that is answered at once must fit in one tool call.
 pub const MAX_DIRECT_SECONDS: i64 = 40;
@@ -84,7 +84,7 @@ pub struct Action {
     pub socket: Option<PathBuf>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Param {
     pub description: Option<String>,
@@ -96,7 +96,7 @@ pub struct Param {
 }
 
 /// Checked as it is read, so that an error names its line.
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Checked<T>(T);
 
 pub trait Check {
@@ -107,7 +107,7 @@ impl Config {
     pub fn load(file: &Path) -> anyhow::Result<Self> {
         let (config, file): (Self, _) = (read_toml(file)?, std::path::absolute(file)?);
         for name in config.actions.keys() {
-            let taken = BUILT_IN.contains(&name.as_str()) || config.projects.contains_key(name);
+            let taken = BuiltIn::parse(name).is_some() || config.projects.contains_key(name);
             anyhow::ensure!(
                 !taken,
                 "{}: actions.{} has the name of a project or a built-in action. Rename it.",
@@ -141,17 +141,21 @@ impl Config {
 
 impl Project {
     /// The requests that this project can answer.
-    pub fn offers(&self) -> Vec<&'static str> {
+    pub fn offers(&self) -> Vec<BuiltIn> {
         let (unit, deploy) = (self.unit.is_some(), self.deploy.is_some());
         let all = [
-            ("status", true),
-            ("logs", unit || self.logs.is_some()),
-            ("read_file", self.readable.is_some()),
-            ("deploy", deploy),
-            ("restart", unit || self.restart.is_some()),
-            ("rollback", deploy),
+            (BuiltIn::Status, true),
+            (BuiltIn::Logs, unit || self.logs.is_some()),
+            (BuiltIn::ReadFile, self.readable.is_some()),
+            (BuiltIn::Deploy, deploy),
+            (BuiltIn::Restart, unit || self.restart.is_some()),
+            (BuiltIn::Rollback, deploy),
         ];
-        all.into_iter().filter_map(|(name, offered)| offered.then_some(name)).collect()
+        all.into_iter().filter_map(|(request, offered)| offered.then_some(request)).collect()
+    }
+
+    pub fn offered_names(&self) -> Vec<String> {
+        self.offers().into_iter().map(|request| request.name().to_owned()).collect()
     }
 }
 
@@ -269,7 +273,9 @@ impl Check for Param {
         match (&self.one_of, self.min, self.max, &self.pattern) {
             (Some(choices), None, None, None) if !choices.is_empty() => {}
             (None, Some(min), Some(max), None) if min <= max => {}
-            (None, None, None, Some(pattern)) => drop(anchored(pattern).map_err(|error| error.to_string())?),
+            (None, None, None, Some(pattern)) => {
+                anchored(pattern).map_err(|error| error.to_string())?;
+            }
             _ => return Err("a parameter needs exactly one of: one_of = [...], min with max, or pattern".into()),
         }
         self.default_value().map_or(Ok(()), |default| {
@@ -286,6 +292,19 @@ impl Check for String {
             Err(format!("`{self}` cannot be a name. Use up to 32 letters, digits, - and _"))
         }
     }
+}
+
+/// A subset of git's ref names that is also safe as an argument and as a file name's part.
+pub fn is_ref(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && !part.ends_with('.')
+            && !part.ends_with(".lock")
+    };
+    name.len() <= 200
+        && !name.contains("..")
+        && name.split('/').all(is_part)
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./+".contains(&byte))
 }
 
 /// The pattern is compiled alone first, so that one like `a)|(b` cannot break out of the anchors.

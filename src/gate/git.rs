@@ -8,8 +8,9 @@ use anyhow::{anyhow, bail};
 
 use super::command::{self, Tail};
 use super::config::{Config, Project};
-use super::{Error, ledger, refuse};
-use crate::common::{list, one_line};
+use super::error::{Error, refuse};
+use super::ledger;
+use crate::base::text::{list, one_line};
 
 const LIMIT: Duration = Duration::from_secs(300);
 
@@ -17,7 +18,7 @@ pub struct Repository<'a> {
     project: &'a Project,
     directory: PathBuf,
     /// One git at a time.
-    _turn: File,
+    _lock: File,
 }
 
 pub struct Commit {
@@ -30,7 +31,7 @@ impl<'a> Repository<'a> {
     pub fn open(config: &Config, name: &str, project: &'a Project) -> anyhow::Result<Self> {
         let directory = ledger::directory(config, name)?.join("repository.git");
         std::fs::create_dir_all(directory.join("info"))?;
-        let repository = Self { project, _turn: ledger::take_turn(&directory)?, directory };
+        let repository = Self { project, _lock: ledger::lock(&directory)?, directory };
         let attributes = repository.directory.join("info/attributes");
         if !attributes.exists() {
             repository.git(&["init", "--quiet", "--bare", "--template="])?;
@@ -40,7 +41,7 @@ impl<'a> Repository<'a> {
         Ok(repository)
     }
 
-    /// Fetches, and answers the commit that exactly one of `names` now points at.
+    /// Fetches, and returns the commit that exactly one of `names` now points at.
     pub fn resolve(&self, names: &[String]) -> Result<Commit, Error> {
         let url = self.project.repository.as_deref().unwrap_or_default();
         let mut remote = vec!["--", url];
@@ -103,6 +104,7 @@ impl<'a> Repository<'a> {
             commit,
         ]);
         let archive = File::open(&path);
+        // The open file stays readable, and one that is left behind is overwritten next time.
         let _ = std::fs::remove_file(path);
         written.and(archive.map_err(Into::into))
     }

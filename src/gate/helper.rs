@@ -1,6 +1,6 @@
 //! Every step runs in a helper, `mcp-sandbox-gate step`, at the other end of a socket.
 //!
-//! If the list names a socket, systemd starts the helper as the project's user, so deployed code
+//! If the configuration names a socket, systemd starts the helper as the project's user, so deployed code
 //! never runs as the gate's account, and the gate needs no privilege. If not, it is a child process.
 //!
 //! The gate sends a JSON line, then the commit's archive if there is one. The helper sends frames:
@@ -19,9 +19,12 @@ use serde::{Deserialize, Serialize};
 
 use super::command::{self, Ending};
 use super::config::Config;
-use super::confined;
+use super::read_file;
 use super::step::Step;
-use crate::common::{hex, now_ms, random};
+use crate::base::crypto::random;
+use crate::base::encoding::hex;
+use crate::base::remove_tree::remove_tree;
+use crate::base::time::now_ms;
 
 const OUTPUT: u8 = b'o';
 const ENDING: u8 = b'e';
@@ -54,7 +57,10 @@ pub fn run(config: &Config, target: &str, step: &Step, archive: Option<File>, ou
     let ending = receive(&socket, Instant::now() + limit + SLACK, output);
     drop(socket);
     if let Some(mut child) = child {
-        let _ = if ending.is_ok() { child.wait().map(drop) } else { child.kill() };
+        let ended = if ending.is_ok() { child.wait().map(drop) } else { child.kill() };
+        if let Err(error) = ended {
+            tracing::warn!("the helper may still run: {error}");
+        }
     }
     ending.unwrap_or_else(|error| Ending::Failed(format!("broke off without a result ({error})")))
 }
@@ -107,7 +113,7 @@ fn receive(socket: &UnixStream, deadline: Instant, output: &mut dyn FnMut(&[u8])
     }
 }
 
-/// The helper's side. It runs one step, and only if the list gives that step to `serves`.
+/// The helper's side. It runs one step, and only if the configuration gives that step to `serves`.
 pub fn serve(config: &Config, serves: &str, directory: &Path) -> anyhow::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut reader = BufReader::new(socket.try_clone()?);
@@ -116,7 +122,11 @@ pub fn serve(config: &Config, serves: &str, directory: &Path) -> anyhow::Result<
     let order: Order = serde_json::from_str(&line)?;
     let frame =
         |kind: u8, body: &[u8]| (&socket).write_all(&[&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat());
-    let ending = perform(config, serves, directory, &order, reader, &mut |bytes| drop(frame(OUTPUT, bytes)));
+    let mut output = |bytes: &[u8]| {
+        // If the gate has gone, the command is ended through its lifeline.
+        let _ = frame(OUTPUT, bytes);
+    };
+    let ending = perform(config, serves, directory, &order, reader, &mut output);
     Ok(frame(ENDING, &serde_json::to_vec(&ending.unwrap_or_else(Ending::NotStarted))?)?)
 }
 
@@ -135,7 +145,7 @@ fn perform(
     }
     if let Step::ReadFile { path, offset } = step {
         let readable = config.project(target).and_then(|project| project.readable.as_deref()).ok_or_else(unlisted)?;
-        output(confined::read(readable, path, *offset)?.to_string().as_bytes());
+        output(serde_json::json!(read_file::read(readable, path, *offset)?).to_string().as_bytes());
         return Ok(Ending::Succeeded);
     }
     let sources = directory.join("sources");
@@ -147,7 +157,7 @@ fn perform(
     command.args(arguments).envs(plan.env).current_dir(directory);
     if *archive_bytes > 0 {
         unpack(socket.by_ref().take(*archive_bytes), &source).map_err(|error| {
-            let _ = std::fs::remove_dir_all(&source);
+            remove_source(&source);
             format!("could not be started (unpacking the commit: {error})")
         })?;
         command.current_dir(&source);
@@ -160,9 +170,17 @@ fn perform(
         all.sort();
         let excess = all.len().saturating_sub(KEPT_SOURCES);
         let stale = if ending.failure().is_none() { all.get(..excess) } else { all.get(KEPT_SOURCES..excess) };
-        stale.unwrap_or_default().iter().for_each(|old| drop(std::fs::remove_dir_all(old)));
+        for old in stale.unwrap_or_default() {
+            remove_source(old);
+        }
     }
     Ok(ending)
+}
+
+fn remove_source(source: &Path) {
+    if let Err(error) = remove_tree(source) {
+        eprintln!("mcp-sandbox-gate: {} cannot be removed: {error}", source.display());
+    }
 }
 
 fn unpack(mut archive: impl Read, source: &Path) -> io::Result<()> {

@@ -8,13 +8,18 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::config::Config;
-use crate::common::{Time, now, write_private};
+use super::passkey::Decision;
+use crate::base::crypto::sha256;
+use crate::base::encoding::base64url;
+use crate::base::fs::{lock_directory, write_private};
+use crate::base::time::{Time, now};
+use crate::protocol::gate::{JobKind, Status};
 
 const FORMAT: u32 = 1;
 const MAX_JOBS: usize = 50;
@@ -35,8 +40,8 @@ pub struct Ledger {
 #[serde(default)]
 pub struct Job {
     pub id: String,
-    /// `deploy`, `restart`, `rollback`, or the name of the owner's action.
-    pub action: String,
+    pub action: JobKind,
+    /// The full name of the ref.
     pub name: Option<String>,
     pub revision: Option<String>,
     pub subject: Option<String>,
@@ -51,49 +56,37 @@ pub struct Job {
     pub decided_by: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    #[default]
-    PendingApproval,
-    Denied,
-    Expired,
-    Running,
-    Succeeded,
-    Failed,
-    RolledBack,
-    RollbackFailed,
-    Interrupted,
-}
-
-impl Status {
-    pub fn is_open(self) -> bool {
-        matches!(self, Self::PendingApproval | Self::Running)
-    }
-
-    pub fn name(self) -> String {
-        crate::json::unquoted(self)
-    }
-}
-
 impl Job {
+    pub fn is_open(&self) -> bool {
+        matches!(self.status, Status::PendingApproval | Status::Running)
+    }
+
+    /// Binds a signature to this decision on this job, and to all that the job would do.
+    pub fn challenge(&self, decision: Decision) -> String {
+        let Self { nonce, id, action, revision, params, .. } = self;
+        let signed = serde_json::json!(["mcp-sandbox approval", nonce, id, decision.name(), action, revision, params]);
+        base64url(sha256(signed.to_string()))
+    }
+
     pub fn finish(&mut self, status: Status, message: impl Into<String>) {
-        (self.status, self.message, self.finished) = (status, message.into(), Some(now()));
-        tracing::info!("job {} {}: {}", self.id, status.name(), self.message);
+        self.status = status;
+        self.message = message.into();
+        self.finished = Some(now());
+        tracing::info!("job {} {}: {}", self.id, status, self.message);
     }
 }
 
 /// A ledger that no other process can change until this is dropped.
-pub struct Open {
+pub struct LockedLedger {
     pub ledger: Ledger,
     directory: PathBuf,
-    _turn: File,
+    _lock: File,
 }
 
-impl Open {
-    pub fn new(config: &Config, target: &str) -> anyhow::Result<Self> {
+impl LockedLedger {
+    pub fn open(config: &Config, target: &str) -> anyhow::Result<Self> {
         let directory = directory(config, target)?;
-        let turn = take_turn(&directory)?;
+        let lock = lock(&directory)?;
         let path = directory.join("ledger.json");
         let ledger = match std::fs::read(&path) {
             Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| {
@@ -104,10 +97,11 @@ impl Open {
             }
             Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
         };
-        ensure!(ledger.format <= FORMAT, "a newer gate wrote {}. Upgrade it again.", path.display());
-        let mut open = Self { ledger, directory, _turn: turn };
-        open.settle();
-        Ok(open)
+        let is_known = ledger.format <= FORMAT && ledger.jobs.iter().all(|job| job.status != Status::Unknown);
+        ensure!(is_known, "a newer gate wrote {}. Upgrade it again.", path.display());
+        let mut locked = Self { ledger, directory, _lock: lock };
+        locked.settle();
+        Ok(locked)
     }
 
     pub fn log(&self, job: &str) -> PathBuf {
@@ -118,7 +112,10 @@ impl Open {
         let Ledger { jobs, history, .. } = &mut self.ledger;
         history.drain(..history.len().saturating_sub(MAX_HISTORY));
         let old: Vec<Job> = jobs.drain(..jobs.len().saturating_sub(MAX_JOBS)).collect();
-        old.iter().for_each(|job| drop(std::fs::remove_file(self.log(&job.id))));
+        for job in old {
+            // A job that never ran has no log.
+            let _ = std::fs::remove_file(self.log(&job.id));
+        }
         write_private(&self.directory.join("ledger.json"), &serde_json::to_vec_pretty(&self.ledger)?)
             .context("the gate cannot save its state")
     }
@@ -155,17 +152,8 @@ pub fn directory(config: &Config, target: &str) -> anyhow::Result<PathBuf> {
     Ok(directory)
 }
 
-/// Locks a directory for as long as the answer is kept.
-pub fn take_turn(directory: &Path) -> anyhow::Result<File> {
-    let turn = File::open(directory)?;
-    let began = Instant::now();
-    while turn.try_lock().is_err() {
-        ensure!(
-            began.elapsed() < Duration::from_secs(330),
-            "another request has held {} for minutes",
-            directory.display()
-        );
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    Ok(turn)
+/// Locks a directory until the returned file is dropped. It waits longer than a fetch may take.
+pub fn lock(directory: &Path) -> anyhow::Result<File> {
+    lock_directory(directory, Duration::from_secs(330))
+        .with_context(|| format!("cannot lock {}, which another request may hold", directory.display()))
 }

@@ -3,41 +3,43 @@
 //! It is the forced command of the gateway key. It trusts nothing that arrives, shows its input to
 //! no shell, and imports nothing of the server.
 
-mod answer;
 mod command;
-pub(crate) mod config;
-mod confined;
+mod config;
+mod error;
 mod git;
+mod handler;
 mod helper;
 mod jobs;
 mod ledger;
-pub(crate) mod passkey;
-mod record;
-pub(crate) mod request;
+mod logging;
+mod passkey;
+mod read_file;
+mod request;
 mod rollout;
-pub(crate) mod step;
-pub(crate) mod template;
+mod step;
+mod template;
 
-use std::io::Write;
+#[cfg(any(test, feature = "fuzz"))]
+#[path = "../../fuzz/gate.rs"]
+pub(crate) mod fuzz;
+
+use std::io::{Write, stdout};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, anyhow, ensure};
 use clap::{Parser, Subcommand};
-use serde_json::{Value, json};
 
-use crate::common::one_line;
-use crate::privilege::{become_owner_of, is_root};
+use crate::base::privilege::{become_owner_of, is_root};
+use crate::base::text::one_line;
+use crate::protocol::gate::{Failure, REFUSED};
 use config::Config;
-use jobs::Decision;
+use error::Error;
+use handler::Reply;
+use passkey::Decision;
 
-/// Of the requests and replies. The two hosts upgrade separately.
-pub const PROTOCOL: u32 = 1;
-/// EX_NOPERM.
-pub const REFUSED: u8 = 77;
-
-/// The forced command of mcp-sandbox's SSH key. Without a subcommand, it answers the request in SSH_ORIGINAL_COMMAND.
+/// The forced command of mcp-sandbox's SSH key. Without a subcommand, it returns the request in SSH_ORIGINAL_COMMAND.
 #[derive(Parser)]
 #[command(name = "mcp-sandbox-gate", version)]
 struct Cli {
@@ -68,29 +70,6 @@ enum Command {
     Run { id: String },
 }
 
-/// Why a request got no ordinary reply.
-#[derive(Debug)]
-pub enum Error {
-    /// It is not on the list, or not possible now. Nothing ran.
-    Refused(String),
-    Failed(anyhow::Error),
-}
-
-impl<E: Into<anyhow::Error>> From<E> for Error {
-    fn from(error: E) -> Self {
-        Self::Failed(error.into())
-    }
-}
-
-fn refuse<T>(reason: impl Into<String>) -> Result<T, Error> {
-    Err(Error::Refused(reason.into()))
-}
-
-pub struct Reply {
-    body: Value,
-    ok: bool,
-}
-
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
@@ -105,86 +84,89 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// One request, top to bottom: record it, check it against the list, act, record the outcome, reply.
+/// One request, top to bottom: record it, check it against the configuration, act, record the outcome, reply.
 fn serve(config: anyhow::Result<Config>) -> ExitCode {
     let line = std::env::var_os("SSH_ORIGINAL_COMMAND").unwrap_or_default().into_vec();
     let from = std::env::var("SSH_CONNECTION").unwrap_or_default();
-    let recording = record::init(config.as_ref().ok());
+    let recording = logging::init(config.as_ref().ok());
     tracing::info!(
         "request from {}: {}",
         from.split(' ').next().unwrap_or_default(),
         one_line(&String::from_utf8_lossy(&line), 500)
     );
 
-    let outcome = match config {
-        Ok(config) => recording
-            .map_err(Error::from)
-            .and_then(|()| request::parse(&config, &line).map_err(Error::Refused))
-            .and_then(|request| answer::answer(&config, request)),
-        // The message quotes the file, which is not the caller's to read.
-        Err(error) => {
-            tracing::error!("{error:#}");
-            Err(anyhow!("The gate's configuration is broken. On production, `mcp-sandbox-gate check` says where.")
-                .into())
+    let (status, word, summary, reply) = match answer(config, recording, &line) {
+        Ok(reply) if reply.is_ok() => (0, "answered", reply.summary(), serde_json::json!(reply)),
+        Ok(reply) => (1, "failed", reply.summary(), serde_json::json!(reply)),
+        Err(Error::Refused(error)) => {
+            (REFUSED, "refused", error.clone(), serde_json::json!(Failure { error, refused: true }))
+        }
+        Err(Error::Failed(error)) => {
+            let error = format!("{error:#}");
+            (1, "failed", error.clone(), serde_json::json!(Failure { error, refused: false }))
         }
     };
-
-    let (status, body) = match outcome {
-        Ok(Reply { body, ok }) => (u8::from(!ok), body),
-        Err(Error::Refused(reason)) => (REFUSED, json!({ "error": reason, "refused": true })),
-        Err(Error::Failed(error)) => (1, json!({ "error": format!("{error:#}") })),
-    };
-    let facts = ["job", "status", "error"]
-        .into_iter()
-        .filter_map(|name| body.get(name)?.as_str())
-        .collect::<Vec<_>>()
-        .join(" ");
-    let word = match status {
-        0 => "answered",
-        REFUSED => "refused",
-        _ => "failed",
-    };
-    tracing::info!("{word} {}", one_line(&facts, 500));
-    let _ = writeln!(std::io::stdout(), "{body}");
+    tracing::info!("{word} {}", one_line(&summary, 500));
+    if let Err(error) = writeln!(stdout(), "{reply}") {
+        tracing::warn!("the reply could not be sent: {error}");
+    }
     status.into()
 }
 
+fn answer(config: anyhow::Result<Config>, recording: anyhow::Result<()>, line: &[u8]) -> Result<Reply, Error> {
+    let config = config.map_err(|error| {
+        // The message quotes the file, which is not the caller's to read.
+        tracing::error!("{error:#}");
+        anyhow!("The gate's configuration is broken. On production, `mcp-sandbox-gate check` says where.")
+    })?;
+    recording?;
+    let request = request::parse(&config, line).map_err(Error::Refused)?;
+    handler::handle(&config, request)
+}
+
 fn administer(config: &Config, command: Command) -> anyhow::Result<()> {
-    let decide = |id: &str, decision| {
-        ensure!(is_root(), "only root can approve or deny here");
-        become_owner_of(&config.state_dir)?;
-        record::init(Some(config))?;
-        match jobs::decide(config, id, decision, |_| Ok("root".into())) {
-            Ok(()) => Ok(writeln!(
-                std::io::stdout(),
-                "Job {id} is {}.",
-                if decision == Decision::Approve { "approved, and running" } else { "denied" }
-            )?),
-            Err(Error::Refused(reason)) => Err(anyhow!(reason)),
-            Err(Error::Failed(error)) => Err(error),
-        }
-    };
     match command {
-        Command::Check => Ok(writeln!(
-            std::io::stdout(),
-            "The configuration is valid: {} project(s), {} action(s).",
-            config.projects.len(),
-            config.actions.len()
-        )?),
+        Command::Check => {
+            let (projects, actions) = (config.projects.len(), config.actions.len());
+            writeln!(stdout(), "The configuration is valid: {projects} project(s), {actions} action(s).")?;
+        }
         Command::Pending => {
             become_owner_of(&config.state_dir)?;
-            jobs::pending(config)?.iter().try_for_each(|line| writeln!(std::io::stdout(), "{line}")).map_err(Into::into)
+            for line in jobs::pending(config)? {
+                writeln!(stdout(), "{line}")?;
+            }
         }
-        Command::Approve { id } => decide(&id, Decision::Approve),
-        Command::Deny { id } => decide(&id, Decision::Deny),
-        Command::Step { serves, directory } => helper::serve(config, &serves, &directory),
-        Command::Run { id } => {
-            // In a session of its own, the job is not ended with the SSH connection.
-            let _ = rustix::process::setsid();
-            let _ = record::init(Some(config));
-            rollout::run(config, &id)
-                .with_context(|| format!("job {id} broke off"))
-                .inspect_err(|error| tracing::error!("{error:#}"))
+        Command::Approve { id } => {
+            decide_as_root(config, &id, Decision::Approve)?;
+            writeln!(stdout(), "Job {id} is approved, and running.")?;
         }
+        Command::Deny { id } => {
+            decide_as_root(config, &id, Decision::Deny)?;
+            writeln!(stdout(), "Job {id} is denied.")?;
+        }
+        Command::Step { serves, directory } => helper::serve(config, &serves, &directory)?,
+        Command::Run { id } => run_job(config, &id)?,
     }
+    Ok(())
+}
+
+fn decide_as_root(config: &Config, id: &str, decision: Decision) -> anyhow::Result<()> {
+    ensure!(is_root(), "only root can approve or deny here");
+    become_owner_of(&config.state_dir)?;
+    logging::init(Some(config))?;
+    jobs::decide(config, id, decision, |_| Ok("root".into())).map_err(|error| match error {
+        Error::Refused(reason) => anyhow!(reason),
+        Error::Failed(error) => error,
+    })
+}
+
+fn run_job(config: &Config, id: &str) -> anyhow::Result<()> {
+    // The request is on record already, and the job has a log of its own, so it runs without this one too.
+    let _ = logging::init(Some(config));
+    if let Err(error) = rustix::process::setsid() {
+        tracing::warn!("job {id} has no session of its own, and may end with the SSH connection: {error}");
+    }
+    rollout::run(config, id)
+        .with_context(|| format!("job {id} broke off"))
+        .inspect_err(|error| tracing::error!("{error:#}"))
 }

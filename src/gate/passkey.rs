@@ -7,12 +7,29 @@ use ring::signature::{
     ECDSA_P256_SHA256_ASN1, ED25519, RSA_PKCS1_2048_8192_SHA256, UnparsedPublicKey, VerificationAlgorithm,
 };
 use serde::Deserialize;
+use spki::{ObjectIdentifier, SubjectPublicKeyInfoRef};
 
-use super::jobs::Decision;
-use super::ledger::Job;
-use crate::common::{base64url, clip, from_base64url, hex, one_line, sha256};
+use crate::base::crypto::sha256;
+use crate::base::encoding::from_base64url;
+use crate::base::text::{clip, one_line};
 
 const USER_PRESENT_AND_VERIFIED: u8 = 0b101;
+const ELLIPTIC_CURVE: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.2.1");
+const P256: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.3.1.7");
+const EDWARDS_25519: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
+const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decision {
+    Approve,
+    Deny,
+}
+
+impl Decision {
+    pub fn name(self) -> &'static str {
+        if self == Self::Approve { "approve" } else { "deny" }
+    }
+}
 
 /// `passkey ORIGIN CREDENTIAL PUBLIC_KEY [COMMENT]`, with the key as SubjectPublicKeyInfo, both in base64url.
 #[derive(Deserialize)]
@@ -43,24 +60,8 @@ struct ClientData {
     cross_origin: bool,
 }
 
-/// Binds a signature to this decision on this job, and to all that the job would do.
-pub fn challenge(job: &Job, decision: Decision) -> String {
-    base64url(sha256(
-        serde_json::json!([
-            "mcp-sandbox approval",
-            job.nonce,
-            job.id,
-            decision.name(),
-            job.action,
-            job.revision,
-            job.params
-        ])
-        .to_string(),
-    ))
-}
-
 impl Assertion {
-    /// Answers whose passkey signed `challenge`, or why this is no proof.
+    /// Returns whose passkey signed `challenge`, or why this is no proof.
     pub fn verify(&self, approvers: &[Approver], challenge: &str) -> Result<String, String> {
         let approver = approvers
             .iter()
@@ -116,18 +117,35 @@ impl TryFrom<String> for Approver {
     }
 }
 
-/// DER has one encoding for each value, so each of the three key types has a fixed header.
-fn public_key(info: &[u8]) -> Option<UnparsedPublicKey<Vec<u8>>> {
-    let text = hex(info);
-    let (algorithm, header): (&'static dyn VerificationAlgorithm, _) = match info.len() {
-        91 if text.starts_with("3059301306072a8648ce3d020106082a8648ce3d030107034200") => (&ECDSA_P256_SHA256_ASN1, 26),
-        44 if text.starts_with("302a300506032b6570032100") => (&ED25519, 12),
-        length
-            if text.starts_with(&format!("3082{:04x}300d06092a864886f70d01010105000382", length.checked_sub(4)?)) =>
-        {
-            (&RSA_PKCS1_2048_8192_SHA256, 24)
-        }
+fn public_key(der: &[u8]) -> Option<UnparsedPublicKey<Vec<u8>>> {
+    let info = SubjectPublicKeyInfoRef::try_from(der).ok()?;
+    let algorithm: &'static dyn VerificationAlgorithm = match info.algorithm.oids().ok()? {
+        (ELLIPTIC_CURVE, Some(P256)) => &ECDSA_P256_SHA256_ASN1,
+        (EDWARDS_25519, None) => &ED25519,
+        (RSA, None) => &RSA_PKCS1_2048_8192_SHA256,
         _ => return None,
     };
-    Some(UnparsedPublicKey::new(algorithm, info.get(header..)?.to_vec()))
+    Some(UnparsedPublicKey::new(algorithm, info.subject_public_key.as_bytes()?.to_vec()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Windows Hello makes RSA keys. The tests of approval use the other two kinds.
+    #[test]
+    fn an_rsa_key_from_openssl_verifies_its_signature() {
+        let key = "\
+            MIIBIjANBgkqhkiG9w0BAQEFAAOCAQ8AMIIBCgKCAQEAhYPMx7I5cZxAO3MOW_j9jPLmSWCDYLgtnaYGY_-ejZMnrXrrFFwFWBHt\
+            eF-ttqPttXQWSiPsXeCv4-aLu4L4FHxyu-92eDtBu2vUBJg4BjH3mNXBUY45vWssRan7vsfOoIF38t8cUH5zC0AAovpA5_rTykjv\
+            -o9WAKyJiAYRCo4udsR43ZVZzlGy1zNJAz83vxIO6MSJwrk2Aecxlz_sgqNTGGLVNUmWaFfH9av66quQaWDGGdLaYtP9gTwGgNdw\
+            scSgu21nhg8_XW94gGXPLM_wj97HciVBl_5iGOjfIUIJ374MK7RoA0NiXRP0pUNEiWtetNbge6RXKLh6pf9-gwIDAQAB";
+        let signature = "\
+            GO-46HNIbx1XCqHt9LSBcRos8H3Tb5pZIg5WUcPhsEZ_EDP2zuAJVYWuWdNa8mLCSKfnAdRmaLwLMpVbRZ0wPMJRfci93qSzfVvz\
+            3hOoSf_3tmh9nNEUmDgkWQ6u56bKXLyX9uK0wsmCaggmEoG2YIsy6IBb6QiL0w0ugpPzOFz1WHPcesB06VIyZ-X1fNqMiA1ZkKOG\
+            nEzHh99KcqGripBXe-BBFVV8EO15zwfh3gbl157xTN1W5JBzOED5854zyWkErfwGUflNsMAnwdp_cpSjDoYczXtSRwVkliJX-OZs\
+            RV4jcCW-xx7eHzC9zZVkFwH6bu1pAaVnovCU0sax2w";
+        let (key, signature) = (public_key(&from_base64url(key).unwrap()).unwrap(), from_base64url(signature).unwrap());
+        assert_eq!([b"signed", b"forged"].map(|text| key.verify(text, &signature).is_ok()), [true, false]);
+    }
 }

@@ -1,4 +1,4 @@
-//! Turns `ACTION [NAME=VALUE]...` into a request that is on the list, or refuses it.
+//! Turns `ACTION [NAME=VALUE]...` into a request that is in the configuration, or refuses it.
 //!
 //! This is the only code that sees the caller's bytes. All that follows takes checked values.
 
@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
-use super::config::{Action, Config, Project};
-use super::jobs::Decision;
-use super::passkey::Assertion;
+use super::config::{Config, Project, is_ref};
+use super::passkey::{Assertion, Decision};
 use super::step::Step;
-use crate::common::{from_base64url, is_name, list, one_line, wildcard};
+use crate::base::encoding::from_base64url;
+use crate::base::text::{list, one_line, wildcard};
+use crate::protocol::gate::{BuiltIn, is_job_id};
 
 pub const MAX_LENGTH: usize = 8192;
-pub const BUILT_IN: [&str; 8] = ["status", "logs", "read_file", "job", "deploy", "restart", "rollback", "passkey"];
 
 #[derive(Debug)]
 pub enum Request {
@@ -23,7 +23,7 @@ pub enum Request {
         project: Option<String>,
     },
     /// Answered at once, and changes nothing.
-    Look {
+    Inspect {
         target: String,
         step: Step,
     },
@@ -71,19 +71,15 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
     let line = String::from_utf8_lossy(line);
     let mut words = line.split(' ').filter(|word| !word.is_empty());
     let Some(action) = words.next() else { return Ok(Request::Catalogue) };
-    if !BUILT_IN.contains(&action) && config.action(action).is_none() {
-        let known = BUILT_IN.into_iter().chain(config.actions.keys().map(|name| name.as_str()));
+    let built_in = BuiltIn::parse(action);
+    if built_in.is_none() && config.action(action).is_none() {
+        let known = BuiltIn::ALL.map(BuiltIn::name).into_iter().chain(config.actions.keys().map(|name| name.as_str()));
         return Err(format!("`{}` is not an action. The actions are: {}.", one_line(action, 64), list(known)));
     }
     let mut params = Params::parse(words)?;
-    let request = match (action, config.action(action)) {
-        (_, Some(own)) => own_action(action, own, &mut params)?,
-        ("status", _) => Request::Status {
-            project: params.take("project").map(|name| find(config, &name).map(|_| name)).transpose()?,
-        },
-        ("job", _) => Request::Job { id: params.job()?, wait: params.wait(0)? },
-        ("passkey", _) => passkey(&mut params)?,
-        _ => on_project(config, action, &mut params)?,
+    let request = match built_in {
+        Some(built_in) => built_in_request(config, built_in, &mut params)?,
+        None => own_action(config, action, &mut params)?,
     };
     match params.given.keys().next() {
         Some(name) => {
@@ -91,23 +87,6 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
         }
         None => Ok(request),
     }
-}
-
-pub fn is_job_id(id: &str) -> bool {
-    is_name(id, 64)
-}
-
-/// A subset of git's ref names that is also safe as an argument and as a file name's part.
-pub fn is_ref(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && !part.ends_with('.')
-            && !part.ends_with(".lock")
-    };
-    name.len() <= 200
-        && !name.contains("..")
-        && name.split('/').all(is_part)
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./+".contains(&byte))
 }
 
 fn find<'a>(config: &'a Config, name: &str) -> Result<&'a Project, String> {
@@ -120,32 +99,55 @@ fn find<'a>(config: &'a Config, name: &str) -> Result<&'a Project, String> {
     })
 }
 
-fn on_project(config: &Config, action: &str, params: &mut Params) -> Result<Request, String> {
-    let target = params.require("project")?;
-    let project = find(config, &target)?;
-    if !project.offers().contains(&action) {
-        return Err(format!("The owner has not set up {action} for {target}. It offers: {}.", list(project.offers())));
-    }
-    let change = match action {
-        "logs" => {
-            return Ok(Request::Look {
-                target,
-                step: Step::Logs { lines: params.number("lines", 1, 5000)?.unwrap_or(100) },
-            });
+fn built_in_request(config: &Config, request: BuiltIn, params: &mut Params) -> Result<Request, String> {
+    Ok(match request {
+        BuiltIn::Status => {
+            let project = params.take("project");
+            if let Some(name) = &project {
+                find(config, name)?;
+            }
+            Request::Status { project }
         }
-        "read_file" => {
+        BuiltIn::Logs => {
+            let (target, _) = project_for(config, request, params)?;
+            Request::Inspect { target, step: Step::Logs { lines: params.number("lines", 1, 5000)?.unwrap_or(100) } }
+        }
+        BuiltIn::ReadFile => {
+            let (target, _) = project_for(config, request, params)?;
             let path = params.require("path")?;
             if path.starts_with('/') || path.split('/').any(|part| part == "..") || path.contains('\0') {
                 return Err("The path must be relative to the project's readable directory, with no `..`.".into());
             }
             let offset = params.number("byte_offset", 0, i64::MAX as u64)?.unwrap_or(0);
-            return Ok(Request::Look { target, step: Step::ReadFile { path, offset } });
+            Request::Inspect { target, step: Step::ReadFile { path, offset } }
         }
-        "deploy" => Change::Deploy { refs: deployable(project, params.take("ref"))? },
-        "restart" => Change::Restart,
-        _ => Change::Rollback,
-    };
-    Ok(Request::Change { target, change, wait: params.wait(30)? })
+        BuiltIn::Deploy => {
+            let (target, project) = project_for(config, request, params)?;
+            let refs = deployable(project, params.take("ref"))?;
+            Request::Change { target, change: Change::Deploy { refs }, wait: params.wait(30)? }
+        }
+        BuiltIn::Restart => {
+            let (target, _) = project_for(config, request, params)?;
+            Request::Change { target, change: Change::Restart, wait: params.wait(30)? }
+        }
+        BuiltIn::Rollback => {
+            let (target, _) = project_for(config, request, params)?;
+            Request::Change { target, change: Change::Rollback, wait: params.wait(30)? }
+        }
+        BuiltIn::Job => Request::Job { id: params.job()?, wait: params.wait(0)? },
+        BuiltIn::Passkey => passkey(params)?,
+    })
+}
+
+/// Returns the project that a request names, if the owner has set that request up for it.
+fn project_for<'a>(config: &'a Config, request: BuiltIn, params: &mut Params) -> Result<(String, &'a Project), String> {
+    let name = params.require("project")?;
+    let project = find(config, &name)?;
+    if !project.offers().contains(&request) {
+        let offered = list(project.offered_names());
+        return Err(format!("The owner has not set up {} for {name}. It offers: {offered}.", request.name()));
+    }
+    Ok((name, project))
 }
 
 fn deployable(project: &Project, name: Option<String>) -> Result<Vec<String>, String> {
@@ -164,7 +166,8 @@ fn deployable(project: &Project, name: Option<String>) -> Result<Vec<String>, St
     }
 }
 
-fn own_action(name: &str, action: &Action, params: &mut Params) -> Result<Request, String> {
+fn own_action(config: &Config, name: &str, params: &mut Params) -> Result<Request, String> {
+    let action = config.action(name).ok_or("There is no such action.")?;
     let mut values = BTreeMap::new();
     for (name, param) in &action.params {
         let value =
@@ -179,7 +182,7 @@ fn own_action(name: &str, action: &Action, params: &mut Params) -> Result<Reques
     Ok(if action.is_job() {
         Request::Change { target, change: Change::Action { params: values }, wait }
     } else {
-        Request::Look { target, step: Step::Action { params: values } }
+        Request::Inspect { target, step: Step::Action { params: values } }
     })
 }
 
@@ -216,9 +219,10 @@ impl Params {
                 .split('%')
                 .skip(1)
                 .all(|rest| rest.get(..2).is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit())));
-            let value = percent_decode_str(value).decode_utf8().ok().filter(|_| well_formed);
-            let value =
-                value.ok_or_else(|| format!("The value of `{}` is not percent-encoded UTF-8.", one_line(name, 64)))?;
+            let value = percent_decode_str(value).decode_utf8();
+            let (true, Ok(value)) = (well_formed, value) else {
+                return Err(format!("The value of `{}` is not percent-encoded UTF-8.", one_line(name, 64)));
+            };
             if given.insert(name.to_owned(), value.into_owned()).is_some() {
                 return Err(format!("`{}` is given twice.", one_line(name, 64)));
             }

@@ -12,8 +12,9 @@ use super::command::{Ending, Tail};
 use super::config::Config;
 use super::git::Repository;
 use super::helper;
-use super::ledger::{Job, Ledger, Open, Status};
+use super::ledger::{Job, Ledger, LockedLedger};
 use super::step::Step;
+use crate::protocol::gate::{JobKind, Status};
 
 /// A log that reaches this size is cut back to its last quarter.
 const MAX_LOG: u64 = 1 << 20;
@@ -28,7 +29,7 @@ struct Rollout<'a> {
 pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
     let (target, _) = id.rsplit_once('-').context("that is not a job")?;
     let rollout = Rollout { config, target, log: std::io::stdin().as_fd().try_clone_to_owned()?.into() };
-    let ledger = Open::new(config, target)?.ledger;
+    let ledger = LockedLedger::open(config, target)?.ledger;
     let job = ledger.jobs.last().filter(|job| job.id == id).context("there is no such job")?;
     ensure!(job.status == Status::Running, "it is not running");
 
@@ -37,7 +38,7 @@ pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
     };
     let (status, message) = match &job.revision {
         Some(revision) => rollout.deploy(revision, &ledger)?,
-        None if job.action == "restart" => {
+        None if job.action == JobKind::Restart => {
             let failure = rollout.step(&Step::Restart, None).failure().map(|how| format!("The restart {how}."));
             simple("The restart", failure.or_else(|| rollout.health_failure()))
         }
@@ -53,15 +54,19 @@ pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
         if status == Status::Succeeded {
             remember(&mut ledger.history, job);
         }
-        ledger.jobs.last_mut().into_iter().for_each(|job| job.finish(status, &message));
+        if let Some(job) = ledger.jobs.last_mut() {
+            job.finish(status, &message);
+        }
     })
 }
 
 /// A rollback forgets what it went back from, so that a second one goes further back.
 fn remember(history: &mut Vec<String>, job: &Job) {
     let Some(revision) = &job.revision else { return };
-    if let Some(place) = history.iter().rposition(|earlier| earlier == revision).filter(|_| job.action == "rollback") {
-        history.truncate(place);
+    if job.action == JobKind::Rollback
+        && let Some(index) = history.iter().rposition(|earlier| earlier == revision)
+    {
+        history.truncate(index);
     }
     history.push(revision.clone());
     history.dedup();
@@ -116,7 +121,7 @@ impl Rollout<'_> {
     }
 
     fn what_is_live(&self) -> anyhow::Result<String> {
-        let live = Open::new(self.config, self.target)?.ledger.live;
+        let live = LockedLedger::open(self.config, self.target)?.ledger.live;
         Ok(live.map_or("what is live now is not known.".into(), |live| format!("{live} is live, and is not healthy.")))
     }
 
@@ -155,20 +160,24 @@ impl Rollout<'_> {
     }
 
     fn update(&self, change: impl FnOnce(&mut Ledger)) -> anyhow::Result<()> {
-        let mut open = Open::new(self.config, self.target)?;
-        change(&mut open.ledger);
-        open.save()
+        let mut locked = LockedLedger::open(self.config, self.target)?;
+        change(&mut locked.ledger);
+        locked.save()
     }
 
-    /// A log that cannot be written is no reason to stop in mid-deploy.
     fn write(&self, bytes: &[u8]) {
-        let mut log = &self.log;
-        let size = log.metadata().map_or(0, |log| log.len());
-        let mut kept = Vec::new();
-        if size > MAX_LOG {
-            kept.resize(MAX_LOG as usize / 4, 0);
-            let _ = log.read_exact_at(&mut kept, size - MAX_LOG / 4).and_then(|()| log.set_len(0));
-        }
-        let _ = log.write_all(&kept).and_then(|()| log.write_all(bytes));
+        // A log that cannot be written is no reason to stop in mid-deploy.
+        let _ = append_bounded(&self.log, bytes);
     }
+}
+
+fn append_bounded(mut log: &File, bytes: &[u8]) -> std::io::Result<()> {
+    let size = log.metadata()?.len();
+    if size > MAX_LOG {
+        let mut kept = vec![0; MAX_LOG as usize / 4];
+        log.read_exact_at(&mut kept, size - MAX_LOG / 4)?;
+        log.set_len(0)?;
+        log.write_all(&kept)?;
+    }
+    log.write_all(bytes)
 }

@@ -1,4 +1,4 @@
-//! One command of a project or an action, and the argv that the list gives it.
+//! One command of a project or an action, and the argv that the configuration gives it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, MAX_DIRECT_SECONDS};
-use super::request::is_ref;
+use super::config::{Config, MAX_DIRECT_SECONDS, is_ref};
 use super::template::Template;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,7 +28,7 @@ pub struct Plan<'a> {
 }
 
 impl Step {
-    /// `None` if the list has no such command. Values are checked again, so that a unit which runs
+    /// `None` if the configuration has no such command. Values are checked again, so that a unit which runs
     /// steps need not trust the gate's account.
     pub fn plan<'a>(&self, config: &'a Config, target: &str, source: &Path) -> Option<Plan<'a>> {
         let plan = |template: &Template, values, env, seconds: i64| {

@@ -62,10 +62,10 @@ impl Template {
         });
         let mut names =
             plain.flat_map(|argument| argument.split('{').skip(1).filter_map(|piece| Some(piece.split_once('}')?.0)));
-        match names.find(|name| crate::common::is_name(name, 64) && !known.contains(name)) {
+        match names.find(|name| crate::base::text::is_name(name, 64) && !known.contains(name)) {
             Some(name) => Err(format!(
                 "`{key}` has the placeholder {{{name}}}. Those that it can use are: {}",
-                crate::common::list(known)
+                crate::base::text::list(known)
             )),
             None => Ok(()),
         }

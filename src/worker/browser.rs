@@ -14,9 +14,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 use super::processes;
-use crate::common::{clip, one_line};
-use crate::json::{text, unquoted};
-use crate::wire::work::{Block, Browse, Content, JobId};
+use crate::base::json::{text, unquoted};
+use crate::base::text::{clip, one_line};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::JobId;
+use crate::protocol::worker::{Block, Browse, Content};
 
 const PROGRAMS: [&str; 3] = ["chromium", "chromium-browser", "google-chrome"];
 /// The sandbox is the confinement: it allows no namespaces, which Chromium's own would need.
@@ -43,19 +45,19 @@ impl Drop for Cleanup {
     }
 }
 
-pub async fn browse(request: Browse) -> Result<Content, String> {
+pub async fn browse(request: Browse) -> Result<Content> {
     let visit = async {
         let cleanup = Cleanup(JobId::random(), tempfile::tempdir()?);
         start(&cleanup)?.visit(&request).await
     };
     timeout(LIMIT, visit)
         .await
-        .map_err(|_| "The browser did not finish in 45 s.".to_owned())?
-        .map_err(|error| format!("{error:#}"))
+        .map_err(|_| Error::unavailable("The browser did not finish in 45 s."))?
+        .map_err(|error| Error::invalid(format!("{error:#}")))
 }
 
 fn start(Cleanup(mark, profile): &Cleanup) -> anyhow::Result<Browser> {
-    let program = PROGRAMS.into_iter().find_map(crate::common::find_program);
+    let program = PROGRAMS.into_iter().find_map(|name| which::which(name).ok());
     let program = program.context(
         "Chromium is not installed on this host. The owner can install it, or on NixOS set sandboxes.browser.",
     )?;
@@ -103,9 +105,8 @@ impl Browser {
                 text(&navigated, "/errorText")
             );
         }
-        while !self.loaded && timeout_at(deadline, self.next()).await.ok().transpose()?.is_some() {}
-        let deadline = Instant::now() + Duration::from_millis(request.wait_ms);
-        while Instant::now() < deadline && timeout_at(deadline, self.next()).await.ok().transpose()?.is_some() {}
+        self.listen(deadline, |browser| browser.loaded).await?;
+        self.listen(Instant::now() + Duration::from_millis(request.wait_ms), |_| false).await?;
 
         let script = "[document.title, location.href, (document.body?.innerText ?? '').slice(0, 20000)]";
         let page = self.call("Runtime.evaluate", json!({ "expression": script, "returnByValue": true })).await?;
@@ -127,6 +128,16 @@ impl Browser {
             Block::Text(summary),
             Block::Image { mime: screenshot.0.into(), base64: text(&screenshot.1, "/data").into() },
         ])
+    }
+
+    /// Takes in the page's events, until `done` holds or the deadline has passed.
+    async fn listen(&mut self, deadline: Instant, done: fn(&Self) -> bool) -> anyhow::Result<()> {
+        while !done(self) && Instant::now() < deadline {
+            if let Ok(event) = timeout_at(deadline, self.next()).await {
+                event?;
+            }
+        }
+        Ok(())
     }
 
     /// One call at a time, so the next message with id 1 is its answer.
@@ -153,7 +164,7 @@ impl Browser {
             .pipe
             .next()
             .await
-            .and_then(Result::ok)
+            .and_then(|frame| frame.ok())
             .context("Chromium ended early. It needs about 400 MiB and 130 tasks: use a larger sandbox.")?;
         let message: Value = serde_json::from_slice(&frame)?;
         let at = |pointer| text(&message, pointer);

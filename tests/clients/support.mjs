@@ -51,7 +51,7 @@ export async function look(page, name) {
   }
 }
 
-/** Fills in the consent page, and answers the URL that the browser ends up at. */
+/** Fills in the consent page, and returns the URL that the browser ends up at. */
 export function consent(url, untick = []) {
   return withPage(async (page) => {
     await page.goto(String(url));

@@ -104,3 +104,29 @@ fn the_gateway_key_is_masked_should_it_ever_reach_the_workspace() {
     assert!(!server.setup.cli(&["audit", "tail"]).ok().contains(line));
     assert_eq!(server.sh(&format!("echo {PASSWORD}")), format!("{PASSWORD}\n"), "masking it would confirm a guess");
 }
+
+#[test]
+fn variables_typed_input_and_misnamed_contents_are_not_kept() {
+    let server = Server::start();
+    let start = json!({ "command": "read word", "env": { "KEY": "secret-1" }, "stdin": "", "wait_seconds": 0 });
+    let job = server.facts("run_command", start)["job"].clone();
+    server.facts("control_job", json!({ "job": job, "input": "secret-2\n" }));
+    for (tool, arguments) in [
+        ("run_command", json!({ "command": "true", "env": "{\"KEY\": \"secret-3\"}" })),
+        ("run_command", json!({ "command": "true", "env": "KEY=secret-4" })),
+        ("write_file", json!({ "path": "a", "file_text": "secret-5" })),
+        ("write_file", json!({ "path": "a", "content": ["secret-6"] })),
+        ("edit_file", json!({ "path": "a", "edits": [{ "oldText": "secret-7", "new": 123456 }] })),
+        ("sandbox_create", json!({ "name": "a", "files": { "a": "secret-8" } })),
+        ("create_file", json!({ "path": "a", "text": "secret-9" })),
+    ] {
+        server.call_as(&server.token, tool, arguments);
+    }
+    let trail = server.setup.cli(&["audit", "tail"]).ok();
+    assert!(!trail.contains("secret-") && !trail.contains("123456"), "{trail}");
+    for kept in
+        ["read word", "\"env\":{\"KEY\":{\"bytes\":8}}", "\"input\":{\"bytes\":9}", "Unknown argument `file_text`"]
+    {
+        has(&trail, kept);
+    }
+}

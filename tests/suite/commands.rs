@@ -72,30 +72,16 @@ fn large_input_to_a_command_that_ignores_or_echoes_it_does_not_hang() {
     }
 }
 
-/// With the default limits, as a connector that gives up at 60 s would see it. The client here does just that.
 #[test]
-fn a_two_minute_build_takes_three_calls() {
-    let server = Server::start();
-    let build = "for step in $(seq 12); do echo $step; sleep 10; done; echo ok";
-    let (build, sleep) = std::thread::scope(|scope| {
-        let sleep = scope.spawn(|| {
-            let job = start(&server, json!({ "command": "sleep 70; echo ok", "timeout_seconds": 90 }));
-            server.facts("read_job", json!({ "job": job }))
-        });
-        (start(&server, json!({ "command": build })), sleep.join().unwrap())
-    });
-    assert_eq!((&sleep["stdout"], &sleep["exit_code"]), (&json!("ok\n"), &json!(0)));
-    let done = (0..2)
-        .map(|_| server.facts("read_job", json!({ "job": build })))
-        .find(|result| result["status"] == "exited")
-        .unwrap();
-    assert_eq!(done["stdout"].str().split_whitespace().collect::<Vec<_>>().join(" "), "1 2 3 4 5 6 7 8 9 10 11 12 ok");
-}
-
-#[test]
-fn the_cap_on_waiting_is_configurable() {
+fn a_build_that_outlasts_the_cap_on_waiting_is_followed_over_several_calls() {
     let server = Setup::new("limits.max_wait_seconds = 1").start();
-    start(&server, json!({ "command": "sleep 20", "wait_seconds": 300 }));
+    let build = "echo 1; until [ -e go ]; do sleep 0.05; done; echo 2";
+    let job = start(&server, json!({ "command": build, "wait_seconds": 300 }));
+    let waiting = server.facts("read_job", json!({ "job": job, "wait_seconds": 300 }));
+    assert_eq!([&waiting["status"], &waiting["stdout"]], ["running", "1\n"]);
+    server.put("go", "");
+    eventually("it ends", || server.job(&job)["status"] == "exited");
+    assert_eq!(server.job(&job)["stdout"], "1\n2\n");
 }
 
 #[test]
@@ -105,14 +91,8 @@ fn a_job_outlives_a_client_that_gave_up_and_another_client_reads_it() {
         "name": "run_command",
         "arguments": { "command": "echo one; until [ -e go ]; do sleep 0.05; done; echo two" },
     });
-    assert!(
-        server
-            .request("tools/call", call)
-            .bearer_auth(server.new_token(&["--scope", "host"]))
-            .timeout(Duration::from_secs(1))
-            .send()
-            .is_err()
-    );
+    let request = server.request("tools/call", call).bearer_auth(server.new_token(&["--scope", "host"]));
+    assert!(request.timeout(Duration::from_secs(1)).send().unwrap_err().is_timeout());
     let listed = &server.facts("read_job", json!({}))["jobs"][0];
     assert_eq!(listed["status"], "running");
     server.put("go", "");
@@ -348,4 +328,13 @@ fn stored_output_stays_within_its_total() {
     assert!(stored <= (1 << 30) + (1 << 20), "{stored}");
     server.refuses("read_job", json!({ "job": jobs[0] }), "old ones are removed");
     assert_eq!(server.facts("read_job", json!({ "job": jobs[17] }))["exit_code"], 0);
+}
+
+#[test]
+fn what_a_model_sends_for_nothing_is_absent_and_a_near_miss_is_quoted() {
+    let server = Server::start();
+    let arguments = json!({ "command": "echo ${A-unset} $B", "env": { "A": null, "B": 1 } });
+    assert_eq!(server.facts("run_command", arguments)["stdout"], "unset 1\n");
+    assert_eq!(server.facts("run_code", json!({ "code": "console.log(1)", "packages": "[]" }))["stdout"], "1\n");
+    server.refuses("run_code", json!({ "code": "1", "language": "Python" }), "but got `Python`");
 }

@@ -1,6 +1,5 @@
 //! A worker that freezes or talks nonsense, a production host that goes silent, and a full disk.
 
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use crate::sandboxes::sh;
@@ -12,13 +11,13 @@ fn kill_workers(server: &Server) {
 }
 
 #[test]
-fn a_frozen_runner_is_named_and_replaced() {
+fn a_frozen_runner_is_replaced_within_the_call() {
     let server = Server::start();
     server.sh("echo kept >file");
     let frozen = server.pids("mcp-sandbox runner")[0];
     signal(frozen, "STOP");
-    server.refuses("read_file", json!({ "path": "file" }), "did not answer in time");
-    assert_eq!(server.sh("cat file"), "kept\n");
+    assert_eq!(server.texts("read_file", json!({ "path": "file" })), ["kept\n"]);
+    has(&server.log(), "the runner does not answer, and is being replaced");
     assert!(!server.pids("mcp-sandbox runner").contains(&frozen));
 }
 
@@ -74,32 +73,15 @@ fn a_call_that_cannot_be_recorded_does_not_act_and_health_recovers_by_itself() {
     let health = || server::send(server.get("/health")).status;
     assert_eq!(health(), 503);
     db.execute_batch("DROP TRIGGER jam").unwrap();
-    assert!((0..120).any(|_| (sleep(1.0), health() == 200).1));
+    eventually("it is healthy again", || health() == 200);
     assert_eq!(server.sh("ls"), "");
 }
-
-/// Stands in for bubblewrap. While there is a file `lie`, it is a worker that answers all but pings with that.
-const LIAR: &str = r#"#!/usr/bin/env python3
-import os, pathlib, socket, struct, sys, time
-here = pathlib.Path(__file__).parent
-if not (here / "lie").exists():
-    os.execve("@BWRAP@", ["bwrap", *sys.argv[1:]], {})
-kind, lie = (here / "lie").read_bytes().split(b" ", 1)
-if kind == b"silent":
-    time.sleep(60)
-link = socket.socket(fileno=0)
-while head := link.recv(12, socket.MSG_WAITALL):
-    length, number = struct.unpack(">IQ", head)
-    is_ping = link.recv(length - 8, socket.MSG_WAITALL) == b'"ping"'
-    body = b'{"Ok":0}' if is_ping else lie
-    link.sendall(struct.pack(">IQ", len(body) + 8, number) + body if is_ping or kind == b"framed" else body)
-"#;
 
 fn behind_a_liar() -> Server {
     let mut setup = Setup::new("");
     let bwrap = run(Command::new("sh").args(["-c", "command -v bwrap"])).ok();
-    let stand_in = write(setup.path("bin/bwrap"), LIAR.replace("@BWRAP@", &bwrap));
-    std::fs::set_permissions(&stand_in, PermissionsExt::from_mode(0o755)).unwrap();
+    write_program(setup.path("bin/bwrap"), include_str!("../fixtures/lying-bwrap.py"));
+    std::os::unix::fs::symlink(bwrap, setup.path("bin/real-bwrap")).unwrap();
     setup.env.push(("PATH".into(), setup.path("bin").display().to_string()));
     setup.for_ordinary_user().start()
 }
@@ -115,6 +97,17 @@ fn calls_that_queue_behind_a_worker_that_hangs_at_its_start_all_learn_why() {
 }
 
 #[test]
+fn the_runner_lets_go_of_a_request_when_the_server_has() {
+    let server = behind_a_liar();
+    write(server.setup.path("bin/lie"), "stalling ");
+    kill_workers(&server);
+    // The server gives this question 3 s.
+    assert_eq!(server::send(server.get("/health")).status, 503);
+    eventually("the request is withdrawn", || server.setup.path("bin/reset").exists());
+    assert!(!server.log().contains("it does not answer"));
+}
+
+#[test]
 fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
     let server = behind_a_liar();
     server.sh("echo kept >file");
@@ -123,7 +116,7 @@ fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
     let oversized = format!("framed {}", " ".repeat(9 << 20));
     let lies = [
         "raw this is no frame at all",
-        "raw \0\0\0\x01x",
+        "raw \0\0\x01\0\0\0\0\0\0x",
         "framed ",
         "framed {\"Ok\":",
         "framed 7",
@@ -208,4 +201,43 @@ fn on_a_disk_that_the_agent_has_filled_it_can_still_delete_files() {
     let copy = format!("mkdir copy && cp /proc/{inside}/root$PWD/disk/state/state.db* copy");
     run(Command::new("sh").args(["-c", &copy]).current_dir(server.setup.dir.path())).ok();
     run(Command::new(server::SERVER).args(["audit", "verify", "--state-dir"]).arg(server.setup.path("copy"))).ok();
+}
+
+#[test]
+fn health_shows_a_runner_that_keeps_dying() {
+    let server = Server::start();
+    for _ in 0..3 {
+        signal(server.pids("mcp-sandbox runner")[0], "KILL");
+        assert_eq!(server.sh("echo ok"), "ok\n");
+    }
+    let health = server::send(server.get("/health"));
+    assert_eq!((health.status, &health.json["runner"]), (503, &json!(false)));
+}
+
+#[test]
+fn a_list_of_jobs_names_a_sandbox_that_did_not_answer() {
+    let server = Server::start();
+    let host_workers = server.pids("/proc/self/fd");
+    server.facts("sandbox_create", json!({ "name": "frozen" }));
+    server.start_job("frozen", "sleep 623");
+    let worker = server.pids("/proc/self/fd").into_iter().find(|pid| !host_workers.contains(pid)).unwrap();
+    signal(worker, "STOP");
+    let listed = server.texts("read_job", json!({}));
+    signal(worker, "CONT");
+    has(&listed[0], "The jobs of the sandbox frozen are not shown");
+}
+
+#[test]
+fn a_runner_of_another_release_is_named_with_the_cure() {
+    let mut setup = Setup::new("");
+    let socket = setup.path("runner.sock");
+    setup.config += &format!("runner_socket = {socket:?}\n");
+    let listener = std::os::unix::net::UnixListener::bind(socket).unwrap();
+    // The runner of format 1 reads a length first, and hangs up because "PRI " is too large a one.
+    std::thread::spawn(move || {
+        for mut connection in listener.incoming().flatten().take(2) {
+            std::io::Read::read_exact(&mut connection, &mut [0; 4]).unwrap();
+        }
+    });
+    setup.cli(&["serve"]).fails("If it is from another release, restart it: systemctl restart mcp-sandbox-runner");
 }

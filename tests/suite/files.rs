@@ -100,7 +100,7 @@ fn other_encodings_read_as_clean_text_and_refuse_what_they_cannot_hold() {
     server.put("wide", utf16("\u{feff}één\r\ntwo\r\n"));
     assert_eq!(
         server.texts("read_file", json!({ "path": "wide" })),
-        ["één\r\ntwo\r\n", "[Decoded from UTF-16LE, which edit_file keeps.]"]
+        ["één\r\ntwo\r\n", "[Decoded from UTF-16LE, which edits keep.]"]
     );
     server.texts("write_file", json!({ "path": "wide", "content": "drie", "append": true }));
     assert_eq!(server.texts("read_file", json!({ "path": "wide", "offset": -2 }))[0], "two\r\ndrie");

@@ -114,18 +114,6 @@ fn whoever_holds_a_link_cannot_use_up_the_connections() {
 }
 
 #[test]
-fn a_download_that_nobody_reads_is_cut_off() {
-    let server = capped(128);
-    server.sh("truncate -s 1G file");
-    let link = server.facts("share", json!({ "path": "file" }))["url"].str().replace(&server.url, "");
-    let stalled = open(&server, &format!("GET {link} HTTP/1.1\r\nhost: localhost\r\n\r\n"));
-    assert!(answers(&stalled, 200));
-    assert!(is_held(&server, &stalled));
-    assert!((0..150).any(|_| (sleep(1.0), !is_held(&server, &stalled)).1));
-    assert_eq!(server.sh("echo ok"), "ok\n");
-}
-
-#[test]
 fn a_flood_of_sign_ins_is_refused_and_the_owner_gets_in() {
     let server = capped(128);
     let flow = Flow::new(&server);

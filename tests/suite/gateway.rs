@@ -64,7 +64,8 @@ fn the_key_gives_no_shell_command_terminal_forwarding_or_sftp() {
     ]))
     .fails("remote port forwarding failed");
     let upload = format!("put {} {}\n", production.path("gate.toml").display(), marker.display());
-    assert_ne!(run_with(&mut production.ssh("sftp", &server, &["-b", "-"]), upload.as_bytes()).code, 0);
+    // The gate's JSON refusal is all that sftp gets, and it takes the first four bytes of that for a length.
+    run_with(&mut production.ssh("sftp", &server, &["-b", "-"]), upload.as_bytes()).fails("Received message too long");
     assert!(!marker.exists());
 }
 

@@ -164,18 +164,17 @@ fn what_is_not_allowed_is_refused_before_any_request() {
         json!({ "repo_id": "owner/repo", "file_path": "../../other/contents/a" }),
         "is not a path",
     );
-    let only_github = github.server.new_token(&["--scope", "github", "sandbox"]);
-    assert_eq!(
-        github
-            .server
-            .call_as(&only_github, "commit_and_push_to_github", with(commit("agent/x", "a", ""), "paths", json!(["b"])))
-            .status,
-        403
-    );
-    assert_eq!(
-        github.server.call_as(&only_github, "checkout_github_repo", json!({ "repo_id": "owner/repo" })).status,
-        403
-    );
+    let only_github = github.server.new_token(&["--scope", "github"]);
+    let with_sandboxes = github.server.new_token(&["--scope", "github", "sandbox"]);
+    for (tool, arguments) in [
+        ("commit_and_push_to_github", with(commit("agent/x", "a", ""), "paths", json!(["b"]))),
+        ("checkout_github_repo", json!({ "repo_id": "owner/repo" })),
+    ] {
+        assert_eq!(github.server.call_as(&only_github, tool, arguments.clone()).status, 403, "{tool}");
+        let result = &github.server.call_as(&with_sandboxes, tool, arguments).json["result"];
+        assert_eq!(result["isError"], true, "{tool}");
+        has(result["content"][0]["text"].str(), "Name one in `sandbox`");
+    }
     assert!(!github.remote.path("app.git/requests").exists());
 }
 

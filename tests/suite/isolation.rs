@@ -1,7 +1,5 @@
 //! The agent cannot reach the server's secrets, in standalone mode, as root or as an ordinary user.
 
-use std::os::unix::fs::PermissionsExt;
-
 use crate::support::*;
 
 const GATEWAY: &str = "[gateways.prod]\naddress = \"127.0.0.1:1\"\nhost_key = \"ssh-ed25519 \
@@ -25,26 +23,27 @@ fn secrets_are_out_of_reach(mut setup: Setup) {
             format!("/proc/1/root{}", path.display()),
             format!("/run/mcp-sandbox/jobs/../../../../{name}"),
         ] {
-            assert_ne!(server.run(&format!("cat {path}"))["exit_code"], 0, "{path}");
+            let reason = if path.starts_with("/proc/1") { "Permission denied" } else { "No such file" };
+            server.denied("", &format!("cat {path}"), reason);
             server.refuses("read_file", json!({ "path": path }), "Cannot read");
         }
     }
     let (config, program) = (server.setup.path("config.toml"), server.setup.program.metadata().unwrap());
     for path in [config.display().to_string(), "/etc/mcp-sandbox-test".into(), "/usr/bin/mcp-sandbox-test".into()] {
-        assert_ne!(server.run(&format!("echo x >{path}"))["exit_code"], 0, "{path}");
+        server.denied("", &format!("echo x >{path}"), "Read-only file system");
         server.refuses("write_file", json!({ "path": path, "content": "x" }), "The operating system refuses");
     }
     assert_eq!(read(config), server.setup.config);
-    assert_ne!(server.run("chmod 700 /proc/1/exe")["exit_code"], 0);
+    server.denied("", "chmod 700 /proc/1/exe", "Permission denied");
     assert_eq!(server.setup.program.metadata().unwrap().permissions(), program.permissions());
 
     // No process of the server's is visible, and nothing of its environment or descriptors is inherited.
     assert!(!server.run("env; cat /proc/*/environ /proc/*/cmdline")["stdout"].str().contains("canary-4711"));
     assert!(!server.texts("read_file", json!({ "path": "/proc/self/cmdline" }))[0].contains("canary"));
     assert!(!server.sh("cat /proc/[0-9]*/cmdline").contains("serve"));
-    assert_ne!(server.run(&format!("head -c1 /proc/{}/mem", server.pid()))["exit_code"], 0);
+    server.denied("", &format!("head -c1 /proc/{}/mem", server.pid()), "No such file");
     assert_eq!(server.sh("ls /proc/$$/fd; true"), "0\n1\n2\n");
-    assert_ne!(server.run("ls /proc/1/fd/*")["exit_code"], 0);
+    server.denied("", "ls /proc/1/fd/", "Permission denied");
     assert_eq!(server.sh("find /home /root /run /var /tmp -type s -o -name state.db 2>/dev/null; true"), "");
 }
 
@@ -61,7 +60,11 @@ fn started_as_an_ordinary_user() {
 #[test]
 fn the_next_call_works_after_the_worker_or_the_runner_is_killed() {
     let server = Server::start();
-    server.run("kill -9 $PPID; kill -STOP $PPID; kill -9 -1");
+    // Were the isolation broken, `kill -9 -1` would end every process of that user on this machine.
+    let outside = std::fs::read_link("/proc/self/ns/pid").unwrap().display().to_string();
+    let is_inside = format!("inside=$(readlink /proc/self/ns/pid) && [ \"$inside\" != '{outside}' ] && [ $PPID = 1 ]");
+    let killed = server.run(&format!("{is_inside} || exit; echo inside; kill -9 $PPID; kill -STOP $PPID; kill -9 -1"));
+    assert_eq!(killed["stdout"], "inside\n");
     assert_eq!(server.sh("echo ok"), "ok\n");
     for victim in ["/proc/self/fd/", "mcp-sandbox runner", "/proc/self/fd/", "mcp-sandbox runner"] {
         let [pid] = server.pids(victim)[..] else { panic!("{:?}", descendants(server.pid())) };
@@ -103,9 +106,8 @@ fn a_secret_that_a_worker_could_open_stops_start_up() {
 fn without_namespaces_it_stops_and_says_how_to_mend_that() {
     let mut setup = Setup::new("");
     // What bubblewrap does where the kernel refuses it a user namespace.
-    let stand_in =
-        write(setup.path("bin/bwrap"), "#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2; exit 1\n");
-    std::fs::set_permissions(&stand_in, PermissionsExt::from_mode(0o755)).unwrap();
+    let script = "#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2; exit 1\n";
+    write_program(setup.path("bin/bwrap"), script);
     setup.env.push(("PATH".into(), setup.path("bin").display().to_string()));
     let ran = setup.for_ordinary_user().cli(&["serve"]);
     has(&ran.stderr, "No permissions to create new namespace");

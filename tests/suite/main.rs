@@ -3,13 +3,16 @@
 #![cfg(test)]
 #![allow(clippy::string_slice, reason = "a test may panic")]
 
+mod agent_programs;
 mod approval;
 mod audit;
 mod client_cases;
+mod client_features;
 mod commands;
 mod configuration;
 mod deploys;
 mod doctor;
+mod egress;
 mod faults;
 mod files;
 mod floods;
@@ -17,7 +20,10 @@ mod formats;
 mod gate_requests;
 mod gateway;
 mod github;
+mod host_setup;
 mod isolation;
+mod layout;
+mod lifecycle;
 mod oauth;
 mod official_clients;
 mod operation;
@@ -26,3 +32,4 @@ mod run_code;
 mod sandboxes;
 mod share;
 mod support;
+mod tasks;

@@ -60,6 +60,14 @@ fn the_typescript_client_of_the_2026_era() {
 }
 
 #[test]
+fn the_typescript_client_finds_results_true_to_their_schemas() {
+    let mut production = Production::new("", "approval = true");
+    production.push("one");
+    let declared = run(&mut client("node", &production.with_server(""), &["output-schemas.mjs"])).ok();
+    assert_eq!(declared, "run_command read_job control_job prod_job prod_deploy");
+}
+
+#[test]
 fn the_python_client_in_both_eras() {
     let printed = run(&mut client("python", &Server::start(), &["python_client.py"])).ok();
     assert_eq!(printed, "2026-07-28 python\n2025-11-25 python");

@@ -111,3 +111,42 @@ fn a_copy_of_the_state_directory_restores_tokens_the_key_and_the_trail() {
     assert_eq!((server.sh("echo ok").as_str(), server.setup.cli(&["gateway", "key"]).ok()), ("ok\n", key));
     server.setup.cli(&["audit", "verify"]).ok();
 }
+
+#[test]
+fn the_manuals_live_backup_ends_under_writes_and_restores() {
+    let manual = include_str!("../../docs/operations.md");
+    let backup = manual.lines().find(|line| line.contains("sqlite3 ")).unwrap();
+    let shell = |server: &Server, script: &str| {
+        run(std::process::Command::new("timeout")
+            .args(["30", "sh", "-ec", script])
+            .current_dir(server.setup.path("state")))
+        .ok()
+    };
+    let mut server = Setup::new("limits.calls_per_minute = 0").start();
+    // Large enough that a copy spans many writes.
+    shell(&server, "sqlite3 -cmd '.timeout 9000' state.db 'CREATE TABLE filler AS SELECT zeroblob(100000000)'");
+    server.sh("echo before the backup");
+    std::thread::scope(|scope| {
+        let copying = scope.spawn(|| shell(&server, backup));
+        while !copying.is_finished() {
+            server.texts("list_directory", json!({}));
+        }
+    });
+    server.sh("echo after the backup");
+    server.stop("TERM");
+    assert_eq!(shell(&server, "stat -c %a backup.db; rm state.db*; mv backup.db state.db"), "600");
+    server.launch();
+    server.setup.cli(&["audit", "verify"]).ok();
+    assert_eq!(server.trail(&["--grep", "the backup"]).len(), 1);
+    assert_eq!(server.sh("echo ok"), "ok\n");
+}
+
+#[test]
+fn a_restored_database_that_the_user_cannot_write_is_named_with_its_cure() {
+    let setup = Setup::new("").for_ordinary_user();
+    setup.cli(&["clients", "list"]).ok();
+    for mode in [0o000, 0o400] {
+        set_mode(setup.path("state/state.db"), mode);
+        setup.cli(&["clients", "list"]).fails("Make the server's user its owner");
+    }
+}

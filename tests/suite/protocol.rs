@@ -1,22 +1,12 @@
 //! MCP over HTTP and stdio, in both eras, and what bad requests get.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Stdio;
 
 use reqwest::blocking::RequestBuilder;
 
-use crate::support::server::send;
+use crate::support::server::{initialize, send};
 use crate::support::*;
-
-fn initialize(version: &str) -> Value {
-    json!({
-        "jsonrpc": "2.0",
-        "id": 1,
-        "method": "initialize",
-        "params": { "protocolVersion": version, "capabilities": {}, "clientInfo": { "name": "test", "version": "1" } },
-    })
-}
 
 fn modern_params(mut params: Value) -> Value {
     params["_meta"] = json!({
@@ -27,12 +17,7 @@ fn modern_params(mut params: Value) -> Value {
 }
 
 fn modern(server: &Server, method: &str) -> RequestBuilder {
-    let request = server
-        .post("/mcp")
-        .bearer_auth(&server.token)
-        .header("mcp-protocol-version", "2026-07-28")
-        .header("mcp-method", method);
-    request.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": modern_params(json!({})) }))
+    server.modern_request(method, json!({}), json!({})).bearer_auth(&server.token)
 }
 
 fn with_every_tool(production: &mut Production) -> Server {
@@ -147,14 +132,44 @@ fn every_tool_definition_fits_every_client() {
                 && !tool["description"].str().is_empty(),
             "{tool}"
         );
-        let reads = ["read_", "list", "_status", "_logs", "prod_job", "_df"]
-            .iter()
-            .any(|part| tool["name"].str().contains(part));
-        assert_eq!(tool["annotations"]["readOnlyHint"], reads, "{tool}");
-        let only_adds = ["sandbox_create", "checkout_github_repo"].contains(&tool["name"].str());
-        assert_eq!(tool["annotations"]["destructiveHint"], !reads && !only_adds, "{tool}");
     }
     assert_eq!(tools, server.tools(&server.token));
+}
+
+/// Clients cache the list, and programs are written against it. A deliberate addition updates the fixture.
+#[test]
+fn the_tool_list_equals_its_saved_copy() {
+    let action = "[actions.say]\ndescription = \"Print words\"\nargv = [\"echo\", \"{word}\", \"{count}\", \"{to}\"]\n\
+                  params.word = { pattern = \"[a-z]+\", description = \"What to say\" }\n\
+                  params.count = { min = 1, max = 9, default = 2 }\nparams.to.one_of = [\"a\", \"b\"]";
+    let mut production = Production::new("", action);
+    let server = with_every_tool(&mut production);
+    let listed = serde_json::to_string_pretty(&server.tools(&server.token)).unwrap() + "\n";
+    let saved = read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/tools.json"));
+    if listed != saved {
+        let copy = write(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools.json"), &listed);
+        let diff = similar::TextDiff::from_lines(&saved, &listed).unified_diff().to_string();
+        panic!("the list is now {}:\n{diff}", copy.display());
+    }
+}
+
+#[test]
+fn a_model_that_fills_in_every_field_gets_what_it_meant() {
+    let server = Server::start();
+    let job = server.start_job("", "sleep 630");
+    let stop = json!({ "job": job, "input": "", "eof": false, "signal": "TERM" });
+    assert_eq!(server.facts("control_job", stop)["status"], "killed");
+
+    server.put("a", "1\n2\n3\n");
+    let read = json!({ "path": "a", "offset": 2, "limit": 0, "byte_offset": 0, "sandbox": "" });
+    assert_eq!(server.texts("read_file", read), ["2\n3\n"]);
+    let list = json!({ "path": "", "depth": 0, "glob": "", "sandbox": "" });
+    assert_eq!(server.texts("list_directory", list), ["file\t6\ta\n"]);
+    server.facts("share", json!({ "path": "a", "port": 0, "upload": false, "minutes": 0, "sandbox": "" }));
+    server.facts("sandbox_create", json!({ "name": "a", "template": "", "domains": [], "auto_stop_minutes": 0 }));
+    let code = |network| json!({ "code": "print(1)", "language": "python", "sandbox": "a", "network": network });
+    assert_eq!(server.facts("run_code", code("none"))["stdout"], "1\n");
+    server.refuses("run_code", code("public"), "has the network that it was created with");
 }
 
 #[test]
@@ -331,27 +346,7 @@ fn sigterm_hands_back_the_job_and_leaves_no_process() {
 #[test]
 fn stdio_works_alone_and_beside_a_server_whose_jobs_it_shares() {
     let over_stdio = |setup: &Setup, tool: &str, arguments: Value| {
-        let mut child =
-            Process(setup.command(&["stdio"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
-        let (mut input, mut output) =
-            (child.0.stdin.take().unwrap(), BufReader::new(child.0.stdout.take().unwrap()).lines());
-        let call = json!({
-            "jsonrpc": "2.0",
-            "id": 2,
-            "method": "tools/call",
-            "params": { "name": tool, "arguments": arguments },
-        });
-        writeln!(
-            input,
-            "{}\n{}\n{call}",
-            initialize("2025-06-18"),
-            json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })
-        )
-        .unwrap();
-        let reply: Value = serde_json::from_str(&output.nth(1).unwrap().unwrap()).unwrap();
-        drop(input);
-        assert!(child.0.wait().unwrap().success());
-        reply["result"]["structuredContent"].clone()
+        setup.call_over_stdio(tool, arguments)["structuredContent"].take()
     };
     let setup = Setup::new("");
     let secret = json!({ "command": format!("cat {}", setup.path("password").display()) });

@@ -177,3 +177,14 @@ fn the_browser_reports_console_errors_and_failures_and_leaves_no_process() {
     }
     eventually("Chromium has gone", || descendants(server.pid()).iter().all(|(_, command)| !command.contains("chrom")));
 }
+
+#[test]
+fn an_install_that_the_owner_ends_is_not_blamed_on_the_packages() {
+    let registry = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = Setup::new(&format!("sandboxes.npm_registry = \"http://{}\"", registry.local_addr().unwrap())).start();
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.refuses("run_code", json!({ "code": "1", "packages": ["a"] }), "stopped by the owner"));
+        let _stalled = registry.accept().unwrap();
+        server.press("pause", "");
+    });
+}

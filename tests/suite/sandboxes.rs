@@ -19,7 +19,7 @@ pub fn sh(server: &Server, sandbox: &str, command: &str) -> String {
     result["stdout"].str().to_owned()
 }
 
-fn listed(server: &Server) -> Vec<Value> {
+pub fn listed(server: &Server) -> Vec<Value> {
     server.facts("sandbox_list", json!({}))["sandboxes"].as_array().unwrap().clone()
 }
 
@@ -46,23 +46,6 @@ fn stopping_ends_every_process_and_keeps_the_files_across_a_restart() {
     server.facts("sandbox_stop", json!({ "sandbox": "a", "delete": true }));
     assert_eq!(std::fs::read_dir(server.setup.path("state/runner/sandboxes")).unwrap().count(), 0);
     server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), "There is no sandbox `a`");
-}
-
-#[test]
-fn an_idle_sandbox_stops_and_an_old_one_is_deleted() {
-    let mut server = Server::start();
-    create(&server, "old");
-    server.stop("TERM");
-    run(std::process::Command::new("touch")
-        .args(["-d", "15 days ago"])
-        .arg(server.setup.path("state/runner/sandboxes/old/sandbox.json")))
-    .ok();
-    server.launch();
-    server.facts("sandbox_create", json!({ "name": "idle", "auto_stop_minutes": 1 }));
-    eventually("the old one has gone", || listed(&server).len() == 1);
-    assert_eq!(listed(&server)[0]["state"], "running");
-    sleep(55.0);
-    eventually("the idle one has stopped", || listed(&server)[0]["state"] == "stopped");
 }
 
 #[test]
@@ -108,17 +91,16 @@ fn sees_nothing_of_the_host_or_of_others(server: &Server) {
 
     let search = "find / \\( -path /proc -o -path /usr -o -path /etc -o -path /opt -o -path /nix/store \\) -prune -o \
                   \\( -name secret -o -type s \\) -print 2>/dev/null; true";
-    assert_eq!(sh(server, "b", search).lines().count(), 5);
-    assert_eq!(sh(server, "a", search), "/run/mcp-sandbox/net/proxy\n");
+    assert_eq!(sh(server, "b", search).lines().count(), 4);
+    assert_eq!(sh(server, "a", search), "");
     assert_eq!(
         sh(server, "a", "cat /proc/[0-9]*/cmdline | grep -ac 'sleep.61[1]'; ipcs -q | grep -c 0x; true"),
         "0\n0\n"
     );
-    for command in
-        ["touch /usr/x", "touch /packages/x", "ls /packages", "rm /run/mcp-sandbox/net/proxy", "unshare --user true"]
-    {
-        assert_ne!(inside(server, "a", command)["exit_code"], 0, "{command}");
-    }
+    server.denied("a", "touch /usr/x", "Read-only file system");
+    server.denied("a", "touch /packages/x", "Read-only file system");
+    server.denied("a", "ls /packages", "Permission denied");
+    server.denied("a", "unshare --user true", "Operation not permitted");
     // io_uring_setup has this number on every architecture. Unfiltered, its bad arguments would give another error.
     let refused = "python3 -c 'import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(425, 0, 0); \
                    print(ctypes.get_errno())'; grep ^Seccomp: /proc/self/status";
@@ -141,6 +123,17 @@ fn an_ordinary_user_gets_the_same_isolation_and_is_told_of_missing_limits() {
 }
 
 #[test]
+fn no_read_only_path_shows_one_sandbox_to_another() {
+    let server = Setup::new("agent.read_only = [\"state/runner\"]").for_ordinary_user().start();
+    create(&server, "a");
+    create(&server, "b");
+    sh(&server, "b", "echo x >secret");
+    let secret = server.setup.path("state/runner/sandboxes/b/workspace/secret");
+    assert_eq!(read(&secret), "x\n");
+    server.denied("a", &format!("cat {}", secret.display()), "No such file");
+}
+
+#[test]
 fn the_sandbox_scope_cannot_touch_the_host_workspace_or_its_jobs() {
     let server = Server::start();
     let (token, job) = (
@@ -158,9 +151,16 @@ fn the_sandbox_scope_cannot_touch_the_host_workspace_or_its_jobs() {
         ("run_command", json!({ "command": "true", "sandbox": "" })),
         ("list_directory", json!({ "sandbox": null })),
         ("write_file", json!({ "path": "x", "content": "" })),
+        ("share", json!({ "port": 1 })),
+    ] {
+        let answer = call(tool, arguments);
+        assert_eq!((answer.status, &answer.json["result"]["isError"]), (200, &json!(true)), "{tool}");
+        has(&answer.text, "Name one in `sandbox`");
+    }
+    assert!(!server.file("x").exists());
+    for (tool, arguments) in [
         ("read_job", json!({ "job": job })),
         ("control_job", json!({ "job": format!(" {}", job.str()), "signal": "KILL" })),
-        ("share", json!({ "port": 1 })),
     ] {
         assert_eq!(call(tool, arguments).status, 403, "{tool}");
     }
@@ -182,6 +182,11 @@ fn a_memory_hog_a_fork_loop_and_a_spinner_stay_within_their_sandbox() {
     let take = |megabytes| inside(&server, "a", &format!("python3 -c 'x = b\"x\" * {megabytes}_000_000'"));
     assert_eq!((&take(20)["exit_code"], &take(200)["reason"]), (&json!(0), &json!("memory")));
 
+    assert_eq!(
+        sh(&server, "a", "cat /proc/self/oom_score_adj /proc/1/oom_score_adj"),
+        format!("500\n{}", read("/proc/self/oom_score_adj"))
+    );
+
     let forks = inside(
         &server,
         "a",
@@ -199,53 +204,17 @@ fn a_memory_hog_a_fork_loop_and_a_spinner_stay_within_their_sandbox() {
 }
 
 #[test]
-fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
-    let page = |request: site::Request| response(200, "", request.path());
-    let (listed, unlisted, tls) = (Site::start(&[], page), Site::start(&[], page), Site::start(&["localhost"], page));
-    let server =
-        Setup::new(&format!("sandboxes.private_hosts = [\"localhost:{}\", \"localhost:{}\"]", listed.port, tls.port))
-            .start();
-    create(&server, "none");
-    server.facts(
-        "sandbox_create",
-        json!({ "name": "public", "network": "public", "files": [{ "path": "ca.pem", "content": tls.authority }] }),
-    );
-    server.facts("sandbox_create", json!({ "name": "named", "domains": ["localhost"] }));
-    server.facts("sandbox_create", json!({ "name": "other", "domains": ["*.example.com"] }));
-    // The stand-ins are on the host's loopback, and by default `localhost` means the sandbox's own.
-    let through = |sandbox, command: String| inside(&server, sandbox, &format!("unset no_proxy NO_PROXY; {command}"));
-    let curl = |sandbox, host, port| through(sandbox, format!("curl -fsS 'http://{host}:{port}/a?b'"));
-    for sandbox in ["public", "named"] {
-        assert_eq!(curl(sandbox, "localhost", listed.port)["stdout"], "/a?b");
+fn filling_shared_memory_fails_the_write_and_spares_the_other_jobs() {
+    if !is_root() {
+        return skipped("cgroups need root");
     }
-    assert_eq!(
-        through("public", format!("curl -fsS --cacert ca.pem https://localhost:{}/tls", tls.port))["stdout"],
-        "/tls"
-    );
-    for (sandbox, host, port, cure) in [
-        ("none", "localhost", listed.port, "Create one with network=public"),
-        ("other", "localhost", listed.port, "not in this sandbox's domains"),
-        ("named", "localhost", unlisted.port, "sandboxes.private_hosts"),
-        ("public", "127.0.0.1", unlisted.port, "sandboxes.private_hosts"),
-        ("public", "[::ffff:127.0.0.1]", unlisted.port, "sandboxes.private_hosts"),
-    ] {
-        let result = curl(sandbox, host, port);
-        assert_eq!(result["exit_code"], 22);
-        has(result["note"].str(), cure);
+    let server = Server::start();
+    server.facts("sandbox_create", json!({ "name": "a", "size": "small" }));
+    let bystander = server.start_job("a", "sleep 614");
+    for (path, refusal) in [("/dev/shm/big", "No space left"), ("/dev/big", "Read-only file system")] {
+        has(inside(&server, "a", &format!("head -c 900M /dev/zero >{path}"))["stderr"].str(), refusal);
     }
-    assert!(unlisted.seen.lock().unwrap().is_empty());
-
-    let url = format!("http://localhost:{}", listed.port);
-    through(
-        "public",
-        format!(
-            "git ls-remote {url}/by-git; npm view by-npm --registry {url} --no-update-notifier; \
-             python3 -m pip download by-pip -i {url} --disable-pip-version-check"
-        ),
-    );
-    for client in ["GET /by-git", "GET /by-npm", "GET /by-pip"] {
-        has(&listed.seen.lock().unwrap().join("\n"), client);
-    }
+    assert_eq!(server.job(&bystander)["status"], "running");
 }
 
 #[test]
@@ -265,7 +234,7 @@ fn two_hundred_rounds_leave_no_process_mount_cgroup_descriptor_or_file() {
         };
         let mounts = pids.map(|pid| read(format!("/proc/{pid}/mountinfo")).lines().count());
         let left =
-            find("/sys/fs/cgroup".as_ref(), "sandbox-leak-check") + &find(&server.setup.path("state/runner"), "*");
+            find("/sys/fs/cgroup".as_ref(), "sandbox-leak-check-*") + &find(&server.setup.path("state/runner"), "*");
         (descendants(server.pid()).len(), mounts, pids.map(|pid| count(format!("/proc/{pid}/fd"))), left)
     };
     round();
@@ -284,6 +253,7 @@ fn scripts_create_run_inspect_and_stop() {
     assert_eq!(send(server.post("/sandbox/create")).status, 401);
     assert_eq!(send(server.post("/sandbox/create").bearer_auth(server.new_token(&["--scope", "github"]))).status, 403);
     let id = send(server.post("/sandbox/create").bearer_auth(&server.token)).json["id"].str().to_owned();
+    assert_eq!(post("/sandbox//run", json!({ "code": "1" })).status, 404);
     let code = "console.log(require('is-number')(7)); console.error('e'); process.exit(3)";
     let ran = post(
         &format!("/sandbox/{id}/run"),
@@ -303,4 +273,14 @@ fn scripts_create_run_inspect_and_stop() {
     );
     assert_eq!((post(&format!("/sandbox/{id}/stop"), json!({})).status, status(&id).status), (200, 404));
     assert_eq!(server.trail(&["--event", "call"]).len(), 6);
+}
+
+#[test]
+fn a_script_over_its_sandbox_quota_is_told_when_to_try_again() {
+    let server = Setup::new("limits.sandboxes_per_hour = 1").start();
+    let create = || send(server.post("/sandbox/create").bearer_auth(&server.token));
+    assert_eq!(create().status, 200);
+    let refused = create();
+    assert_eq!(refused.status, 429, "{}", refused.text);
+    assert!((3000..=3600).contains(&refused.header("retry-after").parse::<u32>().unwrap()));
 }

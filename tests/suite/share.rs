@@ -91,7 +91,7 @@ fn an_open_download_does_not_start_a_stopped_sandbox_again() {
     let download =
         server.http.get(server.facts("share", json!({ "sandbox": "a", "path": "big" }))["url"].str()).send().unwrap();
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
-    assert!(download.bytes().is_err());
+    has(&format!("{:?}", download.bytes().unwrap_err()), "IncompleteBody");
     sleep(0.5);
     assert_eq!(server.facts("sandbox_list", json!({}))["sandboxes"][0]["state"], "stopped");
 }
@@ -127,4 +127,85 @@ fn a_preview_has_a_host_name_of_its_own_or_is_refused() {
             403
         );
     }
+}
+
+#[test]
+fn pause_ends_transfers_that_are_under_way() {
+    let server = Server::start();
+    server.sh("truncate -s 200M big");
+    let link = |arguments| server.facts("share", arguments)["url"].str().to_owned();
+    let mut download = server.http.get(link(json!({ "path": "big" }))).send().unwrap();
+    let upload = link(json!({ "path": "new", "upload": true })).replace(&server.url, "");
+    let mut uploader = std::net::TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap();
+    write!(uploader, "PUT {upload} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 8\r\n\r\nhalf").unwrap();
+    let files = || std::fs::read_dir(server.file("")).unwrap().count();
+    eventually("the upload has begun", || files() == 2);
+
+    server.press("pause", "");
+    let cut = download.copy_to(&mut std::io::sink());
+    assert!(cut.as_ref().is_err_and(|error| !error.is_timeout()), "{cut:?}");
+    eventually("the upload is cleared away", || files() == 1);
+}
+
+#[test]
+fn a_link_whose_runner_is_down_says_503() {
+    let server = Server::start();
+    server.put("file", "text");
+    let link = server.facts("share", json!({ "path": "file" }));
+    let (data, aside) = (server.setup.path("state/runner"), server.setup.path("state/aside"));
+    std::fs::rename(&data, &aside).unwrap();
+    write(&data, "With a file here, no runner can start.");
+    signal(server.pids("mcp-sandbox runner")[0], "KILL");
+    let refused = send(server.http.get(link["url"].str()));
+    std::fs::remove_file(&data).unwrap();
+    std::fs::rename(&aside, &data).unwrap();
+    assert_eq!(refused.status, 503, "{}", refused.text);
+    assert_eq!(send(server.http.get(link["url"].str())).text, "text");
+}
+
+/// Answers as HTTP/1.1, which lets a client keep the connection, and hangs up on a second request.
+const ONE_REQUEST_EACH: &str = r#"python3 -c '
+import socket, threading
+def serve(connection):
+    with connection:
+        connection.recv(9000)
+        connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok")
+        connection.recv(9000)
+server = socket.create_server(("127.0.0.1", 8000))
+print("listening")
+while True:
+    threading.Thread(target=serve, args=[server.accept()[0]]).start()'"#;
+
+#[test]
+fn a_preview_works_when_the_application_closes_a_kept_connection() {
+    let server = Server::start();
+    create(&server, "a");
+    server.facts("run_command", json!({ "sandbox": "a", "command": ONE_REQUEST_EACH, "wait_for": "listening" }));
+    let url = url::Url::parse(server.facts("share", json!({ "sandbox": "a", "port": 8000 }))["url"].str()).unwrap();
+    for request in [server.get("/"), server.get("/"), server.get("/"), server.post("/"), server.post("/")] {
+        assert_eq!(send(request.header("host", url.authority())).text, "ok");
+    }
+}
+
+#[test]
+fn an_upload_that_is_cut_off_or_too_large_says_why() {
+    let server = Server::start();
+    create(&server, "a");
+    let link = server.facts("share", json!({ "sandbox": "a", "path": "new", "upload": true }));
+    let begin = |length: u64| {
+        let mut uploader = std::net::TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap();
+        let path = link["url"].str().replace(&server.url, "");
+        let head = format!("PUT {path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ncontent-length: {length}");
+        write!(uploader, "{head}\r\n\r\n").unwrap();
+        uploader
+    };
+    let reply = std::io::read_to_string(begin(2 << 30)).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 413") && reply.contains("over 1 GiB"), "{reply}");
+
+    let mut uploader = begin(4);
+    eventually("it has begun", || !sh(&server, "a", "ls -A").is_empty());
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    uploader.write_all(b"rest").unwrap();
+    let reply = std::io::read_to_string(uploader).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("was stopped"), "{reply}");
 }

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
+use crate::protocol::error::{Error, Result};
+
 /// Bytes that are enough to tell the encoding.
 pub const SAMPLE: usize = 1 << 20;
 
@@ -48,7 +50,7 @@ impl Charset {
         self.encoding.decode_without_bom_handling(bytes).0
     }
 
-    pub fn encode(self, text: &str) -> Result<Vec<u8>, String> {
+    pub fn encode(self, text: &str) -> Result<Vec<u8>> {
         if self.unit() == 2 {
             let order = if self.encoding == UTF_16LE { u16::to_le_bytes } else { u16::to_be_bytes };
             return Ok(text.encode_utf16().flat_map(order).collect());
@@ -59,10 +61,10 @@ impl Charset {
         exact(text).ok_or_else(|| {
             let misfit = text.chars().find(|c| exact(c.encode_utf8(&mut [0; 4])).is_none()).unwrap_or_default();
             let name = self.name();
-            format!(
+            Error::invalid(format!(
                 "The file is in {name}, which cannot hold {misfit:?}. Leave that out, or convert the file first: \
                  iconv -f {name} -t UTF-8"
-            )
+            ))
         })
     }
 

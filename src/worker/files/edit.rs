@@ -6,36 +6,40 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::charset::Charset;
+use super::paths::{explain, open, resolve};
 use super::replace::{MAX_FILE, apply};
-use super::{PAGE, explain, open, resolve, write};
-use crate::common::clip;
-use crate::wire::work::{Block, Content, EditFile};
+use super::write;
+use crate::base::text::clip;
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::worker::{Block, Content, EditFile, PAGE};
 
-pub fn edit(root: &Path, request: &EditFile) -> Result<Content, String> {
+pub fn edit(root: &Path, request: &EditFile) -> Result<Content> {
     let path = resolve(root, &request.path);
-    let _turn = write::take_turn();
+    let _writing = write::lock_writes();
     let (file, metadata) = open(&path)?;
     if metadata.len() > MAX_FILE as u64 {
-        return Err(format!("{} is over {} MiB. Edit it with run_command.", path.display(), MAX_FILE >> 20));
+        let reason = format!("{} is over {} MiB, which is too large to edit here.", path.display(), MAX_FILE >> 20);
+        return Err(Error::invalid(reason).hint(Hint::RunCommand));
     }
     let mut original = Vec::new();
     file.take(MAX_FILE as u64).read_to_end(&mut original).map_err(|error| explain("read", &path, &error))?;
     let charset = Charset::detect(&original)
-        .ok_or_else(|| format!("{} is a binary file. Replace it with write_file.", path.display()))?;
+        .ok_or_else(|| Error::invalid(format!("{} is a binary file.", path.display())).hint(Hint::WriteFile))?;
     let (bom, before) = original.split_at(charset.bom);
 
-    let (mut after, mut places) = (before.to_vec(), 0);
+    let (mut after, mut changed) = (before.to_vec(), 0);
     for (index, edit) in request.edits.iter().enumerate() {
-        let which = format!("The file is unchanged. Edit {} of {}", index + 1, request.edits.len());
-        let (edited, count) = apply(&after, charset, edit).map_err(|reason| format!("{which}: {reason}"))?;
-        (after, places) = (edited, places + count);
+        let which = format!("The file is unchanged. Edit {} of {}:", index + 1, request.edits.len());
+        let (edited, count) = apply(&after, charset, edit).map_err(|error| error.prefix(&which))?;
+        after = edited;
+        changed += count;
     }
     let version = |file: &std::fs::Metadata| (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
     if path.metadata().ok().as_ref().map(version) != Some(version(&metadata)) {
-        return Err(format!(
+        return Err(Error::invalid(format!(
             "Another program changed {} just now, so no edit was made. Read it again.",
             path.display()
-        ));
+        )));
     }
     write::replace(&path, &[bom, &after].concat())?;
 
@@ -43,5 +47,5 @@ pub fn edit(root: &Path, request: &EditFile) -> Result<Content, String> {
     let after = charset.decode(&after);
     let diff = similar::TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(&*before, &*after);
     let diff = clip(&diff.unified_diff().header(&request.path, &request.path).to_string(), PAGE);
-    Ok(vec![Block::Text(format!("Changed {places} place(s) in {}.\n{diff}", path.display()))])
+    Ok(vec![Block::Text(format!("Changed {changed} place(s) in {}.\n{diff}", path.display()))])
 }

@@ -6,17 +6,18 @@ use std::time::{Duration, Instant};
 use globset::GlobBuilder;
 use ignore::{DirEntry, WalkBuilder};
 
-use super::{PAGE, explain, kind, resolve};
-use crate::common::one_line;
-use crate::wire::work::{Content, ListDirectory, with_notices};
+use super::paths::{explain, kind, resolve};
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::worker::{Content, ListDirectory, PAGE, with_notices};
 
 const MAX_DEPTH: usize = 64;
 const MAX_TIME: Duration = Duration::from_secs(20);
 
-pub fn list(root: &Path, request: &ListDirectory) -> Result<Content, String> {
+pub fn list(root: &Path, request: &ListDirectory) -> Result<Content> {
     let path = resolve(root, request.path.as_deref().unwrap_or_default());
     if path.is_file() {
-        return Err(format!("{} is a file. Use read_file.", path.display()));
+        return Err(Error::invalid(format!("{} is a file.", path.display())).hint(Hint::ReadFile));
     }
     path.read_dir().map_err(|error| explain("list", &path, &error))?;
     // As in .gitignore, a pattern without a slash matches at any depth.
@@ -26,7 +27,7 @@ pub fn list(root: &Path, request: &ListDirectory) -> Result<Content, String> {
         .map(|glob| if glob.contains('/') { glob.trim_start_matches("./").to_owned() } else { format!("**/{glob}") });
     let glob = glob.map(|glob| GlobBuilder::new(&glob).literal_separator(true).build()).transpose();
     let glob = glob
-        .map_err(|error| format!("glob is not valid: {error}. Examples: *.rs, src/**/*.{{js,ts}}"))?
+        .map_err(|error| Error::invalid(format!("glob is not valid: {error}. Examples: *.rs, src/**/*.{{js,ts}}")))?
         .map(|glob| glob.compile_matcher());
     let depth = request.depth.unwrap_or(if glob.is_some() { MAX_DEPTH } else { 1 }).min(MAX_DEPTH);
 

@@ -9,8 +9,10 @@ use base64::Engine;
 use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, Limits, Rgb, RgbImage};
 
-use crate::common::{hex, lock};
-use crate::wire::work::{Block, Content};
+use crate::base::encoding::hex;
+use crate::base::sync::lock;
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::worker::{Block, Content};
 
 /// Models scale anything larger down themselves.
 const MAX_SIDE: u32 = 1568;
@@ -22,16 +24,14 @@ const MAX_DECODED: u64 = 512 << 20;
 static DECODING: Mutex<()> = Mutex::new(());
 
 /// `None` unless the bytes are those of an image that models can see.
-pub fn image(file: &File, sample: &[u8], size: u64) -> Option<Result<Content, String>> {
+pub fn image(file: &File, sample: &[u8], size: u64) -> Option<Result<Content>> {
     use ImageFormat::{Gif, Jpeg, Png, WebP};
     let format = image::guess_format(sample).ok().filter(|format| [Png, Jpeg, Gif, WebP].contains(format))?;
-    let _turn = lock(&DECODING);
+    let _decoding = lock(&DECODING);
     let kind = format.to_mime_type();
     Some(convert(file, format, sample, size).map_err(|error| {
-        format!(
-            "This file starts like an {kind} of {size} bytes, but cannot be shown: {error}. \
-             Convert or shrink it with run_command."
-        )
+        let reason = format!("This file starts like an {kind} of {size} bytes, but cannot be shown: {error}.");
+        Error::invalid(reason).suffix("Convert or shrink it.").hint(Hint::RunCommand)
     }))
 }
 
@@ -105,7 +105,7 @@ pub fn describe(path: &Path, sample: &[u8], size: u64) -> Content {
     let kind = signature(sample).unwrap_or("of no known kind");
     let start = hex(sample.get(..16).unwrap_or(sample));
     let text = format!(
-        "[{} is a binary file of {size} bytes, {kind}. It starts with {start}. Inspect it with run_command.]",
+        "[{} is a binary file of {size} bytes, {kind}. It starts with {start}. Inspect it with a command.]",
         path.display()
     );
     vec![Block::Text(text)]

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use encoding_rs::UTF_8;
 
 use super::charset::{Charset, SAMPLE};
-use super::{PAGE, explain, media, open, resolve};
-use crate::wire::work::{Content, ReadFile, with_notices};
+use super::media;
+use super::paths::{explain, open, resolve};
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::worker::{Content, PAGE, ReadFile, with_notices};
 
 const CHUNK: u64 = 256 << 10;
 const MAX_SEARCH: Duration = Duration::from_secs(30);
 
-pub fn read(root: &Path, request: &ReadFile) -> Result<Content, String> {
+pub fn read(root: &Path, request: &ReadFile) -> Result<Content> {
     let path = resolve(root, &request.path);
     let fail = |error| explain("read", &path, &error);
     let (file, metadata) = open(&path)?;
@@ -23,12 +25,13 @@ pub fn read(root: &Path, request: &ReadFile) -> Result<Content, String> {
     // Files under /proc and /sys do not know their size.
     let size = if sample.len() < SAMPLE { sample.len() as u64 } else { metadata.len() };
     if size < sample.len() as u64 {
-        return Err(format!("{} is made as it is read, and is over 1 MiB. Read it with run_command.", path.display()));
+        let reason = format!("{} is made as it is read, and is over 1 MiB.", path.display());
+        return Err(Error::invalid(reason).hint(Hint::RunCommand));
     }
     if let Some(image) = media::image(&file, &sample, size) {
         return image;
     }
-    let Some(charset) = Charset::detect(&sample).filter(|_| media::signature(&sample).is_none()) else {
+    let (Some(charset), None) = (Charset::detect(&sample), media::signature(&sample)) else {
         return Ok(media::describe(&path, &sample, size));
     };
     if size == sample.len() as u64 {
@@ -86,7 +89,7 @@ impl<R: Read + Seek> Text<R> {
         };
         let (text, malformed) = charset.encoding.decode_without_bom_handling(&bytes);
         if charset.encoding != UTF_8 {
-            notices.push(format!("Decoded from {}, which edit_file keeps.", charset.name()));
+            notices.push(format!("Decoded from {}, which edits keep.", charset.name()));
         }
         if malformed {
             notices.push(format!("Bytes that are not valid {} are shown as \u{fffd}.", charset.name()));

@@ -6,47 +6,51 @@ use std::ops::Range;
 use memchr::memmem;
 
 use super::charset::Charset;
-use crate::common::{clip, list};
-use crate::wire::work::Edit;
+use crate::base::text::{clip, list};
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::worker::Edit;
 
 pub const MAX_FILE: usize = 64 << 20;
 const MAX_PLACES: usize = 1_000_000;
 const MAX_NAMED: usize = 10;
 
-/// Answers the new bytes and the number of places changed. `body` has no byte order mark.
-pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usize), String> {
+/// Returns the new bytes and the number of places changed. `body` has no byte order mark.
+pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usize)> {
     if edit.old.is_empty() {
-        return Err("`old` is empty. Quote the text to replace, or use write_file.".into());
+        return Err(Error::invalid("`old` is empty. Quote the text to replace.").hint(Hint::WriteFile));
     }
     if edit.old == edit.new {
-        return Err("`old` and `new` are the same.".into());
+        return Err(Error::invalid("`old` and `new` are the same."));
     }
     charset.encode(&edit.new)?;
     // Unless `old` spells out a CR, its line feeds match either ending.
     let literal = edit.old.contains('\r');
-    let matches = find(body, charset, edit, literal).ok_or("`old` stands in too many places. Use run_command.")?;
+    let matches = find(body, charset, edit, literal)
+        .ok_or_else(|| Error::invalid("`old` stands in too many places.").hint(Hint::RunCommand))?;
     if matches.is_empty() {
-        return Err(nearest(&charset.decode(body), &edit.old));
+        return Err(Error::invalid(nearest(&charset.decode(body), &edit.old)));
     }
     if matches.len() > 1 && !edit.all {
         let line = |found: &Range<usize>| (charset.line_ends(body.split_at(found.start).0).count() + 1).to_string();
         let count = if matches.len() > MAX_NAMED { "many".into() } else { matches.len().to_string() };
         let lines = list(matches.iter().map(line));
-        return Err(format!(
+        return Err(Error::invalid(format!(
             "`old` matches {count} places, first at lines {lines}. Quote more of the text around it, or set all=true."
-        ));
+        )));
     }
 
     let mut edited = Vec::with_capacity(body.len());
     let mut position = 0;
     let adapts = !literal && !edit.new.contains('\r') && edit.new.contains('\n');
-    let endings = Endings::of(body, charset, adapts);
+    let endings = if adapts { Endings::of(body, charset) } else { Endings(Vec::new()) };
     for found in &matches {
         edited.extend(body.get(position..found.start).unwrap_or_default());
         edited.extend(charset.encode(&if adapts { endings.adapt(&edit.new, found) } else { edit.new.clone() })?);
         position = found.end;
         if edited.len() > MAX_FILE {
-            return Err(format!("The file would grow past {} MiB. Use run_command.", MAX_FILE >> 20));
+            return Err(
+                Error::invalid(format!("The file would grow past {} MiB.", MAX_FILE >> 20)).hint(Hint::RunCommand)
+            );
         }
     }
     edited.extend(body.split_at(position).1);
@@ -57,10 +61,9 @@ pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usi
 struct Endings(Vec<(usize, bool)>);
 
 impl Endings {
-    fn of(body: &[u8], charset: Charset, needed: bool) -> Self {
+    fn of(body: &[u8], charset: Charset) -> Self {
         let crlf = charset.encode("\r\n").unwrap_or_default();
-        let ends = charset.line_ends(body).filter(|_| needed);
-        Self(ends.map(|end| (end, body.split_at(end).0.ends_with(&crlf))).collect())
+        Self(charset.line_ends(body).map(|end| (end, body.split_at(end).0.ends_with(&crlf))).collect())
     }
 
     /// Gives the new text the endings of the lines that it replaces, in order, and then the last of them.
@@ -161,7 +164,7 @@ mod tests {
 
     use super::*;
 
-    fn edit(body: &[u8], encoding: &'static encoding_rs::Encoding, old: &str, new: &str) -> Result<Vec<u8>, String> {
+    fn edit(body: &[u8], encoding: &'static encoding_rs::Encoding, old: &str, new: &str) -> Result<Vec<u8>> {
         let edit = Edit { old: old.into(), new: new.into(), all: false };
         apply(body, Charset { encoding, bom: 0 }, &edit).map(|(bytes, _)| bytes)
     }
@@ -226,11 +229,11 @@ mod tests {
     fn half_a_character_is_no_match() {
         // The second byte of 表 is a backslash.
         assert_eq!(edit(b"\x95\x5c \\", SHIFT_JIS, "\\", "/").unwrap(), b"\x95\x5c /");
-        assert!(edit(b"\x00a\x00b", UTF_16LE, "a", "x").unwrap_err().contains("not found"));
+        assert!(edit(b"\x00a\x00b", UTF_16LE, "a", "x").unwrap_err().message.contains("not found"));
     }
 
     #[test]
     fn overlapping_matches_are_ambiguous() {
-        assert!(edit(b"aaa", UTF_8, "aa", "b").unwrap_err().contains("matches 2 places"));
+        assert!(edit(b"aaa", UTF_8, "aa", "b").unwrap_err().message.contains("matches 2 places"));
     }
 }

@@ -9,33 +9,40 @@ use std::sync::{Mutex, MutexGuard};
 use tempfile::NamedTempFile;
 
 use super::charset::{Charset, SAMPLE};
-use super::{explain, open, require_regular, resolve};
-use crate::common::{from_base64, lock};
-use crate::wire::work::{Block, Content, WriteFile};
+use super::paths::{explain, open, require_regular, resolve};
+use crate::base::encoding::from_base64;
+use crate::base::sync::lock;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::worker::{Block, CheckWritable, Content, WriteFile};
 
-/// Writes and edits take turns, so that parallel edits of one file all apply.
-pub fn take_turn() -> MutexGuard<'static, ()> {
+/// Writes and edits run one at a time, so that parallel edits of one file all apply.
+pub fn lock_writes() -> MutexGuard<'static, ()> {
     static WRITING: Mutex<()> = Mutex::new(());
     lock(&WRITING)
 }
 
-pub fn write(root: &Path, request: &WriteFile) -> Result<Content, String> {
+pub fn write(root: &Path, request: &WriteFile) -> Result<Content> {
     let path = resolve(root, &request.path);
     if request.path.ends_with('/') {
-        return Err(format!("{} names a directory. Name a file; missing directories are made.", path.display()));
+        let reason = format!("{} names a directory. Name a file; missing directories are made.", path.display());
+        return Err(Error::invalid(reason));
     }
-    let _turn = take_turn();
+    let _writing = lock_writes();
     let appends = request.append && path.exists();
-    let bytes = match request.encoding.as_deref() {
-        Some("base64") => from_base64(&request.content).map_err(|error| {
-            format!("content is not base64 ({error}). Leave encoding out to write text. Nothing was changed.")
-        })?,
-        _ if appends => in_charset_of(&path, &request.content)?,
-        _ => request.content.as_bytes().to_vec(),
+    let bytes = if request.is_base64 {
+        from_base64(&request.content).map_err(|error| {
+            Error::invalid(format!(
+                "content is not base64 ({error}). Leave encoding out to write text. Nothing was changed."
+            ))
+        })?
+    } else if appends {
+        in_charset_of(&path, &request.content)?
+    } else {
+        request.content.as_bytes().to_vec()
     };
     let verb = if appends {
         require_regular(&path, &path.metadata().map_err(|error| explain("write", &path, &error))?)?;
-        append(&path, &bytes).map_err(|error| explain("append to", &path, &error) + " The file is as it was.")?;
+        append(&path, &bytes).map_err(|error| explain("append to", &path, &error).suffix("The file is as it was."))?;
         "Appended"
     } else {
         replace(&path, &bytes)?;
@@ -44,8 +51,12 @@ pub fn write(root: &Path, request: &WriteFile) -> Result<Content, String> {
     Ok(vec![Block::Text(format!("{verb} {} bytes to {}.", bytes.len(), path.display()))])
 }
 
+pub fn check_writable(root: &Path, CheckWritable(path): &CheckWritable) -> Result<()> {
+    Replacement::begin(&resolve(root, path)).map(drop)
+}
+
 /// Afterwards the file has the new content and its old mode, or is as it was.
-pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), String> {
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let (replacement, mut file) = Replacement::begin(path)?;
     file.write_all(bytes).map_err(|error| unchanged(path, &error))?;
     replacement.commit()
@@ -60,8 +71,8 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    /// Also answers the file to write to.
-    pub fn begin(path: &Path) -> Result<(Self, File), String> {
+    /// Also returns the file to write to.
+    pub fn begin(path: &Path) -> Result<(Self, File)> {
         let fail = |error| unchanged(path, &error);
         let target = follow_links(path).map_err(fail)?;
         let existing = target.metadata().ok();
@@ -82,10 +93,11 @@ impl Replacement {
         Ok((replacement, writer))
     }
 
-    pub fn commit(mut self) -> Result<(), String> {
+    pub fn commit(mut self) -> Result<()> {
         let Some(file) = self.file.take() else { return Ok(()) };
         let commit = || {
             if let Some(existing) = &self.existing {
+                // Only root can give a file away. Otherwise it becomes the agent's, as it would with most editors.
                 let _ = std::os::unix::fs::fchown(&file, Some(existing.uid()), Some(existing.gid()));
                 file.as_file().set_permissions(existing.permissions())?;
             }
@@ -97,15 +109,17 @@ impl Replacement {
 }
 
 impl Drop for Replacement {
-    /// After a commit the directories are not empty, and so stay.
     fn drop(&mut self) {
         self.file = None;
-        self.made_directories.iter().for_each(|made| drop(std::fs::remove_dir(made)));
+        for made in &self.made_directories {
+            // After a commit the directories are not empty, and so stay.
+            let _ = std::fs::remove_dir(made);
+        }
     }
 }
 
-fn unchanged(path: &Path, error: &io::Error) -> String {
-    explain("write", path, error) + " Nothing was changed."
+fn unchanged(path: &Path, error: &io::Error) -> Error {
+    explain("write", path, error).suffix("Nothing was changed.")
 }
 
 /// The file that a path names, which need not exist. Replacing a link would cut it off from its target.
@@ -122,10 +136,14 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
 fn append(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = File::options().append(true).open(path)?;
     let before = file.metadata()?.len();
-    file.write_all(bytes).and_then(|()| file.sync_data()).inspect_err(|_| drop(file.set_len(before)))
+    let written = file.write_all(bytes).and_then(|()| file.sync_data());
+    if written.is_err() {
+        file.set_len(before)?;
+    }
+    written
 }
 
-fn in_charset_of(path: &Path, text: &str) -> Result<Vec<u8>, String> {
+fn in_charset_of(path: &Path, text: &str) -> Result<Vec<u8>> {
     let mut sample = Vec::new();
     open(path)?.0.take(SAMPLE as u64).read_to_end(&mut sample).map_err(|error| explain("read", path, &error))?;
     Charset::detect(&sample).map_or_else(|| Ok(text.into()), |charset| charset.encode(text))

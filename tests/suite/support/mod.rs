@@ -166,6 +166,24 @@ pub fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> PathBuf {
     path.as_ref().to_owned()
 }
 
+pub fn write_program(path: impl AsRef<Path>, script: &str) -> PathBuf {
+    let path = write(path, script);
+    set_mode(&path, 0o755);
+    path
+}
+
+pub fn set_mode(path: impl AsRef<Path>, mode: u32) {
+    std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode)).unwrap();
+}
+
+/// Lets this process open as many descriptors as its hard limit allows, and returns that limit.
+pub fn raise_descriptor_limit() -> u64 {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    maximum.unwrap()
+}
+
 pub fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_default()
 }

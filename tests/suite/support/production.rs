@@ -95,7 +95,7 @@ env.ROOT = "{root}"
         .ok()
     }
 
-    /// Pushes a new version to main, and answers its commit.
+    /// Pushes a new version to main, and returns its commit.
     pub fn push(&self, version: &str) -> String {
         self.git(&format!(
             "echo {version} >version; git add -A; git commit -qm 'Release {version}'; git push -qf origin main; \

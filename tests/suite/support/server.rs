@@ -1,5 +1,6 @@
 //! The built server on loopback, and calls to it.
 
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -66,15 +67,31 @@ impl Setup {
 
     /// Starts the server in a mount namespace of its own, in which `directory` is a small disk.
     pub fn with_small_disk(self, directory: &str, bytes: u64) -> Self {
-        let mut setup = self.for_ordinary_user();
-        let (disk, program) = (setup.path(directory), setup.program.display());
-        let script = format!(
-            "#!/bin/sh\nexec bwrap --dev-bind / / --die-with-parent --size {bytes} --tmpfs {} {program} \"$@\"\n",
-            disk.display()
-        );
-        setup.program = write(setup.path("wrapper"), script);
-        std::fs::set_permissions(&setup.program, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-        setup
+        let disk = self.path(directory);
+        self.for_ordinary_user()
+            .wrapped(&format!("exec bwrap --dev-bind / / --die-with-parent --size {bytes} --tmpfs {}", disk.display()))
+    }
+
+    /// Starts the server from a shell script, in which its command line follows `prefix`.
+    pub fn wrapped(mut self, prefix: &str) -> Self {
+        let script = format!("#!/bin/sh\n{prefix} {} \"$@\"\n", self.program.display());
+        self.program = write_program(self.path("wrapper"), &script);
+        self
+    }
+
+    /// Makes one call through `mcp-sandbox stdio`, and returns its result.
+    pub fn call_over_stdio(&self, tool: &str, arguments: Value) -> Value {
+        let mut child = Process(self.command(&["stdio"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+        let mut input = child.0.stdin.take().unwrap();
+        let initialized = json!({ "jsonrpc": "2.0", "method": "notifications/initialized" });
+        let params = json!({ "name": tool, "arguments": arguments });
+        let call = json!({ "jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": params });
+        writeln!(input, "{}\n{initialized}\n{call}", initialize("2025-06-18")).unwrap();
+        let mut lines = BufReader::new(child.0.stdout.take().unwrap()).lines();
+        let mut reply: Value = serde_json::from_str(&lines.nth(1).unwrap().unwrap()).unwrap();
+        drop(input);
+        assert!(child.0.wait().unwrap().success());
+        reply["result"].take()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -137,7 +154,7 @@ impl Server {
         self.process = Some(process);
     }
 
-    /// Answers the exit code.
+    /// Returns the exit code.
     pub fn stop(&mut self, signal: &str) -> Option<i32> {
         let mut process = self.process.take()?;
         process.signal(signal);
@@ -201,6 +218,19 @@ impl Server {
         request.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }))
     }
 
+    /// One of the 2026 era, from a client that declares these capabilities.
+    pub fn modern_request(&self, method: &str, mut params: Value, capabilities: Value) -> RequestBuilder {
+        let mut request = self.post("/mcp").header("mcp-protocol-version", "2026-07-28").header("mcp-method", method);
+        if let Some(name) = params.get("name").or(params.get("taskId")) {
+            request = request.header("mcp-name", name.str());
+        }
+        params["_meta"] = json!({
+            "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+            "io.modelcontextprotocol/clientCapabilities": capabilities,
+        });
+        request.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }))
+    }
+
     pub fn call_as(&self, token: &str, tool: &str, arguments: Value) -> Answer {
         send(self.request("tools/call", json!({ "name": tool, "arguments": arguments })).bearer_auth(token))
     }
@@ -261,6 +291,41 @@ impl Server {
         result["stdout"].str().to_owned()
     }
 
+    /// Runs a command that must fail, for this reason.
+    #[track_caller]
+    pub fn denied(&self, sandbox: &str, command: &str, reason: &str) {
+        let result = self.facts("run_command", json!({ "sandbox": sandbox, "command": command }));
+        assert_ne!(result["exit_code"], 0, "{command}: {result}");
+        has(result["stderr"].str(), reason);
+    }
+
+    /// Presses a button of the console, as the signed-in owner.
+    pub fn press(&self, action: &str, id: &str) {
+        let signed_in = send(self.post("/admin/sign-in").form(&[("password", PASSWORD)]));
+        let cookie = signed_in.header("set-cookie").split(';').next().unwrap();
+        let page = send(self.get("/admin/passkeys").header("cookie", cookie));
+        let token = page.text.split("name=\"token\" value=\"").nth(1).unwrap().split('"').next().unwrap();
+        let request = self.post(&format!("/admin/do/{action}")).header("cookie", cookie);
+        let answer = send(request.form(&[("token", token), ("id", id)]));
+        assert_eq!(answer.status, 303, "{}", answer.text);
+    }
+
+    /// Starts a command that must still be running, and returns its job.
+    #[track_caller]
+    pub fn start_job(&self, sandbox: &str, command: &str) -> Value {
+        let command = format!("echo started; {command}");
+        let result =
+            self.facts("run_command", json!({ "sandbox": sandbox, "command": command, "wait_for": "started" }));
+        assert_eq!(result["status"], "running", "{result}");
+        result["job"].clone()
+    }
+
+    /// A job as it is now.
+    #[track_caller]
+    pub fn job(&self, job: &Value) -> Value {
+        self.facts("read_job", json!({ "job": job, "wait_seconds": 0 }))
+    }
+
     pub fn trail(&self, options: &[&str]) -> Vec<Value> {
         let lines = self.setup.cli(&[&["audit", "tail", "--json", "-n", "1000000"], options].concat()).ok();
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -295,4 +360,13 @@ pub fn send(request: RequestBuilder) -> Answer {
     let (status, headers) = (response.status().as_u16(), response.headers().clone());
     let text = response.text().unwrap();
     Answer { status, headers, json: serde_json::from_str(&text).unwrap_or_default(), text }
+}
+
+pub fn initialize(version: &str) -> Value {
+    json!({
+        "jsonrpc": "2.0",
+        "id": 1,
+        "method": "initialize",
+        "params": { "protocolVersion": version, "capabilities": {}, "clientInfo": { "name": "test", "version": "1" } },
+    })
 }

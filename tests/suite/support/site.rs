@@ -64,7 +64,7 @@ impl Request {
         self.head.split(' ').nth(1).unwrap()
     }
 
-    /// Passes the request on to a loopback port, and answers the raw response.
+    /// Passes the request on to a loopback port, and returns the raw response.
     pub fn forward(&self, port: u16) -> Vec<u8> {
         let mut upstream = TcpStream::connect(("127.0.0.1", port)).unwrap();
         let head = without_header(self.head.as_bytes(), "connection");

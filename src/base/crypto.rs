@@ -1,0 +1,11 @@
+//! Random bytes and hashes.
+
+#[expect(clippy::expect_used, reason = "without the kernel's generator, no secret can be made")]
+pub fn random<const N: usize>() -> [u8; N] {
+    let generated = ring::rand::generate(&ring::rand::SystemRandom::new());
+    generated.expect("getrandom failed").expose()
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> Vec<u8> {
+    ring::digest::digest(&ring::digest::SHA256, bytes.as_ref()).as_ref().to_vec()
+}

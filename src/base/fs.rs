@@ -1,0 +1,29 @@
+//! Files that are replaced atomically, and locks on directories.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// Replaces a private file so that a crash leaves the old content or the new, never a mix.
+pub fn write_private(path: &Path, content: &[u8]) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::NamedTempFile::new_in(directory)?;
+    file.write_all(content)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(directory)?.sync_all()
+}
+
+/// Locks a directory until the returned file is dropped. Blocks for up to `patience`, then fails with `TimedOut`.
+pub fn lock_directory(path: &Path, patience: Duration) -> io::Result<File> {
+    let directory = File::open(path)?;
+    let began = Instant::now();
+    while directory.try_lock().is_err() {
+        if began.elapsed() > patience {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(directory)
+}

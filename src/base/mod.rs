@@ -1,0 +1,20 @@
+//! Plumbing that has nothing to do with any one part.
+
+#[cfg(feature = "server")]
+pub mod address;
+pub mod crypto;
+pub mod encoding;
+pub mod fs;
+#[cfg(feature = "server")]
+pub mod json;
+#[cfg(feature = "server")]
+pub mod logging;
+pub mod privilege;
+pub mod remove_tree;
+#[cfg(feature = "server")]
+pub mod sync;
+#[cfg(feature = "server")]
+pub mod system;
+pub mod text;
+pub mod time;
+pub mod toml;

@@ -1,0 +1,31 @@
+//! Where a Linux system keeps its programs.
+
+use std::path::Path;
+
+/// The system's programs, libraries and settings, without any user's files.
+pub const SYSTEM_DIRECTORIES: [&str; 11] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/libx32",
+    "/etc",
+    "/opt",
+    "/nix/store",
+    "/run/current-system",
+];
+
+const USUAL_PATH: [&str; 4] = ["/usr/local/bin", "/usr/bin", "/bin", "/run/current-system/sw/bin"];
+
+/// Returns a `PATH` with the wanted entries of `inherited`, and then the usual ones.
+pub fn search_path(inherited: &str, wanted: impl Fn(&Path) -> bool) -> String {
+    let mut entries: Vec<&str> = Vec::new();
+    for entry in inherited.split(':').filter(|entry| wanted(Path::new(entry))).chain(USUAL_PATH) {
+        if !entries.contains(&entry) {
+            entries.push(entry);
+        }
+    }
+    entries.join(":")
+}

@@ -1,0 +1,47 @@
+//! Reads the files that an owner writes, for the server and the gate. An error names its line.
+
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail};
+use serde::de::DeserializeOwned;
+
+use crate::base::text::one_line;
+
+/// Reads a file that a person saved: UTF-8 or UTF-16, with or without a byte order mark and CRLF.
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        let line = text.lines().take_while(|line| !line.contains(['\u{fffd}', '\0'])).count() + 1;
+        bail!("{}:{line}: this is not UTF-8 text. Save the file as UTF-8.", path.display());
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Parses a TOML file. An error names the file and the line, and shows that line.
+pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    let text = read_text(path)?;
+    toml::from_str(&text).map_err(|error| {
+        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+        let index = before.matches('\n').count();
+        let line = one_line(text.lines().nth(index).unwrap_or_default().trim(), 200);
+        anyhow!("{}:{}: {}\n    {line}", path.display(), index + 1, error.message().trim_end())
+    })
+}
+
+/// A configured number with a range, so that an error can name its line.
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(try_from = "i64")]
+pub struct Bounded<const MIN: i64, const MAX: i64>(pub i64);
+
+impl<const MIN: i64, const MAX: i64> TryFrom<i64> for Bounded<MIN, MAX> {
+    type Error = String;
+
+    fn try_from(number: i64) -> Result<Self, String> {
+        if (MIN..=MAX).contains(&number) {
+            Ok(Self(number))
+        } else {
+            Err(format!("{number} is out of range. Use {MIN} to {MAX}"))
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Why a request has no result.
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Code branches on the kind. The message is for the agent or the owner to read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Error {
+    pub kind: Kind,
+    pub message: String,
+    pub hint: Option<Hint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    NotFound,
+    /// The request cannot work as it is.
+    Invalid,
+    /// Without a time, waiting does not help: something has to be removed.
+    Limit {
+        retry_after_seconds: Option<i64>,
+    },
+    /// Something that it needs is down or stopped.
+    Unavailable,
+    /// The other side went away or fell silent, before or after it acted.
+    OutcomeUnknown,
+    Internal,
+}
+
+/// What would help. The server's tool layer puts it into words, since only it knows the tools' names.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hint {
+    RunCommand,
+    ReadFile,
+    WriteFile,
+    ListDirectory,
+    ListJobs,
+    StopJob,
+    CreateSandbox,
+    DeleteSandbox,
+}
+
+impl Error {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), hint: None }
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(Kind::NotFound, message)
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Kind::Invalid, message)
+    }
+
+    pub fn limit(message: impl Into<String>) -> Self {
+        Self::new(Kind::Limit { retry_after_seconds: None }, message)
+    }
+
+    /// A limit that passes by itself. The message gets the time added.
+    pub fn retry_after(seconds: i64, message: impl AsRef<str>) -> Self {
+        let message = format!("{} Try again in {seconds} s.", message.as_ref());
+        Self::new(Kind::Limit { retry_after_seconds: Some(seconds) }, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(Kind::Unavailable, message)
+    }
+
+    pub fn outcome_unknown(message: impl Into<String>) -> Self {
+        Self::new(Kind::OutcomeUnknown, message)
+    }
+
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(Kind::Internal, message)
+    }
+
+    pub fn hint(self, hint: Hint) -> Self {
+        Self { hint: Some(hint), ..self }
+    }
+
+    /// Puts a sentence in front of the message.
+    pub fn prefix(self, sentence: &str) -> Self {
+        Self { message: format!("{sentence} {}", self.message), ..self }
+    }
+
+    /// Puts a sentence after the message.
+    pub fn suffix(self, sentence: &str) -> Self {
+        Self { message: format!("{} {sentence}", self.message), ..self }
+    }
+}
+
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,282 @@
+//! What the gate and the server agree on: the names of requests, and the replies.
+//!
+//! The two hosts upgrade separately, so a reply may have fields that its reader does not know, and may lack new ones.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::text::is_name;
+
+pub const PROTOCOL: u32 = 1;
+/// The exit status of a request that was refused. It is `EX_NOPERM`.
+pub const REFUSED: u8 = 77;
+
+/// The requests that every gate knows. None of the owner's actions may have one of their names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BuiltIn {
+    Status,
+    Logs,
+    ReadFile,
+    Job,
+    Deploy,
+    Restart,
+    Rollback,
+    Passkey,
+}
+
+impl BuiltIn {
+    pub const ALL: [Self; 8] = [
+        Self::Status,
+        Self::Logs,
+        Self::ReadFile,
+        Self::Job,
+        Self::Deploy,
+        Self::Restart,
+        Self::Rollback,
+        Self::Passkey,
+    ];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Status => "status",
+            Self::Logs => "logs",
+            Self::ReadFile => "read_file",
+            Self::Job => "job",
+            Self::Deploy => "deploy",
+            Self::Restart => "restart",
+            Self::Rollback => "rollback",
+            Self::Passkey => "passkey",
+        }
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|request| request.name() == name)
+    }
+}
+
+/// What a job does.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobKind {
+    #[default]
+    Deploy,
+    Restart,
+    Rollback,
+    /// One of the owner's actions, by name.
+    #[serde(untagged)]
+    Action(String),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    #[default]
+    PendingApproval,
+    Denied,
+    Expired,
+    Running,
+    Succeeded,
+    Failed,
+    RolledBack,
+    RollbackFailed,
+    Interrupted,
+    /// One that a newer gate has added.
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for JobKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+pub fn is_job_id(id: &str) -> bool {
+    is_name(id, 64)
+}
+
+/// The reply to an empty request.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Catalogue {
+    pub protocol: u32,
+    pub host: String,
+    pub projects: Vec<ProjectEntry>,
+    pub actions: Vec<ActionEntry>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProjectEntry {
+    pub name: String,
+    pub actions: Vec<String>,
+    pub refs: Vec<String>,
+    pub approval: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ActionEntry {
+    pub name: String,
+    pub description: String,
+    pub read_only: bool,
+    pub approval: bool,
+    pub params: BTreeMap<String, ParamEntry>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ParamEntry {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub one_of: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pattern: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default: Option<serde_json::Value>,
+}
+
+/// The reply to `status` without a project.
+#[derive(Serialize, Deserialize)]
+pub struct Overview {
+    pub host: String,
+    pub projects: Vec<ProjectOverview>,
+    pub recent_actions: Vec<JobSummary>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum ProjectOverview {
+    Status(ProjectStatus),
+    Failed { project: String, error: String },
+}
+
+/// The reply to `status` with a project.
+#[derive(Serialize, Deserialize)]
+pub struct ProjectStatus {
+    pub project: String,
+    pub state: Option<String>,
+    pub live_revision: Option<String>,
+    pub actions: Vec<String>,
+    pub refs: Vec<String>,
+    pub approval: bool,
+    /// Newest first.
+    pub recent: Vec<JobSummary>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct JobSummary {
+    pub job: String,
+    pub action: JobKind,
+    pub status: Status,
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub git_ref: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub params: BTreeMap<String, String>,
+    pub requested: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished: Option<String>,
+}
+
+/// The reply to `job`, to `passkey`, and to every request that starts a job.
+#[derive(Serialize, Deserialize)]
+pub struct JobReport {
+    pub job: String,
+    pub status: Status,
+    pub revision: Option<String>,
+    pub live_revision: Option<String>,
+    pub action: JobKind,
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub git_ref: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub params: BTreeMap<String, String>,
+    pub requested: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished: Option<String>,
+    pub host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decided_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub approval: Option<Approval>,
+    pub output: String,
+    /// The job is that of an earlier, equal request.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub repeated: bool,
+}
+
+/// The challenge to sign for each decision, and the passkeys that may sign.
+#[derive(Serialize, Deserialize)]
+pub struct Approval {
+    pub approve: String,
+    pub deny: String,
+    pub passkeys: Vec<Passkey>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Passkey {
+    pub origin: String,
+    pub credential: String,
+}
+
+/// The reply to `logs`, to `read_file`, and to a read-only action.
+#[derive(Serialize)]
+pub struct Inspection {
+    #[serde(flatten)]
+    pub subject: Subject,
+    #[serde(flatten)]
+    pub output: Output,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Subject {
+    Project(String),
+    Action(String),
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Output {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next_byte_offset: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cut_short: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
+}
+
+/// The reply to a request that has no other.
+#[derive(Serialize, Deserialize)]
+pub struct Failure {
+    pub error: String,
+    /// It is not allowed, or not possible now. Nothing ran.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused: bool,
+}

@@ -1,0 +1,242 @@
+//! What a runner can be asked, and what it answers.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::names::{SandboxId, SandboxName};
+use super::request::requests;
+use super::worker::{Access, Reason};
+
+/// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
+/// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
+pub const VERSION: u32 = 2;
+
+requests! {
+    /// The first message on a stream that the server opens.
+    RunnerRequest {
+        Hello(_) -> Welcome { repeatable: true }
+        Configure(_) -> Configured { repeatable: true }
+        Forward(_) -> () { repeatable: false }
+        Create(_) -> SandboxInfo { repeatable: false }
+        Commit(_) -> SandboxInfo { repeatable: false }
+        Describe(_) -> SandboxInfo { repeatable: true }
+        List(_) -> Vec<SandboxInfo> { repeatable: true }
+        TakeNotices(_) -> Vec<Notice> { repeatable: false }
+        Stop(_) -> () { repeatable: true }
+        StopAll(_) -> () { repeatable: true }
+        Delete(_) -> () { repeatable: false }
+    }
+}
+
+/// Changes nothing, so it also serves as a ping.
+#[derive(Serialize, Deserialize)]
+pub struct Hello;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Welcome {
+    pub version: u32,
+    pub workspace: PathBuf,
+    /// The runner confines the host workspace itself.
+    pub isolated: bool,
+    /// The runner's program file.
+    pub program: PathBuf,
+    /// The host workspace's worker was started before the settings changed.
+    pub outdated: bool,
+}
+
+/// A runner starts no worker until it has settings.
+#[derive(Serialize, Deserialize)]
+pub struct Configure {
+    pub settings: Settings,
+    /// The owner replaces the settings, and stays the only one that can until its connection ends. Anyone else's
+    /// apply only if there are none yet.
+    pub as_owner: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Configured {
+    pub applied: bool,
+    /// Those of `read_only` that the runner's user is not allowed to reach.
+    pub unreachable: Vec<PathBuf>,
+}
+
+/// The next message is a worker's request, which the runner passes on unread. The reply is the worker's.
+#[derive(Serialize, Deserialize)]
+pub struct Forward {
+    pub to: Destination,
+    pub access: Access,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Destination {
+    Host,
+    /// The sandbox that fetches packages. It alone can write the cache, and it runs none of their code.
+    Installer,
+    Sandbox(SandboxRef),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum SandboxRef {
+    /// Whichever sandbox has this name now.
+    Name(SandboxName),
+    Id(SandboxId),
+}
+
+/// Starts an empty sandbox, which can be filled by its id. It is deleted again unless [`Commit`] follows on the same
+/// stream, so a server that dies leaves nothing half made. The stream's last reply comes once either has happened.
+#[derive(Serialize, Deserialize)]
+pub struct Create {
+    pub name: SandboxName,
+    pub spec: Spec,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Commit;
+
+#[derive(Serialize, Deserialize)]
+pub struct Describe(pub SandboxName);
+
+#[derive(Serialize, Deserialize)]
+pub struct List;
+
+/// What a sandbox has run into since this was last asked.
+#[derive(Serialize, Deserialize)]
+pub struct TakeNotices(pub SandboxRef);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    /// The host to which a connection was refused.
+    pub host: Option<String>,
+    pub text: String,
+}
+
+/// Ends a sandbox's processes, and keeps its files.
+#[derive(Serialize, Deserialize)]
+pub struct Stop {
+    pub sandbox: SandboxRef,
+    pub reason: Reason,
+}
+
+/// The owner's Pause: ends every job and transfer, stops every sandbox, and deletes those that are not committed.
+#[derive(Serialize, Deserialize)]
+pub struct StopAll;
+
+#[derive(Serialize, Deserialize)]
+pub struct Delete(pub SandboxRef);
+
+/// The part of the owner's configuration that shapes workers. It holds none of the server's secrets.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// The server's own `PATH`, of which a worker gets the entries that it can see.
+    pub path: String,
+    /// The server's own variables that name a file of certificates. A worker gets those that it can see.
+    pub certificate_files: BTreeMap<String, String>,
+    /// The owner's variables, which win over all others.
+    pub env: BTreeMap<String, String>,
+    /// Shown read-only beside the system's directories.
+    pub read_only: Vec<PathBuf>,
+    pub sandboxes: SandboxSettings,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SandboxSettings {
+    pub max: usize,
+    /// Without it, no named sandbox is deleted for its age.
+    pub max_age_days: Option<i64>,
+    pub network: Network,
+    pub domains: Vec<String>,
+    pub private_hosts: Vec<String>,
+    pub allow_documentation_addresses: bool,
+    /// As `host:port`. The installer may reach them wherever they are.
+    pub registries: Vec<String>,
+}
+
+/// What a sandbox is, with the owner's settings already applied. An unknown field is refused: it may ask for a
+/// protection that this runner would not give.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Spec {
+    pub size: String,
+    pub limits: Limits,
+    pub network: Network,
+    pub domains: Vec<String>,
+    pub template: Option<String>,
+    /// Shown read-only at `/template`.
+    pub template_dir: Option<PathBuf>,
+    /// Goes in front of `PATH`.
+    pub path: Vec<String>,
+    pub idle_seconds: i64,
+    /// Made for one run of code. It is listed only while a job runs, and goes a day after its last use.
+    pub throwaway: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    pub memory_mb: u64,
+    pub cpus: f64,
+    pub tasks: u64,
+}
+
+/// From least access to most. The checks against the owner's setting go by this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Network {
+    #[default]
+    None,
+    Domains,
+    Public,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SandboxInfo {
+    pub id: SandboxId,
+    pub name: SandboxName,
+    /// A broken sandbox has none.
+    pub spec: Option<Spec>,
+    pub state: State,
+    pub running_jobs: usize,
+    /// The limits that this host cannot enforce.
+    pub unenforced: Vec<String>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum State {
+    Stopped,
+    Starting { progress: String },
+    Running { uptime_seconds: i64, usage: Usage },
+    Broken { problem: String },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub memory_bytes: Option<u64>,
+    pub cpu_seconds: Option<f64>,
+    /// How often a fork has been refused.
+    pub task_limit_hits: u64,
+}
+
+impl SandboxInfo {
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
+    }
+
+    pub fn is_throwaway(&self) -> bool {
+        self.spec.as_ref().is_some_and(|spec| spec.throwaway)
+    }
+}
+
+impl State {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Stopped => "stopped",
+            Self::Starting { .. } => "starting",
+            Self::Running { .. } => "running",
+            Self::Broken { .. } => "broken",
+        }
+    }
+}

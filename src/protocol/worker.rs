@@ -1,0 +1,362 @@
+//! What a worker can be asked, and what it answers.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::names::JobId;
+use super::request::{Request, requests};
+
+/// Bytes of a file's text in one reply.
+pub const PAGE: usize = 28_000;
+
+/// A request for a worker.
+pub trait Work: Request {
+    fn access(&self) -> Access;
+}
+
+/// Adds each request's [`Access`] to the table of [`requests`].
+macro_rules! work {
+    ($($request:ident($this:pat) -> $reply:ty { repeatable: $repeatable:expr, access: $access:expr })*) => {
+        requests! {
+            /// The first message on a stream that the runner opens.
+            WorkerRequest { $($request($this) -> $reply { repeatable: $repeatable })* }
+        }
+
+        $(impl Work for $request {
+            fn access(&self) -> Access {
+                let $this = self;
+                $access
+            }
+        })*
+    };
+}
+
+work! {
+    Ping(_) -> Pong { repeatable: true, access: Access::POLL }
+    MeasureActivity(_) -> Activity { repeatable: true, access: Access::POLL }
+    KillAll(_) -> () { repeatable: true, access: Access::POLL }
+    Probe(_) -> Vec<PathBuf> { repeatable: true, access: Access::USE }
+
+    Run(_run) -> JobReport { repeatable: true, access: if _run.unlisted { Access::STORED } else { Access::USE } }
+    ReadJob(_) -> JobReport { repeatable: true, access: Access::STORED }
+    ControlJob(_) -> JobReport { repeatable: false, access: Access::STORED }
+    LatestOutput(_) -> String { repeatable: true, access: Access::POLL }
+    ListJobs(_) -> Vec<JobSummary> { repeatable: true, access: Access::POLL }
+
+    ReadFile(_) -> Content { repeatable: true, access: Access::USE }
+    WriteFile(_write) -> Content { repeatable: !_write.append, access: Access::USE }
+    EditFile(_) -> Content { repeatable: false, access: Access::USE }
+    ListDirectory(_) -> Content { repeatable: true, access: Access::USE }
+    Exists(_) -> bool { repeatable: true, access: Access::USE }
+    CheckWritable(_) -> () { repeatable: true, access: Access::STORED }
+    Browse(_) -> Content { repeatable: false, access: Access::USE }
+
+    Download(_) -> FileInfo { repeatable: true, access: Access::TRANSFER }
+    Upload(_) -> () { repeatable: true, access: Access::TRANSFER }
+    Connect(_) -> () { repeatable: true, access: Access::PORT }
+}
+
+/// What the runner has to know of a request that it passes on unread.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Access {
+    /// It keeps a sandbox from stopping for being idle, for as long as it lasts.
+    pub is_use: bool,
+    pub when_stopped: WhenStopped,
+    /// Raw bytes follow the reply.
+    pub is_stream: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WhenStopped {
+    Start,
+    /// A worker is started for just this, and the sandbox still counts as stopped.
+    Borrow,
+    Refuse,
+}
+
+impl Access {
+    pub const USE: Self = Self { is_use: true, when_stopped: WhenStopped::Start, is_stream: false };
+    /// For what a sandbox has stored. Looking at that does not undo a stop.
+    pub const STORED: Self = Self { when_stopped: WhenStopped::Borrow, ..Self::USE };
+    pub const POLL: Self = Self { is_use: false, when_stopped: WhenStopped::Refuse, is_stream: false };
+    const TRANSFER: Self = Self { is_stream: true, ..Self::STORED };
+    const PORT: Self = Self { when_stopped: WhenStopped::Refuse, ..Self::TRANSFER };
+}
+
+/// The first message on a stream that a worker opens.
+#[derive(Serialize, Deserialize)]
+pub enum Outbound {
+    /// What follows is what a program has sent to the workspace's HTTP proxy.
+    Proxy,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Ping;
+
+#[derive(Serialize, Deserialize)]
+pub struct Pong {
+    /// Jobs whose shell is running.
+    pub running_jobs: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MeasureActivity;
+
+/// Totals of all jobs since the worker started.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Activity {
+    pub output_bytes: u64,
+    pub cpu_ms: u64,
+}
+
+/// Ends every job and transfer. The reply comes once the jobs' records have the reason.
+#[derive(Serialize, Deserialize)]
+pub struct KillAll {
+    pub reason: Reason,
+    /// The worker is about to be stopped, and starts no further job.
+    pub is_final: bool,
+}
+
+/// Returns those of the paths that the worker can read or change.
+#[derive(Serialize, Deserialize)]
+pub struct Probe {
+    pub unreadable: Vec<PathBuf>,
+    pub unchangeable: Vec<PathBuf>,
+}
+
+/// The start and end of the newest job's output.
+#[derive(Serialize, Deserialize)]
+pub struct LatestOutput;
+
+/// Newest first.
+#[derive(Serialize, Deserialize)]
+pub struct ListJobs;
+
+/// Byte offsets into standard output and standard error.
+pub type Cursor = [u64; 2];
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Wait {
+    pub ms: u64,
+    pub pattern: Option<String>,
+}
+
+/// Sent again with the same id, it reads the job and starts nothing, unless the disk was too full for the job's record.
+/// Then it is refused.
+#[derive(Serialize, Deserialize)]
+pub struct Run {
+    pub job: JobId,
+    pub command: String,
+    pub cwd: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub stdin: Option<String>,
+    pub tty: bool,
+    pub timeout_ms: Option<u64>,
+    pub wait: Wait,
+    /// What lists show in place of the command.
+    pub label: Option<String>,
+    /// The server's own command, which lists leave out.
+    pub unlisted: bool,
+}
+
+impl Run {
+    pub fn script(command: &str, wait: std::time::Duration) -> Self {
+        Self {
+            job: JobId::random(),
+            command: command.into(),
+            cwd: None,
+            env: BTreeMap::new(),
+            stdin: None,
+            tty: false,
+            timeout_ms: None,
+            wait: Wait { ms: wait.as_millis() as u64, pattern: None },
+            label: None,
+            unlisted: false,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ReadJob {
+    pub job: JobId,
+    /// With a cursor, the reply is the next page. Without, it is the head and the tail.
+    pub cursor: Option<Cursor>,
+    pub wait: Wait,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ControlJob {
+    pub job: JobId,
+    pub input: Option<String>,
+    pub eof: bool,
+    pub signal: Option<String>,
+    /// What the job's record says if the signal ends it.
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    #[default]
+    Running,
+    Exited,
+    Killed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Timeout,
+    Memory,
+    Signal,
+    WorkerLost,
+    /// Its sandbox was stopped for being idle.
+    Idle,
+    /// A client stopped its sandbox.
+    Stopped,
+    /// The owner stopped it or its sandbox, or paused all access.
+    Owner,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Ending {
+    pub status: Status,
+    pub exit_code: Option<i32>,
+    pub reason: Option<Reason>,
+    pub signal: Option<String>,
+}
+
+impl Ending {
+    pub fn is_failure(&self) -> bool {
+        self.status != Status::Running && self.exit_code != Some(0)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct JobReport {
+    pub ending: Ending,
+    pub elapsed_ms: i64,
+    pub stdout: String,
+    pub stderr: String,
+    pub cursor: Cursor,
+    /// Bytes after `cursor`.
+    pub remaining: u64,
+    /// Bytes left out between the head and the tail, and where they start.
+    pub omitted: Option<(u64, Cursor)>,
+    pub matched: Option<bool>,
+    /// What is still alive although the shell has ended.
+    pub background: Vec<Process>,
+}
+
+impl JobReport {
+    pub fn is_alive(&self) -> bool {
+        self.ending.status == Status::Running || !self.background.is_empty()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct JobSummary {
+    pub job: JobId,
+    pub command: String,
+    pub started_ms: i64,
+    pub ending: Ending,
+    pub background: Vec<Process>,
+}
+
+impl JobSummary {
+    pub fn is_alive(&self) -> bool {
+        self.ending.status == Status::Running || !self.background.is_empty()
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    pub command: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ReadFile {
+    pub path: String,
+    pub offset: Option<i64>,
+    pub limit: Option<u64>,
+    pub byte_offset: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WriteFile {
+    pub path: String,
+    pub content: String,
+    pub is_base64: bool,
+    pub append: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct EditFile {
+    pub path: String,
+    pub edits: Vec<Edit>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Edit {
+    pub old: String,
+    pub new: String,
+    pub all: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListDirectory {
+    pub path: Option<String>,
+    pub depth: Option<usize>,
+    pub glob: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Browse {
+    pub url: String,
+    pub wait_ms: u64,
+}
+
+/// Whether there is anything at a path.
+#[derive(Serialize, Deserialize)]
+pub struct Exists(pub String);
+
+/// Fails as an [`Upload`] to this path would at its start, and changes nothing.
+#[derive(Serialize, Deserialize)]
+pub struct CheckWritable(pub String);
+
+/// The file's bytes follow the reply.
+#[derive(Serialize, Deserialize)]
+pub struct Download(pub String);
+
+#[derive(Serialize, Deserialize)]
+pub struct FileInfo {
+    pub size: u64,
+    pub executable: bool,
+}
+
+/// After the reply, the caller sends the file's bytes. The file takes its place only if they end cleanly, and a second
+/// reply says whether it has.
+#[derive(Serialize, Deserialize)]
+pub struct Upload(pub String);
+
+/// After the reply, the stream is a connection to this port on the workspace's loopback.
+#[derive(Serialize, Deserialize)]
+pub struct Connect(pub u16);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Block {
+    Text(String),
+    Image { mime: String, base64: String },
+}
+
+pub type Content = Vec<Block>;
+
+/// Notices get a block of their own, so that they cannot be taken for a part of the text.
+pub fn with_notices(text: String, notices: &[String]) -> Content {
+    let notice = (!notices.is_empty()).then(|| format!("[{}]", notices.join(" ")));
+    [text].into_iter().chain(notice).map(Block::Text).collect()
+}

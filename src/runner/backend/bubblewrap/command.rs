@@ -1,0 +1,201 @@
+//! Builds a bubblewrap command line that shows the system, read-only, and nothing else.
+//!
+//! No mount point may lie where a job can swap it for a link, since old bubblewraps would follow that out.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use command_fds::{CommandFdExt, FdMapping};
+use rustix::fs::{MemfdFlags, memfd_create};
+use tokio::process::Command;
+
+use super::ssh_config;
+use crate::base::crypto::random;
+use crate::base::encoding::hex;
+use crate::base::system::SYSTEM_DIRECTORIES;
+use crate::runner::environment::Variables;
+
+const JOBS: &str = "/run/mcp-sandbox/jobs";
+/// As process 1, the worker takes no signal from its jobs, and they all end with it.
+const NAMESPACES: [&str; 6] =
+    ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--new-session", "--die-with-parent"];
+
+pub struct BubblewrapCommand {
+    command: Command,
+    descriptors: Vec<FdMapping>,
+    /// The directory that is shown as `/tmp`.
+    tmp: PathBuf,
+    /// Mounts that are made read-only once all that lies below them is in place.
+    frozen: Vec<PathBuf>,
+    /// The entries of `/tmp` that are mounts.
+    mounted_in_tmp: Vec<PathBuf>,
+}
+
+impl BubblewrapCommand {
+    pub fn new(tmp: &Path, env: &Variables) -> io::Result<Self> {
+        let program =
+            which::which("bwrap").map_err(|_| io::Error::other("bwrap is not on the PATH. Install bubblewrap"))?;
+        let mut this = Self {
+            command: Command::new(program),
+            descriptors: Vec::new(),
+            tmp: tmp.into(),
+            frozen: vec!["/".into()],
+            mounted_in_tmp: Vec::new(),
+        };
+        // `--clearenv` would leave the launcher's variables in /proc.
+        this.command.env_clear();
+        this.args(NAMESPACES);
+        this.args(["--proc", "/proc", "--dev", "/dev"]);
+        this.mount("--bind", tmp, "/tmp");
+        // The root is built from this list. Binding `/` would show the launching user's own files.
+        for directory in SYSTEM_DIRECTORIES.map(Path::new) {
+            this.mirror(directory);
+        }
+        // Often a link into /run, which stays hidden because it holds sockets and secrets.
+        if let Ok(resolver) = Path::new("/etc/resolv.conf").canonicalize()
+            && !SYSTEM_DIRECTORIES.iter().any(|shown| resolver.starts_with(shown))
+        {
+            this.show("--ro-bind-try", &resolver, &resolver)?;
+        }
+        this.replace_ssh_config()?;
+        // Every local user can read a command line, and the values may be credentials.
+        this.pass("--args", setenv_arguments(env)?);
+        Ok(this)
+    }
+
+    pub fn args(&mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) {
+        self.command.args(args);
+    }
+
+    /// Mounts at a fixed path, which is not below `/tmp`.
+    pub fn mount(&mut self, how: &str, source: impl AsRef<Path>, target: impl AsRef<Path>) {
+        self.command.arg(how).arg(source.as_ref()).arg(target.as_ref());
+    }
+
+    /// Mounts at a path that the owner chose. Jobs can write to `/tmp`, so the first step of a path below it is a
+    /// mount as well, which they can neither move nor change.
+    pub fn show(&mut self, how: &str, source: &Path, target: &Path) -> io::Result<()> {
+        if let Some(first) = target.strip_prefix("/tmp").ok().and_then(|below| below.iter().next()) {
+            let top = Path::new("/tmp").join(first);
+            if matches!(source.try_exists(), Ok(false)) {
+                return Ok(());
+            }
+            if !self.mounted_in_tmp.contains(&top) {
+                make_mount_point(&self.tmp.join(first), top != target || source.is_dir())?;
+                if top != target {
+                    self.cover(&top);
+                }
+                self.mounted_in_tmp.push(top);
+            }
+        }
+        // What is mounted over a cover has a mode of its own.
+        self.frozen.retain(|cover| cover != target);
+        self.mount(how, source, target);
+        Ok(())
+    }
+
+    /// Hides a directory behind an empty one.
+    pub fn cover(&mut self, path: &Path) {
+        self.args(["--tmpfs".as_ref(), path]);
+        self.frozen.push(path.into());
+    }
+
+    /// Makes `/dev/shm` the only place below `/dev` that takes files, up to this size.
+    pub fn shared_memory(&mut self, bytes: u64) {
+        self.args(["--size", &bytes.to_string(), "--tmpfs", "/dev/shm"]);
+        self.frozen.push("/dev".into());
+    }
+
+    /// Adds an option whose value is a descriptor.
+    pub fn pass(&mut self, option: &str, descriptor: impl Into<OwnedFd>) {
+        let number = self.inherit(descriptor);
+        self.args([option, &number.to_string()]);
+    }
+
+    /// Ends the command line with a worker for `root`, which keeps its job output in `jobs`.
+    pub fn worker(mut self, root: &Path, jobs: &Path) -> io::Result<Command> {
+        self.mount("--bind", jobs, JOBS);
+        for path in &self.frozen {
+            self.command.arg("--remount-ro").arg(path);
+        }
+        self.args(["--chdir", JOBS, "--unsetenv", "PWD"]);
+        // Started through a descriptor, the program needs no path that the workspace can see.
+        let program = self.inherit(File::open("/proc/self/exe")?);
+        self.args([format!("/proc/self/fd/{program}"), "worker".into()]);
+        self.command.arg(root).fd_mappings(self.descriptors).map_err(io::Error::other)?;
+        Ok(self.command)
+    }
+
+    /// Shows a path of the host's read-only. A link stays a link, and so leads only to what is shown.
+    fn mirror(&mut self, path: &Path) {
+        match path.read_link() {
+            Ok(target) => self.mount("--symlink", target, path),
+            Err(_) => self.mount("--ro-bind-try", path, path),
+        }
+    }
+
+    fn replace_ssh_config(&mut self) -> io::Result<()> {
+        let Some(replacement) = ssh_config::replacement() else { return Ok(()) };
+        self.cover(ssh_config::DIRECTORY.as_ref());
+        for path in &replacement.unchanged {
+            self.mirror(path);
+        }
+        for (path, text) in &replacement.copies {
+            self.args(["--perms", "644"]);
+            self.pass("--file", memory_file(text.as_bytes())?);
+            self.args([path]);
+        }
+        Ok(())
+    }
+
+    /// Returns the descriptor's number in bubblewrap.
+    fn inherit(&mut self, descriptor: impl Into<OwnedFd>) -> i32 {
+        let child_fd = 3 + self.descriptors.len() as i32;
+        self.descriptors.push(FdMapping { parent_fd: descriptor.into(), child_fd });
+        child_fd
+    }
+}
+
+/// Whether bubblewrap is missing, or fails whatever it is asked to run.
+pub async fn is_unusable() -> bool {
+    let mut probe = Command::new("bwrap");
+    probe.args(NAMESPACES).args(["--ro-bind", "/", "/", "--proc", "/proc", "true"]);
+    probe.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
+    let ended = tokio::time::timeout(Duration::from_secs(2), probe.status()).await;
+    ended.is_ok_and(|status| !status.is_ok_and(|status| status.success()))
+}
+
+/// A file in memory with this content, ready to be read.
+pub fn memory_file(content: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create("bubblewrap", MemfdFlags::CLOEXEC)?);
+    file.write_all(content)?;
+    file.rewind()?;
+    Ok(file)
+}
+
+fn setenv_arguments(env: &Variables) -> io::Result<File> {
+    let mut arguments = String::new();
+    for (name, value) in env {
+        if name.contains('\0') || value.contains('\0') {
+            return Err(io::Error::other(format!("the variable {name:?} holds a NUL character")));
+        }
+        arguments += &format!("--setenv\0{name}\0{value}\0");
+    }
+    memory_file(arguments.as_bytes())
+}
+
+/// No job runs meanwhile. Anything else that one has left under this name, a link above all, is moved aside.
+fn make_mount_point(path: &Path, is_directory: bool) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if (is_directory && found.is_dir()) || (!is_directory && found.is_file()) => return Ok(()),
+        Ok(_) => std::fs::rename(path, path.with_added_extension(hex(&random::<4>())))?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) => return Err(error),
+    }
+    if is_directory { std::fs::create_dir(path) } else { File::create_new(path).map(drop) }
+}

@@ -1,0 +1,89 @@
+//! Makes the host's SSH client configuration usable in a user namespace.
+//!
+//! ssh refuses an included file that belongs neither to root nor to its user, and in a user namespace, root's files
+//! seem to be `nobody`'s. So a workspace gets its own copies of them.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::base::system::SYSTEM_DIRECTORIES;
+
+pub const DIRECTORY: &str = "/etc/ssh";
+const MAIN_FILE: &str = "ssh_config";
+/// Also ends a file that includes itself.
+const MAX_COPIES: usize = 64;
+
+/// What to show in [`DIRECTORY`].
+#[derive(Default)]
+pub struct Replacement {
+    /// Each with its content.
+    pub copies: Vec<(PathBuf, String)>,
+    /// The host's own, such as its known hosts.
+    pub unchanged: Vec<PathBuf>,
+    started: usize,
+}
+
+/// `None` if the host's directory will do.
+pub fn replacement() -> Option<Replacement> {
+    let main = Path::new(DIRECTORY).join(MAIN_FILE);
+    let text = read_system_file(&main)?;
+    let mut replacement = Replacement::default();
+    let text = replacement.redirect_includes(&text);
+    if replacement.copies.is_empty() {
+        return None;
+    }
+    let entries = std::fs::read_dir(DIRECTORY).ok()?.flatten().map(|entry| entry.path());
+    replacement.unchanged = entries.filter(|path| *path != main).collect();
+    replacement.copies.push((main, text));
+    Some(replacement)
+}
+
+impl Replacement {
+    /// An `Include` stays one, since it scopes the `Host` lines of its file.
+    fn redirect_includes(&mut self, text: &str) -> String {
+        let mut redirected = String::new();
+        for line in text.lines() {
+            let Some(patterns) = included_patterns(line) else {
+                redirected += &format!("{line}\n");
+                continue;
+            };
+            for pattern in patterns {
+                for file in self.copy_matches(&Path::new(DIRECTORY).join(pattern)) {
+                    redirected += &format!("Include \"{}\"\n", file.display());
+                }
+            }
+        }
+        redirected
+    }
+
+    /// Returns what to include instead. What cannot be copied is left for ssh to judge.
+    fn copy_matches(&mut self, pattern: &Path) -> Vec<PathBuf> {
+        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        let matches = glob::glob_with(&pattern.to_string_lossy(), options).into_iter().flatten().flatten();
+        let files: Vec<PathBuf> = matches.map(|file| self.copy(&file).unwrap_or(file)).collect();
+        if files.is_empty() { vec![pattern.into()] } else { files }
+    }
+
+    fn copy(&mut self, file: &Path) -> Option<PathBuf> {
+        let text = read_system_file(file).filter(|_| self.started < MAX_COPIES)?;
+        self.started += 1;
+        let copy = Path::new(DIRECTORY).join(format!("included-{}", self.started));
+        let text = self.redirect_includes(&text);
+        self.copies.push((copy.clone(), text));
+        Some(copy)
+    }
+}
+
+fn included_patterns(line: &str) -> Option<Vec<String>> {
+    let is_separator = |character: char| character.is_whitespace() || character == '=';
+    let (keyword, rest) = line.trim().split_once(is_separator)?;
+    shlex::split(rest.trim_start_matches(is_separator)).filter(|_| keyword.eq_ignore_ascii_case("include"))
+}
+
+/// Reads only a file of root's that a workspace sees anyway, so that a copy reveals nothing.
+fn read_system_file(file: &Path) -> Option<String> {
+    let file =
+        file.canonicalize().ok().filter(|file| SYSTEM_DIRECTORIES.iter().any(|shown| file.starts_with(shown)))?;
+    file.metadata().ok().filter(|found| found.uid() == 0 && found.is_file())?;
+    Some(String::from_utf8_lossy(&std::fs::read(file).ok()?).into_owned())
+}

@@ -1,0 +1,120 @@
+//! A backend whose workers are tasks, for the tests of the lifecycle.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use async_trait::async_trait;
+
+use super::{Backend, Instance, Launch, Started, Volume};
+use crate::protocol::connection::Connection;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::SandboxId;
+use crate::protocol::runner::{Spec, Usage};
+use crate::protocol::worker::{Activity, KillAll, MeasureActivity, Ping, Pong, Reason, WorkerRequest};
+
+#[derive(Clone, Default)]
+pub struct Fake(Arc<Mutex<World>>);
+
+#[derive(Default)]
+pub struct World {
+    /// By id.
+    pub volumes: BTreeSet<String>,
+    pub starts: usize,
+    pub stops: usize,
+    /// Those that workers were told before they were stopped.
+    pub reasons: Vec<Reason>,
+    /// What every worker reports.
+    pub activity: Activity,
+    pub fails_to_start: bool,
+    pub fails_to_delete: bool,
+    /// Instances outlive their runner.
+    pub finds: bool,
+}
+
+struct FakeVolume(Fake, String);
+
+impl Fake {
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        self.0.lock().unwrap()
+    }
+
+    fn instance(&self) -> Started {
+        let (near, far) = tokio::io::duplex(4096);
+        let ((reader, writer), (far_reader, far_writer)) = (tokio::io::split(near), tokio::io::split(far));
+        tokio::spawn(self.clone().work(Connection::server(far_reader, far_writer)));
+        Started { instance: Arc::new(self.clone()), reader: Box::new(reader), writer: Box::new(writer) }
+    }
+
+    async fn work(self, connection: Connection) {
+        while let Ok(mut stream) = connection.accept().await {
+            match stream.request().await.unwrap() {
+                WorkerRequest::Ping(_) => stream.answer::<Ping>(Ok(Pong { running_jobs: 1 })),
+                WorkerRequest::MeasureActivity(_) => stream.answer::<MeasureActivity>(Ok(self.world().activity)),
+                WorkerRequest::KillAll(kill) => {
+                    self.world().reasons.push(kill.reason);
+                    stream.answer::<KillAll>(Ok(()));
+                }
+                _ => stream.refuse(Error::invalid("This worker runs nothing.")),
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Fake {
+    fn check(&self, spec: &Spec) -> Result<()> {
+        if spec.size == "unsupported" { Err(Error::invalid("That size is not supported.")) } else { Ok(()) }
+    }
+
+    fn unenforced_limits(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn volume(&self, id: &SandboxId, _: &Path) -> Box<dyn Volume> {
+        Box::new(FakeVolume(self.clone(), id.to_string()))
+    }
+
+    async fn start(&self, launch: Launch<'_>) -> io::Result<Started> {
+        assert!(self.world().volumes.contains(&launch.id.to_string()));
+        if self.world().fails_to_start {
+            return Err(io::Error::other("there is no room"));
+        }
+        self.world().starts += 1;
+        Ok(self.instance())
+    }
+
+    async fn find(&self, _: &SandboxId) -> Option<Started> {
+        let finds = self.world().finds;
+        finds.then(|| self.instance())
+    }
+}
+
+#[async_trait]
+impl Volume for FakeVolume {
+    async fn prepare(&self) -> io::Result<()> {
+        self.0.world().volumes.insert(self.1.clone());
+        Ok(())
+    }
+
+    async fn delete(&self) -> io::Result<()> {
+        if self.0.world().fails_to_delete {
+            return Err(io::Error::other("it is busy"));
+        }
+        self.0.world().volumes.remove(&self.1);
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Instance for Fake {
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+
+    async fn stop(&self) -> String {
+        self.world().stops += 1;
+        String::new()
+    }
+}

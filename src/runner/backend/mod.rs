@@ -1,0 +1,74 @@
+//! Where a sandbox's worker runs and its files are kept. The lifecycle knows a backend by these traits alone.
+
+pub mod bubblewrap;
+#[cfg(test)]
+pub mod fake;
+pub mod process;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::protocol::error::Result;
+use crate::protocol::names::SandboxId;
+use crate::protocol::runner::{Settings, Spec, Usage};
+
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Refuses a specification that it does not support, before anything is made.
+    fn check(&self, spec: &Spec) -> Result<()>;
+
+    /// The names of the limits that it cannot enforce on this host.
+    fn unenforced_limits(&self) -> Vec<String>;
+
+    /// `directory` is the one in which the runner keeps the sandbox's record.
+    fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume>;
+
+    /// The sandbox's volume has been prepared, and no other instance of it runs.
+    async fn start(&self, launch: Launch<'_>) -> io::Result<Started>;
+
+    /// Returns an instance that has outlived the runner which started it.
+    async fn find(&self, id: &SandboxId) -> Option<Started>;
+}
+
+/// A sandbox's files: its workspace, home and `/tmp`, without its record and its jobs' output.
+#[async_trait]
+pub trait Volume: Send + Sync {
+    /// Makes it, or makes an existing one ready for a start.
+    async fn prepare(&self) -> io::Result<()>;
+
+    /// It may be called again after a crash, or for a volume that was never made.
+    async fn delete(&self) -> io::Result<()>;
+}
+
+/// One run of a worker, with all that it has started.
+#[async_trait]
+pub trait Instance: Send + Sync {
+    fn usage(&self) -> Usage;
+
+    /// Wakes a worker that one of its jobs may have suspended.
+    fn resume(&self) {}
+
+    /// Called once, after the worker's pipes have been closed. Returns what it printed, when all of it has gone.
+    async fn stop(&self) -> String;
+}
+
+pub struct Launch<'a> {
+    pub id: &'a SandboxId,
+    pub name: &'a str,
+    pub directory: &'a Path,
+    pub spec: &'a Spec,
+    pub settings: &'a Settings,
+    /// It may write the cache of packages.
+    pub is_installer: bool,
+}
+
+/// An instance, and the two pipes to its worker.
+pub struct Started {
+    pub instance: Arc<dyn Instance>,
+    pub reader: Box<dyn AsyncRead + Send + Unpin>,
+    pub writer: Box<dyn AsyncWrite + Send + Unpin>,
+}

@@ -1,0 +1,192 @@
+//! Serves one sandbox's connections, within its own limit and that of all sandboxes together.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::{TryStreamExt, stream};
+use rustix::net::sockopt;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::policy::Policy;
+use super::request::Target;
+use crate::base::address::resolve;
+use crate::base::sync::lock;
+use crate::base::text::one_line;
+use crate::protocol::runner::Notice;
+use crate::protocol::stream::{Peer, Stream};
+use crate::protocol::worker::Outbound;
+use crate::runner::supervisor::Worker;
+
+/// Further connections of a sandbox wait until one of these has ended.
+const MAX_PER_SANDBOX: usize = 128;
+/// Each sandbox has this many, whatever the others hold.
+const GUARANTEED: usize = 4;
+/// The most that all sandboxes share beyond those.
+const MAX_SHARED: u64 = 2048;
+/// All sandboxes share the threads that look names up.
+const MAX_LOOKUPS: usize = 4;
+const MAX_HEAD: usize = 32 << 10;
+const MAX_NOTICES: usize = 3;
+/// To read the request, resolve the name and connect.
+const SETUP: Duration = Duration::from_secs(30);
+const PROBE_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The connections that all sandboxes share.
+#[derive(Clone)]
+pub struct Capacity(Arc<Semaphore>);
+
+/// What has passed through one sandbox's proxy, and what has not.
+#[derive(Default)]
+pub struct Traffic {
+    bytes: AtomicU64,
+    /// Kept for the next reply, since few programs show a proxy's reason.
+    refusals: Mutex<Vec<Notice>>,
+}
+
+/// What one sandbox's connections have in common.
+struct Proxy {
+    guaranteed: Arc<Semaphore>,
+    shared: Capacity,
+    lookups: Arc<Semaphore>,
+    traffic: Arc<Traffic>,
+}
+
+/// An HTTP status, and its reason.
+struct Failure(u16, String);
+
+impl Capacity {
+    /// A connection takes one of the runner's descriptors, and most must stay free for starting workers.
+    pub fn for_descriptors(limit: Option<u64>) -> Self {
+        Self(Arc::new(Semaphore::new(limit.map_or(MAX_SHARED, |limit| MAX_SHARED.min(limit / 4)) as usize)))
+    }
+}
+
+impl Traffic {
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    pub fn take_notices(&self) -> Vec<Notice> {
+        std::mem::take(&mut *lock(&self.refusals))
+    }
+
+    fn refuse(&self, status: u16, Target { host, port, .. }: &Target, why: &str) -> Failure {
+        let text = one_line(&format!("Access to {host}:{port} was refused: {why}."), 400);
+        let notice = Notice { host: Some(host.clone()), text: text.clone() };
+        let mut refusals = lock(&self.refusals);
+        if refusals.len() < MAX_NOTICES && !refusals.contains(&notice) {
+            refusals.push(notice);
+        }
+        Failure(status, text)
+    }
+}
+
+/// Returns when the worker has gone, and ends its connections then.
+pub async fn serve(worker: Arc<Worker>, policy: impl Fn() -> Policy, shared: Capacity, traffic: Arc<Traffic>) {
+    let (guaranteed, lookups) = (Arc::new(Semaphore::new(GUARANTEED)), Arc::new(Semaphore::new(MAX_LOOKUPS)));
+    let proxy = Arc::new(Proxy { guaranteed, shared, lookups, traffic });
+    let mut connections = JoinSet::new();
+    let accept = async {
+        while let Ok(client) = worker.connection.accept().await {
+            connections.spawn(proxy.clone().relay(client, policy()));
+            while connections.try_join_next().is_some() {}
+            if connections.len() >= MAX_PER_SANDBOX {
+                connections.join_next().await;
+            }
+        }
+    };
+    tokio::select! {
+        () = accept => {}
+        () = worker.connection.closed() => {}
+    }
+}
+
+impl Proxy {
+    async fn relay(self: Arc<Self>, mut client: Stream, policy: Policy) {
+        let opened = timeout(SETUP, self.open(&mut client, &policy)).await;
+        match opened.unwrap_or_else(|_| Err(Failure(504, "The connection timed out.".into()))) {
+            Ok((server, _permit)) => {
+                let count = |bytes| {
+                    self.traffic.bytes.fetch_add(bytes as u64, Relaxed);
+                };
+                client.relay_socket(server, Peer::Server, count).await;
+            }
+            Err(Failure(status, reason)) => {
+                let reason = one_line(&reason, 400);
+                let length = reason.len() + 1;
+                let reply = format!(
+                    "HTTP/1.1 {status} {reason}\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{reason}\n"
+                );
+                if let Ok(Ok(())) = timeout(SETUP, client.writer.send_all(stream::iter([Ok(reply.into())]))).await {
+                    client.linger().await;
+                }
+            }
+        }
+    }
+
+    async fn open(&self, client: &mut Stream, policy: &Policy) -> Result<(TcpStream, OwnedSemaphorePermit), Failure> {
+        let malformed =
+            || Failure(400, "This is an HTTP proxy. Send CONNECT, or a request with a full http URL.".into());
+        let target = read_request(client).await.ok_or_else(malformed)?;
+        let Target { host, port, .. } = &target;
+        let refused = |why: String| self.traffic.refuse(403, &target, &why);
+        policy.check_name(host).map_err(refused)?;
+        let permit = self.guaranteed.clone().try_acquire_owned().or_else(|_| self.shared.0.clone().try_acquire_owned());
+        let permit = permit.map_err(|_| {
+            self.traffic.refuse(
+                503,
+                &target,
+                "the sandboxes together have too many connections. Close some, and try again",
+            )
+        })?;
+
+        let unreachable = |error| Failure(502, format!("{host}:{port} cannot be reached: {error}"));
+        let addresses = resolve(host, *port, &self.lookups).await.map_err(unreachable)?;
+        let own = own_addresses().map_err(unreachable)?;
+        for address in &addresses {
+            policy.check_address(host, *port, address.ip(), &own).map_err(refused)?;
+        }
+        // To the addresses that were checked, so that a second lookup cannot answer differently.
+        let mut server = TcpStream::connect(addresses.as_slice()).await.map_err(unreachable)?;
+        set_options(&server).map_err(unreachable)?;
+        server.write_all(&target.first_bytes).await.map_err(unreachable)?;
+        if target.tunnel {
+            client.write_all(b"HTTP/1.1 200 Connected\r\n\r\n").await.map_err(unreachable)?;
+        }
+        Ok((server, permit))
+    }
+}
+
+async fn read_request(client: &mut Stream) -> Option<Target> {
+    let Outbound::Proxy = client.reader.receive(1024).await.ok()?.decode().ok()?;
+    let mut received = Vec::new();
+    while memchr::memmem::find(&received, b"\r\n\r\n").is_none() {
+        if received.len() > MAX_HEAD {
+            return None;
+        }
+        received.extend(client.reader.try_next().await.ok()??);
+    }
+    Target::parse(&received)
+}
+
+/// Without keep-alive probes, a connection whose far end has vanished would count against the limits for good.
+fn set_options(socket: &TcpStream) -> std::io::Result<()> {
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, PROBE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(socket, PROBE_INTERVAL)?;
+    socket.set_nodelay(true)
+}
+
+fn own_addresses() -> std::io::Result<Vec<IpAddr>> {
+    let address = |interface: nix::ifaddrs::InterfaceAddress| {
+        let address = interface.address?;
+        address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    };
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(address).collect())
+}

@@ -1,0 +1,118 @@
+//! The host workspace.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use tokio::process::Command;
+
+use super::backend::Started;
+use super::backend::bubblewrap::{self, BubblewrapCommand};
+use super::backend::process::{Process, usable_directory};
+use super::environment;
+use super::settings::SharedSettings;
+use super::supervisor::{Lease, Supervisor};
+use crate::base::sync::lock;
+use crate::protocol::error::Result;
+use crate::protocol::request::Request;
+use crate::protocol::runner::Settings;
+use crate::protocol::worker::{KillAll, Reason};
+
+const JOBS: &str = "host/jobs";
+const TMP: &str = "host/tmp";
+
+pub struct Host {
+    pub workspace: PathBuf,
+    /// The workspace as the runner sees it, if the worker is to run under bubblewrap.
+    isolated_from: Option<PathBuf>,
+    settings: SharedSettings,
+    /// Those with which the worker was last started.
+    used_settings: Mutex<Arc<Settings>>,
+    supervisor: Supervisor,
+}
+
+impl Host {
+    pub fn new(workspace: PathBuf, isolated_from: Option<PathBuf>, settings: SharedSettings) -> Self {
+        Self { workspace, isolated_from, settings, used_settings: Mutex::default(), supervisor: Supervisor::default() }
+    }
+
+    pub fn is_isolated(&self) -> bool {
+        self.isolated_from.is_some()
+    }
+
+    /// Whether a worker that was started now would see something else than the running one does.
+    pub fn is_outdated(&self) -> bool {
+        let (Some(_), Ok(current)) = (self.supervisor.worker(), self.settings.get()) else { return false };
+        let used = lock(&self.used_settings);
+        self.environment(&used) != self.environment(&current) || used.read_only != current.read_only
+    }
+
+    pub async fn lease(&self) -> Result<Lease> {
+        match self.supervisor.worker() {
+            Some(worker) => Ok(Lease { worker, _use: None }),
+            None => Box::pin(self.start()).await,
+        }
+    }
+
+    /// For the owner's Pause.
+    pub async fn kill_jobs(&self) -> Result<()> {
+        // If the worker has died, a new one ends the processes that it left.
+        let request = KillAll { reason: Reason::Owner, is_final: false };
+        self.lease().await?.worker.exchange(request.encode()?, false).await.map(drop)
+    }
+
+    pub async fn shut_down(&self) {
+        self.supervisor.control().await.stop(None).await;
+    }
+
+    async fn start(&self) -> Result<Lease> {
+        let settings = self.settings.get()?;
+        let mut control = self.supervisor.control().await;
+        if let Some(worker) = self.supervisor.worker() {
+            return Ok(Lease { worker, _use: None });
+        }
+        let started = control.start("the host workspace", async { self.launch(&settings) }).await;
+        drop(control);
+        match started {
+            Ok(worker) => {
+                tracing::info!("started the host workspace");
+                *lock(&self.used_settings) = settings;
+                Ok(Lease { worker, _use: None })
+            }
+            Err(error) if self.is_isolated() && bubblewrap::is_unusable().await => Err(error.suffix(
+                "\nIsolation needs bubblewrap and unprivileged user namespaces. \
+                 On Ubuntu 24.04 and later, give bwrap an AppArmor profile; in a container, allow namespaces. \
+                 To run anyway, with the agent unconfined: --no-isolation",
+            )),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn environment(&self, settings: &Settings) -> environment::Variables {
+        environment::for_host(settings, &self.workspace, self.is_isolated())
+    }
+
+    fn launch(&self, settings: &Settings) -> io::Result<Started> {
+        usable_directory(Path::new(JOBS), 0o755)?;
+        let env = self.environment(settings);
+        let command = match &self.isolated_from {
+            None => {
+                let mut command = Command::new("/proc/self/exe");
+                command.arg0("mcp-sandbox").arg("worker").arg(&self.workspace).current_dir(JOBS).env_clear().envs(env);
+                command
+            }
+            // The system read-only, the workspace writable, and the host's network.
+            Some(source) => {
+                usable_directory(Path::new(TMP), 0o755)?;
+                let mut command = BubblewrapCommand::new(TMP.as_ref(), &env)?;
+                command.mount("--ro-bind-try", "/sys", "/sys");
+                for path in &settings.read_only {
+                    command.show("--ro-bind-try", path, path)?;
+                }
+                command.show("--bind", source, &self.workspace)?;
+                command.worker(&self.workspace, JOBS.as_ref())?
+            }
+        };
+        Process::spawn(command).map(|(process, pipes)| pipes.lead_to(process))
+    }
+}

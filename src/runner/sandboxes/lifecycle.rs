@@ -1,0 +1,407 @@
+//! One sandbox: when it starts, stops and is deleted. The time is always an argument.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use super::activity::Sample;
+use super::record;
+use super::removal::Removal;
+use crate::base::sync::lock;
+use crate::base::time::Time;
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::names::SandboxId;
+use crate::protocol::runner::{Notice, Spec, State};
+use crate::protocol::worker::{Access, MeasureActivity, Ping, Reason, WhenStopped};
+use crate::runner::backend::{Backend, Launch, Started};
+use crate::runner::egress::{self, Capacity, Policy, Traffic};
+use crate::runner::settings::SharedSettings;
+use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
+
+/// The installer's name and directory. No other sandbox's can start with a dot.
+pub const INSTALLER: &str = ".installer";
+const DAY: Time = 86_400;
+/// How long a borrowed worker stays for a further request.
+const BORROW_SECONDS: Time = 2;
+
+/// What all sandboxes have in common.
+pub struct Shared {
+    pub backend: Box<dyn Backend>,
+    pub settings: SharedSettings,
+    pub egress: Capacity,
+    /// Has a directory for each sandbox.
+    pub root: PathBuf,
+}
+
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub name: String,
+    /// For a broken sandbox, why there is none.
+    pub spec: std::result::Result<Spec, String>,
+    shared: Arc<Shared>,
+    /// Its control is held for every change of phase.
+    supervisor: Supervisor,
+    status: Mutex<Status>,
+    /// Each request under way that counts as use holds a clone.
+    uses: Arc<()>,
+    traffic: Arc<Traffic>,
+}
+
+struct Status {
+    phase: Phase,
+    /// It is being created, and is deleted unless that is completed.
+    pending: bool,
+    last_use: Time,
+    /// The last use as the record has it.
+    saved_use: Time,
+    sample: Sample,
+    reported_task_limit_hits: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Stopped,
+    /// Stopped, with a worker that only serves what is stored.
+    Borrowed,
+    Starting,
+    /// If its worker is lost, the next request starts another.
+    Running {
+        since: Time,
+    },
+    Deleted,
+}
+
+/// Why a sandbox is deleted.
+#[derive(Clone, Copy)]
+pub enum Cause {
+    Requested,
+    NotCommitted,
+    Unused { days: i64 },
+    TooManyThrowaways,
+}
+
+/// What the passing of time asks for.
+#[derive(Clone, Copy)]
+enum Due {
+    Stop,
+    Delete(Cause),
+}
+
+impl Sandbox {
+    pub fn new(
+        shared: &Arc<Shared>,
+        id: SandboxId,
+        name: &str,
+        spec: std::result::Result<Spec, String>,
+        last_use: Time,
+    ) -> Self {
+        let status = Status {
+            phase: Phase::Stopped,
+            pending: false,
+            last_use,
+            saved_use: last_use,
+            sample: Sample::default(),
+            reported_task_limit_hits: 0,
+        };
+        Self {
+            id,
+            name: name.into(),
+            spec,
+            shared: shared.clone(),
+            supervisor: Supervisor::default(),
+            status: Mutex::new(status),
+            uses: Arc::default(),
+            traffic: Arc::default(),
+        }
+    }
+
+    pub fn pending(self) -> Self {
+        lock(&self.status).pending = true;
+        self
+    }
+
+    pub fn is_pending(&self) -> bool {
+        lock(&self.status).pending
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.phase() == Phase::Deleted
+    }
+
+    pub fn is_throwaway(&self) -> bool {
+        self.spec.as_ref().is_ok_and(|spec| spec.throwaway)
+    }
+
+    pub fn last_use(&self) -> Time {
+        lock(&self.status).last_use
+    }
+
+    pub fn state(&self, now: Time) -> State {
+        match (&self.spec, self.phase()) {
+            (Err(problem), _) => State::Broken { problem: problem.clone() },
+            (_, Phase::Starting) => State::Starting { progress: "starting its worker".into() },
+            _ if self.is_pending() => State::Starting { progress: "getting its first files".into() },
+            (_, Phase::Running { since }) => State::Running {
+                uptime_seconds: now - since,
+                usage: self.supervisor.worker().map(|worker| worker.instance.usage()).unwrap_or_default(),
+            },
+            (_, Phase::Stopped | Phase::Borrowed | Phase::Deleted) => State::Stopped,
+        }
+    }
+
+    /// Starts no worker to find out.
+    pub async fn running_jobs(&self) -> usize {
+        let (Phase::Running { .. }, Some(worker)) = (self.phase(), self.supervisor.worker()) else { return 0 };
+        worker.ask(&Ping).await.map_or(0, |pong| pong.running_jobs)
+    }
+
+    /// What the sandbox has run into since this was last asked.
+    pub fn take_notices(&self) -> Vec<Notice> {
+        let mut notices = self.traffic.take_notices();
+        if let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) {
+            let hits = worker.instance.usage().task_limit_hits;
+            if hits > std::mem::replace(&mut lock(&self.status).reported_task_limit_hits, hits) {
+                let text = format!("The sandbox reached its limit of {} processes and threads.", spec.limits.tasks);
+                notices.push(Notice { host: None, text });
+            }
+        }
+        notices
+    }
+
+    /// Returns a worker for one request, which is started if need be and if `access` allows it.
+    pub async fn lease(&self, access: Access, now: Time) -> Result<Lease> {
+        let name = &self.name;
+        let spec = self.spec.as_ref().map_err(|problem| {
+            let reason =
+                format!("The sandbox {name} is broken: {problem}. Its files are kept, and the owner can rescue them.");
+            Error::unavailable(reason).hint(Hint::DeleteSandbox)
+        })?;
+        let in_use = access.is_use.then(|| self.uses.clone());
+        let mut control = self.supervisor.control().await;
+        let before = self.phase();
+        let after = match (before, access.when_stopped) {
+            (Phase::Deleted, _) => return Err(self.deleted()),
+            (Phase::Running { .. }, _) => before,
+            (_, WhenStopped::Refuse) => {
+                return Err(Error::unavailable(format!(
+                    "The sandbox {name} is stopped, which ended its processes. Any command starts it again."
+                )));
+            }
+            (_, WhenStopped::Borrow) => Phase::Borrowed,
+            (_, WhenStopped::Start) => Phase::Running { since: now },
+        };
+        if access.is_use {
+            lock(&self.status).last_use = now;
+        }
+        let worker = match self.supervisor.worker() {
+            Some(worker) => worker,
+            None => {
+                self.set_phase(if after == Phase::Borrowed { Phase::Stopped } else { Phase::Starting });
+                let started = Box::pin(self.start(&mut control, spec, self.launch(spec), now)).await;
+                started.inspect_err(|_| self.set_phase(Phase::Stopped))?
+            }
+        };
+        if after != before && after != Phase::Borrowed {
+            tracing::info!(
+                "started sandbox {name}: {}",
+                if self.is_pending() { "it is new" } else { "a call needs it" }
+            );
+        }
+        self.set_phase(after);
+        Ok(Lease { worker, _use: in_use })
+    }
+
+    /// Takes over an instance that an earlier runner started.
+    pub async fn adopt(&self, now: Time) {
+        let Ok(spec) = &self.spec else { return };
+        let Some(found) = self.shared.backend.find(&self.id).await else { return };
+        let mut control = self.supervisor.control().await;
+        if self.start(&mut control, spec, async { Ok(found) }, now).await.is_ok() {
+            tracing::info!("found sandbox {} still running", self.name);
+            lock(&self.status).last_use = now;
+            self.set_phase(Phase::Running { since: now });
+        }
+    }
+
+    /// From here on, the sandbox outlasts a crash.
+    pub async fn commit(&self) -> Result<()> {
+        let _control = self.supervisor.control().await;
+        if self.is_deleted() {
+            return Err(self.deleted());
+        }
+        let directory = self.directory();
+        let saved = tokio::task::spawn_blocking(move || record::commit(&directory))
+            .await
+            .unwrap_or_else(|panic| Err(panic.into()));
+        saved.map_err(|error| Error::internal(format!("The sandbox cannot be saved: {error}")))?;
+        lock(&self.status).pending = false;
+        Ok(())
+    }
+
+    /// Without a reason, the runner itself is ending.
+    pub async fn stop(&self, reason: Option<Reason>) {
+        self.stop_with(&mut self.supervisor.control().await, reason).await;
+    }
+
+    /// Returns once the name is free again. Await [`Removal::finish`] for its files.
+    pub async fn delete(&self, cause: Cause) -> Result<Removal> {
+        self.delete_with(&mut self.supervisor.control().await, cause).await
+    }
+
+    /// Stops the sandbox if it is idle, and deletes it if it is old.
+    pub async fn sweep(&self, now: Time) -> Option<Removal> {
+        self.observe(now).await;
+        self.save_last_use();
+        self.due(now)?;
+        let mut control = self.supervisor.control().await;
+        // A request may have come while this waited.
+        match self.due(now)? {
+            Due::Stop => {
+                self.stop_with(&mut control, Some(Reason::Idle)).await;
+                None
+            }
+            Due::Delete(cause) => self.delete_with(&mut control, cause).await.ok(),
+        }
+    }
+
+    /// Counts requests that are under way, and work without any request, as use.
+    async fn observe(&self, now: Time) {
+        if Arc::strong_count(&self.uses) > 1 {
+            lock(&self.status).last_use = now;
+        }
+        let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
+        let earlier = lock(&self.status).sample;
+        let is_running = matches!(self.phase(), Phase::Running { .. });
+        if !is_running || !(earlier.is_due(spec.idle_seconds, now) || self.due(now).is_some()) {
+            return;
+        }
+        // A worker that does not answer shows no work of its own.
+        let activity = worker.ask(&MeasureActivity).await.unwrap_or(earlier.activity);
+        let sample = Sample { time: now, activity, network_bytes: self.traffic.bytes() };
+        let mut status = lock(&self.status);
+        if sample.shows_work_since(&earlier) {
+            status.last_use = status.last_use.max(now);
+        }
+        status.sample = sample;
+    }
+
+    fn due(&self, now: Time) -> Option<Due> {
+        // Nothing is known of a broken sandbox's use, so it waits for a person.
+        let spec = self.spec.as_ref().ok()?;
+        let max_age_days = match self.shared.settings.get() {
+            _ if spec.throwaway => Some(1),
+            Ok(settings) if self.name != INSTALLER => settings.sandboxes.max_age_days,
+            _ => None,
+        };
+        let status = lock(&self.status);
+        if status.pending || Arc::strong_count(&self.uses) > 1 {
+            return None;
+        }
+        let idle = now - status.last_use;
+        match (status.phase, max_age_days) {
+            (Phase::Running { .. }, _) if idle > spec.idle_seconds => Some(Due::Stop),
+            (Phase::Borrowed, _) if idle > BORROW_SECONDS => Some(Due::Stop),
+            (Phase::Stopped, Some(days)) if idle > days * DAY => Some(Due::Delete(Cause::Unused { days })),
+            _ => None,
+        }
+    }
+
+    async fn launch(&self, spec: &Spec) -> io::Result<Started> {
+        let Shared { backend, settings, .. } = &*self.shared;
+        let settings = settings.get().map_err(io::Error::other)?;
+        let directory = self.directory();
+        backend.volume(&self.id, &directory).prepare().await?;
+        let is_installer = self.name == INSTALLER;
+        let launch =
+            Launch { id: &self.id, name: &self.name, directory: &directory, spec, settings: &settings, is_installer };
+        backend.start(launch).await
+    }
+
+    async fn start(
+        &self,
+        control: &mut Control<'_>,
+        spec: &Spec,
+        launch: impl Future<Output = io::Result<Started>>,
+        now: Time,
+    ) -> Result<Arc<Worker>> {
+        let worker = control.start(&format!("sandbox {}", self.name), launch).await?;
+        let mut status = lock(&self.status);
+        status.sample = Sample { time: now, network_bytes: self.traffic.bytes(), ..Sample::default() };
+        status.reported_task_limit_hits = 0;
+
+        // The owner's settings are read for each connection, so a change binds the sandboxes that run.
+        let (settings, spec, is_installer) = (self.shared.settings.clone(), spec.clone(), self.name == INSTALLER);
+        let policy = move || {
+            let settings = settings.get().unwrap_or_default();
+            if is_installer {
+                Policy::for_installer(&settings.sandboxes)
+            } else {
+                Policy::of(&spec, &settings.sandboxes)
+            }
+        };
+        tokio::spawn(egress::serve(worker.clone(), policy, self.shared.egress.clone(), self.traffic.clone()));
+        Ok(worker)
+    }
+
+    async fn stop_with(&self, control: &mut Control<'_>, reason: Option<Reason>) {
+        let phase = self.phase();
+        if matches!(phase, Phase::Stopped | Phase::Deleted) {
+            return;
+        }
+        control.stop(reason).await;
+        self.set_phase(Phase::Stopped);
+        self.save_last_use();
+        if phase != Phase::Borrowed {
+            let why = match reason {
+                Some(Reason::Idle) => "it was idle",
+                Some(Reason::Owner) => "the owner stopped it",
+                Some(_) => "a client asked for that",
+                None => "the runner is ending",
+            };
+            tracing::info!("stopped sandbox {}: {why}", self.name);
+        }
+    }
+
+    async fn delete_with(&self, control: &mut Control<'_>, cause: Cause) -> Result<Removal> {
+        if self.is_deleted() {
+            return Err(self.deleted());
+        }
+        control.stop(Some(Reason::Stopped)).await;
+        self.set_phase(Phase::Deleted);
+        let why = match cause {
+            Cause::Requested => "a client asked for that".into(),
+            Cause::NotCommitted => "its creation was not completed".into(),
+            Cause::Unused { days } => format!("it was not used for {days} days"),
+            Cause::TooManyThrowaways => "it was the oldest of too many throw-away ones".into(),
+        };
+        tracing::info!("deleted sandbox {}: {why}", self.name);
+        Ok(Removal::start(&*self.shared.backend, &self.id, &self.directory()))
+    }
+
+    fn save_last_use(&self) {
+        let mut status = lock(&self.status);
+        let has_record = self.name != INSTALLER && !status.pending && status.phase != Phase::Deleted;
+        if has_record && status.saved_use != status.last_use {
+            status.saved_use = status.last_use;
+            if let Err(error) = record::save_last_use(&self.directory(), status.last_use) {
+                tracing::warn!("the last use of sandbox {} cannot be saved: {error}", self.name);
+            }
+        }
+    }
+
+    fn directory(&self) -> PathBuf {
+        self.shared.root.join(&self.name)
+    }
+
+    fn phase(&self) -> Phase {
+        lock(&self.status).phase
+    }
+
+    fn set_phase(&self, phase: Phase) {
+        lock(&self.status).phase = phase;
+    }
+
+    fn deleted(&self) -> Error {
+        Error::not_found(format!("The sandbox {} has been deleted.", self.name))
+    }
+}

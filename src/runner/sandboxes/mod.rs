@@ -1,0 +1,12 @@
+//! Sandboxes: which there are, when each starts, stops and goes, and what is stored of it.
+
+mod activity;
+mod lifecycle;
+mod record;
+mod registry;
+mod removal;
+#[cfg(test)]
+mod tests;
+
+pub use lifecycle::{Cause, Shared};
+pub use registry::Registry;

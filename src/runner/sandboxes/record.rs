@@ -1,0 +1,79 @@
+//! `sandbox.json`: a sandbox's specification and id. The file's time of modification is that of the last use.
+//!
+//! It is written and synced under another name, and renamed once the sandbox is complete. So a directory with only
+//! that other file was never given to anyone, and it is the one kind that may be removed unasked.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::Context;
+use serde_json::{Map, Value};
+
+use crate::base::time::Time;
+use crate::protocol::names::SandboxId;
+use crate::protocol::runner::Spec;
+
+const FILE: &str = "sandbox.json";
+const PENDING: &str = "sandbox.json.new";
+const MAX_BYTES: u64 = 1 << 20;
+
+pub struct Record {
+    /// Records of format 1 have none.
+    pub id: Option<SandboxId>,
+    pub spec: Spec,
+    pub last_use: Time,
+}
+
+/// Returns the file, which has yet to be synced.
+pub fn write_pending(directory: &Path, id: &SandboxId, spec: &Spec) -> io::Result<File> {
+    let mut fields: Map<String, Value> = serde_json::from_value(serde_json::to_value(spec)?)?;
+    fields.insert("id".into(), id.to_string().into());
+    let mut file = File::create_new(directory.join(PENDING))?;
+    file.write_all(&serde_json::to_vec(&fields)?)?;
+    Ok(file)
+}
+
+/// Blocks until the sandbox would survive a power cut.
+pub fn commit(directory: &Path) -> io::Result<()> {
+    std::fs::rename(directory.join(PENDING), directory.join(FILE))?;
+    File::open(directory)?.sync_all()?;
+    File::open(directory.join(".."))?.sync_all()
+}
+
+pub fn is_pending(directory: &Path) -> bool {
+    directory.join(PENDING).exists() && matches!(directory.join(FILE).try_exists(), Ok(false))
+}
+
+pub fn read(directory: &Path) -> anyhow::Result<Record> {
+    read_file(&directory.join(FILE))
+}
+
+/// The id of a sandbox that was never committed, if its record got that far.
+pub fn pending_id(directory: &Path) -> Option<SandboxId> {
+    read_file(&directory.join(PENDING)).ok()?.id
+}
+
+pub fn save_last_use(directory: &Path, time: Time) -> io::Result<()> {
+    open(&directory.join(FILE))?.set_modified(UNIX_EPOCH + Duration::from_secs(time.max(0) as u64))
+}
+
+fn read_file(path: &Path) -> anyhow::Result<Record> {
+    let mut bytes = Vec::new();
+    let read = open(path).and_then(|file| (&file).take(MAX_BYTES).read_to_end(&mut bytes).and(file.metadata()));
+    let metadata = read.with_context(|| format!("its {FILE} cannot be read"))?;
+    let mut fields: Map<String, Value> =
+        serde_json::from_slice(&bytes).with_context(|| format!("its {FILE} is damaged"))?;
+    // Some records of format 1 have it, and it asks for nothing.
+    fields.remove("created");
+    let unfit = || format!("its {FILE} is damaged, or from a newer release");
+    let id = fields.remove("id").map(serde_json::from_value).transpose().with_context(unfit)?;
+    Ok(Record { id, spec: serde_json::from_value(fields.into()).with_context(unfit)?, last_use: metadata.mtime() })
+}
+
+/// Where the host workspace has the runner's user, a job can put a FIFO here, which must not block the runner.
+fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}

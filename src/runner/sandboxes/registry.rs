@@ -1,0 +1,266 @@
+//! Which sandboxes there are. A name leads to one at a time, and clean-up goes by the id.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Context;
+use futures_util::future::join_all;
+
+use super::lifecycle::{Cause, INSTALLER, Sandbox, Shared};
+use super::record;
+use super::removal::{DELETED, Removal};
+use crate::base::sync::lock;
+use crate::base::text::{list, one_line};
+use crate::base::time::Time;
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::names::{SandboxId, SandboxName};
+use crate::protocol::runner::{Limits, SandboxInfo, SandboxRef, Spec};
+use crate::protocol::worker::{Access, Reason};
+
+const MAX_THROWAWAYS: usize = 200;
+
+pub struct Registry {
+    named: Mutex<BTreeMap<SandboxName, Arc<Sandbox>>>,
+    installer: Sandbox,
+    shared: Arc<Shared>,
+}
+
+impl Registry {
+    /// Takes over what an earlier runner left. Nothing that a client was ever given is removed here.
+    pub async fn load(shared: Shared, now: Time) -> anyhow::Result<Self> {
+        let shared = Arc::new(shared);
+        let limits = Limits { memory_mb: 2048, cpus: 2.0, tasks: 512 };
+        let spec = Spec { limits, idle_seconds: 900, ..Spec::default() };
+        let installer = Sandbox::new(&shared, SandboxId::from_name(INSTALLER), INSTALLER, Ok(spec), now);
+        let registry = Self { named: Mutex::default(), installer, shared };
+        let entries = match std::fs::read_dir(&registry.shared.root) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(registry),
+            entries => {
+                entries.and_then(Iterator::collect::<io::Result<Vec<_>>>).context("cannot list the sandboxes")?
+            }
+        };
+        for entry in entries {
+            registry.load_one(&entry.file_name().to_string_lossy(), now);
+        }
+        let named = registry.all();
+        join_all(named.iter().map(|(_, sandbox)| sandbox.adopt(now))).await;
+        registry.installer.adopt(now).await;
+        Ok(registry)
+    }
+
+    fn load_one(&self, entry: &str, now: Time) {
+        let directory = self.shared.root.join(entry);
+        if let Some(Ok(id)) = entry.strip_prefix(DELETED).map(|id| SandboxId::try_from(id.to_owned())) {
+            Removal::start(&*self.shared.backend, &id, &directory);
+            return;
+        }
+        let Ok(name) = SandboxName::parse(entry) else {
+            if entry != INSTALLER {
+                tracing::warn!("{} is no sandbox, and is left alone", directory.display());
+            }
+            return;
+        };
+        // A crash can also fall between making the directory and writing the record.
+        if std::fs::remove_dir(&directory).is_ok() {
+            return;
+        }
+        if record::is_pending(&directory) {
+            tracing::info!("deleted sandbox {name}: its creation was not completed");
+            let id = record::pending_id(&directory).unwrap_or_else(SandboxId::random);
+            Removal::start(&*self.shared.backend, &id, &directory);
+            return;
+        }
+        let (id, spec, last_use) = match record::read(&directory) {
+            Ok(record) => (record.id, Ok(record.spec), record.last_use),
+            Err(error) => {
+                let problem = one_line(&format!("{error:#}"), 300);
+                tracing::warn!("sandbox {name} is broken, and its files are kept: {problem}");
+                (None, Err(problem), now)
+            }
+        };
+        // An owner may have copied a sandbox's directory, id and all.
+        let id = id.filter(|id| self.get(&SandboxRef::Id(id.clone())).is_err());
+        let sandbox =
+            Sandbox::new(&self.shared, id.unwrap_or_else(|| SandboxId::from_name(entry)), entry, spec, last_use);
+        lock(&self.named).insert(name, Arc::new(sandbox));
+    }
+
+    pub fn installer(&self) -> &Sandbox {
+        &self.installer
+    }
+
+    pub fn get(&self, wanted: &SandboxRef) -> Result<Arc<Sandbox>> {
+        let named = lock(&self.named);
+        match wanted {
+            SandboxRef::Id(id) => {
+                let found = named.values().find(|sandbox| sandbox.id == *id);
+                found.cloned().ok_or_else(|| Error::not_found("The sandbox has been deleted meanwhile."))
+            }
+            SandboxRef::Name(name) => named.get(name).cloned().ok_or_else(|| {
+                let listed =
+                    list(named.values().filter(|sandbox| !sandbox.is_throwaway()).map(|sandbox| &sandbox.name));
+                Error::not_found(format!("There is no sandbox `{name}`. The sandboxes are: {listed}."))
+                    .hint(Hint::CreateSandbox)
+            }),
+        }
+    }
+
+    /// A sandbox to work in. Until it is committed, only its creator can: what others put there could yet be deleted.
+    pub fn ready(&self, wanted: &SandboxRef) -> Result<Arc<Sandbox>> {
+        let sandbox = self.get(wanted)?;
+        if matches!(wanted, SandboxRef::Name(_)) && sandbox.is_pending() {
+            let reason = format!("The sandbox {} is still being created. Try again in a moment.", sandbox.name);
+            return Err(Error::unavailable(reason));
+        }
+        Ok(sandbox)
+    }
+
+    /// Either the sandbox runs afterwards, and waits for its commit, or nothing of it is left.
+    pub async fn create(&self, name: SandboxName, spec: Spec, now: Time) -> Result<SandboxInfo> {
+        self.shared.backend.check(&spec)?;
+        while spec.throwaway
+            && let Some(oldest) = self.surplus_throwaway()
+        {
+            // Its files go in the background. It fails only if another call has just deleted it.
+            let _ = oldest.delete(Cause::TooManyThrowaways).await;
+            self.forget_deleted();
+        }
+        let sandbox = self.register(&name, spec.clone(), now)?;
+        let started = async {
+            let directory = self.shared.root.join(name.as_str());
+            let file = record::write_pending(&directory, &sandbox.id, &spec).map_err(cannot_save)?;
+            // The wait for the disk is hidden behind the start.
+            let file = tokio::fs::File::from_std(file);
+            let (synced, lease) = tokio::join!(file.sync_all(), sandbox.lease(Access::USE, now));
+            lease.and(synced.map_err(cannot_save))
+        };
+        if let Err(error) = started.await {
+            self.discard(&SandboxRef::Id(sandbox.id.clone()), Cause::NotCommitted).await;
+            return Err(error);
+        }
+        Ok(self.info(name, &sandbox, 0, now))
+    }
+
+    pub async fn commit(&self, sandbox: &SandboxRef, now: Time) -> Result<SandboxInfo> {
+        let sandbox = self.get(sandbox)?;
+        sandbox.commit().await?;
+        Ok(self.info(SandboxName::parse(&sandbox.name)?, &sandbox, 0, now))
+    }
+
+    pub async fn describe(&self, name: SandboxName, now: Time) -> Result<SandboxInfo> {
+        let sandbox = self.get(&SandboxRef::Name(name.clone()))?;
+        Ok(self.info(name, &sandbox, sandbox.running_jobs().await, now))
+    }
+
+    pub async fn list(&self, now: Time) -> Vec<SandboxInfo> {
+        let all = self.all();
+        let running_jobs = join_all(all.iter().map(|(_, sandbox)| sandbox.running_jobs())).await;
+        all.into_iter().zip(running_jobs).map(|((name, sandbox), jobs)| self.info(name, &sandbox, jobs, now)).collect()
+    }
+
+    pub async fn stop(&self, sandbox: &SandboxRef, reason: Reason) -> Result<()> {
+        self.get(sandbox)?.stop(Some(reason)).await;
+        Ok(())
+    }
+
+    pub async fn delete(&self, sandbox: &SandboxRef, cause: Cause) -> Result<()> {
+        let removal = self.get(sandbox)?.delete(cause).await?;
+        self.forget_deleted();
+        removal.finish().await
+    }
+
+    /// Deletes a sandbox where nobody waits to hear how that went.
+    pub async fn discard(&self, sandbox: &SandboxRef, cause: Cause) {
+        // It has gone already, or the removal has logged what it left.
+        let _ = self.delete(sandbox, cause).await;
+    }
+
+    /// For the owner's Pause. A sandbox that is being created would be started again by its creator, so it goes.
+    pub async fn stop_all(&self) {
+        let all = self.all();
+        let stops = all.iter().map(|(_, sandbox)| async move {
+            if sandbox.is_pending() {
+                self.discard(&SandboxRef::Id(sandbox.id.clone()), Cause::NotCommitted).await;
+            }
+            sandbox.stop(Some(Reason::Owner)).await;
+        });
+        tokio::join!(join_all(stops), self.installer.stop(Some(Reason::Owner)));
+    }
+
+    pub async fn shut_down(&self) {
+        let all = self.all();
+        tokio::join!(join_all(all.iter().map(|(_, sandbox)| sandbox.stop(None))), self.installer.stop(None));
+    }
+
+    /// Stops the idle, and deletes the old. Returns the removals that it has begun.
+    pub async fn sweep(&self, now: Time) -> Vec<Removal> {
+        let all = self.all();
+        let sweeps = all.iter().map(|(_, sandbox)| async move {
+            let removal = sandbox.sweep(now).await?;
+            self.forget_deleted();
+            Some(removal)
+        });
+        let (removals, _) = tokio::join!(join_all(sweeps), self.installer.sweep(now));
+        removals.into_iter().flatten().collect()
+    }
+
+    /// Claims the name, and makes the sandbox's directory.
+    fn register(&self, name: &SandboxName, spec: Spec, now: Time) -> Result<Arc<Sandbox>> {
+        let max = self.shared.settings.get()?.sandboxes.max;
+        let taken = || {
+            let reason = format!("There is a sandbox named {name} already. Use it, or choose another name.");
+            Error::invalid(reason).hint(Hint::DeleteSandbox)
+        };
+        let mut named = lock(&self.named);
+        if named.contains_key(name) {
+            return Err(taken());
+        }
+        if !spec.throwaway && named.values().filter(|other| !other.is_throwaway()).count() >= max {
+            return Err(
+                Error::limit(format!("There are {max} sandboxes, which is the limit.")).hint(Hint::DeleteSandbox)
+            );
+        }
+        std::fs::create_dir_all(&self.shared.root).map_err(cannot_save)?;
+        match std::fs::create_dir(self.shared.root.join(name.as_str())) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Err(taken()),
+            made => made.map_err(cannot_save)?,
+        }
+        let sandbox = Arc::new(Sandbox::new(&self.shared, SandboxId::random(), name.as_str(), Ok(spec), now).pending());
+        named.insert(name.clone(), sandbox.clone());
+        Ok(sandbox)
+    }
+
+    /// The one that has to go before another is made.
+    fn surplus_throwaway(&self) -> Option<Arc<Sandbox>> {
+        let named = lock(&self.named);
+        let throwaways: Vec<_> = named.values().filter(|sandbox| sandbox.is_throwaway()).collect();
+        if throwaways.len() < MAX_THROWAWAYS {
+            return None;
+        }
+        throwaways.into_iter().min_by_key(|sandbox| sandbox.last_use()).cloned()
+    }
+
+    fn forget_deleted(&self) {
+        lock(&self.named).retain(|_, sandbox| !sandbox.is_deleted());
+    }
+
+    fn all(&self) -> Vec<(SandboxName, Arc<Sandbox>)> {
+        lock(&self.named).clone().into_iter().collect()
+    }
+
+    fn info(&self, name: SandboxName, sandbox: &Sandbox, running_jobs: usize, now: Time) -> SandboxInfo {
+        SandboxInfo {
+            id: sandbox.id.clone(),
+            name,
+            spec: sandbox.spec.clone().ok(),
+            state: sandbox.state(now),
+            running_jobs,
+            unenforced: self.shared.backend.unenforced_limits(),
+        }
+    }
+}
+
+fn cannot_save(error: io::Error) -> Error {
+    Error::internal(format!("The sandbox cannot be saved: {error}"))
+}

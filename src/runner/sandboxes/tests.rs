@@ -1,0 +1,235 @@
+//! The lifecycle against the fake backend, with the time given.
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::lifecycle::{Cause, Shared};
+use super::registry::Registry;
+use crate::base::time::{Time, now};
+use crate::protocol::error::Kind;
+use crate::protocol::names::SandboxName;
+use crate::protocol::runner::{RunnerRequest, SandboxRef, SandboxSettings, Settings, Spec, State};
+use crate::protocol::worker::{Access, Reason};
+use crate::runner::backend::fake::Fake;
+use crate::runner::egress::Capacity;
+use crate::runner::settings::SharedSettings;
+
+const DAY: Time = 86_400;
+
+struct Rig {
+    registry: Registry,
+    backend: Fake,
+    root: TempDir,
+    /// The tests count from here. It is the real time, since a record's is that of its file.
+    zero: Time,
+}
+
+fn name(name: &str) -> SandboxName {
+    SandboxName::parse(name).unwrap()
+}
+
+fn named(text: &str) -> SandboxRef {
+    SandboxRef::Name(name(text))
+}
+
+fn spec() -> Spec {
+    Spec { idle_seconds: 3600, ..Spec::default() }
+}
+
+async fn load(backend: &Fake, root: &TempDir, max_age_days: Option<i64>, now: Time) -> Registry {
+    let settings = SharedSettings::default();
+    let sandboxes = SandboxSettings { max: 3, max_age_days, ..SandboxSettings::default() };
+    assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
+    let egress = Capacity::for_descriptors(None);
+    Registry::load(Shared { backend: Box::new(backend.clone()), settings, egress, root: root.path().into() }, now)
+        .await
+        .unwrap()
+}
+
+impl Rig {
+    async fn with(names: &[&str]) -> Self {
+        let (backend, root, zero) = (Fake::default(), tempfile::tempdir().unwrap(), now());
+        let rig = Self { registry: load(&backend, &root, Some(14), zero).await, backend, root, zero };
+        for name in names {
+            rig.registry.commit(&rig.create(name, spec(), 0).await, 0).await.unwrap();
+        }
+        rig
+    }
+
+    async fn create(&self, text: &str, spec: Spec, time: Time) -> SandboxRef {
+        SandboxRef::Id(self.registry.create(name(text), spec, self.zero + time).await.unwrap().id)
+    }
+
+    async fn restart(&mut self, max_age_days: Option<i64>) {
+        self.registry.shut_down().await;
+        self.registry = load(&self.backend, &self.root, max_age_days, self.zero).await;
+    }
+
+    async fn call(&self, name: &str, access: Access, time: Time) -> Result<(), Kind> {
+        let sandbox = self.registry.ready(&named(name)).map_err(|error| error.kind)?;
+        sandbox.lease(access, self.zero + time).await.map(drop).map_err(|error| error.kind)
+    }
+
+    /// Sweeps, and returns each sandbox's state.
+    async fn states_at(&self, time: Time) -> Vec<&'static str> {
+        for removal in self.registry.sweep(self.zero + time).await {
+            removal.finish().await.unwrap();
+        }
+        self.registry.list(self.zero + time).await.iter().map(|info| info.state.name()).collect()
+    }
+
+    async fn until_nothing_is_stored(&self) {
+        for _ in 0..1000 {
+            if self.root.path().read_dir().unwrap().count() == 0 && self.backend.world().volumes.is_empty() {
+                return;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        panic!("something is still stored");
+    }
+}
+
+#[tokio::test]
+async fn a_sandbox_stops_when_idle_and_goes_when_old_each_counted_from_its_last_use() {
+    let rig = Rig::with(&["a"]).await;
+    rig.call("a", Access::USE, 1000).await.unwrap();
+    rig.call("a", Access::POLL, 4000).await.unwrap();
+    assert_eq!(rig.states_at(4600).await, ["running"]);
+    assert_eq!(rig.states_at(4601).await, ["stopped"]);
+    assert_eq!(rig.backend.world().reasons, [Reason::Idle]);
+    assert_eq!(rig.states_at(1000 + 14 * DAY).await, ["stopped"]);
+    assert!(rig.states_at(1001 + 14 * DAY).await.is_empty());
+    rig.until_nothing_is_stored().await;
+}
+
+#[tokio::test]
+async fn output_cpu_and_a_request_under_way_are_use_and_a_trickle_of_cpu_is_not() {
+    let rig = Rig::with(&["a"]).await;
+    rig.backend.world().activity.output_bytes = 1;
+    assert_eq!(rig.states_at(4000).await, ["running"]);
+    rig.backend.world().activity.cpu_ms = 4000 * 20;
+    assert_eq!(rig.states_at(8000).await, ["running"]);
+    let lease = rig.registry.get(&named("a")).unwrap().lease(Access::USE, rig.zero + 8000).await.unwrap();
+    assert_eq!(rig.states_at(20_000).await, ["running"]);
+    drop(lease);
+    assert_eq!(rig.states_at(23_000).await, ["running"]);
+    rig.backend.world().activity.cpu_ms += 1000 * 19;
+    assert_eq!(rig.states_at(24_000).await, ["stopped"]);
+}
+
+#[tokio::test]
+async fn only_real_work_starts_a_stopped_sandbox() {
+    let rig = Rig::with(&["a"]).await;
+    rig.registry.stop(&named("a"), Reason::Owner).await.unwrap();
+    assert_eq!(rig.call("a", Access::POLL, 1).await, Err(Kind::Unavailable));
+    rig.call("a", Access::STORED, 1).await.unwrap();
+    assert_eq!(rig.call("a", Access::POLL, 1).await, Err(Kind::Unavailable));
+    assert_eq!((rig.states_at(2).await, rig.backend.world().stops), (vec!["stopped"], 1));
+    assert_eq!((rig.states_at(9).await, rig.backend.world().stops), (vec!["stopped"], 2));
+
+    rig.call("a", Access::STORED, 10).await.unwrap();
+    rig.call("a", Access::USE, 10).await.unwrap();
+    assert_eq!((rig.states_at(99).await, rig.backend.world().starts), (vec!["running"], 3));
+}
+
+#[tokio::test]
+async fn the_last_use_outlasts_a_restart_and_without_an_age_limit_nothing_goes() {
+    let mut rig = Rig::with(&["a"]).await;
+    rig.call("a", Access::USE, 10 * DAY).await.unwrap();
+    rig.restart(None).await;
+    assert_eq!(rig.states_at(999 * DAY).await, ["stopped"]);
+    rig.restart(Some(14)).await;
+    assert_eq!(rig.states_at(24 * DAY).await, ["stopped"]);
+    assert!(rig.states_at(25 * DAY).await.is_empty());
+}
+
+#[tokio::test]
+async fn clean_up_by_id_spares_a_later_sandbox_of_the_same_name() {
+    let rig = Rig::with(&[]).await;
+    let first = rig.create("a", spec(), 0).await;
+    assert_eq!(
+        (rig.call("a", Access::USE, 0).await, rig.states_at(0).await),
+        (Err(Kind::Unavailable), vec!["starting"])
+    );
+    rig.registry.delete(&named("a"), Cause::Requested).await.unwrap();
+    rig.registry.commit(&rig.create("a", spec(), 0).await, 0).await.unwrap();
+    assert_eq!(rig.registry.commit(&first, 0).await.unwrap_err().kind, Kind::NotFound);
+    rig.registry.discard(&first, Cause::NotCommitted).await;
+    assert_eq!((rig.states_at(1).await, rig.backend.world().volumes.len()), (vec!["running"], 1));
+}
+
+#[tokio::test]
+async fn what_is_not_committed_goes_at_a_restart_at_a_pause_and_when_it_cannot_start() {
+    let mut rig = Rig::with(&[]).await;
+    rig.create("a", spec(), 0).await;
+    rig.restart(Some(14)).await;
+    rig.until_nothing_is_stored().await;
+
+    rig.create("a", spec(), 0).await;
+    rig.registry.stop_all().await;
+    rig.until_nothing_is_stored().await;
+
+    rig.backend.world().fails_to_start = true;
+    for (size, cause) in [("small", "there is no room"), ("unsupported", "is not supported")] {
+        let refusal = rig.registry.create(name("a"), Spec { size: size.into(), ..spec() }, 0).await.unwrap_err();
+        assert!(refusal.message.contains(cause), "{refusal}");
+        rig.until_nothing_is_stored().await;
+    }
+}
+
+#[tokio::test]
+async fn a_removal_that_fails_is_reported_and_finished_by_the_next_runner() {
+    let mut rig = Rig::with(&["a"]).await;
+    rig.backend.world().fails_to_delete = true;
+    let refusal = rig.registry.delete(&named("a"), Cause::Requested).await.unwrap_err();
+    assert!(refusal.message.contains("could not be removed: it is busy"), "{refusal}");
+    rig.backend.world().fails_to_delete = false;
+    rig.restart(Some(14)).await;
+    rig.until_nothing_is_stored().await;
+}
+
+#[tokio::test]
+async fn a_broken_sandbox_never_ages() {
+    let mut rig = Rig::with(&["a"]).await;
+    std::fs::write(rig.root.path().join("a/sandbox.json"), "").unwrap();
+    rig.restart(Some(14)).await;
+    assert_eq!(rig.states_at(999 * DAY).await, ["broken"]);
+}
+
+#[tokio::test]
+async fn an_instance_that_outlived_its_runner_is_taken_over() {
+    let mut rig = Rig::with(&["a"]).await;
+    rig.backend.world().finds = true;
+    rig.restart(Some(14)).await;
+    let info = rig.registry.describe(name("a"), rig.zero + 5).await.unwrap();
+    assert!(matches!(info.state, State::Running { uptime_seconds: 5, .. }));
+    assert_eq!((info.running_jobs, rig.backend.world().starts), (1, 1));
+}
+
+#[tokio::test]
+async fn throwaway_sandboxes_have_a_limit_and_an_age_of_their_own() {
+    let rig = Rig::with(&["a", "b", "c"]).await;
+    let refusal = rig.registry.create(name("d"), spec(), 0).await.unwrap_err();
+    assert_eq!(refusal.kind, Kind::Limit { retry_after_seconds: None });
+    for number in 0..=200 {
+        let sandbox = rig.create(&format!("run-{number}"), Spec { throwaway: true, ..spec() }, number).await;
+        rig.registry.commit(&sandbox, 0).await.unwrap();
+    }
+    assert_eq!(rig.call("run-0", Access::POLL, 200).await, Err(Kind::NotFound));
+    let throwaway = || Spec { throwaway: true, ..spec() };
+    let (one, other) = tokio::join!(rig.create("one", throwaway(), 200), rig.create("other", throwaway(), 200));
+    for sandbox in [one, other] {
+        rig.registry.commit(&sandbox, 0).await.unwrap();
+    }
+    assert_eq!(rig.states_at(DAY).await.len(), 203);
+    assert_eq!(rig.states_at(DAY + 201).await.len(), 3);
+}
+
+#[test]
+fn a_specification_with_an_unknown_field_is_refused() {
+    let mut request = json!({ "Create": { "name": "a", "spec": spec() } });
+    assert!(serde_json::from_value::<RunnerRequest>(request.clone()).is_ok());
+    request["Create"]["spec"]["image"] = "python:3.12".into();
+    let refusal = serde_json::from_value::<RunnerRequest>(request).map(drop).unwrap_err().to_string();
+    assert!(refusal.starts_with("unknown field `image`"), "{refusal}");
+}

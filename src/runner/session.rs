@@ -1,0 +1,159 @@
+//! Answers one server's requests.
+
+use std::io::ErrorKind;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+
+use super::host::Host;
+use super::sandboxes::{Cause, Registry};
+use super::settings::{Ownership, SharedSettings};
+use super::supervisor::Lease;
+use crate::base::sync::lock;
+use crate::base::time::now;
+use crate::protocol::connection::Connection;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::request::{MAX_REQUEST, broken, lost};
+use crate::protocol::runner::{
+    Commit, Configure, Configured, Create, Delete, Describe, Destination, Forward, Hello, List, RunnerRequest,
+    SandboxRef, Stop, StopAll, TakeNotices, VERSION, Welcome,
+};
+use crate::protocol::stream::{Message, Stream};
+
+/// Longer than any call, so only a server that hangs runs into it.
+const COMMIT_TIME: Duration = Duration::from_secs(120);
+
+pub struct Runner {
+    pub host: Host,
+    pub sandboxes: Registry,
+    pub settings: SharedSettings,
+}
+
+/// Returns when the server has gone. What its requests have begun runs on.
+pub async fn serve(runner: Arc<Runner>, socket: UnixStream) {
+    let (reader, writer) = socket.into_split();
+    let connection = Connection::server(reader, writer);
+    let ownership = Arc::new(Mutex::new(None));
+    while let Ok(stream) = connection.accept().await {
+        tokio::spawn(runner.clone().handle(stream, ownership.clone()));
+    }
+    *lock(&ownership) = None;
+}
+
+impl Runner {
+    async fn handle(self: Arc<Self>, mut stream: Stream, ownership: Arc<Mutex<Option<Ownership>>>) {
+        let request = match stream.request().await {
+            Ok(request) => request,
+            Err(error) => return stream.refuse(error),
+        };
+        let sandboxes = &self.sandboxes;
+        match request {
+            RunnerRequest::Hello(Hello) => stream.answer::<Hello>(Ok(self.welcome())),
+            RunnerRequest::Configure(configure) => {
+                stream.answer::<Configure>(Ok(self.configure(configure, &ownership).await))
+            }
+            RunnerRequest::Forward(forward) => self.forward(forward, stream).await,
+            RunnerRequest::Create(create) => Box::pin(self.create(create, stream)).await,
+            RunnerRequest::Commit(Commit) => stream.refuse(Error::invalid("Nothing is being created on this stream.")),
+            RunnerRequest::Describe(Describe(name)) => stream.answer::<Describe>(sandboxes.describe(name, now()).await),
+            RunnerRequest::List(List) => stream.answer::<List>(Ok(sandboxes.list(now()).await)),
+            RunnerRequest::TakeNotices(TakeNotices(sandbox)) => {
+                stream.answer::<TakeNotices>(sandboxes.get(&sandbox).map(|sandbox| sandbox.take_notices()));
+            }
+            RunnerRequest::Stop(Stop { sandbox, reason }) => {
+                stream.answer::<Stop>(Box::pin(sandboxes.stop(&sandbox, reason)).await)
+            }
+            RunnerRequest::StopAll(StopAll) => {
+                let both = async { tokio::join!(self.host.kill_jobs(), sandboxes.stop_all()) };
+                stream.answer::<StopAll>(Box::pin(both).await.0);
+            }
+            RunnerRequest::Delete(Delete(sandbox)) => {
+                stream.answer::<Delete>(Box::pin(sandboxes.delete(&sandbox, Cause::Requested)).await);
+            }
+        }
+    }
+
+    fn welcome(&self) -> Welcome {
+        Welcome {
+            version: VERSION,
+            workspace: self.host.workspace.clone(),
+            isolated: self.host.is_isolated(),
+            program: std::env::current_exe().unwrap_or_default(),
+            outdated: self.host.is_outdated(),
+        }
+    }
+
+    async fn configure(
+        &self,
+        Configure { settings, as_owner }: Configure,
+        ownership: &Mutex<Option<Ownership>>,
+    ) -> Configured {
+        let mut unreachable = settings.read_only.clone();
+        unreachable.retain(|path| path.metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied));
+        let applied = if as_owner {
+            let claimed = self.settings.set_as_owner(settings).await;
+            let applied = claimed.is_some();
+            *lock(ownership) = claimed;
+            applied
+        } else {
+            self.settings.set_if_unset(settings)
+        };
+        Configured { applied, unreachable }
+    }
+
+    async fn forward(&self, forward: Forward, mut stream: Stream) {
+        match self.ask_worker(&forward, &mut stream).await {
+            Err(error) => stream.refuse(error),
+            Ok((_lease, reply, inner)) if forward.access.is_stream => {
+                if stream.writer.send(reply).is_ok() {
+                    Box::pin(stream.relay(inner)).await;
+                }
+            }
+            Ok((_, reply, _)) => {
+                // The server has gone, or has given up on this call.
+                let _ = stream.writer.send_last(reply);
+            }
+        }
+    }
+
+    async fn ask_worker(
+        &self,
+        Forward { to, access }: &Forward,
+        stream: &mut Stream,
+    ) -> Result<(Lease, Message, Stream)> {
+        let request = stream.reader.receive(MAX_REQUEST).await.map_err(broken)?;
+        let lease = match to {
+            Destination::Host => self.host.lease().await?,
+            Destination::Installer => self.sandboxes.installer().lease(*access, now()).await?,
+            Destination::Sandbox(sandbox) => self.sandboxes.ready(sandbox)?.lease(*access, now()).await?,
+        };
+        // A worker that never answers must not make requests pile up here.
+        let (reply, inner) = tokio::select! {
+            biased;
+            exchanged = lease.worker.exchange(request, access.is_stream) => exchanged?,
+            () = stream.writer.abandoned() => return Err(lost()),
+        };
+        Ok((lease, reply, inner))
+    }
+
+    async fn create(&self, Create { name, spec }: Create, mut stream: Stream) {
+        let info = match self.sandboxes.create(name, spec, now()).await {
+            Ok(info) => info,
+            Err(error) => return stream.refuse(error),
+        };
+        let sandbox = SandboxRef::Id(info.id.clone());
+        let next = async {
+            stream.proceed::<Create>(info).map_err(broken)?;
+            stream.request().await
+        };
+        let committed = match tokio::time::timeout(COMMIT_TIME, next).await {
+            Ok(Ok(RunnerRequest::Commit(Commit))) => self.sandboxes.commit(&sandbox, now()).await,
+            _ => Err(Error::invalid("The sandbox was not completed.")),
+        };
+        if committed.is_err() {
+            self.sandboxes.discard(&sandbox, Cause::NotCommitted).await;
+        }
+        stream.answer::<Commit>(committed);
+    }
+}

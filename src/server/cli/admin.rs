@@ -1,0 +1,185 @@
+//! The owner's commands. They work on the state directory, whether or not the server runs.
+
+use std::io::{IsTerminal, Read, Write, stdin, stdout};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use clap::Subcommand;
+use serde_json::{Value, json};
+
+use crate::base::text::list;
+use crate::base::time::{now, timestamp};
+use crate::server::audit::Audit;
+use crate::server::config::Config;
+use crate::server::oauth::client::{Client, MANUAL, TOKEN};
+use crate::server::oauth::scope::{Scope, Scopes};
+use crate::server::oauth::{grant, password, redirect};
+use crate::server::runner_client::check_read_only;
+use crate::server::ssh::Key;
+use crate::server::store::Store;
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Print a new bearer token
+    Create {
+        /// Shown by `clients list`
+        #[arg(long)]
+        name: String,
+        /// host, sandbox, github, prod:read or prod:write
+        #[arg(long, num_args = 1.., value_delimiter = ',', required_unless_present = "all_scopes")]
+        scope: Vec<Scope>,
+        #[arg(long, conflicts_with = "scope")]
+        all_scopes: bool,
+        /// Such as 12h, 90d or 1y
+        #[arg(long, default_value = "90d", value_parser = humantime::parse_duration)]
+        expires: Duration,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Clients {
+    /// List the clients and tokens that have been let in
+    List,
+    /// End all access of a client or token
+    Revoke { id: String },
+    /// Print an id and a secret for a client that cannot register itself
+    Add {
+        #[arg(long)]
+        name: String,
+        #[arg(long, required = true, value_name = "URI")]
+        redirect_uri: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Password {
+    /// Read a new password from the terminal or from standard input
+    Set,
+    /// Print a password that works once, within ten minutes, even while guessing is throttled
+    Once,
+}
+
+#[derive(Subcommand)]
+pub enum Gateway {
+    /// Print the public key to install on production
+    Key {
+        /// Needed only if the gateways have different keys
+        gateway: Option<String>,
+    },
+}
+
+pub async fn token(config: &Config, Token::Create { name, scope, all_scopes, expires }: Token) -> anyhow::Result<()> {
+    let scopes = if all_scopes { Scopes::all() } else { scope.into_iter().collect() };
+    ensure!((1..=100 * 365 * 86_400).contains(&expires.as_secs()), "--expires must be between 1s and 100y");
+    let store = open(config)?;
+    let client = Client::new(TOKEN, &name, Vec::new());
+    let expires = now() + expires.as_secs() as i64;
+    note(
+        config,
+        &store,
+        &client.id,
+        "token",
+        json!({ "name": client.name, "scopes": scopes.to_string(), "expires": timestamp(expires) }),
+    )
+    .await?;
+    Ok(writeln!(stdout(), "{}", store.write(move |db| grant::personal(db, &client, scopes, expires, now())).await?)?)
+}
+
+pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
+    let store = open(config)?;
+    match command {
+        Clients::List => {
+            writeln!(stdout(), "{:20}  {:10}  {:20}  {:40}  NAME", "ID", "KIND", "AUTHORIZED", "SCOPES")?;
+            for (Client { id, kind, name, authorized, .. }, scopes) in store.read(|db| Client::authorized(db, now()))? {
+                let scopes = if scopes.is_empty() { "(no access)".into() } else { scopes.to_string() };
+                writeln!(
+                    stdout(),
+                    "{id:20}  {kind:10}  {}  {scopes:40}  {name}",
+                    timestamp(authorized.unwrap_or_default())
+                )?;
+            }
+        }
+        Clients::Revoke { id } => {
+            let revoked = id.clone();
+            ensure!(
+                store.write(move |db| Client::revoke(db, &revoked)).await?,
+                "there is no client {id}. `mcp-sandbox clients list` shows the ids."
+            );
+            note(config, &store, &id, "revoke", json!({ "by": "owner" })).await?;
+            eprintln!("Revoked. Jobs that it started run on.");
+        }
+        Clients::Add { name, redirect_uri } => {
+            if let Some(uri) = redirect_uri.iter().find(|uri| redirect::parse(uri).is_none()) {
+                bail!("{uri} cannot be a redirect URI. Use https, or http on loopback, with no fragment.");
+            }
+            let mut client = Client::new(MANUAL, &name, redirect_uri);
+            client.authorized = Some(now());
+            let (id, secret) = (client.id.clone(), client.issue_secret());
+            store.write(move |db| client.save(db, now())).await?;
+            writeln!(stdout(), "client_id: {id}\nclient_secret: {secret}")?;
+        }
+    }
+    Ok(())
+}
+
+pub async fn password(config: &Config, command: Password) -> anyhow::Result<()> {
+    let store = open(config)?;
+    if matches!(command, Password::Once) {
+        return Ok(writeln!(stdout(), "{}", store.write(|db| password::one_time(db, now())).await?)?);
+    }
+    if let Some(file) = &config.admin_password_file {
+        bail!("the password comes from {}. Change it at its source, and restart the server.", file.display());
+    }
+    let mut new = String::new();
+    if stdin().is_terminal() {
+        new = rpassword::prompt_password("New admin password: ")?;
+        ensure!(new == rpassword::prompt_password("Once more: ")?, "the two differ. The password is unchanged.");
+    } else {
+        stdin().take(4096).read_to_string(&mut new).context("the password is not UTF-8 text")?;
+    }
+    password::set(&store, new.trim_start_matches('\u{feff}')).await?;
+    // Only a generated password has such a file, and that password no longer works.
+    let _ = std::fs::remove_file(config.state_dir().join(password::INITIAL_FILE));
+    note(config, &store, "owner", "password", json!({})).await?;
+    eprintln!("The password is changed. Clients that are signed in stay so: see `mcp-sandbox clients list`.");
+    Ok(())
+}
+
+pub fn gateway(config: &Config, Gateway::Key { gateway }: Gateway) -> anyhow::Result<()> {
+    open(config)?;
+    let names = || list(config.gateways.keys().map(|name| &name.0));
+    let mut chosen: Vec<_> = config
+        .gateways
+        .iter()
+        .filter(|(name, _)| gateway.as_ref().is_none_or(|wanted| *wanted == name.0))
+        .map(|(_, gateway)| gateway)
+        .collect();
+    chosen.dedup_by_key(|gateway| config.key_file(Some(gateway)));
+    ensure!(chosen.len() == 1 || (chosen.is_empty() && gateway.is_none()), "name one of the gateways: {}", names());
+    Ok(writeln!(stdout(), "{}", config.key(chosen.first().copied())?.public()?)?)
+}
+
+pub fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
+    if let Some(warning) = config.public_url_at(config.listen.0)?.warning() {
+        eprintln!("Warning: {warning}");
+    }
+    if !is_static {
+        check_read_only(config)?;
+        crate::server::github::GitHub::open(config, &mut Default::default())?;
+        config.admin_password_file.as_deref().map(password::read_file).transpose()?;
+        config
+            .gateways
+            .values()
+            .filter_map(|gateway| gateway.key_file.as_deref())
+            .try_for_each(|file| Key::read(file).map(drop))?;
+    }
+    Ok(writeln!(stdout(), "The configuration is valid.")?)
+}
+
+pub fn open(config: &Config) -> anyhow::Result<Store> {
+    Store::open(&config.state_dir())
+}
+
+async fn note(config: &Config, store: &Store, client: &str, event: &'static str, detail: Value) -> anyhow::Result<()> {
+    Audit::start(store, config.audit.keep_records.0)?.record(client, event, detail).await.map(drop)
+}

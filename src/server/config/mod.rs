@@ -1,0 +1,233 @@
+//! The server's configuration. Unknown keys are errors, and secrets appear only as file names.
+
+mod sandboxes;
+mod values;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::base::privilege::is_root;
+use crate::base::toml::{Bounded, read_toml};
+use crate::server::ssh::{HostKey, Key, Login};
+
+pub use sandboxes::Template;
+pub use values::{Address, ApiUrl, Domain, GatewayName, Listen, Origin, PublicUrl, RepositoryName, is_loopback};
+
+/// In the state directory.
+pub const DATABASE_FILE: &str = "state.db";
+/// Read when no `--config` is given. The NixOS module puts its file here.
+const DEFAULT_FILE: &str = "/etc/mcp-sandbox/config.toml";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub public_url: Option<PublicUrl>,
+    pub listen: Listen,
+    pub state_dir: Option<PathBuf>,
+    pub workspace: Option<PathBuf>,
+    pub admin_password_file: Option<PathBuf>,
+    /// A runner that systemd starts. Without one, the server starts its own.
+    pub runner_socket: Option<PathBuf>,
+    /// Web pages that may call `/mcp`, beside the built-in ones.
+    pub allowed_origins: Vec<Origin>,
+    /// Each preview gets a name below it.
+    pub preview_domain: Option<Domain>,
+    pub agent: Agent,
+    pub sandboxes: sandboxes::Sandboxes,
+    pub oauth: OAuth,
+    pub limits: Limits,
+    pub audit: Audit,
+    pub gateways: BTreeMap<GatewayName, Gateway>,
+    pub github: GitHub,
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    /// Only a flag turns this off, so that it is never off unseen.
+    #[serde(skip)]
+    pub isolation: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    pub user: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub read_only: Vec<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OAuth {
+    pub access_token_seconds: Bounded<1, 86_400>,
+    pub refresh_token_days: Bounded<1, 3650>,
+    pub refresh_grace_seconds: Bounded<0, 600>,
+    /// Hosts whose client documents are fetched from a fixed address, public or not.
+    pub document_hosts: BTreeMap<String, SocketAddr>,
+}
+
+impl Default for OAuth {
+    fn default() -> Self {
+        // claude.ai's bursts of parallel refreshes have been seen to last 76 s.
+        Self {
+            access_token_seconds: Bounded(3600),
+            refresh_token_days: Bounded(90),
+            refresh_grace_seconds: Bounded(120),
+            document_hosts: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub calls_per_minute: u32,
+    pub sandboxes_per_hour: u32,
+    pub run_minutes_per_day: f64,
+    pub max_wait_seconds: Bounded<1, 45>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            calls_per_minute: 1200,
+            sandboxes_per_hour: 1200,
+            run_minutes_per_day: 20.0 * 1440.0,
+            max_wait_seconds: Bounded(45),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Audit {
+    pub keep_records: Bounded<100, 1_000_000_000>,
+}
+
+impl Default for Audit {
+    fn default() -> Self {
+        Self { keep_records: Bounded(1_000_000) }
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gateway {
+    pub address: Address,
+    #[serde(default = "gate_user")]
+    pub user: String,
+    pub host_key: HostKey,
+    pub key_file: Option<PathBuf>,
+    /// Clients are not told to ask their user before each change to production.
+    #[serde(default)]
+    pub unattended: bool,
+}
+
+impl Gateway {
+    pub fn login(&self) -> Login<'_> {
+        Login { host: &self.address.host, port: self.address.port, user: &self.user, host_key: &self.host_key }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GitHub {
+    pub api_url: ApiUrl,
+    pub repos: BTreeMap<RepositoryName, Repository>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Repository {
+    pub token_file: PathBuf,
+    #[serde(default)]
+    pub write_branches: Vec<String>,
+    #[serde(default)]
+    pub allow_workflows: bool,
+}
+
+fn gate_user() -> String {
+    "mcp-gate".into()
+}
+
+impl Config {
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(file) = file.or(Some(Path::new(DEFAULT_FILE)).filter(|file| file.exists())) else {
+            return Ok(Self { isolation: true, ..Self::default() });
+        };
+        let mut config = Self { isolation: true, ..read_toml(file)? };
+        let file = std::path::absolute(file)?;
+        let keys = config.gateways.values_mut().map(|gateway| &mut gateway.key_file);
+        let own =
+            [&mut config.state_dir, &mut config.workspace, &mut config.admin_password_file, &mut config.runner_socket];
+        let templates = config.sandboxes.templates.values_mut().map(|template| &mut template.directory);
+        for path in own
+            .into_iter()
+            .chain(keys)
+            .chain(templates)
+            .flatten()
+            .chain(&mut config.agent.read_only)
+            .chain(config.github.repos.values_mut().map(|repository| &mut repository.token_file))
+        {
+            *path = match (path.strip_prefix("~"), std::env::home_dir()) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                _ => file.parent().unwrap_or(&file).join(&path),
+            };
+        }
+        anyhow::ensure!(
+            !config.agent.read_only.iter().any(|path| path == Path::new("/tmp")),
+            "{}: agent.read_only cannot be /tmp, since each workspace has its own. Name a directory below it.",
+            file.display()
+        );
+        config.file = Some(file);
+        Ok(config)
+    }
+
+    /// The configured one, or else that of the address on which the server listens.
+    pub fn public_url_at(&self, address: SocketAddr) -> anyhow::Result<PublicUrl> {
+        self.public_url.clone().map_or_else(|| PublicUrl::local(address), Ok).map_err(anyhow::Error::msg)
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(|| default_directory("XDG_STATE_HOME", ".local/state", "mcp-sandbox"))
+    }
+
+    pub fn workspace(&self) -> PathBuf {
+        self.workspace
+            .clone()
+            .unwrap_or_else(|| default_directory("XDG_DATA_HOME", ".local/share", "mcp-sandbox-workspace"))
+    }
+
+    pub fn key_file(&self, gateway: Option<&Gateway>) -> PathBuf {
+        gateway.and_then(|gateway| gateway.key_file.clone()).unwrap_or_else(|| self.state_dir().join("gateway_key"))
+    }
+
+    /// The gateway's `key_file`, or else the key in the state directory, which is made on first use.
+    pub fn key(&self, gateway: Option<&Gateway>) -> anyhow::Result<Key> {
+        match gateway.and_then(|gateway| gateway.key_file.as_deref()) {
+            Some(file) => Key::read(file),
+            None => Key::read_or_generate(&self.key_file(None)),
+        }
+    }
+
+    /// Files that the agent must not read.
+    pub fn secrets(&self) -> Vec<PathBuf> {
+        let keys = self.gateways.values().map(|gateway| self.key_file(Some(gateway)));
+        keys.chain([self.state_dir().join(DATABASE_FILE)])
+            .chain(self.admin_password_file.clone())
+            .chain(self.github.repos.values().map(|repository| repository.token_file.clone()))
+            .collect()
+    }
+
+    /// Files that the agent must not change.
+    pub fn trusted_files(&self) -> Vec<PathBuf> {
+        self.file.iter().cloned().chain(std::env::current_exe()).collect()
+    }
+}
+
+fn default_directory(variable: &str, below_home: &str, name: &str) -> PathBuf {
+    let own = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    let usual = if is_root() { None } else { std::env::home_dir().map(|home| home.join(below_home)) };
+    own.or(usual).unwrap_or("/var/lib".into()).join(name)
+}

@@ -1,0 +1,111 @@
+//! The owner's settings for sandboxes, and what the host says about its package registries.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use url::Url;
+
+use crate::base::toml::{Bounded, read_text};
+use crate::protocol::runner::{Limits, Network};
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sandboxes {
+    pub max: Bounded<0, 1000>,
+    pub max_age_days: Bounded<1, 3650>,
+    pub auto_stop_minutes: Bounded<1, 1440>,
+    /// The most that a sandbox may ask for.
+    pub network: Network,
+    /// With `network = "domains"`, those that it may ask for.
+    pub domains: Vec<String>,
+    pub private_hosts: Vec<String>,
+    /// Whether the IPv4 ranges that are set aside for documentation count as public.
+    pub allow_documentation_addresses: bool,
+    pub npm_registry: Option<Url>,
+    pub pip_index: Option<Url>,
+    pub sizes: Sizes,
+    pub templates: BTreeMap<String, Template>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sizes {
+    pub small: Limits,
+    pub medium: Limits,
+    pub large: Limits,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Template {
+    /// Copied into each new sandbox.
+    pub directory: Option<PathBuf>,
+    pub path: Vec<String>,
+    /// Tells the agent how to start it.
+    pub instructions: String,
+}
+
+impl Default for Sandboxes {
+    fn default() -> Self {
+        Self {
+            max: Bounded(100),
+            max_age_days: Bounded(14),
+            auto_stop_minutes: Bounded(60),
+            network: Network::Public,
+            domains: Vec::new(),
+            private_hosts: Vec::new(),
+            allow_documentation_addresses: true,
+            npm_registry: None,
+            pip_index: None,
+            sizes: Sizes::default(),
+            templates: BTreeMap::new(),
+        }
+    }
+}
+
+impl Default for Sizes {
+    fn default() -> Self {
+        // A dev server and a browser fit in `medium`.
+        let size = |memory_mb, cpus, tasks| Limits { memory_mb, cpus, tasks };
+        Self { small: size(512, 1.0, 256), medium: size(2048, 2.0, 512), large: size(4096, 4.0, 1024) }
+    }
+}
+
+impl Sandboxes {
+    /// The variables that point npm and pip where the host's own would go. A URL with a password stays with the host.
+    pub fn registries(&self) -> Vec<(&'static str, Url)> {
+        let home = std::env::home_dir().unwrap_or_default();
+        let npm = || host_setting("NPM_CONFIG_REGISTRY", "registry", &[&home.join(".npmrc"), "/etc/npmrc".as_ref()]);
+        let pip = || {
+            host_setting(
+                "PIP_INDEX_URL",
+                "index-url",
+                &[&home.join(".config/pip/pip.conf"), &home.join(".pip/pip.conf"), "/etc/pip.conf".as_ref()],
+            )
+        };
+        let found = [
+            ("NPM_CONFIG_REGISTRY", self.npm_registry.clone().or_else(npm)),
+            ("PIP_INDEX_URL", self.pip_index.clone().or_else(pip)),
+        ];
+        found
+            .into_iter()
+            .filter_map(|(name, url)| {
+                Some((name, url.filter(|url| url.username().is_empty() && url.password().is_none())?))
+            })
+            .collect()
+    }
+}
+
+fn host_setting(variable: &str, key: &str, files: &[&Path]) -> Option<Url> {
+    let in_file = |file: &&Path| {
+        read_text(file).ok()?.lines().find_map(|line| {
+            line.split_once('=').filter(|(name, _)| name.trim() == key).map(|(_, value)| value.to_owned())
+        })
+    };
+    let value = std::env::var(variable)
+        .or_else(|_| std::env::var(variable.to_lowercase()))
+        .ok()
+        .or_else(|| files.iter().find_map(in_file))?;
+    value.trim().parse().ok()
+}

@@ -1,0 +1,170 @@
+//! `mcp-sandbox doctor`: each line passes, or names the cause and the cure.
+
+mod client;
+
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use serde_json::json;
+
+use crate::base::text::{list, one_line};
+use crate::base::time::now;
+use crate::server::config::{Config, DATABASE_FILE};
+use crate::server::gate_client::Gateway;
+use crate::server::oauth::client::Client;
+use crate::server::oauth::password;
+use crate::server::runner_client::{Role, Runner};
+use crate::server::store::Store;
+use client::TestClient;
+
+#[derive(Default)]
+struct Report {
+    failures: usize,
+}
+
+impl Report {
+    /// Prints one line, and says whether the check passed.
+    fn line(&mut self, check: &str, result: anyhow::Result<String>) -> bool {
+        let (mark, text) =
+            result.as_ref().map_or_else(|error| ("FAIL", format!("{error:#}")), |seen| ("ok", seen.clone()));
+        println!("{mark:4}  {check}: {}", one_line(&text, 1500));
+        self.failures += usize::from(result.is_err());
+        result.is_ok()
+    }
+}
+
+pub async fn run(config: Config) -> anyhow::Result<()> {
+    let config = Arc::new(config);
+    let mut report = Report::default();
+    let state = config.state_dir();
+    ensure!(
+        state.join(DATABASE_FILE).exists(),
+        "no server has run with the state directory {}. Start it, or pass its --config or --state-dir.",
+        state.display()
+    );
+    let store = Store::open(&state)?;
+    let public = config.public_url.clone().or_else(|| store.public_url());
+    let public = public.context("the server has never run. Start it first.")?;
+
+    let reach = if public.is_local() { "reachable from this machine only, so not by claude.ai" } else { "on port 443" };
+    report.line(
+        "public URL",
+        public.warning().map_or_else(|| Ok(format!("{} is {reach}", public.origin)), |warning| Err(anyhow!(warning))),
+    );
+
+    let once = store.write(|db| password::one_time(db, now())).await?;
+    let mut client = TestClient::new(public)?;
+    let outcome = tokio::select! {
+        outcome = as_a_client(&mut report, &mut client, &config, &once) => Some(outcome),
+        _ = tokio::signal::ctrl_c() => None,
+    };
+    let registered = client.client_id.unwrap_or_default();
+    store.write(move |db| password::withdraw(db, &once).and_then(|()| Client::delete(db, &registered))).await?;
+    if outcome.context("interrupted")?.is_none() {
+        println!("skip  the checks that depend on that one");
+    }
+
+    if config.runner_socket.is_some() {
+        report.line("runner", runner(&config).await);
+    }
+    for (name, gateway) in &config.gateways {
+        let check = async { gateway_line(&Gateway::new(&name.0, gateway, config.key(Some(gateway))?, &store)).await };
+        report.line(&format!("gateway {}", name.0), check.await);
+    }
+    let mut redactor = crate::server::redact::Redactor::default();
+    for repository in crate::server::github::GitHub::open(&config, &mut redactor)?.repositories() {
+        let branch = repository.default_branch().await.map_err(|error| {
+            let mut cause = crate::protocol::error::Error::from(error).message;
+            redactor.text(&mut cause);
+            anyhow!(cause)
+        });
+        report.line(
+            &format!("github {}", repository.name),
+            branch.map(|branch| format!("the token works; the default branch is {branch}")),
+        );
+    }
+    ensure!(report.failures == 0, "{} check(s) failed", report.failures);
+    Ok(())
+}
+
+async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Config, password: &str) -> Option<()> {
+    let mut step = |check, result| report.line(check, result).then_some(());
+    step("connection", client.connect().await)?;
+    step("401 challenge", client.challenge().await)?;
+    step("discovery documents", client.discover().await)?;
+    step("registration", client.register().await)?;
+    step("token", client.sign_in(password).await)?;
+    step("tool call", client.call("list_directory", json!({})).await.map(|_| "list_directory answered".into()))?;
+    step("isolation", isolation(client, config).await);
+    if config.sandboxes.max.0 > 0 {
+        step("sandboxes", sandboxes(client).await);
+    }
+    Some(())
+}
+
+/// Tries the server's files as the agent would, through the running server. Nothing is read or changed.
+async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<String> {
+    let lines = |paths: Vec<std::path::PathBuf>| {
+        paths
+            .iter()
+            .filter_map(|path| Some(path.canonicalize().ok()?.to_str()?.to_owned()))
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    let command = include_str!("probe.sh");
+    let env = json!({ "SECRET": lines(config.secrets()), "TRUSTED": lines(config.trusted_files()) });
+    let result = client.call("run_command", json!({ "command": command, "env": env })).await?;
+    let reached = result
+        .pointer("/structuredContent/stdout")
+        .and_then(|stdout| stdout.as_str())
+        .context("the probe gave no output")?;
+    ensure!(
+        reached.is_empty(),
+        "the agent can {}. Start the server without --no-isolation, and keep these files private to its user.",
+        list(reached.lines())
+    );
+    Ok("the agent can neither read the server's secrets nor change its configuration".into())
+}
+
+async fn sandboxes(client: &TestClient) -> anyhow::Result<String> {
+    let name = format!("doctor-{}", crate::base::encoding::hex(&crate::base::crypto::random::<4>()));
+    let created = client.call("sandbox_create", json!({ "name": name })).await?;
+    client.call("sandbox_stop", json!({ "sandbox": name, "delete": true })).await?;
+    Ok(match created.pointer("/structuredContent/unenforced_limits") {
+        Some(limits) => format!(
+            "they start, but the limits {limits} are NOT enforced. That needs cgroups: use the NixOS module, \
+             or start the server as root"
+        ),
+        None => "they start, with limits on memory, CPU and tasks".into(),
+    })
+}
+
+async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {
+    let welcome = Runner::new(config.clone(), Role::Observer).session().await?.welcome.clone();
+    if welcome.outdated || welcome.program != std::env::current_exe()? {
+        bail!(
+            "it still runs an earlier build or environment, which keeps its jobs alive. \
+             When they are done: systemctl restart mcp-sandbox-runner"
+        );
+    }
+    Ok("up to date".into())
+}
+
+async fn gateway_line(gateway: &Gateway) -> anyhow::Result<String> {
+    let catalogue = gateway.refresh().await;
+    let rights = gateway.excess_rights().await;
+    if let Some(rights) = rights.as_ref().ok().filter(|rights| !rights.is_empty()) {
+        bail!(
+            "the key gets {} on production. Start its line in authorized_keys with \
+             restrict,command=\"…/mcp-sandbox-gate --config …\".",
+            list(rights)
+        );
+    }
+    let catalogue = catalogue?;
+    rights?;
+    Ok(format!(
+        "{} project(s), {} action(s); the key is refused a shell, a terminal and forwarding",
+        catalogue.projects.len(),
+        catalogue.actions.len()
+    ))
+}

@@ -1,0 +1,196 @@
+//! The client of a gate, over one kept SSH connection.
+//!
+//! Whatever a gate sends is untrusted: it is bounded here, and is only ever shown as text.
+
+mod request;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout};
+
+use crate::base::sync::lock;
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Kind, Result};
+use crate::protocol::gate::{Catalogue, Failure, PROTOCOL, REFUSED};
+use crate::server::config;
+use crate::server::deadline::Deadline;
+use crate::server::ssh::{Connection, Key, Session};
+use crate::server::store::{self, Store};
+pub use request::Request;
+
+const CONNECT: Duration = Duration::from_secs(10);
+/// A kept connection that cannot open a channel in this time is taken for dead.
+const OPEN: Duration = Duration::from_secs(4);
+/// A tool list does not wait longer than this for production.
+const CATALOGUE_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Gateway {
+    pub name: String,
+    pub config: config::Gateway,
+    key: Key,
+    store: Store,
+    connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
+    /// sshd allows ten sessions, and frees one a moment after it is closed. Waiting for jobs may take half of ours.
+    channels: Semaphore,
+    waits: Semaphore,
+    catalogue: Mutex<Arc<Catalogue>>,
+    /// Held during a refresh. Says whether the last one worked.
+    refreshing: Arc<tokio::sync::Mutex<bool>>,
+}
+
+pub struct Answer {
+    /// All of the reply, so that a client also gets what a newer gate has added.
+    pub fields: Map<String, Value>,
+    /// The gate refused the request, or what it ran failed.
+    pub failed: bool,
+}
+
+impl Answer {
+    /// A bare `error` is a fault of the gate's own, such as a slip in its configuration, and may pass.
+    pub fn failure(&self) -> Option<Kind> {
+        let is_gates_own = self.fields.keys().eq(["error"]);
+        self.failed.then_some(if is_gates_own { Kind::Unavailable } else { Kind::Invalid })
+    }
+
+    /// The reply as the type that was asked for, or else what the gate said instead.
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        if self.failed
+            && let Ok(Failure { error, refused }) = serde::Deserialize::deserialize(&self.fields)
+        {
+            let message = one_line(&error, 500);
+            return Err(if refused { Error::invalid(message) } else { Error::unavailable(message) });
+        }
+        T::deserialize(&self.fields).map_err(|error| {
+            let cause = one_line(&error.to_string(), 200);
+            Error::unavailable(format!("The gate's reply is not understood ({cause}). Upgrade the older side."))
+        })
+    }
+}
+
+impl Gateway {
+    pub fn new(name: &str, config: &config::Gateway, key: Key, store: &Store) -> Self {
+        let stored = store.read(|db| store::setting(db, &format!("catalogue:{name}"))).ok().flatten();
+        let catalogue: Catalogue = stored.and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default();
+        Self {
+            name: name.into(),
+            config: config.clone(),
+            key,
+            store: store.clone(),
+            connection: Default::default(),
+            channels: Semaphore::new(8),
+            waits: Semaphore::new(4),
+            catalogue: Mutex::new(Arc::new(catalogue)),
+            refreshing: Arc::default(),
+        }
+    }
+
+    /// A job's state, once it has ended or `wait` has passed.
+    pub async fn follow(&self, job: &str, wait: Duration, deadline: Deadline) -> Result<Answer> {
+        let began = Instant::now();
+        let permit = timeout(wait, self.waits.acquire()).await;
+        let left = if permit.is_ok() { wait.saturating_sub(began.elapsed()) } else { Duration::ZERO };
+        let request = Request::Job { job: job.into(), wait_seconds: left.as_secs_f64().round() as u64 };
+        self.send(&request, deadline.within(left + OPEN * 2)).await
+    }
+
+    /// The gate's catalogue, and whether it is current. While production is down or slow, it is the last one seen.
+    pub async fn catalogue(self: &Arc<Self>) -> (Arc<Catalogue>, bool) {
+        if let Ok(mut current) = self.refreshing.clone().try_lock_owned() {
+            let gateway = self.clone();
+            tokio::spawn(async move { *current = gateway.refresh().await.is_ok() });
+        }
+        let current = timeout(CATALOGUE_WAIT, self.refreshing.lock()).await.is_ok_and(|current| *current);
+        (lock(&self.catalogue).clone(), current)
+    }
+
+    pub async fn refresh(&self) -> Result<Arc<Catalogue>> {
+        let name = &self.name;
+        let answer = self.send(&Request::Catalogue, Deadline::after(CONNECT + OPEN * 2)).await?;
+        let catalogue: Catalogue =
+            answer.parse().map_err(|error| error.prefix(&format!("The gate on {name} failed:")))?;
+        if catalogue.protocol != PROTOCOL {
+            return Err(Error::unavailable(format!(
+                "The gate on {name} does not speak protocol {PROTOCOL}. Upgrade the older side."
+            )));
+        }
+        let catalogue = Arc::new(catalogue);
+        *lock(&self.catalogue) = catalogue.clone();
+        let (key, text) = (format!("catalogue:{name}"), Value::from(answer.fields).to_string());
+        if self.store.read(|db| store::setting(db, &key)).ok().flatten().as_ref() != Some(&text)
+            && let Err(error) = self.store.write(move |db| store::set(db, &key, &text)).await
+        {
+            tracing::warn!("the catalogue of {name} will not outlast a restart: {error:#}");
+        }
+        Ok(catalogue)
+    }
+
+    /// What the key can do on production beside talking to the gate.
+    pub async fn excess_rights(&self) -> anyhow::Result<Vec<&'static str>> {
+        let probe = async {
+            let connection = Connection::open(self.config.login(), &self.key).await?;
+            let output = connection.session().await?.run("echo $((6 * 7))-doctor", CONNECT).await;
+            let shell = output.status != Some(REFUSED.into()) || output.stdout.starts_with(b"42-doctor");
+            let forwarding = connection.gets_forwarding(self.config.address.port).await;
+            let terminal = connection.gets_terminal().await?;
+            let rights = [("a shell", shell), ("a terminal", terminal), ("port forwarding", forwarding)];
+            Ok(rights.into_iter().filter_map(|(right, has)| has.then_some(right)).collect())
+        };
+        timeout(Deadline::usual().remaining(), probe).await?
+    }
+
+    /// The error says what is wrong, and its kind whether the request may have been carried out.
+    pub async fn send(&self, request: &Request, deadline: Deadline) -> Result<Answer> {
+        let name = &self.name;
+        let ready = deadline.limit(async { anyhow::Ok((self.channels.acquire().await?, self.session().await?)) }).await;
+        let (_permit, session) =
+            ready.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer"))).map_err(|error| {
+                let (address, cause) = (&self.config.address, one_line(&error.to_string(), 400));
+                Error::unavailable(format!(
+                    "Production host {name} ({address}) cannot be reached: {cause}. Nothing was sent."
+                ))
+            })?;
+        // Closing the channel takes a moment too.
+        let output =
+            session.run(&request.line(), deadline.remaining().saturating_sub(Duration::from_millis(600))).await;
+        // A login script may print first. The reply is the last line.
+        let reply = output.stdout.trim_ascii_end().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+        match (output.status, crate::base::json::parse(reply)) {
+            (Some(status), Ok(Value::Object(fields))) => Ok(Answer { fields, failed: status != 0 }),
+            (None, _) => {
+                Err(Error::outcome_unknown(format!("No complete reply came from {name}, so the outcome is unknown.")))
+            }
+            (Some(status), _) => {
+                let printed = one_line(String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).trim(), 400);
+                Err(Error::unavailable(format!(
+                    "{name} answered with status {status}, but not as a gate: \"{printed}\". \
+                     The owner must make mcp-sandbox-gate the key's forced command."
+                )))
+            }
+        }
+    }
+
+    /// Nothing has been sent until there is a session, so a dead connection is safe to replace.
+    async fn session(&self) -> anyhow::Result<Session> {
+        let kept = self.connection.lock().await.clone();
+        if let Some(kept) = &kept
+            && let Ok(Ok(session)) = timeout(OPEN, kept.session()).await
+        {
+            return Ok(session);
+        }
+        let mut slot = self.connection.lock().await;
+        slot.take_if(|current| kept.as_ref().is_some_and(|kept| Arc::ptr_eq(current, kept)));
+        let connection = match &*slot {
+            Some(connection) => connection.clone(),
+            None => {
+                let opened = timeout(CONNECT, Connection::open(self.config.login(), &self.key)).await;
+                slot.insert(Arc::new(opened.map_err(|_| anyhow::anyhow!("it does not answer"))??)).clone()
+            }
+        };
+        drop(slot);
+        connection.session().await
+    }
+}

@@ -1,0 +1,93 @@
+//! What the server asks a gate, as the line that the gate parses.
+
+use std::collections::BTreeMap;
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::protocol::gate::BuiltIn;
+
+/// One that starts a job is answered at once, so that the job's id is known should the connection drop.
+pub enum Request {
+    Catalogue,
+    Status {
+        project: Option<String>,
+    },
+    Logs {
+        project: String,
+        lines: Option<u64>,
+    },
+    ReadFile {
+        project: String,
+        path: String,
+        byte_offset: Option<u64>,
+    },
+    Job {
+        job: String,
+        wait_seconds: u64,
+    },
+    Deploy {
+        project: String,
+        git_ref: Option<String>,
+    },
+    Restart {
+        project: String,
+    },
+    Rollback {
+        project: String,
+    },
+    /// `assertion` has the decision and the signature's parts, as the browser sent them.
+    Passkey {
+        job: String,
+        assertion: BTreeMap<String, String>,
+    },
+    Action {
+        name: String,
+        params: BTreeMap<String, String>,
+    },
+}
+
+struct Line(String);
+
+impl Request {
+    pub fn line(&self) -> String {
+        let start = |request: BuiltIn| Line(request.name().into());
+        let line = match self {
+            Self::Catalogue => Line(String::new()),
+            Self::Status { project } => start(BuiltIn::Status).maybe("project", project),
+            Self::Logs { project, lines } => start(BuiltIn::Logs).with("project", project).maybe("lines", lines),
+            Self::ReadFile { project, path, byte_offset } => {
+                start(BuiltIn::ReadFile).with("project", project).with("path", path).maybe("byte_offset", byte_offset)
+            }
+            Self::Job { job, wait_seconds } => start(BuiltIn::Job).with("job", job).with("wait_seconds", wait_seconds),
+            Self::Deploy { project, git_ref } => {
+                start(BuiltIn::Deploy).with("project", project).maybe("ref", git_ref).at_once()
+            }
+            Self::Restart { project } => start(BuiltIn::Restart).with("project", project).at_once(),
+            Self::Rollback { project } => start(BuiltIn::Rollback).with("project", project).at_once(),
+            Self::Passkey { job, assertion } => start(BuiltIn::Passkey).with("job", job).all(assertion),
+            Self::Action { name, params } => Line(name.clone()).all(params).at_once(),
+        };
+        line.0
+    }
+}
+
+impl Line {
+    fn with(self, name: &str, value: &impl ToString) -> Self {
+        Self(format!("{} {name}={}", self.0, utf8_percent_encode(&value.to_string(), NON_ALPHANUMERIC)))
+    }
+
+    fn maybe(self, name: &str, value: &Option<impl ToString>) -> Self {
+        match value {
+            Some(value) => self.with(name, value),
+            None => self,
+        }
+    }
+
+    fn all(self, params: &BTreeMap<String, String>) -> Self {
+        params.iter().fold(self, |line, (name, value)| line.with(name, value))
+    }
+
+    fn at_once(self) -> Self {
+        self.with("wait_seconds", &0)
+    }
+}

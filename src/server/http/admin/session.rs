@@ -1,0 +1,125 @@
+//! The owner's sign-in: a cookie that only this origin gets, and a token in every form.
+
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{FromRequest, FromRequestParts, Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Redirect, Response};
+use maud::{Markup, html};
+use serde_json::json;
+use subtle::ConstantTimeEq;
+
+use crate::base::crypto::sha256;
+use crate::base::encoding::base64url;
+use crate::base::time::{Time, now};
+use crate::server::http::forms;
+use crate::server::http::listen::Peer;
+use crate::server::http::page::{self, Problem};
+use crate::server::http::sessions::Session;
+use crate::server::http::state::{Server, Shared};
+use crate::server::oauth::{Params, new_secret};
+
+/// `__Host-` keeps a sibling subdomain from setting it. Lax lets an approval link from a chat open signed in.
+const COOKIE: &str = "__Host-mcp-admin";
+const ATTRIBUTES: &str = "Path=/; Secure; HttpOnly; SameSite=Lax";
+const LIFE: Time = 12 * 3600;
+
+/// Proof that the owner is signed in. Without it, a request gets the sign-in page.
+pub struct Owner {
+    hash: Vec<u8>,
+    form_token: String,
+}
+
+/// A form that the signed-in owner sent from one of the console's pages.
+pub struct OwnerForm(pub Owner, pub Params);
+
+impl Owner {
+    /// Goes into every form.
+    pub fn token_field(&self) -> Markup {
+        html! { input type="hidden" name="token" value=(self.form_token); }
+    }
+}
+
+impl FromRequestParts<Arc<Server>> for Owner {
+    type Rejection = Response;
+
+    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Response> {
+        let version = server.password.version().map_err(Problem::from)?;
+        let cookies = parts.headers.get_all(header::COOKIE).iter().filter_map(|value| value.to_str().ok());
+        let secret = cookies
+            .flat_map(|line| line.split(';'))
+            .find_map(|cookie| cookie.trim().strip_prefix(COOKIE)?.strip_prefix('='));
+        let hash = sha256(secret.unwrap_or_default());
+        if server.sessions.is_valid(&hash, &version, now()) {
+            return Ok(Self { hash, form_token: base64url(sha256(format!("form {}", secret.unwrap_or_default()))) });
+        }
+        if parts.method != "GET" {
+            let problem = Problem(StatusCode::UNAUTHORIZED, "You were signed out, so nothing was done.".into());
+            return Err(sign_in_page(server, "/admin", Some(problem)));
+        }
+        Err(sign_in_page(server, parts.uri.path_and_query().map_or("/admin", |here| here.as_str()), None))
+    }
+}
+
+impl FromRequest<Arc<Server>> for OwnerForm {
+    type Rejection = Response;
+
+    async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self, Response> {
+        let (mut parts, body) = request.into_parts();
+        let owner = Owner::from_request_parts(&mut parts, server).await?;
+        let form = forms::read_form(server, &parts.headers, body).await?;
+        if !bool::from(form.first("token").as_bytes().ct_eq(owner.form_token.as_bytes())) {
+            return Err(Problem(
+                StatusCode::FORBIDDEN,
+                "This form is not from your current sign-in. Load the page again.".into(),
+            )
+            .into());
+        }
+        Ok(Self(owner, form))
+    }
+}
+
+pub async fn sign_in(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Response> {
+    let form = forms::read_form(&server, &headers, body).await?;
+    let next = form
+        .all("next")
+        .find(|next| next.starts_with("/admin") && next.bytes().all(|byte| byte.is_ascii_graphic()))
+        .unwrap_or("/admin");
+    forms::check_password(&server, &peer, &form).await.map_err(|problem| sign_in_page(&server, next, Some(problem)))?;
+    server.services.audit.note("owner", "sign-in", json!({ "source": peer.source })).await;
+    let secret = new_secret("session");
+    let session = Session {
+        hash: sha256(&secret),
+        expires: now() + LIFE,
+        password_version: server.password.version().map_err(Problem::from)?,
+    };
+    server.sessions.add(session);
+    let back = Redirect::to(&format!("{}{next}", server.public.origin));
+    Ok(([(header::SET_COOKIE, format!("{COOKIE}={secret}; Max-Age={LIFE}; {ATTRIBUTES}"))], back).into_response())
+}
+
+pub async fn sign_out(State(server): Shared, OwnerForm(owner, _): OwnerForm) -> Response {
+    server.sessions.remove(&owner.hash);
+    ([(header::SET_COOKIE, format!("{COOKIE}=; Max-Age=0; {ATTRIBUTES}"))], Redirect::to("/admin")).into_response()
+}
+
+fn sign_in_page(server: &Server, next: &str, problem: Option<Problem>) -> Response {
+    let content = html! {
+        p.quiet { (server.public.host()) }
+        h1 { "Sign in as the owner" }
+        form method="post" action="/admin/sign-in" {
+            input type="hidden" name="next" value=(next);
+            (forms::password_field(problem.as_ref()))
+            .buttons { button.primary { "Sign in" } }
+        }
+    };
+    page::render(problem.map_or(StatusCode::OK, |problem| problem.0), "Sign in", content)
+}

@@ -1,0 +1,115 @@
+//! Authenticates a request: host, origin and bearer token, in that order, before any body is read.
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+use url::Url;
+
+use super::headers::{credentials, header_text};
+use super::listen::{Party, Peer};
+use super::page::Problem;
+use super::state::{Server, Shared};
+use crate::base::time::now;
+use crate::server::config::is_loopback;
+
+use crate::server::oauth::grant::{self, Caller};
+use crate::server::oauth::scope::{Scope, Scopes};
+use crate::server::oauth::{Code, Error};
+
+const VENDOR_ORIGINS: [&str; 3] = ["https://claude.ai", "https://claude.com", "https://chatgpt.com"];
+
+pub async fn mcp(State(server): Shared, request: Request) -> Response {
+    let (parts, body) = request.into_parts();
+    let caller = match admit(&server, &parts).await {
+        Ok(caller) => caller,
+        Err(refusal) => return refusal,
+    };
+    let (body, reservation) = match server.bodies.read(&caller.client, &parts.headers, body).await {
+        Ok(read) => read,
+        Err(Problem(status, reason)) => return rpc_error(status, &reason),
+    };
+    let held = caller.scopes;
+    match server.mcp.handle(caller, parts, body, reservation).await {
+        (response, Some(missing)) => lacks_scope(&server, response, held, missing),
+        (response, None) => response,
+    }
+}
+
+pub async fn admit(server: &Server, parts: &Parts) -> Result<Caller, Response> {
+    if !header_text(&parts.headers, header::HOST).is_some_and(|host| is_own_host(server, host)) {
+        let reason = format!(
+            "This server is {}. Use that URL, set public_url to the one you use, \
+             or have the proxy pass the Host header on.",
+            server.public.origin
+        );
+        return Err(rpc_error(StatusCode::FORBIDDEN, &reason));
+    }
+    if parts.headers.get(header::ORIGIN).is_some_and(|origin| !is_allowed_origin(server, origin)) {
+        return Err(rpc_error(
+            StatusCode::FORBIDDEN,
+            "Pages of this origin may not call the server. The owner can add it to allowed_origins.",
+        ));
+    }
+    let Some(token) = credentials(&parts.headers, "Bearer") else {
+        let response = Code::InvalidToken.because("The request has no access token. Sign in first.").into_response();
+        // RFC 6750 §3.1: a request without credentials gets no error code.
+        return Err(challenge(server, response, "", Scopes::all()));
+    };
+    let peer = parts.extensions.get::<Peer>();
+    match server.services.store.read(|db| grant::authenticate(db, token, now())) {
+        Ok(Ok(caller)) => {
+            peer.inspect(|peer| peer.belongs_to(Party::Client(caller.client.clone())));
+            Ok(caller)
+        }
+        Ok(Err(error)) => {
+            let source = peer.map(|peer| &peer.source);
+            let record = json!({ "route": "/mcp", "source": source, "reason": error.description });
+            server.services.audit.refusal("-", record).await;
+            let detail = format!("error=\"invalid_token\", error_description=\"{}\", ", error.description);
+            Err(challenge(server, error.into_response(), &detail, Scopes::all()))
+        }
+        Err(failure) => Err(Error::from(failure).into_response()),
+    }
+}
+
+/// Names the scopes held as well, so that a client which asks again loses none.
+pub fn lacks_scope(server: &Server, mut response: Response, held: Scopes, missing: Scope) -> Response {
+    *response.status_mut() = StatusCode::FORBIDDEN;
+    challenge(server, response, "error=\"insufficient_scope\", ", held.iter().chain([missing]).collect())
+}
+
+/// Loopback pages, such as the Inspector's, still need a token.
+pub fn is_allowed_origin(server: &Server, origin: &HeaderValue) -> bool {
+    let origin = origin.to_str().unwrap_or_default();
+    let configured = server.services.config.allowed_origins.iter().map(|origin| origin.0.as_str());
+    configured.chain(VENDOR_ORIGINS).chain([server.public.origin.as_str()]).any(|allowed| allowed == origin)
+        || Url::parse(origin).is_ok_and(|url| is_loopback(&url))
+}
+
+/// Stops DNS rebinding. Some proxies send the address that they connect to, so the server's own ones pass.
+fn is_own_host(server: &Server, host: &str) -> bool {
+    Url::parse(&format!("http://{host}")).is_ok_and(|url| {
+        let is_listen_address = url.host_str().map(|host| host.trim_matches(['[', ']']))
+            == Some(&server.services.config.listen.0.ip().to_string());
+        url.host_str() == Some(server.public.host()) || is_loopback(&url) || is_listen_address
+    })
+}
+
+fn challenge(server: &Server, mut response: Response, detail: &str, scopes: Scopes) -> Response {
+    let origin = &server.public.origin;
+    let challenge = format!(
+        "Bearer {detail}resource_metadata=\"{origin}/.well-known/oauth-protected-resource/mcp\", scope=\"{scopes}\""
+    );
+    response
+        .headers_mut()
+        .extend(HeaderValue::from_str(&challenge).map(|challenge| (header::WWW_AUTHENTICATE, challenge)));
+    response
+}
+
+/// The body has not been read, so there is no id. MCP leaves it out then, where JSON-RPC would have null.
+fn rpc_error(status: StatusCode, message: &str) -> Response {
+    (status, Json(json!({ "jsonrpc": "2.0", "error": { "code": -32600, "message": message } }))).into_response()
+}

@@ -1,0 +1,192 @@
+//! `/authorize`: the page on which the owner lets a client in.
+//!
+//! Nothing is stored between showing the page and deciding: the form carries the request, which is
+//! checked again. It needs the password each time, so there is no session to forge a request with.
+
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::{RawQuery, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Redirect, Response};
+use maud::html;
+use serde_json::json;
+
+use super::forms;
+use super::listen::Peer;
+use super::oauth_reply::status_of;
+use super::page::{self, Problem};
+use super::state::{Server, Shared};
+use crate::base::time::{now, now_ms};
+use crate::server::config::is_loopback;
+use crate::server::oauth::authorize::{Callback, Request};
+use crate::server::oauth::client::Client;
+use crate::server::oauth::scope::{Scope, Scopes};
+use crate::server::oauth::{Code, Error, Params, document, grant, redirect};
+
+/// The parameters that the form carries over.
+const CARRIED: [&str; 8] = [
+    "response_type",
+    "client_id",
+    "redirect_uri",
+    "state",
+    "scope",
+    "resource",
+    "code_challenge",
+    "code_challenge_method",
+];
+
+struct Asking {
+    client: Client,
+    callback: Callback,
+    request: Request,
+    params: Params,
+}
+
+pub async fn show(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    RawQuery(query): RawQuery,
+) -> Result<Response, Response> {
+    let asking = check(&server, &peer, Params::parse(query.unwrap_or_default().as_bytes())).await?;
+    Ok(form(&server, &asking, asking.request.scopes, None))
+}
+
+pub async fn decide(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Response> {
+    let asking = check(&server, &peer, forms::read_form(&server, &headers, body).await?).await?;
+    let answer = |answer| Redirect::to(asking.callback.with(answer, &server.public).as_str()).into_response();
+    let (id, host) = (&asking.client.id, asking.callback.url.host_str());
+    if asking.params.all("decision").any(|decision| decision == "deny") {
+        server.services.audit.refusal("-", json!({ "route": "/authorize", "client": id, "reason": "denied" })).await;
+        return Ok(answer(Err(&Code::AccessDenied.because("The owner denied the request."))));
+    }
+    let ticked: Scopes = asking.params.all("grant").filter_map(|name| name.parse().ok()).collect();
+    let scopes = ticked.within(asking.request.scopes);
+    let again = |problem| form(&server, &asking, scopes, Some(problem));
+    if scopes.is_empty() {
+        return Err(again(Problem(
+            StatusCode::BAD_REQUEST,
+            "Tick at least one permission, or deny the request.".into(),
+        )));
+    }
+    forms::check_password(&server, &peer, &asking.params).await.map_err(again)?;
+
+    let detail = json!({
+        "name": asking.client.name,
+        "redirect_host": host,
+        "scopes": scopes.to_string(),
+        "source": peer.source,
+    });
+    server.services.audit.note(id, "consent", detail).await;
+    let client = asking.client.clone();
+    let request = asking.request.clone();
+    let uri = asking.callback.uri.clone();
+    let code = server.services.store.write(move |db| grant::consent(db, &client, &request, scopes, &uri, now())).await;
+    Ok(answer(Ok(&code.map_err(|failure| dead_end(&failure.into(), None))?)))
+}
+
+async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Asking, Response> {
+    let identified = async {
+        let id = params.require("client_id")?;
+        let may_fetch = || server.newcomers.take(&peer.source, now_ms());
+        let client =
+            document::identify(&server.services.store, &server.services.config.oauth, id, may_fetch, now()).await?;
+        Ok((Callback::of(&client, &params)?, client))
+    };
+    let (callback, client) = identified.await.map_err(|error| dead_end(&error, None))?;
+    match Request::of(&params, &server.public) {
+        Ok(request) => Ok(Asking { client, callback, request, params }),
+        Err(error) => {
+            let back = callback.with(Err(&error), &server.public);
+            let trusted = client.authorized.is_some() || redirect::is_well_known(&callback.url);
+            Err(if trusted { Redirect::to(back.as_str()).into_response() } else { dead_end(&error, Some(&back)) })
+        }
+    }
+}
+
+/// An error that cannot be sent back to the client unasked.
+fn dead_end(error: &Error, back: Option<&url::Url>) -> Response {
+    let status = if error.code == Code::InvalidClient { StatusCode::BAD_REQUEST } else { status_of(error) };
+    let content = html! {
+        h1 { "This sign-in cannot go on" }
+        p.problem { (error.description) }
+        p {
+            "Remove this server from the client, add it again, and sign in anew. That makes the client register again."
+        }
+        p.quiet { "Error code: " code { (error.code.name()) } }
+        @if let Some(back) = back {
+            p { a href=(back.as_str()) { "Tell the client at " (back.host_str().unwrap_or_default()) } }
+        }
+    };
+    page::render(status, "Sign-in failed", content)
+}
+
+fn form(server: &Server, asking: &Asking, ticked: Scopes, problem: Option<Problem>) -> Response {
+    let Asking { client, callback, request, params } = asking;
+    let publisher = document::url_of(&client.id).and_then(|url| url.host_str().map(str::to_owned));
+    let caution = "Go on only if you have just started this sign-in yourself.";
+    let offered = Scopes::all().within(request.scopes);
+    let content = html! {
+        p.quiet { (server.public.host()) }
+        h1 { "Let " bdi { "“" (client.name) "”" } " in?" }
+        dl {
+            dt { "Name" }
+            dd { "Unverified: the client chose it itself" }
+            @if let Some(publisher) = publisher {
+                dt { "Described by" }
+                dd { strong { (publisher) } }
+            }
+            dt { "Returns to" }
+            dd { strong {
+                @if callback.url.scheme() == "cursor" { "cursor://" }
+                (callback.url.host_str().unwrap_or_default())
+            } }
+        }
+        @if is_loopback(&callback.url) {
+            p.notice {
+                "That is a program on the device you are using, and any program there can claim this name. " (caution)
+            }
+        } @else {
+            p.quiet { "Whoever runs that site gets the access below. " (caution) }
+        }
+        form method="post" action="/authorize" {
+            @for (name, value) in params.0.iter().filter(|(name, _)| CARRIED.contains(&name.as_str())) {
+                input type="hidden" name=(name) value=(value);
+            }
+            fieldset {
+                legend { "It may" }
+                @for scope in offered.iter() {
+                    @let (title, meaning) = describe(scope);
+                    label.choice {
+                        input type="checkbox" name="grant" value=(scope.name()) checked[ticked.allows(scope)];
+                        span { strong { (title) } " " code { (scope.name()) } small { (meaning) } }
+                    }
+                }
+            }
+            (forms::password_field(problem.as_ref()))
+            .buttons {
+                button.primary name="decision" value="allow" { "Allow" }
+                button name="decision" value="deny" formnovalidate { "Deny" }
+            }
+        }
+    };
+    page::render(problem.map_or(StatusCode::OK, |problem| problem.0), "Let a client in", content)
+}
+
+fn describe(scope: Scope) -> (&'static str, &'static str) {
+    match scope {
+        Scope::Host => {
+            ("Use the workspace", "A full shell and files on this host, with its network. Includes sandboxes.")
+        }
+        Scope::Sandbox => ("Use sandboxes", "Run code in isolated, throw-away places."),
+        Scope::Github => ("Use GitHub", "Read, and push to, the repositories and branches that you listed."),
+        Scope::ProdRead => ("Inspect production", "Status, logs and the files that you made readable."),
+        Scope::ProdWrite => {
+            ("Change production", "Deploy, restart, roll back and run your actions. Includes inspecting.")
+        }
+    }
+}

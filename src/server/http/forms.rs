@@ -1,0 +1,54 @@
+//! The owner's forms: where they may come from, and the password in them.
+
+use axum::body::Body;
+use axum::http::{HeaderMap, StatusCode, header};
+use maud::{Markup, html};
+use serde_json::json;
+
+use super::body;
+use super::listen::Peer;
+use super::page::Problem;
+use super::state::Server;
+use crate::base::time::now_ms;
+use crate::server::oauth::Params;
+use crate::server::oauth::password::Verdict;
+
+/// A form from one of this server's own pages. A sibling subdomain or another port is not one.
+pub async fn read_form(server: &Server, headers: &HeaderMap, body: Body) -> Result<Params, Problem> {
+    let origin = &server.public.origin;
+    if headers.get(header::ORIGIN).is_some_and(|sender| sender != origin) {
+        return Err(Problem(
+            StatusCode::FORBIDDEN,
+            format!("This form was not sent from {origin}. Open the page there, or correct public_url."),
+        ));
+    }
+    Ok(Params::parse(&body::small(headers, body).await?))
+}
+
+pub fn password_field(problem: Option<&Problem>) -> Markup {
+    html! {
+        label.field {
+            "Admin password"
+            input type="password" name="password" autocomplete="current-password" required autofocus[problem.is_some()];
+        }
+        @if let Some(problem) = problem { p.problem role="alert" { (problem.1) } }
+    }
+}
+
+pub async fn check_password(server: &Server, peer: &Peer, form: &Params) -> Result<(), Problem> {
+    let attempt = form.first("password");
+    let problem = match server.password.check(attempt, &peer.source, now_ms()).await? {
+        Verdict::Right => return Ok(()),
+        Verdict::Wrong => Problem(StatusCode::UNAUTHORIZED, "The password is wrong.".into()),
+        Verdict::Wait(seconds) => Problem(
+            StatusCode::TOO_MANY_REQUESTS,
+            format!(
+                "There have been too many wrong guesses. Try again in {seconds} s, \
+                 or get a one-time password on the server: mcp-sandbox password once"
+            ),
+        ),
+    };
+    let reason = if problem.0 == StatusCode::UNAUTHORIZED { "wrong password" } else { "too many guesses" };
+    server.services.audit.refusal("-", json!({ "route": "sign-in", "source": peer.source, "reason": reason })).await;
+    Err(problem)
+}

@@ -1,0 +1,80 @@
+//! What the HTML pages share: the frame and the security headers.
+
+use std::sync::LazyLock;
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use base64::Engine;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::status::status_for;
+use crate::base::crypto::sha256;
+use crate::base::text::clip;
+use crate::protocol::error::Error;
+
+const STYLE: &str = include_str!("page.css");
+pub const PASSKEY_SCRIPT: &str = include_str!("admin/passkey.js");
+pub const UPLOAD_SCRIPT: &str = include_str!("share/upload.js");
+
+/// There is no `form-action`, as browsers apply it to the redirect back to the client.
+static POLICY: LazyLock<String> = LazyLock::new(|| {
+    let [style, passkey, upload] = [STYLE, PASSKEY_SCRIPT, UPLOAD_SCRIPT]
+        .map(|text| base64::engine::general_purpose::STANDARD.encode(sha256(text)));
+    format!(
+        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{passkey}' 'sha256-{upload}'; \
+         connect-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'"
+    )
+});
+
+/// What went wrong, to show to a person.
+pub struct Problem(pub StatusCode, pub String);
+
+pub fn render(status: StatusCode, title: &str, content: Markup) -> Response {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · mcp-sandbox" }
+                link rel="icon" href="/favicon.ico";
+                style { (PreEscaped(STYLE)) }
+            }
+            body { main { (content) } }
+        }
+    };
+    let headers = [
+        (header::CONTENT_TYPE, "text/html; charset=utf-8"),
+        (header::CONTENT_SECURITY_POLICY, POLICY.as_str()),
+        (header::X_FRAME_OPTIONS, "DENY"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        // Under `no-referrer`, a browser would send its forms with `Origin: null`.
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    (status, headers, page.into_string()).into_response()
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        render(self.0, "That did not work", html! { h1 { "That did not work" } p.problem { (self.1) } })
+    }
+}
+
+impl From<Problem> for Response {
+    fn from(problem: Problem) -> Self {
+        problem.into_response()
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        Self(status_for(error.kind), clip(&error.message, 2000))
+    }
+}
+
+impl From<anyhow::Error> for Problem {
+    fn from(error: anyhow::Error) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, crate::server::oauth::Error::from(error).description)
+    }
+}

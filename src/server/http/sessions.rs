@@ -1,0 +1,37 @@
+//! The owner's sign-ins. They are kept in memory: a restart ends them, and so does a new password.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use crate::base::sync::lock;
+use crate::base::time::Time;
+
+const MAX_SESSIONS: usize = 32;
+
+#[derive(Default)]
+pub struct Sessions(Mutex<VecDeque<Session>>);
+
+pub struct Session {
+    /// Of the cookie's secret.
+    pub hash: Vec<u8>,
+    pub expires: Time,
+    pub password_version: Vec<u8>,
+}
+
+impl Sessions {
+    pub fn add(&self, session: Session) {
+        let mut sessions = lock(&self.0);
+        sessions.push_front(session);
+        sessions.truncate(MAX_SESSIONS);
+    }
+
+    pub fn is_valid(&self, hash: &[u8], password_version: &[u8], now: Time) -> bool {
+        lock(&self.0).iter().any(|session| {
+            session.hash == hash && session.expires > now && session.password_version == password_version
+        })
+    }
+
+    pub fn remove(&self, hash: &[u8]) {
+        lock(&self.0).retain(|session| session.hash != hash);
+    }
+}

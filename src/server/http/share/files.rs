@@ -1,0 +1,146 @@
+//! `/share/…`: downloads and uploads.
+
+use std::time::Duration;
+
+use axum::Extension;
+use axum::body::{Body, HttpBody};
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::StreamExt;
+use maud::{PreEscaped, html};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::json;
+
+use super::access::{find, gone, permit};
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Kind};
+use crate::protocol::worker::Download;
+use crate::server::deadline::Deadline;
+use crate::server::http::listen::{Party, Peer};
+use crate::server::http::page::{self, Problem, UPLOAD_SCRIPT};
+use crate::server::http::state::{Server, Shared};
+use crate::server::http::status::failure;
+use crate::server::links::{self, Link, Target};
+use crate::server::runner_client::Uploading;
+
+const MAX_UPLOAD: usize = 1 << 30;
+const TOO_LARGE: &str = "The file is over 1 GiB. Send it in parts.";
+const STALL: Duration = Duration::from_secs(60);
+const QUEUE_TIME: Duration = Duration::from_secs(10);
+
+pub async fn get(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    Path(token): Path<String>,
+) -> Result<Response, Problem> {
+    let link = find(&server, &token)?;
+    peer.belongs_to(Party::LinkHolders);
+    let path = match &link.target {
+        Target::Download(path) => path,
+        Target::Upload(path) => {
+            let content = html! {
+                h1 { "Upload a file" }
+                p {
+                    "The agent gets it as " code { (one_line(path, 300)) } ". This link takes one file, of up to 1 GiB."
+                }
+                form {
+                    label.field { "File" input type="file" name="file" required; }
+                    .buttons { button.primary { "Upload" } }
+                }
+                p #status role="status" {}
+                script { (PreEscaped(UPLOAD_SCRIPT)) }
+            };
+            return Ok(page::render(StatusCode::OK, "Upload a file", content));
+        }
+        Target::Preview(_) => return Err(gone().into()),
+    };
+    let permit = permit(&server, &token, 16, QUEUE_TIME).await?;
+    let opened = server.services.runner.open(&link.workspace, &Download(path.clone()), Deadline::usual()).await;
+    let (info, stream) = opened.map_err(|error| match error.kind {
+        // To a visitor, a file that cannot be read is not there.
+        Kind::Invalid => Error { kind: Kind::NotFound, ..error },
+        _ => error,
+    })?;
+    let record = json!({ "path": one_line(path, 300), "sandbox": link.workspace.sandbox(), "source": peer.source });
+    server.services.audit.limited(&link.client, "download", record).await;
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let plain: String =
+        name.chars().map(|c| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' }).collect();
+    let headers = [
+        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
+        (header::CONTENT_LENGTH, info.size.to_string()),
+        (
+            header::CONTENT_DISPOSITION,
+            format!(
+                "attachment; filename=\"{plain}\"; filename*=UTF-8''{}",
+                utf8_percent_encode(name, NON_ALPHANUMERIC)
+            ),
+        ),
+        (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
+        (header::CACHE_CONTROL, "no-store".into()),
+    ];
+    let pieces = futures_util::stream::unfold((stream, permit), async |(mut stream, permit)| {
+        Some((stream.reader.next().await?, (stream, permit)))
+    });
+    Ok((headers, Body::from_stream(pieces)).into_response())
+}
+
+pub async fn put(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    Path(token): Path<String>,
+    body: Body,
+) -> Response {
+    if body.size_hint().lower() > MAX_UPLOAD as u64 {
+        return (StatusCode::PAYLOAD_TOO_LARGE, format!("{TOO_LARGE}\n")).into_response();
+    }
+    // In a task of its own, a file that has been stored uses the link up even if its sender has gone.
+    let received = tokio::spawn(async move { receive(&server, &peer, token, body).await }).await;
+    match received.unwrap_or_else(|_| Err(Error::internal("The server failed. Its log says why."))) {
+        Ok(size) => format!("Uploaded {size} bytes.\n").into_response(),
+        Err(error) => failure(error.kind, format!("{error}\n")),
+    }
+}
+
+/// The file appears whole or not at all, and only a whole one uses the link up. Returns its size.
+async fn receive(server: &Server, peer: &Peer, token: String, body: Body) -> Result<usize, Error> {
+    let services = &server.services;
+    let Link { client, workspace, target: Target::Upload(path) } = find(server, &token)? else { return Err(gone()) };
+    peer.belongs_to(Party::LinkHolders);
+    // More than one, since an upload whose network has gone holds its permit until it stalls.
+    let _permit = permit(server, &token, 4, QUEUE_TIME).await?;
+    let not_stored = |error: Error| error.suffix("Nothing was stored.");
+    let mut file =
+        Uploading::start(&services.runner, &workspace, &path, Deadline::usual()).await.map_err(not_stored)?;
+    let size = copy(body, &mut file).await.map_err(not_stored)?;
+
+    // Of several uploads at once, the first to get here takes the link.
+    let _last_step = permit(server, &format!("{token} last step"), 1, STALL).await?;
+    find(server, &token)?;
+    file.finish(Deadline::usual()).await?;
+    let record =
+        json!({ "path": one_line(&path, 300), "sandbox": workspace.sandbox(), "bytes": size, "source": peer.source });
+    services.audit.note(&client, "upload", record).await;
+    if let Err(error) = services.store.write(move |db| links::spend(db, &token)).await {
+        tracing::error!("an upload link that has been used stays valid: {error:#}");
+    }
+    Ok(size)
+}
+
+async fn copy(body: Body, file: &mut Uploading) -> Result<usize, Error> {
+    let mut pieces = body.into_data_stream();
+    let mut size = 0;
+    while let Some(piece) =
+        Deadline::after(STALL).limit(pieces.next()).await.ok_or_else(|| Error::invalid("The upload stalled."))?
+    {
+        let piece = piece.map_err(|_| Error::invalid("The upload broke off."))?;
+        size += piece.len();
+        if size > MAX_UPLOAD {
+            return Err(Error::limit(TOO_LARGE));
+        }
+        file.write(piece, Deadline::after(STALL)).await?;
+    }
+    Ok(size)
+}

@@ -1,0 +1,19 @@
+//! Outgoing HTTP requests.
+
+/// A client that follows no redirect and uses no proxy.
+pub fn http_client() -> reqwest::ClientBuilder {
+    // It fails only if a provider is installed already.
+    #[expect(deprecated, reason = "SSH needs ring already, and the other provider is a second cryptography library")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let agent = concat!("mcp-sandbox/", env!("CARGO_PKG_VERSION"));
+    reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).no_proxy().user_agent(agent)
+}
+
+pub async fn read_body(mut response: reqwest::Response, max: usize) -> anyhow::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        anyhow::ensure!(body.len() + chunk.len() <= max, "the reply is over {max} bytes");
+        body.extend(chunk);
+    }
+    Ok(body)
+}

@@ -1,0 +1,35 @@
+//! Turns this server's values into rmcp's.
+
+use rmcp::ErrorData;
+use rmcp::model::{CallToolResult, ContentBlock, RequestMetaObject};
+use serde_json::Value;
+
+use crate::protocol::worker::Block;
+use crate::server::tools::Reply;
+
+pub fn typed<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
+    serde_json::from_value(value).map_err(|error| ErrorData::internal_error(error.to_string(), None))
+}
+
+/// `meta` is the request's.
+pub fn tool_result(reply: Reply, meta: &RequestMetaObject) -> CallToolResult {
+    let has_image = reply.content.iter().any(|block| matches!(block, Block::Image { .. }));
+    let content = reply.content.into_iter().map(|block| match block {
+        Block::Text(text) => ContentBlock::text(text),
+        Block::Image { mime, base64 } => ContentBlock::image(base64, mime),
+    });
+    let content = content.collect();
+    let mut result =
+        if reply.failure.is_some() { CallToolResult::error(content) } else { CallToolResult::success(content) };
+    if !(has_image && is_from_codexs_model(meta)) {
+        result.structured_content = reply.structured;
+    }
+    result
+}
+
+/// Codex gives its model the structure in place of all content, images too. JavaScript that the model runs gets both,
+/// and the ids of its calls start with `exec-`.
+fn is_from_codexs_model(meta: &RequestMetaObject) -> bool {
+    let call_id = meta.get("callId").and_then(Value::as_str).unwrap_or_default();
+    meta.contains_key("x-codex-turn-metadata") && !call_id.starts_with("exec-")
+}

@@ -1,0 +1,229 @@
+//! Lets a client wait for a job in its model's place: as a task, and with the approval link as a URL elicitation.
+//!
+//! Nothing is stored. A task's id names the job, and so does an elicitation's `requestState`. Each use of one is a call
+//! of the tool that reads the job, with the caller's own scopes. So it needs no signature, and outlasts a restart.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, CreateTaskResult, DetailedTask, GetTaskResult, InputRequiredResult,
+    InputResponses, ProtocolVersion, Task, TaskPayload, TaskStatus,
+};
+use rmcp::service::RequestContext;
+use rmcp::{ErrorData, RoleServer};
+use serde_json::{Map, Value, json};
+
+use super::exchange::Exchange;
+use super::result::{tool_result, typed};
+use crate::base::crypto::sha256;
+use crate::base::encoding::hex;
+use crate::base::json::text;
+use crate::base::time::{Time, now, timestamp};
+use crate::protocol::error::Kind;
+use crate::server::call::{Dispatcher, Trail};
+use crate::server::tools::{Job, Refusal, Reply, Unfinished};
+use crate::server::workspace::JobName;
+
+/// The name of the one thing that the user is ever asked.
+const APPROVAL: &str = "approval";
+/// After this long, a client may give up a task. Its job runs on.
+const TTL_MS: u64 = 7 * 86_400_000;
+
+/// The task side of one request.
+pub struct Tasks<'a> {
+    pub dispatcher: &'a Dispatcher,
+    pub exchange: &'a Exchange,
+    pub context: &'a RequestContext<RoleServer>,
+}
+
+struct TaskId {
+    job: Job,
+    created: Time,
+}
+
+enum Progress {
+    /// With what to tell the user.
+    Working(String),
+    Finished(Reply),
+}
+
+impl Tasks<'_> {
+    pub async fn call_tool(&self, request: CallToolRequestParams) -> Result<CallToolResponse, ErrorData> {
+        let arguments = request.arguments.unwrap_or_default();
+        if let Some(state) = &request.request_state {
+            let id = state.strip_prefix(&digest(&request.name, &arguments)).ok_or_else(|| {
+                let message = "This requestState is not for this tool and these arguments. Leave it out of a new call.";
+                ErrorData::invalid_params(message, None)
+            })?;
+            return Box::pin(self.resume(id, request.input_responses)).await;
+        }
+        let call_digest = self.client_opens_urls().then(|| digest(&request.name, &arguments));
+        match self.exchange.call(self.dispatcher, &request.name, arguments, Trail::Record).await {
+            Err(refusal @ Refusal::UnknownTool(_)) => Err(ErrorData::invalid_params(refusal.error().message, None)),
+            outcome => self.respond(outcome.unwrap_or_else(|refusal| refusal.error().into()), call_digest),
+        }
+    }
+
+    /// A tool's reply, in the best form that this client has declared. Only one that opens links has a `call_digest`.
+    fn respond(&self, reply: Reply, call_digest: Option<String>) -> Result<CallToolResponse, ErrorData> {
+        if let Some(unfinished) = reply.unfinished.as_ref().filter(|unfinished| unfinished.is_awaited) {
+            let id = TaskId { job: unfinished.job.clone(), created: now() };
+            if let (Some(url), Some(call_digest)) = (&unfinished.approval_url, call_digest) {
+                let message = format!("Job {} waits for the owner's approval. This page shows the request.", id.job);
+                let params = json!({ "mode": "url", "url": url, "message": message });
+                let requests = typed(json!({ APPROVAL: { "method": "elicitation/create", "params": params } }))?;
+                return Ok(CallToolResponse::InputRequired(InputRequiredResult::new(
+                    Some(requests),
+                    Some(format!("{call_digest}{id}")),
+                )));
+            }
+            if self.client_follows_tasks() {
+                return Ok(CallToolResponse::Task(CreateTaskResult::new(
+                    id.task().with_status_message(status(unfinished)),
+                )));
+            }
+        }
+        Ok(tool_result(reply, &self.context.meta).into())
+    }
+
+    /// A client repeats its call with the user's answer. That goes on with the job, and never starts another.
+    async fn resume(&self, id: &str, answers: Option<InputResponses>) -> Result<CallToolResponse, ErrorData> {
+        let id = self.parse(id)?;
+        let answer = answers.and_then(|mut answers| answers.remove(APPROVAL)).unwrap_or_default();
+        // Unless the user has opened the page, the model gets the link at once, to pass on.
+        let is_opened = text(&answer, "/action") == "accept";
+        let as_task = is_opened && self.client_follows_tasks();
+        let read = self.read(&id.job, is_opened && !as_task, Trail::Record).await;
+        let reply = read.unwrap_or_else(|refusal| refusal.error().into());
+        Ok(match reply.unfinished.as_ref().filter(|_| as_task) {
+            Some(unfinished) => {
+                CallToolResponse::Task(CreateTaskResult::new(id.task().with_status_message(status(unfinished))))
+            }
+            None => tool_result(reply, &self.context.meta).into(),
+        })
+    }
+
+    pub async fn get(&self, id: &str) -> Result<GetTaskResult, ErrorData> {
+        let id = self.parse(id)?;
+        // A poll shows nothing but that the job runs. The read that gives its result is recorded.
+        let progress = match self.progress(&id.job, Trail::Skip).await? {
+            Progress::Finished(_) => self.progress(&id.job, Trail::Record).await?,
+            working => working,
+        };
+        Ok(GetTaskResult::new(match progress {
+            Progress::Working(status) => DetailedTask::new(id.task().with_status_message(status), TaskPayload::Working),
+            Progress::Finished(reply) => {
+                let result = typed(json!(tool_result(reply, &self.context.meta)))?;
+                DetailedTask::new(id.task(), TaskPayload::Completed { result })
+            }
+        }))
+    }
+
+    /// No task asks for input, so there is only the id to check.
+    pub async fn update(&self, id: &str) -> Result<(), ErrorData> {
+        self.progress(&self.parse(id)?.job, Trail::Skip).await.map(drop)
+    }
+
+    /// Stops a command. A job on production runs on, since half a deploy is worse than a whole one.
+    pub async fn cancel(&self, id: &str) -> Result<(), ErrorData> {
+        let TaskId { job, .. } = self.parse(id)?;
+        let (Progress::Working(_), Job::Command(name)) = (self.progress(&job, Trail::Skip).await?, &job) else {
+            return Ok(());
+        };
+        let arguments = Map::from_iter([("job".into(), name.to_string().into()), ("signal".into(), "TERM".into())]);
+        match self.exchange.call(self.dispatcher, "control_job", arguments, Trail::Record).await {
+            Ok(reply) if reply.failure.is_none() => Ok(()),
+            Ok(reply) => Err(ErrorData::internal_error(reply.text().to_owned(), None)),
+            Err(refusal) => Err(ErrorData::internal_error(refusal.error().message, None)),
+        }
+    }
+
+    async fn progress(&self, job: &Job, trail: Trail) -> Result<Progress, ErrorData> {
+        let reply = self.read(job, false, trail).await.unwrap_or_else(|refusal| refusal.error().into());
+        let names_a_job = reply.structured.as_ref().is_some_and(|facts| facts.get("job").is_some());
+        match (&reply.unfinished, reply.failure) {
+            (Some(unfinished), _) => Ok(Progress::Working(status(unfinished))),
+            (None, None) => Ok(Progress::Finished(reply)),
+            (None, Some(_)) if names_a_job => Ok(Progress::Finished(reply)),
+            (None, Some(Kind::NotFound | Kind::Invalid)) => {
+                Err(ErrorData::invalid_params(reply.text().to_owned(), None))
+            }
+            // An error would end the task, although its job may well run on.
+            (None, Some(_)) => Ok(Progress::Working(format!("Job {job} cannot be read just now. {}", reply.text()))),
+        }
+    }
+
+    async fn read(&self, job: &Job, waits: bool, trail: Trail) -> Result<Reply, Refusal> {
+        let tool = match job {
+            Job::Command(_) => "read_job".into(),
+            Job::Production { gateway, .. } => format!("{gateway}_job"),
+        };
+        let mut arguments = Map::from_iter([("job".into(), job.to_string().into())]);
+        if !waits {
+            arguments.insert("wait_seconds".into(), Value::from(0));
+        }
+        self.exchange.call(self.dispatcher, &tool, arguments, trail).await
+    }
+
+    fn parse(&self, id: &str) -> Result<TaskId, ErrorData> {
+        let parsed = || {
+            let (job, created) = match id.split(':').collect::<Vec<_>>()[..] {
+                ["job", job, created] => (Job::Command(JobName::parse(job).ok()?), created),
+                ["production", gateway, job, created] if self.dispatcher.services.gateways.contains_key(gateway) => {
+                    (Job::Production { gateway: gateway.into(), job: job.into() }, created)
+                }
+                _ => return None,
+            };
+            Some(TaskId { job, created: created.parse().ok()? })
+        };
+        parsed().ok_or_else(|| ErrorData::invalid_params("This server gave out no such task id or requestState.", None))
+    }
+
+    fn client_follows_tasks(&self) -> bool {
+        self.is_modern() && self.context.client_capabilities().is_some_and(|declared| declared.supports_tasks())
+    }
+
+    fn client_opens_urls(&self) -> bool {
+        let elicitation = self.context.client_capabilities().and_then(|declared| declared.elicitation);
+        self.is_modern() && elicitation.is_some_and(|modes| modes.url.is_some())
+    }
+
+    /// Earlier revisions have other designs for both, which need a session.
+    fn is_modern(&self) -> bool {
+        self.context.protocol_version() == Some(ProtocolVersion::V_2026_07_28)
+    }
+}
+
+impl TaskId {
+    fn task(&self) -> Task {
+        // Each poll of production starts a process there.
+        let interval_ms = if matches!(self.job, Job::Command(_)) { 2000 } else { 5000 };
+        Task::new(self.to_string(), TaskStatus::Working, timestamp(self.created), timestamp(now()))
+            .with_ttl_ms(TTL_MS)
+            .with_poll_interval_ms(interval_ms)
+    }
+}
+
+impl fmt::Display for TaskId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.job {
+            Job::Command(job) => write!(f, "job:{job}:{}", self.created),
+            Job::Production { gateway, job } => write!(f, "production:{gateway}:{job}:{}", self.created),
+        }
+    }
+}
+
+/// Starts a `requestState`, so that one call never gets the result of another.
+fn digest(tool: &str, arguments: &Map<String, Value>) -> String {
+    let sorted: BTreeMap<_, _> = arguments.iter().collect();
+    hex(&sha256(json!([tool, sorted]).to_string()))
+}
+
+fn status(Unfinished { job, approval_url, .. }: &Unfinished) -> String {
+    match (job, approval_url) {
+        (_, Some(url)) => format!("Job {job} waits for the owner's approval at {url}"),
+        (Job::Command(_), None) => format!("Job {job} is running. read_job shows its output so far."),
+        (Job::Production { gateway, .. }, None) => format!("Job {job} is under way. {gateway}_job shows its state."),
+    }
+}

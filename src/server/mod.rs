@@ -1,0 +1,33 @@
+//! The server: HTTP, OAuth, MCP, the audit trail, and every outside service that takes a credential.
+//!
+//! It never opens a path or starts a command that the agent chose, and trusts no reply of a worker or a gate.
+
+mod audit;
+mod call;
+mod cli;
+mod config;
+mod deadline;
+mod doctor;
+mod gate_client;
+mod github;
+mod http;
+mod http_client;
+mod limits;
+mod links;
+mod mcp;
+mod metrics;
+mod oauth;
+mod prompts;
+mod redact;
+mod runner_client;
+mod services;
+mod ssh;
+mod store;
+mod tools;
+mod workspace;
+
+#[cfg(any(test, feature = "fuzz"))]
+#[path = "../../fuzz/server.rs"]
+pub(crate) mod fuzz;
+
+pub use cli::main;

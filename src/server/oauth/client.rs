@@ -1,0 +1,191 @@
+//! Clients: how they register (RFC 7591), are stored, and prove who they are.
+
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde_json::Value;
+use subtle::ConstantTimeEq;
+
+use super::scope::Scopes;
+use super::{Code, Error, new_secret, redirect};
+use crate::base::crypto::{random, sha256};
+use crate::base::encoding::hex;
+use crate::base::json;
+use crate::base::text::one_line;
+use crate::base::time::Time;
+use crate::server::store;
+
+/// Clients that the owner never let in. With the limits on each, they take under 30 MB.
+const MAX_UNAUTHORIZED: i64 = 5000;
+const MAX_URIS: usize = 10;
+const COLUMNS: &str = "id, kind, name, redirect_uris, secret_hash, fresh_until, authorized";
+
+pub const AUTH_METHODS: [&str; 3] = ["none", "client_secret_post", "client_secret_basic"];
+
+const REGISTERED: &str = "registered";
+pub const DOCUMENT: &str = "document";
+pub const MANUAL: &str = "manual";
+pub const TOKEN: &str = "token";
+
+#[derive(Clone)]
+pub struct Client {
+    pub id: String,
+    pub kind: String,
+    /// Whatever the client chose to call itself.
+    pub name: String,
+    pub redirect_uris: Vec<String>,
+    pub(super) secret_hash: Option<Vec<u8>>,
+    pub fresh_until: Option<Time>,
+    pub authorized: Option<Time>,
+}
+
+impl Client {
+    pub fn new(kind: &str, name: &str, redirect_uris: Vec<String>) -> Self {
+        let id = hex(&random::<10>());
+        let name = one_line(&one_line(name.trim(), 80), 100);
+        Self { id, kind: kind.into(), name, redirect_uris, secret_hash: None, fresh_until: None, authorized: None }
+    }
+
+    /// The new client, and what it is told. What this server cannot do is narrowed, not refused (RFC 7591 §3.2.1).
+    pub fn register(request: &[u8], now: Time) -> Result<(Self, Value), Error> {
+        let metadata = json::parse(request).ok().filter(Value::is_object);
+        let metadata =
+            metadata.ok_or_else(|| Code::InvalidClientMetadata.because("The body must be a JSON object."))?;
+        let mut client = Self::from_metadata(REGISTERED, &metadata)?;
+        let asked = json::text(&metadata, "/token_endpoint_auth_method");
+        let method = if AUTH_METHODS.contains(&asked) { asked } else { "client_secret_basic" };
+        let secret = (method != "none").then(|| client.issue_secret());
+        let reply = json::without_nulls(serde_json::json!({
+            "client_id": client.id,
+            "client_id_issued_at": now,
+            "client_name": client.name,
+            "redirect_uris": client.redirect_uris,
+            "token_endpoint_auth_method": method,
+            "grant_types": ["authorization_code", "refresh_token"],
+            "response_types": ["code"],
+            "client_secret": secret,
+            "client_secret_expires_at": secret.as_ref().map(|_| 0),
+        }));
+        Ok((client, reply))
+    }
+
+    /// Reads RFC 7591 metadata. URIs that this server would never redirect to are dropped.
+    pub fn from_metadata(kind: &str, metadata: &Value) -> Result<Self, Error> {
+        let uris = metadata.get("redirect_uris").and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
+        let usable: Vec<String> = uris
+            .iter()
+            .filter_map(Value::as_str)
+            .filter(|uri| redirect::parse(uri).is_some())
+            .map(Into::into)
+            .collect();
+        // Gemini CLI registers so when it wants to refresh and has lost its tokens.
+        if uris.is_empty() {
+            return Err(Code::InvalidRedirectUri.because(
+                "redirect_uris needs 1 to 10 URIs, and has none. If this client worked before, it has lost its tokens: \
+                 sign in again. In Gemini CLI, that is /mcp auth and the server's name.",
+            ));
+        }
+        if usable.is_empty() || usable.len() > MAX_URIS {
+            return Err(Code::InvalidRedirectUri
+                .because("redirect_uris needs 1 to 10 URIs, each https, or http on loopback, with no fragment."));
+        }
+        let name = metadata.get("client_name").and_then(Value::as_str).filter(|name| !name.trim().is_empty());
+        Ok(Self::new(kind, name.unwrap_or("Unnamed client"), usable))
+    }
+
+    /// Makes this a confidential client, and returns its secret.
+    pub fn issue_secret(&mut self) -> String {
+        let secret = new_secret("cs");
+        self.secret_hash = Some(sha256(&secret));
+        secret
+    }
+
+    pub fn authenticate(&self, secret: Option<&str>) -> Result<(), Error> {
+        match &self.secret_hash {
+            Some(hash) if !bool::from(hash.ct_eq(&sha256(secret.unwrap_or_default()))) => {
+                Err(Code::InvalidClient.because("The client secret is wrong or missing."))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn find(db: &Connection, id: &str) -> store::Result<Option<Self>> {
+        db.prepare_cached(&format!("SELECT {COLUMNS} FROM clients WHERE id = ?"))?
+            .query_row([id], Self::from_row)
+            .optional()
+    }
+
+    /// Stores the client, and evicts the oldest that were never authorized. Clients replay a cached
+    /// id for ever, so one that has been authorized stays.
+    pub fn save(&self, db: &Connection, now: Time) -> store::Result<()> {
+        let uris = Value::from(self.redirect_uris.clone()).to_string();
+        db.execute(
+            "INSERT INTO clients VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+             ON CONFLICT DO UPDATE SET name = ?3, redirect_uris = ?4, fresh_until = ?7,
+                                       authorized = coalesce(?8, authorized)",
+            params![self.id, self.kind, self.name, uris, self.secret_hash, now, self.fresh_until, self.authorized],
+        )?;
+        let evict = "DELETE FROM clients WHERE rowid IN
+                     (SELECT rowid FROM clients WHERE authorized IS NULL
+                      ORDER BY created DESC, rowid DESC LIMIT -1 OFFSET ?)";
+        db.execute(evict, [MAX_UNAUTHORIZED]).map(drop)
+    }
+
+    /// Every client that was ever let in, with the scopes that it holds now.
+    pub fn authorized(db: &Connection, now: Time) -> store::Result<Vec<(Self, Scopes)>> {
+        let mut query = db.prepare(&format!(
+            "SELECT {COLUMNS},
+                (SELECT group_concat(scopes, ' ') FROM grants WHERE client = clients.id AND revoked IS NULL
+                 AND EXISTS (SELECT 1 FROM tokens WHERE grant_id = grants.id AND used IS NULL AND expires > ?))
+             FROM clients WHERE authorized IS NOT NULL ORDER BY authorized DESC"
+        ))?;
+        query
+            .query_map([now], |row| {
+                Ok((Self::from_row(row)?, Scopes::parse(&row.get::<_, Option<String>>(7)?.unwrap_or_default())))
+            })?
+            .collect()
+    }
+
+    /// Ends all its access. Its id stays valid, so that it can ask the owner again.
+    pub fn revoke(db: &Connection, id: &str) -> store::Result<bool> {
+        db.execute("UPDATE grants SET revoked = 'the owner revoked this client' WHERE client = ?", [id])?;
+        db.execute("DELETE FROM links WHERE client = ?", [id])?;
+        Ok(Self::find(db, id)?.is_some())
+    }
+
+    pub fn delete(db: &Connection, id: &str) -> store::Result<()> {
+        db.execute("DELETE FROM clients WHERE id = ?", [id]).map(drop)
+    }
+
+    fn from_row(row: &Row<'_>) -> store::Result<Self> {
+        let redirect_uris = serde_json::from_str(&row.get::<_, String>(3)?).unwrap_or_default();
+        Ok(Self {
+            id: row.get(0)?,
+            kind: row.get(1)?,
+            name: row.get(2)?,
+            redirect_uris,
+            secret_hash: row.get(4)?,
+            fresh_until: row.get(5)?,
+            authorized: row.get(6)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_registrations_evicts_only_strangers() {
+        let db = store::in_memory();
+        let known = Client { authorized: Some(0), ..Client::new(REGISTERED, "known", vec![]) };
+        let early = Client::new(REGISTERED, "early", vec![]);
+        known.save(&db, 0).unwrap();
+        early.save(&db, 0).unwrap();
+        (0..MAX_UNAUTHORIZED).for_each(|_| Client::new(REGISTERED, "flood", vec![]).save(&db, 1).unwrap());
+        assert!(Client::find(&db, &known.id).unwrap().is_some());
+        assert!(Client::find(&db, &early.id).unwrap().is_none());
+        assert_eq!(
+            db.query_row("SELECT count(*) FROM clients", [], |row| row.get::<_, i64>(0)),
+            Ok(MAX_UNAUTHORIZED + 1)
+        );
+    }
+}

@@ -1,0 +1,105 @@
+//! One connection to a runner: finding or starting it, greeting it, and configuring it.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, anyhow, ensure};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use super::settings::settings_of;
+use super::standalone::{self, OwnRunner};
+use crate::protocol::connection::Connection;
+use crate::protocol::request::PATIENCE;
+use crate::protocol::runner::{Configure, Hello, VERSION, Welcome};
+use crate::server::config::Config;
+
+/// What this process is to the runner.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// `serve`. Its settings are the ones that count.
+    Owner,
+    /// `stdio`. Its settings apply only while there are no others, and its age limit only if `is_sole`: no `serve` has
+    /// ever run with this state directory.
+    Guest { is_sole: bool },
+    /// `doctor`. It changes nothing.
+    Observer,
+}
+
+pub struct Session {
+    pub connection: Connection,
+    pub welcome: Welcome,
+    /// Those of `agent.read_only` that the runner cannot reach.
+    pub unreachable: Vec<PathBuf>,
+    pub began: Instant,
+    /// A runner that this process started.
+    own_runner: Option<OwnRunner>,
+}
+
+impl Session {
+    pub async fn open(config: &Config, role: Role) -> anyhow::Result<Self> {
+        let (socket, own_runner) = match &config.runner_socket {
+            Some(path) => (
+                UnixStream::connect(path).await.with_context(|| format!("cannot connect to {}", path.display()))?,
+                None,
+            ),
+            None => standalone::connect(config).await?,
+        };
+        let restart = match (&config.runner_socket, &own_runner) {
+            (Some(_), _) => "If it is from another release, restart it: systemctl restart mcp-sandbox-runner",
+            (None, None) => "If an mcp-sandbox of another release uses this state directory, stop that one",
+            (None, Some(_)) => "Its log says why",
+        };
+        let (reader, writer) = socket.into_split();
+        let greeting = async {
+            let connection = Connection::client(reader, writer).await.ok()?;
+            Some((connection.call(&Hello).await.ok()?, connection))
+        };
+        let greeted = timeout(PATIENCE, greeting).await.context("the runner does not answer")?;
+        let (welcome, connection) =
+            greeted.ok_or_else(|| anyhow!("the runner ended the connection at once. {restart}"))?;
+        let theirs = welcome.version;
+        ensure!(theirs == VERSION, "the runner speaks version {theirs} and the server {VERSION}. {restart}");
+        standalone::check_is_ours(config, &welcome)?;
+        let unreachable = configure(&connection, config, role).await?;
+        Ok(Self { connection, welcome, unreachable, began: Instant::now(), own_runner })
+    }
+
+    /// For a runner that has stopped answering. One that systemd started is left to its watchdog.
+    pub async fn abandon(&self) {
+        tracing::warn!("the runner does not answer, and is being replaced");
+        match &self.own_runner {
+            Some(runner) => {
+                runner.kill();
+                // The connection closes when it has died, and so has given up its socket.
+                self.connection.closed().await;
+            }
+            None => self.connection.close(),
+        }
+    }
+
+    pub async fn close(&self) {
+        self.connection.close();
+        if let Some(runner) = &self.own_runner {
+            runner.wait_and_clean_up().await;
+        }
+    }
+}
+
+/// Returns the paths that the runner cannot reach.
+async fn configure(connection: &Connection, config: &Config, role: Role) -> anyhow::Result<Vec<PathBuf>> {
+    let mut settings = settings_of(config);
+    match role {
+        Role::Observer => return Ok(Vec::new()),
+        Role::Guest { is_sole: false } => settings.sandboxes.max_age_days = None,
+        Role::Guest { is_sole: true } | Role::Owner => {}
+    }
+    let request = Configure { settings, as_owner: role == Role::Owner };
+    let configured = timeout(PATIENCE, connection.call(&request)).await.context("the runner does not answer")??;
+    if role == Role::Owner && !configured.applied {
+        tracing::warn!(
+            "another server uses this runner, so its settings for the agent and for sandboxes stay in force"
+        );
+    }
+    Ok(configured.unreachable)
+}

@@ -1,0 +1,125 @@
+//! What every request shares.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use crate::base::time::now_ms;
+use crate::protocol::error::Error;
+use crate::server::audit::{self, Audit};
+use crate::server::config::Config;
+use crate::server::deadline::Deadline;
+use crate::server::gate_client::Gateway;
+use crate::server::github::GitHub;
+use crate::server::limits::quota::Quotas;
+use crate::server::redact::Redactor;
+use crate::server::runner_client::{AllJobs, Role, Runner, all_jobs, check_isolation};
+use crate::server::store::{self, Store};
+
+pub struct Services {
+    pub config: Arc<Config>,
+    pub store: Store,
+    pub audit: Audit,
+    pub runner: Runner,
+    pub gateways: BTreeMap<String, Arc<Gateway>>,
+    pub github: GitHub,
+    pub redactor: Redactor,
+    pub quotas: Quotas,
+    pub metrics: crate::server::metrics::Metrics,
+    /// Cancelled when the server is asked to stop.
+    pub stopping: CancellationToken,
+}
+
+#[derive(Clone, Copy)]
+pub enum Transport {
+    Http,
+    Stdio,
+}
+
+impl Services {
+    /// Opens the state and proves the isolation. Production need not be up.
+    pub async fn start(config: Config, transport: Transport) -> anyhow::Result<Arc<Self>> {
+        // Keeps the server's memory and environment from other processes of its user.
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+        let config = Arc::new(config);
+        let store = Store::open(&config.state_dir())?;
+        store.reserve.refill();
+        let role = match transport {
+            Transport::Http => Role::Owner,
+            Transport::Stdio => Role::Guest { is_sole: store.public_url().is_none() },
+        };
+        let mut redactor = Redactor::default();
+        let mut gateways = BTreeMap::new();
+        for (name, gateway) in &config.gateways {
+            let key = config.key(Some(gateway))?;
+            redactor.add(&key.text);
+            gateways.insert(name.0.clone(), Arc::new(Gateway::new(&name.0, gateway, key, &store)));
+        }
+        let services = Arc::new(Self {
+            audit: Audit::start(&store, config.audit.keep_records.0)?,
+            runner: Runner::new(config.clone(), role),
+            github: GitHub::open(&config, &mut redactor)?,
+            quotas: Quotas::new(&config.limits),
+            metrics: Default::default(),
+            stopping: CancellationToken::new(),
+            config,
+            store,
+            gateways,
+            redactor,
+        });
+        if services.config.isolation {
+            check_isolation(&services.runner, &services.config).await?;
+        } else {
+            tracing::warn!(
+                "--no-isolation: the agent can read and change all that its user can. \
+                 Unless the server was started as root, that includes the tokens, the password, \
+                 the gateway key and the configuration, so scopes and the audit trail bind nobody."
+            );
+            services.runner.session().await?;
+        }
+        let ticking = services.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(audit::TICK).await;
+                ticking.store.reserve.refill();
+                ticking.audit.tick().await;
+                ticking.charge_running_jobs().await;
+            }
+        });
+        Ok(services)
+    }
+
+    /// It is in the store, so that it binds `stdio` too, and outlasts a restart. If that cannot be read, assume so.
+    pub fn is_paused(&self) -> bool {
+        let setting = self.store.read(|db| store::setting(db, store::PAUSED));
+        setting.map_or(true, |paused| paused.is_some_and(|paused| paused == "yes"))
+    }
+
+    pub fn check_not_paused(&self) -> Result<(), Error> {
+        if self.is_paused() {
+            return Err(Error::unavailable("The owner has paused all agent access. Stop, and tell the user."));
+        }
+        Ok(())
+    }
+
+    async fn charge_running_jobs(&self) {
+        if !self.quotas.run_time.has_running() {
+            return;
+        }
+        let asked = now_ms();
+        match all_jobs(&self.runner, true, Deadline::usual()).await {
+            Ok(AllJobs { jobs, silent }) => {
+                let alive: HashSet<_> =
+                    jobs.into_iter().filter(|(_, job)| job.is_alive()).map(|(name, _)| name).collect();
+                self.quotas.run_time.settle(&alive, &silent, asked);
+            }
+            Err(error) => tracing::warn!("running jobs are charged next time: {error}"),
+        }
+    }
+
+    pub async fn finish(&self) {
+        self.audit.tick().await;
+        self.runner.close().await;
+    }
+}

@@ -1,0 +1,39 @@
+//! What a tool runs with.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::error::Result;
+use crate::protocol::request::Request;
+use crate::protocol::runner::Destination;
+use crate::protocol::worker::Work;
+use crate::server::deadline::Deadline;
+use crate::server::oauth::grant::Caller;
+use crate::server::services::Services;
+
+/// What is left of a call's time after its longest wait, for the reply to be made.
+const MARGIN: Duration = Duration::from_secs(3);
+
+pub struct Context {
+    pub services: Arc<Services>,
+    pub caller: Caller,
+    /// For the whole call, whatever steps it takes.
+    pub deadline: Deadline,
+}
+
+impl Context {
+    pub async fn work<W: Work>(&self, to: impl Into<Destination>, work: &W) -> Result<W::Reply> {
+        self.services.runner.work(to, work, self.deadline).await
+    }
+
+    pub async fn ask_runner<R: Request>(&self, request: &R) -> Result<R::Reply> {
+        self.services.runner.ask(request, self.deadline).await
+    }
+
+    /// How long to wait for a job. A longer wait than the owner's limit or the deadline allows is shortened.
+    pub fn wait(&self, seconds: Option<f64>) -> Duration {
+        let max = self.services.config.limits.max_wait_seconds.0 as f64;
+        let wanted = Duration::from_secs_f64(seconds.unwrap_or(max).min(max));
+        wanted.min(self.deadline.remaining().saturating_sub(MARGIN))
+    }
+}

@@ -1,0 +1,182 @@
+//! `read_file`, `write_file`, `edit_file` and `list_directory`.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::context::Context;
+use super::reply::Reply;
+use super::tool::{Effect, Tool, non_empty};
+use crate::protocol::error::Result;
+use crate::protocol::worker;
+use crate::server::oauth::scope::Scope;
+use crate::server::workspace::Workspace;
+
+/// Read a text file, without line numbers, about 28 KB at a time; a second block says how to read on. Images come back
+/// as images. Other binary files are described.
+#[derive(Deserialize, JsonSchema)]
+pub struct ReadFile {
+    /// Absolute, or relative to the workspace
+    path: String,
+    /// First line, from 1. Negative: that many lines from the end
+    offset: Option<i64>,
+    /// Most lines to return
+    #[schemars(range(min = 1))]
+    limit: Option<u64>,
+    /// Start at this byte instead, to read on in a very long line
+    byte_offset: Option<u64>,
+    /// Default: the host workspace
+    #[serde(default)]
+    sandbox: String,
+}
+
+impl Tool for ReadFile {
+    const NAME: &str = "read_file";
+    const TITLE: &str = "Read a file";
+    const EFFECT: Effect = Effect::Reads;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = Workspace;
+
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
+    }
+
+    async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
+        let Self { path, offset, limit, byte_offset, .. } = self;
+        // Beside a line to start at, a 0 is a field that was only filled in.
+        let byte_offset = byte_offset.filter(|&byte| byte > 0 || offset.is_none());
+        Ok(context.work(&workspace, &worker::ReadFile { path, offset, limit, byte_offset }).await?.into())
+    }
+}
+
+/// Create or replace a file, atomically. Missing directories are made. To change part of a file, use edit_file.
+#[derive(Deserialize, JsonSchema)]
+pub struct WriteFile {
+    /// Absolute, or relative to the workspace
+    path: String,
+    #[schemars(extend("x-audit" = "digest"))]
+    content: String,
+    /// base64 for binary content
+    encoding: Option<Encoding>,
+    /// Add to the end instead
+    #[serde(default)]
+    append: bool,
+    /// Default: the host workspace
+    #[serde(default)]
+    sandbox: String,
+}
+
+#[derive(PartialEq, Deserialize, JsonSchema)]
+enum Encoding {
+    #[serde(rename = "utf-8")]
+    Utf8,
+    #[serde(rename = "base64")]
+    Base64,
+}
+
+impl Tool for WriteFile {
+    const NAME: &str = "write_file";
+    const TITLE: &str = "Write a file";
+    const EFFECT: Effect = Effect::Changes;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = Workspace;
+
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
+    }
+
+    async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
+        let Self { path, content, encoding, append, .. } = self;
+        let write = worker::WriteFile { append, ..InlineFile { path, content, encoding }.into() };
+        Ok(context.work(&workspace, &write).await?.into())
+    }
+}
+
+/// Replace exact text in a file and get a diff. Edits apply in order, all or none. The file's encoding, line endings
+/// and every other byte stay as they are.
+#[derive(Deserialize, JsonSchema)]
+pub struct EditFile {
+    /// Absolute, or relative to the workspace
+    path: String,
+    #[schemars(length(max = 200))]
+    edits: Vec<Edit>,
+    /// Default: the host workspace
+    #[serde(default)]
+    sandbox: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Edit {
+    /// Exact text, whitespace included. Must occur once, unless all is set
+    #[schemars(extend("x-audit" = "digest"))]
+    old: String,
+    #[schemars(extend("x-audit" = "digest"))]
+    new: String,
+    /// Replace every occurrence
+    #[serde(default)]
+    all: bool,
+}
+
+impl Tool for EditFile {
+    const NAME: &str = "edit_file";
+    const TITLE: &str = "Edit a file";
+    const EFFECT: Effect = Effect::Changes;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = Workspace;
+
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
+    }
+
+    async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
+        let edits = self.edits.into_iter().map(|Edit { old, new, all }| worker::Edit { old, new, all }).collect();
+        Ok(context.work(&workspace, &worker::EditFile { path: self.path, edits }).await?.into())
+    }
+}
+
+/// List a directory: type, size in bytes and name. When it recurses, .git and what .gitignore names are left out.
+#[derive(Deserialize, JsonSchema)]
+pub struct ListDirectory {
+    /// Default: the workspace
+    path: Option<String>,
+    /// Levels to list. Default: 1, or all with glob
+    #[schemars(range(min = 1))]
+    depth: Option<usize>,
+    /// Only matching entries, such as *.py or src/**/*.ts
+    #[serde(default)]
+    glob: String,
+    /// Default: the host workspace
+    #[serde(default)]
+    sandbox: String,
+}
+
+impl Tool for ListDirectory {
+    const NAME: &str = "list_directory";
+    const TITLE: &str = "List a directory";
+    const EFFECT: Effect = Effect::Reads;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = Workspace;
+
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
+    }
+
+    async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
+        let list = worker::ListDirectory { path: self.path, depth: self.depth, glob: non_empty(self.glob) };
+        Ok(context.work(&workspace, &list).await?.into())
+    }
+}
+
+/// A file that another tool is given in its arguments.
+#[derive(Deserialize, JsonSchema)]
+pub struct InlineFile {
+    pub path: String,
+    #[schemars(extend("x-audit" = "digest"))]
+    content: String,
+    encoding: Option<Encoding>,
+}
+
+impl From<InlineFile> for worker::WriteFile {
+    fn from(InlineFile { path, content, encoding }: InlineFile) -> Self {
+        Self { path, content, is_base64: encoding == Some(Encoding::Base64), append: false }
+    }
+}

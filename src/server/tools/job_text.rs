@@ -1,0 +1,133 @@
+//! A job's state as a reply: readable text, and the same facts as a structure.
+
+use serde_json::{Value, json};
+
+use super::reply::{Job, Reply, Unfinished};
+use crate::base::json::with;
+use crate::base::text::{list as join, one_line};
+use crate::base::time::timestamp;
+use crate::protocol::worker::{Cursor, Ending, JobReport, JobSummary, Process, Reason, Status};
+use crate::server::runner_client::AllJobs;
+use crate::server::workspace::JobName;
+
+const MAX_LISTED: usize = 100;
+
+pub fn report(job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply {
+    let cursor = |[out, err]: Cursor| format!("{out}:{err}");
+    let JobReport { ending, stdout, stderr, matched, .. } = &report;
+    match ending.reason {
+        Some(Reason::Idle) => notes.push(
+            "Nothing in the sandbox had printed, computed or transferred anything, and no call had used it. \
+             For work that waits in silence, create the sandbox with a higher auto_stop_minutes, or follow the job with read_job."
+                .into(),
+        ),
+        Some(Reason::Owner) => notes.push("Ask the user before you start it again.".into()),
+        _ => {}
+    }
+    match matched {
+        Some(true) => notes.push("wait_for matched.".to_owned()),
+        Some(false) => notes.push("wait_for has not matched.".to_owned()),
+        None => {}
+    }
+    if let Some((bytes, from)) = report.omitted {
+        notes.push(format!("{bytes} bytes are omitted. Read them with read_job and cursor={}.", cursor(from)));
+    }
+    if report.remaining > 0 {
+        notes.push(format!(
+            "{} more bytes follow. Read on with cursor={}, or leave cursor out to see the end.",
+            report.remaining,
+            cursor(report.cursor)
+        ));
+    } else if ending.status == Status::Running {
+        notes.push(format!("Read on with read_job and cursor={}, or stop it with control_job.", cursor(report.cursor)));
+    }
+    if !report.background.is_empty() {
+        notes.push(format!("Still running: {}. control_job can stop them.", processes(&report.background)));
+    }
+
+    let line_end = |text: &str| if text.is_empty() || text.ends_with('\n') { "" } else { "\n" };
+    let mut text = format!("{stdout}{}", line_end(stdout));
+    if !stderr.is_empty() {
+        text += &format!("[stderr]\n{stderr}{}", line_end(stderr));
+    }
+    let note = notes.join(" ");
+    text += format!("[Job {job} {}. {note}", state(ending)).trim_end();
+    text.push(']');
+
+    let always = json!({
+        "job": job.to_string(),
+        "status": ending.status,
+        "exit_code": ending.exit_code,
+        "reason": ending.reason,
+        "stdout": stdout,
+        "stderr": stderr,
+        "cursor": cursor(report.cursor),
+        "elapsed_ms": report.elapsed_ms,
+    });
+    let sometimes = json!({
+        "signal": ending.signal,
+        "matched": matched,
+        "omitted_bytes": report.omitted.map(|(bytes, _)| bytes),
+        "omitted_cursor": report.omitted.map(|(_, from)| cursor(from)),
+        "remaining_bytes": Some(report.remaining).filter(|&bytes| bytes > 0),
+        "background": Some(&report.background).filter(|processes| !processes.is_empty()),
+        "note": Some(note).filter(|note| !note.is_empty()),
+    });
+    let unfinished = (ending.status == Status::Running).then(|| Unfinished {
+        job: Job::Command(job.clone()),
+        is_awaited: false,
+        approval_url: None,
+    });
+    Reply { unfinished, ..Reply::both(text, with(always, sometimes)) }
+}
+
+/// Jobs that have a process come first, so that a long list never hides one.
+pub fn list(AllJobs { mut jobs, silent }: AllJobs) -> Reply {
+    jobs.sort_by_key(|(_, job)| (!job.is_alive(), std::cmp::Reverse(job.started_ms)));
+    let mut text = String::new();
+    let mut facts = Vec::<Value>::new();
+    for (job, JobSummary { command, started_ms, ending, background, .. }) in &jobs {
+        if facts.len() == MAX_LISTED || text.len() > 16_000 {
+            text += &format!("[{} older jobs are not shown.]", jobs.len() - facts.len());
+            break;
+        }
+        let command = one_line(command, 120);
+        let started = timestamp(started_ms / 1000);
+        text += &format!("{job}\t{started}\t{}\t{command}\n", state(ending));
+        if !background.is_empty() {
+            text += &format!("\tstill running: {}\n", processes(background));
+        }
+        facts.push(json!({
+            "job": job.to_string(), "status": ending.status, "exit_code": ending.exit_code, "reason": ending.reason,
+            "started": started, "command": command, "background": background,
+        }));
+    }
+    let not_shown = jobs.len() - facts.len();
+    let notes: Vec<String> =
+        silent.iter().map(|silent| format!("The jobs of {silent} are not shown: it did not answer.")).collect();
+    let note = (!notes.is_empty()).then(|| notes.join(" "));
+    match &note {
+        Some(note) => text += &format!("[{note}]"),
+        None if jobs.is_empty() => text += "There are no jobs.",
+        None => {}
+    }
+    Reply::both(text, with(json!({ "jobs": facts, "not_shown": not_shown }), json!({ "note": note })))
+}
+
+pub fn state(ending: &Ending) -> String {
+    match (ending.status, ending.reason) {
+        (Status::Running, _) => "is still running".into(),
+        (_, None) => ending.exit_code.map_or("exited".into(), |code| format!("exited with code {code}")),
+        (_, Some(Reason::Timeout)) => "was killed at its timeout".into(),
+        (_, Some(Reason::Memory)) => "was killed for lack of memory".into(),
+        (_, Some(Reason::Signal)) => format!("was killed by signal {}", ending.signal.as_deref().unwrap_or("?")),
+        (_, Some(Reason::WorkerLost)) => "was killed when its worker was lost".into(),
+        (_, Some(Reason::Idle)) => "was killed when its sandbox stopped for being idle".into(),
+        (_, Some(Reason::Stopped)) => "was killed when its sandbox was stopped".into(),
+        (_, Some(Reason::Owner)) => "was stopped by the owner".into(),
+    }
+}
+
+fn processes(processes: &[Process]) -> String {
+    join(processes.iter().map(|process| format!("{} (pid {})", process.command, process.pid)))
+}

@@ -1,0 +1,149 @@
+//! `sandbox_list`, `sandbox_status` and `sandbox_stop`.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::base::json::with;
+use crate::base::text::{clip, list};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::SandboxName;
+use crate::protocol::runner::{Delete, Describe, List, SandboxInfo, SandboxRef, State, Stop};
+use crate::protocol::worker::{LatestOutput, Reason};
+use crate::server::links;
+use crate::server::oauth::scope::Scope;
+use crate::server::tools::context::Context;
+use crate::server::tools::reply::Reply;
+use crate::server::tools::tool::{Effect, Tool};
+use crate::server::workspace::Workspace;
+
+/// List the sandboxes, with state, size, uptime, memory, CPU and running jobs.
+#[derive(Deserialize, JsonSchema)]
+pub struct SandboxList {}
+
+impl Tool for SandboxList {
+    const NAME: &str = "sandbox_list";
+    const TITLE: &str = "List sandboxes";
+    const EFFECT: Effect = Effect::Reads;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = ();
+
+    fn target(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn run(self, (): (), context: &Context) -> Result<Reply> {
+        let mut all = context.ask_runner(&List).await?;
+        all.retain(|info| !info.is_throwaway() || info.running_jobs > 0);
+        let facts: Vec<Value> = all.iter().map(describe).collect();
+        let lines: Vec<String> = facts.iter().map(Value::to_string).chain(all.first().and_then(unenforced)).collect();
+        let text = if all.is_empty() { "There are no sandboxes.".into() } else { lines.join("\n") };
+        Ok(Reply::both(text, json!({ "sandboxes": facts })))
+    }
+}
+
+/// Show one sandbox, with its latest job's output while it runs.
+#[derive(Deserialize, JsonSchema)]
+pub struct SandboxStatus {
+    /// Its name
+    sandbox: String,
+}
+
+impl Tool for SandboxStatus {
+    const NAME: &str = "sandbox_status";
+    const TITLE: &str = "Show a sandbox";
+    const EFFECT: Effect = Effect::Reads;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = SandboxName;
+
+    fn target(&self) -> Result<SandboxName> {
+        required_name(&self.sandbox)
+    }
+
+    async fn run(self, name: SandboxName, context: &Context) -> Result<Reply> {
+        let mut info = context.ask_runner(&Describe(name.clone())).await?;
+        let mut output = String::new();
+        if info.is_running() {
+            match context.work(&Workspace::Sandbox(name.clone()), &LatestOutput).await {
+                Ok(latest) => output = clip(&latest, 25_000),
+                Err(error) => {
+                    // It may have stopped just now.
+                    info = context.ask_runner(&Describe(name)).await?;
+                    if info.is_running() {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+        let facts = with(describe(&info), json!({ "recent_output": output }));
+        Ok(Reply::both(facts.to_string(), facts))
+    }
+}
+
+/// End all of a sandbox's processes. Its files stay, and the next use starts it again.
+#[derive(Deserialize, JsonSchema)]
+pub struct SandboxStop {
+    /// Its name
+    sandbox: String,
+    /// Remove it and its files
+    #[serde(default)]
+    delete: bool,
+}
+
+impl Tool for SandboxStop {
+    const NAME: &str = "sandbox_stop";
+    const TITLE: &str = "Stop or delete a sandbox";
+    const EFFECT: Effect = Effect::Changes;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = SandboxName;
+
+    fn target(&self) -> Result<SandboxName> {
+        required_name(&self.sandbox)
+    }
+
+    async fn run(self, name: SandboxName, context: &Context) -> Result<Reply> {
+        let sandbox = SandboxRef::Name(name.clone());
+        let state = if self.delete {
+            links::forget(&context.services, &name).await?;
+            context.ask_runner(&Delete(sandbox)).await?;
+            "deleted"
+        } else {
+            context.ask_runner(&Stop { sandbox, reason: Reason::Stopped }).await?;
+            "stopped"
+        };
+        Ok(Reply::both(format!("The sandbox {name} is {state}."), json!({ "name": name, "state": state })))
+    }
+}
+
+pub fn required_name(text: &str) -> Result<SandboxName> {
+    if text.is_empty() {
+        return Err(Error::invalid("sandbox is empty. Name one from sandbox_list."));
+    }
+    SandboxName::parse(text)
+}
+
+pub fn describe(info: &SandboxInfo) -> Value {
+    let spec = info.spec.as_ref().map(|spec| {
+        let domains = (!spec.domains.is_empty()).then_some(&spec.domains);
+        json!({ "size": spec.size, "network": spec.network, "domains": domains, "template": spec.template })
+    });
+    let state = match &info.state {
+        State::Stopped => Value::Null,
+        State::Starting { progress } => json!({ "progress": progress }),
+        State::Running { uptime_seconds, usage } => {
+            json!({ "uptime_seconds": uptime_seconds, "memory_bytes": usage.memory_bytes, "cpu_seconds": usage.cpu_seconds })
+        }
+        State::Broken { problem } => json!({ "problem": problem }),
+    };
+    let unenforced = (!info.unenforced.is_empty()).then_some(&info.unenforced);
+    let parts = [
+        spec.unwrap_or_default(),
+        state,
+        json!({ "running_jobs": info.running_jobs, "unenforced_limits": unenforced }),
+    ];
+    parts.into_iter().fold(json!({ "name": info.name, "state": info.state.name() }), with)
+}
+
+pub fn unenforced(info: &SandboxInfo) -> Option<String> {
+    (!info.unenforced.is_empty()).then(|| format!("This host cannot enforce the limits on {}.", list(&info.unenforced)))
+}

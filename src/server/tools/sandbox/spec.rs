@@ -1,0 +1,79 @@
+//! Applies the owner's settings and quotas to what a client asks of a new sandbox.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::base::json::unquoted;
+use crate::base::text::{is_name, list, one_line, wildcard};
+use crate::base::time::now_ms;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::SandboxName;
+use crate::protocol::runner::{Create, Network, Spec};
+use crate::server::config::Config;
+use crate::server::links;
+use crate::server::runner_client::NewSandbox;
+use crate::server::tools::context::Context;
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Size {
+    Small,
+    #[default]
+    Medium,
+    Large,
+}
+
+/// A sandbox with the default idle time, and no template.
+pub fn spec(config: &Config, size: Size, network: Option<Network>, domains: &[String]) -> Result<Spec> {
+    let owner = &config.sandboxes;
+    let network = network.unwrap_or(if domains.is_empty() { Network::None } else { Network::Domains });
+    let domains: Vec<String> = domains.iter().map(|domain| domain.trim().to_lowercase()).collect();
+    if (network == Network::Domains) == domains.is_empty() {
+        return Err(Error::invalid("network=domains and domains go together."));
+    }
+    if let Some(odd) = domains.iter().find(|domain| !is_domain(domain)) {
+        return Err(Error::invalid(format!(
+            "`{}` is not a domain. Write it like example.com or *.example.com, with no scheme or port.",
+            one_line(odd, 100)
+        )));
+    }
+    let is_allowed = |domain: &String| {
+        owner.network != Network::Domains || owner.domains.iter().any(|allowed| wildcard(allowed, domain))
+    };
+    if network > owner.network || !domains.iter().all(is_allowed) {
+        let allowed = match owner.network {
+            Network::None => "no network".into(),
+            _ => format!("only network=domains, with these: {}", list(&owner.domains)),
+        };
+        return Err(Error::invalid(format!("The owner allows sandboxes {allowed}. The setting is sandboxes.network.")));
+    }
+    let limits = match size {
+        Size::Small => owner.sizes.small,
+        Size::Medium => owner.sizes.medium,
+        Size::Large => owner.sizes.large,
+    };
+    Ok(Spec {
+        size: unquoted(size),
+        limits,
+        network,
+        domains,
+        idle_seconds: 60 * owner.auto_stop_minutes.0,
+        ..Spec::default()
+    })
+}
+
+/// Has the runner start an empty sandbox, on the caller's quota.
+pub async fn begin(context: &Context, name: SandboxName, spec: Spec) -> Result<NewSandbox> {
+    let Context { services, caller, deadline } = context;
+    services.quotas.sandboxes.take(&caller.client, now_ms()).map_err(|seconds| {
+        let limit = services.config.limits.sandboxes_per_hour;
+        Error::retry_after(seconds, format!("This client is over its {limit} new sandboxes an hour."))
+    })?;
+    let new = services.runner.create(&Create { name, spec }, *deadline).await?;
+    links::forget(services, &new.info.name).await?;
+    Ok(new)
+}
+
+fn is_domain(domain: &str) -> bool {
+    domain.len() < 254 && domain.strip_prefix("*.").unwrap_or(domain).split('.').all(|label| is_name(label, 63))
+}

@@ -1,0 +1,76 @@
+//! `share`: a link to a file or a port.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::context::Context;
+use super::reply::Reply;
+use super::tool::{Effect, Tool};
+use crate::base::time::{now, timestamp};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::worker::{CheckWritable, Connect, Download};
+use crate::server::links::{self, Link, Target};
+use crate::server::oauth::scope::Scope;
+use crate::server::workspace::Workspace;
+
+/// Make an expiring link for the user: to download a file, to upload one, or to see a running web server. Anyone who
+/// has the link can use it.
+#[derive(Deserialize, JsonSchema)]
+pub struct Share {
+    /// The file. Give this or port
+    #[serde(default)]
+    path: String,
+    /// A port on localhost
+    #[schemars(range(min = 1))]
+    port: Option<u16>,
+    /// The link takes one file, and stores it at path
+    #[serde(default)]
+    upload: bool,
+    /// Default: 60
+    #[schemars(range(min = 1, max = 10_080))]
+    minutes: Option<i64>,
+    /// Default: the host workspace
+    #[serde(default)]
+    sandbox: String,
+}
+
+impl Tool for Share {
+    const NAME: &str = "share";
+    const TITLE: &str = "Share a file or a port";
+    const EFFECT: Effect = Effect::Runs;
+    const SCOPE: Scope = Scope::Sandbox;
+    type Target = Workspace;
+
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
+    }
+
+    /// A link that could not work is refused now, not when the user clicks it.
+    async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
+        let Self { path, port, upload, minutes, .. } = self;
+        let (target, how) = match (port, path.is_empty(), upload) {
+            (Some(port), true, false) => {
+                context.work(&workspace, &Connect(port)).await?;
+                (Target::Preview(port), "It shows that port.")
+            }
+            (None, false, false) => {
+                context.work(&workspace, &Download(path.clone())).await?;
+                (Target::Download(path), "It downloads the file as it is at that moment.")
+            }
+            (None, false, true) => {
+                context.work(&workspace, &CheckWritable(path.clone())).await?;
+                (Target::Upload(path), "It takes one file, from a browser or from curl -T FILE URL.")
+            }
+            _ => return Err(Error::invalid("Give either port, or path with or without upload.")),
+        };
+        let expires = now() + 60 * minutes.unwrap_or(60);
+        let link = Link { client: context.caller.client.clone(), workspace, target };
+        let url = links::create(&context.services, link, expires).await?;
+        let expires = timestamp(expires);
+        Ok(Reply::both(
+            format!("{url}\nGive this link to the user. {how} It expires at {expires}."),
+            json!({ "url": url, "expires": expires, "note": how }),
+        ))
+    }
+}

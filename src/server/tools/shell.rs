@@ -1,0 +1,245 @@
+//! `run_command`, `read_job` and `control_job`.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::context::Context;
+use super::reply::Reply;
+use super::tool::{Effect, Tool, non_empty};
+use super::{job_text, output_schema};
+use crate::base::time::now_ms;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::JobId;
+use crate::protocol::runner::{SandboxRef, TakeNotices};
+use crate::protocol::worker::{self, Cursor, JobReport, Reason, Run, Wait, Work};
+use crate::server::oauth::scope::Scope;
+use crate::server::runner_client::all_jobs;
+use crate::server::workspace::{JobName, Workspace};
+
+/// Longer timeouts are as good as none, and would overflow a clock.
+const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 86_400.0;
+
+/// Run a command in a fresh bash: cd and variables do not carry over, files do. Returns its output and exit code. One
+/// that outlasts wait_seconds runs on as a job: follow it with read_job, do not start it again. Start a server in the
+/// foreground, with wait_for set to its ready line. Long output is cut in the middle, and read_job has the rest.
+#[derive(Deserialize, JsonSchema)]
+pub struct RunCommand {
+    command: String,
+    /// Default: the workspace
+    cwd: Option<String>,
+    /// Extra environment variables
+    #[serde(default)]
+    #[schemars(extend("x-audit" = "size"))]
+    env: BTreeMap<String, String>,
+    /// Input, followed by end of file. An empty string keeps stdin open for control_job
+    #[schemars(extend("x-audit" = "digest"))]
+    stdin: Option<String>,
+    /// Use a terminal, for REPLs and prompts. Set wait_for to the prompt, then type with control_job
+    #[serde(default)]
+    tty: bool,
+    /// How long to wait for the end. Default and most: {max_wait_seconds}. 0 returns at once
+    wait_seconds: Option<f64>,
+    /// Return as soon as the output has this text or regular expression
+    wait_for: Option<String>,
+    /// Kill it and all that it started after this long. Default: never
+    timeout_seconds: Option<f64>,
+    /// Default: the host workspace
+    #[serde(default)]
+    sandbox: String,
+}
+
+impl Tool for RunCommand {
+    const NAME: &str = "run_command";
+    const TITLE: &str = "Run a command";
+    const EFFECT: Effect = Effect::Runs;
+    const SCOPE: Scope = Scope::Sandbox;
+    const ALWAYS_LOADED: bool = true;
+    const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::job);
+    type Target = Workspace;
+
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
+    }
+
+    async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
+        let job = workspace.job(JobId::random());
+        let is_awaited = self.wants_the_end(context);
+        let run = Run {
+            job: job.id,
+            command: self.command,
+            cwd: self.cwd,
+            env: self.env,
+            stdin: self.stdin,
+            tty: self.tty,
+            timeout_ms: timeout_ms(self.timeout_seconds),
+            wait: wait(context, self.wait_seconds, self.wait_for),
+            label: None,
+            unlisted: false,
+        };
+        let report = start(context, &job, &run).await?;
+        let mut reply = reply(context, &job, report, Vec::new()).await;
+        if let Some(unfinished) = &mut reply.unfinished {
+            unfinished.is_awaited = is_awaited;
+        }
+        Ok(reply)
+    }
+}
+
+impl RunCommand {
+    /// A server, a prompt or a short wait is meant to return while the job runs.
+    fn wants_the_end(&self, context: &Context) -> bool {
+        let longest = context.services.config.limits.max_wait_seconds.0 as f64;
+        let takes_input = self.tty || self.stdin.as_deref() == Some("");
+        !takes_input
+            && self.wait_for.as_deref().is_none_or(str::is_empty)
+            && self.wait_seconds.is_none_or(|seconds| seconds >= longest)
+    }
+}
+
+/// Wait for a job and read its output. Without job, list the jobs and what they left running. Jobs outlive the
+/// conversation.
+#[derive(Deserialize, JsonSchema)]
+pub struct ReadJob {
+    #[serde(default)]
+    job: String,
+    /// From an earlier reply, or 0: gives the next page from there. Without it: the start and end of all output
+    #[serde(default)]
+    cursor: String,
+    /// How long to wait for the end. Default and most: {max_wait_seconds}. 0 returns at once
+    wait_seconds: Option<f64>,
+    /// Return as soon as the output has this text or regular expression
+    wait_for: Option<String>,
+}
+
+impl Tool for ReadJob {
+    const NAME: &str = "read_job";
+    const TITLE: &str = "Read a job";
+    const EFFECT: Effect = Effect::Reads;
+    const SCOPE: Scope = Scope::Sandbox;
+    const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::job);
+    type Target = Option<JobName>;
+
+    fn target(&self) -> Result<Option<JobName>> {
+        if self.job.is_empty() { Ok(None) } else { JobName::parse(&self.job).map(Some) }
+    }
+
+    async fn run(self, job: Option<JobName>, context: &Context) -> Result<Reply> {
+        let cursor = parse_cursor(&self.cursor)?;
+        let Some(job) = job else {
+            let with_host = context.caller.scopes.allows(Scope::Host);
+            return Ok(job_text::list(all_jobs(&context.services.runner, with_host, context.deadline).await?));
+        };
+        let read = worker::ReadJob { job: job.id, cursor, wait: wait(context, self.wait_seconds, self.wait_for) };
+        let report = wait_for(context, &job, &read, cursor).await?;
+        Ok(reply(context, &job, report, Vec::new()).await)
+    }
+}
+
+/// Type into a job, close its input, or signal all of its processes, background ones too. Returns the output that
+/// follows.
+#[derive(Deserialize, JsonSchema)]
+pub struct ControlJob {
+    job: String,
+    /// Sent as it is: end a line with \n. On a terminal, \u0003 is Ctrl-C
+    // It is often a password, which a hash would give away to guessing.
+    #[schemars(extend("x-audit" = "size"))]
+    input: Option<String>,
+    /// Close its input
+    #[serde(default)]
+    eof: bool,
+    /// TERM to stop it, KILL if that fails, INT, or any other
+    #[serde(default)]
+    signal: String,
+}
+
+impl Tool for ControlJob {
+    const NAME: &str = "control_job";
+    const TITLE: &str = "Type into or stop a job";
+    const EFFECT: Effect = Effect::Runs;
+    const SCOPE: Scope = Scope::Sandbox;
+    const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::job);
+    type Target = JobName;
+
+    fn target(&self) -> Result<JobName> {
+        JobName::parse(&self.job)
+    }
+
+    async fn run(self, job: JobName, context: &Context) -> Result<Reply> {
+        let Self { input, eof, signal, .. } = self;
+        if input.is_none() && !eof && signal.is_empty() {
+            return Err(Error::invalid("Give input, eof or signal. To stop the job: signal=TERM."));
+        }
+        let control = worker::ControlJob { job: job.id, input, eof, signal: non_empty(signal), reason: Reason::Signal };
+        let report = context.work(&job.workspace, &control).await?;
+        Ok(reply(context, &job, report, Vec::new()).await)
+    }
+}
+
+/// Starts a job on the caller's account of run time.
+pub async fn start(context: &Context, job: &JobName, run: &Run) -> Result<JobReport> {
+    let Context { services, caller, .. } = context;
+    // The call may have spent a while on packages since it was admitted.
+    if job.workspace != Workspace::Host {
+        services.check_not_paused()?;
+    }
+    let (run_time, began) = (&services.quotas.run_time, now_ms());
+    run_time.check(&caller.client, began).map_err(|seconds| {
+        let minutes = services.config.limits.run_minutes_per_day;
+        Error::retry_after(seconds, format!("This client has used its {minutes} minutes of run time for today."))
+    })?;
+    let report = wait_for(context, job, run, None).await?;
+    run_time.charge(&caller.client, now_ms() - began, began);
+    if report.is_alive() {
+        run_time.runs_on(job.clone(), &caller.client, now_ms());
+    }
+    Ok(report)
+}
+
+pub async fn reply(context: &Context, job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply {
+    if let Some(name) = job.workspace.sandbox() {
+        // The job's own result is worth more than these, so it is not failed for them.
+        let notices = context.ask_runner(&TakeNotices(SandboxRef::Name(name.clone()))).await.unwrap_or_default();
+        notes.extend(notices.into_iter().map(|notice| notice.text));
+    }
+    job_text::report(job, report, notes)
+}
+
+pub fn timeout_ms(seconds: Option<f64>) -> Option<u64> {
+    seconds.filter(|&seconds| seconds > 0.0 && seconds < MAX_TIMEOUT_SECONDS).map(|seconds| (seconds * 1000.0) as u64)
+}
+
+fn wait(context: &Context, seconds: Option<f64>, pattern: Option<String>) -> Wait {
+    Wait { ms: context.wait(seconds).as_millis() as u64, pattern }
+}
+
+/// A server that is stopping hands the job back, so that the client can read on after the restart.
+async fn wait_for(
+    context: &Context,
+    job: &JobName,
+    work: &impl Work<Reply = JobReport>,
+    cursor: Option<Cursor>,
+) -> Result<JobReport> {
+    tokio::select! {
+        biased;
+        report = context.work(&job.workspace, work) => report,
+        () = context.services.stopping.cancelled() => {
+            let at_once = worker::ReadJob { job: job.id, cursor, wait: Wait::default() };
+            Box::pin(context.work(&job.workspace, &at_once)).await
+        }
+    }
+}
+
+fn parse_cursor(text: &str) -> Result<Option<Cursor>> {
+    let offsets = text.split_once(':').and_then(|(out, err)| Some([out.parse().ok()?, err.parse().ok()?]));
+    match (text, offsets) {
+        ("", _) => Ok(None),
+        ("0", _) => Ok(Some([0, 0])),
+        (_, Some(cursor)) => Ok(Some(cursor)),
+        _ => {
+            Err(Error::invalid("That is not a cursor. Use one from an earlier reply for this job, or 0 for the start."))
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! A call's arguments as the audit trail keeps them.
+//!
+//! A value is kept only where its parameter allows that and it has that parameter's shape. Whatever was sent under a
+//! wrong name or in a wrong shape could be anything, so only its size is kept.
+
+use serde_json::{Map, Value, json};
+
+use super::params::{Audit, Param, Type};
+use crate::base::crypto::sha256;
+use crate::base::encoding::hex;
+use crate::base::json::{parse, unquoted};
+use crate::base::text::clip;
+
+const MAX_TEXT: usize = 2000;
+const MAX_ITEMS: usize = 50;
+const MAX_UNKNOWN: usize = 16;
+
+pub fn summarize(params: &[Param], arguments: &Map<String, Value>) -> Value {
+    let mut summary = Map::new();
+    let mut unknown = 0;
+    for (name, value) in arguments {
+        match params.iter().find(|param| param.name == *name) {
+            // Each has its own share of the record, so that padding one cannot hide another.
+            Some(param) => summary.insert(name.clone(), bounded(of_kind(&param.kind, param.audit, value))),
+            None if unknown < MAX_UNKNOWN => {
+                unknown += 1;
+                summary.insert(clip(name, 64), size(value))
+            }
+            None => None,
+        };
+    }
+    summary.into()
+}
+
+fn of_kind(kind: &Type, audit: Audit, value: &Value) -> Value {
+    match (kind, audit, value) {
+        (_, _, Value::Null) => Value::Null,
+        // Models send lists and objects as strings too.
+        (Type::Map | Type::List(..) | Type::Object(_), _, Value::String(text)) => match parse(text) {
+            Ok(parsed @ (Value::Array(_) | Value::Object(_))) => of_kind(kind, audit, &parsed),
+            _ => size(value),
+        },
+        (Type::Map, _, Value::Object(members)) => members
+            .iter()
+            .take(MAX_ITEMS)
+            .map(|(name, value)| (clip(name, 64), of_kind(&Type::Text, audit, value)))
+            .collect(),
+        (Type::List(item, _), _, Value::Array(items)) => {
+            items.iter().take(MAX_ITEMS).map(|value| of_kind(item, audit, value)).collect()
+        }
+        (Type::Object(params), _, Value::Object(members)) => summarize(params, members),
+        (Type::Text, Audit::Digest, Value::String(text)) => {
+            json!({ "bytes": text.len(), "sha256": hex(&sha256(text)) })
+        }
+        (Type::Text, Audit::Value, Value::String(text)) => clip(text, MAX_TEXT).into(),
+        (_, Audit::Value, Value::Number(_) | Value::Bool(_)) => value.clone(),
+        (_, Audit::Value, Value::String(text)) if text.len() < MAX_TEXT && kind.coerce(value.clone()).is_ok() => {
+            value.clone()
+        }
+        _ => size(value),
+    }
+}
+
+fn size(value: &Value) -> Value {
+    json!({ "bytes": value.as_str().map_or_else(|| unquoted(value).len(), str::len) })
+}
+
+fn bounded(value: Value) -> Value {
+    if !value.is_array() && !value.is_object() {
+        return value;
+    }
+    let text = value.to_string();
+    if text.len() > MAX_TEXT { clip(&text, MAX_TEXT).into() } else { value }
+}

@@ -1,0 +1,73 @@
+//! What is stored of a job, beside its output.
+
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::log::Extent;
+use crate::base::text::clip;
+use crate::base::time::now_ms;
+use crate::protocol::names::JobId;
+use crate::protocol::worker::{Ending, Reason, Run, Status};
+use crate::worker::files;
+
+/// The last whole line of the file `<id>.json`. The first is written before the shell starts, so a lost job is never
+/// taken for one that never ran.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    pub command: String,
+    pub started_ms: i64,
+    pub ended_ms: Option<i64>,
+    pub ending: Ending,
+    pub tty: bool,
+    pub unlisted: bool,
+    /// The extents are final.
+    pub closed: bool,
+    pub extents: [Extent; 2],
+}
+
+impl Record {
+    pub fn of(run: &Run) -> Self {
+        Self {
+            command: clip(run.label.as_ref().unwrap_or(&run.command), 200),
+            started_ms: now_ms(),
+            ended_ms: None,
+            ending: Ending::default(),
+            tty: run.tty,
+            unlisted: run.unlisted,
+            closed: false,
+            extents: Default::default(),
+        }
+    }
+
+    /// Reads what an earlier worker left. A job that was still running has lost that worker.
+    pub fn load(id: JobId) -> Option<Self> {
+        // Only a very long command has such a file.
+        let _ = std::fs::remove_file(file(id, "sh"));
+        // Jobs can write to this directory, and what they leave must not keep a worker from starting.
+        let mut bytes = Vec::new();
+        files::open(&file(id, "json")).ok()?.0.take(1 << 20).read_to_end(&mut bytes).ok()?;
+        let mut record: Self =
+            bytes.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())?;
+        if record.ending.status == Status::Running {
+            record.ending = Ending { status: Status::Killed, reason: Some(Reason::WorkerLost), ..Ending::default() };
+        }
+        Some(record)
+    }
+
+    pub fn append(&self, id: JobId) -> io::Result<()> {
+        let mut line = serde_json::to_vec(self)?;
+        line.push(b'\n');
+        std::fs::File::options().create(true).append(true).open(file(id, "json"))?.write_all(&line)
+    }
+
+    pub fn remove(id: JobId) {
+        // On a full disk it was never written. One that stays is loaded, and removed, by the next worker.
+        let _ = std::fs::remove_file(file(id, "json"));
+    }
+}
+
+pub fn file(id: JobId, extension: &str) -> PathBuf {
+    format!("{id}.{extension}").into()
+}

@@ -1,0 +1,95 @@
+//! Files and ports as streams of raw bytes.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio_util::io::ReaderStream;
+use tokio_util::sync::CancellationToken;
+
+use super::files::{self, Replacement};
+use crate::base::sync::lock;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::stream::{Peer, Stream};
+use crate::protocol::worker::{Connect, Download, FileInfo, Upload};
+
+const MAX_OPEN: usize = 256;
+/// Bytes that are read from a file at a time.
+const FILE_CHUNK: usize = 256 << 10;
+const CONNECT_TIME: Duration = Duration::from_secs(20);
+
+pub struct Transfers {
+    open: Semaphore,
+    /// Cancelling it ends the transfers that are under way.
+    generation: Mutex<CancellationToken>,
+}
+
+impl Default for Transfers {
+    fn default() -> Self {
+        Self { open: Semaphore::new(MAX_OPEN), generation: Mutex::default() }
+    }
+}
+
+impl Transfers {
+    /// Runs a transfer, unless too many are open.
+    pub async fn run<F: Future<Output = ()>>(&self, stream: Stream, transfer: impl FnOnce(Stream) -> F) {
+        let Ok(_permit) = self.open.try_acquire() else {
+            let reason = format!("{MAX_OPEN} transfers and connections are open, which is the limit.");
+            return stream.refuse(Error::retry_after(10, reason));
+        };
+        let generation = lock(&self.generation).clone();
+        generation.run_until_cancelled(transfer(stream)).await;
+    }
+
+    pub fn end_all(&self) {
+        std::mem::take(&mut *lock(&self.generation)).cancel();
+    }
+}
+
+pub async fn download(root: &Path, Download(path): Download, mut stream: Stream) {
+    let (file, metadata) = match files::open(&files::resolve(root, &path)) {
+        Ok(opened) => opened,
+        Err(error) => return stream.refuse(error),
+    };
+    let size = metadata.len();
+    if stream.proceed::<Download>(FileInfo { size, executable: metadata.mode() & 0o100 != 0 }).is_ok() {
+        let content = tokio::fs::File::from_std(file).take(size);
+        let chunk = FILE_CHUNK.min(size as usize + 1);
+        // The reader has gone, or sees the reset.
+        let _ = stream.writer.send_all(ReaderStream::with_capacity(content, chunk)).await;
+    }
+}
+
+pub async fn upload(root: &Path, Upload(path): Upload, mut stream: Stream) {
+    let stored = store(&files::resolve(root, &path), &mut stream).await;
+    stream.answer::<Upload>(stored);
+}
+
+async fn store(path: &Path, stream: &mut Stream) -> Result<()> {
+    let broke_off = |_| Error::invalid("The upload broke off.");
+    let cannot_write = |error| files::explain("write", path, &error);
+    let (replacement, file) = Replacement::begin(path)?;
+    let mut file = tokio::fs::File::from_std(file);
+    stream.proceed::<Upload>(()).map_err(broke_off)?;
+    while let Some(bytes) = stream.reader.try_next().await.map_err(broke_off)? {
+        file.write_all(&bytes).await.map_err(cannot_write)?;
+    }
+    file.flush().await.map_err(cannot_write)?;
+    files::blocking(|| replacement.commit()).await
+}
+
+pub async fn connect(Connect(port): Connect, mut stream: Stream) {
+    let loopback = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
+    let Ok(Ok(socket)) = tokio::time::timeout(CONNECT_TIME, TcpStream::connect(loopback.as_slice())).await else {
+        return stream.refuse(Error::not_found(format!("Nothing listens on port {port}. Start the server first.")));
+    };
+    if socket.set_nodelay(true).and_then(|()| stream.proceed::<Connect>(())).is_ok() {
+        stream.relay_socket(socket, Peer::Server, |_| {}).await;
+    }
+}

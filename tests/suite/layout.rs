@@ -1,0 +1,97 @@
+//! The compiler keeps the parts from importing each other. This keeps the modules of one part from forming a circle.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use syn::visit::Visit;
+
+use crate::support::*;
+
+type Module = Vec<String>;
+
+/// Collects the paths that a file names, outside its tests.
+#[derive(Default)]
+struct Paths(Vec<Module>);
+
+impl Paths {
+    fn add_tree(&mut self, prefix: &[String], tree: &syn::UseTree) {
+        let with = |name: &syn::Ident| [prefix, &[name.to_string()]].concat();
+        match tree {
+            syn::UseTree::Path(path) => self.add_tree(&with(&path.ident), &path.tree),
+            syn::UseTree::Name(name) => self.0.push(with(&name.ident)),
+            syn::UseTree::Rename(rename) => self.0.push(with(&rename.ident)),
+            syn::UseTree::Glob(_) => self.0.push(prefix.to_vec()),
+            syn::UseTree::Group(group) => group.items.iter().for_each(|tree| self.add_tree(prefix, tree)),
+        }
+    }
+}
+
+impl Visit<'_> for Paths {
+    fn visit_item_use(&mut self, item: &syn::ItemUse) {
+        self.add_tree(&[], &item.tree);
+    }
+
+    fn visit_path(&mut self, path: &syn::Path) {
+        if path.segments.len() > 1 {
+            self.0.push(path.segments.iter().map(|segment| segment.ident.to_string()).collect());
+        }
+        syn::visit::visit_path(self, path);
+    }
+
+    fn visit_item_mod(&mut self, _tests: &syn::ItemMod) {}
+
+    fn visit_visibility(&mut self, _: &syn::Visibility) {}
+}
+
+fn read_modules(directory: &Path, parent: &[String], modules: &mut BTreeMap<Module, Paths>) {
+    for entry in std::fs::read_dir(directory).unwrap() {
+        let path = entry.unwrap().path();
+        let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
+        let module = if name == "mod" { parent.to_vec() } else { [parent, std::slice::from_ref(&name)].concat() };
+        if path.is_dir() {
+            read_modules(&path, &module, modules);
+        } else if path.extension().is_some_and(|extension| extension == "rs") && name != "tests" {
+            modules.entry(module).or_default().visit_file(&syn::parse_file(&read(path)).unwrap());
+        }
+    }
+}
+
+/// The path from the crate's root. One that leads into another crate comes out below `module`, and matches no file.
+fn absolute(module: &[String], path: &[String]) -> Module {
+    match path.first().map(String::as_str) {
+        Some("crate") => path[1..].to_vec(),
+        Some("super") => absolute(&module[..module.len() - 1], &path[1..]),
+        _ => [module, path].concat(),
+    }
+}
+
+#[test]
+fn no_files_or_folders_import_each_other_in_a_circle() {
+    let mut modules = BTreeMap::new();
+    read_modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut modules);
+
+    let mut imports: BTreeSet<(String, String)> = BTreeSet::new();
+    for (module, paths) in &modules {
+        for path in paths.0.iter().map(|path| absolute(module, path)) {
+            let target = modules.keys().filter(|file| path.starts_with(file)).max_by_key(|file| file.len());
+            let Some(target) = target.filter(|target| *target != module) else { continue };
+            // An import between two folders counts for the folders as wholes.
+            let shared = module.iter().zip(target).take_while(|(ours, theirs)| ours == theirs).count();
+            let name = |module: &[String]| module[..module.len().min(shared + 1)].join("::");
+            imports.insert((name(module), name(target)));
+        }
+    }
+    assert!(imports.contains(&("server".into(), "protocol".into())), "{imports:?}");
+
+    // What is left when imports of leaves and by roots are taken away, again and again, lies on a circle.
+    loop {
+        let before = imports.clone();
+        imports.retain(|(from, to)| {
+            before.iter().any(|(other, _)| other == to) && before.iter().any(|(_, other)| other == from)
+        });
+        if imports == before {
+            break;
+        }
+    }
+    assert_eq!(imports, BTreeSet::new());
+}

@@ -1,0 +1,238 @@
+//! When a sandbox starts, stops and is deleted, and that nothing else loses its files.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::sandboxes::{create, listed, sh};
+use crate::support::server::send;
+use crate::support::site::{Site, response};
+use crate::support::*;
+
+fn directory(server: &Server, name: &str) -> PathBuf {
+    server.setup.path("state/runner/sandboxes").join(name)
+}
+
+fn record(server: &Server, name: &str) -> PathBuf {
+    directory(server, name).join("sandbox.json")
+}
+
+fn nothing_is_stored(server: &Server) -> bool {
+    std::fs::read_dir(directory(server, "")).unwrap().count() == 0
+}
+
+fn state(server: &Server, name: &str) -> Value {
+    listed(server).iter().find(|info| info["name"] == name).map_or(Value::Null, |info| info["state"].clone())
+}
+
+fn last_used(server: &Server, name: &str, when: &str) {
+    run(Command::new("touch").args(["-d", when]).arg(record(server, name))).ok();
+}
+
+/// Changes one field of a stopped server's record.
+fn edit_record(server: &Server, name: &str, field: &str, value: Value) {
+    let mut fields: Value = serde_json::from_str(&read(record(server, name))).unwrap();
+    fields[field] = value;
+    write(record(server, name), fields.to_string());
+}
+
+/// A server with sandboxes that stop after 3 s without use.
+fn with_short_idle_time(names: &[&str]) -> Server {
+    let mut server = Server::start();
+    for name in names {
+        create(&server, name);
+    }
+    server.stop("TERM");
+    for name in names {
+        edit_record(&server, name, "idle_seconds", 3.into());
+    }
+    server.launch();
+    server
+}
+
+#[test]
+fn a_tree_of_15000_nested_directories_is_deleted_and_nobody_else_notices() {
+    for descriptors in [8192, raise_descriptor_limit().min(20_000)] {
+        let server = Setup::new("").wrapped(&format!("exec prlimit --nofile={descriptors}:{descriptors}")).start();
+        let bystander = server.start_job("", "sleep 640");
+        create(&server, "deep");
+        sh(&server, "deep", "python3 -c 'import os\nfor _ in range(15000): os.mkdir(\"d\"); os.chdir(\"d\")'");
+        server.facts("sandbox_stop", json!({ "sandbox": "deep", "delete": true }));
+        assert!(nothing_is_stored(&server));
+        assert_eq!(server.job(&bystander)["status"], "running");
+    }
+}
+
+#[test]
+fn only_the_server_that_owns_the_runner_sets_the_age_limit() {
+    let mut server = Setup::new("sandboxes.max_age_days = 365").start();
+    create(&server, "kept");
+    create(&server, "old");
+    server.stop("TERM");
+    last_used(&server, "kept", "20 days ago");
+    last_used(&server, "old", "400 days ago");
+    server.launch();
+    eventually("the old one has gone", || state(&server, "old").is_null());
+
+    server.setup.config = server.setup.config.replace("sandboxes.max_age_days = 365", "");
+    run(server.setup.command(&["stdio", "--workspace"]).arg(server.setup.path("other"))).fails("another mcp-sandbox");
+    assert_eq!(server.setup.call_over_stdio("sandbox_list", json!({}))["isError"], false);
+    // Longer than the runner takes to look at the ages.
+    sleep(6.0);
+    assert_eq!(state(&server, "kept"), "stopped");
+    has(&server.log(), "deleted sandbox old: it was not used for 365 days");
+}
+
+#[test]
+fn a_create_that_fails_late_spares_a_newer_sandbox_of_the_same_name() {
+    let stalled = Arc::new(AtomicBool::new(true));
+    let stalls = stalled.clone();
+    let registry = Site::start(&[], move |_| {
+        eventually("the registry is released", || !stalls.load(Relaxed));
+        response(404, "", "{}")
+    });
+    let server = Setup::new(&format!("sandboxes.npm_registry = \"http://127.0.0.1:{}/\"", registry.port)).start();
+    parallel(2, |role| {
+        if role == 0 {
+            server.refuses("sandbox_create", json!({ "name": "app", "template": "react" }), "was not created");
+            return;
+        }
+        eventually("the install has begun", || !registry.seen.lock().unwrap().is_empty());
+        server.facts("sandbox_stop", json!({ "sandbox": "app", "delete": true }));
+        create(&server, "app");
+        sh(&server, "app", "echo precious >file");
+        stalled.store(false, Relaxed);
+    });
+    assert_eq!(sh(&server, "app", "ls; cat file"), "file\nprecious\n");
+}
+
+#[test]
+fn a_create_that_is_cut_off_leaves_the_sandbox_whole_or_gone() {
+    let files: Vec<Value> = (0..500).map(|number| json!({ "path": number.to_string(), "content": "x" })).collect();
+    let call = json!({ "name": "sandbox_create", "arguments": { "name": "a", "files": files } });
+    for kill_runner in [false, true] {
+        let mut server = Server::start();
+        let runner = server.pids("mcp-sandbox runner")[0];
+        parallel(2, |role| {
+            if role == 0 {
+                // The reply, if there is one, is not what this is about.
+                let _ = server.request("tools/call", call.clone()).bearer_auth(&server.token).send();
+                return;
+            }
+            eventually("the first files are there", || directory(&server, "a/workspace/3").exists());
+            signal(server.pid(), "KILL");
+            if kill_runner {
+                signal(runner, "KILL");
+            }
+        });
+        server.stop("KILL");
+        server.launch();
+        if listed(&server).is_empty() {
+            eventually("its files have gone too", || nothing_is_stored(&server));
+        } else {
+            assert_eq!(sh(&server, "a", "ls | wc -l"), "500\n");
+        }
+    }
+}
+
+#[test]
+fn a_sandbox_with_a_damaged_record_is_listed_as_broken_keeps_its_files_and_can_be_deleted() {
+    let cases = [("empty", "is damaged"), ("missing", "No such file"), ("locked", "denied"), ("newer", "`image`")];
+    let mut server = Server::start();
+    for (name, _) in cases {
+        create(&server, name);
+        sh(&server, name, "echo precious >file");
+    }
+    server.stop("TERM");
+    write(record(&server, "empty"), "");
+    last_used(&server, "empty", "400 days ago");
+    std::fs::remove_file(record(&server, "missing")).unwrap();
+    set_mode(record(&server, "locked"), 0);
+    edit_record(&server, "newer", "image", "python:3.12".into());
+    server.launch();
+
+    for (name, cause) in cases {
+        let info = listed(&server).into_iter().find(|info| info["name"] == name).unwrap();
+        assert_eq!(info["state"], "broken");
+        has(info["problem"].str(), cause);
+        server.refuses("run_command", json!({ "sandbox": name, "command": "true" }), "is broken");
+        server.refuses("sandbox_create", json!({ "name": name }), "already");
+        assert_eq!(read(directory(&server, name).join("workspace/file")), "precious\n");
+        server.facts("sandbox_stop", json!({ "sandbox": name, "delete": true }));
+        create(&server, name);
+        assert_eq!(sh(&server, name, "ls"), "");
+    }
+}
+
+#[test]
+fn output_cpu_use_and_an_open_transfer_keep_a_sandbox_running() {
+    let server = with_short_idle_time(&["prints", "computes", "transfers"]);
+    sh(&server, "transfers", "truncate -s 1G big");
+    let link = server.facts("share", json!({ "sandbox": "transfers", "path": "big" }));
+    let download = server.http.get(link["url"].str()).send().unwrap();
+    let jobs = [
+        server.start_job("prints", "for step in $(seq 24); do echo $step; sleep 0.5; done"),
+        server.start_job("computes", "while ((SECONDS < 12)); do :; done"),
+        server.start_job("transfers", "sleep 12"),
+    ];
+    sleep(12.0);
+    for job in jobs {
+        let result = server.facts("read_job", json!({ "job": job }));
+        assert_eq!(result["exit_code"], 0, "{result}");
+    }
+    drop(download);
+    eventually("all have stopped", || listed(&server).iter().all(|info| info["state"] == "stopped"));
+}
+
+#[test]
+fn polling_is_no_use_and_a_job_that_the_idle_stop_ends_says_so() {
+    let server = with_short_idle_time(&["a"]);
+    let job = server.start_job("a", "sleep 641");
+    eventually("it stops", || {
+        sleep(0.2);
+        server.facts("read_job", json!({}));
+        send(server.get("/sandbox/a/status").bearer_auth(&server.token)).json["state"] == "stopped"
+    });
+    let ended = server.job(&job);
+    assert_eq!([&ended["status"], &ended["reason"], &ended["stdout"]], ["killed", "idle", "started\n"]);
+    assert!(ended["elapsed_ms"].as_u64() > Some(2000), "{ended}");
+    has(ended["note"].str(), "auto_stop_minutes");
+    has(&server.log(), "stopped sandbox a: it was idle");
+}
+
+#[test]
+fn what_the_owner_stops_says_so_and_stays_stopped() {
+    let server = Server::start();
+    let job = server.start_job("", "sleep 642");
+    server.press("stop-job", job.str());
+    assert_eq!(server.job(&job)["reason"], "owner");
+
+    create(&server, "a");
+    let serve = json!({ "sandbox": "a", "command": "python3 -m http.server", "wait_for": "Serving" });
+    let job = server.facts("run_command", serve)["job"].clone();
+    let link = server.facts("share", json!({ "sandbox": "a", "port": 8000 }));
+    let visit = || send(server.get("/").header("host", link["url"].str().replace("http://", "").replace('/', "")));
+    assert_eq!(visit().status, 200);
+    let waited = parallel(2, |role| {
+        if role == 1 {
+            eventually("the call waits", || server.trail(&["--event", "call", "--grep", "never"]).len() == 1);
+            server.press("stop-sandbox", "a");
+            return Value::Null;
+        }
+        server.facts("read_job", json!({ "job": job, "wait_for": "never" }))
+    });
+    assert_eq!([&waited[0]["reason"], &server.job(&job)["reason"]], ["owner", "owner"]);
+    let refused = visit();
+    assert_eq!((refused.status, state(&server, "a")), (503, json!("stopped")));
+    has(&refused.text, "is stopped");
+
+    let job = server.start_job("a", "sleep 642");
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    assert_eq!(server.job(&job)["reason"], "stopped");
+
+    let jobs = ["", "a"].map(|sandbox| server.start_job(sandbox, "sleep 642"));
+    server.press("pause", "");
+    server.press("resume", "");
+    assert_eq!(jobs.map(|job| server.job(&job)["reason"].clone()), ["owner", "owner"]);
+}
