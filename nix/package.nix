@@ -8,8 +8,18 @@
 }:
 let
   manifest = (lib.importTOML ../Cargo.toml).package;
+
+  # The other tests need sshd, namespaces and a browser. The VM tests stand in for them.
+  cargoTestFlags = [ "--lib" ];
+
+  metaFor = mainProgram: {
+    inherit mainProgram;
+    inherit (manifest) description;
+    license = lib.licenses.mit;
+    platforms = lib.platforms.linux;
+  };
 in
-rustPlatform.buildRustPackage {
+rustPlatform.buildRustPackage (server: {
   pname = manifest.name;
   inherit (manifest) version;
 
@@ -18,26 +28,17 @@ rustPlatform.buildRustPackage {
     fileset = lib.fileset.unions [
       ../Cargo.toml
       ../Cargo.lock
-      ../benches/measure
       ../fuzz
       ../src
     ];
   };
   cargoLock.lockFile = ../Cargo.lock;
 
-  # A production host takes `gate` alone, which refers to none of the server's helpers.
-  outputs = [
-    "out"
-    "gate"
-  ];
-
   nativeBuildInputs = [ makeBinaryWrapper ];
-
-  # The other tests need sshd, namespaces and a browser. The VM tests stand in for them.
-  cargoTestFlags = [ "--lib" ];
+  cargoBuildFlags = [ "--bin=mcp-sandbox" ];
+  inherit cargoTestFlags;
 
   postInstall = ''
-    moveToOutput bin/mcp-sandbox-gate "$gate"
     wrapProgram "$out/bin/mcp-sandbox" --suffix PATH : ${
       lib.makeBinPath [
         bubblewrap
@@ -47,10 +48,20 @@ rustPlatform.buildRustPackage {
     }
   '';
 
-  meta = {
-    inherit (manifest) description;
-    license = lib.licenses.mit;
-    mainProgram = "mcp-sandbox";
-    platforms = lib.platforms.linux;
+  # All that a production host builds: none of the server's code or dependencies.
+  passthru.gate = rustPlatform.buildRustPackage {
+    pname = "mcp-sandbox-gate";
+    inherit (server)
+      version
+      src
+      patches
+      cargoDeps
+      ;
+
+    buildNoDefaultFeatures = true;
+    inherit cargoTestFlags;
+    meta = metaFor "mcp-sandbox-gate";
   };
-}
+
+  meta = metaFor "mcp-sandbox";
+})

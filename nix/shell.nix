@@ -17,6 +17,7 @@ pkgs.mkShell {
     pkgs.rustc
     pkgs.rustfmt
     pkgs.shellcheck
+    pkgs.sqlite
     pkgs.statix
     pkgs.ty
   ];

@@ -48,6 +48,7 @@ in
           address = "production:22";
           hostKey = keys.snakeOilEd25519PublicKey;
           keyFile = "/etc/test/gateway-key";
+          unattended = true;
         };
       };
       services.nginx.virtualHosts = lib.genAttrs [ domain "*.preview.test" ] (_: {
@@ -77,6 +78,7 @@ in
     in
     {
       environment.etc."ssh/ssh_host_ed25519_key" = private keys.snakeOilEd25519PrivateKey;
+      services.logind.settings.Login.KillUserProcesses = true;
       networking.firewall.allowedTCPPorts = [
         8080
         9418

@@ -20,7 +20,7 @@ def push(page, script=""):
 
 
 def deploy():
-    return agent.finish("prod_job", agent.result("prod_deploy", project="site")["structuredContent"])
+    return agent.finish("prod_job", agent.job("prod_deploy", project="site"))
 
 
 def served():
@@ -93,6 +93,24 @@ with subtest("the owner's template has its packages, and its preview is served t
     assert client.succeed(f"curl -fsSk --connect-to ::acme.test: {url}page") == "from the template\n"
     assert "class Mcp" in agent.call("read_file", sandbox="own", path="client.py")
 
+with subtest("large headers pass the proxy both ways"):
+    server = """
+import http.server
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(204)
+        self.send_header("Set-Cookie", self.headers["Cookie"])
+        self.end_headers()
+http.server.test(Handler, port=8001, bind="127.0.0.1")
+"""
+    agent.call("run_command", sandbox="own", command="python3", stdin=server, wait_for="Serving")
+    url, cookie = agent.call("share", sandbox="own", port=8001)["url"], "large=" + "x" * 12_000
+    assert cookie in client.succeed(f"curl -fsSik --connect-to ::acme.test: -H 'Cookie: {cookie}' {url}")
+
+with subtest("an unattended gateway's deploy asks for no person"):
+    tools = {tool["name"]: tool for tool in agent.request("tools/list")["tools"]}
+    assert "requiresUserInteraction" not in json.dumps(tools["prod_deploy"]), tools["prod_deploy"]
+
 with subtest("a deploy changes what the service on production answers"):
     agent.sh("git clone -q git://production/site.git")
     commit = push("first")
@@ -127,6 +145,20 @@ with subtest("a deploy that fails its health check is rolled back"):
     push(None)
     job = deploy()
     assert (job["status"], job["live_revision"], served()) == ("rolled_back", good, "second"), job
+
+with subtest("a deploy outlives its login, although logind kills what other users leave behind"):
+    assert "true" in production.succeed(
+        "busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager KillUserProcesses"
+    )
+    good = push("second", "touch /var/lib/site/held; until [ -e /var/lib/site/released ]; do sleep 0.5; done")
+    job = json.loads(with_key("ssh", "mcp-gate@production deploy project=site wait_seconds=0")[1])
+    production.wait_for_file("/var/lib/site/held", timeout=120)
+    scope = production.succeed("grep -o 'session-.*[.]scope' /proc/$(pgrep -of 'gate.* ru[n] ')/cgroup").strip()
+    session = scope.removeprefix("session-").removesuffix(".scope")
+    production.wait_until_succeeds(f"loginctl show-session {session} -P State | grep closing", timeout=60)
+    production.succeed("touch /var/lib/site/released; sync")
+    job = agent.finish("prod_job", job)
+    assert (job["status"], job["live_revision"]) == ("succeeded", good), job
 
 with subtest("the key gives no shell, forwarding, sftp, unlisted action or other unit's log"):
     account = "mcp-gate@production"
@@ -201,7 +233,7 @@ with subtest("tokens survive a reboot, and a deploy that a power cut broke off s
     assert agent.call("read_file", path="answer") == "42"
     assert agent.call("read_file", sandbox="own", path="page") == "from the template\n"
     agent.get_tokens(grant_type="refresh_token", refresh_token=agent.tokens["refresh_token"])
-    job = agent.result("prod_job", job=json.loads(printed)["job"])["structuredContent"]
+    job = agent.job("prod_job", job=json.loads(printed)["job"])
     assert (job["status"], job["live_revision"]) == ("interrupted", None), job
     job = agent.finish("prod_job", agent.call("prod_rollback", project="site"))
     assert (job["status"], job["live_revision"], served()) == ("succeeded", good, "second"), job

@@ -21,6 +21,27 @@ with subtest("the agent has its tools, and only the module's environment"):
     assert "/usr/bin" not in path and loader.endswith("ld.so")
     assert agent.sh("env | grep -cE '^(LISTEN_|NOTIFY_|WATCHDOG_|CREDENTIALS_)' || true") == "0"
 
+with subtest("pip installs into the agent's home, by each of its names"):
+    files = {
+        "tiny.py": "def main(): print('installed')",
+        "tiny-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n",
+        "tiny-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "tiny-1.dist-info/entry_points.txt": "[console_scripts]\ntiny = tiny:main\n",
+        "tiny-1.dist-info/RECORD": "",
+    }
+    for name, content in files.items():
+        agent.call("write_file", path=f"wheel/{name}", content=content)
+    agent.sh("cd wheel && zip -qr ../tiny-1-py3-none-any.whl .")
+    assert agent.sh("pip install -q --no-index tiny-1-py3-none-any.whl && tiny") == "installed"
+    agent.sh("pip3 uninstall -qy tiny && ! command -v tiny")
+
+with subtest("only Python gets the libraries that wheels expect, in a virtual environment too"):
+    show = "-c 'import os; print(os.environ[\"LD_LIBRARY_PATH\"])'"
+    found = agent.sh(
+        f"echo ${{LD_LIBRARY_PATH-unset}}; python3 {show}; python3 -m venv --without-pip v; v/bin/python {show}"
+    )
+    assert found.split() == ["unset", "/etc/mcp-sandbox/libraries/lib", "/etc/mcp-sandbox/libraries/lib"], found
+
 with subtest("root's commands work beside the server, and leave it its files"):
     sandbox.succeed("mcp-sandbox doctor >&2")
     sandbox.succeed("mcp-sandbox gateway key && echo 'another password' | mcp-sandbox password set")
@@ -67,20 +88,23 @@ with subtest("a job that hides from debuggers can still be stopped"):
 with subtest("a sandbox runs bash, and sees neither the workspace nor the runner's socket"):
     assert "unenforced_limits" not in agent.call("sandbox_create", name="a", size="small")
     assert (
-        agent.run("bash -c ls && ls /run/mcp-sandbox && test ! -e /var/lib -a ! -e /nix/var", "a")["stdout"]
-        == "jobs\nnet\n"
+        agent.run("bash -c ls && ls /run/mcp-sandbox && test ! -e /var/lib -a ! -e /nix/var", "a")["stdout"] == "jobs\n"
     )
     assert agent.call("run_code", code="print(6 * 7)", language="python")["stdout"] == "42\n"
 
+with subtest("ssh in a sandbox reads NixOS's configuration, which includes a file of root's"):
+    job = agent.run("ssh -G vsock/1", "a")
+    assert "systemd-ssh-proxy" in job["stdout"], job
+
 with subtest("cgroup v2 holds a sandbox to its size"):
-    limits = sandbox.succeed(f"cd {group}/sandbox-a && cat memory.max cpu.max pids.max")
+    limits = sandbox.succeed(f"cd {group}/sandbox-a-* && cat memory.max cpu.max pids.max")
     assert limits.split() == ["536870912", "100000", "100000", "256"], limits
     assert agent.run("python3 -c 'kept = bytearray(b\"x\") * 700_000_000'", "a")["reason"] == "memory"
     forks = agent.run("python3 -c 'import os, time\nwhile os.fork(): pass\ntime.sleep(600)'", "a")
     assert "reached its limit of 256 processes" in forks["note"], forks
     assert agent.sh("echo unharmed") == "unharmed"
     agent.call("sandbox_stop", sandbox="a", delete=True)
-    sandbox.fail(f"test -e {group}/sandbox-a")
+    assert "sandbox-a" not in sandbox.succeed(f"ls {group}")
 
 with subtest("so does a standalone server that root starts"):
     sandbox.succeed("touch /root/empty.toml")

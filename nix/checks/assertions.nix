@@ -21,6 +21,16 @@ let
         && lib.all (text: lib.count (lib.hasInfix text) messages == 1) expected;
     in
     lib.optional (!fits) "Expected ${builtins.toJSON expected}, but got ${builtins.toJSON messages}";
+
+  server = host: {
+    imports = [ host ];
+    services.mcp-sandbox.enable = true;
+  };
+  withMemory = size: server { services.mcp-sandbox.agent.memoryMax = size; };
+  gate = host: {
+    imports = [ host ];
+    services.mcp-sandbox.gate.enable = true;
+  };
 in
 verdict "assertions" (
   check [ ] {
@@ -113,4 +123,105 @@ verdict "assertions" (
           };
         };
       }
+  ++
+    check
+      [
+        "previewDomain needs services.mcp-sandbox.domain"
+        "allowed-users keeps the agent from the Nix daemon"
+      ]
+      (server {
+        services.mcp-sandbox.previewDomain = "preview.example.net";
+        nix.settings.allowed-users = [ "@wheel" ];
+      })
+  ++
+    check
+      [
+        "github.repos.\"owner/repo\".tokenFile is not set"
+        "a wildcard certificate"
+        "Exactly one of the options"
+      ]
+      (server {
+        security.acme.acceptTerms = true;
+        services.mcp-sandbox = {
+          domain = "sandbox.example.com";
+          previewDomain = "preview.example.net";
+          github.repos."owner/repo" = { };
+        };
+      })
+  ++ lib.concatMap (size: check [ ''memoryMax is "${size}"'' ] (withMemory size)) [
+    "4GB"
+    "4g"
+    "4Gi"
+    "1,5G"
+    "150%"
+    "0"
+  ]
+  ++ lib.concatMap (size: check [ ] (withMemory size)) [
+    "1.5G"
+    "1G 512M"
+    "4294967296"
+    "87.5%"
+    "100%"
+    "infinity"
+  ]
+  ++ check [ ] (server {
+    services.mcp-sandbox.agent.withNix = false;
+    nix.settings.allowed-users = [ "@wheel" ];
+  })
+  ++ check [ ] (server {
+    users.users.mcp-agent.extraGroups = [ "users" ];
+    nix.settings.allowed-users = [ "@users" ];
+  })
+  ++ check [ "trusted-users includes mcp-agent" ] (server {
+    nix.settings = {
+      allowed-users = [ "@wheel" ];
+      trusted-users = [ "*" ];
+    };
+  })
+  ++
+    check
+      [
+        "AllowUsers keeps the gate out"
+        "AllowGroups keeps the gate out"
+        "DenyUsers keeps the gate out. Remove or narrow: mcp-*@*"
+        "DenyGroups keeps the gate out. Remove or narrow: mcp-gat?"
+        ''Add "mcp-gate" to services.logind.settings.Login.KillExcludeUsers''
+      ]
+      (gate {
+        services.openssh.settings = {
+          AllowUsers = [
+            "admin@*"
+            "mcp-gateway"
+          ];
+          AllowGroups = [ "wheel" ];
+          DenyUsers = [
+            "guest"
+            "mcp-*@*"
+          ];
+          DenyGroups = [ "mcp-gat?" ];
+        };
+        services.logind.settings.Login = {
+          KillUserProcesses = true;
+          KillExcludeUsers = "admin";
+        };
+      })
+  ++ check [ ] (gate {
+    users.groups.ssh.members = [ "mcp-gate" ];
+    services.openssh.settings = {
+      AllowUsers = [
+        "admin"
+        "mcp-*@192.0.2.1"
+      ];
+      AllowGroups = [ "ssh" ];
+      DenyUsers = [
+        "mcp.gate"
+        "*@192.0.2.9"
+      ];
+    };
+    services.logind.settings.Login = {
+      KillUserProcesses = true;
+      KillOnlyUsers = [ "guest" ];
+      KillExcludeUsers = "admin";
+    };
+  })
 )

@@ -48,8 +48,10 @@ in
 vmTests
 // {
   package = self.packages.${pkgs.stdenv.hostPlatform.system}.default;
+  gate-package = self.packages.${pkgs.stdenv.hostPlatform.system}.mcp-sandbox-gate;
   assertions = import ./assertions.nix arguments;
-  examples = import ./examples.nix arguments;
+  examples = import ./examples.nix (arguments // { inherit self; });
+  pkexec = import ./pkexec.nix arguments;
   option-reference = import ./option-reference.nix arguments;
   rejected-settings = import ./rejected-settings.nix { inherit pkgs evaluate; };
 }

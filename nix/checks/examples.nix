@@ -1,24 +1,45 @@
-# The manual's two hosts evaluate to whole systems, and the manual shows exactly these files.
+# Every Nix snippet of the manual is a file in docs/examples, and each evaluates to a whole system.
 {
   pkgs,
+  self,
   evaluate,
   verdict,
 }:
 let
   inherit (pkgs) lib;
-  manual = builtins.readFile ../../docs/nixos.md;
-  systems = lib.genAttrs [ "sandbox" "production" ] (name: evaluate ../../docs/examples/${name}.nix);
 
-  check =
-    name: system:
-    let
-      text = builtins.readFile ../../docs/examples/${name}.nix;
-    in
-    builtins.seq system.config.system.build.toplevel.drvPath (
-      lib.optional (
-        lib.replaceStrings [ text ] [ "" ] manual == manual
-      ) "docs/nixos.md differs from docs/examples/${name}.nix"
+  examples = lib.filesystem.listFilesRecursive ../../docs/examples;
+  pages = [
+    ../../README.md
+  ]
+  ++ lib.filter (file: lib.hasSuffix ".md" (baseNameOf file)) (
+    lib.filesystem.listFilesRecursive ../../docs
+  );
+  snippetsOf =
+    page:
+    map (rest: lib.head (lib.splitString "```" rest)) (
+      lib.tail (lib.splitString "```nix\n" (builtins.readFile page))
     );
+  unknown =
+    page:
+    map (snippet: "This snippet of ${baseNameOf page} is no file in docs/examples:\n${snippet}") (
+      lib.subtractLists (map builtins.readFile examples) (snippetsOf page)
+    );
+
+  flake = (import ../../docs/examples/flake.nix).outputs {
+    mcp-sandbox = self;
+    nixpkgs.lib = lib // {
+      # `evaluate` stands in for the host's existing configuration.
+      nixosSystem = { modules }: evaluate { imports = lib.filter builtins.pathExists modules; };
+    };
+  };
+  others = lib.filter (
+    file: !(flake.nixosConfigurations // { flake = null; }) ? ${nameOf file}
+  ) examples;
+  nameOf = file: lib.removeSuffix ".nix" (baseNameOf file);
+  systems =
+    flake.nixosConfigurations
+    // lib.genAttrs' others (file: lib.nameValuePair (nameOf file) (evaluate file));
 
   production = systems.production.config;
   hasServer =
@@ -28,7 +49,9 @@ let
     );
 in
 verdict "examples" (
-  lib.concatLists (lib.mapAttrsToList check systems)
+  builtins.deepSeq (lib.mapAttrs (_: system: system.config.system.build.toplevel.drvPath) systems) (
+    lib.concatMap unknown pages
+  )
   ++ lib.optional (
     hasServer || production.environment.etc ? "mcp-sandbox/tools"
   ) "The production role brings the sandbox's programs"

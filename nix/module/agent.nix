@@ -16,7 +16,65 @@ let
   python = pkgs.python3.buildEnv.override {
     extraLibs = [ pkgs.python3.pkgs.pip ];
     permitUserSite = true;
+    # Wheels expect libstdc++ and zlib, and Nix's Python does not load through nix-ld.
+    # For the whole environment, this path would break programs from another nixpkgs.
+    makeWrapperArgs = [ "--suffix LD_LIBRARY_PATH : /etc/mcp-sandbox/libraries/lib" ];
+    # pip's own wrapper sets PYTHONNOUSERSITE, which leaves it only the store to install into.
+    postBuild = ''
+      for pip in "$out"/bin/pip*; do
+        rm "$pip"
+        makeWrapper "$out/bin/python3" "$pip" --add-flags "-m pip"
+      done
+    '';
   };
+
+  # Whether one of the Nix daemon's lists of users takes in the agent.
+  nixLists =
+    setting:
+    lib.any
+      (
+        entry:
+        lib.elem entry (
+          [
+            "*"
+            "mcp-agent"
+          ]
+          ++ map (group: "@${group}") (common.groupsOf config "mcp-agent")
+        )
+      )
+      (
+        lib.concatMap (name: common.words (config.nix.settings.${name} or [ ])) [
+          setting
+          "extra-${setting}"
+        ]
+      );
+  hasNix = lib.elem config.nix.package (cfg.agent.packages ++ cfg.agent.defaultPackages);
+
+  # The version of what the server and the runner say to each other.
+  protocol = lib.head (
+    builtins.match ".*pub const VERSION: u32 = ([0-9]+);.*" (
+      builtins.readFile ../../src/protocol/runner.rs
+    )
+  );
+
+  # A running process keeps the environment of the unit that started it, whatever has been switched to since.
+  restartIncompatibleRunner = pkgs.writeShellScript "mcp-sandbox-restart-incompatible-runner" ''
+    pid=$(systemctl show --property MainPID --value mcp-sandbox-runner.service)
+    if [ "$pid" != 0 ] && ! grep -qzx RUNNER_PROTOCOL=${protocol} "/proc/$pid/environ"; then
+      echo "Restarting the runner, which speaks another protocol than this release. That ends its jobs."
+      systemctl try-restart mcp-sandbox-runner.service
+    fi
+  '';
+
+  # As systemd reads MemoryMax. It refuses a limit of zero.
+  isMemoryLimit =
+    text:
+    let
+      size = "([0-9]+([.][0-9]+)? *[BKMGTPE]? *)+";
+      share = "100%|[0-9]{1,2}([.][0-9]{1,2})?%|[0-9]{1,3}‰";
+      matches = regex: builtins.match regex text != null;
+    in
+    matches "(infinity)?" || matches "${size}|${share}" && matches ".*[1-9].*";
 in
 {
   options.services.mcp-sandbox.agent = {
@@ -28,8 +86,7 @@ in
     };
     defaultPackages = mkOption {
       type = types.listOf types.package;
-      default = [
-        config.nix.package
+      default = lib.optional cfg.agent.withNix config.nix.package ++ [
         python
         pkgs.curl
         pkgs.diffutils
@@ -59,6 +116,11 @@ in
       defaultText = lib.literalMD "Nix, Python with pip, Node.js, GCC, make, git, OpenSSH, curl, jq, ripgrep, and the usual text and archive tools";
       description = "The programs that the agent has unless you replace this list. It always has bash and coreutils.";
     };
+    withNix = mkOption {
+      type = types.bool;
+      default = true;
+      description = "Whether the default programs include Nix. Only `nix.settings.allowed-users` keeps the agent from the Nix daemon.";
+    };
     memoryMax = mkOption {
       type = types.str;
       default = "75%";
@@ -72,6 +134,24 @@ in
   };
 
   config = lib.mkIf cfg.enable {
+    assertions = [
+      {
+        assertion = isMemoryLimit cfg.agent.memoryMax;
+        message = ''
+          services.mcp-sandbox.agent.memoryMax is "${cfg.agent.memoryMax}", which systemd would ignore, leaving no limit.
+          Write a size such as "4G" or "512M", a share such as "75%", or "infinity".
+        '';
+      }
+      {
+        assertion = hasNix -> nixLists "allowed-users" || nixLists "trusted-users";
+        message = ''
+          nix.settings.allowed-users keeps the agent from the Nix daemon, so its nix commands would fail.
+          Add "mcp-agent" to it, or set services.mcp-sandbox.agent.withNix = false.
+        '';
+      }
+    ];
+    warnings = lib.optional (nixLists "trusted-users") "nix.settings.trusted-users includes mcp-agent. That makes the agent as good as root, and it can read the server's secrets.";
+
     users = common.systemUser "mcp-agent" { home = workspace; };
 
     # Prebuilt binaries from npm and PyPI look for a loader at the usual path.
@@ -103,6 +183,7 @@ in
 
     services.mcp-sandbox.settings = {
       runner_socket = socket;
+      agent.user = lib.mkDefault "mcp-agent";
       # A unit gets none of a login's variables, so this is the whole environment.
       agent.env = lib.mapAttrs (_: lib.mkDefault) (
         {
@@ -117,8 +198,6 @@ in
           NPM_CONFIG_PREFIX = "${workspace}/.local";
           # pip then falls back to ~/.local, as the store is read-only.
           PIP_BREAK_SYSTEM_PACKAGES = "1";
-          # Wheels expect libstdc++ and zlib, and Nix's Python does not load through nix-ld.
-          LD_LIBRARY_PATH = "/etc/mcp-sandbox/libraries/lib";
         }
         // lib.filterAttrs (name: _: lib.hasPrefix "NIX_LD" name) config.environment.sessionVariables
         // config.networking.proxy.envVars
@@ -127,11 +206,15 @@ in
 
     systemd.sockets.mcp-sandbox-runner = common.socketFor "mcp-sandbox" socket;
 
+    # As root, and outside the server's confinement.
+    systemd.services.mcp-sandbox.serviceConfig.ExecStartPre = [ "+${restartIncompatibleRunner}" ];
+
     systemd.services.mcp-sandbox-runner = {
       description = "mcp-sandbox runner: the agent's processes";
       requires = [ "mcp-sandbox-runner.socket" ];
       after = [ "mcp-sandbox-runner.socket" ];
       path = [ pkgs.bubblewrap ];
+      environment.RUNNER_PROTOCOL = protocol;
       # A restart ends the agent's jobs. `mcp-sandbox doctor` says when one is due.
       restartIfChanged = false;
       # The agent can stop or kill the runner as often as it likes.

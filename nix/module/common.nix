@@ -56,6 +56,14 @@ rec {
     };
   };
 
+  groupsOf =
+    config: name:
+    [ config.users.users.${name}.group ]
+    ++ lib.attrNames (lib.filterAttrs (_: group: lib.elem name group.members) config.users.groups);
+
+  # The names in a setting that may be a list, or a string with spaces.
+  words = value: lib.filter (word: word != "") (lib.splitString " " (toString value));
+
   systemUser = name: settings: {
     users.${name} = {
       isSystemUser = true;

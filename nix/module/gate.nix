@@ -3,6 +3,7 @@
   config,
   lib,
   pkgs,
+  extendModules,
   ...
 }:
 let
@@ -110,6 +111,10 @@ let
   };
 
   helpers = [ journalHelper ] ++ map targetHelper targets;
+
+  withoutGate = extendModules {
+    modules = [ { services.mcp-sandbox.gate.enable = lib.mkOverride 0 false; } ];
+  };
 in
 {
   config = lib.mkIf cfg.enable {
@@ -138,15 +143,7 @@ in
             Use an SSH URL, and name a key file in git_env.GIT_SSH_COMMAND.
           '';
         }
-      ]) targets
-      ++ [
-        {
-          assertion = lib.any (pattern: lib.hasPrefix account pattern || lib.hasInfix "*" pattern) (
-            lib.defaultTo [ "*" ] config.services.openssh.settings.AllowUsers
-          );
-          message = ''services.openssh.settings.AllowUsers keeps the gate out. Add "${account}" to it.'';
-        }
-      ];
+      ]) targets;
 
     warnings =
       map (
@@ -187,6 +184,11 @@ in
       tmpfiles.rules = [ "d ${stateDir} 0700 ${account} ${account}" ];
       sockets = lib.mkMerge (lib.catAttrs "sockets" helpers);
       services = lib.mkMerge (lib.catAttrs "services" helpers);
+    };
+
+    # On 26.05, polkit comes with a setuid pkexec, which the gate does not need.
+    security.wrappers = lib.mkIf (withUnit != [ ]) {
+      pkexec.enable = lib.mkDefault withoutGate.config.security.polkit.enable;
     };
 
     security.polkit = lib.mkIf (withUnit != [ ]) {

@@ -88,6 +88,11 @@ in
               default = null;
               description = "Its public SSH host key. Required: there is no trust on first use.";
             };
+            unattended = mkOption {
+              type = types.bool;
+              default = false;
+              description = "Whether Claude Code may deploy without asking a person each time, as `claude -p` needs. Production's own approval still holds.";
+            };
             keyFile = secretOption "The private key to sign in with. Without one, the server makes a key, and `mcp-sandbox gateway key` prints its public half.";
           };
         }
@@ -139,7 +144,14 @@ in
           services.mcp-sandbox.gateways.${name}.hostKey is not set.
           Set it to the line in /etc/ssh/ssh_host_ed25519_key.pub on that host.
         '';
-      }) cfg.gateways;
+      }) cfg.gateways
+      ++ lib.mapAttrsToList (name: _: {
+        assertion = cfg.settings.github.repos.${name}.token_file or null != null;
+        message = ''
+          services.mcp-sandbox.github.repos."${name}".tokenFile is not set.
+          Set it to a file on the host that holds the repository's token.
+        '';
+      }) cfg.github.repos;
 
     services.mcp-sandbox.settings = {
       listen = lib.mkDefault "127.0.0.1:8750";
@@ -152,6 +164,7 @@ in
       }) cfg.github.repos;
       gateways = lib.mapAttrs (name: gateway: {
         inherit (gateway) address user;
+        unattended = lib.mkIf gateway.unattended true;
         host_key = lib.mkIf (gateway.hostKey != null) gateway.hostKey;
         key_file = credential "gateway-${name}";
       }) cfg.gateways;
@@ -169,6 +182,21 @@ in
       listenStreams = [ cfg.settings.listen ];
       socketConfig.TriggerLimitIntervalSec = 0;
       socketConfig.FreeBind = true;
+      partOf = [ "mcp-sandbox-address.service" ];
+    };
+
+    # A switch never restarts a socket that has changed. It restarts this, and the socket follows.
+    systemd.services.mcp-sandbox-address = {
+      description = "mcp-sandbox: the address of its socket";
+      wantedBy = [ "multi-user.target" ];
+      restartTriggers = [ cfg.settings.listen ];
+      stopIfChanged = false;
+      serviceConfig = common.hardening // {
+        Type = "oneshot";
+        RemainAfterExit = true;
+        ExecStart = "${pkgs.coreutils}/bin/true";
+        DynamicUser = true;
+      };
     };
 
     systemd.services.mcp-sandbox = {
@@ -187,7 +215,7 @@ in
       startLimitIntervalSec = 0;
       serviceConfig = common.hardening // {
         Type = "notify";
-        ExecStart = "${lib.getExe cfg.package} serve --config ${configFile}";
+        ExecStart = "${lib.getExe cfg.package} serve --socket-activated --config ${configFile}";
         Restart = "always";
         RestartSec = 1;
         User = "mcp-sandbox";

@@ -35,6 +35,8 @@ class Mcp:
             "resource": resource["resource"],
             "code_challenge": digest,
             "code_challenge_method": "S256",
+            # The longest that the server takes. It comes back in a header.
+            "state": "s" * 4096,
         }
         assert "Admin password" in self.curl("/authorize?" + urllib.parse.urlencode(request))
         consent = request | {"password": password, "grant": resource["scopes_supported"]}
@@ -46,15 +48,24 @@ class Mcp:
         self.tokens = json.loads(self.form("/token", fields | {"client_id": self.client_id}))
         assert "access_token" in self.tokens, self.tokens
 
-    def result(self, tool, **arguments):
-        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
+    def request(self, method, **params):
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         reply = self.curl("/mcp", "--oauth2-bearer", self.tokens["access_token"], "--json", json.dumps(call))
         return json.loads(reply)["result"]
+
+    def result(self, tool, **arguments):
+        return self.request("tools/call", name=tool, arguments=arguments)
 
     def call(self, tool, **arguments):
         result = self.result(tool, **arguments)
         assert not result["isError"], result
         return result.get("structuredContent") or result["content"][0]["text"]
+
+    def job(self, tool, **arguments):
+        """A job's state, even if the job has failed."""
+        result = self.result(tool, **arguments)
+        assert "structuredContent" in result, result
+        return result["structuredContent"]
 
     def refuses(self, reason, tool, **arguments):
         result = self.result(tool, **arguments)
@@ -65,7 +76,7 @@ class Mcp:
         for _ in range(6):
             if job["status"] != "running":
                 return job
-            job = self.result(reader, job=job["job"])["structuredContent"]
+            job = self.job(reader, job=job["job"])
         raise AssertionError(job)
 
     def run(self, command, sandbox=None):

@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 STORE_PATH = re.compile(r"/nix/store/[a-z0-9]{32}-[A-Za-z0-9+._?=-]+")
+WRAPPER_HOOK = Path("/mnt/nixpkgs/pkgs/by-name/ma/makeBinaryWrapper/make-binary-wrapper.sh")
+OUT_PLACEHOLDER = "/1rz4g4znpzjwh1xymhjpm42vipw92pr73vdgl6xs1hycac8kf2n9"
 TABLE: dict[str, dict[str, Any]] = tomllib.loads((Path(__file__).parent / "packages.toml").read_text())
 
 
@@ -26,15 +28,15 @@ class BuildError(Exception):
 class Store:
     def __init__(self, derivations: list[str]) -> None:
         shown = subprocess.check_output(["nix", "derivation", "show", "--recursive", *derivations])
-        self.makers: dict[str, tuple[str, dict[str, Any]]] = {
-            output["path"]: (name, derivation)
+        self.makers: dict[str, dict[str, Any]] = {
+            output["path"]: derivation
             for derivation in json.loads(shown).values()
-            for name, output in derivation["outputs"].items()
+            for output in derivation["outputs"].values()
         }
         self.references: dict[str, set[str]] = {}
 
     def closure(self, text: str) -> set[str]:
-        """Makes every store path that `text` names, and answers them with all that they refer to."""
+        """Makes every store path that `text` names, and returns them with all that they refer to."""
         found: set[str] = set()
         waiting = set(STORE_PATH.findall(text))
         while waiting:
@@ -49,16 +51,21 @@ class Store:
         if str(path) not in self.makers:
             if not path.exists():
                 raise BuildError(f"{path} is neither a source nor the output of a known derivation")
-            return set()
-        output, derivation = self.makers[str(path)]
+            return set(subprocess.check_output(["nix-store", "--query", "--references", path], text=True).split())
+        derivation = self.makers[str(path)]
         env = derivation["env"]
         attributes = json.loads(env["__json"]) if "__json" in env else env
         package = re.sub(r"-\d.*", "", derivation["name"])
         subprocess.run(["rm", "-rf", path], check=True)
-        if entry := TABLE.get(f"{package}:{output}", TABLE.get(package)):
+        is_python_environment = package == "python3" and "chosenOutputs" in attributes
+        # A script can have the name of the package that it wraps.
+        entry = None if is_python_environment or "text" in attributes else TABLE.get(package)
+        if entry:
             stand_in(path, entry)
         elif "chosenOutputs" in attributes:
             self.join(path, [each for chosen in attributes["chosenOutputs"] for each in chosen["paths"]])
+            if is_python_environment:
+                wrap_programs(path, attributes["postBuild"])
         elif "buildCommand" in attributes and "src" not in attributes:
             self.build(path, attributes)
         else:
@@ -98,6 +105,14 @@ class Store:
             raise BuildError(f"{path} failed to build:\n{done.stdout}{done.stderr}")
 
 
+def wrap_programs(path: Path, script: str) -> None:
+    """Runs a Python environment's own script, with nixpkgs' makeBinaryWrapper."""
+    hook = WRAPPER_HOOK.read_text().replace("@cc@", "gcc")
+    script = script.replace(OUT_PLACEHOLDER, str(path))
+    # stdenv, too, allows unset variables again once it has read the hooks.
+    subprocess.run(["bash", "-ec", f"{hook}\nset +u\n{script}"], env=os.environ | {"out": str(path)}, check=True)
+
+
 def stand_in(path: Path, entry: dict[str, Any]) -> None:
     (path / "bin").mkdir(parents=True)
     installed = (
@@ -108,7 +123,8 @@ def stand_in(path: Path, entry: dict[str, Any]) -> None:
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).symlink_to(target)
     if program := entry.get("cargo"):
-        shutil.copy(f"/mnt/programs/{program}", path / "bin")
+        # After `build-package`, it is a link to Nix's output.
+        shutil.copy(f"/mnt/programs/{program}", path / "bin", follow_symlinks=False)
     for name, command in entry.get("scripts", {}).items():
         (path / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
         (path / "bin" / name).chmod(0o755)

@@ -16,20 +16,30 @@ let
 
   # Debian's own stand in for these, or the guests do without.
   debianUnits = "(dbus|polkit|nscd|firewall|logrotate|network-|systemd-|mandb|suid-sgid).*|.*[.]target";
-  debianFiles = "(pam[.]d|fonts|dbus-1|systemd|tmpfiles[.]d|udev)(/.*)?|polkit-1/polkitd.conf|profile|set-environment|hostname|terminfo|man_db.conf|logrotate.*|pam/environment";
+  debianFiles = "(pam[.]d|fonts|dbus-1|systemd|tmpfiles[.]d|udev)(/.*)?|polkit-1/polkitd.conf|profile|set-environment|hostname|terminfo|man_db.conf|logrotate.*|pam/environment|sudoers";
+  # Every NixOS host has these, and they matter to the module.
+  always = [
+    "ssh/ssh_config"
+    "systemd/logind.conf"
+  ];
 
   added =
     ignored: content: get: node:
     lib.filterAttrs (
       name: item:
       item.enable
-      && builtins.match ignored name == null
-      && (!(get blank) ? ${name} || content item != content (get blank).${name})
+      && (
+        lib.elem name always
+        ||
+          builtins.match ignored name == null
+          && (!(get blank) ? ${name} || content item != content (get blank).${name})
+      )
     ) (get node);
 
   describe = node: {
     name = node.networking.hostName;
     memory = node.virtualisation.memorySize;
+    specialisations = lib.mapAttrs (_: each: describe each.configuration) node.specialisation;
     addresses = map (each: "${each.address}/${toString each.prefixLength}") (
       with node.networking.interfaces.eth1; ipv4.addresses ++ ipv6.addresses
     );

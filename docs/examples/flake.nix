@@ -1,0 +1,19 @@
+{
+  inputs.nixpkgs.url = "github:NixOS/nixpkgs/nixos-26.05";
+  inputs.mcp-sandbox.url = "git+https://git.example.com/mcp-sandbox"; # where you got this repository
+  inputs.mcp-sandbox.inputs.nixpkgs.follows = "nixpkgs";
+
+  outputs = { nixpkgs, mcp-sandbox, ... }: {
+    nixosConfigurations = nixpkgs.lib.genAttrs [ "sandbox" "production" ] (
+      name:
+      nixpkgs.lib.nixosSystem {
+        # The second is the host's existing configuration, and the third the file from below.
+        modules = [
+          mcp-sandbox.nixosModules.default
+          ./hosts/${name}
+          ./${name}.nix
+        ];
+      }
+    );
+  };
+}

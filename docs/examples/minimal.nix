@@ -1,0 +1,7 @@
+{
+  services.mcp-sandbox = {
+    enable = true;
+    domain = "sandbox.example.com";
+  };
+  security.acme.acceptTerms = true;
+}
