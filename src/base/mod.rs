@@ -10,6 +10,7 @@ pub mod json;
 #[cfg(feature = "server")]
 pub mod logging;
 pub mod privilege;
+pub mod process;
 pub mod remove_tree;
 #[cfg(feature = "server")]
 pub mod sync;

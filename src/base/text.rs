@@ -34,6 +34,17 @@ pub fn wildcard(pattern: &str, text: &str) -> bool {
     rest.and_then(|rest| middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1))).is_some()
 }
 
+/// Leaves out the user and password of each URL in `text`.
+pub fn without_credentials(text: &str) -> String {
+    let strip = |rest: &'_ str| {
+        let authority = rest.split(|c: char| c == '/' || c.is_whitespace()).next().unwrap_or_default();
+        authority.rfind('@').and_then(|at| rest.get(at + 1..)).unwrap_or(rest).to_owned()
+    };
+    let mut parts = text.split("://");
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |text, rest| text + "://" + &strip(rest))
+}
+
 pub fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.as_ref().to_owned()).collect();
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }

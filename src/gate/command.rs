@@ -22,13 +22,29 @@ pub enum Ending {
     Failed(String),
     /// It cannot have changed anything.
     NotStarted(String),
+    /// A deploy failed on a full disk.
+    NoRoom {
+        how: String,
+        has_changed: bool,
+    },
+    /// Its helper gave no result, so its processes may still run. No helper sends this.
+    #[serde(skip)]
+    BrokeOff(String),
 }
 
 impl Ending {
+    pub fn not_started(cause: impl std::fmt::Display) -> Self {
+        Self::NotStarted(format!("could not be started ({cause})"))
+    }
+
+    pub fn has_changed_nothing(&self) -> bool {
+        matches!(self, Self::NotStarted(_) | Self::NoRoom { has_changed: false, .. })
+    }
+
     pub fn failure(&self) -> Option<&str> {
         match self {
             Self::Succeeded => None,
-            Self::Failed(how) | Self::NotStarted(how) => Some(how),
+            Self::Failed(how) | Self::NotStarted(how) | Self::NoRoom { how, .. } | Self::BrokeOff(how) => Some(how),
         }
     }
 }
@@ -55,7 +71,7 @@ pub fn run(
     });
     let (mut child, reader) = match started {
         Ok(started) => started,
-        Err(error) => return Ending::NotStarted(format!("could not be started ({program}: {error})")),
+        Err(error) => return Ending::not_started(format!("{program}: {error}")),
     };
     let group = Pid::from_raw(child.id() as i32);
     let (sender, events) = sync_channel(16);
@@ -106,7 +122,7 @@ pub fn run(
     }
 }
 
-fn signal(group: Pid, signal: Signal) {
+pub fn signal(group: Pid, signal: Signal) {
     // The group has just ended, or belongs to another user through `sudo`, as the manual warns.
     let _ = killpg(group, signal);
 }
@@ -157,6 +173,11 @@ pub fn own_program(config: &super::config::Config) -> Command {
     let mut command = clean("/proc/self/exe");
     command.arg0("mcp-sandbox-gate").arg("--config").arg(&config.file).stdout(Stdio::null()).stderr(Stdio::null());
     command
+}
+
+/// Starts one of this program's own commands, which outlives the request.
+pub fn detach(config: &super::config::Config, arguments: &[&str]) -> std::io::Result<()> {
+    own_program(config).args(arguments).stdin(Stdio::null()).spawn().map(drop)
 }
 
 pub fn clean(program: &str) -> Command {

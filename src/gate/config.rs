@@ -9,11 +9,15 @@ use anyhow::Context;
 use serde::{Deserialize, Deserializer};
 
 use super::passkey::Approver;
+use super::refs;
 use super::template::Template;
-use crate::base::text::{is_name, list};
+use crate::base::text::{is_name, list, without_credentials};
 use crate::base::toml::{Bounded, read_toml};
 use crate::protocol::gate::BuiltIn;
 
+pub const DEFAULT_FILE: &str = "/etc/mcp-sandbox/gate.toml";
+/// The account that `setup` and the NixOS module make.
+pub const ACCOUNT: &str = "mcp-gate";
 /// A request that is answered at once must fit in one tool call.
 pub const MAX_DIRECT_SECONDS: i64 = 40;
 
@@ -48,6 +52,9 @@ pub struct Project {
     pub repository: Option<String>,
     #[serde(default)]
     pub refs: Vec<String>,
+    /// The URLs that a submodule may be fetched from.
+    #[serde(default)]
+    pub submodules: Vec<String>,
     pub deploy: Option<Template>,
     /// For one run of `deploy` or `restart`.
     #[serde(default = "seconds::<900>")]
@@ -60,11 +67,15 @@ pub struct Project {
     pub approval: bool,
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// Secret variables. Only the project's helper reads it.
+    pub env_file: Option<PathBuf>,
     /// For the fetch, such as `GIT_SSH_COMMAND`.
     #[serde(default)]
     pub git_env: BTreeMap<String, String>,
     /// Leads to `mcp-sandbox-gate step`, running as the project's user.
     pub socket: Option<PathBuf>,
+    /// Whom `setup` has its helper run as. It gives `socket` a default.
+    pub user: Option<User>,
 }
 
 #[derive(Deserialize)]
@@ -82,6 +93,25 @@ pub struct Action {
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     pub socket: Option<PathBuf>,
+    pub user: Option<User>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct User(pub String);
+
+impl TryFrom<String> for User {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name == ACCOUNT {
+            Err(format!("{ACCOUNT} is the gate's own account. Name a user for this alone"))
+        } else if is_name(&name.replace(['.', '_'], "a"), 32) && !name.starts_with(|c: char| c.is_ascii_digit()) {
+            Ok(Self(name))
+        } else {
+            Err(format!("`{name}` cannot be a user's name. Use up to 32 letters, digits, - and _"))
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -105,7 +135,12 @@ pub trait Check {
 
 impl Config {
     pub fn load(file: &Path) -> anyhow::Result<Self> {
-        let (config, file): (Self, _) = (read_toml(file)?, std::path::absolute(file)?);
+        // An error quotes its line, which may be a `repository` with a token.
+        let mut config: Self = read_toml(file).map_err(|error| match error.downcast_ref::<std::io::Error>() {
+            Some(_) => error,
+            None => anyhow::Error::msg(without_credentials(&error.to_string())),
+        })?;
+        let file = std::path::absolute(file)?;
         for name in config.actions.keys() {
             let taken = BuiltIn::parse(name).is_some() || config.projects.contains_key(name);
             anyhow::ensure!(
@@ -115,7 +150,23 @@ impl Config {
                 **name
             );
         }
+        config.fill_in_sockets();
         Ok(Self { state_dir: file.parent().unwrap_or(&file).join(&config.state_dir), file, ..config })
+    }
+
+    /// What has a `user` runs in the helper that `setup` makes for it.
+    fn fill_in_sockets(&mut self) {
+        let socket = |serves: &str| PathBuf::from(format!("/run/{}.sock", unit_name(serves)));
+        for (Checked(name), Checked(project)) in self.projects.iter_mut().filter(|(_, project)| project.user.is_some())
+        {
+            project.socket.get_or_insert(socket(&format!("project:{name}")));
+            if project.reads_journal() {
+                self.journal_socket.get_or_insert(socket("journal"));
+            }
+        }
+        for (Checked(name), Checked(action)) in self.actions.iter_mut().filter(|(_, action)| action.user.is_some()) {
+            action.socket.get_or_insert(socket(&format!("action:{name}")));
+        }
     }
 
     /// Others may pass through it, to a commit that was unpacked for them, but not list it.
@@ -150,8 +201,25 @@ impl Project {
             (BuiltIn::Deploy, deploy),
             (BuiltIn::Restart, unit || self.restart.is_some()),
             (BuiltIn::Rollback, deploy),
+            (BuiltIn::Changes, self.repository.is_some()),
         ];
         all.into_iter().filter_map(|(request, offered)| offered.then_some(request)).collect()
+    }
+
+    pub fn reads_journal(&self) -> bool {
+        self.unit.is_some() && self.logs.is_none()
+    }
+
+    /// The commands that the owner wrote, each with its key.
+    pub fn commands(&self) -> impl Iterator<Item = (&'static str, &Template)> {
+        let all = [
+            ("status", &self.status),
+            ("logs", &self.logs),
+            ("restart", &self.restart),
+            ("deploy", &self.deploy),
+            ("health", &self.health),
+        ];
+        all.into_iter().filter_map(|(key, command)| Some((key, command.as_ref()?)))
     }
 
     pub fn offered_names(&self) -> Vec<String> {
@@ -162,27 +230,24 @@ impl Project {
 impl Check for Project {
     fn check(&self) -> Result<(), String> {
         let has_repository = self.repository.is_some();
-        let for_deploy: &[&str] = if has_repository { &["revision", "source"] } else { &["revision"] };
-        let commands = [
-            ("status", &self.status, &[][..]),
-            ("logs", &self.logs, &["lines"]),
-            ("restart", &self.restart, &[]),
-            ("deploy", &self.deploy, for_deploy),
-            ("health", &self.health, &[]),
-        ];
-        commands.into_iter().try_for_each(|(key, command, known)| {
-            command.as_ref().map_or(Ok(()), |command| command.check(key, known))
-        })?;
+        for (key, command) in self.commands() {
+            let placeholders: &[&str] = match key {
+                "logs" => &["lines"],
+                "deploy" if has_repository => &["revision", "source"],
+                "deploy" => &["revision"],
+                _ => &[],
+            };
+            command.check(key, placeholders)?;
+        }
         if self.deploy.is_some() == self.refs.is_empty() || (has_repository && self.deploy.is_none()) {
             return Err("`deploy` and `refs` go together, and `repository` needs both. \
                         `refs` says what may be deployed, such as [\"refs/heads/main\"]"
                 .into());
         }
-        if let Some(bad) = self
-            .refs
-            .iter()
-            .find(|pattern| !is_ref(&pattern.replace('*', "x")) || pattern.starts_with("refs/") != has_repository)
-        {
+        if let Some(bad) = self.refs.iter().find(|pattern| {
+            refs::check(&pattern.replace('*', "x"), has_repository).is_err()
+                || pattern.starts_with("refs/") != has_repository
+        }) {
             let form = if has_repository {
                 "with a repository, write it in full, like refs/heads/main or refs/tags/v*"
             } else {
@@ -202,6 +267,17 @@ impl Check for Project {
                 .is_some_and(|repository| !repository.starts_with('/') && !repository.contains(':'))
         {
             return Err("`readable` must be an absolute path, and `repository` one or a URL".into());
+        }
+        if self.env_file.as_ref().is_some_and(|file| file.is_relative()) {
+            return Err("`env_file` must be an absolute path".into());
+        }
+        if !self.submodules.is_empty() && !has_repository {
+            return Err("`submodules` needs a `repository`".into());
+        }
+        if self.submodules.iter().any(|url| !url.starts_with('/') && !url.contains(':')) {
+            return Err("each of `submodules` must be a URL or an absolute path, such as \
+                        https://git.example.com/me/*"
+                .into());
         }
         Ok(())
     }
@@ -294,19 +370,6 @@ impl Check for String {
     }
 }
 
-/// A subset of git's ref names that is also safe as an argument and as a file name's part.
-pub fn is_ref(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && !part.ends_with('.')
-            && !part.ends_with(".lock")
-    };
-    name.len() <= 200
-        && !name.contains("..")
-        && name.split('/').all(is_part)
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./+".contains(&byte))
-}
-
 /// The pattern is compiled alone first, so that one like `a)|(b` cannot break out of the anchors.
 fn anchored(pattern: &str) -> Result<regex::Regex, regex::Error> {
     regex::Regex::new(pattern).and_then(|_| regex::Regex::new(&format!(r"\A(?:{pattern})\z")))
@@ -331,6 +394,11 @@ impl std::borrow::Borrow<str> for Checked<String> {
     fn borrow(&self) -> &str {
         &self.0
     }
+}
+
+/// Of a helper's socket and service, as the NixOS module names them too.
+pub fn unit_name(serves: &str) -> String {
+    format!("mcp-sandbox-gate-{}", serves.replace(':', "-"))
 }
 
 fn default_state_dir() -> PathBuf {

@@ -16,3 +16,12 @@ impl<E: Into<anyhow::Error>> From<E> for Error {
 pub fn refuse<T>(reason: impl Into<String>) -> Result<T, Error> {
     Err(Error::Refused(reason.into()))
 }
+
+impl Error {
+    pub fn into_message(self) -> String {
+        match self {
+            Self::Refused(reason) => reason,
+            Self::Failed(error) => format!("{error:#}"),
+        }
+    }
+}

@@ -5,21 +5,26 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use serde::Serialize;
 
-use super::command::{Ending, Tail};
+use super::command::{self, Ending, Tail};
 use super::config::{Action, Config, Param};
 use super::error::{Error, refuse};
-use super::ledger::{Job, LockedLedger};
-use super::passkey::Decision;
-use super::request::Request;
+use super::git::{self, Repository};
+use super::job::Job;
+use super::jobs::{self, REPEAT_SECONDS};
+use super::ledger::{Ledger, LockedLedger};
+use super::request::{Change, Request};
 use super::step::Step;
-use super::{helper, jobs};
-use crate::base::encoding::base64url;
+use super::{approval, check, helper, logs};
 use crate::base::time::timestamp;
 use crate::protocol::gate::{
-    ActionEntry, Approval, Catalogue, Inspection, JobReport, JobSummary, Output, Overview, PROTOCOL, ParamEntry,
-    Passkey, ProjectEntry, ProjectOverview, ProjectStatus, Status, Subject,
+    ActionEntry, Catalogue, Changes, Checkup, Diff, Feature, Inspection, JobKind, JobReport, JobSummary, Output,
+    Overview, PROTOCOL, ParamEntry, ProjectEntry, ProjectOverview, ProjectStatus, Status, Subject,
 };
 
+/// For what is answered at once. It leaves a tool call time for the way there and back.
+const DIRECT_LIMIT: Duration = Duration::from_secs(35);
+/// However short its wait, a deploy waits this long for its fetch, so that a bad ref is a refusal and not a job.
+const FETCH_WAIT: Duration = Duration::from_secs(10);
 const MAX_OUTPUT: usize = 24_000;
 const MAX_JOB_OUTPUT: usize = 12_000;
 
@@ -31,6 +36,11 @@ pub enum Reply {
     Status(ProjectStatus),
     Inspection(Inspection),
     Job(Box<JobReport>),
+    /// The job is denied, and that is what was asked for.
+    Cancelled(Box<JobReport>),
+    Changes(Changes),
+    Diff(Diff),
+    Checkup(Checkup),
 }
 
 impl Reply {
@@ -39,7 +49,7 @@ impl Reply {
         match self {
             Self::Inspection(inspection) => inspection.output.error.is_none(),
             Self::Job(job) => matches!(job.status, Status::PendingApproval | Status::Running | Status::Succeeded),
-            Self::Catalogue(_) | Self::Overview(_) | Self::Status(_) => true,
+            _ => true,
         }
     }
 
@@ -47,8 +57,8 @@ impl Reply {
     pub fn summary(&self) -> String {
         match self {
             Self::Inspection(inspection) => inspection.output.error.clone().unwrap_or_default(),
-            Self::Job(job) => format!("{} {}", job.job, job.status),
-            Self::Catalogue(_) | Self::Overview(_) | Self::Status(_) => String::new(),
+            Self::Job(job) | Self::Cancelled(job) => format!("{} {}", job.job, job.status),
+            _ => String::new(),
         }
     }
 }
@@ -59,12 +69,27 @@ pub fn handle(config: &Config, request: Request) -> Result<Reply, Error> {
         Request::Status { project: Some(name) } => Reply::Status(status(config, &name, true)?),
         Request::Status { project: None } => Reply::Overview(overview(config)),
         Request::Inspect { target, step } => Reply::Inspection(inspect(config, target, &step)?),
-        Request::Change { target, change, wait } => {
-            let (id, repeated) = jobs::submit(config, &target, change)?;
-            let report = follow(config, &id, wait, |job| job.status == Status::Running)?;
-            Reply::Job(JobReport { repeated, ..report }.into())
+        Request::Logs { target, query } => {
+            let output = logs::search(config, &target, &query, DIRECT_LIMIT);
+            Reply::Inspection(Inspection { subject: Subject::Project(target), output })
         }
-        Request::Job { id, wait } => Reply::Job(follow(config, &id, wait, Job::is_open)?.into()),
+        Request::Changes { target, refs } => Reply::Changes(changes(config, &target, &refs)?),
+        Request::Change { target, change, wait } => Reply::Job(submit(config, &target, change, wait)?.into()),
+        Request::Job { id, wait } => {
+            // Once a fetch ends in a wait for approval, the caller has a link to pass on.
+            let status = jobs::find(config, &id)?.2.status;
+            let waits_on = |job: &Job| job.status == Status::Running || (job.is_open() && job.status == status);
+            Reply::Job(follow(config, &id, wait, waits_on)?.into())
+        }
+        Request::Cancel { id } => {
+            jobs::cancel(config, &id)?;
+            Reply::Cancelled(follow(config, &id, Duration::ZERO, Job::is_open)?.into())
+        }
+        Request::Diff { id } => Reply::Diff(approval::diff(config, &id)?),
+        Request::Check => {
+            let findings = check::live(config, DIRECT_LIMIT - FETCH_WAIT);
+            Reply::Checkup(Checkup { findings })
+        }
         Request::Passkey { id, decision, assertion } => {
             jobs::decide(config, &id, decision, |job| assertion.verify(&config.approvers, &job.challenge(decision)))?;
             Reply::Job(follow(config, &id, Duration::ZERO, Job::is_open)?.into())
@@ -80,7 +105,15 @@ fn catalogue(config: &Config) -> Catalogue {
         approval: project.approval,
     });
     let actions = config.actions.iter().map(|(name, action)| action_entry(name, action));
-    Catalogue { protocol: PROTOCOL, host: host(), projects: projects.collect(), actions: actions.collect() }
+    let features =
+        [Feature::Changes, Feature::Cancel, Feature::Diff, Feature::Check, Feature::LogFilters, Feature::RollbackFrom];
+    Catalogue {
+        protocol: PROTOCOL,
+        host: host(),
+        projects: projects.collect(),
+        actions: actions.collect(),
+        features: features.into(),
+    }
 }
 
 fn action_entry(name: &str, action: &Action) -> ActionEntry {
@@ -111,17 +144,17 @@ fn overview(config: &Config) -> Overview {
         let asked: Vec<_> = config.projects.keys().map(|name| threads.spawn(|| brief(name))).collect();
         asked.into_iter().filter_map(|thread| thread.join().ok()).collect()
     });
-    let latest = |name: &str| LockedLedger::open(config, name).ok()?.ledger.jobs.last().map(summary);
-    Overview { host: host(), projects, recent_actions: config.actions.keys().filter_map(|name| latest(name)).collect() }
+    let ledgers = config.actions.keys().filter_map(|name| Some(LockedLedger::open(config, name).ok()?.release()));
+    Overview { host: host(), projects, recent_actions: ledgers.flat_map(|ledger| recent(&ledger, 1)).collect() }
 }
 
 fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<ProjectStatus> {
     let project = config.project(name).context("there is no such project")?;
-    let ledger = LockedLedger::open(config, name)?.ledger;
+    let ledger = LockedLedger::open(config, name)?.release();
     let has_command = Step::Status.plan(config, name, "".as_ref()).is_some();
     let state = has_command.then(|| {
         let mut printed = Tail::new(if in_full { 8000 } else { 300 });
-        let ending = helper::run(config, name, &Step::Status, None, &mut |bytes| printed.push(bytes));
+        let ending = helper::run(config, name, &Step::Status, &mut |bytes| printed.push(bytes));
         // A non-zero exit is how a status command says "not running". Its words are the better answer.
         match (printed.text().trim(), ending.failure()) {
             ("", Some(how)) => format!("the status command {how}"),
@@ -131,7 +164,8 @@ fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<ProjectS
     Ok(ProjectStatus {
         project: name.into(),
         state,
-        recent: ledger.jobs.iter().rev().take(if in_full { 10 } else { 1 }).map(summary).collect(),
+        recent: recent(&ledger, if in_full { 10 } else { 1 }),
+        live_subject: ledger.live.as_ref().and_then(|live| subject(config, name, &ledger, live)),
         live_revision: ledger.live,
         actions: project.offered_names(),
         refs: project.refs.clone(),
@@ -139,11 +173,54 @@ fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<ProjectS
     })
 }
 
+/// The newest `count` jobs, and any older one that is still open.
+fn recent(ledger: &Ledger, count: usize) -> Vec<JobSummary> {
+    let jobs = ledger.recent().into_iter().enumerate();
+    jobs.filter(|(index, job)| *index < count || job.is_open()).map(|(_, job)| summary(job)).collect()
+}
+
+fn subject(config: &Config, name: &str, ledger: &Ledger, revision: &str) -> Option<String> {
+    let mut jobs = ledger.jobs.iter().filter(|job| job.revision.as_deref() == Some(revision));
+    let from_git = || Some(Repository::open(config, name, FETCH_WAIT).ok()?.commit(revision)?.subject);
+    jobs.find_map(|job| job.subject.clone()).or_else(from_git)
+}
+
+fn changes(config: &Config, target: &str, refs: &[String]) -> Result<Changes, Error> {
+    let repository = Repository::open(config, target, DIRECT_LIMIT)?;
+    let changes = git::changes(&repository, target, refs, || Ok(LockedLedger::open(config, target)?.release()));
+    command::detach(config, &["tidy", target])?;
+    changes
+}
+
+fn submit(config: &Config, target: &str, change: Change, wait: Duration) -> Result<JobReport, Error> {
+    let began = Instant::now();
+    let (id, is_earlier) = jobs::submit(config, target, change)?;
+    let (_, locked, job) = await_job(config, &id, wait.max(FETCH_WAIT), |job| job.fetch.is_some())?;
+    if job.is_refused {
+        jobs::unlist(locked, &job.id)?;
+        return refuse(job.message);
+    }
+    drop(locked);
+    let repeated = is_earlier || job.id != id;
+    let had_ended = !job.is_open();
+    let mut report =
+        follow(config, &job.id, wait.saturating_sub(began.elapsed()), |job| job.status == Status::Running)?;
+    if repeated && had_ended && report.status == Status::Succeeded && report.revision.is_some() {
+        report.message += " This request was taken as a repeat of that job, so nothing more was done.";
+        if let (JobKind::Rollback, Some(live)) = (&report.action, &report.live_revision) {
+            report.message += &format!(
+                " To go further back, ask with from={live}, or again {REPEAT_SECONDS} s after that job ended."
+            );
+        }
+    }
+    Ok(JobReport { repeated, ..report })
+}
+
 fn inspect(config: &Config, target: String, step: &Step) -> Result<Inspection, Error> {
     let reads_file = matches!(step, Step::ReadFile { .. });
     // A page of a file comes as JSON, in which one byte can take six.
     let mut printed = Tail::new(if reads_file { 7 * MAX_OUTPUT } else { MAX_OUTPUT });
-    let ending = helper::run(config, &target, step, None, &mut |bytes| printed.push(bytes));
+    let ending = helper::run(config, &target, step, &mut |bytes| printed.push(bytes));
     let output = match &ending {
         Ending::NotStarted(reason) if reads_file => return refuse(reason),
         Ending::Succeeded if reads_file => serde_json::from_str(&printed.text())?,
@@ -157,22 +234,32 @@ fn inspect(config: &Config, target: String, step: &Step) -> Result<Inspection, E
     Ok(Inspection { subject, output })
 }
 
-/// Returns the job's state, once `waits_on` no longer holds for it or `wait` has passed.
-fn follow(config: &Config, id: &str, wait: Duration, waits_on: fn(&Job) -> bool) -> Result<JobReport, Error> {
+/// Returns as [`jobs::find`] does, once `waits_on` no longer holds for the job or `wait` has passed.
+fn await_job<'a>(
+    config: &Config,
+    id: &'a str,
+    wait: Duration,
+    waits_on: impl Fn(&Job) -> bool,
+) -> Result<(&'a str, LockedLedger, Job), Error> {
     let began = Instant::now();
-    let (target, locked, job) = loop {
+    loop {
         let (target, locked, job) = jobs::find(config, id)?;
         if !waits_on(&job) || began.elapsed() >= wait {
-            break (target, locked, job);
+            return Ok((target, locked, job));
         }
         drop(locked);
         std::thread::sleep(Duration::from_millis(50));
-    };
+    }
+}
+
+fn follow(config: &Config, id: &str, wait: Duration, waits_on: impl Fn(&Job) -> bool) -> Result<JobReport, Error> {
+    let (target, locked, job) = await_job(config, id, wait, waits_on)?;
     let mut output = Tail::new(MAX_JOB_OUTPUT);
-    output.push(&std::fs::read(locked.log(id)).unwrap_or_default());
+    output.push(&std::fs::read(locked.log(&job.id)).unwrap_or_default());
     let pending = job.status == Status::PendingApproval;
     Ok(JobReport {
-        approval: pending.then(|| approval(config, &job)),
+        approval: pending.then(|| approval::challenges(config, &job)),
+        repeated: job.id != id,
         expires: if pending { job.expires.map(timestamp) } else { None },
         job: job.id,
         status: job.status,
@@ -189,20 +276,8 @@ fn follow(config: &Config, id: &str, wait: Duration, waits_on: fn(&Job) -> bool)
         message: job.message,
         decided_by: job.decided_by,
         output: output.text(),
-        repeated: false,
+        notes: job.notes,
     })
-}
-
-fn approval(config: &Config, job: &Job) -> Approval {
-    let passkeys = config
-        .approvers
-        .iter()
-        .map(|approver| Passkey { origin: approver.origin.clone(), credential: base64url(&approver.credential) });
-    Approval {
-        approve: job.challenge(Decision::Approve),
-        deny: job.challenge(Decision::Deny),
-        passkeys: passkeys.collect(),
-    }
 }
 
 fn summary(job: &Job) -> JobSummary {

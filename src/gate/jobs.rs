@@ -1,65 +1,99 @@
-//! Jobs: one at a time for each project or action, held for approval where the configuration says so.
+//! Which jobs are taken, and when each starts.
+//!
+//! One job of a project or action runs at a time. One that fetches, or waits for approval, holds up no other kind.
 
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 
 use super::command;
 use super::config::Config;
 use super::error::{Error, refuse};
-use super::git::{Commit, Repository};
-use super::ledger::{Job, Ledger, LockedLedger};
+use super::git::Fetched;
+use super::job::{Fetch, Job};
+use super::ledger::{Ledger, LockedLedger};
 use super::passkey::Decision;
 use super::request::Change;
 use crate::base::crypto::random;
 use crate::base::encoding::hex;
-use crate::base::text::one_line;
-use crate::base::time::{Time, now, timestamp};
+use crate::base::text::{list, one_line};
+use crate::base::time::{Time, now};
 use crate::protocol::gate::{JobKind, Status};
 
 /// A client that lost the reply asks again. For this long after a success, that is not a new deploy.
-const REPEAT_SECONDS: Time = 120;
+pub const REPEAT_SECONDS: Time = 120;
 
 /// Returns the job's id, and whether it is that of an earlier, equal request.
 pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, bool), Error> {
-    let project = config.project(target);
-    let with_repository =
-        project.filter(|project| project.repository.is_some() && matches!(change, Change::Deploy { .. }));
-    let repository = with_repository.map(|project| Repository::open(config, target, project)).transpose()?;
-    let is_rollback = matches!(change, Change::Rollback);
-    let mut job = new_job(target, change, repository.as_ref())?;
-
     let mut locked = LockedLedger::open(config, target)?;
-    job.requested = now();
-    if let Some(last) = locked.ledger.jobs.last() {
-        if repeats(&job, last) {
-            return Ok((last.id.clone(), true));
-        }
-        if last.is_open() {
-            let revision = last.revision.as_ref().map(|revision| format!(" of {revision}")).unwrap_or_default();
-            return refuse(format!(
-                "{target} has one job at a time, and {} ({}{revision}) is {}. Wait for it to end, then ask again.",
-                last.id, last.action, last.status
-            ));
-        }
+    let id = format!("{target}-{}", hex(&random::<6>()));
+    let new = |action| Job { id: id.clone(), action, requested: now(), ..Job::default() };
+    let has_repository = config.project(target).is_some_and(|project| project.repository.is_some());
+    let (mut job, from) = match change {
+        Change::Deploy { refs } if has_repository => return start_fetch(config, locked, new(JobKind::Deploy), refs),
+        Change::Deploy { refs } => (Job { revision: refs.first().cloned(), ..new(JobKind::Deploy) }, None),
+        Change::Restart => (new(JobKind::Restart), None),
+        Change::Rollback { from } => (new(JobKind::Rollback), from),
+        Change::Action { params } => (Job { params, ..new(JobKind::Action(target.into())) }, None),
+    };
+    let ledger = &locked.ledger;
+    let starts_at =
+        |base: &Option<String>| from.as_ref().is_none_or(|from| base.as_ref().is_some_and(|base| names(from, base)));
+    if let Some(earlier) = repeated(ledger, &job).filter(|earlier| starts_at(&earlier.base)) {
+        return Ok((earlier.id.clone(), true));
     }
-    if is_rollback {
-        aim_rollback(&mut job, target, &locked.ledger)?;
+    check_is_free(ledger, target, &job)?;
+    if !starts_at(&ledger.live) {
+        return refuse(match &ledger.live {
+            Some(live) => format!("`from` is not what is live, which is {live}. Nothing was done."),
+            None => "What is live is not known, so leave out `from`.".into(),
+        });
     }
-    if let Some(repository) = repository {
-        repository.keep(locked.ledger.history.iter().chain(&job.revision).map(String::as_str))?;
+    if job.action == JobKind::Rollback {
+        aim_rollback(&mut job, target, ledger)?;
     }
-
-    let id = job.id.clone();
-    if project.map_or_else(|| config.action(target).is_some_and(|action| action.approval), |project| project.approval) {
-        job.nonce = hex(&random::<32>());
-        job.expires = Some(job.requested + config.approval_timeout_seconds.0);
-        job.message = "Nothing runs until the owner approves.".into();
-        locked.ledger.jobs.push(job);
-        locked.save()?;
+    if needs_approval(config, target) {
+        hold(config, &mut locked, job)?;
     } else {
         start(config, locked, job)?;
     }
     Ok((id, false))
+}
+
+/// Takes a deploy whose fetch has ended. Returns whether its process is to go on and run it.
+pub fn admit(config: &Config, target: &str, id: &str, fetched: Result<Fetched, String>) -> anyhow::Result<bool> {
+    let mut locked = LockedLedger::open(config, target)?;
+    let ledger = &mut locked.ledger;
+    // A rollback may have withdrawn it.
+    let Some(mut job) = ledger.take_waiting(id) else { return Ok(false) };
+    let earlier = job.fetch.take().and_then(|fetch| fetch.earlier);
+    let fetched = fetched.map_err(|reason| format!("{}. Nothing was deployed.", reason.trim_end_matches(['.', ' '])));
+    let taken = fetched.and_then(|Fetched { name, commit, subject, notes }| {
+        job = Job { name: Some(name), revision: Some(commit), subject: Some(subject), notes, ..job.clone() };
+        let earlier = earlier.and_then(|id| ledger.find(&id)).filter(|earlier| is_same(&job, earlier));
+        match repeated(ledger, &job).or(earlier) {
+            Some(earlier) => Ok(Some(earlier.id.clone())),
+            None => check_is_free(ledger, target, &job).map(|()| None).map_err(Error::into_message),
+        }
+    });
+    match taken {
+        Ok(None) if needs_approval(config, target) => return hold(config, &mut locked, job).map(|()| false),
+        Ok(None) => return mark_running(&mut locked, job).map(|()| true),
+        Ok(Some(earlier)) => {
+            job.finish(Status::Succeeded, format!("It repeats {earlier}."));
+            ledger.unlisted.push(Job { repeat_of: Some(earlier), ..job });
+        }
+        Err(reason) => {
+            job.refuse(reason);
+            ledger.file(job);
+        }
+    }
+    locked.save().map(|()| false)
+}
+
+/// A job whose caller is told that it was refused is not listed either.
+pub fn unlist(mut locked: LockedLedger, id: &str) -> anyhow::Result<()> {
+    let Ledger { jobs, unlisted, .. } = &mut locked.ledger;
+    unlisted.extend(jobs.extract_if(.., |job| job.id == id));
+    locked.save()
 }
 
 /// `authority` names who decided, or says why the proof is not good for this job.
@@ -69,80 +103,118 @@ pub fn decide(
     decision: Decision,
     authority: impl FnOnce(&Job) -> Result<String, String>,
 ) -> Result<(), Error> {
-    let (_, mut locked, mut job) = find(config, id)?;
-    if job.status != Status::PendingApproval {
-        return refuse(format!("Job {id} is not waiting for approval: its status is {}.", job.status));
-    }
+    let (target, mut locked, mut job) = find_pending(config, id)?;
     let by = authority(&job).map_err(Error::Refused)?;
+    if let (Decision::Approve, Some(running)) = (decision, locked.ledger.running()) {
+        return refuse(format!("{} Wait for it to end, then approve again.", busy(target, running)));
+    }
     tracing::info!("job {id}: {} by {by}", decision.name());
     job.decided_by = Some(by);
-    locked.ledger.jobs.pop();
+    locked.ledger.take_waiting(&job.id);
     if decision == Decision::Approve {
-        return start(config, locked, job);
+        return Ok(start(config, locked, job)?);
     }
     job.finish(Status::Denied, "The owner denied it. Nothing ran.");
-    locked.ledger.jobs.push(job);
+    locked.ledger.file(job);
     Ok(locked.save()?)
 }
 
-/// The job's target, that target's ledger, and the job.
+pub fn cancel(config: &Config, id: &str) -> Result<(), Error> {
+    let (_, mut locked, mut job) = find_pending(config, id)?;
+    locked.ledger.take_waiting(&job.id);
+    job.finish(Status::Denied, "The request was cancelled. Nothing ran.");
+    locked.ledger.file(job);
+    Ok(locked.save()?)
+}
+
+/// The job's target, that target's ledger, and the job. For a repeat, that is the earlier job.
 pub fn find<'a>(config: &Config, id: &'a str) -> Result<(&'a str, LockedLedger, Job), Error> {
     if let Some((target, _)) =
         id.rsplit_once('-').filter(|(target, _)| config.targets().any(|listed| listed == *target))
     {
         let locked = LockedLedger::open(config, target)?;
-        if let Some(job) = locked.ledger.jobs.iter().find(|job| job.id == id).cloned() {
+        let meant = locked.ledger.find(id).map(|job| job.repeat_of.as_deref().unwrap_or(id));
+        if let Some(job) = meant.and_then(|id| locked.ledger.find(id)).cloned() {
             return Ok((target, locked, job));
         }
     }
     refuse(format!("There is no job {}. `status` lists the recent ones.", one_line(id, 64)))
 }
 
-/// A line for each job that waits for approval.
-pub fn pending(config: &Config) -> anyhow::Result<Vec<String>> {
-    let mut lines = Vec::new();
-    for target in config.targets() {
-        let Ledger { live, mut jobs, .. } = LockedLedger::open(config, target)?.ledger;
-        if let Some(job) = jobs.pop().filter(|job| job.status == Status::PendingApproval) {
-            let facts = [
-                ("ref", job.name),
-                ("revision", job.revision),
-                ("live", live),
-                ("expires", job.expires.map(timestamp)),
-                ("subject", job.subject),
-            ];
-            let facts = facts.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(job.params);
-            lines.push(facts.fold(format!("{} {}", job.id, job.action), |line, (name, value)| {
-                format!("{line} {name}={:?}", value)
-            }));
-        }
+pub fn find_pending<'a>(config: &Config, id: &'a str) -> Result<(&'a str, LockedLedger, Job), Error> {
+    let (target, locked, job) = find(config, id)?;
+    if job.status != Status::PendingApproval {
+        let refusal = format!("Job {id} is not waiting for approval: its status is {}. {}", job.status, job.message);
+        return refuse(refusal.trim_end());
     }
-    Ok(lines)
+    Ok((target, locked, job))
 }
 
-fn repeats(job: &Job, last: &Job) -> bool {
-    let same = job.action == last.action
-        && job.params == last.params
-        && (job.action != JobKind::Deploy || job.revision == last.revision);
-    let just_succeeded = last.status == Status::Succeeded
-        && last.revision.is_some()
-        && last.finished > Some(job.requested - REPEAT_SECONDS);
-    same && (last.is_open() || just_succeeded)
-}
-
-fn new_job(target: &str, change: Change, repository: Option<&Repository>) -> Result<Job, Error> {
-    let job = |action| Job { id: format!("{target}-{}", hex(&random::<6>())), action, ..Job::default() };
-    Ok(match (change, repository) {
-        // The one place where a ref becomes a commit.
-        (Change::Deploy { refs }, Some(repository)) => {
-            let Commit { name, id, subject } = repository.resolve(&refs)?;
-            Job { name: Some(name), revision: Some(id), subject: Some(subject), ..job(JobKind::Deploy) }
+/// A deploy is a job before its ref is fetched, so that a slow remote hides nothing and holds up nothing.
+fn start_fetch(
+    config: &Config,
+    mut locked: LockedLedger,
+    job: Job,
+    refs: Vec<String>,
+) -> Result<(String, bool), Error> {
+    let ledger = &locked.ledger;
+    if let Some(fetching) = ledger.waiting.iter().find(|job| job.fetch.is_some()) {
+        if fetching.fetch.as_ref().is_some_and(|fetch| fetch.refs == refs) {
+            return Ok((fetching.id.clone(), true));
         }
-        (Change::Deploy { refs }, None) => Job { revision: refs.first().cloned(), ..job(JobKind::Deploy) },
-        (Change::Restart, _) => job(JobKind::Restart),
-        (Change::Rollback, _) => job(JobKind::Rollback),
-        (Change::Action { params }, _) => Job { params, ..job(JobKind::Action(target.into())) },
-    })
+        return refuse(format!(
+            "A project has one job at a time, and {} is fetching another ref. Wait for it to end, then ask again.",
+            fetching.id
+        ));
+    }
+    let earlier = ledger.running().into_iter().chain(&ledger.waiting).find(|job| job.action == JobKind::Deploy);
+    let message = format!("It is fetching {}. Nothing has been deployed yet.", list(&refs));
+    let fetch = Some(Fetch { refs, earlier: earlier.map(|job| job.id.clone()) });
+    let (id, log) = (job.id.clone(), locked.lock_log(&job.id)?);
+    locked.ledger.waiting.push(Job { status: Status::Running, message, fetch, ..job });
+    locked.save()?;
+    detach(config, &id, log)?;
+    Ok((id, false))
+}
+
+/// The earlier job that this one asks for again.
+fn repeated<'a>(ledger: &'a Ledger, job: &Job) -> Option<&'a Job> {
+    let has_run = |job: &&Job| !job.is_refused && !matches!(job.status, Status::Denied | Status::Expired);
+    let pending = ledger.waiting.iter().filter(|job| job.status == Status::PendingApproval);
+    pending.chain(ledger.jobs.iter().rfind(has_run)).find(|earlier| repeats(job, earlier))
+}
+
+fn repeats(job: &Job, earlier: &Job) -> bool {
+    let just_succeeded = earlier.status == Status::Succeeded
+        && earlier.revision.is_some()
+        && earlier.finished > Some(job.requested - REPEAT_SECONDS);
+    is_same(job, earlier) && (earlier.is_open() || just_succeeded)
+}
+
+fn is_same(job: &Job, other: &Job) -> bool {
+    job.action == other.action
+        && job.params == other.params
+        && (job.action != JobKind::Deploy || job.revision == other.revision)
+}
+
+/// Whether `given` is the revision, or the usual short form of a commit's id.
+fn names(given: &str, revision: &str) -> bool {
+    given == revision || (given.len() >= 7 && revision.len() == 40 && revision.starts_with(given))
+}
+
+fn check_is_free(ledger: &Ledger, target: &str, job: &Job) -> Result<(), Error> {
+    if let Some(running) = ledger.running() {
+        return refuse(format!("{} Wait for it to end, then ask again.", busy(target, running)));
+    }
+    match ledger.waiting.iter().find(|other| other.status == Status::PendingApproval && other.action == job.action) {
+        Some(pending) => refuse(format!("{} Wait for it to end, or cancel it, then ask again.", busy(target, pending))),
+        None => Ok(()),
+    }
+}
+
+fn busy(target: &str, job: &Job) -> String {
+    let revision = job.revision.as_ref().map(|revision| format!(" of {revision}")).unwrap_or_default();
+    format!("{target} has one job at a time, and {} ({}{revision}) is {}.", job.id, job.action, job.status)
 }
 
 /// It goes to the newest good revision that is not the live one.
@@ -153,21 +225,51 @@ fn aim_rollback(job: &mut Job, target: &str, ledger: &Ledger) -> Result<(), Erro
             "There is nothing to go back to: the gate has deployed no earlier revision of {target}."
         ));
     }
-    let earlier = ledger.jobs.iter().find(|earlier| earlier.revision == job.revision);
-    job.subject = earlier.and_then(|earlier| earlier.subject.clone());
+    if let Some(earlier) = ledger.jobs.iter().rfind(|earlier| earlier.revision == job.revision) {
+        (job.subject, job.notes) = (earlier.subject.clone(), earlier.notes.clone());
+    }
     Ok(())
 }
 
+fn needs_approval(config: &Config, target: &str) -> bool {
+    config.project(target).is_some_and(|project| project.approval)
+        || config.action(target).is_some_and(|action| action.approval)
+}
+
+fn hold(config: &Config, locked: &mut LockedLedger, job: Job) -> anyhow::Result<()> {
+    locked.ledger.waiting.push(Job {
+        status: Status::PendingApproval,
+        message: "Nothing runs until the owner approves.".into(),
+        nonce: hex(&random::<32>()),
+        expires: Some(now() + config.approval_timeout_seconds.0),
+        base: locked.ledger.live.clone(),
+        ..job
+    });
+    locked.save()
+}
+
 /// Records the job as running, then hands its lock to a detached process.
-fn start(config: &Config, mut locked: LockedLedger, mut job: Job) -> Result<(), Error> {
-    let log = File::options().create(true).append(true).read(true).mode(0o600).open(locked.log(&job.id))?;
-    log.lock()?;
-    job.status = Status::Running;
-    job.message.clear();
-    let id = job.id.clone();
-    locked.ledger.jobs.push(job);
-    locked.save()?;
-    command::own_program(config).args(["run", &id]).stdin(log).spawn()?;
+fn start(config: &Config, mut locked: LockedLedger, job: Job) -> anyhow::Result<()> {
+    let (id, log) = (job.id.clone(), locked.lock_log(&job.id)?);
+    mark_running(&mut locked, job)?;
+    detach(config, &id, log)
+}
+
+fn mark_running(locked: &mut LockedLedger, job: Job) -> anyhow::Result<()> {
+    let ledger = &mut locked.ledger;
+    let is_rollback = job.action == JobKind::Rollback;
+    // Once its fetch ended, the earlier request would undo the later one.
+    let overtaken = ledger.waiting.extract_if(.., |other| is_rollback && other.fetch.is_some()).next();
+    if let Some(mut deploy) = overtaken {
+        deploy.refuse("A rollback began during its fetch, so nothing was deployed. If it is still wanted, ask again.");
+        ledger.file(deploy);
+    }
+    ledger.jobs.push(Job { status: Status::Running, message: String::new(), base: ledger.live.clone(), ..job });
+    locked.save()
+}
+
+fn detach(config: &Config, id: &str, log: File) -> anyhow::Result<()> {
+    command::own_program(config).args(["run", id]).stdin(log).spawn()?;
     Ok(())
 }
 

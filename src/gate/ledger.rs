@@ -4,9 +4,9 @@
 //! A running job holds a lock on its log file. The kernel frees that when the process dies, so a
 //! crash or a reboot leaves no stale lock, and the next reader sees that the job was interrupted.
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::DirBuilderExt;
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -14,17 +14,21 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::config::Config;
-use super::passkey::Decision;
-use crate::base::crypto::sha256;
-use crate::base::encoding::base64url;
-use crate::base::fs::{lock_directory, write_private};
-use crate::base::time::{Time, now};
-use crate::protocol::gate::{JobKind, Status};
+use super::disk::{self, Reserve};
+use super::job::Job;
+use super::leftovers::Family;
+use crate::base::fs::lock_directory;
+use crate::base::time::now;
+use crate::protocol::gate::Status;
 
 const FORMAT: u32 = 1;
 const MAX_JOBS: usize = 50;
+const MAX_UNLISTED: usize = 20;
 const MAX_HISTORY: usize = 20;
+/// Nothing slow happens under the lock.
+const LOCK_PATIENCE: Duration = Duration::from_secs(40);
 
+/// The fields with a default are not in every ledger of this format, and a gate that drops them stays correct.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Ledger {
     format: u32,
@@ -32,47 +36,83 @@ pub struct Ledger {
     pub live: Option<String>,
     /// Revisions that passed their health check, oldest first.
     pub history: Vec<String>,
-    /// Oldest first. Only the last can be pending or running.
+    /// Oldest first. Only the last can be running.
     pub jobs: Vec<Job>,
+    /// Jobs that have yet to touch anything: one that fetches, and those that wait for approval.
+    #[serde(default)]
+    pub waiting: Vec<Job>,
+    /// Jobs whose caller got a refusal, or an earlier job, in their place.
+    #[serde(default)]
+    pub unlisted: Vec<Job>,
+    /// Where the revisions in `history` were last deployed from, and the newest that was switched to. Oldest first.
+    #[serde(default)]
+    pub sources: Vec<Source>,
+    /// Runs of `deploy` that have not ended in health, and so may have left processes.
+    #[serde(default)]
+    pub unsettled: Vec<Family>,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Job {
-    pub id: String,
-    pub action: JobKind,
-    /// The full name of the ref.
-    pub name: Option<String>,
-    pub revision: Option<String>,
-    pub subject: Option<String>,
-    pub params: BTreeMap<String, String>,
-    pub status: Status,
-    pub message: String,
-    pub requested: Time,
-    pub finished: Option<Time>,
-    /// Of a request for approval.
-    pub expires: Option<Time>,
-    pub nonce: String,
-    pub decided_by: Option<String>,
+#[derive(Serialize, Deserialize)]
+pub struct Source {
+    pub revision: String,
+    /// Its directory, below the helper's.
+    pub name: String,
 }
 
-impl Job {
-    pub fn is_open(&self) -> bool {
-        matches!(self.status, Status::PendingApproval | Status::Running)
+#[derive(Deserialize)]
+struct Header {
+    format: u32,
+}
+
+impl Ledger {
+    pub fn running(&self) -> Option<&Job> {
+        self.jobs.last().filter(|job| job.status == Status::Running)
     }
 
-    /// Binds a signature to this decision on this job, and to all that the job would do.
-    pub fn challenge(&self, decision: Decision) -> String {
-        let Self { nonce, id, action, revision, params, .. } = self;
-        let signed = serde_json::json!(["mcp-sandbox approval", nonce, id, decision.name(), action, revision, params]);
-        base64url(sha256(signed.to_string()))
+    pub fn find(&self, id: &str) -> Option<&Job> {
+        self.jobs.iter().chain(&self.waiting).chain(&self.unlisted).find(|job| job.id == id)
     }
 
-    pub fn finish(&mut self, status: Status, message: impl Into<String>) {
-        self.status = status;
-        self.message = message.into();
-        self.finished = Some(now());
-        tracing::info!("job {} {}: {}", self.id, status, self.message);
+    /// Newest first.
+    pub fn recent(&self) -> Vec<&Job> {
+        let mut jobs: Vec<&Job> = self.jobs.iter().chain(&self.waiting).collect();
+        jobs.sort_by_key(|job| job.requested);
+        jobs.reverse();
+        jobs
+    }
+
+    pub fn take_waiting(&mut self, id: &str) -> Option<Job> {
+        self.waiting.extract_if(.., |job| job.id == id).next()
+    }
+
+    /// Lists a job that ended without having run.
+    pub fn file(&mut self, job: Job) {
+        self.jobs.insert(self.jobs.len() - usize::from(self.running().is_some()), job);
+    }
+
+    /// The revisions that may yet be deployed or compared with.
+    pub fn revisions(&self) -> Vec<String> {
+        let open = self.waiting.iter().chain(self.running()).filter_map(|job| job.revision.as_ref());
+        self.history.iter().chain(&self.live).chain(open).cloned().collect()
+    }
+
+    pub fn source_of(&self, revision: &str) -> Option<String> {
+        self.sources.iter().rfind(|source| source.revision == revision).map(|source| source.name.clone())
+    }
+
+    fn parse(bytes: &[u8], path: &Path) -> anyhow::Result<Self> {
+        let path = path.display();
+        let newer = || format!("{path} is newer than this gate. Upgrade the gate again, and leave the file as it is.");
+        let damaged = || format!("{path} is damaged. Restore it, or remove it to start a new history");
+        let header: Header = serde_json::from_slice(bytes).with_context(damaged)?;
+        ensure!(header.format <= FORMAT, newer());
+        let mut ledger: Self = serde_json::from_slice(bytes).with_context(damaged)?;
+        ensure!(ledger.recent().iter().all(|job| job.status != Status::Unknown), newer());
+        // A gate that knows no `waiting` keeps such a job here, and lets nothing change meanwhile.
+        if let Some(job) = ledger.jobs.pop_if(|job| job.status == Status::PendingApproval) {
+            ledger.waiting.push(Job { base: ledger.live.clone(), ..job });
+        }
+        Ok(ledger)
     }
 }
 
@@ -80,65 +120,132 @@ impl Job {
 pub struct LockedLedger {
     pub ledger: Ledger,
     directory: PathBuf,
+    reserve: Reserve,
     _lock: File,
 }
 
 impl LockedLedger {
     pub fn open(config: &Config, target: &str) -> anyhow::Result<Self> {
         let directory = directory(config, target)?;
-        let lock = lock(&directory)?;
+        let lock = lock_directory(&directory, LOCK_PATIENCE)
+            .with_context(|| format!("cannot lock {}, which another request may hold", directory.display()))?;
         let path = directory.join("ledger.json");
         let ledger = match std::fs::read(&path) {
-            Ok(bytes) => serde_json::from_slice(&bytes).with_context(|| {
-                format!("{} is damaged. Restore it, or remove it to start a new history", path.display())
-            })?,
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-                Ledger { format: FORMAT, ..Ledger::default() }
-            }
+            Ok(bytes) => Ledger::parse(&bytes, &path)?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ledger { format: FORMAT, ..Ledger::default() },
             Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
         };
-        let is_known = ledger.format <= FORMAT && ledger.jobs.iter().all(|job| job.status != Status::Unknown);
-        ensure!(is_known, "a newer gate wrote {}. Upgrade it again.", path.display());
-        let mut locked = Self { ledger, directory, _lock: lock };
-        locked.settle();
+        let mut locked = Self { ledger, directory, reserve: Reserve::of(&config.state_dir), _lock: lock };
+        if locked.settle() {
+            // If this fails, the next reader works the same out again.
+            let _ = locked.save();
+        }
         Ok(locked)
+    }
+
+    /// For whoever only reads it, and takes long.
+    pub fn release(self) -> Ledger {
+        self.ledger
     }
 
     pub fn log(&self, job: &str) -> PathBuf {
         self.directory.join(format!("{job}.log"))
     }
 
-    pub fn save(&mut self) -> anyhow::Result<()> {
-        let Ledger { jobs, history, .. } = &mut self.ledger;
-        history.drain(..history.len().saturating_sub(MAX_HISTORY));
-        let old: Vec<Job> = jobs.drain(..jobs.len().saturating_sub(MAX_JOBS)).collect();
-        for job in old {
-            // A job that never ran has no log.
-            let _ = std::fs::remove_file(self.log(&job.id));
-        }
-        write_private(&self.directory.join("ledger.json"), &serde_json::to_vec_pretty(&self.ledger)?)
-            .context("the gate cannot save its state")
+    /// Opens a job's log, and takes the lock by which the job is seen to run.
+    pub fn lock_log(&self, job: &str) -> anyhow::Result<File> {
+        let open = || File::options().create(true).append(true).read(true).mode(0o600).open(self.log(job));
+        let log = self.with_room(open).context("the gate cannot make the job's log")?;
+        log.lock()?;
+        Ok(log)
     }
 
-    /// Closes a job whose process has died, or whose approval has run out.
-    fn settle(&mut self) {
-        let log = self.ledger.jobs.last().map(|job| self.log(&job.id)).unwrap_or_default();
-        let has_process = || File::open(log).is_ok_and(|log| log.try_lock().is_err());
-        match self.ledger.jobs.last_mut() {
-            Some(job) if job.status == Status::Running && !has_process() => {
-                job.finish(
-                    Status::Interrupted,
-                    "It was cut off by a crash or a reboot, and may be half done. \
-                     Check the project, then run it again or roll back.",
-                );
-            }
-            Some(job) if job.status == Status::PendingApproval && job.expires <= Some(now()) => {
-                job.finish(Status::Expired, "Nobody approved it in time. Nothing ran.")
-            }
-            _ => return,
+    pub fn save(&mut self) -> anyhow::Result<()> {
+        let Ledger { jobs, unlisted, history, sources, .. } = &mut self.ledger;
+        history.drain(..history.len().saturating_sub(MAX_HISTORY));
+        let newest = sources.pop();
+        sources.retain(|source| history.contains(&source.revision));
+        sources.extend(newest);
+        let mut old: Vec<Job> = jobs.drain(..jobs.len().saturating_sub(MAX_JOBS)).collect();
+        old.extend(unlisted.drain(..unlisted.len().saturating_sub(MAX_UNLISTED)));
+        for job in old {
+            self.remove_log(&job);
         }
-        // On a full disk, the next reader works this out again.
-        let _ = self.save();
+        loop {
+            let json = serde_json::to_vec_pretty(&self.ledger)?;
+            match self.with_room(|| disk::replace(&self.directory.join("ledger.json"), &json)) {
+                // What is live matters more than the oldest job.
+                Err(error) if disk::is_lack_of_space(&error) && self.ledger.jobs.len() > 1 => {
+                    self.ledger.jobs.remove(0);
+                }
+                saved => return saved.context("the gate cannot save its state"),
+            }
+        }
+    }
+
+    /// On a full disk, gives up the reserve, and then the logs of finished jobs, oldest first.
+    fn with_room<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let lacks_space = |result: &io::Result<T>| result.as_ref().is_err_and(disk::is_lack_of_space);
+        let mut result = write();
+        if lacks_space(&result) {
+            self.reserve.release();
+            result = write();
+        }
+        let mut finished = self.ledger.unlisted.iter().chain(&self.ledger.jobs).filter(|job| !job.is_open());
+        while lacks_space(&result)
+            && let Some(job) = finished.next()
+        {
+            self.remove_log(job);
+            result = write();
+        }
+        result
+    }
+
+    fn remove_log(&self, job: &Job) {
+        // A job that never ran has no log.
+        let _ = std::fs::remove_file(self.log(&job.id));
+    }
+
+    fn has_process(&self, job: &Job) -> bool {
+        File::open(self.log(&job.id)).is_ok_and(|log| log.try_lock().is_err())
+    }
+
+    /// Closes each job whose process has died, or whose approval can no longer be given. Says whether there was one.
+    fn settle(&mut self) -> bool {
+        let mut has_changed = false;
+        if self.ledger.running().is_some_and(|job| !self.has_process(job))
+            && let Some(job) = self.ledger.jobs.last_mut()
+        {
+            let message = "It was cut off by a crash or a reboot, and may be half done. \
+                           Check the project, then run it again or roll back.";
+            job.finish(Status::Interrupted, message);
+            has_changed = true;
+        }
+        for mut job in std::mem::take(&mut self.ledger.waiting) {
+            match self.end_of_wait(&job) {
+                Some((status, message)) => {
+                    job.finish(status, message);
+                    self.ledger.file(job);
+                    has_changed = true;
+                }
+                None => self.ledger.waiting.push(job),
+            }
+        }
+        has_changed
+    }
+
+    fn end_of_wait(&self, job: &Job) -> Option<(Status, &'static str)> {
+        if job.fetch.is_some() {
+            let message = "Its fetch was cut off by a crash or a reboot. Nothing ran, so ask again.";
+            return (!self.has_process(job)).then_some((Status::Interrupted, message));
+        }
+        if job.expires <= Some(now()) {
+            return Some((Status::Expired, "Nobody approved it in time. Nothing ran."));
+        }
+        let is_void = self.ledger.running().is_none() && job.base != self.ledger.live;
+        let message = "What is live has changed since this was asked for, so its approval is void. \
+                       Nothing ran. If it is still wanted, ask again.";
+        is_void.then_some((Status::Expired, message))
     }
 }
 
@@ -150,10 +257,4 @@ pub fn directory(config: &Config, target: &str) -> anyhow::Result<PathBuf> {
         .create(&directory)
         .with_context(|| format!("cannot create {}", directory.display()))?;
     Ok(directory)
-}
-
-/// Locks a directory until the returned file is dropped. It waits longer than a fetch may take.
-pub fn lock(directory: &Path) -> anyhow::Result<File> {
-    lock_directory(directory, Duration::from_secs(330))
-        .with_context(|| format!("cannot lock {}, which another request may hold", directory.display()))
 }

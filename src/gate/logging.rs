@@ -6,6 +6,7 @@ use anyhow::Context;
 use tracing_subscriber::prelude::*;
 
 use super::config::Config;
+use super::disk;
 
 const MAX_FILE: u64 = 8 << 20;
 
@@ -18,12 +19,11 @@ pub fn init(config: Option<&Config>) -> anyhow::Result<()> {
             // If this fails, the file grows on, and the next request tries again.
             let _ = std::fs::rename(&path, path.with_extension("log.1"));
         }
-        let file = std::fs::File::options()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .open(&path)
-            .context("the gate cannot write its record")?;
+        let file = match std::fs::File::options().create(true).append(true).mode(0o600).open(&path) {
+            // A rollback must work on a full disk.
+            Err(error) if disk::is_lack_of_space(&error) => return Ok(()),
+            opened => opened.context("the gate cannot write its record")?,
+        };
         tracing_subscriber::fmt().with_target(false).log_internal_errors(false).with_writer(file).init();
     }
     Ok(())

@@ -3,19 +3,28 @@
 //! It is the forced command of the gateway key. It trusts nothing that arrives, shows its input to
 //! no shell, and imports nothing of the server.
 
+mod approval;
+mod check;
 mod command;
 mod config;
+mod disk;
 mod error;
 mod git;
 mod handler;
 mod helper;
+mod job;
 mod jobs;
 mod ledger;
+mod leftovers;
 mod logging;
+mod logs;
 mod passkey;
 mod read_file;
+mod refs;
 mod request;
 mod rollout;
+mod secrets;
+mod setup;
 mod step;
 mod template;
 
@@ -27,23 +36,28 @@ use std::io::{Write, stdout};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use clap::{Parser, Subcommand};
 
 use crate::base::privilege::{become_owner_of, is_root};
 use crate::base::text::one_line;
-use crate::protocol::gate::{Failure, REFUSED};
+use crate::protocol::gate::{Failure, Level, REFUSED};
 use config::Config;
 use error::Error;
 use handler::Reply;
+use ledger::LockedLedger;
 use passkey::Decision;
+
+/// For the work on a repository that no request waits for.
+const GIT_LIMIT: Duration = Duration::from_secs(600);
 
 /// The forced command of mcp-sandbox's SSH key. Without a subcommand, it returns the request in SSH_ORIGINAL_COMMAND.
 #[derive(Parser)]
 #[command(name = "mcp-sandbox-gate", version)]
 struct Cli {
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", default_value = config::DEFAULT_FILE)]
     config: PathBuf,
     #[command(subcommand)]
     command: Option<Command>,
@@ -51,10 +65,27 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Make the account, keys, sshd settings and helper units that the configuration needs. Root only, and not on NixOS
+    Setup {
+        /// The line that `mcp-sandbox gateway key` prints
+        #[arg(long)]
+        key: Option<String>,
+        /// Only print what would change
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Check the configuration
-    Check,
-    /// List the jobs that wait for approval
-    Pending,
+    Check {
+        /// Also fetch each repository, and try each helper and program
+        #[arg(long)]
+        live: bool,
+    },
+    /// List the jobs that wait for approval, each with its diff
+    Pending {
+        /// Also show what is too large for the approval page
+        #[arg(long)]
+        full: bool,
+    },
     /// Let a pending job run. Root only
     Approve { id: String },
     /// Refuse a pending job. Root only
@@ -68,6 +99,8 @@ enum Command {
     },
     #[command(hide = true)]
     Run { id: String },
+    #[command(hide = true)]
+    Tidy { project: String },
 }
 
 pub fn main() -> ExitCode {
@@ -75,7 +108,7 @@ pub fn main() -> ExitCode {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let config = Config::load(&cli.config);
     let Some(command) = cli.command else { return serve(config) };
-    match config.and_then(|config| administer(&config, command)) {
+    match administer(config, command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("mcp-sandbox-gate: {error:#}");
@@ -124,29 +157,49 @@ fn answer(config: anyhow::Result<Config>, recording: anyhow::Result<()>, line: &
     handler::handle(&config, request)
 }
 
-fn administer(config: &Config, command: Command) -> anyhow::Result<()> {
+fn administer(config: anyhow::Result<Config>, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Check => {
-            let (projects, actions) = (config.projects.len(), config.actions.len());
-            writeln!(stdout(), "The configuration is valid: {projects} project(s), {actions} action(s).")?;
-        }
-        Command::Pending => {
+        Command::Setup { key, dry_run } => setup::run(&config?, key.as_deref(), dry_run)?,
+        Command::Check { live } => check(&config?, live)?,
+        Command::Pending { full } => {
+            let config = config?;
             become_owner_of(&config.state_dir)?;
-            for line in jobs::pending(config)? {
-                writeln!(stdout(), "{line}")?;
-            }
+            approval::list_pending(&config, full, &mut stdout().lock())?;
         }
         Command::Approve { id } => {
-            decide_as_root(config, &id, Decision::Approve)?;
+            decide_as_root(&config?, &id, Decision::Approve)?;
             writeln!(stdout(), "Job {id} is approved, and running.")?;
         }
         Command::Deny { id } => {
-            decide_as_root(config, &id, Decision::Deny)?;
+            decide_as_root(&config?, &id, Decision::Deny)?;
             writeln!(stdout(), "Job {id} is denied.")?;
         }
         Command::Step { serves, directory } => helper::serve(config, &serves, &directory)?,
-        Command::Run { id } => run_job(config, &id)?,
+        Command::Run { id } => detached(&config?, &format!("job {id}"), |config| rollout::run(config, &id))?,
+        Command::Tidy { project } => detached(&config?, &format!("tidying {project}"), |config| {
+            let revisions = || Ok(LockedLedger::open(config, &project)?.ledger.revisions());
+            git::tidy(&git::Repository::open(config, &project, GIT_LIMIT)?, revisions)
+        })?,
     }
+    Ok(())
+}
+
+fn check(config: &Config, is_live: bool) -> anyhow::Result<()> {
+    let (projects, actions) = (config.projects.len(), config.actions.len());
+    writeln!(stdout(), "The configuration is valid: {projects} project(s), {actions} action(s).")?;
+    let findings = if is_live {
+        become_owner_of(&config.state_dir)?;
+        Config::load(&config.file).context("the gate's account needs its file. Run chmod 644 on it")?;
+        check::live(config, GIT_LIMIT)
+    } else {
+        writeln!(stdout(), "Only the file was read. `check --live` also fetches, and tries each helper and program.")?;
+        check::of_file(config)
+    };
+    for finding in &findings {
+        writeln!(stdout(), "{:<5} {}: {}", finding.level.label(), finding.target, finding.message)?;
+    }
+    let failed = findings.iter().filter(|finding| finding.level == Level::Fail).count();
+    ensure!(failed == 0, "{failed} check(s) failed");
     Ok(())
 }
 
@@ -154,19 +207,15 @@ fn decide_as_root(config: &Config, id: &str, decision: Decision) -> anyhow::Resu
     ensure!(is_root(), "only root can approve or deny here");
     become_owner_of(&config.state_dir)?;
     logging::init(Some(config))?;
-    jobs::decide(config, id, decision, |_| Ok("root".into())).map_err(|error| match error {
-        Error::Refused(reason) => anyhow!(reason),
-        Error::Failed(error) => error,
-    })
+    jobs::decide(config, id, decision, |_| Ok("root".into())).map_err(|error| anyhow!(error.into_message()))
 }
 
-fn run_job(config: &Config, id: &str) -> anyhow::Result<()> {
-    // The request is on record already, and the job has a log of its own, so it runs without this one too.
+/// Work that goes on when the request that started it has ended.
+fn detached(config: &Config, name: &str, work: impl FnOnce(&Config) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    // The request is on record already, and a job has a log of its own, so it runs without this one too.
     let _ = logging::init(Some(config));
     if let Err(error) = rustix::process::setsid() {
-        tracing::warn!("job {id} has no session of its own, and may end with the SSH connection: {error}");
+        tracing::warn!("{name} has no session of its own, and may end with the SSH connection: {error}");
     }
-    rollout::run(config, id)
-        .with_context(|| format!("job {id} broke off"))
-        .inspect_err(|error| tracing::error!("{error:#}"))
+    work(config).with_context(|| format!("{name} broke off")).inspect_err(|error| tracing::error!("{error:#}"))
 }

@@ -7,21 +7,24 @@ use std::path::Path;
 use rustix::fs::{Dir, FileType, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
+use super::secrets::Mask;
 use crate::base::text::one_line;
 use crate::protocol::gate::Output;
 
 const PAGE: usize = 24_000;
 
-pub fn read(root: &Path, path: &str, offset: u64) -> Result<Output, String> {
+pub fn read(root: &Path, path: &str, offset: u64, mask: &Mask) -> Result<Output, String> {
     let shown = one_line(path, 200);
-    page(root, if path.is_empty() { "." } else { path }, offset).map_err(|error| match Errno::from_io_error(&error) {
-        Some(Errno::XDEV | Errno::LOOP) => format!("{shown} leads out of the project's readable directory."),
-        Some(Errno::NOSYS) => "read_file needs Linux 5.6 or later on production.".into(),
-        _ => format!("Cannot read {shown}: {error}."),
+    page(root, if path.is_empty() { "." } else { path }, offset, mask).map_err(|error| {
+        match Errno::from_io_error(&error) {
+            Some(Errno::XDEV | Errno::LOOP) => format!("{shown} leads out of the project's readable directory."),
+            Some(Errno::NOSYS) => "read_file needs Linux 5.6 or later on production.".into(),
+            _ => format!("Cannot read {shown}: {error}."),
+        }
     })
 }
 
-fn page(root: &Path, path: &str, offset: u64) -> io::Result<Output> {
+fn page(root: &Path, path: &str, offset: u64, mask: &Mask) -> io::Result<Output> {
     let root = rustix::fs::open(root, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let open = || openat2(&root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS);
@@ -36,19 +39,20 @@ fn page(root: &Path, path: &str, offset: u64) -> io::Result<Output> {
         return Err(io::Error::other("it is not a regular file"));
     }
     let size = Some(metadata.len());
-    let mut bytes = Vec::new();
-    file.seek(SeekFrom::Start(offset))?;
-    file.take(PAGE as u64).read_to_end(&mut bytes)?;
+    // A secret may start before the page, or end after it.
+    let start = mask.reach.min(offset as usize);
+    let mut around = Vec::new();
+    file.seek(SeekFrom::Start(offset - start as u64))?;
+    file.take((start + PAGE + mask.reach) as u64).read_to_end(&mut around)?;
+    let bytes = around.get(start..around.len().min(start + PAGE)).unwrap_or_default();
     if bytes.contains(&0) {
         return Ok(Output { size, message: Some("This is a binary file.".into()), ..Output::default() });
     }
-    if offset + (bytes.len() as u64) >= metadata.len() {
-        return Ok(Output { size, output: Some(String::from_utf8_lossy(&bytes).into()), ..Output::default() });
-    }
-    // The page ends between two characters.
-    bytes.truncate(bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len()));
-    let next_byte_offset = Some(offset + bytes.len() as u64);
-    Ok(Output { size, next_byte_offset, output: Some(String::from_utf8_lossy(&bytes).into()), ..Output::default() })
+    let is_last = offset + (bytes.len() as u64) >= metadata.len();
+    // Any other page ends between two characters.
+    let length = bytes.len() - bytes.utf8_chunks().last().filter(|_| !is_last).map_or(0, |chunk| chunk.invalid().len());
+    let output = Some(String::from_utf8_lossy(&mask.window(&around, start..start + length)).into());
+    Ok(Output { size, next_byte_offset: (!is_last).then_some(offset + length as u64), output, ..Output::default() })
 }
 
 fn listing(directory: File) -> io::Result<Output> {

@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
-use super::config::{Config, Project, is_ref};
+use super::config::{Config, Project};
+use super::logs::{self, Cursor, MAX_CONTEXT, Query};
 use super::passkey::{Assertion, Decision};
+use super::refs;
 use super::step::Step;
 use crate::base::encoding::from_base64url;
 use crate::base::text::{list, one_line, wildcard};
+use crate::base::time::{Time, now};
 use crate::protocol::gate::{BuiltIn, is_job_id};
 
 pub const MAX_LENGTH: usize = 8192;
@@ -27,6 +30,14 @@ pub enum Request {
         target: String,
         step: Step,
     },
+    Logs {
+        target: String,
+        query: Query,
+    },
+    Changes {
+        target: String,
+        refs: Vec<String>,
+    },
     Change {
         target: String,
         change: Change,
@@ -36,6 +47,13 @@ pub enum Request {
         id: String,
         wait: Duration,
     },
+    Cancel {
+        id: String,
+    },
+    Diff {
+        id: String,
+    },
+    Check,
     Passkey {
         id: String,
         decision: Decision,
@@ -50,7 +68,10 @@ pub enum Change {
         refs: Vec<String>,
     },
     Restart,
-    Rollback,
+    Rollback {
+        /// The revision that the caller takes to be live.
+        from: Option<String>,
+    },
     Action {
         params: BTreeMap<String, String>,
     },
@@ -60,7 +81,7 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
     if line.len() > MAX_LENGTH {
         return Err(format!("The request is over {MAX_LENGTH} bytes."));
     }
-    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b" -_.,:/+@=%~".contains(byte);
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b" -_.,:/+@=%~#".contains(byte);
     if let Some(&byte) = line.iter().find(|byte| !is_plain(byte)) {
         return Err(format!(
             "This is not a shell, and `{}` has no meaning here. Write ACTION NAME=VALUE ..., \
@@ -71,9 +92,12 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
     let line = String::from_utf8_lossy(line);
     let mut words = line.split(' ').filter(|word| !word.is_empty());
     let Some(action) = words.next() else { return Ok(Request::Catalogue) };
-    let built_in = BuiltIn::parse(action);
+    let short =
+        [BuiltIn::Changes, BuiltIn::Cancel].into_iter().filter(|request| config.action(request.name()).is_none());
+    let built_in = BuiltIn::parse(action).or(short.clone().find(|request| request.name() == action));
     if built_in.is_none() && config.action(action).is_none() {
-        let known = BuiltIn::ALL.map(BuiltIn::name).into_iter().chain(config.actions.keys().map(|name| name.as_str()));
+        let own = config.actions.keys().map(|name| name.as_str());
+        let known = BuiltIn::RESERVED.into_iter().chain(short).map(|request| request.name()).chain(own);
         return Err(format!("`{}` is not an action. The actions are: {}.", one_line(action, 64), list(known)));
     }
     let mut params = Params::parse(words)?;
@@ -109,8 +133,12 @@ fn built_in_request(config: &Config, request: BuiltIn, params: &mut Params) -> R
             Request::Status { project }
         }
         BuiltIn::Logs => {
-            let (target, _) = project_for(config, request, params)?;
-            Request::Inspect { target, step: Step::Logs { lines: params.number("lines", 1, 5000)?.unwrap_or(100) } }
+            let (target, project) = project_for(config, request, params)?;
+            Request::Logs { target, query: log_query(project, params)? }
+        }
+        BuiltIn::Changes => {
+            let (target, project) = project_for(config, request, params)?;
+            Request::Changes { target, refs: deployable(project, params.take("ref"))? }
         }
         BuiltIn::ReadFile => {
             let (target, _) = project_for(config, request, params)?;
@@ -132,9 +160,13 @@ fn built_in_request(config: &Config, request: BuiltIn, params: &mut Params) -> R
         }
         BuiltIn::Rollback => {
             let (target, _) = project_for(config, request, params)?;
-            Request::Change { target, change: Change::Rollback, wait: params.wait(30)? }
+            let from = params.take("from");
+            Request::Change { target, change: Change::Rollback { from }, wait: params.wait(30)? }
         }
         BuiltIn::Job => Request::Job { id: params.job()?, wait: params.wait(0)? },
+        BuiltIn::Cancel => Request::Cancel { id: params.job()? },
+        BuiltIn::Diff => Request::Diff { id: params.job()? },
+        BuiltIn::Check => Request::Check,
         BuiltIn::Passkey => passkey(params)?,
     })
 }
@@ -154,16 +186,34 @@ fn deployable(project: &Project, name: Option<String>) -> Result<Vec<String>, St
     let allowed = list(&project.refs);
     let default = || project.refs.first().filter(|first| !first.contains('*')).cloned();
     let name = name.or_else(default).ok_or_else(|| format!("`ref` is missing. This project deploys: {allowed}."))?;
+    let shown = one_line(&name, 64);
+    refs::check(&name, project.repository.is_some())
+        .map_err(|fault| format!("The ref `{shown}` may not be deployed: {fault}."))?;
     let prefixes: &[&str] =
         if project.repository.is_some() && !name.starts_with("refs/") { &["refs/heads/", "refs/tags/"] } else { &[""] };
     let full_names = prefixes.iter().map(|prefix| format!("{prefix}{name}"));
     let refs: Vec<String> =
-        full_names.filter(|full| is_ref(&name) && project.refs.iter().any(|pattern| wildcard(pattern, full))).collect();
+        full_names.filter(|full| project.refs.iter().any(|pattern| wildcard(pattern, full))).collect();
     if refs.is_empty() {
-        Err(format!("The ref `{}` may not be deployed. This project deploys: {allowed}.", one_line(&name, 64)))
+        Err(format!("The ref `{shown}` may not be deployed. This project deploys: {allowed}."))
     } else {
         Ok(refs)
     }
+}
+
+fn log_query(project: &Project, params: &mut Params) -> Result<Query, String> {
+    let lines = params.number("lines", 1, 5000)?.unwrap_or(100);
+    let (since, until) = (params.moment("since")?, params.moment("until")?);
+    if since.zip(until).is_some_and(|(since, until)| since > until) {
+        return Err("`since` is later than `until`. For an hour that ended an hour ago, give since=2h until=1h.".into());
+    }
+    let pattern = params.take("match").as_deref().map(logs::pattern).transpose()?;
+    let context = params.number("context", 0, MAX_CONTEXT)?.filter(|_| pattern.is_some()).unwrap_or(0) as usize;
+    let is_its_own = |cursor: &Cursor| matches!(cursor, Cursor::Journal { .. }) == project.reads_journal();
+    let cursor = params.take("cursor").map(|text| Cursor::parse(&text).filter(is_its_own));
+    let cursor =
+        cursor.map(|cursor| cursor.ok_or("`cursor` is not one that this log gave. Copy it from the last reply."));
+    Ok(Query { lines, since, until, pattern, context, cursor: cursor.transpose()? })
 }
 
 fn own_action(config: &Config, name: &str, params: &mut Params) -> Result<Request, String> {
@@ -244,6 +294,12 @@ impl Params {
         number
             .map(|number| number.ok_or_else(|| format!("`{name}` must be a whole number from {min} to {max}.")))
             .transpose()
+    }
+
+    fn moment(&mut self, name: &str) -> Result<Option<Time>, String> {
+        let wrong =
+            || format!("`{name}` must be a time ago, such as 15m or 2h, or like 2026-01-31T14:00:00Z, with its zone.");
+        self.take(name).map(|text| logs::moment(&text, now()).ok_or_else(wrong)).transpose()
     }
 
     fn wait(&mut self, default: u64) -> Result<Duration, String> {

@@ -6,19 +6,46 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, MAX_DIRECT_SECONDS, is_ref};
+use super::config::{Config, MAX_DIRECT_SECONDS};
+use super::leftovers::Family;
+use super::refs;
 use super::template::Template;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Step {
     Status,
-    Logs { lines: u64 },
-    ReadFile { path: String, offset: u64 },
-    Deploy { revision: String },
-    Health { seconds: u64 },
+    /// The owner's own command.
+    Logs {
+        lines: u64,
+    },
+    /// The unit's journal, newest first, between two Unix times.
+    Journal {
+        since: Option<u64>,
+        until: Option<u64>,
+    },
+    ReadFile {
+        path: String,
+        offset: u64,
+    },
+    Deploy {
+        revision: String,
+    },
+    Health {
+        seconds: u64,
+    },
     Restart,
-    Action { params: BTreeMap<String, String> },
+    Action {
+        params: BTreeMap<String, String>,
+    },
+    /// Ends what these have left running.
+    Sweep {
+        families: Vec<Family>,
+    },
+    /// Returns its input without the project's secrets.
+    Mask,
+    /// Tries what the helper's commands need, and runs none.
+    Probe,
 }
 
 pub struct Plan<'a> {
@@ -49,24 +76,28 @@ impl Step {
         };
         let (template, values, seconds) = match self {
             Self::Status => (or_for_unit(&project.status, &["systemctl", "is-active"])?, vec![], 10),
-            Self::Logs { lines } => {
-                let journal =
-                    ["journalctl", "--no-pager", "--quiet", "--output=short-iso", "--lines={lines}", "--unit"];
-                (or_for_unit(&project.logs, &journal)?, vec![("lines", lines.to_string())], MAX_DIRECT_SECONDS)
+            Self::Logs { lines } => (project.logs.clone()?, vec![("lines", lines.to_string())], MAX_DIRECT_SECONDS),
+            Self::Journal { since, until } if project.logs.is_none() => {
+                let times =
+                    [since.map(|time| format!("--since=@{time}")), until.map(|time| format!("--until=@{time}"))];
+                let mut argv =
+                    vec!["journalctl", "--no-pager", "--quiet", "--all", "--reverse", "--output=short-iso-precise"];
+                argv.extend(times.iter().flatten().map(String::as_str).chain(["--unit"]));
+                (or_for_unit(&None, &argv)?, vec![], MAX_DIRECT_SECONDS)
             }
             Self::Restart => (
                 or_for_unit(&project.restart, &["systemctl", "--no-ask-password", "restart"])?,
                 vec![],
                 project.timeout_seconds.0,
             ),
-            Self::Deploy { revision } if is_ref(revision) => {
+            Self::Deploy { revision } if refs::is_revision(revision) => {
                 let values = vec![("revision", revision.clone()), ("source", source.to_string_lossy().into_owned())];
                 (project.deploy.clone()?, values, project.timeout_seconds.0)
             }
             Self::Health { seconds } => {
                 (project.health.clone()?, vec![], project.health_timeout_seconds.0.min(*seconds as i64).max(1))
             }
-            Self::Deploy { .. } | Self::ReadFile { .. } | Self::Action { .. } => return None,
+            _ => return None,
         };
         plan(
             &template,
@@ -79,9 +110,7 @@ impl Step {
     /// The name of the helper that may run this step, and its socket if it is a unit.
     pub fn helper<'a>(&self, config: &'a Config, target: &str) -> (String, Option<&'a Path>) {
         match (config.project(target), &config.journal_socket) {
-            (Some(project), Some(socket)) if matches!(self, Self::Logs { .. }) && project.logs.is_none() => {
-                ("journal".into(), Some(socket))
-            }
+            (Some(_), Some(socket)) if matches!(self, Self::Journal { .. }) => ("journal".into(), Some(socket)),
             (Some(project), _) => (format!("project:{target}"), project.socket.as_deref()),
             (None, _) => {
                 (format!("action:{target}"), config.action(target).and_then(|action| action.socket.as_deref()))

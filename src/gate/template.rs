@@ -44,6 +44,10 @@ impl Template {
         self.0.iter().map(fill).collect()
     }
 
+    pub fn argv(&self) -> &[String] {
+        &self.0
+    }
+
     pub fn uses(&self, name: &str) -> bool {
         self.0.iter().any(|argument| argument.contains(&format!("{{{name}}}")))
     }

@@ -13,7 +13,7 @@ pub const PROTOCOL: u32 = 1;
 /// The exit status of a request that was refused. It is `EX_NOPERM`.
 pub const REFUSED: u8 = 77;
 
-/// The requests that every gate knows. None of the owner's actions may have one of their names.
+/// The gate's own requests.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BuiltIn {
     Status,
@@ -24,10 +24,15 @@ pub enum BuiltIn {
     Restart,
     Rollback,
     Passkey,
+    Changes,
+    Cancel,
+    Diff,
+    Check,
 }
 
 impl BuiltIn {
-    pub const ALL: [Self; 8] = [
+    /// Every gate knows these, and none of the owner's actions may have one of their names.
+    pub const RESERVED: [Self; 8] = [
         Self::Status,
         Self::Logs,
         Self::ReadFile,
@@ -37,6 +42,8 @@ impl BuiltIn {
         Self::Rollback,
         Self::Passkey,
     ];
+    /// An owner's action may have one of these names. So they are asked for as `gate.NAME`, which no action can have.
+    pub const OPTIONAL: [Self; 4] = [Self::Changes, Self::Cancel, Self::Diff, Self::Check];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -48,12 +55,36 @@ impl BuiltIn {
             Self::Restart => "restart",
             Self::Rollback => "rollback",
             Self::Passkey => "passkey",
+            Self::Changes => "changes",
+            Self::Cancel => "cancel",
+            Self::Diff => "diff",
+            Self::Check => "check",
         }
     }
 
-    pub fn parse(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|request| request.name() == name)
+    /// The first word of the request.
+    pub fn word(self) -> String {
+        if Self::OPTIONAL.contains(&self) { format!("gate.{}", self.name()) } else { self.name().into() }
     }
+
+    pub fn parse(word: &str) -> Option<Self> {
+        Self::RESERVED.into_iter().chain(Self::OPTIONAL).find(|request| request.word() == word)
+    }
+}
+
+/// What not every gate offers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Feature {
+    Changes,
+    Cancel,
+    Diff,
+    Check,
+    LogFilters,
+    RollbackFrom,
+    /// One that a newer gate has added.
+    #[serde(other)]
+    Unknown,
 }
 
 /// What a job does.
@@ -111,6 +142,7 @@ pub struct Catalogue {
     pub host: String,
     pub projects: Vec<ProjectEntry>,
     pub actions: Vec<ActionEntry>,
+    pub features: Vec<Feature>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -169,6 +201,8 @@ pub struct ProjectStatus {
     pub project: String,
     pub state: Option<String>,
     pub live_revision: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub live_subject: Option<String>,
     pub actions: Vec<String>,
     pub refs: Vec<String>,
     pub approval: bool,
@@ -214,6 +248,9 @@ pub struct JobReport {
     pub subject: Option<String>,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
+    /// What the commit has that its deploy leaves out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub decided_by: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -232,6 +269,8 @@ pub struct Approval {
     pub approve: String,
     pub deny: String,
     pub passkeys: Vec<Passkey>,
+    /// How root on production starts the gate, as a line for a shell.
+    pub command: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -266,10 +305,100 @@ pub struct Output {
     pub next_byte_offset: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cut_short: Option<bool>,
+    /// Leads to a log's older lines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cursor: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<String>,
+}
+
+/// The reply to `changes`. It has no file's content.
+#[derive(Serialize)]
+pub struct Changes {
+    pub project: String,
+    pub live_revision: Option<String>,
+    pub revision: String,
+    #[serde(rename = "ref")]
+    pub git_ref: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub message: String,
+    /// Newest first.
+    pub commits: Vec<Commit>,
+    /// The live commits that `revision` does not have.
+    pub dropped: Vec<Commit>,
+    pub files: Vec<ChangedFile>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Commit {
+    pub id: String,
+    pub subject: String,
+    pub author: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ChangedFile {
+    pub path: String,
+    /// `added`, `modified` or `deleted`. A file that has moved is two of them, so that its content is shown.
+    pub status: String,
+}
+
+/// The reply to `gate.diff`: what a waiting job would change. It is for the owner's eyes, and no tool returns it.
+#[derive(Serialize, Deserialize)]
+pub struct Diff {
+    pub revision: String,
+    /// Each way in which `files` is not the whole change, as it reads.
+    pub warnings: Vec<String>,
+    pub commits: Vec<Commit>,
+    pub dropped: Vec<Commit>,
+    pub files: Vec<FileDiff>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FileDiff {
+    #[serde(flatten)]
+    pub file: ChangedFile,
+    /// What `patch` does not show, or shows misleadingly.
+    pub warnings: Vec<String>,
+    /// Unified hunks, in which every character is visible.
+    pub patch: String,
+}
+
+/// The reply to `gate.check`.
+#[derive(Serialize, Deserialize)]
+pub struct Checkup {
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Finding {
+    pub level: Level,
+    /// The project or action.
+    pub target: String,
+    /// What was seen, and the cure.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Ok,
+    Fail,
+    #[serde(other)]
+    Warn,
+}
+
+impl Level {
+    /// As `check` and `doctor` print it.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Fail => "FAIL",
+            Self::Warn => "warn",
+        }
+    }
 }
 
 /// The reply to a request that has no other.

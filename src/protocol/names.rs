@@ -80,7 +80,7 @@ impl fmt::Display for SandboxId {
 pub struct JobId(pub u64);
 
 impl JobId {
-    pub const MAX: u64 = (1 << 48) - 1;
+    pub const MAX: u64 = crate::base::process::MAX_MARK;
 
     pub fn random() -> Self {
         Self(u64::from_be_bytes(random()) & Self::MAX)

@@ -48,7 +48,7 @@ pub fn main() -> anyhow::Result<()> {
     }
     // Jobs run as the same user. This keeps them from the worker's memory and descriptors.
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
-    processes::check_marking()?;
+    crate::base::process::mark_limit()?;
     rustix::thread::set_name(c"mcp-worker")?;
     // Orphans come back to the worker, wherever it sits in the process tree.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

@@ -1,10 +1,4 @@
-//! Finds and signals every process of a job.
-//!
-//! Process groups, sessions and environment variables are all lost when a program daemonizes. So
-//! a job's id is put in the soft `RLIMIT_LOCKS`, which Linux has not enforced since 2.4, which
-//! survives `fork`, `exec` and `setsid`, and which `/proc` shows. Where that has a hard limit,
-//! `RLIMIT_RSS` serves in the same way. This is bookkeeping, not a
-//! boundary: a process that clears the mark on purpose is still inside the workspace.
+//! Finds and signals every process of a job, by its mark: the job's id.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,9 +8,10 @@ use std::sync::LazyLock;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Rlimit, getrlimit, setrlimit};
 
 use super::oom_score;
+use crate::base::process::{all, is_alive, mark_limit, mark_of, proc_file, stat_fields};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
@@ -24,22 +19,9 @@ use crate::protocol::worker::Process;
 
 const MAX_LISTED: usize = 20;
 
-/// The limit that holds the mark, and its line in `/proc/PID/limits`. The hard limit must leave room for every id.
-static MARK: LazyLock<Option<(Resource, &str)>> = LazyLock::new(|| {
-    let unenforced = [(Resource::Locks, "Max file locks"), (Resource::Rss, "Max resident set")];
-    unenforced.into_iter().find(|(limit, _)| getrlimit(*limit).maximum.is_none_or(|maximum| maximum > JobId::MAX))
-});
-
-/// Fails if jobs cannot be marked, and so could be neither timed out nor stopped.
-pub fn check_marking() -> io::Result<Resource> {
-    let reason = "jobs cannot be tracked, since both RLIMIT_LOCKS and RLIMIT_RSS have a hard limit. \
-                  Lift one of them, as with LimitLOCKS=infinity or `ulimit -Hx unlimited`";
-    MARK.map(|(limit, _)| limit).ok_or_else(|| io::Error::other(reason))
-}
-
 /// Runs `spawn` so that its child carries the job's mark, and a job's OOM score, from its first instruction.
 pub fn marked<T>(job: JobId, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    let limit = check_marking()?;
+    let limit = mark_limit()?;
     let usual = getrlimit(limit);
     setrlimit(limit, Rlimit { current: Some(job.0), ..usual })?;
     let child = oom_score::raised(spawn);
@@ -59,11 +41,6 @@ pub fn cpu_ms() -> u64 {
     all().map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second()
 }
 
-fn all() -> impl Iterator<Item = i32> {
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
-
 /// The living processes of every job.
 pub fn by_job() -> HashMap<JobId, Vec<i32>> {
     let mut jobs: HashMap<JobId, Vec<i32>> = HashMap::new();
@@ -71,7 +48,7 @@ pub fn by_job() -> HashMap<JobId, Vec<i32>> {
         if let Some(job) = mark_of(pid)
             && is_alive(pid)
         {
-            jobs.entry(job).or_default().push(pid);
+            jobs.entry(JobId(job)).or_default().push(pid);
         }
     }
     jobs
@@ -136,24 +113,4 @@ pub fn memory_kills() -> u64 {
     }
     let text = str::from_utf8(text.split_at(length).0).unwrap_or_default();
     text.split_once("\noom_kill ").and_then(|(_, rest)| rest.lines().next()?.parse().ok()).unwrap_or(0)
-}
-
-fn proc_file(pid: i32, name: &str) -> Vec<u8> {
-    std::fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()
-}
-
-fn mark_of(pid: i32) -> Option<JobId> {
-    let limits = String::from_utf8(proc_file(pid, "limits")).ok()?;
-    let soft = limits.split_once((*MARK)?.1)?.1.split_whitespace().next()?;
-    soft.parse().ok().map(JobId)
-}
-
-fn is_alive(pid: i32) -> bool {
-    stat_fields(pid).starts_with(|state| !matches!(state, 'Z' | 'X'))
-}
-
-/// What follows the process's name in its `stat`, which can hold any character.
-fn stat_fields(pid: i32) -> String {
-    let stat = proc_file(pid, "stat");
-    String::from_utf8_lossy(&stat).rsplit_once(") ").map(|(_, fields)| fields.to_owned()).unwrap_or_default()
 }

@@ -9,8 +9,10 @@ use serde_json::json;
 
 use crate::base::text::{list, one_line};
 use crate::base::time::now;
+use crate::protocol::gate::{Checkup, Feature, Level};
 use crate::server::config::{Config, DATABASE_FILE};
-use crate::server::gate_client::Gateway;
+use crate::server::deadline::Deadline;
+use crate::server::gate_client::{Gateway, Request};
 use crate::server::oauth::client::Client;
 use crate::server::oauth::password;
 use crate::server::runner_client::{Role, Runner};
@@ -25,11 +27,16 @@ struct Report {
 impl Report {
     /// Prints one line, and says whether the check passed.
     fn line(&mut self, check: &str, result: anyhow::Result<String>) -> bool {
-        let (mark, text) =
-            result.as_ref().map_or_else(|error| ("FAIL", format!("{error:#}")), |seen| ("ok", seen.clone()));
-        println!("{mark:4}  {check}: {}", one_line(&text, 1500));
-        self.failures += usize::from(result.is_err());
+        match &result {
+            Ok(seen) => self.print(Level::Ok, check, seen),
+            Err(error) => self.print(Level::Fail, check, &format!("{error:#}")),
+        }
         result.is_ok()
+    }
+
+    fn print(&mut self, level: Level, check: &str, text: &str) {
+        println!("{:4}  {check}: {}", level.label(), one_line(text, 1500));
+        self.failures += usize::from(level == Level::Fail);
     }
 }
 
@@ -68,8 +75,14 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         report.line("runner", runner(&config).await);
     }
     for (name, gateway) in &config.gateways {
-        let check = async { gateway_line(&Gateway::new(&name.0, gateway, config.key(Some(gateway))?, &store)).await };
-        report.line(&format!("gateway {}", name.0), check.await);
+        let label = format!("gateway {}", name.0);
+        match config.key(Some(gateway)).map(|key| Gateway::new(&name.0, gateway, key, &store)) {
+            Ok(gateway) if report.line(&label, gateway_line(&gateway).await) => {
+                production(&mut report, &label, &gateway).await
+            }
+            Ok(_) => {}
+            Err(error) => drop(report.line(&label, Err(error))),
+        }
     }
     let mut redactor = crate::server::redact::Redactor::default();
     for repository in crate::server::github::GitHub::open(&config, &mut redactor)?.repositories() {
@@ -167,4 +180,19 @@ async fn gateway_line(gateway: &Gateway) -> anyhow::Result<String> {
         catalogue.projects.len(),
         catalogue.actions.len()
     ))
+}
+
+/// What `mcp-sandbox-gate check --live` finds there.
+async fn production(report: &mut Report, label: &str, gateway: &Gateway) {
+    if !gateway.offers(Feature::Check) {
+        return report.print(Level::Warn, label, "its gate is too old to try its projects. Upgrade it");
+    }
+    match gateway.send(&Request::Check, Deadline::usual()).await.and_then(|answer| answer.parse::<Checkup>()) {
+        Ok(Checkup { findings }) => {
+            for finding in findings {
+                report.print(finding.level, &format!("{label}, {}", one_line(&finding.target, 40)), &finding.message);
+            }
+        }
+        Err(error) => report.print(Level::Fail, label, &error.message),
+    }
 }

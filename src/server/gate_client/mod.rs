@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind, Result};
-use crate::protocol::gate::{Catalogue, Failure, PROTOCOL, REFUSED};
+use crate::protocol::gate::{Catalogue, Failure, Feature, PROTOCOL, REFUSED};
 use crate::server::config;
 use crate::server::deadline::Deadline;
 use crate::server::ssh::{Connection, Key, Session};
@@ -105,6 +105,12 @@ impl Gateway {
         }
         let current = timeout(CATALOGUE_WAIT, self.refreshing.lock()).await.is_ok_and(|current| *current);
         (lock(&self.catalogue).clone(), current)
+    }
+
+    /// By the catalogue last seen. A gate that has never answered is taken for a current one.
+    pub fn offers(&self, feature: Feature) -> bool {
+        let catalogue = lock(&self.catalogue);
+        catalogue.protocol == 0 || catalogue.features.contains(&feature)
     }
 
     pub async fn refresh(&self) -> Result<Arc<Catalogue>> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::protocol::gate::BuiltIn;
+use crate::protocol::gate::{BuiltIn, Feature};
 
 /// One that starts a job is answered at once, so that the job's id is known should the connection drop.
 pub enum Request {
@@ -15,6 +15,12 @@ pub enum Request {
     Logs {
         project: String,
         lines: Option<u64>,
+        /// `since`, `match` and the like, which not every gate takes.
+        filters: BTreeMap<String, String>,
+    },
+    Changes {
+        project: String,
+        git_ref: Option<String>,
     },
     ReadFile {
         project: String,
@@ -34,7 +40,15 @@ pub enum Request {
     },
     Rollback {
         project: String,
+        from: Option<String>,
     },
+    Cancel {
+        job: String,
+    },
+    Diff {
+        job: String,
+    },
+    Check,
     /// `assertion` has the decision and the signature's parts, as the browser sent them.
     Passkey {
         job: String,
@@ -49,12 +63,28 @@ pub enum Request {
 struct Line(String);
 
 impl Request {
+    /// What a gate must offer to take it.
+    pub fn feature(&self) -> Option<Feature> {
+        match self {
+            Self::Logs { filters, .. } if !filters.is_empty() => Some(Feature::LogFilters),
+            Self::Rollback { from: Some(_), .. } => Some(Feature::RollbackFrom),
+            Self::Changes { .. } => Some(Feature::Changes),
+            Self::Cancel { .. } => Some(Feature::Cancel),
+            _ => None,
+        }
+    }
+
     pub fn line(&self) -> String {
-        let start = |request: BuiltIn| Line(request.name().into());
+        let start = |request: BuiltIn| Line(request.word());
         let line = match self {
             Self::Catalogue => Line(String::new()),
             Self::Status { project } => start(BuiltIn::Status).maybe("project", project),
-            Self::Logs { project, lines } => start(BuiltIn::Logs).with("project", project).maybe("lines", lines),
+            Self::Logs { project, lines, filters } => {
+                start(BuiltIn::Logs).with("project", project).maybe("lines", lines).all(filters)
+            }
+            Self::Changes { project, git_ref } => {
+                start(BuiltIn::Changes).with("project", project).maybe("ref", git_ref)
+            }
             Self::ReadFile { project, path, byte_offset } => {
                 start(BuiltIn::ReadFile).with("project", project).with("path", path).maybe("byte_offset", byte_offset)
             }
@@ -63,7 +93,12 @@ impl Request {
                 start(BuiltIn::Deploy).with("project", project).maybe("ref", git_ref).at_once()
             }
             Self::Restart { project } => start(BuiltIn::Restart).with("project", project).at_once(),
-            Self::Rollback { project } => start(BuiltIn::Rollback).with("project", project).at_once(),
+            Self::Rollback { project, from } => {
+                start(BuiltIn::Rollback).with("project", project).maybe("from", from).at_once()
+            }
+            Self::Cancel { job } => start(BuiltIn::Cancel).with("job", job),
+            Self::Diff { job } => start(BuiltIn::Diff).with("job", job),
+            Self::Check => start(BuiltIn::Check),
             Self::Passkey { job, assertion } => start(BuiltIn::Passkey).with("job", job).all(assertion),
             Self::Action { name, params } => Line(name.clone()).all(params).at_once(),
         };

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::{HeaderMap, Request};
-use hyper::body::Incoming;
+use axum::http::{HeaderMap, HeaderValue, Request, header};
+use futures_util::TryFutureExt;
+use hyper::body::{Body as _, Incoming};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
@@ -159,7 +160,14 @@ async fn serve_connection(
     let service = hyper::service::service_fn(|mut request: Request<Incoming>| {
         let source = source(address.or_else(|| forwarded(request.headers())));
         request.extensions_mut().insert(Peer { source, ..peer.clone() });
-        router.clone().oneshot(request)
+        let has_body = !request.body().is_end_stream();
+        router.clone().oneshot(request).map_ok(move |mut response| {
+            // A refusal may come before the body, and hyper then closes. Unwarned, a client would lose its next request.
+            if has_body && response.status().as_u16() >= 300 {
+                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
+        })
     });
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(64 << 10);

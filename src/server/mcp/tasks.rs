@@ -21,6 +21,7 @@ use crate::base::encoding::hex;
 use crate::base::json::text;
 use crate::base::time::{Time, now, timestamp};
 use crate::protocol::error::Kind;
+use crate::protocol::gate::Feature;
 use crate::server::call::{Dispatcher, Trail};
 use crate::server::tools::{Job, Refusal, Reply, Unfinished};
 use crate::server::workspace::JobName;
@@ -44,7 +45,10 @@ struct TaskId {
 
 enum Progress {
     /// With what to tell the user.
-    Working(String),
+    Working {
+        status: String,
+        needs_approval: bool,
+    },
     Finished(Reply),
 }
 
@@ -112,7 +116,9 @@ impl Tasks<'_> {
             working => working,
         };
         Ok(GetTaskResult::new(match progress {
-            Progress::Working(status) => DetailedTask::new(id.task().with_status_message(status), TaskPayload::Working),
+            Progress::Working { status, .. } => {
+                DetailedTask::new(id.task().with_status_message(status), TaskPayload::Working)
+            }
             Progress::Finished(reply) => {
                 let result = typed(json!(tool_result(reply, &self.context.meta)))?;
                 DetailedTask::new(id.task(), TaskPayload::Completed { result })
@@ -125,14 +131,23 @@ impl Tasks<'_> {
         self.progress(&self.parse(id)?.job, Trail::Skip).await.map(drop)
     }
 
-    /// Stops a command. A job on production runs on, since half a deploy is worse than a whole one.
+    /// Stops a command, and withdraws a request for approval. A job that runs on production runs on, since half a deploy
+    /// is worse than a whole one.
     pub async fn cancel(&self, id: &str) -> Result<(), ErrorData> {
         let TaskId { job, .. } = self.parse(id)?;
-        let (Progress::Working(_), Job::Command(name)) = (self.progress(&job, Trail::Skip).await?, &job) else {
-            return Ok(());
+        let Progress::Working { needs_approval, .. } = self.progress(&job, Trail::Skip).await? else { return Ok(()) };
+        let mut arguments = Map::from_iter([("job".into(), job.to_string().into())]);
+        let gateways = &self.dispatcher.services.gateways;
+        let can_cancel = |name: &str| gateways.get(name).is_some_and(|gateway| gateway.offers(Feature::Cancel));
+        let tool = match &job {
+            Job::Command(_) => {
+                arguments.insert("signal".into(), "TERM".into());
+                "control_job".into()
+            }
+            Job::Production { gateway, .. } if needs_approval && can_cancel(gateway) => format!("{gateway}_cancel"),
+            Job::Production { .. } => return Ok(()),
         };
-        let arguments = Map::from_iter([("job".into(), name.to_string().into()), ("signal".into(), "TERM".into())]);
-        match self.exchange.call(self.dispatcher, "control_job", arguments, Trail::Record).await {
+        match self.exchange.call(self.dispatcher, &tool, arguments, Trail::Record).await {
             Ok(reply) if reply.failure.is_none() => Ok(()),
             Ok(reply) => Err(ErrorData::internal_error(reply.text().to_owned(), None)),
             Err(refusal) => Err(ErrorData::internal_error(refusal.error().message, None)),
@@ -143,14 +158,19 @@ impl Tasks<'_> {
         let reply = self.read(job, false, trail).await.unwrap_or_else(|refusal| refusal.error().into());
         let names_a_job = reply.structured.as_ref().is_some_and(|facts| facts.get("job").is_some());
         match (&reply.unfinished, reply.failure) {
-            (Some(unfinished), _) => Ok(Progress::Working(status(unfinished))),
+            (Some(unfinished), _) => {
+                Ok(Progress::Working { status: status(unfinished), needs_approval: unfinished.approval_url.is_some() })
+            }
             (None, None) => Ok(Progress::Finished(reply)),
             (None, Some(_)) if names_a_job => Ok(Progress::Finished(reply)),
             (None, Some(Kind::NotFound | Kind::Invalid)) => {
                 Err(ErrorData::invalid_params(reply.text().to_owned(), None))
             }
             // An error would end the task, although its job may well run on.
-            (None, Some(_)) => Ok(Progress::Working(format!("Job {job} cannot be read just now. {}", reply.text()))),
+            (None, Some(_)) => Ok(Progress::Working {
+                status: format!("Job {job} cannot be read just now. {}", reply.text()),
+                needs_approval: false,
+            }),
         }
     }
 

@@ -10,7 +10,8 @@ use russh::{Channel, ChannelMsg, Preferred};
 
 use super::keys::{HostKey, Key};
 
-const MAX_REPLY: usize = 256 << 10;
+/// The largest reply is a diff for the approval page.
+const MAX_REPLY: usize = 2 << 20;
 
 pub struct Login<'a> {
     pub host: &'a str,

@@ -54,6 +54,8 @@ pub enum Effect {
     Runs,
     /// Changes production.
     Deploys,
+    /// Takes back a request to change production.
+    Withdraws,
 }
 
 pub trait Target: Send + 'static {
@@ -161,7 +163,7 @@ impl Entry {
             "annotations": {
                 "title": self.title,
                 "readOnlyHint": reads,
-                "destructiveHint": !reads && self.effect != Effect::Adds,
+                "destructiveHint": !matches!(self.effect, Effect::Reads | Effect::Adds | Effect::Withdraws),
                 "idempotentHint": reads,
                 "openWorldHint": self.effect == Effect::Runs,
             },

@@ -8,11 +8,12 @@ use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, PreEscaped, html};
 use serde_json::json;
 
+use super::diff;
 use super::layout::frame;
 use super::session::{Owner, OwnerForm};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind};
-use crate::protocol::gate::{Approval, JobReport, Status, is_job_id};
+use crate::protocol::gate::{Approval, Diff, JobReport, Status, is_job_id};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
 use crate::server::http::page::{PASSKEY_SCRIPT, Problem};
@@ -92,6 +93,7 @@ async fn page(
         _ => bad_gateway(error),
     })?;
     let pending = report.status == Status::PendingApproval;
+    let diff = if pending && report.revision.is_some() { Some(diff_of(gateway, &report).await) } else { None };
     let line = |text: &str| one_line(text, 500);
     let action = Some(report.action.to_string());
     let content = html! {
@@ -115,6 +117,12 @@ async fn page(
             @if let Some(expires) = &report.expires { dt { "Expires" } dd { (line(expires)) } }
         }
         @if let Some(refusal) = refusal { p.problem role="alert" { "Production refused: " (refusal) } }
+        @for note in &report.notes { p.notice { (line(note)) } }
+        @match &diff {
+            Some(Ok(diff)) => { (diff::warnings(diff)) (diff::render(diff)) }
+            Some(Err(reason)) => p.problem { "What this would change is NOT shown. " (reason) },
+            None => {}
+        }
         @if let Some(approval) = &report.approval {
             (buttons(server, approval, job, owner))
         } @else {
@@ -126,6 +134,20 @@ async fn page(
     Ok(frame(owner, status, if pending { "Approve this change?" } else { "Production job" }, content))
 }
 
+/// An error says why there is none.
+async fn diff_of(gateway: &Gateway, report: &JobReport) -> Result<Diff, String> {
+    if report.approval.as_ref().is_some_and(|approval| approval.command.is_none()) {
+        return Err("The gate on production is too old to give a diff. Upgrade it.".into());
+    }
+    let answer = gateway.send(&Request::Diff { job: report.job.clone() }, Deadline::usual()).await;
+    let diff: Diff = answer.and_then(|answer| answer.parse()).map_err(|error| error.message)?;
+    if Some(&diff.revision) == report.revision.as_ref() {
+        Ok(diff)
+    } else {
+        Err("Production sent another commit's.".into())
+    }
+}
+
 fn bad_gateway(error: Error) -> Problem {
     Problem(StatusCode::BAD_GATEWAY, error.message)
 }
@@ -133,6 +155,8 @@ fn bad_gateway(error: Error) -> Problem {
 fn buttons(server: &Server, approval: &Approval, job: &str, owner: &Owner) -> Markup {
     let usable = approval.passkeys.iter().filter(|passkey| passkey.origin == server.public.origin);
     let credentials: Vec<&str> = usable.map(|passkey| passkey.credential.as_str()).collect();
+    let command =
+        one_line(approval.command.as_deref().unwrap_or("mcp-sandbox-gate --config /etc/mcp-sandbox/gate.toml"), 500);
     html! {
         @if credentials.is_empty() {
             p.notice {
@@ -150,7 +174,10 @@ fn buttons(server: &Server, approval: &Approval, job: &str, owner: &Owner) -> Ma
             }
             (script())
         }
-        p.quiet { "Root on production can decide there instead: " code { "mcp-sandbox-gate approve " (job) } }
+        p.quiet {
+            "Root on production can decide there instead. " code { (command) " pending" } " shows the change, and then: "
+            code #command { (command) " approve " (job) }
+        }
     }
 }
 

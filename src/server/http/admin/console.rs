@@ -171,9 +171,9 @@ async fn overview_of(gateway: &Gateway, deadline: Deadline) -> (&str, Result<Ove
 }
 
 fn latest_jobs(overview: &Overview) -> impl Iterator<Item = &JobSummary> {
-    let of_projects = overview.projects.iter().filter_map(|project| match project {
-        ProjectOverview::Status(status) => status.recent.first(),
-        ProjectOverview::Failed { .. } => None,
+    let of_projects = overview.projects.iter().flat_map(|project| match project {
+        ProjectOverview::Status(status) => status.recent.as_slice(),
+        ProjectOverview::Failed { .. } => &[],
     });
     of_projects.chain(&overview.recent_actions)
 }

@@ -3,6 +3,7 @@
 mod approval;
 mod audit;
 mod console;
+mod diff;
 mod layout;
 mod session;
 

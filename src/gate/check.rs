@@ -1,0 +1,156 @@
+//! Finds what would make a request fail, and says how to mend it.
+//!
+//! The gateway key can ask for this too. So a finding has no command's output, no secret and no repository's URL.
+
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use super::command::Tail;
+use super::config::{Config, Project};
+use super::git::{self, Fetcher, Repository};
+use super::ledger::LockedLedger;
+use super::logs::{self, Query};
+use super::step::Step;
+use super::{disk, helper};
+use crate::base::text::{one_line, wildcard, without_credentials};
+use crate::protocol::gate::{BuiltIn, Finding, Level};
+
+type Found = Vec<(Level, String)>;
+
+const COMMAND_SECONDS: u64 = 5;
+
+/// What the file alone shows. It is the same on any host.
+pub fn of_file(config: &Config) -> Vec<Finding> {
+    config.targets().flat_map(|target| label(target, in_file(config, target))).collect()
+}
+
+/// Also fetches, and tries each helper. `fetch_limit` is for each project, and they are tried in parallel.
+pub fn live(config: &Config, fetch_limit: Duration) -> Vec<Finding> {
+    std::thread::scope(|threads| {
+        let mut started = Vec::new();
+        for target in config.targets() {
+            started.push((target, threads.spawn(move || [in_file(config, target), on_host(config, target)].concat())));
+            started.push((target, threads.spawn(move || fetch(config, target, fetch_limit))));
+        }
+        let broken = |_| vec![(Level::Fail, "The check itself broke off.".into())];
+        started.into_iter().flat_map(|(target, thread)| label(target, thread.join().unwrap_or_else(broken))).collect()
+    })
+}
+
+fn label(target: &str, found: Found) -> impl Iterator<Item = Finding> {
+    found.into_iter().map(|(level, message)| Finding { level, target: target.into(), message })
+}
+
+fn in_file(config: &Config, target: &str) -> Found {
+    let mut found = Found::new();
+    let project = config.project(target);
+    let runs_commands = project.is_none_or(|project| project.unit.is_some() || project.commands().next().is_some());
+    let is_harmless = config.action(target).is_some_and(|action| action.read_only);
+    let uses_sudo = project
+        .and_then(|project| project.deploy.as_ref())
+        .is_some_and(|deploy| deploy.argv().first().is_some_and(|program| program.rsplit('/').next() == Some("sudo")));
+    if Step::Probe.helper(config, target).1.is_none() && runs_commands && !is_harmless && !uses_sudo {
+        let message = "It has no `socket`, so its commands run as the gate's account, and code that they run could \
+                       approve its own jobs. Give it a `user`, and run `mcp-sandbox-gate setup`.";
+        found.push((Level::Warn, message.into()));
+    }
+    let url = project.and_then(|project| project.repository.as_ref()).filter(|url| url.starts_with("http"));
+    if url.is_some_and(|url| without_credentials(url) != *url) {
+        let message = "`repository` has credentials, and every project's user can read this file. \
+                       Use an SSH URL and a deploy key.";
+        found.push((Level::Warn, message.into()));
+    }
+    found
+}
+
+fn on_host(config: &Config, target: &str) -> Found {
+    let live = match LockedLedger::open(config, target) {
+        Ok(locked) => locked.release().live,
+        Err(error) => return vec![(Level::Fail, format!("{error:#}."))],
+    };
+    let mut found = probe(config, target);
+    if disk::is_full(&config.state_dir) {
+        found.push((Level::Fail, "The disk that holds the gate's state is full. Free some of it.".into()));
+    }
+    let Some(project) = config.project(target) else { return found };
+    found.extend(exposed_secrets(project));
+    if found.iter().any(|(level, _)| *level == Level::Fail) {
+        return found;
+    }
+    if project.offers().contains(&BuiltIn::Logs)
+        && let Some(error) = logs::search(config, target, &Query::last(1), Duration::from_secs(COMMAND_SECONDS)).error
+    {
+        found.push(match project.reads_journal() {
+            true => {
+                (Level::Fail, format!("`logs`: {error} The journal needs its helper: run `mcp-sandbox-gate setup`."))
+            }
+            false => (Level::Warn, format!("`logs`: {error} A `logs` request shows what it prints.")),
+        });
+    }
+    let health = Step::Health { seconds: COMMAND_SECONDS };
+    if live.is_some()
+        && project.health.is_some()
+        && let Some(how) = helper::run(config, target, &health, &mut |_| ()).failure()
+    {
+        found.push((Level::Warn, format!("`health` {how}. The project is unwell, or the check is wrong.")));
+    }
+    found
+}
+
+fn probe(config: &Config, target: &str) -> Found {
+    let mut printed = Tail::new(16 << 10);
+    let ending = helper::run(config, target, &Step::Probe, &mut |bytes| printed.push(bytes));
+    match (ending.failure(), serde_json::from_str::<Vec<Finding>>(&printed.text())) {
+        (None, Ok(findings)) => {
+            findings.into_iter().map(|found| (found.level, one_line(&found.message, 600))).collect()
+        }
+        (Some(how), _) if how.contains("chmod") => vec![(Level::Fail, format!("Its helper {}.", one_line(how, 600)))],
+        (how, _) => {
+            let how = one_line(how.unwrap_or("gave no answer"), 600);
+            vec![(Level::Fail, format!("Its helper {how}. Run `mcp-sandbox-gate setup`, or start its socket unit."))]
+        }
+    }
+}
+
+fn exposed_secrets(project: &Project) -> Option<(Level, String)> {
+    let file = project.env_file.as_ref()?;
+    let is_open = file.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0);
+    is_open.then(|| (Level::Warn, format!("Every user can read {}. Run chmod 600 on it.", file.display())))
+}
+
+fn fetch(config: &Config, target: &str, limit: Duration) -> Found {
+    let Ok(repository) = Repository::open(config, target, limit) else { return Found::new() };
+    try_fetch(&repository).unwrap_or_else(|reason| {
+        let cure =
+            "The gate's account fetches: check `repository`, and that `git_env` gives it a key and the host's key.";
+        vec![(Level::Fail, format!("{}. {cure}", reason.trim_end_matches('.')))]
+    })
+}
+
+fn try_fetch(repository: &Repository) -> Result<Found, String> {
+    let (project, fetcher) = (repository.project, Fetcher::new(repository)?);
+    let offered = fetcher.offered(&project.refs)?;
+    let first = project.refs.iter().find_map(|pattern| offered.iter().rfind(|name| wildcard(pattern, name)));
+    let Some(name) = first else {
+        return Ok(vec![(Level::Warn, "The repository has nothing that `refs` allows yet. Push it.".into())]);
+    };
+    let fetched = fetcher.fetch(std::slice::from_ref(name))?;
+    let name = one_line(name, 200);
+    let mut found = vec![(Level::Ok, format!("It has fetched {name}, at {:.12}.", fetched.commit))];
+    found.extend(fetched.notes.into_iter().map(|note| (Level::Warn, note)));
+
+    let program = project.deploy.as_ref().and_then(|deploy| deploy.argv().first()).map_or("", String::as_str);
+    let is_relative = program.contains('/') && !program.starts_with('/');
+    if is_relative {
+        let path = program.trim_start_matches("{source}/").trim_start_matches("./");
+        match git::mode_of(repository, &fetched.commit, path).map_err(|error| format!("{error:#}"))? {
+            None => found.push((Level::Fail, format!("`deploy`: {name} has no {path}. Commit it, or correct the path."))),
+            Some(0o100644) => found.push((
+                Level::Fail,
+                format!("`deploy`: {path} is not executable in {name}. Run `git update-index --chmod=+x {path}`, and commit."),
+            )),
+            Some(_) => {}
+        }
+    }
+    Ok(found)
+}

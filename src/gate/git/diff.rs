@@ -1,0 +1,178 @@
+//! What the owner reads before approving. Whatever it does not show, it says that it does not.
+
+use std::time::{Duration, Instant};
+
+use similar::{Algorithm, ChangeTag, capture_diff_slices_deadline, group_diff_ops};
+
+use super::compare::{Change, Comparison, compare};
+use super::lfs;
+use super::manifest::Manifest;
+use super::repository::{Blobs, Repository};
+use super::tree::{EXECUTABLE, Entry, SUBMODULE, SYMLINK};
+use super::visible::{has_lookalikes, visible};
+use crate::base::text::clip;
+use crate::gate::ledger::Ledger;
+use crate::protocol::gate::{Diff, FileDiff};
+
+const CONTEXT: usize = 3;
+/// After this, a file's diff is still right, but no longer the shortest.
+const EFFORT: Duration = Duration::from_millis(300);
+/// Kept for the reply, of the repository's time.
+const MARGIN: Duration = Duration::from_secs(5);
+
+/// In bytes, but for `files`.
+pub struct Budget {
+    files: usize,
+    content: u64,
+    patch: usize,
+    total: usize,
+}
+
+impl Budget {
+    pub const PAGE: Self = Self { files: 500, content: 2 << 20, patch: 40_000, total: 400_000 };
+    pub const FULL: Self = Self { files: 100_000, content: 32 << 20, patch: 64 << 20, total: 256 << 20 };
+}
+
+/// A file's diff, and what its warnings are about.
+struct Shown {
+    diff: FileDiff,
+    is_partial: bool,
+    is_misleading: bool,
+}
+
+pub fn diff(repository: &Repository, ledger: &Ledger, commit: &str, budget: &Budget) -> anyhow::Result<Diff> {
+    let manifest = Manifest::load(repository, commit)?;
+    let Comparison { commits, dropped, mut changes, mut warnings } = compare(repository, ledger, commit, &manifest)?;
+    // So that a large file cannot crowd out a small one.
+    changes.sort_by_key(size);
+    if changes.len() > budget.files {
+        let (all, left_out) = (changes.len(), changes.split_off(budget.files).len());
+        warnings.push(format!("{left_out} of the {all} changed files are not even listed: there are too many."));
+    }
+    let is_read = |change: &Change| size(change) <= budget.content;
+    let ids = changes.iter().filter(|change| is_read(change)).flat_map(|change| [&change.old, &change.new]);
+    let mut blobs = repository.blobs(ids.flatten().filter(|entry| entry.mode != SUBMODULE).map(|entry| &*entry.id))?;
+
+    let (mut files, mut left) = (Vec::new(), budget.total);
+    for change in &changes {
+        let mut shown = Shown::of(change, &manifest);
+        if !is_read(change) {
+            shown.omit(format!("Not shown: it has {} bytes.", size(change)));
+        } else if left == 0 || Instant::now() + MARGIN > repository.deadline {
+            shown.omit("Not shown: the whole change is too large.".into());
+        } else {
+            shown.fill(&content(&mut blobs, &change.old)?, &content(&mut blobs, &change.new)?, budget.patch.min(left));
+            left = left.saturating_sub(shown.diff.patch.len());
+        }
+        files.push(shown);
+    }
+    let count = |is_meant: fn(&Shown) -> bool| {
+        Some(files.iter().filter(|file| is_meant(file)).count()).filter(|&count| count > 0)
+    };
+    warnings
+        .extend(count(|file| file.is_partial).map(|count| format!("{count} changed file(s) are not shown in full.")));
+    warnings.extend(
+        count(|file| file.is_misleading).map(|count| format!("{count} changed file(s) may not be what they seem.")),
+    );
+    files.sort_by(|one, other| one.diff.file.path.cmp(&other.diff.file.path));
+    Ok(Diff {
+        revision: commit.into(),
+        warnings,
+        commits,
+        dropped,
+        files: files.into_iter().map(|file| file.diff).collect(),
+    })
+}
+
+fn size(change: &Change) -> u64 {
+    change.old.iter().chain(&change.new).map(|entry| entry.size).max().unwrap_or(0)
+}
+
+fn content(blobs: &mut Blobs, entry: &Option<Entry>) -> anyhow::Result<Vec<u8>> {
+    match entry {
+        Some(entry) if entry.mode == SUBMODULE => Ok(format!("submodule at {}\n", entry.id).into()),
+        Some(_) => blobs.read(),
+        None => Ok(Vec::new()),
+    }
+}
+
+impl Shown {
+    /// With what can be said from the name and the modes.
+    fn of(change: &Change, manifest: &Manifest) -> Self {
+        let diff = FileDiff { file: change.file(), warnings: Vec::new(), patch: String::new() };
+        let mut shown = Self { diff, is_partial: false, is_misleading: false };
+        let (path, has_hidden) = visible(&change.path);
+        if has_hidden || has_lookalikes(&path) {
+            shown.doubt("Its name has invisible or lookalike characters.");
+        }
+        if path.rsplit('/').next().is_some_and(|name| name.eq_ignore_ascii_case(".gitattributes")) {
+            shown.doubt("This file can change the encoding or content of others as they are deployed.");
+        }
+        let [old, new] = [&change.old, &change.new].map(|entry| entry.as_ref().map(|entry| entry.mode));
+        match new {
+            Some(SYMLINK) => shown.doubt("It is a symbolic link, and stands for whatever is at the path shown."),
+            Some(SUBMODULE) if manifest.submodules.contains_key(&format!("{path}/")) => {}
+            Some(SUBMODULE) => shown.omit("Its files are not shown. The gate leaves this submodule out.".into()),
+            Some(EXECUTABLE) if old != new => shown.diff.warnings.push("It becomes executable.".into()),
+            Some(_) if old.is_some() && old != new => shown.diff.warnings.push("It becomes a plain file.".into()),
+            _ => {}
+        }
+        shown
+    }
+
+    fn fill(&mut self, old: &[u8], new: &[u8], max: usize) {
+        if new.contains(&0) || (old.contains(&0) && new.is_empty()) {
+            return self.omit(format!("Not shown: it is binary. It had {} bytes, and has {}.", old.len(), new.len()));
+        }
+        if lfs::parse(new).is_some() {
+            self.omit("Its content is in Git LFS, and is not shown.".into());
+        }
+        let [old, new]: [Vec<&[u8]>; 2] = [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect());
+        let operations = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + EFFORT));
+        let mut unseen = 0;
+        for hunk in group_diff_ops(operations, CONTEXT) {
+            if unseen == 0 {
+                let line = hunk.first().map_or(0, |first| first.new_range().start) + 1;
+                self.diff.patch += &format!("@@ line {line} @@\n");
+            }
+            for change in hunk.iter().flat_map(|operation| operation.iter_changes(&old, &new)) {
+                let is_whole = self.diff.patch.len() < max && self.add_line(change.tag(), change.value(), max);
+                unseen += usize::from(!is_whole && (unseen == 0 || change.tag() != ChangeTag::Equal));
+            }
+        }
+        if unseen > 0 {
+            self.omit(format!("It is cut short: {unseen} more line(s) are not shown."));
+        }
+    }
+
+    /// Returns whether all of the line had room.
+    fn add_line(&mut self, tag: ChangeTag, line: &[u8], max: usize) -> bool {
+        let (line, end) = match (line.strip_suffix(b"\r\n"), line.strip_suffix(b"\n")) {
+            (Some(line), _) => (line, "␍\n"),
+            (_, Some(line)) => (line, "\n"),
+            _ => (line, "\n\\ no line break at the end\n"),
+        };
+        let (text, has_hidden) = visible(line);
+        if tag == ChangeTag::Insert && has_hidden {
+            self.doubt("It has invisible or direction-changing characters, shown as ⟨codes⟩.");
+        }
+        if tag == ChangeTag::Insert && has_lookalikes(&text) {
+            self.doubt("It has words with letters that only look like Latin ones.");
+        }
+        let room = max - self.diff.patch.len();
+        self.diff.patch += &format!("{tag}{}{end}", clip(&text, room));
+        text.len() <= room
+    }
+
+    fn omit(&mut self, warning: String) {
+        self.is_partial = true;
+        self.diff.warnings.push(warning);
+    }
+
+    fn doubt(&mut self, warning: &str) {
+        self.is_misleading = true;
+        if !self.diff.warnings.iter().any(|given| given == warning) {
+            self.diff.warnings.push(warning.into());
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! A running git, whose output is read as it comes.
+
+use std::io::{self, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+
+use crate::gate::command::{Tail, signal};
+
+const MAX_OUTPUT: u64 = 64 << 20;
+/// For its messages, should an SSH master connection still hold the pipe.
+const DRAIN: Duration = Duration::from_secs(1);
+
+/// It is killed at its deadline, or when this is dropped.
+pub struct Process {
+    pub stdout: BufReader<ChildStdout>,
+    child: Child,
+    messages: Receiver<String>,
+    deadline: Instant,
+    _watchdog: Sender<()>,
+}
+
+impl Process {
+    pub fn start(mut git: Command, input: Vec<u8>, deadline: Instant) -> anyhow::Result<Self> {
+        git.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let mut child = git.spawn().context("git could not be started. Install it on production")?;
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((mut stdin, stdout), mut stderr) = pipes.context("git has no pipes")?;
+        std::thread::spawn(move || stdin.write_all(&input));
+        let (sender, messages) = channel();
+        std::thread::spawn(move || {
+            let (mut tail, mut buffer) = (Tail::new(4000), [0; 4096]);
+            while let Ok(count @ 1..) = stderr.read(&mut buffer) {
+                tail.push(buffer.split_at(count).0);
+            }
+            sender.send(tail.text())
+        });
+        let (watchdog, ended) = channel();
+        let group = Pid::from_raw(child.id() as i32);
+        std::thread::spawn(move || {
+            if ended.recv_timeout(deadline.saturating_duration_since(Instant::now())) == Err(RecvTimeoutError::Timeout)
+            {
+                signal(group, Signal::SIGKILL);
+            }
+        });
+        Ok(Self { stdout: BufReader::new(stdout), child, messages, deadline, _watchdog: watchdog })
+    }
+
+    pub fn output(mut self) -> anyhow::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.stdout.by_ref().take(MAX_OUTPUT).read_to_end(&mut bytes)?;
+        ensure!((bytes.len() as u64) < MAX_OUTPUT, "git printed over {} MB", MAX_OUTPUT >> 20);
+        self.finish().map(|()| bytes)
+    }
+
+    pub fn finish(mut self) -> anyhow::Result<()> {
+        io::copy(&mut self.stdout, &mut io::sink())?;
+        let status = self.child.wait()?;
+        if status.success() {
+            return Ok(());
+        }
+        ensure!(Instant::now() < self.deadline, "git did not finish in time");
+        let messages = self.messages.recv_timeout(DRAIN).unwrap_or_default();
+        ensure!(!messages.trim().is_empty(), "git ended with {status}");
+        bail!(messages.split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if matches!(self.child.try_wait(), Ok(None)) {
+            signal(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL);
+            // Only to reap it.
+            let _ = self.child.wait();
+        }
+    }
+}

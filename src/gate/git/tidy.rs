@@ -1,0 +1,65 @@
+//! Keeps what may yet be deployed, whatever is force-pushed over it, and lets the rest go.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::lfs;
+use super::manifest::{self, Manifest};
+use super::repository::Repository;
+use crate::gate::disk;
+
+/// `revisions` is asked under the lock, when every fetch that has ended is in the ledger.
+pub fn tidy(repository: &Repository, revisions: impl FnOnce() -> anyhow::Result<Vec<String>>) -> anyhow::Result<()> {
+    let _lock = repository.lock()?;
+    let revisions: BTreeSet<String> = revisions()?.into_iter().collect();
+    let (mut commits, mut objects) = (revisions.clone(), BTreeSet::new());
+    for revision in &revisions {
+        let manifest = Manifest::load(repository, revision)?;
+        commits.extend(manifest.submodules.into_values());
+        objects.extend(manifest.large_files.into_values());
+    }
+    remove_others(&repository.directory.join(manifest::DIRECTORY), &revisions)?;
+    remove_others(&repository.directory.join(lfs::OBJECTS), &objects)?;
+
+    let listing = repository.text(&["for-each-ref", "--format=%(refname) %(objectname)"])?;
+    let refs: Vec<(&str, &str)> = listing.lines().filter_map(|line| line.split_once(' ')).collect();
+    // With the newest, the next fetch brings only what is new.
+    let newest = refs.iter().rfind(|(name, _)| name.starts_with("refs/incoming/"));
+    let is_kept = |name: &str| name.strip_prefix("refs/kept/").is_some_and(|commit| commits.contains(commit));
+    let stale: Vec<_> = refs.iter().filter(|&other| Some(other) != newest && !is_kept(other.0)).collect();
+    if stale.is_empty() {
+        return Ok(());
+    }
+    let deletions: String = stale.iter().map(|(name, _)| format!("delete {name}\n")).collect();
+    repository.start(&["update-ref", "--stdin"], deletions.into())?.finish()?;
+
+    let tips: String = stale.iter().map(|(_, id)| format!("{id}\n")).collect();
+    let lost = repository.start(&["rev-list", "--max-count=1", "--stdin", "--not", "--all"], tips.into())?.output()?;
+    // Packing writes a second copy first, and must not be what fills production's disk.
+    if disk::free_bytes(&repository.directory) < 2 * size(repository)? {
+        return Ok(());
+    }
+    let options: &[&str] = if lost.is_empty() { &["-c", "gc.auto=1000", "gc", "--auto"] } else { &["gc"] };
+    let packed = repository.text(&[&["-c", "gc.autoDetach=false"], options, &["--quiet", "--prune=now"]].concat());
+    repository.clear_debris()?;
+    packed.map(drop)
+}
+
+fn size(repository: &Repository) -> anyhow::Result<u64> {
+    let counts = repository.text(&["count-objects", "-v"])?;
+    let kilobytes = |line: &str| line.strip_prefix("size")?.split_once(": ")?.1.parse::<u64>().ok();
+    Ok(counts.lines().filter_map(kilobytes).sum::<u64>() << 10)
+}
+
+/// Removes each file below `directory` whose name is not in `kept`.
+fn remove_others(directory: &Path, kept: &BTreeSet<String>) -> std::io::Result<()> {
+    for entry in directory.read_dir().into_iter().flatten() {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            remove_others(&entry.path(), kept)?;
+        } else if !kept.contains(&*entry.file_name().to_string_lossy()) {
+            std::fs::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,155 @@
+//! The gate's side of a helper.
+//!
+//! Deployed code can take its helper over, so nothing that arrives is trusted to be short or to end.
+
+use std::io::{self, BufReader, Cursor, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Child;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use super::order::{ENDING, MAX_FRAME, Order};
+use crate::gate::command::{self, Ending};
+use crate::gate::config::Config;
+use crate::gate::leftovers::Family;
+use crate::gate::step::Step;
+
+/// Beyond the step's own limit: for starting a unit, for unpacking, and for clearing up.
+const SLACK: Duration = Duration::from_secs(30);
+const MAX_ENDING: usize = 4000;
+
+/// Runs a step that has no input.
+pub fn run(config: &Config, target: &str, step: &Step, output: &mut dyn FnMut(&[u8])) -> Ending {
+    Call::start(config, target, step).map_or_else(|ending| ending, |call| call.finish(output))
+}
+
+/// One step in one helper. Reading it gives the step's output. Dropping it ends the step.
+pub struct Call {
+    socket: BufReader<Timed>,
+    child: Option<Child>,
+    limit: Duration,
+    frame: Cursor<Vec<u8>>,
+    ending: Option<Ending>,
+}
+
+struct Timed {
+    socket: UnixStream,
+    deadline: Instant,
+}
+
+impl Call {
+    pub fn start(config: &Config, target: &str, step: &Step) -> Result<Self, Ending> {
+        let mut call = Self::connect(config, target, step)?;
+        call.send(&Order::new(target, step.clone()), |_| Ok(()));
+        Ok(call)
+    }
+
+    /// Nothing runs until [`Self::send`].
+    pub fn connect(config: &Config, target: &str, step: &Step) -> Result<Self, Ending> {
+        let (socket, child) = open(config, target, step).map_err(|error| Ending::not_started(format!("{error:#}")))?;
+        let limit = step.plan(config, target, Path::new("")).map_or(Duration::ZERO, |plan| plan.limit) + SLACK;
+        let socket = BufReader::new(Timed { socket, deadline: Instant::now() + limit });
+        Ok(Self { socket, child, limit, frame: Cursor::default(), ending: None })
+    }
+
+    /// A new family for the step's processes.
+    pub fn family(&self) -> Family {
+        Family::new(self.child.as_ref().map(|child| child.id() as i32))
+    }
+
+    pub fn send(&mut self, order: &Order, input: impl FnOnce(&mut dyn Write) -> anyhow::Result<()>) {
+        let mut socket = &self.socket.get_ref().socket;
+        let sent = (|| {
+            socket.set_write_timeout(Some(SLACK))?;
+            socket.write_all(&[serde_json::to_vec(order)?, b"\n".to_vec()].concat())?;
+            input(&mut socket)
+        })();
+        // A helper that refuses stops reading, and still has something to say. One that reads on must see the end.
+        if sent.is_err() && socket.shutdown(std::net::Shutdown::Write).is_err() {
+            tracing::warn!("a helper went away before it had its order");
+        }
+        self.end_by(Instant::now() + self.limit);
+    }
+
+    pub fn end_by(&mut self, deadline: Instant) {
+        self.socket.get_mut().deadline = deadline;
+    }
+
+    /// For another thread, to send input, or to end the step by shutting it down.
+    pub fn socket(&self) -> io::Result<UnixStream> {
+        self.socket.get_ref().socket.try_clone()
+    }
+
+    /// Passes the rest of the output on.
+    pub fn finish(mut self, output: &mut dyn FnMut(&[u8])) -> Ending {
+        let mut buffer = [0; 16 << 10];
+        while let Ok(count @ 1..) = self.read(&mut buffer) {
+            output(buffer.split_at(count).0);
+        }
+        if let Some(child) = &mut self.child {
+            let has_broken_off = matches!(self.ending, Some(Ending::BrokeOff(_)));
+            if let Err(error) = if has_broken_off { child.kill() } else { Ok(()) }.and_then(|()| child.wait()) {
+                tracing::warn!("the helper may still run: {error}");
+            }
+        }
+        self.ending.unwrap_or(Ending::BrokeOff("broke off without a result".into()))
+    }
+
+    fn next_frame(&mut self) -> io::Result<()> {
+        let mut header = [0; 5];
+        self.socket.read_exact(&mut header)?;
+        let [kind, length @ ..] = header;
+        let mut body = vec![0; u32::from_be_bytes(length).min(MAX_FRAME) as usize];
+        self.socket.read_exact(&mut body)?;
+        if kind == ENDING {
+            self.ending = Some(serde_json::from_slice(body.get(..MAX_ENDING).unwrap_or(&body))?);
+        } else {
+            self.frame = Cursor::new(body);
+        }
+        Ok(())
+    }
+}
+
+impl Read for Call {
+    /// Never fails: [`Call::finish`] tells how the step ended.
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let count = self.frame.read(buffer)?;
+            if count > 0 || buffer.is_empty() || self.ending.is_some() {
+                return Ok(count);
+            }
+            if let Err(error) = self.next_frame() {
+                let cause = match error.kind() {
+                    io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock => "its time ran out".into(),
+                    io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => "its helper has gone".into(),
+                    _ => error.to_string(),
+                };
+                self.ending = Some(Ending::BrokeOff(format!("broke off without a result ({cause})")));
+            }
+        }
+    }
+}
+
+impl Read for Timed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = self.deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
+        self.socket.set_read_timeout(Some(left))?;
+        self.socket.read(buffer)
+    }
+}
+
+fn open(config: &Config, target: &str, step: &Step) -> anyhow::Result<(UnixStream, Option<Child>)> {
+    let (name, socket) = step.helper(config, target);
+    if let Some(socket) = socket {
+        return Ok((UnixStream::connect(socket).with_context(|| socket.display().to_string())?, None));
+    }
+    let directory = config.state()?.join("work").join(target);
+    std::fs::DirBuilder::new().recursive(true).mode(0o711).create(&directory)?;
+    let (near, far) = UnixStream::pair()?;
+    let child = command::own_program(config).args(["step", &name]).arg(directory).stdin(OwnedFd::from(far)).spawn()?;
+    Ok((near, Some(child)))
+}

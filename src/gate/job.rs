@@ -1,0 +1,74 @@
+//! A job, as the ledger stores it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::passkey::Decision;
+use crate::base::crypto::sha256;
+use crate::base::encoding::base64url;
+use crate::base::time::{Time, now};
+use crate::protocol::gate::{JobKind, Status};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    pub id: String,
+    pub action: JobKind,
+    /// The full name of the ref.
+    pub name: Option<String>,
+    pub revision: Option<String>,
+    pub subject: Option<String>,
+    pub params: BTreeMap<String, String>,
+    pub status: Status,
+    pub message: String,
+    pub requested: Time,
+    pub finished: Option<Time>,
+    /// Of a request for approval.
+    pub expires: Option<Time>,
+    pub nonce: String,
+    pub decided_by: Option<String>,
+    /// What was live when it was taken. Its approval holds only while that is so.
+    pub base: Option<String>,
+    pub notes: Vec<String>,
+    /// Until its ref is resolved to a commit.
+    pub fetch: Option<Fetch>,
+    /// It turned out, after its fetch, that it cannot be taken. Nothing ran.
+    pub is_refused: bool,
+    /// It turned out, after its fetch, to ask for the same as this earlier job.
+    pub repeat_of: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Fetch {
+    /// The full names that the request may mean.
+    pub refs: Vec<String>,
+    /// The deploy that was open when this one was asked for. A slow fetch must not turn its repeat into a second try.
+    pub earlier: Option<String>,
+}
+
+impl Job {
+    pub fn is_open(&self) -> bool {
+        matches!(self.status, Status::PendingApproval | Status::Running)
+    }
+
+    /// Binds a signature to this decision on this job, and to all that the job would do.
+    pub fn challenge(&self, decision: Decision) -> String {
+        let Self { nonce, id, action, revision, params, .. } = self;
+        let signed = serde_json::json!(["mcp-sandbox approval", nonce, id, decision.name(), action, revision, params]);
+        base64url(sha256(signed.to_string()))
+    }
+
+    pub fn finish(&mut self, status: Status, message: impl Into<String>) {
+        self.status = status;
+        self.message = message.into();
+        self.finished = Some(now());
+        self.fetch = None;
+        tracing::info!("job {} {}: {}", self.id, status, self.message);
+    }
+
+    pub fn refuse(&mut self, reason: impl Into<String>) {
+        self.is_refused = true;
+        self.finish(Status::Failed, reason);
+    }
+}

@@ -1,0 +1,106 @@
+//! Ends what a failed command has left running, so that it cannot change production after the gate has gone back.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rustix::process::{Rlimit, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::base::crypto::random;
+use crate::base::process::{self, MAX_MARK};
+use crate::base::text::{list, one_line};
+
+/// Between TERM and KILL.
+const GRACE: Duration = Duration::from_secs(2);
+/// For a process that cannot be killed to end by itself.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The processes of one run of a command. It finds them even after its helper and its job have died.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Family {
+    mark: u64,
+    /// The helper's, if it is the gate's child. `sudo` can clear the mark, but it keeps the session.
+    session: Option<i32>,
+    boot: String,
+}
+
+impl Family {
+    pub fn new(session: Option<i32>) -> Self {
+        // A high value, so that no process has it as a real limit.
+        let mark = (u64::from_le_bytes(random::<8>()) & MAX_MARK) | (MAX_MARK / 2 + 1);
+        Self { mark, session, boot: boot_id() }
+    }
+
+    /// Makes this process a member, with all that it starts from now on.
+    pub fn join(&self) -> std::io::Result<()> {
+        let limit = process::mark_limit()?;
+        Ok(setrlimit(limit, Rlimit { current: Some(self.mark), ..getrlimit(limit) })?)
+    }
+
+    /// Its helper has gone by now, so a session that has a leader is a later one with the same number.
+    fn session(&self) -> Option<i32> {
+        self.session.filter(|&leader| !process::is_alive(leader))
+    }
+}
+
+/// Returns the processes that could not be ended, by id and name.
+pub fn end(families: &[Family]) -> Result<(), String> {
+    let boot = boot_id();
+    let families: Vec<&Family> = families.iter().filter(|family| family.boot == boot).collect();
+    let began = Instant::now();
+    let mut signal = Some(Signal::SIGTERM);
+    let mut was_empty = false;
+    loop {
+        let (marked, unmarked) = members(&families);
+        let is_empty = marked.is_empty() && unmarked.is_empty();
+        // One look can miss the child of a process that forks and exits.
+        if is_empty && was_empty {
+            return Ok(());
+        }
+        was_empty = is_empty;
+        if !is_empty && began.elapsed() > PATIENCE {
+            return Err(list(marked.iter().chain(&unmarked).take(5).map(|&pid| describe(pid))));
+        }
+        if let Some(signal) = signal.take().or((began.elapsed() > GRACE).then_some(Signal::SIGKILL)) {
+            // Only the mark is proof enough to kill by.
+            for &pid in &marked {
+                // It has just ended, or it is another user's and the next look finds it again.
+                let _ = kill(Pid::from_raw(pid), signal);
+            }
+        }
+        if !is_empty {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
+
+/// Those that have a mark, and those that are only in a session.
+fn members(families: &[&Family]) -> (Vec<i32>, Vec<i32>) {
+    let sessions: Vec<i32> = families.iter().filter_map(|family| family.session()).collect();
+    let (mut marked, mut unmarked) = (Vec::new(), Vec::new());
+    for pid in process::all().filter(|&pid| pid != std::process::id() as i32) {
+        let mark = process::mark_of(pid);
+        if families.iter().any(|family| Some(family.mark) == mark) {
+            marked.push(pid);
+        } else if !sessions.is_empty() && session_of(pid).is_some_and(|session| sessions.contains(&session)) {
+            unmarked.push(pid);
+        }
+    }
+    marked.retain(|&pid| process::is_alive(pid));
+    unmarked.retain(|&pid| process::is_alive(pid));
+    (marked, unmarked)
+}
+
+fn session_of(pid: i32) -> Option<i32> {
+    process::stat_fields(pid).split(' ').nth(3)?.parse().ok()
+}
+
+/// Not its arguments, which may hold a secret.
+fn describe(pid: i32) -> String {
+    format!("{pid} ({})", one_line(String::from_utf8_lossy(&process::proc_file(pid, "comm")).trim_end(), 20))
+}
+
+fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}

@@ -1,0 +1,107 @@
+//! Searches what the owner's `logs` command prints, which is from old to new.
+
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hasher};
+use std::time::Instant;
+
+use super::page::{Found, Line, Picker};
+use super::query::{Cursor, Query};
+use super::stream::{End, Stream};
+use super::times::Clock;
+use crate::gate::config::Config;
+use crate::gate::step::Step;
+
+/// What `{lines}` is for a search.
+const WINDOW: u64 = 5_000_000;
+
+pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -> Found {
+    let takes_lines =
+        config.project(target).and_then(|project| project.logs.as_ref()).is_some_and(|logs| logs.uses("lines"));
+    let start = |lines| Stream::start(config, target, &Step::Logs { lines }, deadline).map_err(End::from);
+    let found = || {
+        if query.pattern.is_none() && !query.has_times() && query.cursor.is_none() {
+            // What `lines` means is then the command's own business.
+            let (mut found, total) = scan(start(query.lines)?, query, None, u64::MAX);
+            if let Some(Cursor::Own { index, .. }) = found.page.cursor.as_mut().filter(|_| takes_lines) {
+                *index = None;
+                found.page.has_older |= total >= query.lines;
+            }
+            return Ok(found);
+        }
+        let stop = query.cursor.map(|cursor| locate(start(WINDOW)?, cursor)).transpose()?;
+        let (mut found, total) = scan(start(WINDOW)?, query, stop, query.lines);
+        if takes_lines && total >= WINDOW && !found.page.has_older {
+            found.notes.push(format!("Only the log's last {WINDOW} lines were searched."));
+        }
+        Ok(found)
+    };
+    found().unwrap_or_else(|end: End| end.into())
+}
+
+/// `stop` is the index of the cursor's line, and how many lines there are from it on. Also returns the log's length.
+fn scan(mut stream: Stream, query: &Query, stop: Option<(u64, u64)>, max_count: u64) -> (Found, u64) {
+    let mut picker = Picker::new(query, max_count);
+    let (mut clock, mut time, mut total) = (Clock::default(), None, 0);
+    let has_stopped = |total| stop.is_some_and(|(index, _)| total >= index);
+    while !has_stopped(total)
+        && let Some(text) = stream.next_line()
+    {
+        total += 1;
+        // A line without a time belongs to the one before it, as those of a traceback do.
+        if let Some(own) = query.has_times().then(|| clock.read(text)).flatten()
+            && time.replace(own).is_none()
+            && (query.since.is_some() || !query.is_in_range(own))
+        {
+            picker = Picker::new(query, max_count);
+        }
+        if time.is_none_or(|time| query.is_in_range(time)) {
+            picker.push(Line { number: total - 1, text: text.into(), cursor: None, counts: true });
+            picker.forget_oldest();
+        }
+    }
+    let end = if has_stopped(total) { End::Whole } else { stream.end() };
+
+    let after = stop.map_or(0, |(_, from_end)| from_end);
+    for line in &mut picker.picked {
+        let from_end = after + total - line.number;
+        line.cursor = Some(Cursor::Own { index: Some(line.number), from_end, hash: hash(&line.text) });
+    }
+    picker.picked.make_contiguous().reverse();
+    let (page, mut notes) = (picker.page(), Vec::new());
+    if query.has_times() && time.is_none() && total > 0 {
+        notes.push(
+            "This log's lines have no times that the gate can read, so `since` and `until` were NOT applied.".into(),
+        );
+    }
+    (Found { page, end, notes }, total + after)
+}
+
+/// Finds the cursor's line again. Among equal lines it errs towards the newer, so that none is skipped.
+fn locate(mut stream: Stream, cursor: Cursor) -> Result<(u64, u64), End> {
+    let lost =
+        || End::Failed("The log no longer has that cursor's line. Ask again without `cursor`.".into(), String::new());
+    let Cursor::Own { index, from_end, hash: wanted } = cursor else { return Err(lost()) };
+    // Those that may yet turn out to be too near the end, and the newest that is not.
+    let (mut near, mut best, mut total) = (VecDeque::new(), None, 0);
+    while let Some(text) = stream.next_line() {
+        if hash(text) == wanted {
+            if index == Some(total) {
+                return Ok((total, from_end));
+            }
+            near.push_back(total);
+        }
+        total += 1;
+        best = near.pop_front_if(|&mut candidate| total - candidate >= from_end.min(WINDOW)).or(best);
+    }
+    match stream.end() {
+        End::Whole => best.map(|index| (index, total - index)).ok_or_else(lost),
+        end => Err(end),
+    }
+}
+
+/// A last line may get its line break later.
+fn hash(text: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(text.trim_ascii_end());
+    hasher.finish() >> 24
+}

@@ -1,0 +1,135 @@
+//! Picks the lines that match, with those around them, and makes one reply of the newest.
+
+use std::collections::VecDeque;
+
+use super::query::{Cursor, Query};
+use super::stream::End;
+
+const MAX_BYTES: usize = 24_000;
+
+pub struct Line {
+    /// In the order of reading, which is either way in time.
+    pub number: u64,
+    pub text: Vec<u8>,
+    /// The cursor for what is older than this line.
+    pub cursor: Option<Cursor>,
+    /// It counts towards the query's `lines`, if it is picked for its own sake.
+    pub counts: bool,
+}
+
+pub struct Picker<'a> {
+    query: &'a Query,
+    max_count: u64,
+    before: VecDeque<Line>,
+    owed: usize,
+    pub picked: VecDeque<Line>,
+    count: u64,
+    bytes: usize,
+}
+
+/// What a search has come to.
+pub struct Found {
+    pub page: Page,
+    pub end: End,
+    pub notes: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Page {
+    pub text: String,
+    /// Of its oldest line.
+    pub cursor: Option<Cursor>,
+    pub has_older: bool,
+    /// It was its size that ended it.
+    pub is_cut: bool,
+}
+
+impl<'a> Picker<'a> {
+    pub fn new(query: &'a Query, max_count: u64) -> Self {
+        Self { query, max_count, before: VecDeque::new(), owed: 0, picked: VecDeque::new(), count: 0, bytes: 0 }
+    }
+
+    pub fn push(&mut self, mut line: Line) {
+        let Some(pattern) = &self.query.pattern else { return self.pick(line) };
+        let text = line.text.strip_suffix(b"\n").unwrap_or(&line.text);
+        line.counts = pattern.is_match(text.strip_suffix(b"\r").unwrap_or(text));
+        if line.counts {
+            while let Some(near) = self.before.pop_front() {
+                self.pick(near);
+            }
+            self.owed = self.query.context;
+            self.pick(line);
+        } else if self.owed > 0 {
+            self.owed -= 1;
+            self.pick(line);
+        } else {
+            self.before.push_back(line);
+            if self.before.len() > self.query.context {
+                self.before.pop_front();
+            }
+        }
+    }
+
+    /// It holds more than a page can.
+    pub fn is_full(&self) -> bool {
+        self.count > self.max_count || self.bytes > MAX_BYTES
+    }
+
+    /// When reading from old to new: forgets what can no longer be on the page, but for the line that shows so.
+    pub fn forget_oldest(&mut self) {
+        while let Some(oldest) = self.picked.front() {
+            let (count, bytes) = (self.count - u64::from(oldest.counts), self.bytes - oldest.text.len());
+            if count <= self.max_count && bytes <= MAX_BYTES {
+                return;
+            }
+            (self.count, self.bytes) = (count, bytes);
+            self.picked.pop_front();
+        }
+    }
+
+    /// `picked` must have the newest line first.
+    pub fn page(self) -> Page {
+        let mut lines = Vec::from(self.picked);
+        let (mut count, mut bytes) = (0, 0);
+        let overflow = lines.iter().position(|line| {
+            (count, bytes) = (count + u64::from(line.counts), bytes + line.text.len());
+            count > self.max_count || bytes > MAX_BYTES
+        });
+        lines.truncate(overflow.unwrap_or(lines.len()));
+        if overflow.is_some()
+            && let Some(oldest) = lines.iter().rposition(|line| line.counts)
+        {
+            // The rest leads up to a match of the next page.
+            lines.truncate(oldest + 1 + self.query.context);
+        }
+        let mut text = Vec::new();
+        for (index, line) in lines.iter().enumerate().rev() {
+            let follows_gap = lines.get(index + 1).is_some_and(|older| older.number.abs_diff(line.number) > 1);
+            if follows_gap && !text.ends_with(b"\n") {
+                text.push(b'\n');
+            }
+            if follows_gap && self.query.context > 0 {
+                text.extend(b"--\n");
+            }
+            text.extend(&line.text);
+        }
+        Page {
+            text: String::from_utf8_lossy(&text).into(),
+            cursor: lines.last().and_then(|oldest| oldest.cursor),
+            has_older: overflow.is_some(),
+            is_cut: overflow.is_some() && count <= self.max_count,
+        }
+    }
+
+    fn pick(&mut self, line: Line) {
+        self.count += u64::from(line.counts);
+        self.bytes += line.text.len();
+        self.picked.push_back(line);
+    }
+}
+
+impl From<End> for Found {
+    fn from(end: End) -> Self {
+        Self { page: Page::default(), end, notes: Vec::new() }
+    }
+}

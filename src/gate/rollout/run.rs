@@ -1,0 +1,188 @@
+//! A job from its start to its status.
+
+use std::time::Duration;
+
+use anyhow::Context;
+
+use super::health;
+use super::log::Log;
+use super::switch::Switch;
+use crate::gate::command::{self, Ending, Tail};
+use crate::gate::config::Config;
+use crate::gate::disk::{self, Reserve};
+use crate::gate::git::{Fetcher, Repository};
+use crate::gate::job::Job;
+use crate::gate::jobs;
+use crate::gate::logs::Excerpt;
+use crate::gate::step::Step;
+use crate::protocol::gate::{JobKind, Status};
+
+const FETCH_LIMIT: Duration = Duration::from_secs(600);
+/// For the logs of the jobs that mend a full disk.
+const RESERVE: u64 = 1 << 20;
+/// Of going back, so that the reply still has room for what had failed.
+const MAX_RETURN_OUTPUT: usize = 3000;
+
+struct Rollout<'a> {
+    config: &'a Config,
+    target: &'a str,
+    switch: Switch<'a>,
+    log: &'a Log,
+}
+
+pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
+    let (target, _) = id.rsplit_once('-').context("that is not a job")?;
+    let log = Log::inherited()?;
+    let mut rollout = Rollout { config, target, switch: Switch { config, target, survivors: None }, log: &log };
+    let fetch = rollout.switch.ledger()?.find(id).context("there is no such job")?.fetch.clone();
+    if fetch.map_or(Ok(true), |fetch| rollout.fetch(id, &fetch.refs))? {
+        rollout.carry_out(id)?;
+        Reserve::of(&config.state_dir).refill(RESERVE);
+    }
+    log.close()?;
+    if config.project(target).is_some_and(|project| project.repository.is_some()) {
+        command::detach(config, &["tidy", target])?;
+    }
+    Ok(())
+}
+
+/// A rollback forgets what it went back from, so that a second one goes further back.
+fn remember(history: &mut Vec<String>, job: &Job) {
+    let Some(revision) = &job.revision else { return };
+    if job.action == JobKind::Rollback
+        && let Some(index) = history.iter().rposition(|earlier| earlier == revision)
+    {
+        history.truncate(index);
+    }
+    history.push(revision.clone());
+    history.dedup();
+}
+
+impl Rollout<'_> {
+    /// The one place where a ref becomes a commit. Returns whether the job is to run now.
+    fn fetch(&self, id: &str, refs: &[String]) -> anyhow::Result<bool> {
+        let repository = Repository::open(self.config, self.target, FETCH_LIMIT)?;
+        let fetcher = Fetcher::new(&repository);
+        let fetched = fetcher.as_ref().map_err(String::clone).and_then(|fetcher| fetcher.fetch(refs));
+        // On a full disk, half a pack may be what stands in the way of a rollback.
+        if fetched.is_err() && fetcher.is_ok() {
+            repository.clear_debris()?;
+        }
+        jobs::admit(self.config, self.target, id, fetched)
+    }
+
+    fn carry_out(&mut self, id: &str) -> anyhow::Result<()> {
+        let ledger = self.switch.ledger()?;
+        let job = ledger.running().filter(|job| job.id == id).context("it is not running")?;
+        let log = self.log;
+        let (status, mut message) = match &job.revision {
+            Some(revision) => self.deploy(job, revision, ledger.history.last())?,
+            None if job.action == JobKind::Restart => self.restart(),
+            None => match self.switch.plain(Step::Action { params: job.params.clone() }, &mut |bytes| log.write(bytes))
+            {
+                Some(how) => (Status::Failed, format!("The action {how}.")),
+                None => (Status::Succeeded, "The action succeeded.".into()),
+            },
+        };
+        if disk::is_full(&self.config.state_dir) && !message.contains("is full") {
+            message += " The disk that holds the gate's state is full. Tell the owner.";
+        }
+        self.switch.update(|ledger| {
+            if status == Status::Succeeded {
+                remember(&mut ledger.history, job);
+            }
+            if let Some(job) = ledger.jobs.last_mut() {
+                job.finish(status, &message);
+            }
+        })
+    }
+
+    fn restart(&self) -> (Status, String) {
+        let excerpt = Excerpt::begin(self.config, self.target, true);
+        let failure = self.switch.plain(Step::Restart, &mut |bytes| self.log.write(bytes));
+        match failure
+            .map(|how| format!("The restart {how}."))
+            .or_else(|| health::failure(self.config, self.target, self.log))
+        {
+            Some(failure) => {
+                self.log.write(excerpt.text().unwrap_or_default());
+                (Status::Failed, failure)
+            }
+            None => (Status::Succeeded, "The restart succeeded.".into()),
+        }
+    }
+
+    /// `good` is the last revision that was healthy.
+    fn deploy(&mut self, job: &Job, revision: &str, good: Option<&String>) -> anyhow::Result<(Status, String)> {
+        let (log, is_rollback) = (self.log, job.action == JobKind::Rollback);
+        let excerpt = Excerpt::begin(self.config, self.target, is_rollback);
+        log.write(format!("== deploying {revision}\n"));
+        let ending = self.switch.to(revision, is_rollback, &mut |bytes| log.write(bytes))?;
+        let has_switched = ending.failure().is_none();
+        let mut failure = match self.with_health(ending)? {
+            Ending::Succeeded if self.switch.survivors.is_some() => {
+                return Ok((
+                    Status::Succeeded,
+                    format!("{revision} was deployed. Tell the owner: {}", self.what_is_live()?),
+                ));
+            }
+            Ending::Succeeded => return Ok((Status::Succeeded, format!("{revision} is live."))),
+            Ending::NotStarted(failure) => return Ok((Status::Failed, format!("{failure} Nothing was changed."))),
+            failed => failed.failure().unwrap_or_default().to_owned(),
+        };
+        if disk::is_full(&self.config.state_dir) && !failure.contains("is full") {
+            failure += " The disk that holds the gate's state was full.";
+        }
+        // What a healthy revision is about to replace must not go on while the log is read.
+        if !has_switched {
+            self.switch.sweep()?;
+        }
+        log.write(excerpt.text().unwrap_or_default());
+        let Some(good) = good else {
+            return Ok((
+                Status::Failed,
+                format!("{failure} There is nothing to go back to, so {}", self.what_is_live()?),
+            ));
+        };
+
+        log.write(format!("== deploying {good}\n"));
+        let mut printed = Tail::new(MAX_RETURN_OUTPUT);
+        let ending = self.switch.to(good, true, &mut |bytes| printed.push(bytes))?;
+        log.write(printed.text());
+        if matches!(ending, Ending::Failed(_)) {
+            self.switch.sweep()?;
+        }
+        Ok(match (self.with_health(ending)?.failure(), &self.switch.survivors) {
+            (None, None) => (Status::RolledBack, format!("{failure} Went back to {good}, which is live.")),
+            (None, Some(_)) => (
+                Status::RollbackFailed,
+                format!("{failure} Went back to {good}. Tell the owner: {}", self.what_is_live()?),
+            ),
+            (Some(again), _) => (
+                Status::RollbackFailed,
+                format!("{failure} Going back to {good} failed too. {again} Tell the owner: {}", self.what_is_live()?),
+            ),
+        })
+    }
+
+    fn with_health(&self, deployed: Ending) -> anyhow::Result<Ending> {
+        if deployed.failure().is_some() {
+            return Ok(deployed);
+        }
+        match health::failure(self.config, self.target, self.log) {
+            Some(failure) => Ok(Ending::Failed(failure)),
+            None => self.switch.settle().map(|()| Ending::Succeeded),
+        }
+    }
+
+    fn what_is_live(&self) -> anyhow::Result<String> {
+        Ok(match (self.switch.ledger()?.live, &self.switch.survivors) {
+            (Some(live), _) => format!("{live} is live, and is not healthy."),
+            (None, None) => "what is live now is not known.".into(),
+            (None, Some(survivors)) => format!(
+                "what is live now is not known, since a failed deploy may have left processes that could not be \
+                 ended: {survivors}. Once they are gone, deploy or roll back."
+            ),
+        })
+    }
+}

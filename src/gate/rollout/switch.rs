@@ -1,0 +1,161 @@
+//! Runs the commands that change production, and keeps the ledger true while they do.
+//!
+//! The ledger says "not known" from before `deploy` starts until it has succeeded. It goes on saying so if a process
+//! of an earlier, failed run could not be ended, since that may yet change what is live.
+
+use std::time::Duration;
+
+use crate::base::text::one_line;
+use crate::gate::command::Ending;
+use crate::gate::config::Config;
+use crate::gate::git::{Archive, Repository};
+use crate::gate::helper::{self, Call, Order, SourceOrder};
+use crate::gate::ledger::{Ledger, LockedLedger, Source};
+use crate::gate::leftovers::Family;
+use crate::gate::step::Step;
+
+const ARCHIVE_LIMIT: Duration = Duration::from_secs(600);
+/// With the new one, that makes three.
+const KEPT_HEALTHY: usize = 2;
+
+pub struct Switch<'a> {
+    pub config: &'a Config,
+    pub target: &'a str,
+    /// The processes that could not be ended before the last run.
+    pub survivors: Option<String>,
+}
+
+impl Switch<'_> {
+    /// Runs `deploy`. A failure comes as a whole sentence.
+    pub fn to(&mut self, revision: &str, is_going_back: bool, output: &mut dyn FnMut(&[u8])) -> anyhow::Result<Ending> {
+        let has_repository = self.config.project(self.target).is_some_and(|project| project.repository.is_some());
+        let archive =
+            has_repository.then(|| Archive::new(Repository::open(self.config, self.target, ARCHIVE_LIMIT)?, revision));
+        let archive = match archive.transpose() {
+            Ok(archive) => archive,
+            Err(error) => {
+                let cause = one_line(&format!("{error:#}"), 600);
+                return Ok(Ending::NotStarted(format!("The commit's files could not be read: {cause}.")));
+            }
+        };
+        let ledger = self.ledger()?;
+        let keep = kept_sources(&ledger, revision, is_going_back);
+        let source = SourceOrder { name: helper::new_source_name(), keep, is_reused: false };
+        let mut ending = self.deploy(revision, archive.as_ref(), source.clone(), output)?;
+        if let (Ending::NoRoom { .. }, true, Some(name)) = (&ending, is_going_back, ledger.source_of(revision)) {
+            output(b"== the disk is full, so it runs in the directory of its earlier deploy\n");
+            let again =
+                self.deploy(revision, archive.as_ref(), SourceOrder { name, is_reused: true, ..source }, output)?;
+            if !again.has_changed_nothing() || ending.has_changed_nothing() {
+                ending = again;
+            }
+        }
+        Ok(match (ending.failure().map(|how| format!("The deploy command {how}.")), ending.has_changed_nothing()) {
+            (None, _) => Ending::Succeeded,
+            (Some(failure), true) => Ending::NotStarted(failure),
+            (Some(failure), false) => Ending::Failed(failure),
+        })
+    }
+
+    /// Runs a restart or an action. It says how that failed.
+    pub fn plain(&self, step: Step, output: &mut dyn FnMut(&[u8])) -> Option<String> {
+        let mut call = match Call::connect(self.config, self.target, &step) {
+            Ok(call) => call,
+            Err(ending) => return ending.failure().map(Into::into),
+        };
+        let family = call.family();
+        call.send(&Order { family: Some(family.clone()), ..Order::new(self.target, step) }, |_| Ok(()));
+        let how = call.finish(output).failure()?.to_owned();
+        Some(
+            self.end(vec![family])
+                .map_or(how.clone(), |survivors| format!("{how}, and may have left processes: {survivors}")),
+        )
+    }
+
+    /// Ends what earlier runs that did not end in health have left.
+    pub fn sweep(&mut self) -> anyhow::Result<()> {
+        let families = self.ledger()?.unsettled;
+        if families.is_empty() {
+            self.survivors = None;
+            return Ok(());
+        }
+        self.survivors = self.end(families);
+        if self.survivors.is_none() { self.update(|ledger| ledger.unsettled.clear()) } else { Ok(()) }
+    }
+
+    /// What the last run has left is meant to stay.
+    pub fn settle(&self) -> anyhow::Result<()> {
+        self.update(|ledger| drop(ledger.unsettled.pop()))
+    }
+
+    pub fn ledger(&self) -> anyhow::Result<Ledger> {
+        Ok(LockedLedger::open(self.config, self.target)?.ledger)
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Ledger)) -> anyhow::Result<()> {
+        let mut locked = LockedLedger::open(self.config, self.target)?;
+        change(&mut locked.ledger);
+        locked.save()
+    }
+
+    fn deploy(
+        &mut self,
+        revision: &str,
+        archive: Option<&Archive>,
+        source: SourceOrder,
+        output: &mut dyn FnMut(&[u8]),
+    ) -> anyhow::Result<Ending> {
+        self.sweep()?;
+        let step = Step::Deploy { revision: revision.into() };
+        let mut call = match Call::connect(self.config, self.target, &step) {
+            Ok(call) => call,
+            Err(ending) => return Ok(ending),
+        };
+        let (family, name) = (call.family(), source.name.clone());
+        let mut was_live = None;
+        self.update(|ledger| {
+            was_live = ledger.live.take();
+            ledger.unsettled.push(family.clone());
+        })?;
+        let archive_bytes = archive.map_or(0, |archive| archive.size);
+        let order =
+            Order { archive_bytes, family: Some(family), source: Some(source), ..Order::new(self.target, step) };
+        call.send(&order, |input| archive.map_or(Ok(()), |archive| archive.write(input)));
+        let ending = call.finish(output);
+        if ending.has_changed_nothing() {
+            self.update(|ledger| {
+                ledger.live = was_live;
+                ledger.unsettled.pop();
+            })?;
+        } else if ending.failure().is_none() {
+            self.update(|ledger| {
+                ledger.live = self.survivors.is_none().then(|| revision.into());
+                ledger.sources.extend(archive.map(|_| Source { revision: revision.into(), name }));
+            })?;
+        }
+        Ok(ending)
+    }
+
+    /// Returns those that live on, or why that is not known.
+    fn end(&self, families: Vec<Family>) -> Option<String> {
+        match helper::run(self.config, self.target, &Step::Sweep { families }, &mut |_| ()) {
+            Ending::Succeeded => None,
+            Ending::Failed(survivors) => Some(survivors),
+            other => Some(format!("the search for them {}", other.failure().unwrap_or_default())),
+        }
+    }
+}
+
+/// Those of the newest healthy revisions, and whichever is in use unless it is to be left.
+fn kept_sources(ledger: &Ledger, revision: &str, is_going_back: bool) -> Vec<String> {
+    let healthy = ledger.history.iter().rev().take(KEPT_HEALTHY).map(String::as_str);
+    let mut names: Vec<String> = healthy.filter_map(|revision| ledger.source_of(revision)).collect();
+    names.extend(if is_going_back {
+        ledger.source_of(revision)
+    } else {
+        ledger.sources.last().map(|source| source.name.clone())
+    });
+    names.sort();
+    names.dedup();
+    names
+}

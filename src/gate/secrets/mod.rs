@@ -1,0 +1,6 @@
+//! A project's secret variables: where they come from, and how they are kept out of replies.
+
+pub mod env_file;
+mod mask;
+
+pub use mask::{Mask, Scrubber};

@@ -1,0 +1,280 @@
+//! The tools that each gateway has.
+//!
+//! No schema names a project: clients cache the list for hours, and a new project must work at once.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::carry::{invocation, needs_user, scope};
+use crate::protocol::gate::{BuiltIn, Feature};
+use crate::server::gate_client::{Gateway, Request};
+use crate::server::tools::tool::{Effect, Entry, non_empty, parse};
+use crate::server::tools::{output_schema, schema};
+
+const LOG_FILTERS: [&str; 5] = ["since", "until", "match", "context", "cursor"];
+
+/// As [`crate::server::tools::tool::Tool`], for one that each gateway has.
+trait GateTool: DeserializeOwned + JsonSchema + 'static {
+    const REQUEST: BuiltIn;
+    const TITLE: &'static str;
+    const EFFECT: Effect;
+    const OUTPUT_SCHEMA: Option<fn() -> Value> = None;
+
+    fn request(self) -> Request;
+
+    /// How long to wait if the reply is a job. `None` is as long as a call can.
+    fn wait_seconds(&self) -> Option<f64> {
+        None
+    }
+}
+
+/// Show the projects on production host {gateway}: state, live revision, deployable refs and recent jobs. Start here.
+#[derive(Deserialize, JsonSchema)]
+struct Status {
+    /// Default: all
+    #[serde(default)]
+    project: String,
+}
+
+impl GateTool for Status {
+    const REQUEST: BuiltIn = BuiltIn::Status;
+    const TITLE: &str = "status";
+    const EFFECT: Effect = Effect::Reads;
+
+    fn request(self) -> Request {
+        Request::Status { project: non_empty(self.project) }
+    }
+}
+
+/// Read or search a production project's log, newest last. To find an error, give match and context.
+#[derive(Deserialize, JsonSchema)]
+struct Logs {
+    project: String,
+    /// Lines, or matches. Default: 100
+    #[schemars(range(min = 1, max = 5000))]
+    lines: Option<u64>,
+    /// 15m, 2h, or RFC 3339
+    #[serde(default)]
+    since: String,
+    #[serde(default)]
+    until: String,
+    /// Regular expression
+    #[serde(default, rename = "match")]
+    pattern: String,
+    /// Lines around each match
+    #[schemars(range(max = 200))]
+    context: Option<u64>,
+    /// From the last reply, for older lines
+    #[serde(default)]
+    cursor: String,
+}
+
+impl GateTool for Logs {
+    const REQUEST: BuiltIn = BuiltIn::Logs;
+    const TITLE: &str = "logs";
+    const EFFECT: Effect = Effect::Reads;
+
+    fn request(self) -> Request {
+        let context = self.context.filter(|&lines| lines > 0).map(|lines| lines.to_string()).unwrap_or_default();
+        let values = [self.since, self.until, self.pattern, context, self.cursor];
+        let filters =
+            LOG_FILTERS.into_iter().zip(values).filter_map(|(name, value)| Some((name.into(), non_empty(value)?)));
+        Request::Logs { project: self.project, lines: self.lines, filters: filters.collect() }
+    }
+}
+
+/// List the commits and files that deploying a ref would change, and the live commits that it would drop.
+#[derive(Deserialize, JsonSchema)]
+struct Changes {
+    project: String,
+    #[serde(default, rename = "ref")]
+    git_ref: String,
+}
+
+impl GateTool for Changes {
+    const REQUEST: BuiltIn = BuiltIn::Changes;
+    const TITLE: &str = "changes";
+    const EFFECT: Effect = Effect::Reads;
+
+    fn request(self) -> Request {
+        Request::Changes { project: self.project, git_ref: non_empty(self.git_ref) }
+    }
+}
+
+/// Read a file, or list a directory, in the part of a production project that its owner made readable.
+#[derive(Deserialize, JsonSchema)]
+struct ReadFile {
+    project: String,
+    /// Relative to that part; . lists it
+    path: String,
+    /// To read on
+    byte_offset: Option<u64>,
+}
+
+impl GateTool for ReadFile {
+    const REQUEST: BuiltIn = BuiltIn::ReadFile;
+    const TITLE: &str = "read a file";
+    const EFFECT: Effect = Effect::Reads;
+
+    fn request(self) -> Request {
+        Request::ReadFile { project: self.project, path: self.path, byte_offset: self.byte_offset }
+    }
+}
+
+/// Wait for a production job, and get its status and output.
+#[derive(Deserialize, JsonSchema)]
+struct Job {
+    job: String,
+    /// 0 returns at once
+    wait_seconds: Option<f64>,
+}
+
+impl GateTool for Job {
+    const REQUEST: BuiltIn = BuiltIn::Job;
+    const TITLE: &str = "follow a job";
+    const EFFECT: Effect = Effect::Reads;
+    const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::production_job);
+
+    fn request(self) -> Request {
+        Request::Job { job: self.job, wait_seconds: 0 }
+    }
+
+    fn wait_seconds(&self) -> Option<f64> {
+        self.wait_seconds
+    }
+}
+
+/// Deploy a project on production host {gateway}, which fetches it from the project's git repository: push first. A
+/// failed deploy or health check rolls back. If the status is running, follow it with {gateway}_job. If it is
+/// pending_approval, give the user approval_url.
+#[derive(Deserialize, JsonSchema)]
+struct Deploy {
+    project: String,
+    /// A branch or tag that the project allows. Default: its first
+    #[serde(default, rename = "ref")]
+    git_ref: String,
+}
+
+impl GateTool for Deploy {
+    const REQUEST: BuiltIn = BuiltIn::Deploy;
+    const TITLE: &str = "deploy";
+    const EFFECT: Effect = Effect::Deploys;
+    const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::production_job);
+
+    fn request(self) -> Request {
+        Request::Deploy { project: self.project, git_ref: non_empty(self.git_ref) }
+    }
+}
+
+/// Restart a production project. Returns a job.
+#[derive(Deserialize, JsonSchema)]
+struct Restart {
+    project: String,
+}
+
+impl GateTool for Restart {
+    const REQUEST: BuiltIn = BuiltIn::Restart;
+    const TITLE: &str = "restart";
+    const EFFECT: Effect = Effect::Deploys;
+
+    fn request(self) -> Request {
+        Request::Restart { project: self.project }
+    }
+}
+
+/// Put a production project back to the revision before the live one. Returns a job.
+#[derive(Deserialize, JsonSchema)]
+struct Rollback {
+    project: String,
+    /// The live revision, to go back again at once
+    #[serde(default)]
+    from: String,
+}
+
+impl GateTool for Rollback {
+    const REQUEST: BuiltIn = BuiltIn::Rollback;
+    const TITLE: &str = "roll back";
+    const EFFECT: Effect = Effect::Deploys;
+
+    fn request(self) -> Request {
+        Request::Rollback { project: self.project, from: non_empty(self.from) }
+    }
+}
+
+/// Withdraw a production job that waits for approval.
+#[derive(Deserialize, JsonSchema)]
+struct Cancel {
+    job: String,
+}
+
+impl GateTool for Cancel {
+    const REQUEST: BuiltIn = BuiltIn::Cancel;
+    const TITLE: &str = "cancel";
+    const EFFECT: Effect = Effect::Withdraws;
+
+    fn request(self) -> Request {
+        Request::Cancel { job: self.job }
+    }
+}
+
+pub fn standard(gateway: &Arc<Gateway>) -> Vec<Entry> {
+    vec![
+        entry::<Status>(gateway),
+        entry::<Logs>(gateway),
+        entry::<ReadFile>(gateway),
+        entry::<Job>(gateway),
+        entry::<Changes>(gateway),
+        entry::<Deploy>(gateway),
+        entry::<Restart>(gateway),
+        entry::<Rollback>(gateway),
+        entry::<Cancel>(gateway),
+    ]
+}
+
+/// A tool as the list has it: without what this gateway's gate lacks, or not at all. Any other's stays as it is.
+pub fn as_offered(gateway: &Arc<Gateway>, tool: Arc<Entry>) -> Option<Arc<Entry>> {
+    let lacks = |request: BuiltIn, feature| tool.name == name(gateway, request) && !gateway.offers(feature);
+    let without = |mut entry: Entry, names: &[&str]| {
+        entry.params.retain(|param| !names.contains(&param.name.as_str()));
+        entry
+    };
+    if lacks(BuiltIn::Changes, Feature::Changes) || lacks(BuiltIn::Cancel, Feature::Cancel) {
+        None
+    } else if lacks(BuiltIn::Logs, Feature::LogFilters) {
+        let description = "Read the end of a production project's log.".into();
+        Some(Entry { description, ..without(entry::<Logs>(gateway), &LOG_FILTERS) }.into())
+    } else if lacks(BuiltIn::Rollback, Feature::RollbackFrom) {
+        Some(without(entry::<Rollback>(gateway), &["from"]).into())
+    } else {
+        Some(tool)
+    }
+}
+
+fn name(gateway: &Gateway, request: BuiltIn) -> String {
+    format!("{}_{}", gateway.name, request.name())
+}
+
+fn entry<T: GateTool>(gateway: &Arc<Gateway>) -> Entry {
+    let (description, params) = schema::describe::<T>(&[("gateway", gateway.name.clone())]);
+    let bound = gateway.clone();
+    let bind = move |arguments| {
+        let tool: T = parse(arguments)?;
+        Ok(invocation(&bound, tool.wait_seconds(), tool.request()))
+    };
+    Entry {
+        name: name(gateway, T::REQUEST),
+        title: format!("{}: {}", gateway.name, T::TITLE),
+        description,
+        params,
+        effect: T::EFFECT,
+        scope: scope(T::EFFECT),
+        output_schema: T::OUTPUT_SCHEMA,
+        always_loaded: false,
+        needs_user: needs_user(gateway, T::EFFECT),
+        bind: Box::new(bind),
+    }
+}
