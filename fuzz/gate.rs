@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 
 use crate::fuzz::{Target, parts, texts};
 use crate::gate::config::Config;
+use crate::gate::logs::Cursor;
 use crate::gate::passkey::{Approver, Assertion};
 use crate::gate::request::{Change, Request, parse};
 use crate::gate::step::Step;
@@ -19,6 +20,11 @@ const REQUEST: Target = Target {
     name: "gate-request",
     seeds: &[
         b"logs project=app lines=5",
+        b"logs project=app until=2h since=2001-01-01T00:00:00Z match=a.%2Bb%7B2%7D context=3 cursor=i-5-2-ab",
+        b"logs project=unit since=15m match=-f cursor=j-64a1b2c3d4e5f-1",
+        b"changes project=app ref=v1#2@3",
+        b"cancel job=app-1",
+        b"rollback project=app from=abcdef0",
         b"deploy project=app ref=v1 wait_seconds=0",
         b"deploy project=image ref=v1.2",
         b"restart project=app",
@@ -46,6 +52,9 @@ logs = ["tail", "-n", "{lines}"]
 restart = ["restart"]
 readable = "/srv/app"
 
+[projects.unit]
+unit = "a.service"
+
 [projects.image]
 refs = ["*"]
 deploy = ["pull", "{revision}"]
@@ -72,14 +81,24 @@ fn request(line: &[u8]) -> bool {
     let is_tame = |name: &str| {
         !name.starts_with(['-', '/'])
             && !name.contains("..")
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./+".contains(c))
+            && name.chars().all(|c| c.is_alphanumeric() || "-_./+#@=,".contains(c))
     };
     let (target, step) = match request {
         Request::Inspect { step: Step::ReadFile { path, .. }, target } => {
             assert!(target == "app" && !path.starts_with('/') && !climbs(&path), "{path:?}");
             return true;
         }
-        Request::Change { target, change: Change::Deploy { refs }, .. } if target == "app" => {
+        Request::Logs { target, query } => {
+            assert!(query.context <= 200 && query.since.iter().chain(&query.until).all(|&time| time >= 0));
+            assert!(query.cursor.is_none_or(|cursor| Cursor::parse(&cursor.to_string()) == Some(cursor)));
+            assert!(query.pattern.as_ref().is_none_or(|pattern| pattern.as_str().len() <= 500));
+            let [since, until] = [query.since, query.until].map(|time| time.map(|time| time as u64));
+            let step = if target == "app" { Step::Logs { lines: query.lines } } else { Step::Journal { since, until } };
+            (target, step)
+        }
+        Request::Changes { target, refs } | Request::Change { target, change: Change::Deploy { refs }, .. }
+            if target == "app" =>
+        {
             assert!(
                 refs.iter().all(|name| is_tame(name) && (name == "refs/heads/main" || name.starts_with("refs/tags/v"))),
                 "{refs:?}"
@@ -97,11 +116,16 @@ fn request(line: &[u8]) -> bool {
     let argv = step.plan(&CONFIG, &target, Path::new("/source")).unwrap().argv;
     let is_number = |text: &str, max: u32| (1..=max).any(|number| number.to_string() == text);
     let listed = match argv.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["restart"] => true,
+        ["restart"] | ["systemctl", "--no-ask-password", "restart", "a.service"] => true,
+        ["journalctl", "--no-pager", "--quiet", "--all", "--reverse", _, ref times @ .., "--unit", "a.service"] => {
+            times.iter().all(|time| time.split_once("=@").is_some_and(|(_, seconds)| seconds.parse::<u64>().is_ok()))
+        }
         ["tail", "-n", lines] => {
             lines.parse::<u32>().is_ok_and(|number| (1..=5000).contains(&number) && number.to_string() == lines)
         }
-        ["pull", revision] => is_tame(revision) && !revision.is_empty(),
+        ["pull", revision] => {
+            is_tame(revision) && revision.is_ascii() && !revision.is_empty() && !revision.starts_with(['@', '#'])
+        }
         ["grep", count, word, "a" | "b"] => {
             count.strip_prefix("--max=").is_some_and(|count| is_number(count, 9))
                 && !word.starts_with('-')

@@ -78,6 +78,9 @@ in
     in
     {
       environment.etc."ssh/ssh_host_ed25519_key" = private keys.snakeOilEd25519PrivateKey;
+      environment.etc."test/site.env" = private (
+        hostPkgs.writeText "site.env" "TOKEN=the-sites-secret\n"
+      );
       services.logind.settings.Login.KillUserProcesses = true;
       networking.firewall.allowedTCPPorts = [
         8080
@@ -109,6 +112,7 @@ in
             pkgs.python3
           ];
           readable = "/var/lib/site";
+          environmentFile = "/etc/test/site.env";
         };
         projects.billing = {
           user = "billing";

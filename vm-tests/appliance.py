@@ -141,10 +141,20 @@ with subtest("deployed code runs as its project, and can touch neither the gate 
     assert job["output"].splitlines()[1 : len(attempts) + 2] == ["site"] + ["refused"] * len(attempts), job
     assert served() == "second"
 
+with subtest("a deploy has the project's secret, and neither its output nor the journal shows it"):
+    ask = "curl -s http://127.0.0.1:8080/$TOKEN >/dev/null"
+    good = push("second", f'echo "it is $TOKEN"; echo "$TOKEN" >/var/lib/site/copy; {ask}')
+    assert "it is [redacted]" in deploy()["output"]
+    assert production.succeed("cat /var/lib/site/copy") == "the-sites-secret\n"
+    assert agent.call("prod_read_file", project="site", path="copy")["output"] == "[redacted]\n"
+    assert "GET /[redacted]" in agent.call("prod_logs", project="site", match=" 404 ", since="1h")["output"]
+    production.fail("runuser -u mcp-gate -- cat /etc/test/site.env")
+
 with subtest("a deploy that fails its health check is rolled back"):
     push(None)
     job = deploy()
     assert (job["status"], job["live_revision"], served()) == ("rolled_back", good, "second"), job
+    assert '"GET /index.html HTTP/1.1" 404' in job["output"], job
 
 with subtest("a deploy outlives its login, although logind kills what other users leave behind"):
     assert "true" in production.succeed(
@@ -217,7 +227,7 @@ with subtest("production's journal has every request, refusals too"):
 
 with subtest("doctor passes, but for GitHub, which these machines do not have"):
     *lines, github = sandbox.fail("SSL_CERT_FILE=/etc/test/ca.pem mcp-sandbox doctor").splitlines()
-    assert len(lines) == 11 and all(line.startswith("ok") for line in lines), lines
+    assert len(lines) == 15 and all(line.startswith("ok") for line in lines), lines
     assert "github owner/repo: GitHub cannot be reached" in github, github
 
 with subtest("tokens survive a reboot, and a deploy that a power cut broke off says so"):

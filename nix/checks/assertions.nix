@@ -89,6 +89,8 @@ verdict "assertions" (
         ''projects.own.user is "mcp-gate"''
         ''projects.typo.user is "nobdy"''
         "projects.typo.repository holds credentials"
+        "projects.a.environmentFile would put a secret in the Nix store"
+        "projects.b.environmentFile would put a secret in the Nix store"
         "actions.wipe runs as root"
         "share a user"
         "AllowUsers keeps the gate out"
@@ -110,10 +112,12 @@ verdict "assertions" (
             a = {
               user = "nobody";
               unit = "a.service";
+              environmentFile = ./assertions.nix;
             };
             b = {
               user = "nobody";
               unit = "b.service";
+              env_file = "${pkgs.writeText "env" "KEY=secret"}";
             };
           };
           actions.wipe = {

@@ -8,7 +8,9 @@
 let
   inherit (pkgs) lib;
 
-  examples = lib.filesystem.listFilesRecursive ../../docs/examples;
+  examples = lib.filter (lib.hasSuffix ".nix") (
+    lib.filesystem.listFilesRecursive ../../docs/examples
+  );
   pages = [
     ../../README.md
   ]

@@ -71,6 +71,8 @@ in
         status = optional argv "Replaces the unit's status.";
         logs = optional argv "Replaces the unit's journal. It can use `{lines}`.";
         restart = optional argv "Replaces the restart of the unit.";
+        submodules = optional (types.listOf types.str) "The URLs that submodules may come from. A `*` stands for one step of a path, or a part of it.";
+        environmentFile = optional (types.either types.str types.path) "Secret variables for its commands, as `NAME=VALUE` lines. Their values are masked in its output and logs. Give it as a string, outside the Nix store. It can be readable by root alone.";
         readable = optional types.str "The directory below which the agent may read files.";
       };
     };

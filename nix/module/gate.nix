@@ -28,6 +28,12 @@ let
 
   unitName = serves: "mcp-sandbox-gate-${lib.replaceStrings [ ":" ] [ "-" ] serves}";
   socketPath = serves: "/run/${unitName serves}.sock";
+  # A path is not copied to the store by toString, so the assertion below comes in time.
+  secretsOf =
+    target:
+    lib.mapNullable toString (
+      if target.environmentFile or null != null then target.environmentFile else target.env_file or null
+    );
   settingsOf =
     kind:
     lib.mapAttrs (
@@ -35,8 +41,10 @@ let
       removeAttrs target [
         "user"
         "packages"
+        "environmentFile"
       ]
       // {
+        env_file = secretsOf target;
         socket = socketPath "${kind}:${name}";
       }
     );
@@ -55,6 +63,7 @@ let
     export PATH=${
       lib.makeBinPath [
         pkgs.gitMinimal
+        pkgs.git-lfs
         config.programs.ssh.package
         pkgs.coreutils
       ]
@@ -98,6 +107,11 @@ let
         StateDirectory = "mcp-sandbox-work/${name}";
         # A service under another user can be pointed at an unpacked commit.
         StateDirectoryMode = "0711";
+      }
+      // lib.optionalAttrs (secretsOf target != null) {
+        LoadCredential = "env_file:${secretsOf target}";
+        # In place of a file that is missing, so that the helper starts and can say so.
+        SetCredential = "env_file:missing";
       };
     };
 
@@ -132,6 +146,15 @@ in
           message = ''
             ${option}.user is "${target.user}", which is not a declared user, or is the gate's own account.
             Give it a user of its own, under users.users.
+          '';
+        }
+        {
+          assertion =
+            !builtins.isPath (target.environmentFile or null)
+            && !lib.hasPrefix builtins.storeDir (toString (secretsOf target));
+          message = ''
+            ${option}.environmentFile would put a secret in the Nix store.
+            Give it as a string, such as "/run/secrets/app.env".
           '';
         }
         {

@@ -45,6 +45,9 @@ await withPage(async (page) => {
     await page.goto(job.approval_url);
     const shown = await page.locator("dl").innerText();
     for (const fact of ["prod", job.host, "app", "deploy", job.revision, "Live now"]) assert.ok(shown.includes(fact), fact);
+    const added = await page.locator(".added").allInnerTexts();
+    assert.ok(added.includes("+DROP TABLE users; -- ⟨U+202E⟩<b>"), added.join("\n"));
+    await page.getByText("may not be what they seem").waitFor();
     await look(page, "approval");
     await page.getByRole("button", { name: button }).click();
     await page.getByRole("heading", { name: "Production job" }).waitFor();

@@ -27,16 +27,6 @@ fn is_refused(production: &Production, job: &Value, request: &str, reason: &str)
     assert_eq!((status(production, job, 0), production.runs()), (json!("pending_approval"), vec![]));
 }
 
-/// The gate as root, or as the root of a user namespace.
-fn as_root(production: &Production, args: &[&str]) -> Ran {
-    let mut gate = production.gate(args);
-    if is_root() {
-        run(&mut gate)
-    } else {
-        run(Command::new("unshare").arg("--map-root-user").arg(gate.get_program()).args(gate.get_args()))
-    }
-}
-
 #[test]
 fn the_commit_that_was_shown_is_deployed_though_the_ref_has_moved() {
     let (production, passkey, job) = pending("");
@@ -137,11 +127,8 @@ fn without_approvers_only_root_on_production_decides() {
     }
     run(&mut not_root).fails("only root");
 
-    has(
-        &as_root(&production, &["pending"]).ok(),
-        &format!("{id} deploy ref=\"refs/heads/main\" revision=\"{commit}\""),
-    );
-    as_root(&production, &["approve", id]).ok();
+    has(&production.as_root(&["pending"]).ok(), &format!("{id} deploy ref=\"refs/heads/main\" revision=\"{commit}\""));
+    production.as_root(&["approve", id]).ok();
     assert_eq!(status(&production, &job, 20), "succeeded");
 
     // Whatever changes something waits, and looking does not.
@@ -149,9 +136,9 @@ fn without_approvers_only_root_on_production_decides() {
     for request in ["restart project=app", "wipe what=cache"] {
         let job = production.ask(request).ok();
         assert_eq!(job["status"], "pending_approval");
-        as_root(&production, &["deny", job["job"].str()]).ok();
+        production.as_root(&["deny", job["job"].str()]).ok();
         assert_eq!(status(&production, &job, 0), "denied");
-        as_root(&production, &["approve", job["job"].str()]).fails("its status is denied");
+        production.as_root(&["approve", job["job"].str()]).fails("its status is denied");
     }
     assert!(!read(production.path("app.log")).contains("restarted"));
 }
@@ -186,4 +173,39 @@ fn the_admin_pages_need_the_password_the_origin_and_the_forms_token() {
         [403, 403, 303]
     );
     has(&send(server.get(&link).header("cookie", cookie)).text, "Sign in as the owner");
+}
+
+#[test]
+fn a_request_can_be_cancelled_while_it_waits_and_only_then() {
+    let (mut production, passkey, job) = pending("");
+    let server = production.with_server("");
+    let reader = server.new_token(&["--scope", "prod:read"]);
+    assert_eq!(server.call_as(&reader, "prod_cancel", json!({ "job": job["job"] })).status, 403);
+    assert_eq!(server.facts("prod_cancel", json!({ "job": job["job"] }))["status"], "denied");
+    production.ask(&passkey.approve(&job)).refused("its status is denied");
+
+    production.push("slow");
+    let next = production.ask("deploy project=app").ok();
+    production.ask(&passkey.approve(&next)).ok();
+    production.ask(&format!("cancel job={}", next["job"].str())).refused("its status is running");
+    write(production.path("go"), "");
+    assert_eq!(status(&production, &next, 20), "succeeded");
+}
+
+#[test]
+fn a_waiting_deploy_holds_up_no_incident_and_is_void_once_what_is_live_has_changed() {
+    let (production, passkey, first) = pending("");
+    let approved = |job: Value| production.finish(&production.ask(&passkey.approve(&job)).ok());
+    approved(first.clone());
+    production.push("two");
+    approved(production.ask("deploy project=app").ok());
+    production.push("three");
+    let waiting = production.ask("deploy project=app").ok();
+
+    assert_eq!(approved(production.ask("restart project=app").ok())["status"], "succeeded");
+    assert_eq!(status(&production, &waiting, 0), "pending_approval");
+    has(&production.ask("status").ok().to_string(), waiting["job"].str());
+    assert_eq!(approved(production.ask("rollback project=app").ok())["live_revision"], first["revision"]);
+    production.ask(&passkey.approve(&waiting)).refused("its approval is void");
+    assert_eq!(production.live(), "one");
 }

@@ -16,6 +16,7 @@ fn behind(relay: impl Fn(Request, u16) -> Vec<u8> + Send + Sync + 'static) -> Se
 #[test]
 fn a_sound_setup_passes_and_nothing_is_left_behind() {
     let mut production = Production::new("", "");
+    production.push("one");
     let server = production.with_server("");
     let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
     let query = "SELECT (SELECT count(*) FROM clients), (SELECT count(*) FROM grants), (SELECT count(*) FROM tokens), \
@@ -23,8 +24,10 @@ fn a_sound_setup_passes_and_nothing_is_left_behind() {
     let rows = || db.query_row(query, [], |row| <(i64, i64, i64, i64)>::try_from(row)).unwrap();
     let before = rows();
     let report = server.setup.cli(&["doctor"]).ok();
+    let (warnings, passed): (Vec<&str>, Vec<&str>) = report.lines().partition(|line| line.starts_with("warn"));
+    assert!(matches!(warnings[..], [only] if only.contains("It has no `socket`")), "{report}");
     let checks: Vec<&str> =
-        report.lines().map(|line| line.strip_prefix("ok    ").unwrap().split(':').next().unwrap()).collect();
+        passed.iter().map(|line| line.strip_prefix("ok    ").unwrap().split(':').next().unwrap()).collect();
     assert_eq!(
         checks,
         [
@@ -37,7 +40,9 @@ fn a_sound_setup_passes_and_nothing_is_left_behind() {
             "tool call",
             "isolation",
             "sandboxes",
-            "gateway prod"
+            "gateway prod",
+            "gateway prod, app",
+            "gateway prod, app"
         ]
     );
     assert_eq!((rows(), server.sh("ls -A").as_str()), (before, ""));

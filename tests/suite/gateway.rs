@@ -82,7 +82,7 @@ fn the_owners_actions_become_tools_with_their_scopes() {
 
     let reader = server.new_token(&["--scope", "prod:read"]);
     let names: Vec<String> = server.tools(&reader).iter().map(|tool| tool["name"].str().replace("prod_", "")).collect();
-    assert_eq!(names, ["status", "logs", "read_file", "job", "action_flood", "action_nap", "action_say"]);
+    assert_eq!(names, ["status", "logs", "read_file", "job", "changes", "action_flood", "action_nap", "action_say"]);
     for (tool, arguments) in
         [("prod_deploy", json!({ "project": "app" })), ("prod_action_purge", json!({ "what": "all" }))]
     {

@@ -40,6 +40,8 @@ fn the_main_job_runs_from_sign_in_to_deploy() {
 #[test]
 fn chromiums_authenticator_approves_a_deploy() {
     let mut production = Production::new("", "approval = true");
+    let far = format!("SELECT 1;{}DELETE FROM {};", " ".repeat(300), "x".repeat(200));
+    write(production.path("clone/migrations/002.sql"), format!("{far}\nDROP TABLE users; -- \u{202e}<b>\n"));
     let commit = production.push("approved");
     let mut setup = production.setup("");
     // Passkeys need a host name.

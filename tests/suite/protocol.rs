@@ -361,3 +361,15 @@ fn stdio_works_alone_and_beside_a_server_whose_jobs_it_shares() {
     assert_eq!(server.facts("read_job", json!({ "job": job, "wait_seconds": 0 }))["status"], "running");
     assert_eq!(server.trail(&["--client", "stdio", "--event", "call"]).len(), 2);
 }
+
+/// The Python client sends its headers and its body apart, and goes on to use the same connection.
+#[test]
+fn a_refusal_that_comes_before_the_body_says_that_the_connection_ends() {
+    use std::io::{BufRead, Write};
+    let server = Server::start();
+    let mut connection = std::net::TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap();
+    connection.write_all(b"POST /mcp HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2\r\n\r\n").unwrap();
+    let lines = std::io::BufReader::new(connection).lines().map(Result::unwrap);
+    let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    assert!(head[0].contains("401") && head.contains(&"connection: close".into()), "{head:?}");
+}

@@ -236,3 +236,13 @@ fn the_approval_link_is_elicited_and_the_answer_never_deploys_again() {
         assert_eq!(client.ask("tools/call", mixed_up).json["error"]["code"], -32602, "{tool} {project}");
     }
 }
+
+#[test]
+fn cancelling_a_task_withdraws_its_request_for_approval() {
+    let mut production = protected(&Passkey::new("phone"));
+    let server = production.with_server("");
+    let client = Client::with_tasks(&server);
+    let task = client.call("prod_deploy", json!({ "project": "app" }));
+    client.result("tasks/cancel", json!({ "taskId": task["taskId"] }));
+    assert_eq!(client.finish(&task)["structuredContent"]["status"], "denied");
+}

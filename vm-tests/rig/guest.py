@@ -1,4 +1,4 @@
-"""Makes a Debian guest of a NixOS node: its units, users and files, and a script that starts it."""
+"""Makes a guest's second disk and the script that starts it: for a NixOS node, or for plain Debian."""
 
 import json
 import os
@@ -122,12 +122,44 @@ def prepare(store: Store, node: dict[str, Any], number: int, directory: Path) ->
         for path in store.closure(json.dumps(node)):
             archive.add(path)
         archive.add(root / "rig", "rig")
+    return start_script(name, node["memory"], number, directory)
+
+
+def prepare_plain(name: str, number: int, hosts: list[str], directory: Path) -> Path:
+    """Debian with its own units and sshd, the project's programs in /rig/programs, and nothing else."""
+    root = directory / name
+    masked = [f"/etc/systemd/system/{unit}" for unit in ["timers.target", *(f"{name}.service" for name in MASKED)]]
+    boot = [
+        "#!/bin/sh -e",
+        "export PATH=/usr/bin:/usr/sbin",
+        "tar --extract --keep-directory-symlink --file /usr/lib/rig-stock.tar --directory /",
+        "rm -rf /etc/init.d /etc/systemd/system/*/nginx.service",
+        *(f"ln -sf /dev/null {unit}" for unit in masked),
+        "cp /rig/backdoor.service /etc/systemd/system",
+        "sed -i 's|PATH=[^:]*|PATH=/usr/local/bin|' /etc/systemd/system/backdoor.service",
+        "ln -s ../backdoor.service /etc/systemd/system/multi-user.target.wants",
+        f"echo {name} >/etc/hostname; systemd-machine-id-setup",
+        shlex.join(["printf", "%s\\n", "127.0.0.1 localhost", *hosts]) + " >/etc/hosts",
+        "modprobe virtio_net; modprobe virtio_console",
+        f"ip link set eth0 up; ip address add 192.168.1.{number}/24 dev eth0",
+        "exec /usr/lib/systemd/systemd",
+    ]
+    write_program(root / "rig/boot", "\n".join(boot))
+    (root / "rig/backdoor.service").write_text(BACKDOOR)
+    with tarfile.open(directory / f"{name}.tar", "w", dereference=True) as archive:
+        archive.add(root / "rig", "rig")
+        for program in ["mcp-sandbox", "mcp-sandbox-gate"]:
+            archive.add(f"/mnt/programs/{program}", f"rig/programs/{program}")
+    return start_script(name, 1024, number, directory)
+
+
+def start_script(name: str, memory: int, number: int, directory: Path) -> Path:
     script = directory / f"run-{name}-vm"
     write_program(
         script,
         f"""#!/bin/sh -e
 [ -e disk.qcow2 ] || qemu-img create -q -f qcow2 -F raw -b /mnt/disk.img disk.qcow2
-exec qemu-system-x86_64 -name {name} -accel tcg -cpu Nehalem -m {node["memory"]} \\
+exec qemu-system-x86_64 -name {name} -accel tcg -cpu Nehalem -m {memory} \\
   -kernel /vmlinuz -initrd /initrd.img \\
   -append 'root=/dev/vda rw init=/usr/sbin/rig-init console=ttyS0 quiet panic=1 net.ifnames=0 mitigations=off systemd.journald.forward_to_console=1' \\
   -drive file=disk.qcow2,if=virtio -drive file={directory}/{name}.tar,format=raw,if=virtio,readonly=on \\

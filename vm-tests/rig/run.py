@@ -1,6 +1,7 @@
 """Runs the NixOS tests' unchanged scripts, with nixpkgs' own driver, in Debian guests.
 
 Each guest gets the units, users and files that its node evaluates to, at their store paths.
+The test `debian` has no nodes: it follows the manual in guests that are plain Debian.
 Run it through `enter`. The arguments name the tests; without any, all run.
 """
 
@@ -30,15 +31,21 @@ def lint(script: str, names: list[str], directory: Path) -> None:
     subprocess.run(["ruff", "check", "--isolated", "--select", "F", typed], check=True, cwd=directory)
 
 
-def run_test(store: Store, name: str, test: dict[str, Any]) -> bool:
+def run_test(store: Store, name: str, tests: dict[str, Any]) -> bool:
     directory = WORK / name
     directory.mkdir(parents=True)
-    lint(test["script"], [node["name"] for node in test["nodes"]], directory)
-    (directory / "script.py").write_text(test["script"])
-    machines = {
-        node["name"]: {"name": node["name"], "start_script": str(guest.prepare(store, node, number, directory))}
-        for number, node in enumerate(test["nodes"], 1)
-    }
+    if name == "debian":
+        script = (RIG.parent / "common/client.py").read_text() + (RIG.parent / "debian.py").read_text()
+        hosts = ["192.168.1.1 production", "192.168.1.2 sandbox git.example.com"]
+        names = ["production", "sandbox"]
+        starts = [guest.prepare_plain(node, number, hosts, directory) for number, node in enumerate(names, 1)]
+    else:
+        script, nodes = tests[name]["script"], tests[name]["nodes"]
+        names = [node["name"] for node in nodes]
+        starts = [guest.prepare(store, node, number, directory) for number, node in enumerate(nodes, 1)]
+    lint(script, names, directory)
+    (directory / "script.py").write_text(script)
+    machines = {node: {"name": node, "start_script": str(start)} for node, start in zip(names, starts, strict=True)}
     config = {"vms": machines, "containers": {}, "vlans": [1], "global_timeout": 1200, "enable_ssh_backdoor": False}
     (directory / "driver.json").write_text(json.dumps(config | {"test_script": str(directory / "script.py")}))
     env = os.environ | {"PYTHONPATH": str(NIXOS / "test-driver/src"), "XDG_RUNTIME_DIR": str(directory / "state")}
@@ -63,7 +70,10 @@ def main(wanted: list[str]) -> int:
     evaluated = json.loads(subprocess.check_output(evaluate))
     store = Store(evaluated["derivations"])
     results = {f"rejected {case['file'][44:]}": is_rejected(store, case) for case in evaluated["rejected"]}
-    results |= {name: run_test(store, name, evaluated["tests"][name]) for name in wanted or evaluated["tests"]}
+    tests = evaluated["tests"]
+    # Programs that Nix has built are links into its store, which plain Debian has not.
+    plain = [] if Path("/mnt/programs/mcp-sandbox").is_symlink() else ["debian"]
+    results |= {name: run_test(store, name, tests) for name in wanted or [*tests, *plain]}
     for name, passed in results.items():
         print(f"{'ok' if passed else 'FAILED'}: {name}")
     failed = list(results.values()).count(False)

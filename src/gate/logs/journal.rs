@@ -21,6 +21,7 @@ struct Entry {
 }
 
 struct Search<'a> {
+    query: &'a Query,
     picker: Picker<'a>,
     /// Until the line of the query's cursor has gone by.
     skip_to: Option<(u64, u64)>,
@@ -40,7 +41,7 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
         Ok(stream) => stream,
         Err(ending) => return End::from(ending).into(),
     };
-    let mut search = Search { picker: Picker::new(query, query.lines), skip_to, place: (0, 0), number: 0 };
+    let mut search = Search { query, picker: Picker::new(query, query.lines), skip_to, place: (0, 0), number: 0 };
     let mut entry = Entry::default();
     while !search.picker.is_full()
         && let Some(line) = stream.next_line()
@@ -88,6 +89,10 @@ impl Search<'_> {
             self.skip_to.take_if(|(wanted, _)| micros + LAG_SECONDS * 1_000_000 < *wanted);
             if self.skip_to.is_some() {
                 self.skip_to.take_if(|wanted| *wanted == self.place);
+                continue;
+            }
+            // journalctl is asked in whole seconds, and goes by another clock than the one that it shows.
+            if micros > 0 && !self.query.is_in_range((micros / 1_000_000) as i64) {
                 continue;
             }
             self.number += 1;

@@ -157,6 +157,7 @@ SocketGroup={ACCOUNT}
 SocketMode=0660
 Accept=yes
 RemoveOnStop=yes
+TriggerLimitIntervalSec=0
 
 [Install]
 WantedBy=sockets.target

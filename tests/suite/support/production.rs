@@ -29,6 +29,9 @@ echo "started $version at $1" >>"$ROOT/app.log"
 pub struct Production {
     sshd: Option<Process>,
     pub sshd_program: String,
+    /// The gate's command line, up to its own arguments.
+    pub program: Vec<String>,
+    disk: Option<Process>,
     pub dir: TempDir,
     pub port: u16,
 }
@@ -44,6 +47,8 @@ impl Production {
         let production = Self {
             sshd: None,
             sshd_program: std::env::var("SSHD").unwrap_or("/usr/sbin/sshd".into()),
+            program: vec![std::env::var("GATE").unwrap_or(GATE.into())],
+            disk: None,
             dir: tempfile::tempdir().unwrap(),
             port: free_port(),
         };
@@ -79,6 +84,53 @@ env.ROOT = "{root}"
         write(self.path("gate.toml"), config);
     }
 
+    /// Changes a part of the configuration.
+    #[track_caller]
+    pub fn reconfigure(&self, old: &str, new: &str) {
+        let config = read(self.path("gate.toml"));
+        has(&config, old);
+        write(self.path("gate.toml"), config.replacen(old, new, 1));
+    }
+
+    /// From now on the gate runs in a mount namespace, in which its state is on a small disk. Returns the way there.
+    pub fn shrink_disk(&mut self, options: &str) -> PathBuf {
+        let state = self.path("state").display().to_string();
+        let script =
+            format!("mkdir {state}; mount -t tmpfs -o {options} disk {state}; touch {state}/mounted; exec cat");
+        let holder = Command::new("unshare").args(["-rm", "sh", "-ec", &script]).stdin(Stdio::piped()).spawn().unwrap();
+        let (pid, way) = (holder.id().to_string(), PathBuf::from(format!("/proc/{}/root{state}", holder.id())));
+        self.disk = Some(Process(holder));
+        eventually("the disk is mounted", || way.join("mounted").exists());
+        self.program.splice(..0, ["nsenter", "--preserve-credentials", "-U", "-m", "-t", &pid].map(String::from));
+        way
+    }
+
+    /// Pushes a commit whose deploy is this shell script.
+    pub fn push_script(&self, version: &str, script: &str) -> String {
+        write(self.path("clone/deploy"), format!("#!/bin/sh\n{script}\n"));
+        self.push(version)
+    }
+
+    /// A job, once it is no longer open.
+    pub fn finish(&self, job: &Value) -> Value {
+        self.ask(&format!("job job={} wait_seconds=100", job["job"].str())).json
+    }
+
+    /// The gate as root, or as the root of a user namespace.
+    pub fn as_root(&self, args: &[&str]) -> Ran {
+        let mut gate = self.gate(args);
+        if is_root() {
+            run(&mut gate)
+        } else {
+            run(Command::new("unshare").arg("--map-root-user").arg(gate.get_program()).args(gate.get_args()))
+        }
+    }
+
+    /// Waits until the gate has cleared up after its jobs.
+    pub fn rest(&self) {
+        eventually("the gate rests", || self.gate_pids("run").is_empty() && self.gate_pids("tidy").is_empty());
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
@@ -98,7 +150,7 @@ env.ROOT = "{root}"
     /// Pushes a new version to main, and returns its commit.
     pub fn push(&self, version: &str) -> String {
         self.git(&format!(
-            "echo {version} >version; git add -A; git commit -qm 'Release {version}'; git push -qf origin main; \
+            "echo {version} >version; git add -A; git commit -qm 'Release {version}'; git push -qf origin main >&2; \
              git rev-parse HEAD"
         ))
     }
@@ -113,8 +165,8 @@ env.ROOT = "{root}"
     }
 
     pub fn gate(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(GATE);
-        command.arg("--config").arg(self.path("gate.toml")).args(args);
+        let mut command = Command::new(&self.program[0]);
+        command.args(&self.program[1..]).arg("--config").arg(self.path("gate.toml")).args(args);
         command
     }
 
@@ -144,7 +196,11 @@ env.ROOT = "{root}"
         let key = setup.cli(&["gateway", "key"]).ok();
         write(
             self.path("authorized_keys"),
-            format!("restrict,command=\"{GATE} --config {}\" {key}\n", self.path("gate.toml").display()),
+            format!(
+                "restrict,command=\"{} --config {}\" {key}\n",
+                self.program.join(" "),
+                self.path("gate.toml").display()
+            ),
         );
         self.start_sshd("");
         setup
@@ -242,7 +298,7 @@ env.ROOT = "{root}"
 impl Drop for Production {
     fn drop(&mut self) {
         self.signal_connections("KILL");
-        self.gate_pids("run").into_iter().for_each(|pid| signal(pid, "KILL"));
+        [self.gate_pids("run"), self.gate_pids("tidy")].concat().into_iter().for_each(|pid| signal(pid, "KILL"));
     }
 }
 

@@ -1,0 +1,63 @@
+//! A project's `env_file`. The VM tests show that no other user can read it, and that the journal is masked.
+
+use crate::support::*;
+
+const SECRET: &str = "s3cr3t-päss$word";
+
+fn with_secrets(content: impl AsRef<[u8]>) -> Production {
+    let production = Production::new("", "");
+    let file = write(production.path("app.env"), content);
+    production.configure("", &format!("env_file = \"{}\"\n[projects.other]\nstatus = [\"env\"]", file.display()));
+    production
+}
+
+#[test]
+fn its_commands_get_the_values_and_no_reply_shows_them() {
+    let production = with_secrets(format!("KEY={SECRET}\n"));
+    let script = r#"set -x; echo "$KEY" | tee -a $ROOT/app.log >$ROOT/public/live; printf %s "$KEY" | base64; exit 1"#;
+    production.push_script("one", script);
+    let job = production.ask("deploy project=app").json;
+    assert_eq!(production.live(), SECRET);
+    has(job["output"].str(), "+ echo [redacted]");
+    assert_eq!(production.ask("status project=app").ok()["state"], "[redacted]");
+    assert_eq!(production.ask("logs project=app").ok()["output"], "[redacted]\n");
+    assert_eq!(production.ask("logs project=app match=s3cr").ok()["output"], "");
+    for offset in 0..SECRET.len() {
+        let page = production.ask(&format!("read_file project=app path=live byte_offset={offset}")).ok();
+        assert_eq!(page["output"], "[redacted]\n");
+    }
+    let elsewhere = [job.to_string(), production.ask("status project=other").ok().to_string()].concat();
+    assert!(!elsewhere.contains("s3cr3t") && !elsewhere.contains("czNjcjN0"), "{elsewhere}");
+    let stored = run(std::process::Command::new("grep").args(["-rl", "s3cr3t"]).arg(production.path("state")));
+    assert_eq!(stored.stdout, "");
+}
+
+#[test]
+fn the_file_as_people_save_it_gives_the_same_value() {
+    let clean = format!("KEY={SECRET}\n");
+    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let typed =
+        [format!("\u{feff}KEY={SECRET}\r\n"), format!("# key\n export KEY = '{SECRET}' "), format!("KEY=\"{SECRET}\"")];
+    for content in typed.map(String::into_bytes).into_iter().chain([utf16]) {
+        let production = with_secrets(content);
+        production.push_script("one", r#"printf '<%s>' "$KEY" >$ROOT/public/live"#);
+        production.ask("deploy project=app").ok();
+        assert_eq!(production.live(), format!("<{SECRET}>"));
+    }
+}
+
+#[test]
+fn without_its_secrets_a_project_runs_nothing_and_shows_nothing() {
+    let production = with_secrets(format!("A=1\nKEY {SECRET}\n"));
+    write(production.path("app.log"), SECRET);
+    production.push("one");
+    for reason in ["app.env:2: this is not NAME=VALUE", "No such file"] {
+        for request in ["deploy project=app", "logs project=app", "read_file project=app path=live"] {
+            let reply = production.ask(request).json.to_string();
+            assert!(reply.contains(reason) && !reply.contains("s3cr3t"), "{reply}");
+        }
+        write(production.path("app.env"), "");
+        std::fs::remove_file(production.path("app.env")).unwrap();
+    }
+    assert!(production.runs().is_empty());
+}
