@@ -60,7 +60,7 @@ server = "mcp-sandbox --config /etc/mcp-sandbox/config.toml"
 key = sandbox.succeed(f"{server} gateway key").strip()
 first = push("one", "CREATE TABLE products (name); INSERT INTO products VALUES ('tea')")
 configure = configure.replace("ssh-ed25519 AAAA...", key)
-snapshot = "find /etc /var/lib/mcp-sandbox-gate -type f -printf '%p %T@\\n' 2>/dev/null | sort | sha256sum; true"
+snapshot = "find /etc /var/lib/mcp-sandbox-gate* -type f -printf '%p %T@ ' 2>/dev/null | sha256sum || true"
 
 with subtest("a dry run shows each change, and makes none"):
     follow(configure.rsplit("mcp-sandbox-gate setup", 1)[0])
