@@ -59,3 +59,14 @@ fn setup_takes_only_one_bare_public_key() {
     }
     assert!(!production.path("state").exists());
 }
+
+#[test]
+fn on_a_terminal_too_an_unknown_git_host_fails_at_once() {
+    let mut production =
+        Production::new("", "git_env.GIT_SSH_COMMAND = \"ssh -F none -o UserKnownHostsFile=/dev/null\"");
+    production.new_host_key();
+    production.start_sshd("");
+    production.reconfigure("repository = \"", &format!("repository = \"ssh://127.0.0.1:{}", production.port));
+    let check = format!("{} --config {} check --live", production.program[0], production.path("gate.toml").display());
+    run(std::process::Command::new("script").args(["-qec", &check, "/dev/null"])).fails("Host key verification failed");
+}

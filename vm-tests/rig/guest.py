@@ -129,6 +129,7 @@ def prepare_plain(name: str, number: int, hosts: list[str], directory: Path) -> 
     """Debian with its own units and sshd, the project's programs in /rig/programs, and nothing else."""
     root = directory / name
     masked = [f"/etc/systemd/system/{unit}" for unit in ["timers.target", *(f"{name}.service" for name in MASKED)]]
+    masked.append("/etc/systemd/system/serial-getty@.service")
     boot = [
         "#!/bin/sh -e",
         "export PATH=/usr/bin:/usr/sbin",

@@ -70,7 +70,9 @@ impl<'a> Repository<'a> {
 
     pub fn command(&self) -> Command {
         let mut git = command::clean("git");
-        git.env("GIT_DIR", &self.directory).env("GIT_TERMINAL_PROMPT", "0").envs(&self.project.git_env);
+        git.env("GIT_DIR", &self.directory).env("GIT_TERMINAL_PROMPT", "0");
+        // Under `check --live`, ssh would put its question to the owner's terminal, and be stopped for reading there.
+        git.env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false").envs(&self.project.git_env);
         git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
         git
     }
