@@ -88,6 +88,8 @@ let
           ExecStart = "${program} --config ${configFile} step ${serves} ${directory}";
           StandardInput = "socket";
           StandardOutput = "journal";
+          # If the helper is killed, going back waits until its processes have gone.
+          TimeoutStopSec = 5;
         };
       }
     ];

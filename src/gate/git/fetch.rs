@@ -1,6 +1,7 @@
 //! Turns a ref into a commit, and brings over all that its deploy needs.
 
 use std::fs::File;
+use std::time::Instant;
 
 use anyhow::{Context, anyhow, ensure};
 
@@ -44,7 +45,8 @@ struct Needs {
 impl<'a> Fetcher<'a> {
     /// Here and below, an error is the reason for a refusal.
     pub fn new(repository: &'a Repository) -> Result<Self, String> {
-        Ok(Self { repository, _lock: repository.lock().map_err(|error| failure(repository, &error))? })
+        let patience = repository.deadline.saturating_duration_since(Instant::now());
+        Ok(Self { repository, _lock: repository.lock(patience).map_err(|error| failure(repository, &error))? })
     }
 
     /// The names of the refs that the repository has, of those that match `patterns`.

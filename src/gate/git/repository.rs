@@ -48,10 +48,9 @@ impl<'a> Repository<'a> {
     }
 
     /// For whoever writes to the copy. It makes the copy if there is none, and clears away what a crash has left.
-    pub fn lock(&self) -> anyhow::Result<File> {
+    pub fn lock(&self, patience: Duration) -> anyhow::Result<File> {
         std::fs::create_dir_all(self.directory.join("info"))?;
-        let lock = lock_directory(&self.directory, self.deadline.saturating_duration_since(Instant::now()))
-            .context("another fetch is still under way")?;
+        let lock = lock_directory(&self.directory, patience).context("another fetch is still under way")?;
         self.clear_debris()?;
         let attributes = self.directory.join("info/attributes");
         if !attributes.metadata().is_ok_and(|file| file.len() > 0) {

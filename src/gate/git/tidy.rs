@@ -1,16 +1,28 @@
 //! Keeps what may yet be deployed, whatever is force-pushed over it, and lets the rest go.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use super::lfs;
 use super::manifest::{self, Manifest};
 use super::repository::Repository;
 use crate::gate::disk;
 
+const PATIENCE: Duration = Duration::from_secs(2);
+
 /// `revisions` is asked under the lock, when every fetch that has ended is in the ledger.
 pub fn tidy(repository: &Repository, revisions: impl FnOnce() -> anyhow::Result<Vec<String>>) -> anyhow::Result<()> {
-    let _lock = repository.lock()?;
+    let _lock = match repository.lock(PATIENCE) {
+        // The fetch that holds it is followed by a tidying of its own.
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut) =>
+        {
+            return Ok(());
+        }
+        lock => lock?,
+    };
     let revisions: BTreeSet<String> = revisions()?.into_iter().collect();
     let (mut commits, mut objects) = (revisions.clone(), BTreeSet::new());
     for revision in &revisions {
@@ -52,7 +64,7 @@ fn size(repository: &Repository) -> anyhow::Result<u64> {
 }
 
 /// Removes each file below `directory` whose name is not in `kept`.
-fn remove_others(directory: &Path, kept: &BTreeSet<String>) -> std::io::Result<()> {
+fn remove_others(directory: &Path, kept: &BTreeSet<String>) -> io::Result<()> {
     for entry in directory.read_dir().into_iter().flatten() {
         let entry = entry?;
         if entry.file_type()?.is_dir() {

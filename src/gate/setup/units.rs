@@ -194,6 +194,8 @@ CollectMode=inactive-or-failed
 ExecStart={command} step {serves} {directory}
 StandardInput=socket
 StandardOutput=journal
+# If the helper is killed, going back waits until its processes have gone.
+TimeoutStopSec=5
 {settings}"
         )
     }
