@@ -93,7 +93,7 @@ fn diff_lines(diff: &Diff, notes: &[String], in_full: bool) -> Vec<String> {
     }
     lines.extend(diff.warnings.iter().chain(notes).map(|warning| format!("WARNING: {warning}")));
     if !in_full && !diff.warnings.is_empty() {
-        lines.push("`pending --full` also shows what is left out for its size.".into());
+        lines.push("If anything is left out for its size, `pending --full` shows it.".into());
     }
     lines
 }

@@ -11,8 +11,9 @@ use super::git::{self, Fetcher, Repository};
 use super::ledger::LockedLedger;
 use super::logs::{self, Query};
 use super::step::Step;
+use super::template::{Template, script_of};
 use super::{disk, helper};
-use crate::base::text::{one_line, wildcard, without_credentials};
+use crate::base::text::{list, one_line, wildcard, without_credentials};
 use crate::protocol::gate::{BuiltIn, Finding, Level};
 
 type Found = Vec<(Level, String)>;
@@ -52,6 +53,12 @@ fn in_file(config: &Config, target: &str) -> Found {
     if Step::Probe.helper(config, target).1.is_none() && runs_commands && !is_harmless && !uses_sudo {
         let message = "It has no `socket`, so its commands run as the gate's account, and code that they run could \
                        approve its own jobs. Give it a `user`, and run `mcp-sandbox-gate setup`.";
+        found.push((Level::Warn, message.into()));
+    }
+    let logs = project.and_then(|project| project.logs.as_ref()).filter(|logs| !logs.uses("lines"));
+    if logs.is_some_and(|logs| logs.argv().iter().any(|word| word.ends_with("tail") || word.starts_with("--tail="))) {
+        let message =
+            "`logs` prints a fixed number of lines, so a search finds nothing older. Use {lines} for that number.";
         found.push((Level::Warn, message.into()));
     }
     let url = project.and_then(|project| project.repository.as_ref()).filter(|url| url.starts_with("http"));
@@ -121,8 +128,12 @@ fn exposed_secrets(project: &Project) -> Option<(Level, String)> {
 fn fetch(config: &Config, target: &str, limit: Duration) -> Found {
     let Ok(repository) = Repository::open(config, target, limit) else { return Found::new() };
     try_fetch(&repository).unwrap_or_else(|reason| {
-        let cure =
-            "The gate's account fetches: check `repository`, and that `git_env` gives it a key and the host's key.";
+        let cure = match disk::is_full(&config.state_dir) {
+            true => "Free some of the disk.",
+            false => {
+                "The gate's account fetches: check `repository`, and that `git_env` gives it a key and the host's key."
+            }
+        };
         vec![(Level::Fail, format!("{}. {cure}", reason.trim_end_matches('.')))]
     })
 }
@@ -132,25 +143,29 @@ fn try_fetch(repository: &Repository) -> Result<Found, String> {
     let offered = fetcher.offered(&project.refs)?;
     let first = project.refs.iter().find_map(|pattern| offered.iter().rfind(|name| wildcard(pattern, name)));
     let Some(name) = first else {
-        return Ok(vec![(Level::Warn, "The repository has nothing that `refs` allows yet. Push it.".into())]);
+        return Ok(vec![(
+            Level::Warn,
+            format!("The repository has none of: {}. Correct `refs`, or push one.", list(&project.refs)),
+        )]);
     };
     let fetched = fetcher.fetch(std::slice::from_ref(name))?;
     let name = one_line(name, 200);
     let mut found = vec![(Level::Ok, format!("It has fetched {name}, at {:.12}.", fetched.commit))];
     found.extend(fetched.notes.into_iter().map(|note| (Level::Warn, note)));
 
-    let program = project.deploy.as_ref().and_then(|deploy| deploy.argv().first()).map_or("", String::as_str);
-    let is_relative = program.contains('/') && !program.starts_with('/');
-    if is_relative {
-        let path = program.trim_start_matches("{source}/").trim_start_matches("./");
-        match git::mode_of(repository, &fetched.commit, path).map_err(|error| format!("{error:#}"))? {
-            None => found.push((Level::Fail, format!("`deploy`: {name} has no {path}. Commit it, or correct the path."))),
-            Some(0o100644) => found.push((
-                Level::Fail,
-                format!("`deploy`: {path} is not executable in {name}. Run `git update-index --chmod=+x {path}`, and commit."),
-            )),
-            Some(_) => {}
-        }
+    let argv = project.deploy.as_ref().map(Template::argv).unwrap_or_default();
+    let program = argv.first().map(String::as_str).filter(|program| program.contains('/'));
+    for path in program.into_iter().chain(script_of(argv)).filter(|path| !path.starts_with('/')) {
+        let must_run = Some(path) == program;
+        let path = path.trim_start_matches("{source}/").trim_start_matches("./");
+        let fault = match git::mode_of(repository, &fetched.commit, path).map_err(|error| format!("{error:#}"))? {
+            None => format!("{name} has no {path}. Commit it, or correct the path."),
+            Some(0o100644) if must_run => {
+                format!("{path} is not executable in {name}. Run `git update-index --chmod=+x {path}`, and commit.")
+            }
+            Some(_) => continue,
+        };
+        found.push((Level::Fail, format!("`deploy`: {fault}")));
     }
     Ok(found)
 }

@@ -71,6 +71,11 @@ pub fn run(
     });
     let (mut child, reader) = match started {
         Ok(started) => started,
+        Err(error) if error.raw_os_error() == Some(rustix::io::Errno::NOEXEC.raw_os_error()) => {
+            return Ending::not_started(format!(
+                "{program} is not a program. A script needs a first line such as #!/bin/sh"
+            ));
+        }
         Err(error) => return Ending::not_started(format!("{program}: {error}")),
     };
     let group = Pid::from_raw(child.id() as i32);

@@ -14,7 +14,7 @@ use super::passkey::Decision;
 use super::request::Change;
 use crate::base::crypto::random;
 use crate::base::encoding::hex;
-use crate::base::text::{list, one_line};
+use crate::base::text::{list, one_line, wildcard};
 use crate::base::time::{Time, now};
 use crate::protocol::gate::{JobKind, Status};
 
@@ -108,6 +108,12 @@ pub fn decide(
     if let (Decision::Approve, Some(running)) = (decision, locked.ledger.running()) {
         return refuse(format!("{} Wait for it to end, then approve again.", busy(target, running)));
     }
+    let name = job.name.as_ref().or(job.revision.as_ref()).filter(|_| job.action == JobKind::Deploy);
+    if let (Decision::Approve, Some(name), Some(project)) = (decision, name, config.project(target))
+        && !project.refs.iter().any(|pattern| wildcard(pattern, name))
+    {
+        return refuse(format!("`refs` no longer allows {name}. Deny the job, or allow that ref again."));
+    }
     tracing::info!("job {id}: {} by {by}", decision.name());
     job.decided_by = Some(by);
     locked.ledger.take_waiting(&job.id);
@@ -119,8 +125,12 @@ pub fn decide(
     Ok(locked.save()?)
 }
 
+/// Withdraws a job that has yet to run: one that waits for approval, or still fetches.
 pub fn cancel(config: &Config, id: &str) -> Result<(), Error> {
-    let (_, mut locked, mut job) = find_pending(config, id)?;
+    let (_, mut locked, mut job) = find(config, id)?;
+    if job.fetch.is_none() {
+        check_is_pending(&job)?;
+    }
     locked.ledger.take_waiting(&job.id);
     job.finish(Status::Denied, "The request was cancelled. Nothing ran.");
     locked.ledger.file(job);
@@ -143,11 +153,16 @@ pub fn find<'a>(config: &Config, id: &'a str) -> Result<(&'a str, LockedLedger, 
 
 pub fn find_pending<'a>(config: &Config, id: &'a str) -> Result<(&'a str, LockedLedger, Job), Error> {
     let (target, locked, job) = find(config, id)?;
-    if job.status != Status::PendingApproval {
-        let refusal = format!("Job {id} is not waiting for approval: its status is {}. {}", job.status, job.message);
-        return refuse(refusal.trim_end());
+    check_is_pending(&job).map(|()| (target, locked, job))
+}
+
+fn check_is_pending(job: &Job) -> Result<(), Error> {
+    if job.status == Status::PendingApproval {
+        return Ok(());
     }
-    Ok((target, locked, job))
+    refuse(
+        format!("Job {} is not waiting for approval: its status is {}. {}", job.id, job.status, job.message).trim_end(),
+    )
 }
 
 /// A deploy is a job before its ref is fetched, so that a slow remote hides nothing and holds up nothing.
@@ -163,7 +178,7 @@ fn start_fetch(
             return Ok((fetching.id.clone(), true));
         }
         return refuse(format!(
-            "A project has one job at a time, and {} is fetching another ref. Wait for it to end, then ask again.",
+            "A project has one job at a time, and {} is fetching another ref. Wait for it to end, or cancel it, then ask again.",
             fetching.id
         ));
     }

@@ -53,7 +53,7 @@ use passkey::Decision;
 /// For the work on a repository that no request waits for.
 const GIT_LIMIT: Duration = Duration::from_secs(600);
 
-/// The forced command of mcp-sandbox's SSH key. Without a subcommand, it returns the request in SSH_ORIGINAL_COMMAND.
+/// The forced command of mcp-sandbox's SSH key. Without a subcommand, it answers the request in SSH_ORIGINAL_COMMAND.
 #[derive(Parser)]
 #[command(name = "mcp-sandbox-gate", version)]
 struct Cli {

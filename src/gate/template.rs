@@ -75,3 +75,10 @@ impl Template {
         }
     }
 }
+
+/// The file that a command such as `sh deploy.sh` hands to its interpreter.
+pub fn script_of(argv: &[String]) -> Option<&str> {
+    let [program, script, ..] = argv else { return None };
+    let interpreters = ["sh", "bash", "dash", "zsh", "python", "python3", "node", "ruby", "perl", "php"];
+    (interpreters.contains(&program.rsplit('/').next()?) && !script.starts_with('-')).then_some(script)
+}

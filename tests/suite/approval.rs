@@ -209,3 +209,10 @@ fn a_waiting_deploy_holds_up_no_incident_and_is_void_once_what_is_live_has_chang
     production.ask(&passkey.approve(&waiting)).refused("its approval is void");
     assert_eq!(production.live(), "one");
 }
+
+#[test]
+fn a_ref_that_is_no_longer_allowed_cannot_be_approved() {
+    let (production, passkey, job) = pending("");
+    production.reconfigure("\"refs/heads/main\", ", "");
+    is_refused(&production, &job, &passkey.approve(&job), "no longer allows refs/heads/main");
+}

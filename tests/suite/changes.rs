@@ -80,7 +80,7 @@ fn nothing_in_a_commit_hides_a_change_without_a_warning() {
     file("bidi.py", "admin = False # \u{202e}\x1b[2K\rx\n".as_bytes());
     file("lookalike.py", "is_\u{430}dmin = True\n".as_bytes());
     file("nul.sh", b"rm -rf data\n\0");
-    file("long.js", format!("{}evil()\n", " ".repeat(100_000)).as_bytes());
+    file("long.js", format!("{}evil()\n", "a;".repeat(50_000)).as_bytes());
     file("many.txt", format!("{}evil()\n", "padding\n".repeat(20_000)).as_bytes());
     file("huge.txt", "x\n".repeat(1_500_000).as_bytes());
     file("new\n  added: line", b"x\n");

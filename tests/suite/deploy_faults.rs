@@ -17,6 +17,13 @@ fn is_running(command: &str) -> bool {
     processes().iter().any(|(.., line)| line.trim_end() == command)
 }
 
+fn with_slow_ssh(nap: &str) -> Production {
+    Production::new(
+        "",
+        &format!("git_env = {{ GIT_SSH_COMMAND = \"sh -c '{nap}' --\", GIT_SSH_VARIANT = \"simple\" }}"),
+    )
+}
+
 /// Takes every block that is left.
 fn fill(disk: &Path) {
     let mut file = std::fs::File::options().create(true).append(true).open(disk.join("filler")).unwrap();
@@ -106,10 +113,7 @@ fn a_build_that_fills_the_disk_is_rolled_back_and_the_cause_is_named() {
 
 #[test]
 fn a_slow_remote_hides_no_job_and_holds_up_no_rollback() {
-    let production = Production::new(
-        "",
-        "git_env.GIT_SSH_COMMAND = \"sh -c 'sleep 7107' --\"\ngit_env.GIT_SSH_VARIANT = \"simple\"",
-    );
+    let production = with_slow_ssh("sleep 7107");
     let first = deployed(&production, "one");
     deployed(&production, "two");
     production.reconfigure("repository = \"", "repository = \"ssh://localhost");
@@ -117,10 +121,10 @@ fn a_slow_remote_hides_no_job_and_holds_up_no_rollback() {
     assert_eq!(job["status"], "running");
     assert_eq!(production.ask("status project=app").ok()["recent"][0]["job"], job["job"]);
 
-    assert_eq!(production.ask("rollback project=app").ok()["live_revision"], first);
     assert!(is_running("sleep 7107"));
+    assert_eq!(production.ask("rollback project=app").ok()["live_revision"], first);
     has(production.finish(&job)["message"].str(), "A rollback began during its fetch");
-    production.gate_pids("run").into_iter().flat_map(descendants).for_each(|(pid, _)| signal(pid, "KILL"));
+    eventually("the fetch is ended", || !is_running("sleep 7107"));
 }
 
 #[test]
@@ -259,4 +263,27 @@ fn under_random_kills_and_a_full_disk_live_revision_is_never_false_and_the_next_
         ["succeeded", "interrupted", "rolled_back", "rollback_failed", "failed"].map(|status| (status, count(status)));
     eprintln!("{counts:?}");
     assert!(counts[..3].iter().all(|(_, count)| *count > 0), "the faults missed their mark: {counts:?}");
+}
+
+#[test]
+fn a_rollback_gets_past_a_revision_that_is_no_longer_healthy() {
+    let production = Production::new("", "");
+    let [first, second, third] = ["one", "two", "three"].map(|version| deployed(&production, version));
+    production.reconfigure("\"unhealthy\"", "\"two\"");
+    let job = production.ask("rollback project=app").json;
+    assert_eq!([&job["status"], &job["live_revision"]], ["rolled_back", &third]);
+    has(job["message"].str(), &format!("passes over {second}, and goes to {first}"));
+    assert_eq!(production.ask("rollback project=app").ok()["live_revision"], first);
+}
+
+#[test]
+fn a_fetch_that_hangs_can_be_cancelled_and_then_holds_up_nothing() {
+    let production = with_slow_ssh("sleep 7109");
+    let commit = production.push("one");
+    production.reconfigure("repository = \"", "repository = \"ssh://localhost");
+    let job = production.ask("deploy project=app wait_seconds=0").ok();
+    assert_eq!(production.ask(&format!("cancel job={}", job["job"].str())).ok()["status"], "denied");
+    production.reconfigure("ssh://localhost", "");
+    assert_eq!(production.ask("deploy project=app").ok()["live_revision"], commit);
+    assert!(!is_running("sleep 7109"));
 }

@@ -10,6 +10,7 @@ fn each_fault_is_named_with_its_cure_by_check_and_by_doctor() {
     has(&run(&mut production.gate(&["check"])).ok(), "warn  app: It has no `socket`");
     has(&run(&mut production.gate(&["check", "--live"])).ok(), "ok    app: It has fetched refs/heads/main");
     let windows = write_program(production.path("windows"), "#!/bin/sh\r\n").display().to_string();
+    let bare = write_program(production.path("bare"), "echo\n").display().to_string();
     let plain = write(production.path("plain"), "").display().to_string();
     for (old, new, reason) in [
         (
@@ -21,6 +22,9 @@ fn each_fault_is_named_with_its_cure_by_check_and_by_doctor() {
         ("{source}/deploy", "./version", "git update-index --chmod=+x version"),
         ("{source}/deploy", &windows, "has Windows line endings"),
         ("{source}/deploy", &plain, "chmod 755"),
+        ("{source}/deploy", &bare, "does not start with a line such as #!/bin/sh"),
+        ("{source}/deploy", "sh\", \"/srv/missing.sh", "cannot read /srv/missing.sh"),
+        ("{source}/deploy", "bash\", \"{source}/missing.sh", "has no missing.sh"),
         ("\"grep\"", "\"gerp\"", "`health`: there is no gerp in"),
         ("/app.git", "/typo.git", "check `repository`"),
         ("/public\"\n", "/typo\"\n", "`readable`"),
@@ -33,6 +37,14 @@ fn each_fault_is_named_with_its_cure_by_check_and_by_doctor() {
         production.configure("", "");
     }
     assert!(production.runs().is_empty());
+
+    let secrets = write(production.path("app.env"), "export KEY=value\n");
+    production.configure("", &format!("unit = \"basic.target\"\nenv_file = \"{}\"", secrets.display()));
+    production.reconfigure("{lines}", "200");
+    let warned = run(&mut production.gate(&["check", "--live"])).ok();
+    for part in ["which systemd ignores", "a search finds nothing older", "Every user can read"] {
+        has(&warned, part);
+    }
 }
 
 #[test]

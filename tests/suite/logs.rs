@@ -164,3 +164,27 @@ fn a_failed_deploys_reply_has_what_the_app_logged_in_that_deploy() {
     assert_eq!(job["status"], "rolled_back");
     has(job["output"].str(), "== the app's log since the job began\nKeyError\n== deploying");
 }
+
+#[test]
+fn a_match_is_on_the_page_however_large_its_context() {
+    let entry = |index| (index, if index % 500 == 300 { format!("Traceback {index}") } else { "x".repeat(250) });
+    let production = with_logs((0..1100).map(entry));
+    for project in ["app", "unit"] {
+        let request = format!("logs project={project} match=Traceback context=100");
+        let page = production.ask(&request).ok();
+        has(page["message"].str(), "less context");
+        let older = production.ask(&format!("{request} cursor={}", page["cursor"].str())).ok();
+        for (page, wanted) in [(page, "Traceback 800"), (older, "Traceback 300")] {
+            let sides = page["output"].str().split_once(wanted).map(|(before, after)| before.len().min(after.len()));
+            assert!(sides > Some(11_000), "{project}, {wanted}: {sides:?}");
+        }
+    }
+}
+
+#[test]
+fn an_empty_answer_says_why_it_may_be_empty() {
+    let production = with_logs([(0, format!("Booting\n{TRACEBACK}"))].into_iter());
+    has(production.ask("logs project=app since=15m").ok()["message"].str(), "last 3 line(s) have no time");
+    production.reconfigure("a.service", "typo.service");
+    assert_eq!(production.ask("logs project=unit").ok()["message"], "The journal has no line of typo.service.");
+}

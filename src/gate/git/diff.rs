@@ -9,7 +9,7 @@ use super::lfs;
 use super::manifest::Manifest;
 use super::repository::{Blobs, Repository};
 use super::tree::{EXECUTABLE, Entry, SUBMODULE, SYMLINK};
-use super::visible::{has_lookalikes, visible};
+use super::visible::{lookalike, visible};
 use crate::base::text::clip;
 use crate::gate::ledger::Ledger;
 use crate::protocol::gate::{Diff, FileDiff};
@@ -38,6 +38,7 @@ struct Shown {
     diff: FileDiff,
     is_partial: bool,
     is_misleading: bool,
+    has_lookalike: bool,
 }
 
 pub fn diff(repository: &Repository, ledger: &Ledger, commit: &str, budget: &Budget) -> anyhow::Result<Diff> {
@@ -58,7 +59,7 @@ pub fn diff(repository: &Repository, ledger: &Ledger, commit: &str, budget: &Bud
         let mut shown = Shown::of(change, &manifest);
         if !is_read(change) {
             shown.omit(format!("Not shown: it has {} bytes.", size(change)));
-        } else if left == 0 || Instant::now() + MARGIN > repository.deadline {
+        } else if left == 0 || repository.deadline.remaining() < MARGIN {
             shown.omit("Not shown: the whole change is too large.".into());
         } else {
             shown.fill(&content(&mut blobs, &change.old)?, &content(&mut blobs, &change.new)?, budget.patch.min(left));
@@ -100,9 +101,9 @@ impl Shown {
     /// With what can be said from the name and the modes.
     fn of(change: &Change, manifest: &Manifest) -> Self {
         let diff = FileDiff { file: change.file(), warnings: Vec::new(), patch: String::new() };
-        let mut shown = Self { diff, is_partial: false, is_misleading: false };
+        let mut shown = Self { diff, is_partial: false, is_misleading: false, has_lookalike: false };
         let (path, has_hidden) = visible(&change.path);
-        if has_hidden || has_lookalikes(&path) {
+        if has_hidden || lookalike(&path).is_some() {
             shown.doubt("Its name has invisible or lookalike characters.");
         }
         if path.rsplit('/').next().is_some_and(|name| name.eq_ignore_ascii_case(".gitattributes")) {
@@ -154,10 +155,14 @@ impl Shown {
         };
         let (text, has_hidden) = visible(line);
         if tag == ChangeTag::Insert && has_hidden {
-            self.doubt("It has invisible or direction-changing characters, shown as ⟨codes⟩.");
+            self.doubt("It has invisible or direction-changing characters, or a long run of spaces, shown as ⟨codes⟩.");
         }
-        if tag == ChangeTag::Insert && has_lookalikes(&text) {
-            self.doubt("It has words with letters that only look like Latin ones.");
+        if let Some(word) = lookalike(&text).filter(|_| tag == ChangeTag::Insert && !self.has_lookalike) {
+            self.has_lookalike = true;
+            self.doubt(&format!(
+                "It has words with letters that only look like Latin ones, such as {}.",
+                clip(word, 60)
+            ));
         }
         let room = max - self.diff.patch.len();
         self.diff.patch += &format!("{tag}{}{end}", clip(&text, room));

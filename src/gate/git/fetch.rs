@@ -1,7 +1,6 @@
 //! Turns a ref into a commit, and brings over all that its deploy needs.
 
 use std::fs::File;
-use std::time::Instant;
 
 use anyhow::{Context, anyhow, ensure};
 
@@ -45,8 +44,10 @@ struct Needs {
 impl<'a> Fetcher<'a> {
     /// Here and below, an error is the reason for a refusal.
     pub fn new(repository: &'a Repository) -> Result<Self, String> {
-        let patience = repository.deadline.saturating_duration_since(Instant::now());
-        Ok(Self { repository, _lock: repository.lock(patience).map_err(|error| failure(repository, &error))? })
+        Ok(Self {
+            repository,
+            _lock: repository.lock(repository.deadline.remaining()).map_err(|error| failure(repository, &error))?,
+        })
     }
 
     /// The names of the refs that the repository has, of those that match `patterns`.
@@ -69,7 +70,12 @@ impl<'a> Fetcher<'a> {
         let mut found = names.iter().filter(|name| offered.contains(name));
         let name = match (found.next(), found.next()) {
             (Some(name), None) => name.clone(),
-            (None, _) => return Err(format!("The repository has no {}. Push it first.", names.join(" or "))),
+            (None, _) => {
+                let missing = names.join(" or ");
+                return Err(format!(
+                    "The repository has no {missing}. Push it first. A ref is a branch or a tag, not a commit's id."
+                ));
+            }
             _ => return Err(format!("That ref is both a branch and a tag. Give one of: {}.", list(names))),
         };
         let failed = |error| failure(self.repository, &error);

@@ -45,7 +45,7 @@ pub fn pointers(repository: &Repository, commit: &str, files: &Files) -> anyhow:
     let with_index = |arguments: &[&str], input: String| {
         let mut git = repository.command();
         git.env("GIT_INDEX_FILE", &index).args(arguments);
-        Process::start(git, input.into(), repository.deadline)?.output()
+        Process::start(git, input.into(), &repository.deadline)?.output()
     };
     with_index(&["read-tree", commit], String::new())?;
     let paths = pointers.iter().flat_map(|pointer| [&pointer.path, "\0"]).collect();

@@ -3,6 +3,8 @@
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -15,18 +17,44 @@ use crate::gate::command::{Tail, signal};
 const MAX_OUTPUT: u64 = 64 << 20;
 /// For its messages, should an SSH master connection still hold the pipe.
 const DRAIN: Duration = Duration::from_secs(1);
+const WATCH: Duration = Duration::from_millis(200);
+
+/// Its clones are the same deadline.
+#[derive(Clone)]
+pub struct Deadline {
+    time: Instant,
+    has_ended_early: Arc<AtomicBool>,
+}
+
+impl Deadline {
+    pub fn after(limit: Duration) -> Self {
+        Self { time: Instant::now() + limit, has_ended_early: Arc::default() }
+    }
+
+    pub fn remaining(&self) -> Duration {
+        if self.has_ended_early.load(Ordering::Relaxed) {
+            Duration::ZERO
+        } else {
+            self.time.saturating_duration_since(Instant::now())
+        }
+    }
+
+    pub fn end_if(&self, condition: bool) {
+        self.has_ended_early.fetch_or(condition, Ordering::Relaxed);
+    }
+}
 
 /// It is killed at its deadline, or when this is dropped.
 pub struct Process {
     pub stdout: BufReader<ChildStdout>,
     child: Child,
     messages: Receiver<String>,
-    deadline: Instant,
+    deadline: Deadline,
     _watchdog: Sender<()>,
 }
 
 impl Process {
-    pub fn start(mut git: Command, input: Vec<u8>, deadline: Instant) -> anyhow::Result<Self> {
+    pub fn start(mut git: Command, input: Vec<u8>, deadline: &Deadline) -> anyhow::Result<Self> {
         git.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let mut child = git.spawn().context("git could not be started. Install it on production")?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
@@ -41,14 +69,15 @@ impl Process {
             sender.send(tail.text())
         });
         let (watchdog, ended) = channel();
-        let group = Pid::from_raw(child.id() as i32);
+        let (group, watched) = (Pid::from_raw(child.id() as i32), deadline.clone());
         std::thread::spawn(move || {
-            if ended.recv_timeout(deadline.saturating_duration_since(Instant::now())) == Err(RecvTimeoutError::Timeout)
-            {
-                signal(group, Signal::SIGKILL);
+            while ended.recv_timeout(WATCH) == Err(RecvTimeoutError::Timeout) {
+                if watched.remaining().is_zero() {
+                    return signal(group, Signal::SIGKILL);
+                }
             }
         });
-        Ok(Self { stdout: BufReader::new(stdout), child, messages, deadline, _watchdog: watchdog })
+        Ok(Self { stdout: BufReader::new(stdout), child, messages, deadline: deadline.clone(), _watchdog: watchdog })
     }
 
     pub fn output(mut self) -> anyhow::Result<Vec<u8>> {
@@ -64,7 +93,7 @@ impl Process {
         if status.success() {
             return Ok(());
         }
-        ensure!(Instant::now() < self.deadline, "git did not finish in time");
+        ensure!(!self.deadline.remaining().is_zero(), "git did not finish in time");
         let messages = self.messages.recv_timeout(DRAIN).unwrap_or_default();
         ensure!(!messages.trim().is_empty(), "git ended with {status}");
         bail!(messages.split_whitespace().collect::<Vec<_>>().join(" "))

@@ -59,7 +59,7 @@ impl<'a> Remote<'a> {
             git.env("GATE_USERNAME", username).env("GATE_PASSWORD", password);
         }
         git.args(command).arg("source").args(what);
-        let printed = Process::start(git, Vec::new(), self.repository.deadline).and_then(Process::output);
+        let printed = Process::start(git, Vec::new(), &self.repository.deadline).and_then(Process::output);
         printed.map(|bytes| String::from_utf8_lossy(&bytes).into()).map_err(|error| {
             let secrets = login.iter().flat_map(|login| [&login.username, &login.password]);
             // A host may echo what it was sent.

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 
-use super::process::Process;
+use super::process::{Deadline, Process};
 use crate::base::fs::lock_directory;
 use crate::base::remove_tree::remove_tree;
 use crate::base::text::one_line;
@@ -34,7 +34,7 @@ pub struct Repository<'a> {
     pub project: &'a Project,
     pub directory: PathBuf,
     /// For all that is done through this value.
-    pub deadline: Instant,
+    pub deadline: Deadline,
 }
 
 impl<'a> Repository<'a> {
@@ -43,7 +43,7 @@ impl<'a> Repository<'a> {
         Ok(Self {
             project: project.with_context(|| format!("{name} has no repository"))?,
             directory: ledger::directory(config, name)?.join("repository.git"),
-            deadline: Instant::now() + limit,
+            deadline: Deadline::after(limit),
         })
     }
 
@@ -79,7 +79,7 @@ impl<'a> Repository<'a> {
     pub fn start(&self, arguments: &[&str], input: Vec<u8>) -> anyhow::Result<Process> {
         let mut git = self.command();
         git.args(arguments);
-        Process::start(git, input, self.deadline)
+        Process::start(git, input, &self.deadline)
     }
 
     pub fn bytes(&self, arguments: &[&str]) -> anyhow::Result<Vec<u8>> {

@@ -20,6 +20,7 @@ use crate::gate::step::Step;
 
 /// Beyond the step's own limit: for starting a unit, for unpacking, and for clearing up.
 const SLACK: Duration = Duration::from_secs(30);
+const GRACE: Duration = Duration::from_secs(3);
 const MAX_ENDING: usize = 4000;
 
 /// Runs a step that has no input.
@@ -90,13 +91,12 @@ impl Call {
         while let Ok(count @ 1..) = self.read(&mut buffer) {
             output(buffer.split_at(count).0);
         }
-        if let Some(child) = &mut self.child {
-            let has_broken_off = matches!(self.ending, Some(Ending::BrokeOff(_)));
-            if let Err(error) = if has_broken_off { child.kill() } else { Ok(()) }.and_then(|()| child.wait()) {
-                tracing::warn!("the helper may still run: {error}");
-            }
+        let ending = self.ending.unwrap_or(Ending::BrokeOff("broke off without a result".into()));
+        drop(self.socket);
+        if let Some(Err(error)) = self.child.map(|child| reap(child, matches!(ending, Ending::BrokeOff(_)))) {
+            tracing::warn!("the helper may still run: {error}");
         }
-        self.ending.unwrap_or(Ending::BrokeOff("broke off without a result".into()))
+        ending
     }
 
     fn next_frame(&mut self) -> io::Result<()> {
@@ -140,6 +140,18 @@ impl Read for Timed {
         self.socket.set_read_timeout(Some(left))?;
         self.socket.read(buffer)
     }
+}
+
+/// One that has broken off gets a moment to end its command, which would outlive it otherwise.
+fn reap(mut helper: Child, has_broken_off: bool) -> io::Result<()> {
+    let began = Instant::now();
+    while has_broken_off && helper.try_wait()?.is_none() {
+        if began.elapsed() > GRACE {
+            helper.kill()?;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    helper.wait().map(drop)
 }
 
 fn open(config: &Config, target: &str, step: &Step) -> anyhow::Result<(UnixStream, Option<Child>)> {

@@ -11,6 +11,7 @@ use crate::gate::command::{self, Tail};
 use crate::gate::config::{Config, Project};
 use crate::gate::secrets::env_file;
 use crate::gate::step::Step;
+use crate::gate::template::script_of;
 use crate::protocol::gate::{Finding, Level};
 
 pub fn probe(config: &Config, target: &str, directory: &Path) -> Vec<Finding> {
@@ -30,12 +31,17 @@ pub fn probe(config: &Config, target: &str, directory: &Path) -> Vec<Finding> {
     let mut faults = Vec::new();
     for (key, argv, env) in commands {
         let program = argv.first().map(String::as_str).unwrap_or_default();
-        // The gate looks for such a program in the commit.
-        if key == "deploy" && has_source && program.contains('/') && !program.starts_with('/') {
-            continue;
-        }
+        // The gate looks for such a file in the commit.
+        let is_committed = |path: &str| key == "deploy" && has_source && !path.starts_with('/');
         let search = env.get("PATH").cloned().or_else(|| std::env::var("PATH").ok()).unwrap_or_default();
-        faults.extend(program_fault(program, &search, directory).map(|fault| format!("`{key}`: {fault}")));
+        let of_program =
+            || program_fault(program, &search, directory).filter(|_| !(is_committed(program) && program.contains('/')));
+        let of_script = || {
+            let script = script_of(&argv).filter(|script| !is_committed(script) && !script.contains('{'))?;
+            let error = File::open(directory.join(script)).err()?;
+            Some(format!("{user} cannot read {script}: {error}. Install it there, or correct the path."))
+        };
+        faults.extend(of_program().or_else(of_script).map(|fault| format!("`{key}`: {fault}")));
     }
     if access(directory, Access::WRITE_OK).is_err() {
         faults.push(format!("{user} cannot write to {}. Make that user its owner.", directory.display()));
@@ -45,7 +51,14 @@ pub fn probe(config: &Config, target: &str, directory: &Path) -> Vec<Finding> {
     let finding = |level, message| Finding { level, target: target.into(), message };
     let mut findings: Vec<Finding> = faults.into_iter().map(|fault| finding(Level::Fail, fault)).collect();
     if findings.is_empty() {
-        findings.push(finding(Level::Ok, format!("Its helper runs as {user}, and can start each of its programs.")));
+        findings.push(finding(Level::Ok, format!("Its commands run as {user}, who can start each of their programs.")));
+    }
+    if let Some(Project { unit: Some(_), env_file: Some(file), .. }) = config.project(target)
+        && env_file::has_exports(file)
+    {
+        let message =
+            "Its env_file has a line with `export`, which systemd ignores. If the unit reads it too, remove that word.";
+        findings.push(finding(Level::Warn, message.into()));
     }
     findings
 }
@@ -99,11 +112,16 @@ fn program_fault(program: &str, search: &str, directory: &Path) -> Option<String
     }
 }
 
-/// The kernel reports either of these as if the script itself were missing.
+/// For these, the kernel's own error is misleading.
 fn interpreter_fault(script: &Path) -> Option<String> {
     let mut start = [0; 256];
     let count = std::io::Read::read(&mut File::open(script).ok()?, &mut start).ok()?;
     let start = String::from_utf8_lossy(start.get(..count)?);
+    if !start.starts_with("#!") && !start.contains('\0') {
+        return Some(
+            "does not start with a line such as #!/bin/sh. Add one, with no byte order mark before it.".into(),
+        );
+    }
     let line = start.strip_prefix("#!")?.split('\n').next()?;
     if line.ends_with('\r') {
         return Some("has Windows line endings. Save it with LF.".into());

@@ -41,14 +41,16 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
 /// `stop` is the index of the cursor's line, and how many lines there are from it on. Also returns the log's length.
 fn scan(mut stream: Stream, query: &Query, stop: Option<(u64, u64)>, max_count: u64) -> (Found, u64) {
     let mut picker = Picker::new(query, max_count);
-    let (mut clock, mut time, mut total) = (Clock::default(), None, 0);
+    let (mut clock, mut time, mut total, mut untimed) = (Clock::default(), None, 0, 0);
     let has_stopped = |total| stop.is_some_and(|(index, _)| total >= index);
     while !has_stopped(total)
         && let Some(text) = stream.next_line()
     {
         total += 1;
         // A line without a time belongs to the one before it, as those of a traceback do.
-        if let Some(own) = query.has_times().then(|| clock.read(text)).flatten()
+        let own = query.has_times().then(|| clock.read(text)).flatten();
+        untimed = if own.is_some() { 0 } else { untimed + 1 };
+        if let Some(own) = own
             && time.replace(own).is_none()
             && (query.since.is_some() || !query.is_in_range(own))
         {
@@ -72,6 +74,12 @@ fn scan(mut stream: Stream, query: &Query, stop: Option<(u64, u64)>, max_count: 
         notes.push(
             "This log's lines have no times that the gate can read, so `since` and `until` were NOT applied.".into(),
         );
+    }
+    if untimed > 0 && stop.is_none() && time.zip(query.since).is_some_and(|(time, since)| time < since) {
+        notes.push(format!(
+            "The log's last {untimed} line(s) have no time, so `since` has left them out, but they may be new. \
+             Ask without `since` to see them."
+        ));
     }
     (Found { page, end, notes }, total + after)
 }

@@ -21,7 +21,9 @@ pub struct Picker<'a> {
     query: &'a Query,
     max_count: u64,
     before: VecDeque<Line>,
-    owed: usize,
+    /// The lines and bytes of context that may still follow the last match.
+    owed: (usize, usize),
+    is_narrowed: bool,
     pub picked: VecDeque<Line>,
     count: u64,
     bytes: usize,
@@ -42,11 +44,22 @@ pub struct Page {
     pub has_older: bool,
     /// It was its size that ended it.
     pub is_cut: bool,
+    /// A match has less context than was asked for.
+    pub is_narrowed: bool,
 }
 
 impl<'a> Picker<'a> {
     pub fn new(query: &'a Query, max_count: u64) -> Self {
-        Self { query, max_count, before: VecDeque::new(), owed: 0, picked: VecDeque::new(), count: 0, bytes: 0 }
+        Self {
+            query,
+            max_count,
+            before: VecDeque::new(),
+            owed: (0, 0),
+            is_narrowed: false,
+            picked: VecDeque::new(),
+            count: 0,
+            bytes: 0,
+        }
     }
 
     pub fn push(&mut self, mut line: Line) {
@@ -54,15 +67,22 @@ impl<'a> Picker<'a> {
         let text = line.text.strip_suffix(b"\n").unwrap_or(&line.text);
         line.counts = pattern.is_match(text.strip_suffix(b"\r").unwrap_or(text));
         if line.counts {
+            // A match and both sides of it must fit on one page.
+            let room = MAX_BYTES.saturating_sub(line.text.len()) / 2;
+            let mut excess = self.before.iter().map(|near| near.text.len()).sum::<usize>().saturating_sub(room);
+            self.is_narrowed |= excess > 0;
             while let Some(near) = self.before.pop_front() {
-                self.pick(near);
+                if excess > 0 { excess = excess.saturating_sub(near.text.len()) } else { self.pick(near) }
             }
-            self.owed = self.query.context;
+            self.owed = (self.query.context, room);
             self.pick(line);
-        } else if self.owed > 0 {
-            self.owed -= 1;
+        } else if let (lines @ 1.., bytes) = self.owed
+            && line.text.len() <= bytes
+        {
+            self.owed = (lines - 1, bytes - line.text.len());
             self.pick(line);
         } else {
+            self.is_narrowed |= std::mem::take(&mut self.owed).0 > 0;
             self.before.push_back(line);
             if self.before.len() > self.query.context {
                 self.before.pop_front();
@@ -95,7 +115,11 @@ impl<'a> Picker<'a> {
             (count, bytes) = (count + u64::from(line.counts), bytes + line.text.len());
             count > self.max_count || bytes > MAX_BYTES
         });
-        lines.truncate(overflow.unwrap_or(lines.len()));
+        let is_cut = overflow.is_some() && count <= self.max_count;
+        let is_gap = |pair: &[Line]| matches!(pair, [newer, older] if older.number.abs_diff(newer.number) > 1);
+        // A group that does not fit is left whole for the next page.
+        let last_gap = overflow.filter(|_| is_cut).and_then(|end| lines.get(..=end)?.windows(2).rposition(is_gap));
+        lines.truncate(last_gap.map(|gap| gap + 1).or(overflow).unwrap_or(lines.len()));
         if overflow.is_some()
             && let Some(oldest) = lines.iter().rposition(|line| line.counts)
         {
@@ -104,7 +128,7 @@ impl<'a> Picker<'a> {
         }
         let mut text = Vec::new();
         for (index, line) in lines.iter().enumerate().rev() {
-            let follows_gap = lines.get(index + 1).is_some_and(|older| older.number.abs_diff(line.number) > 1);
+            let follows_gap = lines.get(index..index + 2).is_some_and(is_gap);
             if follows_gap && !text.ends_with(b"\n") {
                 text.push(b'\n');
             }
@@ -117,7 +141,8 @@ impl<'a> Picker<'a> {
             text: String::from_utf8_lossy(&text).into(),
             cursor: lines.last().and_then(|oldest| oldest.cursor),
             has_older: overflow.is_some(),
-            is_cut: overflow.is_some() && count <= self.max_count,
+            is_cut,
+            is_narrowed: self.is_narrowed,
         }
     }
 

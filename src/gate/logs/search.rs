@@ -30,8 +30,17 @@ pub fn search(config: &Config, target: &str, query: &Query, limit: Duration) -> 
     if page.is_cut {
         notes.push("Earlier output is cut, for its size.".into());
     }
-    if output.is_empty() && error.is_none() && (query.pattern.is_some() || query.has_times()) {
-        notes.push("No line matches.".into());
+    if page.is_narrowed {
+        notes.push("A match has less context than was asked for, so that it fits.".into());
+    }
+    if output.is_empty() && error.is_none() {
+        let unit = config.project(target).and_then(|project| project.unit.as_ref()).filter(|_| is_journal);
+        notes.push(match (query.pattern.is_some() || query.has_times(), query.cursor, unit) {
+            (true, ..) => "No line matches.".into(),
+            (_, Some(_), _) => "There are no older lines.".into(),
+            (.., Some(unit)) => format!("The journal has no line of {unit}."),
+            _ => "The log is empty.".into(),
+        });
     }
     if cursor.is_some() && !notes.is_empty() {
         notes.push("For older lines, ask the same again with `cursor`.".into());

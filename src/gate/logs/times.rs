@@ -7,13 +7,21 @@ use regex::bytes::Regex;
 
 use crate::base::time::{Time, now};
 
-/// ISO 8601 and Go's form of it; web servers' common format; syslog's; and a Unix time in JSON.
+/// ISO 8601 and Go's form of it; web servers' common format; syslog's; that of C's ctime; and a Unix time in JSON.
 const FORMS: &str = r#"(?x-u)
-      \d{4}[-/]\d\d[-/]\d\d[T\ ]\d\d:\d\d:\d\d (?:[.,]\d+)? (?:\ ?(?:Z|UTC|[+-]\d\d:?\d\d)\b)?
+      \d{4}[-/]\d\d[-/]\d\d[T\ ]\d\d:\d\d:\d\d (?:[.,]\d+)? (?:\ ?(?:Z|UTC|GMT|[CEW]ES?T|[EMP][SD]T|CDT|[JK]ST|AE[SD]T|[+-]\d\d:?\d\d)\b)?
     | \[\d\d/[A-Z][a-z][a-z]/\d{4}[:\ ]\d\d:\d\d:\d\d (?:\ [+-]\d{4})?
     | ^[A-Z][a-z][a-z]\ [\ \d]\d\ \d\d:\d\d:\d\d
+    | \[[A-Z][a-z][a-z]\ [A-Z][a-z][a-z]\ [\ \d]\d\ \d\d:\d\d:\d\d (?:\.\d+)? \ \d{4}
     | "(?:time|ts|timestamp)":\ ?\d{10}
 "#;
+/// Those in `FORMS`. One that has several meanings, such as CST or IST, is taken for production's own.
+#[rustfmt::skip]
+const ZONES: [(&str, &str); 19] = [
+    ("UTC", "+00"), ("GMT", "+00"), ("WET", "+00"), ("WEST", "+01"), ("CET", "+01"), ("CEST", "+02"), ("EET", "+02"),
+    ("EEST", "+03"), ("EST", "-05"), ("EDT", "-04"), ("CDT", "-05"), ("MST", "-07"), ("MDT", "-06"), ("PST", "-08"),
+    ("PDT", "-07"), ("JST", "+09"), ("KST", "+09"), ("AEST", "+10"), ("AEDT", "+11"),
+];
 /// What comes before a time that is under a key of its own.
 const KEY: &str = r#"(?i-u)(?:"(?:t|ts|date|datetime|asctime|@?time(?:stamp)?)": ?"|\b(?:t|ts|time)="?)$"#;
 /// What comes before a time that a message or a traceback only mentions.
@@ -52,6 +60,9 @@ fn parse(text: &str) -> Option<Time> {
         return text.rsplit([':', ' ']).next()?.parse().ok();
     }
     if let Some(text) = text.strip_prefix('[') {
+        if text.starts_with(char::is_alphabetic) {
+            return with_zone(text.get(4..)?, "%b %e %H:%M:%S%.f %Y");
+        }
         let (day, rest) = text.split_at_checked(11)?;
         return with_zone(&format!("{day} {}", rest.get(1..)?), "%d/%b/%Y %H:%M:%S");
     }
@@ -60,7 +71,17 @@ fn parse(text: &str) -> Option<Time> {
         let year = Local::now().year();
         return in_year(year).filter(|&time| time < now() + 86_400).or_else(|| in_year(year - 1));
     }
-    let text = text.replace("UTC", "Z").replace('/', "-").replace('T', " ").replace(',', ".");
+    let with_offset = |(name, offset)| {
+        let time = text.strip_suffix(name).filter(|time| !time.ends_with(char::is_alphabetic))?;
+        Some(format!("{time}{offset}"))
+    };
+    let text = ZONES
+        .into_iter()
+        .find_map(with_offset)
+        .unwrap_or(text.into())
+        .replace('/', "-")
+        .replace('T', " ")
+        .replace(',', ".");
     with_zone(&text, "%Y-%m-%d %H:%M:%S%.f")
 }
 
@@ -82,6 +103,7 @@ mod tests {
             "web-1  | 2026-03-04T06:06:07.123456789+01:00 x",
             "[2026-03-04 00:06:07 -0500] [7] [INFO] x",
             "2026-03-04 05:06:07.123 UTC [7] LOG: x",
+            "2026-03-04 07:06:07.123 CEST [7] LOG: x",
             "I, [2026-03-04T05:06:07,5Z #1] x",
             "::1 - - [04/Mar/2026:05:06:07 +0000] \"GET /\"",
             r#"{"level":30,"time":1772600767123}"#,
@@ -90,7 +112,12 @@ mod tests {
         ] {
             assert_eq!(Clock::default().read(line.as_bytes()), Some(1_772_600_767), "{line}");
         }
-        for line in ["2026/03/04 05:06:07 x", "Mar  4 05:06:07 host x", "[04/Mar/2026 05:06:07] x"] {
+        for line in [
+            "2026/03/04 05:06:07 x",
+            "Mar  4 05:06:07 host x",
+            "[Wed Mar 04 05:06:07.123456 2026] x",
+            "[04/Mar/2026 05:06:07] x",
+        ] {
             assert!(Clock::default().read(line.as_bytes()).is_some(), "{line}");
         }
     }

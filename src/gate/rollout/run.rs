@@ -1,5 +1,6 @@
 //! A job from its start to its status.
 
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -13,11 +14,14 @@ use crate::gate::disk::{self, Reserve};
 use crate::gate::git::{Fetcher, Repository};
 use crate::gate::job::Job;
 use crate::gate::jobs;
+use crate::gate::ledger::Ledger;
 use crate::gate::logs::Excerpt;
 use crate::gate::step::Step;
 use crate::protocol::gate::{JobKind, Status};
 
 const FETCH_LIMIT: Duration = Duration::from_secs(600);
+/// A fetch that is no longer wanted must not hold up the next.
+const WITHDRAWAL_POLL: Duration = Duration::from_millis(500);
 /// For the logs of the jobs that mend a full disk.
 const RESERVE: u64 = 1 << 20;
 /// Of going back, so that the reply still has room for what had failed.
@@ -58,17 +62,36 @@ fn remember(history: &mut Vec<String>, job: &Job) {
     history.dedup();
 }
 
+/// A revision that fails where the live one works must not bar the way to earlier ones. Returns what to say of that.
+fn pass_over(ledger: &mut Ledger, job: &Job) -> Option<String> {
+    let (failed, live) = (job.revision.as_ref()?, ledger.live.as_ref());
+    let next = ledger.history.iter().rfind(|&revision| revision != failed && Some(revision) != live)?.clone();
+    ledger.history.retain(|revision| revision != failed);
+    ledger.history.dedup();
+    Some(format!(" The next rollback passes over {failed}, and goes to {next}."))
+}
+
 impl Rollout<'_> {
     /// The one place where a ref becomes a commit. Returns whether the job is to run now.
     fn fetch(&self, id: &str, refs: &[String]) -> anyhow::Result<bool> {
         let repository = Repository::open(self.config, self.target, FETCH_LIMIT)?;
-        let fetcher = Fetcher::new(&repository);
-        let fetched = fetcher.as_ref().map_err(String::clone).and_then(|fetcher| fetcher.fetch(refs));
-        // On a full disk, half a pack may be what stands in the way of a rollback.
-        if fetched.is_err() && fetcher.is_ok() {
-            repository.clear_debris()?;
-        }
-        jobs::admit(self.config, self.target, id, fetched)
+        let is_withdrawn = || self.switch.ledger().is_ok_and(|ledger| ledger.waiting.iter().all(|job| job.id != id));
+        std::thread::scope(|threads| {
+            let (_fetching, ended) = channel::<()>();
+            let repository = &repository;
+            threads.spawn(move || {
+                while ended.recv_timeout(WITHDRAWAL_POLL) == Err(RecvTimeoutError::Timeout) {
+                    repository.deadline.end_if(is_withdrawn());
+                }
+            });
+            let fetcher = Fetcher::new(repository);
+            let fetched = fetcher.as_ref().map_err(String::clone).and_then(|fetcher| fetcher.fetch(refs));
+            // On a full disk, half a pack may be what stands in the way of a rollback.
+            if fetched.is_err() && fetcher.is_ok() {
+                repository.clear_debris()?;
+            }
+            jobs::admit(self.config, self.target, id, fetched)
+        })
     }
 
     fn carry_out(&mut self, id: &str) -> anyhow::Result<()> {
@@ -90,6 +113,9 @@ impl Rollout<'_> {
         self.switch.update(|ledger| {
             if status == Status::Succeeded {
                 remember(&mut ledger.history, job);
+            }
+            if (status, &job.action) == (Status::RolledBack, &JobKind::Rollback) {
+                message += &pass_over(ledger, job).unwrap_or_default();
             }
             if let Some(job) = ledger.jobs.last_mut() {
                 job.finish(status, &message);

@@ -15,6 +15,15 @@ const MAX_BYTES: u64 = 256 << 10;
 pub type Variables = BTreeMap<String, String>;
 
 pub fn read(file: &Path) -> Result<Variables, String> {
+    parse(&text(file)?).map_err(|(line, fault)| format!("env_file: {}:{line}: {fault}", file.display()))
+}
+
+/// The gate takes `export NAME=VALUE`, as a shell does. systemd passes over such a line.
+pub fn has_exports(file: &Path) -> bool {
+    text(file).is_ok_and(|text| text.lines().any(|line| line.trim_start().starts_with("export ")))
+}
+
+fn text(file: &Path) -> Result<String, String> {
     let name = file.display().to_string();
     let credential =
         std::env::var_os("CREDENTIALS_DIRECTORY").map(|directory| PathBuf::from(directory).join(CREDENTIAL));
@@ -27,7 +36,7 @@ pub fn read(file: &Path) -> Result<Variables, String> {
     if text == MISSING {
         return Err(format!("the env_file {name} does not exist. Create it"));
     }
-    parse(&text).map_err(|(line, fault)| format!("env_file: {name}:{line}: {fault}"))
+    Ok(text)
 }
 
 /// An error has the number of its line.
@@ -75,10 +84,10 @@ fn assignment(text: &str) -> Result<(&str, String, &str), &'static str> {
         }
     };
     let (after, next) = split_line(chars.as_str());
-    if after.trim().is_empty() || after.trim().starts_with('#') {
+    if after.trim().is_empty() {
         Ok((name, value, next))
     } else {
-        Err("there is more after the closing quote")
+        Err("there is more after the closing quote. Put a comment on a line of its own")
     }
 }
 
@@ -107,14 +116,16 @@ mod tests {
 
     #[test]
     fn values_are_read_as_systemd_reads_them() {
-        let text = "# a comment\n\nexport A = a$b#c \nB='x \\ #y' # why\nC=\"one\\\"\ntwo\\n\"\nD=\n;E=1";
+        let text = "# a comment\n\nexport A = a$b#c \nB='x \\ #y' \nC=\"one\\\"\ntwo\\n\"\nD=\n;E=1";
         let expected = [("A", "a$b#c"), ("B", "x \\ #y"), ("C", "one\"\ntwo\\n"), ("D", "")];
         assert_eq!(parse(text), Ok(expected.map(|(name, value)| (name.to_owned(), value.to_owned())).into()));
     }
 
     #[test]
     fn what_is_ambiguous_names_its_line() {
-        for bad in ["B=x # why", "B=a\\b", "B", "B\nC=1", "B='x", "B='x'y", "1B=x", "=x", "B=“x”", "B: x"] {
+        for bad in
+            ["B=x # why", "B=a\\b", "B", "B\nC=1", "B='x", "B='x'y", "B='x' # why", "1B=x", "=x", "B=“x”", "B: x"]
+        {
             assert_eq!(parse(&format!("A=1\n\n{bad}\n")).unwrap_err().0, 3, "{bad}");
         }
     }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use base64::Engine;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
 const REPLACEMENT: &[u8] = b"[redacted]";
@@ -16,7 +16,8 @@ const REPLACEMENT: &[u8] = b"[redacted]";
 const MIN_LENGTH: usize = 4;
 /// Output is held until its line ends, or is this long.
 const MAX_HELD: usize = 64 << 10;
-const URL_RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+/// How many bytes of output may stand for one of a secret.
+const MAX_GROWTH: usize = 8;
 
 static ESCAPES: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r"(?-u)\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B])").ok());
@@ -30,11 +31,13 @@ pub struct Mask {
 
 impl Mask {
     pub fn new<'a>(values: impl IntoIterator<Item = &'a String>) -> Result<Self, String> {
-        let mut forms: Vec<String> = values.into_iter().flat_map(|value| forms(value)).collect();
+        let mut texts: Vec<String> = values.into_iter().flat_map(|value| parts(value)).collect();
         // Of two that start alike, the longer must win.
-        forms.sort_by_key(|form| Reverse(form.len()));
-        let Some(reach) = forms.first().map(String::len) else { return Ok(Self::default()) };
-        let pattern = forms.iter().map(|form| regex::escape(form)).collect::<Vec<_>>().join("|");
+        texts.sort_by_key(|text| Reverse(text.len()));
+        let Some(reach) = texts.first().map(|longest| longest.len() * MAX_GROWTH) else { return Ok(Self::default()) };
+        let patterns =
+            texts.iter().map(|text| escaped_forms(text)).chain(texts.iter().flat_map(|text| base64_forms(text)));
+        let pattern = patterns.collect::<Vec<_>>().join("|");
         // The error would quote the values.
         let secrets =
             RegexBuilder::new(&pattern).size_limit(256 << 20).build().or(Err("the secrets are too long to mask"))?;
@@ -62,28 +65,46 @@ impl Mask {
     }
 }
 
-/// The ways in which programs commonly print a value. None has a line break.
-fn forms(value: &str) -> Vec<String> {
-    let mut plain: Vec<String> = value.split(['\n', '\r']).map(|line| line.trim().into()).collect();
+/// What of a value may be printed alone. None has a line break.
+fn parts(value: &str) -> Vec<String> {
+    let mut parts: Vec<String> = value.split(['\n', '\r']).map(|line| line.trim().into()).collect();
     if let Some(password) = url::Url::parse(value).ok().as_ref().and_then(url::Url::password) {
-        plain.extend([password.into(), percent_decode_str(password).decode_utf8_lossy().into()]);
+        parts.extend([password.into(), percent_decode_str(password).decode_utf8_lossy().into()]);
     }
-    plain.retain(|text| text.chars().count() >= MIN_LENGTH);
-    let encodings = |text: &String| {
-        let json = serde_json::Value::from(text.as_str()).to_string();
-        [
-            json.get(1..json.len() - 1).unwrap_or(text).to_owned(),
-            utf8_percent_encode(text, URL_RESERVED).to_string(),
-            base64::prelude::BASE64_STANDARD_NO_PAD.encode(text),
-            // As `set -x` prints it.
-            text.replace('\'', r"'\''"),
-            text.clone(),
-        ]
+    parts.retain(|text| text.chars().count() >= MIN_LENGTH);
+    parts
+}
+
+/// Programs differ in which characters they escape for JSON, a URL or a shell. So each may be escaped, or not.
+fn escaped_forms(text: &str) -> String {
+    let forms = |c: char| {
+        let plain = regex::escape(c.encode_utf8(&mut [0; 4]));
+        if c.is_ascii_alphanumeric() {
+            return plain;
+        }
+        let bytes: String = c.to_string().bytes().map(|byte| format!(r"(?:%|\\x){byte:02x}")).collect();
+        let units: String = c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!(r"\\u{unit:04x}")).collect();
+        let special = match c {
+            ' ' => r"\+|",
+            '\t' => r"\\t|",
+            '\'' => r#"'\\''|'"'"'|"#,
+            _ => "",
+        };
+        format!(r"(?:(?i-u:{bytes}|{units})|{special}\\?{plain})")
     };
-    let mut all: Vec<String> = plain.iter().flat_map(encodings).collect();
-    all.sort();
-    all.dedup();
-    all
+    // A file is shown with its colour codes.
+    text.chars().map(forms).collect::<Vec<_>>().join(r"(?:\x1b\[[0-9;]*m)*")
+}
+
+/// Base64 depends on where in a longer text the value starts, as it does after a user's name in a header.
+fn base64_forms(text: &str) -> impl Iterator<Item = String> {
+    let own_characters = move |offset: usize| {
+        let encoded = base64::prelude::BASE64_STANDARD.encode([&vec![0; offset], text.as_bytes()].concat());
+        let own = encoded.get((offset * 4).div_ceil(3)..(offset + text.len()) * 4 / 3)?;
+        // A shorter one would be found in ordinary words.
+        (own.len() > MIN_LENGTH).then(|| own.replace('+', "[+-]").replace('/', "[/_]"))
+    };
+    (0..3).filter_map(own_characters)
 }
 
 /// Cleans output that arrives in pieces, which may part anywhere.
@@ -106,7 +127,7 @@ impl<'a> Scrubber<'a> {
             self.held = rest;
             return lines;
         }
-        if self.held.len() < MAX_HELD + self.mask.reach {
+        if self.held.len() < MAX_HELD + 2 * self.mask.reach {
             return Vec::new();
         }
         let plain = without_escapes(&self.held).into_owned();
@@ -156,6 +177,20 @@ mod tests {
         assert_eq!(scrub("db://me:p%40ss1@host/x", "p@ss1 p%40ss1", 99), "[redacted] [redacted]");
         assert_eq!(scrub("it's \"x\"", r#"it'\''s "x", it's \"x\""#, 99), "[redacted], [redacted]");
         assert_eq!(scrub("first\nsecond", "1: first\n2: second\n", 99), "1: [redacted]\n2: [redacted]\n");
+        for printed in [
+            r"p@ss/w&rd<1>\u00e9'x y",
+            r"p@ss/w\u0026rd\u003c1\u003eé'x y",
+            r"p@ss\/w&rd<1>\xc3\xa9\'x y",
+            "p%40ss/w%26rd%3C1%3E%C3%A9%27x%20y",
+            "p%40ss%2fw%26rd%3C1%3E%C3%A9'x+y",
+        ] {
+            assert_eq!(scrub("p@ss/w&rd<1>é'x y", printed, 99), "[redacted]");
+        }
+        for user in ["", "a:", "me:", "api:"] {
+            let header = base64::prelude::BASE64_STANDARD.encode(format!("{user}sk_live_abc123XYZ"));
+            assert!(scrub("sk_live_abc123XYZ", &header, 99).replace("[redacted]", "").len() <= 9, "{user}");
+        }
+        assert_eq!(Mask::new([&"hunter2".to_owned()]).unwrap().text("hun\x1b[1mter2"), "[redacted]");
         assert_eq!(scrub("on", "once", 99), "once");
     }
 }

@@ -30,7 +30,8 @@ pub fn write(host: &mut Host, new: Option<String>, command: &str) -> anyhow::Res
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => String::new(),
         read => read.with_context(|| format!("cannot read {FILE}"))?,
     };
-    // A line may have options of the owner's, such as `from`, so it stays as it is. sshd's ForceCommand overrides its command.
+    // A line may have options of the owner's, such as `from`, so it stays as it is.
+    // sshd's ForceCommand overrides its command.
     let mut lines: Vec<String> = present.lines().map(Into::into).collect();
     let keys: Vec<String> = present.lines().filter(|line| !line.starts_with('#')).filter_map(bare).collect();
     match new {

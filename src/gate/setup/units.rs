@@ -45,7 +45,7 @@ pub fn helpers(config: &Config) -> anyhow::Result<Vec<Helper<'_>>> {
     Ok(helpers)
 }
 
-/// Such a path goes into unit files, sshd's configuration and a shell's command, each with rules of its own for quoting.
+/// Such a path goes into unit files, sshd's configuration and a shell's command, which all quote differently.
 pub fn check_path(path: &Path) -> anyhow::Result<()> {
     let is_plain = path.to_string_lossy().chars().all(|c| c.is_ascii_alphanumeric() || "/._+-@".contains(c));
     ensure!(is_plain && path.is_absolute(), "setup needs an absolute path of letters, digits and /._+-@, not {path:?}");
@@ -120,7 +120,9 @@ polkit.addRule(function (action, subject) {{
   var verbs = ["restart", "try-restart", "reload", "reload-or-restart"];
   if (action.id == "org.freedesktop.systemd1.manage-units"
       && verbs.indexOf(action.lookup("verb")) >= 0
-      && own.some(function (project) {{ return project.user == subject.user && project.unit == action.lookup("unit"); }})) {{
+      && own.some(function (project) {{
+        return project.user == subject.user && project.unit == action.lookup("unit");
+      }})) {{
     return polkit.Result.YES;
   }}
 }});

@@ -162,7 +162,7 @@ async fn serve_connection(
         request.extensions_mut().insert(Peer { source, ..peer.clone() });
         let has_body = !request.body().is_end_stream();
         router.clone().oneshot(request).map_ok(move |mut response| {
-            // A refusal may come before the body, and hyper then closes. Unwarned, a client would lose its next request.
+            // A refusal may come before the body, and hyper then closes. A client must not use it again.
             if has_body && response.status().as_u16() >= 300 {
                 response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
             }

@@ -131,8 +131,8 @@ impl Tasks<'_> {
         self.progress(&self.parse(id)?.job, Trail::Skip).await.map(drop)
     }
 
-    /// Stops a command, and withdraws a request for approval. A job that runs on production runs on, since half a deploy
-    /// is worse than a whole one.
+    /// Stops a command, and withdraws a request for approval. A job that runs on production runs on, since half a
+    /// deploy is worse than a whole one.
     pub async fn cancel(&self, id: &str) -> Result<(), ErrorData> {
         let TaskId { job, .. } = self.parse(id)?;
         let Progress::Working { needs_approval, .. } = self.progress(&job, Trail::Skip).await? else { return Ok(()) };

@@ -175,7 +175,8 @@ fn buttons(server: &Server, approval: &Approval, job: &str, owner: &Owner) -> Ma
             (script())
         }
         p.quiet {
-            "Root on production can decide there instead. " code { (command) " pending" } " shows the change, and then: "
+            "Root on production can decide there instead. "
+            code { (command) " pending" } " shows the change, and then: "
             code #command { (command) " approve " (job) }
         }
     }
