@@ -75,3 +75,24 @@ fn the_released_server_works_with_this_gate_and_its_gate_can_take_over_again() {
     production.ask("deploy project=app").ok();
     assert_eq!(production.live(), "two");
 }
+
+/// A deploy can upgrade the gate, and its job then goes on with the new helper.
+#[test]
+fn the_released_gates_job_works_with_this_helper() {
+    let Some(old_gate) = released("mcp-sandbox-gate") else { return };
+    let mut production = Production::new("", "");
+    let socket = production.path("helper.sock");
+    production.configure("", &format!("socket = \"{}\"", socket.display()));
+    let helper = production.gate(&["step", "project:app", production.dir.path().to_str().unwrap()]);
+    let mut listener = std::process::Command::new("systemd-socket-activate");
+    listener.args(["--inetd", "--accept", "--listen"]).arg(&socket).arg(helper.get_program()).args(helper.get_args());
+    let _listener = Process(listener.stderr(std::process::Stdio::null()).spawn().unwrap());
+    eventually("it listens", || socket.exists());
+
+    production.program = vec![old_gate];
+    let good = production.push("one");
+    production.ask("deploy project=app").ok();
+    production.push("unhealthy");
+    let job = production.ask("deploy project=app").json;
+    assert_eq!([&job["status"], &job["live_revision"]], ["rolled_back", &good]);
+}
