@@ -17,6 +17,7 @@ fn behind(relay: impl Fn(Request, u16) -> Vec<u8> + Send + Sync + 'static) -> Se
 fn a_sound_setup_passes_and_nothing_is_left_behind() {
     let mut production = Production::new("", "");
     production.push("one");
+    write(production.path("app.log"), "");
     let server = production.with_server("");
     let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
     let query = "SELECT (SELECT count(*) FROM clients), (SELECT count(*) FROM grants), (SELECT count(*) FROM tokens), \
