@@ -9,7 +9,7 @@ use super::error::{Error, refuse};
 use super::git::{self, Budget, Repository};
 use super::job::Job;
 use super::jobs;
-use super::ledger::{Ledger, LockedLedger};
+use super::ledger::Ledger;
 use super::passkey::Decision;
 use crate::base::encoding::base64url;
 use crate::base::time::timestamp;
@@ -42,7 +42,7 @@ pub fn diff(config: &Config, id: &str) -> Result<Diff, Error> {
 /// A line for each job that waits, and below it, indented, what it would change.
 pub fn list_pending(config: &Config, in_full: bool, out: &mut impl Write) -> anyhow::Result<()> {
     for target in config.targets() {
-        let ledger = LockedLedger::open(config, target)?.release();
+        let ledger = Ledger::read(config, target)?;
         for job in ledger.waiting.iter().filter(|job| job.status == Status::PendingApproval) {
             let facts = [
                 ("ref", &job.name),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::command::Tail;
 use super::config::{Config, Project};
 use super::git::{self, Fetcher, Repository};
-use super::ledger::LockedLedger;
+use super::ledger::Ledger;
 use super::logs::{self, Query};
 use super::step::Step;
 use super::template::{Template, script_of};
@@ -71,8 +71,8 @@ fn in_file(config: &Config, target: &str) -> Found {
 }
 
 fn on_host(config: &Config, target: &str) -> Found {
-    let live = match LockedLedger::open(config, target) {
-        Ok(locked) => locked.release().live,
+    let live = match Ledger::read(config, target) {
+        Ok(ledger) => ledger.live,
         Err(error) => return vec![(Level::Fail, format!("{error:#}."))],
     };
     let mut found = probe(config, target);

@@ -180,6 +180,10 @@ impl Config {
         self.projects.get(name).map(Deref::deref)
     }
 
+    pub fn has_repository(&self, name: &str) -> bool {
+        self.project(name).is_some_and(|project| project.repository.is_some())
+    }
+
     pub fn action(&self, name: &str) -> Option<&Action> {
         self.actions.get(name).map(Deref::deref)
     }
@@ -399,6 +403,10 @@ impl std::borrow::Borrow<str> for Checked<String> {
 /// Of a helper's socket and service, as the NixOS module names them too.
 pub fn unit_name(serves: &str) -> String {
     format!("mcp-sandbox-gate-{}", serves.replace(':', "-"))
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 fn default_state_dir() -> PathBuf {

@@ -6,7 +6,7 @@ use anyhow::Context;
 use serde::Serialize;
 
 use super::command::{self, Ending, Tail};
-use super::config::{Action, Config, Param};
+use super::config::{Action, Config, Param, host_name};
 use super::error::{Error, refuse};
 use super::git::{self, Repository};
 use super::job::Job;
@@ -109,7 +109,7 @@ fn catalogue(config: &Config) -> Catalogue {
         [Feature::Changes, Feature::Cancel, Feature::Diff, Feature::Check, Feature::LogFilters, Feature::RollbackFrom];
     Catalogue {
         protocol: PROTOCOL,
-        host: host(),
+        host: host_name(),
         projects: projects.collect(),
         actions: actions.collect(),
         features: features.into(),
@@ -144,13 +144,13 @@ fn overview(config: &Config) -> Overview {
         let asked: Vec<_> = config.projects.keys().map(|name| threads.spawn(|| brief(name))).collect();
         asked.into_iter().filter_map(|thread| thread.join().ok()).collect()
     });
-    let ledgers = config.actions.keys().filter_map(|name| Some(LockedLedger::open(config, name).ok()?.release()));
-    Overview { host: host(), projects, recent_actions: ledgers.flat_map(|ledger| recent(&ledger, 1)).collect() }
+    let ledgers = config.actions.keys().filter_map(|name| Ledger::read(config, name).ok());
+    Overview { host: host_name(), projects, recent_actions: ledgers.flat_map(|ledger| recent(&ledger, 1)).collect() }
 }
 
 fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<ProjectStatus> {
     let project = config.project(name).context("there is no such project")?;
-    let ledger = LockedLedger::open(config, name)?.release();
+    let ledger = Ledger::read(config, name)?;
     let has_command = Step::Status.plan(config, name, "".as_ref()).is_some();
     let state = has_command.then(|| {
         let mut printed = Tail::new(if in_full { 8000 } else { 300 });
@@ -187,7 +187,7 @@ fn subject(config: &Config, name: &str, ledger: &Ledger, revision: &str) -> Opti
 
 fn changes(config: &Config, target: &str, refs: &[String]) -> Result<Changes, Error> {
     let repository = Repository::open(config, target, DIRECT_LIMIT)?;
-    let changes = git::changes(&repository, target, refs, || Ok(LockedLedger::open(config, target)?.release()));
+    let changes = git::changes(&repository, target, refs, || Ledger::read(config, target));
     command::detach(config, &["tidy", target])?;
     changes
 }
@@ -270,7 +270,7 @@ fn follow(config: &Config, id: &str, wait: Duration, waits_on: impl Fn(&Job) -> 
         params: job.params,
         requested: timestamp(job.requested),
         finished: job.finished.map(timestamp),
-        host: host(),
+        host: host_name(),
         project: config.project(target).map(|_| target.to_owned()),
         subject: job.subject,
         message: job.message,
@@ -291,8 +291,4 @@ fn summary(job: &Job) -> JobSummary {
         requested: timestamp(job.requested),
         finished: job.finished.map(timestamp),
     }
-}
-
-fn host() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }

@@ -26,7 +26,7 @@ pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, 
     let mut locked = LockedLedger::open(config, target)?;
     let id = format!("{target}-{}", hex(&random::<6>()));
     let new = |action| Job { id: id.clone(), action, requested: now(), ..Job::default() };
-    let has_repository = config.project(target).is_some_and(|project| project.repository.is_some());
+    let has_repository = config.has_repository(target);
     let (mut job, from) = match change {
         Change::Deploy { refs } if has_repository => return start_fetch(config, locked, new(JobKind::Deploy), refs),
         Change::Deploy { refs } => (Job { revision: refs.first().cloned(), ..new(JobKind::Deploy) }, None),

@@ -65,6 +65,11 @@ struct Header {
 }
 
 impl Ledger {
+    /// As it is now. It holds no lock.
+    pub fn read(config: &Config, target: &str) -> anyhow::Result<Self> {
+        LockedLedger::open(config, target).map(LockedLedger::release)
+    }
+
     pub fn running(&self) -> Option<&Job> {
         self.jobs.last().filter(|job| job.status == Status::Running)
     }

@@ -47,7 +47,7 @@ use crate::protocol::gate::{Failure, Level, REFUSED};
 use config::Config;
 use error::Error;
 use handler::Reply;
-use ledger::LockedLedger;
+use ledger::Ledger;
 use passkey::Decision;
 
 /// For the work on a repository that no request waits for.
@@ -177,7 +177,7 @@ fn administer(config: anyhow::Result<Config>, command: Command) -> anyhow::Resul
         Command::Step { serves, directory } => helper::serve(config, &serves, &directory)?,
         Command::Run { id } => detached(&config?, &format!("job {id}"), |config| rollout::run(config, &id))?,
         Command::Tidy { project } => detached(&config?, &format!("tidying {project}"), |config| {
-            let revisions = || Ok(LockedLedger::open(config, &project)?.ledger.revisions());
+            let revisions = || Ok(Ledger::read(config, &project)?.revisions());
             git::tidy(&git::Repository::open(config, &project, GIT_LIMIT)?, revisions)
         })?,
     }

@@ -119,6 +119,7 @@ impl Stream {
         if let Ok(message) = Message::encode(reply)
             && message.json().len() <= MAX_REPLY
         {
+            // It fails only if the caller has reset the stream or the connection has gone, so nobody is left to tell.
             let _ = self.writer.send_last(message);
         }
     }

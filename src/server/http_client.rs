@@ -2,8 +2,8 @@
 
 /// A client that follows no redirect and uses no proxy.
 pub fn http_client() -> reqwest::ClientBuilder {
-    // It fails only if a provider is installed already.
     #[expect(deprecated, reason = "SSH needs ring already, and the other provider is a second cryptography library")]
+    // It fails only if a provider is installed already, by an earlier call of this function.
     let _ = rustls::crypto::ring::default_provider().install_default();
     let agent = concat!("mcp-sandbox/", env!("CARGO_PKG_VERSION"));
     reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).no_proxy().user_agent(agent)

@@ -26,7 +26,7 @@ pub fn probe(config: &Config, target: &str, directory: &Path) -> Vec<Finding> {
     let plans = steps.iter().filter_map(|(key, step)| Some((*key, step.plan(config, target, "{source}".as_ref())?)));
     let mut commands: Vec<_> = plans.map(|(key, plan)| (key, plan.argv, plan.env)).collect();
     commands.extend(config.action(target).map(|action| ("argv", action.argv.argv().into(), &action.env)));
-    let has_source = config.project(target).is_some_and(|project| project.repository.is_some());
+    let has_source = config.has_repository(target);
 
     let mut faults = Vec::new();
     for (key, argv, env) in commands {

@@ -135,8 +135,8 @@ impl Helper<'_> {
         {
             return Err(Ending::not_started("the gate has gone"));
         }
-        let mut ending = command::run(command, plan.limit, Some(input), output);
-        if let Ending::Failed(how) = &mut ending
+        let ending = command::run(command, plan.limit, Some(input), output);
+        if let Ending::Failed(how) = &ending
             && let Err(survivors) = leftovers::end(&[family])
         {
             eprintln!("mcp-sandbox-gate: a command {}, and has left {survivors}", clip(how, 200));

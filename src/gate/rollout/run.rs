@@ -44,7 +44,7 @@ pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
         Reserve::of(&config.state_dir).refill(RESERVE);
     }
     log.close()?;
-    if config.project(target).is_some_and(|project| project.repository.is_some()) {
+    if config.has_repository(target) {
         command::detach(config, &["tidy", target])?;
     }
     Ok(())

@@ -28,7 +28,7 @@ pub struct Switch<'a> {
 impl Switch<'_> {
     /// Runs `deploy`. A failure comes as a whole sentence.
     pub fn to(&mut self, revision: &str, is_going_back: bool, output: &mut dyn FnMut(&[u8])) -> anyhow::Result<Ending> {
-        let has_repository = self.config.project(self.target).is_some_and(|project| project.repository.is_some());
+        let has_repository = self.config.has_repository(self.target);
         let archive =
             has_repository.then(|| Archive::new(Repository::open(self.config, self.target, ARCHIVE_LIMIT)?, revision));
         let archive = match archive.transpose() {
@@ -89,7 +89,7 @@ impl Switch<'_> {
     }
 
     pub fn ledger(&self) -> anyhow::Result<Ledger> {
-        Ok(LockedLedger::open(self.config, self.target)?.ledger)
+        Ledger::read(self.config, self.target)
     }
 
     pub fn update(&self, change: impl FnOnce(&mut Ledger)) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use super::host::{Host, ask, warn};
 use super::{keys, sshd, units};
 use crate::base::privilege::is_root;
 use crate::gate::check;
-use crate::gate::config::{ACCOUNT, Config};
+use crate::gate::config::{ACCOUNT, Config, host_name};
 
 pub fn run(config: &Config, key: Option<&str>, is_dry_run: bool) -> anyhow::Result<()> {
     let key = key.map(keys::parse).transpose()?;
@@ -44,7 +44,7 @@ pub fn run(config: &Config, key: Option<&str>, is_dry_run: bool) -> anyhow::Resu
         warn(&format!("{}: {}", finding.target, finding.message))?;
     }
 
-    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let name = host_name();
     let host_key = settings.host_key().unwrap_or("…".into());
     let summary = if host.changes == 0 {
         "Nothing needed to change."
