@@ -11,8 +11,9 @@ use crate::base::json;
 use crate::base::text::{one_line, wildcard};
 use crate::fuzz::{Target, texts};
 use crate::protocol::error::Error;
-use crate::server::config::{Address, Config, Origin, PublicUrl, RepositoryName, is_loopback};
-use crate::server::github::{check_branch, check_path};
+use crate::server::config::{Address, Config, GitUrl, Origin, PublicUrl, RepositoryName, is_loopback};
+use crate::server::git::{check_branch, check_path, is_id};
+use crate::server::git_service::packets;
 use crate::server::oauth::authorize::{Callback, Request};
 use crate::server::oauth::client::Client;
 use crate::server::oauth::{Params, document};
@@ -22,7 +23,7 @@ use crate::server::tools::summary::summarize;
 use crate::server::tools::{Reply, Toolbox, job_text, params};
 use crate::server::workspace::JobName;
 
-pub const TARGETS: &[Target] = &[ARGUMENTS, JSON, NAMES, OAUTH, PACKAGES, REPLIES];
+pub const TARGETS: &[Target] = &[ARGUMENTS, GIT, JSON, NAMES, OAUTH, PACKAGES, REPLIES];
 
 const ARGUMENTS: Target = Target {
     name: "arguments",
@@ -32,6 +33,17 @@ const ARGUMENTS: Target = Target {
         br#"{"name":"box","size":"small","domains":"[\"example.com\"]","auto_stop_minutes":5.0}"#,
     ],
     check: arguments,
+};
+
+const GIT: Target = Target {
+    name: "git",
+    seeds: &[
+        b"00720000000000000000000000000000000000000000 1111111111111111111111111111111111111111 refs/heads/a\0 side-band-64k\n0000PACK",
+        b"0012command=fetch\n00010032want 1111111111111111111111111111111111111111\n0009done\n0000",
+        b"ssh://git@example.com:2222/me/site.git",
+        b"git@example.com:me/site",
+    ],
+    check: git,
 };
 
 const JSON: Target = Target {
@@ -143,6 +155,30 @@ fn names(input: &[u8]) -> bool {
     // Only a panic would be a finding.
     let _ = text.parse::<Origin>();
     true
+}
+
+/// Only ids reach git's command line, and a URL cannot end its line or its quotes in git's configuration.
+fn git(input: &[u8]) -> bool {
+    let commands = packets::commands(input).ok().flatten();
+    if let Some(commands) = &commands {
+        assert!(input[..commands.length].ends_with(b"0000"));
+        assert!(
+            commands
+                .updates
+                .iter()
+                .all(|update| is_id(&update.old) && is_id(&update.new) && !update.name.contains('\n'))
+        );
+        assert!(packets::commands(&input[..commands.length - 1]).unwrap().is_none());
+    }
+    let wants = packets::wants(input).ok();
+    assert!(wants.iter().flatten().all(|id| is_id(id)));
+    let url = GitUrl::try_from(String::from_utf8_lossy(input).into_owned()).ok();
+    for text in url.iter().flat_map(|url| [url.spellings(), vec![url.address(), url.text.clone()]].concat()) {
+        assert!(
+            !text.starts_with('-') && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"'\\$;`".contains(&byte))
+        );
+    }
+    commands.is_some() || wants.is_some() || url.is_some()
 }
 
 /// An answer goes only where the client registered, and carries the state as it came.

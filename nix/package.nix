@@ -5,6 +5,8 @@
   bashInteractive,
   bubblewrap,
   coreutils,
+  gitMinimal,
+  openssh,
 }:
 let
   manifest = (lib.importTOML ../Cargo.toml).package;
@@ -44,6 +46,8 @@ rustPlatform.buildRustPackage (server: {
         bubblewrap
         bashInteractive
         coreutils
+        gitMinimal
+        openssh
       ]
     }
   '';

@@ -9,6 +9,7 @@ pkgs.mkShell {
     pkgs.curl
     pkgs.deadnix
     pkgs.git
+    pkgs.git-lfs
     pkgs.nixfmt
     pkgs.nodejs
     pkgs.openssh

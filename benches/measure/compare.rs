@@ -29,7 +29,7 @@ fn stop(mut process: Process) {
     process.0.wait().unwrap();
 }
 
-fn row(measure: &str, reference: &str, [ours, theirs]: [f64; 2]) {
+pub fn row(measure: &str, reference: &str, [ours, theirs]: [f64; 2]) {
     let digits = usize::from(ours < 100.0);
     println!("| {measure} | {ours:.digits$} | {reference}: {theirs:.digits$} | {:.2} |", ours / theirs);
 }

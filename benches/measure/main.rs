@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a benchmark may panic")]
 
 mod compare;
+mod git;
 mod links;
 mod load;
 mod scale;
@@ -15,11 +16,15 @@ fn main() {
     assert!(support::is_root(), "only root can see the server's memory and descriptors");
     let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [] | ["compare"] => compare::main(),
+        [] | ["compare"] => {
+            compare::main();
+            git::main();
+        }
+        ["git"] => git::main(),
         ["links"] => compare::links(&support::Server::start()),
         ["scale"] => scale::main(),
         ["soak"] => soak::main(10),
         ["soak", minutes] => soak::main(minutes.parse().unwrap()),
-        _ => panic!("name one of: compare, links, scale, soak [MINUTES]"),
+        _ => panic!("name one of: compare, git, links, scale, soak [MINUTES]"),
     }
 }

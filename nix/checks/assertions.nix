@@ -45,6 +45,10 @@ verdict "assertions" (
       previewDomain = "preview.example.net";
       adminPasswordFile = "/run/secrets/password";
       github.repos."owner/repo".tokenFile = "/run/secrets/github";
+      git.repos.site = {
+        url = "https://git.example.com/me/site.git";
+        tokenFile = "/run/secrets/site";
+      };
       gateways.prod = {
         address = "prod";
         hostKey = key;
@@ -66,6 +70,7 @@ verdict "assertions" (
         "adminPasswordFile would put a secret in the Nix store"
         "gateways.prod.keyFile would put a secret in the Nix store"
         "tokenFile would put a secret in the Nix store"
+        "git.repos.site.keyFile would put a secret in the Nix store"
         "settings.gateways.other.key_file would put a secret in the Nix store"
         "gateways.prod.hostKey is not set.\nSet it to the line in /etc/ssh/"
       ]
@@ -74,6 +79,10 @@ verdict "assertions" (
           enable = true;
           adminPasswordFile = ./assertions.nix;
           github.repos."owner/repo".tokenFile = ./assertions.nix;
+          git.repos.site = {
+            url = "git@git.example.com:me/site.git";
+            keyFile = ./assertions.nix;
+          };
           gateways.prod = {
             address = "prod";
             keyFile = "${pkgs.writeText "key" "secret"}";

@@ -95,6 +95,7 @@ in
         pkgs.gawk
         pkgs.gcc
         pkgs.git
+        pkgs.git-lfs
         pkgs.gnugrep
         pkgs.gnumake
         pkgs.gnused
@@ -113,7 +114,7 @@ in
         pkgs.xz
         pkgs.zip
       ];
-      defaultText = lib.literalMD "Nix, Python with pip, Node.js, GCC, make, git, OpenSSH, curl, jq, ripgrep, and the usual text and archive tools";
+      defaultText = lib.literalMD "Nix, Python with pip, Node.js, GCC, make, git with LFS, OpenSSH, curl, jq, ripgrep, and the usual text and archive tools";
       description = "The programs that the agent has unless you replace this list. It always has bash and coreutils.";
     };
     withNix = mkOption {

@@ -13,6 +13,19 @@ rec {
       ${lib.optionalString (pkgs.stdenv.buildPlatform.canExecute pkgs.stdenv.hostPlatform) ''${program} --config "$out" ${check}''}
     '';
 
+  secretOption =
+    description:
+    lib.mkOption {
+      type = lib.types.nullOr (lib.types.either lib.types.str lib.types.path);
+      default = null;
+      description = "${description} Give it as a string, outside the Nix store. It can be readable by root alone.";
+    };
+
+  # Where the server finds one of `services.mcp-sandbox.secrets`, if that is set.
+  credential =
+    secrets: name:
+    lib.mkIf (secrets.${name}.file != null) "/run/credentials/mcp-sandbox.service/${name}";
+
   # For a unit that reads what it is given, and needs no privilege for anything else.
   hardening = {
     CapabilityBoundingSet = "";

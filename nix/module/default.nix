@@ -4,6 +4,7 @@
   imports = [
     ./server.nix
     ./agent.nix
+    ./repositories.nix
     ./sandboxes.nix
     ./proxy.nix
     ./gate-options.nix

@@ -10,39 +10,10 @@ let
   common = import ./common.nix { inherit lib pkgs; };
   cfg = config.services.mcp-sandbox;
 
-  secretOption =
-    description:
-    mkOption {
-      type = types.nullOr (types.either types.str types.path);
-      default = null;
-      description = "${description} Give it as a string, outside the Nix store. It can be readable by root alone.";
-    };
+  inherit (common) secretOption;
 
-  # By credential name.
-  secrets = lib.filterAttrs (_: secret: secret.file != null) (
-    {
-      admin-password = {
-        option = "adminPasswordFile";
-        file = cfg.adminPasswordFile;
-      };
-    }
-    // lib.mapAttrs' (
-      name: gateway:
-      lib.nameValuePair "gateway-${name}" {
-        option = "gateways.${name}.keyFile";
-        file = gateway.keyFile;
-      }
-    ) cfg.gateways
-    // lib.mapAttrs' (
-      name: repository:
-      lib.nameValuePair (githubCredential name) {
-        option = "github.repos.\"${name}\".tokenFile";
-        file = repository.tokenFile;
-      }
-    ) cfg.github.repos
-  );
-  githubCredential = name: "github-${lib.replaceStrings [ "/" ] [ "+" ] name}";
-  credential = name: lib.mkIf (secrets ? ${name}) "/run/credentials/mcp-sandbox.service/${name}";
+  secrets = lib.filterAttrs (_: secret: secret.file != null) cfg.secrets;
+  credential = common.credential cfg.secrets;
 
   # Every `*_file` key of the settings names a secret too.
   secretSettings = lib.collect (found: found ? option) (
@@ -99,26 +70,10 @@ in
       );
     };
 
-    github.repos = mkOption {
-      default = { };
-      description = "The repositories that the GitHub tools may use, each named `owner/repo`.";
-      type = types.attrsOf (
-        types.submodule {
-          options = {
-            tokenFile = secretOption "A file with a fine-grained token for this repository. Required.";
-            writeBranches = mkOption {
-              type = types.listOf types.str;
-              default = [ ];
-              description = "The branches that may be written, such as `agent/*`.";
-            };
-            allowWorkflows = mkOption {
-              type = types.bool;
-              default = false;
-              description = "Whether a commit may change `.github/workflows`.";
-            };
-          };
-        }
-      );
+    secrets = mkOption {
+      internal = true;
+      type = types.attrsOf types.raw;
+      description = "By credential name: the `option` that names a secret, and its `file` or null.";
     };
 
     settings = mkOption {
@@ -144,24 +99,25 @@ in
           services.mcp-sandbox.gateways.${name}.hostKey is not set.
           Set it to the line in /etc/ssh/ssh_host_ed25519_key.pub on that host.
         '';
-      }) cfg.gateways
-      ++ lib.mapAttrsToList (name: _: {
-        assertion = cfg.settings.github.repos.${name}.token_file or null != null;
-        message = ''
-          services.mcp-sandbox.github.repos."${name}".tokenFile is not set.
-          Set it to a file on the host that holds the repository's token.
-        '';
-      }) cfg.github.repos;
+      }) cfg.gateways;
+
+    services.mcp-sandbox.secrets = {
+      admin-password = {
+        option = "adminPasswordFile";
+        file = cfg.adminPasswordFile;
+      };
+    }
+    // lib.concatMapAttrs (name: gateway: {
+      "gateway-${name}" = {
+        option = "gateways.${name}.keyFile";
+        file = gateway.keyFile;
+      };
+    }) cfg.gateways;
 
     services.mcp-sandbox.settings = {
       listen = lib.mkDefault "127.0.0.1:8750";
       state_dir = "/var/lib/mcp-sandbox";
       admin_password_file = credential "admin-password";
-      github.repos = lib.mapAttrs (name: repository: {
-        token_file = credential (githubCredential name);
-        write_branches = repository.writeBranches;
-        allow_workflows = repository.allowWorkflows;
-      }) cfg.github.repos;
       gateways = lib.mapAttrs (name: gateway: {
         inherit (gateway) address user;
         unattended = lib.mkIf gateway.unattended true;

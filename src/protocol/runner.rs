@@ -11,7 +11,7 @@ use super::worker::{Access, Reason};
 
 /// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
 /// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 requests! {
     /// The first message on a stream that the server opens.
@@ -53,6 +53,15 @@ pub struct Configure {
     /// The owner replaces the settings, and stays the only one that can until its connection ends. Anyone else's
     /// apply only if there are none yet.
     pub as_owner: bool,
+    /// This server accepts the streams that start with a [`GitOrigin`]. Of several that do, the owner gets them.
+    pub serves_git: bool,
+}
+
+/// The first message on a stream that the runner opens. An HTTP connection from git follows.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum GitOrigin {
+    Host,
+    Sandbox { name: SandboxName, repositories: Vec<String> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -172,6 +181,9 @@ pub struct Spec {
     pub idle_seconds: i64,
     /// Made for one run of code. It is listed only while a job runs, and goes a day after its last use.
     pub throwaway: bool,
+    /// The listed repositories that its jobs may use, by name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repositories: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -43,6 +43,7 @@ work! {
     ReadJob(_) -> JobReport { repeatable: true, access: Access::STORED }
     ControlJob(_) -> JobReport { repeatable: false, access: Access::STORED }
     LatestOutput(_) -> String { repeatable: true, access: Access::POLL }
+    IsRunning(_) -> bool { repeatable: true, access: Access::WATCH }
     ListJobs(_) -> Vec<JobSummary> { repeatable: true, access: Access::POLL }
 
     ReadFile(_) -> Content { repeatable: true, access: Access::USE }
@@ -81,6 +82,7 @@ impl Access {
     /// For what a sandbox has stored. Looking at that does not undo a stop.
     pub const STORED: Self = Self { when_stopped: WhenStopped::Borrow, ..Self::USE };
     pub const POLL: Self = Self { is_use: false, when_stopped: WhenStopped::Refuse, is_stream: false };
+    const WATCH: Self = Self { is_use: true, ..Self::POLL };
     const TRANSFER: Self = Self { is_stream: true, ..Self::STORED };
     const PORT: Self = Self { when_stopped: WhenStopped::Refuse, ..Self::TRANSFER };
 }
@@ -90,6 +92,8 @@ impl Access {
 pub enum Outbound {
     /// What follows is what a program has sent to the workspace's HTTP proxy.
     Proxy,
+    /// What follows is an HTTP connection from git, for the server. See [`GitRoute`].
+    Git,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -130,6 +134,10 @@ pub struct Probe {
 #[derive(Serialize, Deserialize)]
 pub struct LatestOutput;
 
+/// Whether a job's shell has yet to end.
+#[derive(Serialize, Deserialize)]
+pub struct IsRunning(pub JobId);
+
 /// Newest first.
 #[derive(Serialize, Deserialize)]
 pub struct ListJobs;
@@ -159,6 +167,32 @@ pub struct Run {
     pub label: Option<String>,
     /// The server's own command, which lists leave out.
     pub unlisted: bool,
+    pub git: Option<GitRoute>,
+}
+
+/// In a sandbox's environment: the names of the repositories that it was given, with spaces between them.
+pub const REPOSITORIES_VARIABLE: &str = "MCP_SANDBOX_REPOSITORIES";
+/// The header in which git sends a job's ticket.
+pub const TICKET_HEADER: &str = "mcp-sandbox-job";
+
+/// Has a job's git ask the server for some repositories, by way of a port of the worker. This only shows git the way:
+/// the server decides what it gets.
+#[derive(Serialize, Deserialize)]
+pub struct GitRoute {
+    /// Tells the server which job asks. It is of no use outside this workspace, or once the job has ended.
+    pub ticket: String,
+    pub remotes: Vec<Remote>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Remote {
+    pub name: String,
+    /// Its path at the worker's port.
+    pub address: String,
+    /// The ways to write its URL, each without `.git`.
+    pub spellings: Vec<String>,
+    /// It is left alone unless [`REPOSITORIES_VARIABLE`] names it.
+    pub must_be_given: bool,
 }
 
 impl Run {
@@ -174,6 +208,7 @@ impl Run {
             wait: Wait { ms: wait.as_millis() as u64, pattern: None },
             label: None,
             unlisted: false,
+            git: None,
         }
     }
 }

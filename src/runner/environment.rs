@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::base::system::{SYSTEM_DIRECTORIES, search_path};
 use crate::protocol::runner::{Settings, Spec};
+use crate::protocol::worker::REPOSITORIES_VARIABLE;
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -58,6 +59,9 @@ pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_i
         ("PYTHONPATH", &format!("{SANDBOX_HOME}/.packages")),
         ("NODE_USE_ENV_PROXY", "1"),
     ]));
+    if !spec.repositories.is_empty() {
+        env.insert(REPOSITORIES_VARIABLE.into(), spec.repositories.join(" "));
+    }
     let proxy = format!("http://{PROXY}");
     // The installer has no server of its own, and a registry may be on the host's loopback.
     let direct = if is_installer { "" } else { "localhost,127.0.0.1,::1" };

@@ -10,12 +10,14 @@ use super::backend::Started;
 use super::backend::bubblewrap::{self, BubblewrapCommand};
 use super::backend::process::{Process, usable_directory};
 use super::environment;
+use super::git::GitServers;
+use super::outbound::{self, Routes};
 use super::settings::SharedSettings;
 use super::supervisor::{Lease, Supervisor};
 use crate::base::sync::lock;
 use crate::protocol::error::Result;
 use crate::protocol::request::Request;
-use crate::protocol::runner::Settings;
+use crate::protocol::runner::{GitOrigin, Settings};
 use crate::protocol::worker::{KillAll, Reason};
 
 const JOBS: &str = "host/jobs";
@@ -29,11 +31,19 @@ pub struct Host {
     /// Those with which the worker was last started.
     used_settings: Mutex<Arc<Settings>>,
     supervisor: Supervisor,
+    git: GitServers,
 }
 
 impl Host {
-    pub fn new(workspace: PathBuf, isolated_from: Option<PathBuf>, settings: SharedSettings) -> Self {
-        Self { workspace, isolated_from, settings, used_settings: Mutex::default(), supervisor: Supervisor::default() }
+    pub fn new(workspace: PathBuf, isolated_from: Option<PathBuf>, settings: SharedSettings, git: GitServers) -> Self {
+        Self {
+            workspace,
+            isolated_from,
+            settings,
+            used_settings: Mutex::default(),
+            supervisor: Supervisor::default(),
+            git,
+        }
     }
 
     pub fn is_isolated(&self) -> bool {
@@ -77,6 +87,8 @@ impl Host {
             Ok(worker) => {
                 tracing::info!("started the host workspace");
                 *lock(&self.used_settings) = settings;
+                let routes = Routes { proxy: None, git: Some((self.git.clone(), GitOrigin::Host)) };
+                tokio::spawn(outbound::serve(worker.clone(), routes));
                 Ok(Lease { worker, _use: None })
             }
             Err(error) if self.is_isolated() && bubblewrap::is_unusable().await => Err(error.suffix(

@@ -6,8 +6,10 @@
 mod backend;
 mod egress;
 mod environment;
+mod git;
 mod host;
 mod mounts;
+mod outbound;
 mod sandboxes;
 mod session;
 mod settings;
@@ -33,6 +35,7 @@ use crate::base::logging;
 use crate::base::privilege::{become_user, is_root};
 use crate::base::time::now;
 use backend::bubblewrap::{Bubblewrap, Cgroups};
+use git::GitServers;
 use host::Host;
 use sandboxes::{Registry, Shared};
 use session::Runner;
@@ -104,13 +107,20 @@ pub fn main() -> anyhow::Result<()> {
     let cgroups = if permanent { Cgroups::delegated() } else { cgroups };
     let backend = Bubblewrap::new(cgroups, options.workspace.clone(), data);
     let egress = egress::Capacity::for_descriptors(getrlimit(Resource::Nofile).current);
-    let shared = Shared { backend: Box::new(backend), settings: settings.clone(), egress, root: "sandboxes".into() };
-    let host = Host::new(options.workspace, options.isolate.then_some(source), settings.clone());
+    let git = GitServers::default();
+    let shared = Shared {
+        backend: Box::new(backend),
+        settings: settings.clone(),
+        egress,
+        git: git.clone(),
+        root: "sandboxes".into(),
+    };
+    let host = Host::new(options.workspace, options.isolate.then_some(source), settings.clone(), git.clone());
 
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_THREADS).enable_all().build()?;
     runtime.block_on(async {
-        let runner = Arc::new(Runner { host, sandboxes: Registry::load(shared, now()).await?, settings });
+        let runner = Arc::new(Runner { host, sandboxes: Registry::load(shared, now()).await?, settings, git });
         tokio::spawn(sweep(runner.clone()));
         serve(runner, UnixListener::from_std(listener)?, permanent).await;
         anyhow::Ok(())

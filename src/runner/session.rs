@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::net::UnixStream;
 
+use super::git::GitServers;
 use super::host::Host;
 use super::sandboxes::{Cause, Registry};
 use super::settings::{Ownership, SharedSettings};
@@ -28,21 +29,27 @@ pub struct Runner {
     pub host: Host,
     pub sandboxes: Registry,
     pub settings: SharedSettings,
+    pub git: GitServers,
+}
+
+/// One connected server.
+struct Server {
+    connection: Arc<Connection>,
+    ownership: Mutex<Option<Ownership>>,
 }
 
 /// Returns when the server has gone. What its requests have begun runs on.
 pub async fn serve(runner: Arc<Runner>, socket: UnixStream) {
     let (reader, writer) = socket.into_split();
-    let connection = Connection::server(reader, writer);
-    let ownership = Arc::new(Mutex::new(None));
-    while let Ok(stream) = connection.accept().await {
-        tokio::spawn(runner.clone().handle(stream, ownership.clone()));
+    let server = Arc::new(Server { connection: Connection::server(reader, writer).into(), ownership: None.into() });
+    while let Ok(stream) = server.connection.accept().await {
+        tokio::spawn(runner.clone().handle(stream, server.clone()));
     }
-    *lock(&ownership) = None;
+    *lock(&server.ownership) = None;
 }
 
 impl Runner {
-    async fn handle(self: Arc<Self>, mut stream: Stream, ownership: Arc<Mutex<Option<Ownership>>>) {
+    async fn handle(self: Arc<Self>, mut stream: Stream, server: Arc<Server>) {
         let request = match stream.request().await {
             Ok(request) => request,
             Err(error) => return stream.refuse(error),
@@ -51,7 +58,7 @@ impl Runner {
         match request {
             RunnerRequest::Hello(Hello) => stream.answer::<Hello>(Ok(self.welcome())),
             RunnerRequest::Configure(configure) => {
-                stream.answer::<Configure>(Ok(self.configure(configure, &ownership).await))
+                stream.answer::<Configure>(Ok(self.configure(configure, &server).await))
             }
             RunnerRequest::Forward(forward) => self.forward(forward, stream).await,
             RunnerRequest::Create(create) => Box::pin(self.create(create, stream)).await,
@@ -84,21 +91,20 @@ impl Runner {
         }
     }
 
-    async fn configure(
-        &self,
-        Configure { settings, as_owner }: Configure,
-        ownership: &Mutex<Option<Ownership>>,
-    ) -> Configured {
+    async fn configure(&self, Configure { settings, as_owner, serves_git }: Configure, server: &Server) -> Configured {
         let mut unreachable = settings.read_only.clone();
         unreachable.retain(|path| path.metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied));
         let applied = if as_owner {
             let claimed = self.settings.set_as_owner(settings).await;
             let applied = claimed.is_some();
-            *lock(ownership) = claimed;
+            *lock(&server.ownership) = claimed;
             applied
         } else {
             self.settings.set_if_unset(settings)
         };
+        if serves_git {
+            self.git.add(&server.connection, as_owner && applied);
+        }
         Configured { applied, unreachable }
     }
 

@@ -9,7 +9,6 @@ use serde_json::{Map, Value, json};
 
 use crate::base::json::each_string;
 use crate::base::text::{clip, one_line};
-use crate::base::time::now_ms;
 use crate::protocol::error::Error;
 use crate::protocol::worker::Block;
 use crate::server::audit::elapsed_ms;
@@ -56,10 +55,7 @@ impl Dispatcher {
 
         let admitted = async {
             services.check_not_paused()?;
-            services.quotas.calls.take(&caller.client, now_ms()).map_err(|seconds| {
-                let limit = services.config.limits.calls_per_minute;
-                Error::retry_after(seconds, format!("This client is over its {limit} calls a minute."))
-            })?;
+            services.take_call(&caller.client)?;
             let permits = services.quotas.begin_call(&caller.client);
             let permits = permits.ok_or_else(|| Error::retry_after(1, "Too many calls are under way."))?;
             Ok((permits, self.tools.find(name, caller.scopes).await?))
@@ -82,12 +78,10 @@ impl Dispatcher {
             Err(refusal) => return Err(self.refuse(caller, record, refusal).await),
         };
 
-        let recorded = match trail {
-            Trail::Record => services.audit.record(&caller.client, "call", record).await.map(Some),
-            Trail::Skip => Ok(None),
+        let number = match trail {
+            Trail::Record => Some(services.record(&caller.client, "call", record).await?),
+            Trail::Skip => None,
         };
-        let number = recorded
-            .map_err(|error| Error::unavailable(format!("Nothing was done, because {error}. Tell the owner.")))?;
 
         let context = Context { services: services.clone(), caller: caller.clone(), deadline };
         let reply = match deadline.limit(AssertUnwindSafe(invocation.run(context)).catch_unwind()).await {

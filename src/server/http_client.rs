@@ -1,5 +1,12 @@
 //! Outgoing HTTP requests.
 
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use crate::protocol::error::{Error, Result};
+
+const CONNECT_TIME: Duration = Duration::from_secs(20);
+
 /// A client that follows no redirect and uses no proxy.
 pub fn http_client() -> reqwest::ClientBuilder {
     #[expect(deprecated, reason = "SSH needs ring already, and the other provider is a second cryptography library")]
@@ -16,4 +23,11 @@ pub async fn read_body(mut response: reqwest::Response, max: usize) -> anyhow::R
         body.extend(chunk);
     }
     Ok(body)
+}
+
+/// For the hosts that the owner has listed. It is made on first use: loading the CA bundle would slow every start.
+pub fn shared_client() -> Result<&'static reqwest::Client> {
+    static CLIENT: OnceLock<reqwest::Result<reqwest::Client>> = OnceLock::new();
+    let client = CLIENT.get_or_init(|| http_client().connect_timeout(CONNECT_TIME).build());
+    client.as_ref().map_err(|cause| Error::unavailable(format!("The server cannot make HTTPS requests: {cause}")))
 }

@@ -9,6 +9,8 @@ mod config;
 mod deadline;
 mod doctor;
 mod gate_client;
+mod git;
+mod git_service;
 mod github;
 mod http;
 mod http_client;

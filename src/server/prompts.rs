@@ -16,6 +16,7 @@ const PROMPTS: [Prompt; 3] = [
         title: "Work on a repository in a sandbox",
         arguments: &[("repo_url", "The git repository", true), ("task", "What to do", true)],
         text: "Create a sandbox with network=public, and clone the repository below into it. \
+               If git_repositories lists it, name it in the sandbox's repositories. \
                Read how it is built, and run its tests before you change anything. Then do the task, \
                run the tests again, and show me the diff and the results. Push nothing unless I ask.",
     },
@@ -34,7 +35,8 @@ const PROMPTS: [Prompt; 3] = [
             ("repo_url", "The git repository", true),
             ("configurations", "The versions or settings to compare", true),
         ],
-        text: "For each configuration below, create a sandbox with network=public, clone the repository into it, \
+        text: "For each configuration below, create a sandbox with network=public, clone the repository into it \
+               (if git_repositories lists it, name it in the sandbox's repositories), \
                set it up, and start the tests with wait_seconds=0, so that they run side by side. \
                Collect them with read_job. Show me a table of the results, with the first failure of each. \
                Then delete the sandboxes.",

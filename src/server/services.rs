@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::base::time::now_ms;
@@ -11,6 +12,7 @@ use crate::server::audit::{self, Audit};
 use crate::server::config::Config;
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::Gateway;
+use crate::server::git::{Repositories, Tickets};
 use crate::server::github::GitHub;
 use crate::server::limits::quota::Quotas;
 use crate::server::redact::Redactor;
@@ -23,6 +25,8 @@ pub struct Services {
     pub audit: Audit,
     pub runner: Runner,
     pub gateways: BTreeMap<String, Arc<Gateway>>,
+    pub repositories: Repositories,
+    pub tickets: Tickets,
     pub github: GitHub,
     pub redactor: Redactor,
     pub quotas: Quotas,
@@ -59,7 +63,9 @@ impl Services {
         let services = Arc::new(Self {
             audit: Audit::start(&store, config.audit.keep_records.0)?,
             runner: Runner::new(config.clone(), role),
-            github: GitHub::open(&config, &mut redactor)?,
+            repositories: Repositories::open(&config, &mut redactor)?,
+            tickets: Tickets::open(&store, config.has_repositories()).await?,
+            github: GitHub::open(&config)?,
             quotas: Quotas::new(&config.limits),
             metrics: Default::default(),
             stopping: CancellationToken::new(),
@@ -77,6 +83,9 @@ impl Services {
                  the gateway key and the configuration, so scopes and the audit trail bind nobody."
             );
             services.runner.session().await?;
+        }
+        if role == Role::Owner {
+            services.repositories.remove_unlisted();
         }
         let ticking = services.clone();
         tokio::spawn(async move {
@@ -101,6 +110,27 @@ impl Services {
             return Err(Error::unavailable("The owner has paused all agent access. Stop, and tell the user."));
         }
         Ok(())
+    }
+
+    /// Takes one of a client's calls a minute.
+    pub fn take_call(&self, client: &str) -> Result<(), Error> {
+        self.quotas.calls.take(client, now_ms()).map_err(|seconds| {
+            let limit = self.config.limits.calls_per_minute;
+            Error::retry_after(seconds, format!("This client is over its {limit} calls a minute."))
+        })
+    }
+
+    pub fn check_run_time(&self, client: &str) -> Result<(), Error> {
+        self.quotas.run_time.check(client, now_ms()).map_err(|seconds| {
+            let minutes = self.config.limits.run_minutes_per_day;
+            Error::retry_after(seconds, format!("This client has used its {minutes} minutes of run time for today."))
+        })
+    }
+
+    /// Records what a client is about to do. It must not be done if this fails.
+    pub async fn record(&self, client: &str, event: &'static str, detail: Value) -> Result<i64, Error> {
+        let recorded = self.audit.record(client, event, detail).await;
+        recorded.map_err(|error| Error::unavailable(format!("Nothing was done, because {error}. Tell the owner.")))
     }
 
     async fn charge_running_jobs(&self) {

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::git::Git;
 use super::jobs::Jobs;
 use super::transfers::{self, Transfers};
 use super::{browser, files};
@@ -10,7 +11,8 @@ use crate::protocol::error::Result;
 use crate::protocol::request::Request;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{
-    Browse, ControlJob, KillAll, LatestOutput, ListJobs, MeasureActivity, Ping, Pong, ReadJob, Run, WorkerRequest,
+    Browse, ControlJob, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, Ping, Pong, ReadJob,
+    Run, WorkerRequest,
 };
 
 pub struct Handler {
@@ -18,6 +20,7 @@ pub struct Handler {
     pub root: Arc<Path>,
     pub jobs: Arc<Jobs>,
     pub transfers: Transfers,
+    pub git: Git,
 }
 
 impl Handler {
@@ -26,7 +29,7 @@ impl Handler {
             Ok(request) => request,
             Err(error) => return stream.refuse(error),
         };
-        let Self { root, jobs, transfers } = &*self;
+        let Self { root, jobs, transfers, .. } = &*self;
         match request {
             WorkerRequest::Ping(Ping) => stream.answer::<Ping>(Ok(Pong { running_jobs: jobs.running() })),
             WorkerRequest::MeasureActivity(MeasureActivity) => stream.answer::<MeasureActivity>(Ok(jobs.activity())),
@@ -37,10 +40,11 @@ impl Handler {
             }
             WorkerRequest::Probe(probe) => self.on_files(stream, probe, |_, probe| Ok(files::probe(probe))).await,
 
-            WorkerRequest::Run(run) => stream.answer::<Run>(jobs.run(run).await),
+            WorkerRequest::Run(run) => stream.answer::<Run>(self.run(run).await),
             WorkerRequest::ReadJob(read) => stream.answer::<ReadJob>(jobs.read(read).await),
             WorkerRequest::ControlJob(control) => stream.answer::<ControlJob>(jobs.control(control).await),
             WorkerRequest::LatestOutput(LatestOutput) => stream.answer::<LatestOutput>(jobs.latest_output().await),
+            WorkerRequest::IsRunning(IsRunning(job)) => stream.answer::<IsRunning>(Ok(jobs.is_running(job))),
             WorkerRequest::ListJobs(ListJobs) => stream.answer::<ListJobs>(Ok(jobs.list())),
 
             WorkerRequest::ReadFile(read) => self.on_files(stream, read, files::read).await,
@@ -61,6 +65,19 @@ impl Handler {
                 Box::pin(transfers.run(stream, |stream| transfers::connect(connect, stream))).await;
             }
         }
+    }
+
+    async fn run(&self, mut run: Run) -> Result<JobReport> {
+        let routed = match run.git.take() {
+            Some(route) => self.git.route(route, &mut run.env).await,
+            None => Ok(()),
+        };
+        // A full disk must not stop the command that would clean it up.
+        let mut report = self.jobs.run(run).await?;
+        if let Err(error) = routed {
+            report.stderr += &format!("[In this job, git cannot reach the listed repositories: {error}]\n");
+        }
+        Ok(report)
     }
 
     async fn on_files<R>(&self, stream: Stream, request: R, operation: fn(&Path, &R) -> Result<R::Reply>)

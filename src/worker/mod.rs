@@ -6,11 +6,12 @@
 
 mod browser;
 mod files;
+mod git;
 mod handler;
 mod jobs;
 mod oom_score;
+mod outbound;
 mod processes;
-mod proxy;
 mod transfers;
 
 #[cfg(any(test, feature = "fuzz"))]
@@ -28,6 +29,8 @@ use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
 
 use crate::protocol::connection::Connection;
+use crate::protocol::worker::Outbound;
+use git::Git;
 use handler::Handler;
 use jobs::Jobs;
 
@@ -75,9 +78,9 @@ async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Res
         (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
     let runner = Arc::new(Connection::server(input, output));
     if let Some(address) = options.proxy {
-        tokio::spawn(proxy::serve(TcpListener::bind(address).await?, runner.clone()));
+        tokio::spawn(outbound::serve(TcpListener::bind(address).await?, Outbound::Proxy, runner.clone()));
     }
-    let handler = Arc::new(Handler { root, jobs, transfers: Default::default() });
+    let handler = Arc::new(Handler { root, jobs, transfers: Default::default(), git: Git::new(runner.clone()) });
     while let Ok(stream) = runner.accept().await {
         tokio::spawn(handler.clone().handle(stream));
     }

@@ -20,7 +20,7 @@ await withPage(async (page) => {
   await part("Waiting for approval").getByRole("link", { name: deploy.job }).waitFor();
   assert.match(await part("Gateways").innerText(), /prod\nReachable/);
   assert.match(await part("Sandboxes").innerText(), /experiment\nmedium · network none · 1 running/);
-  assert.match(await part("Clients").innerText(), /host sandbox github prod:read prod:write/);
+  assert.match(await part("Clients").innerText(), /host sandbox git github prod:read prod:write/);
   assert.equal(await page.locator("img").count(), 0);
   await look(page, "console");
 

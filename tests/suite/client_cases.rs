@@ -294,7 +294,7 @@ fn the_401_comes_before_every_other_check() {
     let server = Server::start();
     let challenge = format!(
         "Bearer resource_metadata=\"{}/.well-known/oauth-protected-resource/mcp\", \
-         scope=\"host sandbox github prod:read prod:write\"",
+         scope=\"host sandbox git github prod:read prod:write\"",
         server.url
     );
     for request in [

@@ -1,42 +1,44 @@
-//! The GitHub tools, against a stand-in that keeps a real repository and checks GitHub's API description.
+//! The GitHub tools for files, against a stand-in that serves a real repository and checks GitHub's API description.
 
-use crate::official_clients::client;
-use crate::sandboxes::{create, sh};
+use crate::sandboxes::create;
+use crate::support::git_host::{TOKEN, node};
 use crate::support::*;
 
-const TOKEN: &str = "not-a-real-token-0123456789abcdefghij";
+const COMMIT: &str = "commit_and_push_to_github";
 
-struct GitHub {
-    server: Server,
+pub struct GitHub {
+    pub server: Server,
     /// Only its repository and its clone are used.
-    remote: Production,
+    pub remote: Production,
     _stand_in: Process,
 }
 
 impl GitHub {
-    fn start(rules: &str) -> Self {
+    pub fn start(rules: &str) -> Self {
         let (remote, port) = (Production::new("", ""), free_port());
         let setup = Setup::new(&format!(
             "[github]\napi_url = \"http://127.0.0.1:{port}\"\n[github.repos.\"owner/repo\"]\ntoken_file = \
              \"token\"\nwrite_branches = [\"agent/*\"]\n{rules}"
         ));
         write(setup.path("token"), format!("{TOKEN}\n"));
-        let server = setup.start();
-        let mut stand_in = client("node", &server, &["github-stand-in.mjs"]);
-        let stand_in = Process(
-            stand_in
-                .env("GIT_DIR", remote.path("app.git"))
-                .env("GITHUB_TOKEN", TOKEN)
-                .env("FREE_PORT", port.to_string())
-                .spawn()
-                .unwrap(),
-        );
+        remote.git("mkdir ../owner; ln -s ../app.git ../owner/repo.git");
+        let mut stand_in = node("github-stand-in.mjs", &remote.path(""), port);
+        let stand_in =
+            Process(stand_in.env("GIT_DIR", remote.path("app.git")).env("GITHUB_TOKEN", TOKEN).spawn().unwrap());
         eventually("the stand-in listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
-        Self { server, remote, _stand_in: stand_in }
+        Self { server: setup.start(), remote, _stand_in: stand_in }
     }
 
-    fn git(&self, arguments: &str) -> String {
+    pub fn git(&self, arguments: &str) -> String {
         self.remote.git(&format!("git -C ../app.git {arguments}"))
+    }
+
+    fn read(&self, path: &str, branch: &str) -> Vec<String> {
+        self.server.texts("read_github_file", json!({ "repo_id": "Owner/Repo", "file_path": path, "branch": branch }))
+    }
+
+    fn check_out(&self) {
+        self.server.facts("checkout_github_repo", json!({ "repo_id": "owner/repo" }));
     }
 }
 
@@ -48,7 +50,7 @@ impl Drop for GitHub {
     }
 }
 
-fn commit(branch: &str, path: &str, content: &str) -> Value {
+pub fn commit(branch: &str, path: &str, content: &str) -> Value {
     json!({
         "repo_id": "owner/repo",
         "branch": branch,
@@ -57,7 +59,11 @@ fn commit(branch: &str, path: &str, content: &str) -> Value {
     })
 }
 
-fn with(mut arguments: Value, name: &str, value: impl Into<Value>) -> Value {
+fn from_checkout(branch: &str, paths: impl Into<Value>) -> Value {
+    json!({ "repo_id": "owner/repo", "branch": branch, "commit_message": "Change", "cwd": "repo", "paths": paths.into() })
+}
+
+pub fn with(mut arguments: Value, name: &str, value: impl Into<Value>) -> Value {
     arguments[name] = value.into();
     arguments
 }
@@ -65,23 +71,34 @@ fn with(mut arguments: Value, name: &str, value: impl Into<Value>) -> Value {
 #[test]
 fn files_directories_and_large_files_are_read() {
     let github = GitHub::start("");
-    github.remote.git("mkdir docs; printf 'é %0100d' 0 >'docs/a #?.md'; seq 300000 >big");
-    github.remote.push("one");
-    let read =
-        |path: &str| github.server.texts("read_github_file", json!({ "repo_id": "Owner/Repo", "file_path": path }));
-    assert_eq!(
-        (read("docs/a #?.md"), read("docs")),
-        (vec![format!("é {:0100}", 0)], vec!["file\t103\ta #?.md\n".to_owned()])
+    github.remote.git(
+        "mkdir docs many; printf 'é %0100d' 0 >'docs/a #?.md'; seq 300000 >big; ln -s version link; ln -s /etc/passwd out
+         cd many; touch $(seq 1200)",
     );
-    assert!(
-        read("big")[0].starts_with("1\n2\n") && read("big")[1].contains("of 1988895. Read on with byte_offset=28000")
-    );
-    github.server.refuses(
-        "read_github_file",
-        json!({ "repo_id": "owner/repo", "file_path": "version", "branch": "other" }),
-        "no such path or branch",
-    );
-    has(&github.server.setup.cli(&["doctor"]).ok(), "github owner/repo: the token works");
+    let one = github.remote.push("one");
+    github.git("tag v1");
+    github.remote.push("two");
+    assert_eq!(github.read("docs/a #?.md", ""), [format!("é {:0100}", 0)]);
+    assert_eq!(github.read("docs", ""), ["file\t103\ta #?.md\n"]);
+    assert_eq!(github.read("many", "")[0].lines().count(), 1200);
+    has(&github.read("", "")[0], "dir\t0\tdocs\nsymlink\t7\tlink\n");
+    let big = github.read("big", "");
+    assert!(big[0].starts_with("1\n2\n") && big[1].contains("of 1988895. Read on with byte_offset=28000"));
+    for (path, revision, content) in [("link", "main", "two\n"), ("version", "v1", "one\n"), ("version", &one, "one\n")]
+    {
+        assert_eq!(github.read(path, revision), [content]);
+    }
+    for (path, branch, reason) in [
+        ("version", "other", "no such path or branch"),
+        ("absent", "", "no such path or branch"),
+        ("out", "", "a link"),
+    ] {
+        let arguments = json!({ "repo_id": "owner/repo", "file_path": path, "branch": branch });
+        github.server.refuses("read_github_file", arguments, reason);
+    }
+    let doctor = github.server.setup.cli(&["doctor"]).ok();
+    has(&doctor, "github owner/repo: the token works");
+    has(&doctor, "git owner/repo: it can be read and written");
 }
 
 #[test]
@@ -90,58 +107,143 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
     let (server, base) = (&github.server, github.remote.push("one"));
     create(server, "a");
     let checkout = json!({ "repo_id": "owner/repo", "sandbox": "a" });
-    assert_eq!(server.facts("checkout_github_repo", checkout.clone())["commit"], base);
+    let checked_out = server.facts("checkout_github_repo", checkout.clone());
+    assert_eq!(checked_out["commit"], base);
+    has(checked_out["note"].str(), "git there cannot pull or push");
+    server.git_fails("a", "git -C repo fetch", "unable to access");
     server.refuses("checkout_github_repo", checkout.clone(), "is not empty");
+    server.refuses("checkout_github_repo", with(checkout.clone(), "branch", "other"), "has no branch other");
     server.facts("checkout_github_repo", with(checkout, "path", "~/copy"));
-    assert_eq!(sh(server, "a", "cat /home/agent/copy/version"), "one\n");
-    assert_eq!(
-        sh(
-            server,
-            "a",
-            "cd repo; test -x deploy; rm version; printf '\\0\\377' >blob; echo x >tool; chmod +x tool; \
-             git status --short"
-        ),
-        " D version\n?? blob\n?? tool\n"
-    );
-    assert_eq!(
-        sh(
-            server,
-            "a",
-            &format!("grep -rl '{}[j]' /workspace /tmp ~ /proc/self/environ; true", &TOKEN[..TOKEN.len() - 1])
-        ),
-        ""
-    );
+    assert_eq!(server.git("a", "cat /home/agent/copy/version"), "one");
+    let change =
+        "cd repo; test -x deploy; rm version; printf '\\0\\377' >blob; echo x >tool; chmod +x tool; git status --short";
+    assert_eq!(server.git("a", change), " D version\n?? blob\n?? tool");
+    let search = format!("grep -rl '{}[j]' /workspace /tmp ~ /proc/self/environ || true", &TOKEN[..TOKEN.len() - 1]);
+    assert_eq!(server.git("a", &search), "");
 
-    let push = json!({
-        "repo_id": "owner/repo",
-        "branch": "agent/x",
-        "commit_message": "Change",
-        "sandbox": "a",
-        "cwd": "repo",
-        "paths": ["version", "blob", "tool"],
-        "create_pr": true,
-    });
+    let push = with(from_checkout("agent/x", ["version", "blob", "tool"]), "sandbox", "a");
     for wrong in ["typo", "."] {
-        server.refuses(
-            "commit_and_push_to_github",
-            with(push.clone(), "cwd", wrong),
-            "cwd must be the checkout's directory",
-        );
+        server.refuses(COMMIT, with(push.clone(), "cwd", wrong), "cwd must be the checkout's directory");
     }
-    let first = server.facts("commit_and_push_to_github", push);
+    let first = server.facts(COMMIT, with(push.clone(), "create_pr", true));
     assert_eq!(github.git("rev-parse agent/x agent/x^ main"), format!("{}\n{base}\n{base}", first["commit"].str()));
     assert_eq!(
         github.git("ls-tree '--format=%(objectmode) %(objectsize) %(path)' agent/x blob tool version"),
         "100644 2 blob\n100755 2 tool"
     );
+    assert_eq!(github.git("log -1 '--format=%an %ae' agent/x"), "owner 5+owner@users.noreply.github.com");
     assert_eq!((&first["deleted"], &first["pull_request"]["already_open"]), (&json!(["version"]), &json!(false)));
+    assert_eq!(server.git_trail("push")[0]["commits"], json!([first["commit"]]));
+    assert_eq!(server.facts(COMMIT, push)["changed"], false);
 
     let inline = with(commit("agent/x", "tool", "y"), "create_pr", true);
-    let (second, repeated) =
-        (server.facts("commit_and_push_to_github", inline.clone()), server.facts("commit_and_push_to_github", inline));
+    let (second, repeated) = (server.facts(COMMIT, inline.clone()), server.facts(COMMIT, inline));
     assert_eq!((&second["pull_request"]["number"], &second["pull_request"]["already_open"]), (&json!(1), &json!(true)));
     assert_eq!((&repeated["commit"], &repeated["changed"]), (&second["commit"], &json!(false)));
     has(&github.git("ls-tree agent/x tool"), "100755");
+}
+
+#[test]
+fn a_commit_from_a_checkout_does_not_undo_the_owners_fix() {
+    let mut github = GitHub::start("");
+    github.remote.git("echo v1 >app.py");
+    github.remote.push("one");
+    github.remote.git("git push -q origin main:agent/x");
+    github.check_out();
+    github.remote.git("echo hotfix >app.py; git commit -qam 'Mend the login'; git push -q origin main main:agent/x");
+    github.server.git("", "cd repo; echo mine >app.py; echo mine >other");
+    for branch in ["agent/x", "agent/new"] {
+        github.server.refuses(
+            COMMIT,
+            from_checkout(branch, ["other", "app.py"]),
+            "would undo newer changes to: app.py (",
+        );
+    }
+    github.server.refuses(COMMIT, commit("agent/x", "app.py", "mine"), "by test, \"Mend the login\"");
+    assert_eq!(github.git("show agent/x:app.py"), "hotfix");
+
+    // Its own earlier commits are no obstacle, even after a restart. The owner's revert of one is.
+    github.server.facts(COMMIT, from_checkout("agent/x", ["other"]));
+    github.server.restart();
+    github.server.git("", "echo again >repo/other");
+    github.server.facts(COMMIT, from_checkout("agent/x", ["other"]));
+    github.remote.git("git pull -q origin agent/x; git revert --no-edit HEAD; git push -q origin main:agent/x");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["other"]), "would undo newer changes to: other");
+
+    github
+        .server
+        .git("", "cd repo; git stash -qu; git pull -q origin agent/x; echo mine >>app.py; git commit -qam Local");
+    github.server.facts(COMMIT, from_checkout("agent/x", ["app.py"]));
+    assert_eq!(github.git("show agent/x:app.py"), "hotfix\nmine");
+}
+
+#[test]
+fn nor_does_one_from_a_file_that_was_read_or_from_a_checkout_without_history() {
+    let github = GitHub::start("");
+    let one = github.remote.push("one");
+    has(github.server.facts(COMMIT, commit("agent/blind", "version", "x"))["note"].str(), "without having been read");
+    github.read("version", "");
+    github.remote.push("two");
+    github.server.refuses(COMMIT, commit("agent/a", "version", "mine"), "would undo newer changes to: version");
+    github.read("version", "");
+    for (branch, content) in [("agent/a", "mine"), ("agent/a", "again"), ("agent/b", "elsewhere")] {
+        github.server.facts(COMMIT, commit(branch, "version", content));
+    }
+
+    // As the release at 6250b27 made them.
+    github.server.git(
+        "",
+        &format!("git init -q repo; cd repo; echo one >version; git add .; git commit -qm {one}; echo mine >version"),
+    );
+    github.server.refuses(COMMIT, from_checkout("agent/c", ["version"]), "would undo newer changes to: version");
+}
+
+#[test]
+fn a_checkout_is_the_commit_itself_and_its_files_go_back_as_git_stores_them() {
+    let github = GitHub::start("");
+    github.remote.push("one");
+    github.remote.git(
+        "printf 'tests export-ignore\\nstamp export-subst\\n*.bat eol=crlf\\n*.bin filter=lfs\\n' >.gitattributes
+         echo x >tests; echo '$Format:%H$' >stamp; echo a >run.bat",
+    );
+    let two = github.remote.push("two");
+    github.check_out();
+    let seen =
+        github.server.git("", "cd repo; git status --short; git log --format=%s; git rev-parse HEAD; cat tests stamp");
+    assert_eq!(seen, format!("Release two\nRelease one\n{two}\nx\n$Format:%H$"));
+
+    github.server.git("", "cd repo; printf 'b\\r\\n' >>run.bat; echo x >a.bin");
+    github.server.facts(COMMIT, from_checkout("agent/x", ["run.bat"]));
+    assert_eq!(github.git("show agent/x:run.bat"), "a\nb");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["a.bin"]), "a.bin is a Git LFS file");
+    assert_eq!(github.server.git("", "ls /tmp"), "");
+}
+
+#[test]
+fn many_files_are_one_commit_even_in_an_empty_repository() {
+    let github = GitHub::start("allow_workflows = true");
+    assert_eq!(github.server.facts("checkout_github_repo", json!({ "repo_id": "owner/repo" }))["commit"], Value::Null);
+    let file = |number| json!({ "path": format!(".github/workflows/{number}"), "content": format!("\0{number}") });
+    let files: Vec<Value> = (100..400).map(file).collect();
+    github.server.facts(COMMIT, with(commit("agent/x", "", ""), "files", files));
+    assert_eq!(github.git("ls-tree -r agent/x").lines().count(), 300);
+    assert_eq!(read(github.remote.path("app.git/requests")), "GET /user\n");
+    github.server.refuses(COMMIT, commit("agent/x", ".github", "x"), "is a directory");
+    github.server.refuses(COMMIT, commit("agent/x", ".github/workflows/100/a", "x"), "is not a directory");
+}
+
+#[test]
+fn a_large_checkout_becomes_a_job() {
+    let mut github = GitHub::start("[limits]\nmax_wait_seconds = 1");
+    github.remote.git("head -c 2000000 /dev/urandom >large");
+    let commit = github.remote.push("one");
+    write(github.remote.path("git-fault"), "stall");
+    let begun = github.server.facts("checkout_github_repo", json!({ "repo_id": "owner/repo" }));
+    assert_eq!(begun["commit"], commit);
+    write(github.remote.path("git-fault"), "");
+    eventually("the clone ends", || github.server.job(&begun["job"])["exit_code"] == 0);
+    github.server.stop("TERM");
+    assert_eq!(read(github.server.file("repo/version")), "one\n");
 }
 
 #[test]
@@ -157,7 +259,7 @@ fn what_is_not_allowed_is_refused_before_any_request() {
         (commit("agent/x", ".github", ""), "allow_workflows"),
         (commit("agent/x", "a", &"x".repeat(11 << 20)), "too large"),
     ] {
-        github.server.refuses("commit_and_push_to_github", arguments, reason);
+        github.server.refuses(COMMIT, arguments, reason);
     }
     github.server.refuses(
         "read_github_file",
@@ -167,7 +269,7 @@ fn what_is_not_allowed_is_refused_before_any_request() {
     let only_github = github.server.new_token(&["--scope", "github"]);
     let with_sandboxes = github.server.new_token(&["--scope", "github", "sandbox"]);
     for (tool, arguments) in [
-        ("commit_and_push_to_github", with(commit("agent/x", "a", ""), "paths", json!(["b"]))),
+        (COMMIT, with(commit("agent/x", "a", ""), "paths", json!(["b"]))),
         ("checkout_github_repo", json!({ "repo_id": "owner/repo" })),
     ] {
         assert_eq!(github.server.call_as(&only_github, tool, arguments.clone()).status, 403, "{tool}");
@@ -175,35 +277,7 @@ fn what_is_not_allowed_is_refused_before_any_request() {
         assert_eq!(result["isError"], true, "{tool}");
         has(result["content"][0]["text"].str(), "Name one in `sandbox`");
     }
-    assert!(!github.remote.path("app.git/requests").exists());
-}
-
-#[test]
-fn githubs_failures_are_named_and_leave_the_branch_as_it_was() {
-    let github = GitHub::start("allow_workflows = true");
-    let (server, tool) = (&github.server, "commit_and_push_to_github");
-    let two_files = with(
-        commit("agent/x", "a", ""),
-        "files",
-        json!([{ "path": "a", "content": "" }, { "path": "b", "content": "" }]),
-    );
-    server.refuses(tool, two_files, "The repository is empty");
-    server.facts(tool, commit("agent/x", "README", "first"));
-    let tip = server.facts(tool, commit("agent/x", ".github/workflows/ci.yml", "on: push"))["commit"].clone();
-    for (fault, reason) in [
-        ("expired", "it has expired or was revoked"),
-        ("secondary", "Try again in 42 s"),
-        ("primary", "rate limit is reached"),
-        ("echo", "Broken by [redacted]"),
-    ] {
-        write(github.remote.path("app.git/fault"), fault);
-        server.refuses(tool, commit("agent/x", "a", "x"), reason);
-        assert_eq!(github.git("rev-parse agent/x"), tip.str());
-    }
-    let doctor = server.setup.cli(&["doctor"]);
-    assert!(!(server.setup.cli(&["audit", "tail"]).ok() + &server.log() + &doctor.stdout).contains(TOKEN));
-    doctor.fails("FAIL  github owner/repo");
-    write(github.remote.path("app.git/fault"), "move refs/heads/agent/x");
-    server.refuses(tool, commit("agent/x", "a", "x"), "The branch has moved");
-    assert_eq!(github.git("log -1 --format=%s agent/x"), "Somebody else's");
+    let only_git = github.server.new_token(&["--scope", "git"]);
+    assert_eq!(github.server.call_as(&only_git, COMMIT, commit("agent/x", "a", "")).status, 403);
+    assert!(!github.remote.path("app.git/requests").exists() && !github.remote.path("git-requests").exists());
 }

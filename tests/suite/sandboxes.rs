@@ -182,10 +182,11 @@ fn a_memory_hog_a_fork_loop_and_a_spinner_stay_within_their_sandbox() {
     let take = |megabytes| inside(&server, "a", &format!("python3 -c 'x = b\"x\" * {megabytes}_000_000'"));
     assert_eq!((&take(20)["exit_code"], &take(200)["reason"]), (&json!(0), &json!("memory")));
 
-    assert_eq!(
-        sh(&server, "a", "cat /proc/self/oom_score_adj /proc/1/oom_score_adj"),
-        format!("500\n{}", read("/proc/self/oom_score_adj"))
-    );
+    // The worker has a job's score until that has started, which the job can see.
+    let scores = format!("500\n{}", read("/proc/self/oom_score_adj"));
+    eventually("a job is killed before its worker", || {
+        sh(&server, "a", "sleep 0.1; cat /proc/self/oom_score_adj /proc/1/oom_score_adj") == scores
+    });
 
     let forks = inside(
         &server,

@@ -82,8 +82,8 @@ class Mcp:
     def run(self, command, sandbox=None):
         return self.finish("read_job", self.call("run_command", command=command, sandbox=sandbox))
 
-    def sh(self, command):
-        job = self.run(command)
+    def sh(self, command, sandbox=None):
+        job = self.run(command, sandbox)
         assert job["exit_code"] == 0, job
         return job["stdout"].strip()
 

@@ -23,6 +23,8 @@ let
       bubblewrap = debian "bubblewrap";
       coreutils = debian "coreutils";
       diffutils = debian "diffutils";
+      gitMinimal = debian "git";
+      openssh = debian "openssh-client";
 
       rustPlatform = final.makeRustPlatform {
         cargo = rust "cargo" { };

@@ -5,4 +5,4 @@ mod proxy;
 pub mod request;
 
 pub use policy::Policy;
-pub use proxy::{Capacity, Traffic, serve};
+pub use proxy::{Capacity, Proxy, Traffic};

@@ -1,4 +1,4 @@
-//! Serves one sandbox's connections, within its own limit and that of all sandboxes together.
+//! Serves one sandbox's connections, within the limit of all sandboxes together.
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,7 +10,6 @@ use rustix::net::sockopt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::policy::Policy;
@@ -20,11 +19,7 @@ use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::protocol::runner::Notice;
 use crate::protocol::stream::{Peer, Stream};
-use crate::protocol::worker::Outbound;
-use crate::runner::supervisor::Worker;
 
-/// Further connections of a sandbox wait until one of these has ended.
-const MAX_PER_SANDBOX: usize = 128;
 /// Each sandbox has this many, whatever the others hold.
 const GUARANTEED: usize = 4;
 /// The most that all sandboxes share beyond those.
@@ -50,7 +45,8 @@ pub struct Traffic {
 }
 
 /// What one sandbox's connections have in common.
-struct Proxy {
+pub struct Proxy {
+    policy: Box<dyn Fn() -> Policy + Send + Sync>,
     guaranteed: Arc<Semaphore>,
     shared: Capacity,
     lookups: Arc<Semaphore>,
@@ -87,29 +83,15 @@ impl Traffic {
     }
 }
 
-/// Returns when the worker has gone, and ends its connections then.
-pub async fn serve(worker: Arc<Worker>, policy: impl Fn() -> Policy, shared: Capacity, traffic: Arc<Traffic>) {
-    let (guaranteed, lookups) = (Arc::new(Semaphore::new(GUARANTEED)), Arc::new(Semaphore::new(MAX_LOOKUPS)));
-    let proxy = Arc::new(Proxy { guaranteed, shared, lookups, traffic });
-    let mut connections = JoinSet::new();
-    let accept = async {
-        while let Ok(client) = worker.connection.accept().await {
-            connections.spawn(proxy.clone().relay(client, policy()));
-            while connections.try_join_next().is_some() {}
-            if connections.len() >= MAX_PER_SANDBOX {
-                connections.join_next().await;
-            }
-        }
-    };
-    tokio::select! {
-        () = accept => {}
-        () = worker.connection.closed() => {}
-    }
-}
-
 impl Proxy {
-    async fn relay(self: Arc<Self>, mut client: Stream, policy: Policy) {
-        let opened = timeout(SETUP, self.open(&mut client, &policy)).await;
+    /// `policy` is asked at each connection.
+    pub fn new(policy: impl Fn() -> Policy + Send + Sync + 'static, shared: Capacity, traffic: Arc<Traffic>) -> Self {
+        let (guaranteed, lookups) = (Arc::new(Semaphore::new(GUARANTEED)), Arc::new(Semaphore::new(MAX_LOOKUPS)));
+        Self { policy: Box::new(policy), guaranteed, shared, lookups, traffic }
+    }
+
+    pub async fn relay(&self, mut client: Stream) {
+        let opened = timeout(SETUP, self.open(&mut client, &(self.policy)())).await;
         match opened.unwrap_or_else(|_| Err(Failure(504, "The connection timed out.".into()))) {
             Ok((server, _permit)) => {
                 let count = |bytes| {
@@ -164,7 +146,6 @@ impl Proxy {
 }
 
 async fn read_request(client: &mut Stream) -> Option<Target> {
-    let Outbound::Proxy = client.reader.receive(1024).await.ok()?.decode().ok()?;
     let mut received = Vec::new();
     while memchr::memmem::find(&received, b"\r\n\r\n").is_none() {
         if received.len() > MAX_HEAD {

@@ -10,11 +10,13 @@ use super::removal::Removal;
 use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
-use crate::protocol::names::SandboxId;
-use crate::protocol::runner::{Notice, Spec, State};
+use crate::protocol::names::{SandboxId, SandboxName};
+use crate::protocol::runner::{GitOrigin, Notice, Spec, State};
 use crate::protocol::worker::{Access, MeasureActivity, Ping, Reason, WhenStopped};
 use crate::runner::backend::{Backend, Launch, Started};
-use crate::runner::egress::{self, Capacity, Policy, Traffic};
+use crate::runner::egress::{Capacity, Policy, Proxy, Traffic};
+use crate::runner::git::GitServers;
+use crate::runner::outbound::{self, Routes};
 use crate::runner::settings::SharedSettings;
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 
@@ -29,6 +31,7 @@ pub struct Shared {
     pub backend: Box<dyn Backend>,
     pub settings: SharedSettings,
     pub egress: Capacity,
+    pub git: GitServers,
     /// Has a directory for each sandbox.
     pub root: PathBuf,
 }
@@ -329,6 +332,9 @@ impl Sandbox {
         status.sample = Sample { time: now, network_bytes: self.traffic.bytes(), ..Sample::default() };
         status.reported_task_limit_hits = 0;
 
+        let git = SandboxName::parse(&self.name).ok().map(|name| {
+            (self.shared.git.clone(), GitOrigin::Sandbox { name, repositories: spec.repositories.clone() })
+        });
         // The owner's settings are read for each connection, so a change binds the sandboxes that run.
         let (settings, spec, is_installer) = (self.shared.settings.clone(), spec.clone(), self.name == INSTALLER);
         let policy = move || {
@@ -339,7 +345,8 @@ impl Sandbox {
                 Policy::of(&spec, &settings.sandboxes)
             }
         };
-        tokio::spawn(egress::serve(worker.clone(), policy, self.shared.egress.clone(), self.traffic.clone()));
+        let proxy = Some(Proxy::new(policy, self.shared.egress.clone(), self.traffic.clone()));
+        tokio::spawn(outbound::serve(worker.clone(), Routes { proxy, git }));
         Ok(worker)
     }
 

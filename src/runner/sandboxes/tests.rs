@@ -41,9 +41,18 @@ async fn load(backend: &Fake, root: &TempDir, max_age_days: Option<i64>, now: Ti
     let sandboxes = SandboxSettings { max: 3, max_age_days, ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
     let egress = Capacity::for_descriptors(None);
-    Registry::load(Shared { backend: Box::new(backend.clone()), settings, egress, root: root.path().into() }, now)
-        .await
-        .unwrap()
+    Registry::load(
+        Shared {
+            backend: Box::new(backend.clone()),
+            settings,
+            egress,
+            git: Default::default(),
+            root: root.path().into(),
+        },
+        now,
+    )
+    .await
+    .unwrap()
 }
 
 impl Rig {

@@ -25,7 +25,7 @@ pub enum Token {
         /// Shown by `clients list`
         #[arg(long)]
         name: String,
-        /// host, sandbox, github, prod:read or prod:write
+        /// host, sandbox, git, github, prod:read or prod:write
         #[arg(long, num_args = 1.., value_delimiter = ',', required_unless_present = "all_scopes")]
         scope: Vec<Scope>,
         #[arg(long, conflicts_with = "scope")]
@@ -165,7 +165,7 @@ pub fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
     }
     if !is_static {
         check_read_only(config)?;
-        crate::server::github::GitHub::open(config, &mut Default::default())?;
+        crate::server::git::Repositories::open(config, &mut Default::default())?;
         config.admin_password_file.as_deref().map(password::read_file).transpose()?;
         config
             .gateways

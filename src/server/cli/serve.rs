@@ -8,6 +8,7 @@ use crate::base::fs::write_private;
 use crate::base::logging;
 use crate::server::call::Dispatcher;
 use crate::server::config::Config;
+use crate::server::git_service;
 use crate::server::http::listen::{self, Listener};
 use crate::server::mcp;
 use crate::server::oauth::grant::Caller;
@@ -86,7 +87,7 @@ pub async fn stdio(config: Config) -> anyhow::Result<()> {
     let stop = stop_signal()?;
     let services = start(config, Transport::Stdio).await?;
     let served = tokio::select! {
-        served = mcp::serve_stdio(Dispatcher::new(services.clone()), Caller { client: "stdio".into(), scopes: Scopes::all() }) => served,
+        served = mcp::serve_stdio(Dispatcher::new(services.clone()), Caller { client: "stdio".into(), scopes: Scopes::all(), grant: None }) => served,
         () = stop => Ok(()),
     };
     services.finish().await;
@@ -98,7 +99,9 @@ async fn start(config: Config, transport: Transport) -> anyhow::Result<std::sync
     let wanted = limit.maximum.unwrap_or(u64::MAX).min(DESCRIPTORS);
     setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|current| current.max(wanted)), ..limit })
         .context("cannot raise the limit on open files")?;
-    Services::start(config, transport).await
+    let services = Services::start(config, transport).await?;
+    tokio::spawn(git_service::serve(services.clone()));
+    Ok(services)
 }
 
 /// A password in the journal would be there for good, so under systemd it goes to a file.

@@ -1,5 +1,7 @@
 //! The server's configuration. Unknown keys are errors, and secrets appear only as file names.
 
+mod git;
+mod git_url;
 mod sandboxes;
 mod values;
 
@@ -7,14 +9,19 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use serde::Deserialize;
 
 use crate::base::privilege::is_root;
 use crate::base::toml::{Bounded, read_toml};
 use crate::server::ssh::{HostKey, Key, Login};
 
+pub use git::{GitRepository, WorkflowPath};
+pub use git_url::GitUrl;
 pub use sandboxes::Template;
-pub use values::{Address, ApiUrl, Domain, GatewayName, Listen, Origin, PublicUrl, RepositoryName, is_loopback};
+#[cfg(any(test, feature = "fuzz"))]
+pub use values::RepositoryName;
+pub use values::{Address, Domain, GatewayName, Listen, Origin, PublicUrl, is_loopback};
 
 /// In the state directory.
 pub const DATABASE_FILE: &str = "state.db";
@@ -41,7 +48,8 @@ pub struct Config {
     pub limits: Limits,
     pub audit: Audit,
     pub gateways: BTreeMap<GatewayName, Gateway>,
-    pub github: GitHub,
+    pub git: git::Git,
+    pub github: git::GitHub,
     #[serde(skip)]
     pub file: Option<PathBuf>,
     /// Only a flag turns this off, so that it is never off unseen.
@@ -130,23 +138,6 @@ impl Gateway {
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct GitHub {
-    pub api_url: ApiUrl,
-    pub repos: BTreeMap<RepositoryName, Repository>,
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Repository {
-    pub token_file: PathBuf,
-    #[serde(default)]
-    pub write_branches: Vec<String>,
-    #[serde(default)]
-    pub allow_workflows: bool,
-}
-
 fn gate_user() -> String {
     "mcp-gate".into()
 }
@@ -162,10 +153,12 @@ impl Config {
         let own =
             [&mut config.state_dir, &mut config.workspace, &mut config.admin_password_file, &mut config.runner_socket];
         let templates = config.sandboxes.templates.values_mut().map(|template| &mut template.directory);
+        let git = config.git.repos.values_mut().flat_map(|listed| [&mut listed.token_file, &mut listed.key_file]);
         for path in own
             .into_iter()
             .chain(keys)
             .chain(templates)
+            .chain(git)
             .flatten()
             .chain(&mut config.agent.read_only)
             .chain(config.github.repos.values_mut().map(|repository| &mut repository.token_file))
@@ -180,8 +173,18 @@ impl Config {
             "{}: agent.read_only cannot be /tmp, since each workspace has its own. Name a directory below it.",
             file.display()
         );
+        config.repositories().with_context(|| file.display().to_string())?;
         config.file = Some(file);
         Ok(config)
+    }
+
+    /// Those of `git.repos` and of `github.repos`, by name.
+    pub fn repositories(&self) -> anyhow::Result<BTreeMap<String, GitRepository>> {
+        git::repositories(&self.git, &self.github)
+    }
+
+    pub fn has_repositories(&self) -> bool {
+        !self.git.repos.is_empty() || !self.github.repos.is_empty()
     }
 
     /// The configured one, or else that of the address on which the server listens.
@@ -217,6 +220,7 @@ impl Config {
         keys.chain([self.state_dir().join(DATABASE_FILE)])
             .chain(self.admin_password_file.clone())
             .chain(self.github.repos.values().map(|repository| repository.token_file.clone()))
+            .chain(self.git.repos.values().flat_map(|listed| listed.token_file.iter().chain(&listed.key_file).cloned()))
             .collect()
     }
 

@@ -13,6 +13,8 @@ use crate::protocol::gate::{Checkup, Feature, Level};
 use crate::server::config::{Config, DATABASE_FILE};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
+use crate::server::git::{Repositories, Repository};
+use crate::server::github::GitHub;
 use crate::server::oauth::client::Client;
 use crate::server::oauth::password;
 use crate::server::runner_client::{Role, Runner};
@@ -84,17 +86,13 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             Err(error) => drop(report.line(&label, Err(error))),
         }
     }
-    let mut redactor = crate::server::redact::Redactor::default();
-    for repository in crate::server::github::GitHub::open(&config, &mut redactor)?.repositories() {
-        let branch = repository.default_branch().await.map_err(|error| {
-            let mut cause = crate::protocol::error::Error::from(error).message;
-            redactor.text(&mut cause);
-            anyhow!(cause)
-        });
-        report.line(
-            &format!("github {}", repository.name),
-            branch.map(|branch| format!("the token works; the default branch is {branch}")),
-        );
+    for repository in Repositories::open(&config, &mut Default::default())?.iter() {
+        report.line(&format!("git {}", repository.name), git_line(repository).await);
+    }
+    for api in GitHub::open(&config)?.repositories() {
+        let branch = api.default_branch().await.map_err(anyhow::Error::from);
+        let seen = branch.map(|branch| format!("the token works; the default branch is {branch}"));
+        report.line(&format!("github {}", api.name), seen);
     }
     ensure!(report.failures == 0, "{} check(s) failed", report.failures);
     Ok(())
@@ -161,6 +159,16 @@ async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {
         );
     }
     Ok("up to date".into())
+}
+
+async fn git_line(repository: &Repository) -> anyhow::Result<String> {
+    let branches = repository.list_upstream().await?.ids.keys().filter(|name| name.starts_with("refs/heads/")).count();
+    let writable = &repository.rules.write_branches;
+    if writable.is_empty() {
+        return Ok(format!("it can be read, and has {branches} branch(es); it is listed as read-only"));
+    }
+    repository.check_writable().await.context("it can be read, but not written")?;
+    Ok(format!("it can be read and written, and has {branches} branch(es); the agent may push to {}", list(writable)))
 }
 
 async fn gateway_line(gateway: &Gateway) -> anyhow::Result<String> {

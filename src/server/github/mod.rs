@@ -1,9 +1,10 @@
-//! GitHub, for listed repositories only.
+//! GitHub's API, for the pull requests of listed repositories. Their files go by way of `git`.
 
-mod commit;
-mod names;
-mod repository;
+mod api;
+mod checks;
+mod discussion;
+mod pull_request;
 
-pub use commit::Change;
-pub use names::{check_branch, check_path};
-pub use repository::{Entry, GitHub, MAX_FILE};
+pub use api::{Api, GitHub};
+pub use checks::{Check, Checks};
+pub use pull_request::PullRequest;

@@ -183,7 +183,8 @@ fn describe(scope: Scope) -> (&'static str, &'static str) {
             ("Use the workspace", "A full shell and files on this host, with its network. Includes sandboxes.")
         }
         Scope::Sandbox => ("Use sandboxes", "Run code in isolated, throw-away places."),
-        Scope::Github => ("Use GitHub", "Read, and push to, the repositories and branches that you listed."),
+        Scope::Git => ("Use git", "Clone the repositories that you listed, and push to the branches that you allow."),
+        Scope::Github => ("Use GitHub", "Pull requests in the repositories that you listed. Includes git."),
         Scope::ProdRead => ("Inspect production", "Status, logs and the files that you made readable."),
         Scope::ProdWrite => {
             ("Change production", "Deploy, restart, roll back and run your actions. Includes inspecting.")

@@ -11,11 +11,15 @@ Run untrusted code in a sandbox: run_code makes a throw-away one, and sandbox_cr
 The user cannot open that machine's paths or localhost. Give them a link from share.";
 
 pub fn text(config: &Config) -> String {
-    if config.gateways.is_empty() {
-        return WORKSPACE.into();
+    let mut text = WORKSPACE.to_owned();
+    if config.has_repositories() {
+        text += "\nPlain git there can clone and push to the repositories in git_repositories, without a credential.";
     }
-    let tools = list(config.gateways.keys().map(|name| format!("{}_status", name.0)));
-    format!(
-        "{WORKSPACE}\nProduction is a third machine, with no shell. To inspect it or deploy there, start with {tools}."
-    )
+    if !config.gateways.is_empty() {
+        let tools = list(config.gateways.keys().map(|name| format!("{}_status", name.0)));
+        text += &format!(
+            "\nProduction is a third machine, with no shell. To inspect it or deploy there, start with {tools}."
+        );
+    }
+    text
 }

@@ -29,6 +29,8 @@ pub type Answer<T> = store::Result<Result<T, Error>>;
 pub struct Caller {
     pub client: String,
     pub scopes: Scopes,
+    /// The consent from which its token descends. The owner's terminal has none.
+    pub grant: Option<i64>,
 }
 
 #[derive(Debug)]
@@ -74,7 +76,17 @@ pub fn personal(db: &Connection, client: &Client, scopes: Scopes, expires: Time,
 pub fn authenticate(db: &Connection, token: &str, now: Time) -> Answer<Caller> {
     let token =
         find(db, "access", token, now)?.map_err(|why| Code::InvalidToken.because(format!("The access token {why}.")));
-    Ok(token.map(|token| Caller { client: token.client, scopes: token.scopes }))
+    Ok(token.map(|token| Caller { client: token.client, scopes: token.scopes, grant: Some(token.grant) }))
+}
+
+/// What a grant allows now: nothing once it is revoked, or its last token has expired.
+pub fn scopes_in_force(db: &Connection, grant: i64, now: Time) -> store::Result<Scopes> {
+    let mut query = db.prepare_cached(
+        "SELECT scopes FROM grants
+         WHERE id = ?1 AND revoked IS NULL AND EXISTS (SELECT 1 FROM tokens WHERE grant_id = ?1 AND expires > ?2)",
+    )?;
+    let scopes: Option<String> = query.query_row([grant, now], |row| row.get(0)).optional()?;
+    Ok(Scopes::parse(&scopes.unwrap_or_default()))
 }
 
 pub struct Exchange {

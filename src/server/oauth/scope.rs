@@ -6,18 +6,20 @@ use std::fmt;
 pub enum Scope {
     Host,
     Sandbox,
+    Git,
     Github,
     ProdRead,
     ProdWrite,
 }
 
 impl Scope {
-    pub const ALL: [Self; 5] = [Self::Host, Self::Sandbox, Self::Github, Self::ProdRead, Self::ProdWrite];
+    pub const ALL: [Self; 6] = [Self::Host, Self::Sandbox, Self::Git, Self::Github, Self::ProdRead, Self::ProdWrite];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Sandbox => "sandbox",
+            Self::Git => "git",
             Self::Github => "github",
             Self::ProdRead => "prod:read",
             Self::ProdWrite => "prod:write",
@@ -28,6 +30,7 @@ impl Scope {
     fn implied(self) -> Option<Self> {
         match self {
             Self::Host => Some(Self::Sandbox),
+            Self::Github => Some(Self::Git),
             Self::ProdWrite => Some(Self::ProdRead),
             _ => None,
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, mpsc};
 
 use super::session::{Role, Session};
 use crate::protocol::error::{Error, Kind, Result};
@@ -28,6 +28,8 @@ pub struct Runner {
     role: Role,
     session: Mutex<Option<Arc<Session>>>,
     early_deaths: Arc<AtomicU32>,
+    /// The streams that a runner has opened, whichever runner that was.
+    opened: (mpsc::Sender<Stream>, Mutex<mpsc::Receiver<Stream>>),
 }
 
 /// A sandbox that only its creator can use, and that is deleted again if this is dropped.
@@ -38,7 +40,14 @@ pub struct NewSandbox {
 
 impl Runner {
     pub fn new(config: Arc<Config>, role: Role) -> Self {
-        Self { config, role, session: Mutex::default(), early_deaths: Arc::default() }
+        let (sender, receiver) = mpsc::channel(1);
+        let opened = (sender, receiver.into());
+        Self { config, role, session: Mutex::default(), early_deaths: Arc::default(), opened }
+    }
+
+    /// Waits for a stream that the runner opens. This starts no runner.
+    pub async fn accept(&self) -> Option<Stream> {
+        self.opened.1.lock().await.recv().await
     }
 
     /// Asks the runner itself.
@@ -108,7 +117,16 @@ impl Runner {
                 early_deaths.store(0, Relaxed);
             }
         });
-        Ok(slot.insert(Arc::new(session)).clone())
+        let session = Arc::new(session);
+        if self.role != Role::Observer && self.config.has_repositories() {
+            let (session, opened) = (session.clone(), self.opened.0.clone());
+            tokio::spawn(async move {
+                while let Ok(stream) = session.connection.accept().await
+                    && opened.send(stream).await.is_ok()
+                {}
+            });
+        }
+        Ok(slot.insert(session).clone())
     }
 
     async fn exchange<R: Request>(

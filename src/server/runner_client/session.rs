@@ -94,7 +94,7 @@ async fn configure(connection: &Connection, config: &Config, role: Role) -> anyh
         Role::Guest { is_sole: false } => settings.sandboxes.max_age_days = None,
         Role::Guest { is_sole: true } | Role::Owner => {}
     }
-    let request = Configure { settings, as_owner: role == Role::Owner };
+    let request = Configure { settings, as_owner: role == Role::Owner, serves_git: config.has_repositories() };
     let configured = timeout(PATIENCE, connection.call(&request)).await.context("the runner does not answer")??;
     if role == Role::Owner && !configured.applied {
         tracing::warn!(

@@ -1,4 +1,4 @@
-//! The server's own SSH key, and production's pinned one.
+//! The server's own SSH keys, and the pinned ones of other hosts.
 
 use std::io::Write;
 use std::path::Path;
@@ -54,7 +54,7 @@ impl Key {
     }
 }
 
-/// The keys that production may present. There is no trust on first use.
+/// The keys that a host may present. There is no trust on first use.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HostKey(Vec<PublicKey>);
@@ -62,6 +62,11 @@ pub struct HostKey(Vec<PublicKey>);
 impl HostKey {
     pub(super) fn accepts(&self, key: &PublicKey) -> bool {
         self.0.iter().any(|pinned| pinned.key_data() == key.key_data())
+    }
+
+    /// The lines of a `known_hosts` file in which the host has this name.
+    pub fn known_hosts(&self, name: &str) -> anyhow::Result<String> {
+        self.0.iter().map(|key| Ok(format!("{name} {}\n", key.to_openssh()?))).collect()
     }
 
     /// Only these are offered, or a host with several keys might present one that is not pinned.
@@ -91,6 +96,6 @@ impl TryFrom<String> for HostKey {
         };
         let keys = lines.map(key_in).collect::<Option<Vec<_>>>().filter(|keys| !keys.is_empty());
         keys.map(Self)
-            .ok_or("this is not an SSH public key. Paste the line from /etc/ssh/ssh_host_ed25519_key.pub on production")
+            .ok_or("this is not an SSH public key. Paste the line from /etc/ssh/ssh_host_ed25519_key.pub on that host")
     }
 }

@@ -15,7 +15,7 @@ use crate::server::workspace::Workspace;
 /// as images. Other binary files are described.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadFile {
-    /// Absolute, or relative to the workspace
+    /// Absolute, or from the workspace
     path: String,
     /// First line, from 1. Negative: that many lines from the end
     offset: Option<i64>,
@@ -24,7 +24,7 @@ pub struct ReadFile {
     limit: Option<u64>,
     /// Start at this byte instead, to read on in a very long line
     byte_offset: Option<u64>,
-    /// Default: the host workspace
+    /// Default: the host
     #[serde(default)]
     sandbox: String,
 }
@@ -51,7 +51,7 @@ impl Tool for ReadFile {
 /// Create or replace a file, atomically. Missing directories are made. To change part of a file, use edit_file.
 #[derive(Deserialize, JsonSchema)]
 pub struct WriteFile {
-    /// Absolute, or relative to the workspace
+    /// Absolute, or from the workspace
     path: String,
     #[schemars(extend("x-audit" = "digest"))]
     content: String,
@@ -60,7 +60,7 @@ pub struct WriteFile {
     /// Add to the end instead
     #[serde(default)]
     append: bool,
-    /// Default: the host workspace
+    /// Default: the host
     #[serde(default)]
     sandbox: String,
 }
@@ -95,11 +95,11 @@ impl Tool for WriteFile {
 /// and every other byte stay as they are.
 #[derive(Deserialize, JsonSchema)]
 pub struct EditFile {
-    /// Absolute, or relative to the workspace
+    /// Absolute, or from the workspace
     path: String,
     #[schemars(length(max = 200))]
     edits: Vec<Edit>,
-    /// Default: the host workspace
+    /// Default: the host
     #[serde(default)]
     sandbox: String,
 }
@@ -144,7 +144,7 @@ pub struct ListDirectory {
     /// Only matching entries, such as *.py or src/**/*.ts
     #[serde(default)]
     glob: String,
-    /// Default: the host workspace
+    /// Default: the host
     #[serde(default)]
     sandbox: String,
 }

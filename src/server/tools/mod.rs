@@ -3,6 +3,7 @@
 mod context;
 mod files;
 mod gateway;
+mod git;
 mod github;
 pub mod job_text;
 mod output_schema;

@@ -30,7 +30,7 @@ pub struct Share {
     /// Default: 60
     #[schemars(range(min = 1, max = 10_080))]
     minutes: Option<i64>,
-    /// Default: the host workspace
+    /// Default: the host
     #[serde(default)]
     sandbox: String,
 }

@@ -13,8 +13,9 @@ use super::{job_text, output_schema};
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
-use crate::protocol::runner::{SandboxRef, TakeNotices};
+use crate::protocol::runner::{Describe, SandboxRef, TakeNotices};
 use crate::protocol::worker::{self, Cursor, JobReport, Reason, Run, Wait, Work};
+use crate::server::git_service;
 use crate::server::oauth::scope::Scope;
 use crate::server::runner_client::all_jobs;
 use crate::server::workspace::{JobName, Workspace};
@@ -30,7 +31,6 @@ pub struct RunCommand {
     command: String,
     /// Default: the workspace
     cwd: Option<String>,
-    /// Extra environment variables
     #[serde(default)]
     #[schemars(extend("x-audit" = "size"))]
     env: BTreeMap<String, String>,
@@ -40,13 +40,13 @@ pub struct RunCommand {
     /// Use a terminal, for REPLs and prompts. Set wait_for to the prompt, then type with control_job
     #[serde(default)]
     tty: bool,
-    /// How long to wait for the end. Default and most: {max_wait_seconds}. 0 returns at once
+    /// Default and most: {max_wait_seconds}. 0 returns at once
     wait_seconds: Option<f64>,
     /// Return as soon as the output has this text or regular expression
     wait_for: Option<String>,
     /// Kill it and all that it started after this long. Default: never
     timeout_seconds: Option<f64>,
-    /// Default: the host workspace
+    /// Default: the host
     #[serde(default)]
     sandbox: String,
 }
@@ -78,6 +78,7 @@ impl Tool for RunCommand {
             wait: wait(context, self.wait_seconds, self.wait_for),
             label: None,
             unlisted: false,
+            git: git_service::route(&context.services, &context.caller, &job, None),
         };
         let report = start(context, &job, &run).await?;
         let mut reply = reply(context, &job, report, Vec::new()).await;
@@ -108,7 +109,7 @@ pub struct ReadJob {
     /// From an earlier reply, or 0: gives the next page from there. Without it: the start and end of all output
     #[serde(default)]
     cursor: String,
-    /// How long to wait for the end. Default and most: {max_wait_seconds}. 0 returns at once
+    /// Default and most: {max_wait_seconds}. 0 returns at once
     wait_seconds: Option<f64>,
     /// Return as soon as the output has this text or regular expression
     wait_for: Option<String>,
@@ -186,10 +187,7 @@ pub async fn start(context: &Context, job: &JobName, run: &Run) -> Result<JobRep
         services.check_not_paused()?;
     }
     let (run_time, began) = (&services.quotas.run_time, now_ms());
-    run_time.check(&caller.client, began).map_err(|seconds| {
-        let minutes = services.config.limits.run_minutes_per_day;
-        Error::retry_after(seconds, format!("This client has used its {minutes} minutes of run time for today."))
-    })?;
+    services.check_run_time(&caller.client)?;
     let report = wait_for(context, job, run, None).await?;
     run_time.charge(&caller.client, now_ms() - began, began);
     if report.is_alive() {
@@ -204,7 +202,19 @@ pub async fn reply(context: &Context, job: &JobName, report: JobReport, mut note
         let notices = context.ask_runner(&TakeNotices(SandboxRef::Name(name.clone()))).await.unwrap_or_default();
         notes.extend(notices.into_iter().map(|notice| notice.text));
     }
+    if report.ending.is_failure() {
+        notes.extend(git_advice(context, job, &report).await);
+    }
     job_text::report(job, report, notes)
+}
+
+async fn git_advice(context: &Context, job: &JobName, report: &JobReport) -> Option<String> {
+    let output = [&report.stderr, &report.stdout].into_iter().find(|text| git_service::has_failed_to_connect(text))?;
+    let given = match job.workspace.sandbox() {
+        Some(name) => Some(context.ask_runner(&Describe(name.clone())).await.ok()?.spec?.repositories),
+        None => None,
+    };
+    git_service::advice(&context.services, &context.caller, output, given.as_deref())
 }
 
 pub fn timeout_ms(seconds: Option<f64>) -> Option<u64> {

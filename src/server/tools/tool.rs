@@ -152,7 +152,7 @@ impl Entry {
         (self.bind)(params::check(&self.params, arguments).map_err(Error::invalid)?)
     }
 
-    /// The tool as `tools/list` shows it.
+    /// The tool as `tools/list` shows it. `idempotentHint` is left to its default, which is right for every tool that writes.
     pub fn definition(&self, with_output_schema: bool) -> Value {
         let reads = self.effect == Effect::Reads;
         let definition = json!({
@@ -164,7 +164,6 @@ impl Entry {
                 "title": self.title,
                 "readOnlyHint": reads,
                 "destructiveHint": !matches!(self.effect, Effect::Reads | Effect::Adds | Effect::Withdraws),
-                "idempotentHint": reads,
                 "openWorldHint": self.effect == Effect::Runs,
             },
         });

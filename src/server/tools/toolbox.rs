@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::sandbox::{browse, create, manage, run_code, templates};
 use super::tool::{Entry, Tool};
-use super::{files, gateway, github, share, shell};
+use super::{files, gateway, git, github, share, shell};
 use crate::base::text::{list, one_line};
 use crate::protocol::error::{Error, Kind};
 use crate::server::config::Config;
@@ -50,11 +50,16 @@ impl Toolbox {
             Entry::of::<run_code::RunCode>(placeholders),
             Entry::of::<share::Share>(placeholders),
         ];
+        if config.has_repositories() {
+            tools.push(Entry::of::<git::GitRepositories>(placeholders));
+        }
         if !config.github.repos.is_empty() {
             tools.extend([
-                Entry::of::<github::ReadGithubFile>(placeholders),
-                Entry::of::<github::CheckoutGithubRepo>(placeholders),
-                Entry::of::<github::CommitAndPushToGithub>(placeholders),
+                Entry::of::<github::read_file::ReadGithubFile>(placeholders),
+                Entry::of::<github::checkout::CheckoutGithubRepo>(placeholders),
+                Entry::of::<github::commit::CommitAndPushToGithub>(placeholders),
+                Entry::of::<github::read_pull_request::ReadGithubPullRequest>(placeholders),
+                Entry::of::<github::write_pull_request::WriteGithubPullRequest>(placeholders),
             ]);
         }
         tools.extend(gateways.iter().flat_map(gateway::standard));

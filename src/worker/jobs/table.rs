@@ -118,6 +118,10 @@ impl Jobs {
         summaries.collect()
     }
 
+    pub fn is_running(&self, id: JobId) -> bool {
+        self.find(id).is_some_and(|job| job.state().shell.is_some())
+    }
+
     pub fn running(&self) -> usize {
         lock(&self.shells).len()
     }

@@ -9,7 +9,7 @@ use super::*;
 
 pub const CALLBACK: &str = "https://claude.ai/api/mcp/auth_callback";
 pub const VERIFIER: &str = "a-verifier-that-is-long-enough-to-be-valid-0123456789";
-const SCOPES: [&str; 5] = ["host", "sandbox", "github", "prod:read", "prod:write"];
+const SCOPES: [&str; 6] = ["host", "sandbox", "git", "github", "prod:read", "prod:write"];
 
 pub struct Flow<'a> {
     server: &'a Server,

@@ -1,6 +1,7 @@
 //! Real parts for the tests: the built server, an sshd with the gate behind it, and a TLS site.
 
 pub mod flow;
+pub mod git_host;
 pub mod mixed;
 pub mod passkey;
 pub mod production;

@@ -19,7 +19,6 @@ use crate::server::workspace::Workspace;
 /// errors and a screenshot.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxBrowse {
-    /// Its name
     sandbox: String,
     url: String,
     /// Extra time after it has loaded. Default: 1. Most: 15

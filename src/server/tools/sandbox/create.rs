@@ -43,6 +43,10 @@ pub struct SandboxCreate {
     #[serde(default)]
     #[schemars(length(max = 100))]
     domains: Vec<String>,
+    /// Names from git_repositories that its git may use
+    #[serde(default)]
+    #[schemars(length(max = 100))]
+    repositories: Vec<String>,
     /// Its first files
     #[serde(default)]
     #[schemars(length(max = 500))]
@@ -77,6 +81,7 @@ impl Tool for SandboxCreate {
         if let Some(minutes) = self.auto_stop_minutes {
             spec.idle_seconds = 60 * minutes;
         }
+        spec.repositories = spec::repositories(context, &self.repositories)?;
         spec.template = template.as_ref().map(|_| self.template.clone());
         if let Some(Template::Owners(template)) = template {
             spec.template_dir = template.directory.clone();

@@ -45,7 +45,6 @@ impl Tool for SandboxList {
 /// Show one sandbox, with its latest job's output while it runs.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxStatus {
-    /// Its name
     sandbox: String,
 }
 
@@ -83,7 +82,6 @@ impl Tool for SandboxStatus {
 /// End all of a sandbox's processes. Its files stay, and the next use starts it again.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxStop {
-    /// Its name
     sandbox: String,
     /// Remove it and its files
     #[serde(default)]
@@ -125,7 +123,14 @@ pub fn required_name(text: &str) -> Result<SandboxName> {
 pub fn describe(info: &SandboxInfo) -> Value {
     let spec = info.spec.as_ref().map(|spec| {
         let domains = (!spec.domains.is_empty()).then_some(&spec.domains);
-        json!({ "size": spec.size, "network": spec.network, "domains": domains, "template": spec.template })
+        let repositories = (!spec.repositories.is_empty()).then_some(&spec.repositories);
+        json!({
+            "size": spec.size,
+            "network": spec.network,
+            "domains": domains,
+            "template": spec.template,
+            "repositories": repositories,
+        })
     });
     let state = match &info.state {
         State::Stopped => Value::Null,

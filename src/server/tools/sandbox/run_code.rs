@@ -15,10 +15,11 @@ use crate::base::json::with;
 use crate::base::text::one_line;
 use crate::base::time::now;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::names::SandboxName;
+use crate::protocol::names::{JobId, SandboxName};
 use crate::protocol::runner::{Delete, Describe, Network, Spec, Stop};
 use crate::protocol::worker::{Block, Content, ReadFile, Reason, Run};
 use crate::server::deadline::Deadline;
+use crate::server::git_service;
 use crate::server::links::{self, Link, Target};
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
@@ -166,14 +167,16 @@ impl<'a> Program<'a> {
         };
         env.insert("ID".into(), hex(&random::<6>()));
         env.insert("INTERPRETER".into(), self.interpreter.into());
+        let job = workspace.job(JobId::random());
         let run = Run {
+            job: job.id,
+            git: git_service::route(&context.services, &context.caller, &job, None),
             env: env.clone(),
             label: Some(format!("run_code: {}", one_line(&self.arguments.code, 150))),
             stdin: Some(format!("{}\n", self.arguments.code)),
             timeout_ms: shell::timeout_ms(self.arguments.timeout_seconds),
             ..Run::script(&format!("{adopt}{RUN}"), self.until.remaining())
         };
-        let job = workspace.job(run.job);
         let report = shell::start(context, &job, &run).await?;
 
         let find = Run { env, unlisted: true, ..Run::script(MADE, Duration::from_secs(3)) };

@@ -1,5 +1,7 @@
 //! Applies the owner's settings and quotas to what a client asks of a new sandbox.
 
+use std::collections::BTreeSet;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,7 @@ use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Create, Network, Spec};
 use crate::server::config::Config;
 use crate::server::links;
+use crate::server::oauth::scope::Scope;
 use crate::server::runner_client::NewSandbox;
 use crate::server::tools::context::Context;
 
@@ -60,6 +63,17 @@ pub fn spec(config: &Config, size: Size, network: Option<Network>, domains: &[St
         idle_seconds: 60 * owner.auto_stop_minutes.0,
         ..Spec::default()
     })
+}
+
+/// The listed repositories that these names mean, if the caller may hand them out.
+pub fn repositories(context: &Context, names: &[String]) -> Result<Vec<String>> {
+    if !names.is_empty() && !context.caller.scopes.allows(Scope::Git) {
+        return Err(Error::invalid(
+            "repositories needs the scope `git`, which this token lacks. The owner can grant it by connecting again.",
+        ));
+    }
+    let found = names.iter().map(|name| Ok(context.services.repositories.find(name.trim())?.name.clone()));
+    Ok(found.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
 }
 
 /// Has the runner start an empty sandbox, on the caller's quota.

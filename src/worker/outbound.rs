@@ -1,4 +1,4 @@
-//! The workspace's end of its HTTP proxy. Each connection becomes a stream, and the runner decides where it may go.
+//! Ports whose connections leave the workspace. Each becomes a stream, and the runner decides where it may go.
 
 use std::io;
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use crate::protocol::stream::{Message, Peer};
 use crate::protocol::worker::Outbound;
 
 /// Returns when the connection to the runner has gone.
-pub async fn serve(listener: TcpListener, runner: Arc<Connection>) -> io::Result<()> {
+pub async fn serve(listener: TcpListener, kind: Outbound, runner: Arc<Connection>) -> io::Result<()> {
+    let opening = Message::encode(&kind)?;
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             // Most likely there is no descriptor left, and the client waits in the backlog until there is.
@@ -19,8 +20,7 @@ pub async fn serve(listener: TcpListener, runner: Arc<Connection>) -> io::Result
             continue;
         };
         let mut stream = runner.open().await?;
-        let opening = Message::encode(&Outbound::Proxy)?;
-        if socket.set_nodelay(true).and_then(|()| stream.writer.send(opening)).is_ok() {
+        if socket.set_nodelay(true).and_then(|()| stream.writer.send(opening.clone())).is_ok() {
             tokio::spawn(stream.relay_socket(socket, Peer::Client, |_| {}));
         }
     }

@@ -1,4 +1,4 @@
-//! Branches and paths are checked before any request is made.
+//! Branches, paths and ids are checked before git sees them.
 
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
@@ -38,8 +38,7 @@ pub fn check_path(path: &str) -> Result<()> {
     Ok(())
 }
 
-/// A workflow runs with the repository's secrets. Replacing a directory above one would delete it.
-pub fn touches_workflows(path: &str) -> bool {
-    let path = format!("{}/", path.to_lowercase());
-    path.starts_with(".github/workflows/") || path == ".github/"
+/// A full object id, as git prints it.
+pub fn is_id(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }

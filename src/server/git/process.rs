@@ -1,0 +1,242 @@
+//! Runs git, or ssh, with none of the host's settings.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::AsyncWriteExt;
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+use tokio_util::io::ReaderStream;
+
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Result};
+
+const MAX_OUTPUT: usize = 32 << 20;
+const CHUNK: usize = 64 << 10;
+/// Of its messages, the last lines are kept.
+const MAX_LINES: usize = 12;
+const MAX_LINE: usize = 16 << 10;
+/// For work on this host, during which git may print nothing.
+const LOCAL_TIME: Duration = Duration::from_secs(600);
+
+/// The `PATH` in which the server finds git and ssh. None of it is the agent's to write.
+#[derive(Clone)]
+pub struct Programs(pub String);
+
+pub struct Process {
+    name: &'static str,
+    command: Command,
+    settings: usize,
+    input: Vec<u8>,
+    patience: Duration,
+}
+
+pub struct Finished {
+    /// `None` if it was killed, as it is when it stays silent for too long.
+    pub code: Option<i32>,
+    pub stdout: Vec<u8>,
+    /// The end of its standard error, without progress reports.
+    pub messages: Vec<String>,
+}
+
+/// A process that is killed with all its children, unless it has ended by itself.
+struct Group(Child);
+
+enum Output {
+    Stdout(Bytes),
+    Stderr(Bytes),
+}
+
+impl Programs {
+    /// git, in a bare repository.
+    pub fn git(&self, directory: &Path) -> Process {
+        self.program("git")
+            .env("GIT_DIR", directory)
+            .env("GIT_CONFIG_NOSYSTEM", "1")
+            .env("GIT_CONFIG_GLOBAL", "/dev/null")
+            .env("GIT_TERMINAL_PROMPT", "0")
+            .setting("core.hooksPath", "/dev/null")
+            .setting("core.fsync", "all")
+            .setting("pack.windowMemory", "64m")
+    }
+
+    pub fn program(&self, name: &'static str) -> Process {
+        let mut command = Command::new(which::which_in(name, Some(&self.0), "/").unwrap_or(name.into()));
+        command.env_clear().env("PATH", &self.0).current_dir("/").process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Process { name, command, settings: 0, input: Vec::new(), patience: LOCAL_TIME }
+    }
+}
+
+impl Process {
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(arguments);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// One of git's settings. It goes in the environment, since every local user can read a command line.
+    pub fn setting(mut self, key: &str, value: impl AsRef<OsStr>) -> Self {
+        let index = self.settings;
+        self.settings += 1;
+        self.env(&format!("GIT_CONFIG_KEY_{index}"), key)
+            .env(&format!("GIT_CONFIG_VALUE_{index}"), value)
+            .env("GIT_CONFIG_COUNT", (index + 1).to_string())
+    }
+
+    pub fn input(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.input = bytes.into();
+        self
+    }
+
+    pub fn stdin(mut self, file: std::fs::File) -> Self {
+        self.command.stdin(file);
+        self
+    }
+
+    /// How long it may print nothing.
+    pub fn patience(mut self, time: Duration) -> Self {
+        self.patience = time;
+        self
+    }
+
+    /// Fails only if it cannot start, or prints too much.
+    pub async fn finish(self) -> Result<Finished> {
+        let patience = self.patience;
+        let (mut group, mut output) = self.start()?;
+        let (mut stdout, mut messages) = (Vec::new(), Messages::default());
+        let code = loop {
+            match timeout(patience, output.next()).await {
+                Ok(Some(Output::Stdout(bytes))) if stdout.len() + bytes.len() > MAX_OUTPUT => {
+                    return Err(Error::limit(format!("git's answer is over {} MiB.", MAX_OUTPUT >> 20)));
+                }
+                Ok(Some(Output::Stdout(bytes))) => stdout.extend(bytes),
+                Ok(Some(Output::Stderr(bytes))) => messages.push(&bytes),
+                Ok(None) => break timeout(patience, group.0.wait()).await.ok().and_then(|status| status.ok()?.code()),
+                Err(_) => break None,
+            }
+        };
+        messages.end_line();
+        Ok(Finished { code, stdout, messages: messages.lines.into() })
+    }
+
+    /// For work on this host that has to succeed.
+    pub async fn output(self) -> Result<Vec<u8>> {
+        let finished = self.finish().await?;
+        if finished.code == Some(0) { Ok(finished.stdout) } else { Err(finished.local_error()) }
+    }
+
+    /// The same, as text without its last line break.
+    pub async fn text(self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.output().await?).trim_end_matches('\n').into())
+    }
+
+    /// Its standard output as it comes. Dropping the stream ends the process.
+    pub fn stream(self) -> Result<impl Stream<Item = Bytes> + Send + 'static> {
+        let (group, output) = self.start()?;
+        Ok(output.filter_map(move |output| {
+            let _running = &group;
+            std::future::ready(if let Output::Stdout(bytes) = output { Some(bytes) } else { None })
+        }))
+    }
+
+    fn start(mut self) -> Result<(Group, impl Stream<Item = Output> + Send + Unpin + 'static)> {
+        let name = self.name;
+        let mut child = self.command.spawn().map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => {
+                Error::unavailable(format!("The server cannot find {name} on its PATH. The owner must install it."))
+            }
+            _ => Error::unavailable(format!("The server cannot start {name}: {error}")),
+        })?;
+        if let Some(mut stdin) = child.stdin.take() {
+            // A process that does not read it all says why.
+            tokio::spawn(async move { stdin.write_all(&self.input).await });
+        }
+        let (stdout, stderr) =
+            child.stdout.take().zip(child.stderr.take()).ok_or(Error::internal("It has no pipes."))?;
+        let stdout = ReaderStream::with_capacity(stdout, CHUNK).map(|bytes| Output::Stdout(bytes.unwrap_or_default()));
+        let stderr = ReaderStream::new(stderr).map(|bytes| Output::Stderr(bytes.unwrap_or_default()));
+        Ok((Group(child), stream::select(stdout, stderr)))
+    }
+}
+
+impl Finished {
+    pub fn has_said(&self, text: &str) -> bool {
+        self.messages.iter().any(|line| line.contains(text))
+    }
+
+    pub fn local_error(&self) -> Error {
+        if self.has_said("No space left on device") || self.has_said("Out of diskspace") {
+            return full_disk();
+        }
+        match self.code {
+            Some(_) => {
+                Error::internal(format!("git failed on the server: {}", one_line(&self.messages.join(" "), 600)))
+            }
+            None => Error::limit("git took too much time or memory on the server."),
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // It has an id only until it has been reaped, so this cannot reach another process.
+        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id as i32))
+            && let Err(error) = kill_process_group(leader, Signal::KILL)
+        {
+            tracing::debug!("git has ended already: {error}");
+        }
+    }
+}
+
+#[derive(Default)]
+struct Messages {
+    lines: VecDeque<String>,
+    line: Vec<u8>,
+}
+
+impl Messages {
+    fn push(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            match byte {
+                b'\r' | b'\n' => self.end_line(),
+                _ if self.line.len() < MAX_LINE => self.line.push(byte),
+                _ => {}
+            }
+        }
+    }
+
+    fn end_line(&mut self) {
+        let line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).trim().to_owned();
+        let is_progress =
+            [" objects: ", " deltas: ", "Delta compression ", "Total "].iter().any(|sign| line.contains(sign));
+        if !is_progress && !["", "remote:"].contains(&line.as_str()) {
+            self.lines.push_back(line);
+        }
+        if self.lines.len() > MAX_LINES {
+            self.lines.pop_front();
+        }
+    }
+}
+
+fn full_disk() -> Error {
+    Error::limit("The server's disk is full. Free some space there, and try again.")
+}
+
+/// For the server's own files.
+pub fn file_error(error: std::io::Error) -> Error {
+    match error.kind() {
+        std::io::ErrorKind::StorageFull => full_disk(),
+        _ => Error::internal(format!("The server cannot use its directory for git: {error}")),
+    }
+}

@@ -1,0 +1,158 @@
+//! The listed repositories, and where each keeps its mirror.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::Stream;
+
+use super::lfs::Lfs;
+use super::mirror::Mirror;
+use super::process::Programs;
+use super::refs::Refs;
+use super::rules::Rules;
+use super::scratch::Scratch;
+use super::upstream::Upstream;
+use super::views::Views;
+use crate::base::crypto::sha256;
+use crate::base::encoding::hex;
+use crate::base::system::search_path;
+use crate::base::text::{list, one_line};
+use crate::protocol::error::{Error, Result};
+use crate::server::config::{Config, GitUrl};
+use crate::server::redact::Redactor;
+
+/// In the state directory. All of it can be fetched again.
+const DIRECTORY: &str = "git";
+const SCRATCH: &str = "tmp";
+
+pub struct Repositories {
+    all: Vec<Arc<Repository>>,
+    directory: PathBuf,
+}
+
+pub struct Repository {
+    pub name: String,
+    pub url: GitUrl,
+    /// Its path in a request from a workspace.
+    pub address: String,
+    /// The URLs that lead to it, each without `.git`.
+    pub spellings: Vec<String>,
+    pub rules: Rules,
+    pub lfs: Lfs,
+    pub views: Views,
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) mirror: Mirror,
+    pub(super) scratch: Scratch,
+}
+
+impl Repositories {
+    /// Reads the credentials. It touches neither the network nor the state directory.
+    pub fn open(config: &Config, redactor: &mut Redactor) -> anyhow::Result<Self> {
+        let directory = std::path::absolute(config.state_dir().join(DIRECTORY))?;
+        let workspace = config.workspace();
+        let is_safe = |entry: &Path| entry.is_absolute() && !entry.starts_with(&workspace);
+        let programs = Programs(search_path(&std::env::var("PATH").unwrap_or_default(), is_safe));
+        let scratch = Scratch(directory.join(SCRATCH));
+        let patience = Duration::from_secs(config.git.timeout_seconds.0 as u64);
+        let listed = config.repositories()?;
+        let mut all = Vec::new();
+        for (name, repository) in &listed {
+            let url = repository.url.clone();
+            let upstream = Upstream::open(name, repository, patience, (programs.clone(), scratch.clone()), redactor)?;
+            let upstream = Arc::new(upstream);
+            let own = directory.join(format!("{}-{}", name.replace('/', "-"), hex(sha256(&url.text).split_at(4).0)));
+            // A guessed spelling gives way to another repository, such as one at another port.
+            let others =
+                || listed.iter().filter(|(other, _)| *other != name).flat_map(|(_, other)| other.url.spellings());
+            let mut spellings = url.spellings();
+            if config.github.repos.keys().any(|github| github.0 == *name) && *name != name.to_lowercase() {
+                spellings.extend(url.spellings().iter().map(|spelling| spelling.to_lowercase()));
+            }
+            let mut guessed = spellings.split_off(1);
+            guessed.retain(|spelling| others().all(|other| other != *spelling));
+            all.push(Arc::new(Repository {
+                name: name.clone(),
+                address: url.address(),
+                spellings: [spellings, guessed].concat(),
+                url,
+                rules: Rules::of(name, repository),
+                lfs: Lfs::new(upstream.clone()),
+                views: Views::new(own.join("views.json")),
+                upstream,
+                mirror: Mirror { directory: own.join("mirror.git"), programs: programs.clone() },
+                scratch: scratch.clone(),
+            }));
+        }
+        Ok(Self { all, directory })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Repository>> {
+        self.all.iter()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub fn find(&self, name: &str) -> Result<&Arc<Repository>> {
+        let exact = self.iter().find(|repository| repository.name == name);
+        exact.or_else(|| self.iter().find(|repository| repository.name.eq_ignore_ascii_case(name))).ok_or_else(|| {
+            Error::not_found(format!(
+                "`{}` is not one of the owner's listed repositories, which are: {}.",
+                one_line(name, 100),
+                list(self.iter().map(|repository| &repository.name))
+            ))
+        })
+    }
+
+    /// Removes the mirrors of repositories that are no longer listed, and what a crash has left.
+    pub fn remove_unlisted(&self) {
+        Scratch(self.directory.join(SCRATCH)).remove_leftovers();
+        for path in std::fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
+            if !path.ends_with(SCRATCH) && !self.iter().any(|listed| listed.mirror.directory.starts_with(&path)) {
+                match std::fs::remove_dir_all(&path) {
+                    Ok(()) => tracing::info!("removed {}, as its repository is no longer listed", path.display()),
+                    Err(error) => tracing::warn!("cannot remove {}: {error}", path.display()),
+                }
+            }
+        }
+    }
+}
+
+impl Repository {
+    /// Brings the mirror up to date, and returns its refs.
+    pub async fn refresh(&self) -> Result<Refs> {
+        self.mirror.refresh(&self.upstream).await
+    }
+
+    /// Asks upstream, and leaves the mirror alone.
+    pub async fn list_upstream(&self) -> Result<Refs> {
+        self.upstream.list().await
+    }
+
+    pub async fn check_writable(&self) -> Result<()> {
+        self.upstream.check_writable().await
+    }
+
+    /// One round of a fetch from the mirror. Without a request, it is the first, which says what there is.
+    pub fn upload_pack(
+        &self,
+        is_version_2: bool,
+        request: Option<Vec<u8>>,
+    ) -> Result<impl Stream<Item = Bytes> + use<>> {
+        let git = self.mirror.git().env("GIT_PROTOCOL", if is_version_2 { "version=2" } else { "" });
+        let git = git.setting("uploadpack.allowFilter", "true").setting("uploadpack.allowAnySHA1InWant", "true");
+        let git = git.args(["upload-pack", "--stateless-rpc"]).args(request.is_none().then_some("--advertise-refs"));
+        git.args([&self.mirror.directory]).input(request.unwrap_or_default()).stream()
+    }
+
+    /// Those of the mirror's branches and tags that are at one of these commits.
+    pub async fn names_of(&self, ids: &[String]) -> Result<Vec<String>> {
+        let all = self.mirror.git().args(["for-each-ref", "--format=%(objectname) %(refname)"]).text().await?;
+        let ids: std::collections::HashSet<&str> = ids.iter().map(String::as_str).collect();
+        let refs = all.lines().filter_map(|line| line.split_once(' '));
+        Ok(refs.filter(|(id, _)| ids.contains(id)).map(|(_, name)| name.into()).collect())
+    }
+}

@@ -1,0 +1,91 @@
+//! What the owner allows, as far as names and sizes decide it.
+
+use super::names::check_branch;
+use super::refs::{NO_ID, Update};
+use crate::base::text::{list, one_line, wildcard};
+use crate::protocol::error::{Error, Result};
+use crate::server::config::{GitRepository, WorkflowPath};
+
+#[derive(Clone)]
+pub struct Rules {
+    name: String,
+    pub write_branches: Vec<String>,
+    /// In lower case. There are none if the owner allows them to change.
+    pub workflow_paths: Vec<String>,
+    pub max_push_bytes: u64,
+}
+
+impl Rules {
+    pub fn of(name: &str, listed: &GitRepository) -> Self {
+        let guarded = if listed.allow_workflows { &[] } else { listed.workflow_paths.as_slice() };
+        Self {
+            name: name.into(),
+            write_branches: listed.write_branches.clone(),
+            workflow_paths: guarded.iter().map(|WorkflowPath(path)| path.to_lowercase()).collect(),
+            max_push_bytes: (listed.max_push_mb.0 as u64) << 20,
+        }
+    }
+
+    pub fn check_is_writable(&self) -> Result<()> {
+        if self.write_branches.is_empty() {
+            return Err(Error::invalid(format!("{} is read-only. The owner can list write_branches.", self.name)));
+        }
+        Ok(())
+    }
+
+    pub fn check_branch(&self, branch: &str) -> Result<()> {
+        check_branch(branch)?;
+        self.check_is_writable()?;
+        if !self.allows(branch) {
+            return Err(Error::invalid(format!(
+                "{branch} cannot be written. The owner lets only these branches of {} be written: {}. Use one of those.",
+                self.name,
+                list(&self.write_branches)
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn allows(&self, branch: &str) -> bool {
+        self.write_branches.iter().any(|pattern| wildcard(pattern, branch))
+    }
+
+    pub fn check_ref(&self, name: &str) -> Result<()> {
+        match name.strip_prefix("refs/heads/") {
+            Some(branch) => self.check_branch(branch),
+            None => Err(Error::invalid(format!(
+                "{} is not a branch. Tags and other refs cannot be pushed: leave it out, and ask the owner to make it.",
+                one_line(name, 200)
+            ))),
+        }
+    }
+
+    pub fn check_updates(&self, updates: &[Update]) -> Result<()> {
+        for (index, Update { name, new, .. }) in updates.iter().enumerate() {
+            self.check_ref(name)?;
+            if new == NO_ID {
+                return Err(Error::invalid(format!("{name} cannot be deleted. Leave it, or ask the owner.")));
+            }
+            if updates.iter().take(index).any(|earlier| earlier.name == *name) {
+                return Err(Error::invalid(format!("{name} is in the push twice.")));
+            }
+        }
+        Ok(())
+    }
+
+    /// A workflow runs with the repository's secrets. A file or link in place of a directory above one counts too.
+    pub fn is_workflow(&self, path: &str) -> bool {
+        let path = format!("{}/", path.to_lowercase());
+        let mut guarded = self.workflow_paths.iter().map(|guarded| format!("{guarded}/"));
+        guarded.any(|guarded| path.starts_with(&guarded) || guarded.starts_with(&path))
+    }
+
+    pub fn too_large(&self, what: &str) -> Error {
+        Error::limit(format!(
+            "{what} is over {} MiB, which is the limit for {}. \
+             Push fewer commits at a time, and keep large files out of them. The owner can raise max_push_mb.",
+            self.max_push_bytes >> 20,
+            self.name
+        ))
+    }
+}

@@ -1,0 +1,250 @@
+//! The host that has a repository. Its credential goes to git and ssh from here, and into no message.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::ensure;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use tempfile::TempDir;
+
+use super::process::{Finished, Process, Programs, file_error};
+use super::refs::{Refs, Update};
+use super::scratch::Scratch;
+use crate::base::fs::write_private;
+use crate::base::text::one_line;
+use crate::base::toml::read_text;
+use crate::protocol::error::{Error, Kind, Result};
+use crate::server::config::{GitRepository, GitUrl};
+use crate::server::redact::Redactor;
+use crate::server::ssh::Key;
+
+/// GitHub asks for this name beside a token. GitLab, Gitea and Forgejo take any.
+const USERNAME: &str = "x-access-token";
+/// A transfer may be silent for this many times as long as a listing, since either end can have much to compute.
+const TRANSFER_PATIENCE: u32 = 10;
+/// The host's name in its `known_hosts`, whatever its port.
+const ALIAS: &str = "upstream";
+
+pub struct Upstream {
+    name: String,
+    pub url: GitUrl,
+    credential: Credential,
+    /// What a message must not hold.
+    secrets: Vec<String>,
+    pub patience: Duration,
+    programs: Programs,
+    scratch: Scratch,
+}
+
+enum Credential {
+    None,
+    /// The value of an `Authorization` header.
+    Http(String),
+    Ssh {
+        key: String,
+        known_hosts: String,
+    },
+}
+
+impl Upstream {
+    pub fn open(
+        name: &str,
+        listed: &GitRepository,
+        patience: Duration,
+        (programs, scratch): (Programs, Scratch),
+        redactor: &mut Redactor,
+    ) -> anyhow::Result<Self> {
+        let (credential, secrets) = match (&listed.token_file, &listed.key_file, &listed.host_key) {
+            (Some(file), ..) => {
+                let token = read_token(file)?;
+                let basic = STANDARD.encode(format!("{}:{token}", listed.username.as_deref().unwrap_or(USERNAME)));
+                (Credential::Http(format!("Basic {basic}")), vec![basic, token])
+            }
+            (None, Some(file), Some(host_key)) => {
+                let key = Key::read(file)?.text;
+                redactor.add(&key);
+                (Credential::Ssh { key, known_hosts: host_key.known_hosts(ALIAS)? }, Vec::new())
+            }
+            _ => (Credential::None, Vec::new()),
+        };
+        secrets.iter().for_each(|secret| redactor.add(secret));
+        Ok(Self { name: name.into(), url: listed.url.clone(), credential, secrets, patience, programs, scratch })
+    }
+
+    pub async fn list(&self) -> Result<Refs> {
+        let git = self.programs.git("/nonexistent".as_ref()).args(["ls-remote", "--symref", "--", &self.url.text]);
+        let git = git.args(["HEAD", "refs/heads/*", "refs/tags/*"]);
+        let finished = self.run(git.patience(self.patience)).await?;
+        Refs::parse(&self.succeeded(finished)?.stdout)
+    }
+
+    /// Makes a repository's branches and tags the same as upstream's.
+    pub async fn fetch(&self, git: Process) -> Result<()> {
+        let git = git
+            .setting("fetch.unpackLimit", "1")
+            .args(["fetch", "--progress", "--prune", "--no-tags", "--no-write-fetch-head", "--no-auto-maintenance"])
+            .args(["--update-shallow", "--", &self.url.text, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]);
+        self.succeeded(self.run(git.patience(self.patience * TRANSFER_PATIENCE)).await?).map(drop)
+    }
+
+    /// Never forces. Returns what the host said, such as a link to open a pull request.
+    pub async fn push(&self, git: Process, updates: &[Update]) -> Result<Vec<String>> {
+        let git = git
+            .args(["push", "--porcelain", "--progress"])
+            .args((updates.len() > 1).then_some("--atomic"))
+            .args(["--", &self.url.text])
+            .args(updates.iter().map(|update| format!("{}:{}", update.new, update.name)));
+        let finished = self.run(git.patience(self.patience * TRANSFER_PATIENCE)).await?;
+        let said = finished.messages.iter().filter_map(|line| line.strip_prefix("remote: "));
+        let said: Vec<String> = said.map(|line| self.mask(line, 300)).collect();
+        if finished.code == Some(0) {
+            return Ok(said);
+        }
+        let report = String::from_utf8_lossy(&finished.stdout);
+        let rejected = report.lines().filter(|line| line.starts_with('!') && line.contains("rejected]"));
+        let rejected: Vec<_> =
+            rejected.filter_map(|line| Some(self.mask(&line.split_once(':')?.1.replace('\t', " "), 300))).collect();
+        if !rejected.is_empty() {
+            let cure =
+                if report.contains("[remote rejected]") { "" } else { " Fetch, merge or rebase, and push again." };
+            let reasons = [rejected, said].concat().join("; ");
+            return Err(Error::invalid(format!("{} refuses the push: {reasons}.{cure}", self.url.host)));
+        }
+        let error = self.explain(&finished);
+        // The connection may have broken after the host had taken it.
+        match self.list().await {
+            Ok(refs) if updates.iter().all(|update| refs.ids.get(&update.name) == Some(&update.new)) => Ok(said),
+            Ok(_) if finished.code.is_some() => Err(error),
+            _ => Err(Error::outcome_unknown(format!(
+                "It is unknown whether the push arrived. The same push again is safe. {error}"
+            ))),
+        }
+    }
+
+    /// Asks for the right to push, and sends nothing.
+    pub async fn check_writable(&self) -> Result<()> {
+        let empty = self.scratch.directory()?;
+        let git = || self.programs.git(empty.path());
+        git().args(["init", "--bare", "--template="]).output().await?;
+        // From an empty repository, this pattern matches nothing.
+        let push = git().args(["push", "--dry-run", "--", &self.url.text, "refs/heads/*:refs/heads/*"]);
+        let finished = self.run(push.patience(self.patience)).await?;
+        if finished.has_said("No refs in common") { Ok(()) } else { self.succeeded(finished).map(drop) }
+    }
+
+    /// For a host that is reached by HTTPS.
+    pub fn authorization(&self) -> Option<&str> {
+        if let Credential::Http(header) = &self.credential { Some(header) } else { None }
+    }
+
+    /// Asks a host that is reached by SSH where its Git LFS server is. Returns its JSON.
+    pub async fn authenticate_lfs(&self, operation: &str) -> Result<Vec<u8>> {
+        let GitUrl { host, port, path, user, .. } = &self.url;
+        let (_files, options) = self.ssh_options()?;
+        let ssh = self.programs.program("ssh").args(options).patience(self.patience);
+        let ssh = ssh.args(port.map(|port| format!("-p{port}"))).args(user.as_ref().map(|user| format!("-l{user}")));
+        let path = path.strip_prefix('/').filter(|path| path.starts_with('~')).unwrap_or(path);
+        let finished =
+            ssh.args(["--", host.trim_matches(['[', ']']), "git-lfs-authenticate", path, operation]).finish().await?;
+        if finished.code == Some(127) {
+            return Err(Error::unavailable(format!(
+                "{host} offers no Git LFS by way of git-lfs-authenticate. The owner can list {} by its HTTPS URL.",
+                self.name
+            )));
+        }
+        Ok(self.succeeded(finished)?.stdout)
+    }
+
+    /// Someone else's words, on one line. A host may echo what it was sent.
+    pub fn mask(&self, text: &str, max: usize) -> String {
+        one_line(&self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "[redacted]")), max)
+    }
+
+    async fn run(&self, git: Process) -> Result<Finished> {
+        // A redirect would get the credential too.
+        let git = git.env("GIT_ALLOW_PROTOCOL", "https:http:ssh").setting("http.followRedirects", "false");
+        let git = match std::env::var_os("SSL_CERT_FILE") {
+            Some(file) => git.env("GIT_SSL_CAINFO", file),
+            None => git,
+        };
+        match &self.credential {
+            Credential::None => git.finish().await,
+            Credential::Http(header) => {
+                git.setting("http.extraHeader", format!("Authorization: {header}")).finish().await
+            }
+            Credential::Ssh { .. } => {
+                let (_files, options) = self.ssh_options()?;
+                let options = shlex::try_join(options.iter().map(String::as_str)).unwrap_or_default();
+                git.env("GIT_SSH_COMMAND", format!("ssh {options}")).finish().await
+            }
+        }
+    }
+
+    /// ssh takes a key only from a file that is private and has plain line endings, which the owner's need not be.
+    fn ssh_options(&self) -> Result<(TempDir, Vec<String>)> {
+        let Credential::Ssh { key, known_hosts } = &self.credential else {
+            return Err(Error::internal("This repository has no SSH key."));
+        };
+        let files = self.scratch.directory()?;
+        let mut options = vec!["-F".to_owned(), "none".into()];
+        for (option, content) in [("IdentityFile", key), ("UserKnownHostsFile", known_hosts)] {
+            let path = files.path().join(option);
+            write_private(&path, content.as_bytes()).map_err(file_error)?;
+            options.push(format!("-o{option}=\"{}\"", path.to_string_lossy().replace('%', "%%")));
+        }
+        let fixed = "BatchMode=yes IdentitiesOnly=yes IdentityAgent=none StrictHostKeyChecking=yes UpdateHostKeys=no \
+                     GlobalKnownHostsFile=/dev/null LogLevel=ERROR ServerAliveInterval=15";
+        options.extend(fixed.split(' ').map(|option| format!("-o{option}")));
+        options.push(format!("-oHostKeyAlias={ALIAS}"));
+        Ok((files, options))
+    }
+
+    fn succeeded(&self, finished: Finished) -> Result<Finished> {
+        if finished.code == Some(0) { Ok(finished) } else { Err(self.explain(&finished)) }
+    }
+
+    /// git and ssh have one exit code for every cause, so their words are all that there is to go by.
+    fn explain(&self, finished: &Finished) -> Error {
+        let (name, host) = (&self.name, &self.url.host);
+        let said = |signs: &[&str]| signs.iter().any(|sign| finished.has_said(sign));
+        let local = finished.local_error();
+        let words = self.mask(&finished.messages.join(" "), 600);
+        Error::unavailable(if finished.code.is_none() {
+            format!("{host}, which has {name}, does not answer in time. Try again later.")
+        } else if said(&["Host key verification failed"]) {
+            format!(
+                "{host} shows another SSH key than the host_key of {name}. \
+                 If it has a new one, the owner must update host_key; if not, someone is in between."
+            )
+        } else if said(&["could not read Username", "Authentication failed", "Permission denied (", "error: 401"]) {
+            match self.credential {
+                Credential::None => format!("{host} wants a credential for {name}. The owner must set token_file."),
+                _ => format!(
+                    "{host} refuses the server's credential for {name}: it is wrong, has expired or was revoked. \
+                     The owner must replace it."
+                ),
+            }
+        } else if said(&["error: 403"]) {
+            format!("{host} forbids that. The owner must give the credential for {name} more rights. {words}")
+        } else if said(&["error: 30"]) {
+            format!("{name} has moved: {host} answers with a redirect. The owner must list its new URL.")
+        } else if said(&["ssh: not found", "ssh: command not found"]) {
+            "The server cannot find ssh on its PATH. The owner must install OpenSSH's client.".into()
+        } else if matches!(local.kind, Kind::Limit { .. }) && !said(&["remote: "]) {
+            return local;
+        } else {
+            format!("The server's request to {host} for {name} failed: {words}")
+        })
+    }
+}
+
+pub fn read_token(file: &Path) -> anyhow::Result<String> {
+    let token = read_text(file)?.trim().to_owned();
+    ensure!(
+        !token.is_empty() && !token.contains(char::is_control) && !token.contains(char::is_whitespace),
+        "{} must hold a token alone, on one line",
+        file.display()
+    );
+    Ok(token)
+}

@@ -1,0 +1,72 @@
+//! A clone or fetch: `git upload-pack` on the refreshed mirror.
+
+use std::convert::Infallible;
+use std::io::Read;
+use std::sync::Mutex;
+
+use axum::body::{Body, to_bytes};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use hyper::{HeaderMap, header};
+use serde_json::json;
+
+use super::packets::{FLUSH, malformed, packet, wants};
+use super::right::{Right, recorded};
+use crate::base::crypto::sha256;
+use crate::base::json::with;
+use crate::base::sync::lock;
+use crate::protocol::error::{Error, Result};
+use crate::server::git::Refs;
+
+/// It has a line for each branch and tag that is wanted.
+const MAX_REQUEST: usize = 10 << 20;
+
+/// What the last fetch on a connection asked for. git repeats that in each round, until both sides know what to send.
+#[derive(Default)]
+pub struct LastFetch(Mutex<Vec<u8>>);
+
+/// The start of every fetch and push. It fails unless the mirror is current.
+pub async fn refresh(right: &Right) -> Result<Refs> {
+    right.spend("list").await?;
+    let refs = right.repository.refresh().await;
+    right.record("list", json!({ "error": refs.as_ref().err().map(|error| &error.message) })).await?;
+    refs
+}
+
+pub async fn advertise(right: &Right, headers: &HeaderMap) -> Result<Body> {
+    refresh(right).await?;
+    let is_version_2 = is_version_2(headers);
+    let title = (!is_version_2).then(|| Bytes::from([&packet("# service=git-upload-pack\n"), FLUSH].concat()));
+    let refs = right.repository.upload_pack(is_version_2, None)?;
+    Ok(Body::from_stream(stream::iter(title).chain(refs).map(Ok::<_, Infallible>)))
+}
+
+pub async fn upload_pack(right: &Right, last: &LastFetch, headers: &HeaderMap, body: Body) -> Result<Body> {
+    let request = read(headers, body).await?;
+    let wanted = wants(&request)?;
+    let fetch = sha256(format!("{} {} {}", right.ticket.job, right.repository.name, wanted.concat()));
+    if !wanted.is_empty() && *lock(&last.0) != fetch {
+        right.spend("fetch").await?;
+        let refs = right.repository.names_of(&wanted).await?;
+        right.record("fetch", with(recorded("refs", &refs), recorded("commits", &wanted))).await?;
+        *lock(&last.0) = fetch;
+    }
+    let reply = right.repository.upload_pack(is_version_2(headers), Some(request))?;
+    Ok(Body::from_stream(reply.map(Ok::<_, Infallible>)))
+}
+
+async fn read(headers: &HeaderMap, body: Body) -> Result<Vec<u8>> {
+    let too_large = || Error::limit("The fetch asks for too much at once. Fetch fewer branches at a time.");
+    let sent = to_bytes(body, MAX_REQUEST).await.map_err(|_| too_large())?;
+    if !headers.contains_key(header::CONTENT_ENCODING) {
+        return Ok(sent.into());
+    }
+    let mut request = Vec::new();
+    flate2::read::GzDecoder::new(&*sent).take(MAX_REQUEST as u64).read_to_end(&mut request).map_err(|_| malformed())?;
+    if request.len() < MAX_REQUEST { Ok(request) } else { Err(too_large()) }
+}
+
+fn is_version_2(headers: &HeaderMap) -> bool {
+    let asked = headers.get("git-protocol").and_then(|value| value.to_str().ok());
+    asked.is_some_and(|asked| asked.split(':').any(|option| option == "version=2"))
+}

@@ -1,0 +1,223 @@
+//! The connections that come from git in a workspace, and which request goes where.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use futures_util::StreamExt;
+use hyper::body::Incoming;
+use hyper::http::request::Parts;
+use hyper::{Request, Response, StatusCode, header};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde_json::json;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::fetch::{self, LastFetch};
+use super::packets::packet;
+use super::right::Right;
+use super::{lfs, push};
+use crate::protocol::error::{Error, Kind, Result};
+use crate::protocol::runner::GitOrigin;
+use crate::protocol::stream::Stream;
+use crate::protocol::worker::TICKET_HEADER;
+use crate::server::git::MEDIA_TYPE;
+use crate::server::limits::semaphores::Semaphores;
+use crate::server::services::Services;
+
+const MAX_CONNECTIONS: usize = 512;
+/// Requests under way, most of which have a process. One client can have half of them, and further ones wait.
+const MAX_REQUESTS: usize = 32;
+const QUEUE_TIME: Duration = Duration::from_secs(120);
+const HEADER_TIME: Duration = Duration::from_secs(30);
+/// For one request, with all that it transfers.
+const MAX_TIME: Duration = Duration::from_secs(3600);
+
+struct Service {
+    services: Arc<Services>,
+    requests: Arc<Semaphore>,
+    requests_by_client: Semaphores,
+}
+
+struct Connection {
+    service: Arc<Service>,
+    origin: GitOrigin,
+    last_fetch: LastFetch,
+    /// Cancelling it cuts the connection off, and ends its git.
+    cut: CancellationToken,
+}
+
+/// What a request asks of a repository.
+#[derive(Clone, Copy)]
+enum Route<'a> {
+    ListForFetch,
+    ListForPush,
+    Fetch,
+    Push,
+    LfsBatch,
+    LfsDownload(&'a str),
+    LfsUpload(&'a str),
+}
+
+pub async fn serve(services: Arc<Services>) {
+    let requests = Arc::new(Semaphore::new(MAX_REQUESTS));
+    let service = Arc::new(Service { services, requests, requests_by_client: Semaphores::default() });
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = connections.clone().acquire_owned().await
+        && let Some(stream) = service.services.runner.accept().await
+    {
+        tokio::spawn(serve_connection(service.clone(), stream, permit));
+    }
+}
+
+async fn serve_connection(service: Arc<Service>, mut stream: Stream, _permit: OwnedSemaphorePermit) {
+    let Ok(Ok(opening)) = timeout(HEADER_TIME, stream.reader.receive(1 << 20)).await else { return };
+    let Ok(origin) = opening.decode() else { return };
+    let connection = Connection { service, origin, last_fetch: LastFetch::default(), cut: CancellationToken::new() };
+    let answer = hyper::service::service_fn(|request| async { Ok::<_, Infallible>(connection.answer(request).await) });
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(128 << 10);
+    // A connection that fails has a git at its other end, which says so.
+    if connection.cut.run_until_cancelled(http.serve_connection(TokioIo::new(&mut stream), answer)).await.is_some() {
+        stream.linger().await;
+    }
+}
+
+impl Connection {
+    async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
+        let (request, body) = request.into_parts();
+        let services = &self.service.services;
+        let Some((address, route)) = Route::of(&request) else {
+            return response(
+                StatusCode::NOT_FOUND,
+                "text/plain",
+                "This port serves only git, and Git LFS without locks.\n",
+            );
+        };
+        let stem = address.strip_suffix(".git").unwrap_or(address);
+        let Some(repository) = services.repositories.iter().find(|repository| repository.address == stem) else {
+            return self.send_back(&request);
+        };
+        let answered = async {
+            let ticket = request.headers.get(TICKET_HEADER).and_then(|ticket| ticket.to_str().ok());
+            let right = Right::of(services, &self.origin, ticket.unwrap_or_default(), repository).await?;
+            let under_way = (self.watch(&right), self.wait_for_room(&right).await?);
+            let body = self.act(&right, route, &request, Body::new(body)).await?;
+            Ok(Body::from_stream(body.into_data_stream().inspect(move |_| {
+                let _until_the_end = &under_way;
+            })))
+        };
+        route.response(answered.await)
+    }
+
+    async fn act(&self, right: &Right, route: Route<'_>, request: &Parts, body: Body) -> Result<Body> {
+        match route {
+            Route::ListForFetch => fetch::advertise(right, &request.headers).await,
+            Route::ListForPush => push::advertise(right).await,
+            Route::Fetch => fetch::upload_pack(right, &self.last_fetch, &request.headers, body).await,
+            Route::Push => push::receive_pack(right, body).await,
+            Route::LfsBatch => {
+                let host = request.headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
+                lfs::batch(right, &format!("http://{host}{}", request.uri.path().trim_end_matches("batch")), body).await
+            }
+            Route::LfsDownload(object) => lfs::download(right, object).await,
+            Route::LfsUpload(object) => lfs::upload(right, object, body).await,
+        }
+    }
+
+    /// Until the guard is dropped, the connection is cut off when the right or the time runs out.
+    fn watch(&self, right: &Right) -> DropGuard {
+        let (right, cut, done) = (right.clone(), self.cut.clone(), CancellationToken::new());
+        let guard = done.clone().drop_guard();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = done.cancelled() => {}
+                () = right.lost() => cut.cancel(),
+                () = sleep(MAX_TIME) => cut.cancel(),
+            }
+        });
+        guard
+    }
+
+    async fn wait_for_room(&self, right: &Right) -> Result<[OwnedSemaphorePermit; 2]> {
+        let own = self.service.requests_by_client.of(&right.ticket.client, MAX_REQUESTS / 2);
+        let both = async {
+            Some([own.acquire_owned().await.ok()?, self.service.requests.clone().acquire_owned().await.ok()?])
+        };
+        timeout(QUEUE_TIME, both)
+            .await
+            .ok()
+            .flatten()
+            .ok_or_else(|| Error::retry_after(60, "Too many transfers are under way."))
+    }
+
+    /// `insteadOf` matches by prefix, so the rule for `site` also brings `site-docs` here. That is not listed, and git
+    /// is sent on to where it meant to go.
+    fn send_back(&self, request: &Parts) -> Response<Body> {
+        let target = request.uri.path_and_query().map_or("", |target| target.as_str()).trim_start_matches('/');
+        let repositories = self.service.services.repositories.iter();
+        let near = repositories.filter_map(|listed| Some((listed, target.strip_prefix(&listed.address)?)));
+        let location = near.min_by_key(|(_, rest)| rest.len()).map(|(listed, rest)| listed.url.web_url() + rest);
+        let mut response = response(StatusCode::NOT_FOUND, "text/plain", "The owner has not listed this repository.\n");
+        if let Some(location) = location.and_then(|location| location.parse().ok()) {
+            *response.status_mut() = StatusCode::TEMPORARY_REDIRECT;
+            response.headers_mut().insert(header::LOCATION, location);
+        }
+        response
+    }
+}
+
+impl<'a> Route<'a> {
+    /// With the repository's address.
+    fn of(request: &'a Parts) -> Option<(&'a str, Self)> {
+        let path = request.uri.path();
+        let before = |ending: &str| path.strip_suffix(ending);
+        let object = || path.rsplit_once("/info/lfs/objects/");
+        let (address, route) = match (request.method.as_str(), request.uri.query()) {
+            ("GET", Some("service=git-upload-pack")) => (before("/info/refs")?, Self::ListForFetch),
+            ("GET", Some("service=git-receive-pack")) => (before("/info/refs")?, Self::ListForPush),
+            ("GET", _) => object().map(|(address, object)| (address, Self::LfsDownload(object)))?,
+            ("PUT", _) => object().map(|(address, object)| (address, Self::LfsUpload(object)))?,
+            ("POST", _) => [
+                ("/git-upload-pack", Self::Fetch),
+                ("/git-receive-pack", Self::Push),
+                ("/info/lfs/objects/batch", Self::LfsBatch),
+            ]
+            .into_iter()
+            .find_map(|(ending, route)| Some((before(ending)?, route)))?,
+            _ => return None,
+        };
+        Some((address.trim_matches('/'), route))
+    }
+
+    /// An error takes the form in which the client shows it.
+    fn response(self, answered: Result<Body>) -> Response<Body> {
+        let content_type = match self {
+            Self::ListForFetch => "application/x-git-upload-pack-advertisement",
+            Self::ListForPush => "application/x-git-receive-pack-advertisement",
+            Self::Fetch => "application/x-git-upload-pack-result",
+            Self::Push => "application/x-git-receive-pack-result",
+            Self::LfsDownload(_) if answered.is_ok() => "application/octet-stream",
+            Self::LfsBatch | Self::LfsDownload(_) | Self::LfsUpload(_) => MEDIA_TYPE,
+        };
+        match answered {
+            Ok(body) => response(StatusCode::OK, content_type, body),
+            Err(error) if content_type == MEDIA_TYPE => {
+                // At 401 or 403 git-lfs would look for a credential, and at 422 it hides the message.
+                let status =
+                    if error.kind == Kind::Unavailable { StatusCode::BAD_GATEWAY } else { StatusCode::BAD_REQUEST };
+                response(status, content_type, json!({ "message": error.message }).to_string())
+            }
+            Err(error) => response(StatusCode::OK, content_type, packet(format!("ERR {}", error.message))),
+        }
+    }
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: impl Into<Body>) -> Response<Body> {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(header::CONTENT_TYPE, header::HeaderValue::from_static(content_type));
+    response
+}

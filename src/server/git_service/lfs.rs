@@ -1,0 +1,117 @@
+//! Git LFS for a job. It is told to transfer each object here, so it sees none of upstream's links or headers.
+
+use std::io;
+
+use axum::body::{Body, to_bytes};
+use futures_util::TryStreamExt;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::right::{Right, recorded};
+use crate::base::json::with;
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Result};
+use crate::server::git::{LfsObject, Operation, Plan};
+
+const MAX_REQUEST: usize = 1 << 20;
+/// git-lfs sends 100 at a time.
+const MAX_OBJECTS: usize = 1000;
+
+#[derive(Deserialize)]
+struct Batch {
+    operation: Operation,
+    objects: Vec<LfsObject>,
+    #[serde(rename = "ref")]
+    reference: Option<Reference>,
+}
+
+#[derive(Deserialize)]
+struct Reference {
+    name: String,
+}
+
+/// `base` is the URL, as the job sees it, below which the objects are.
+pub async fn batch(right: &Right, base: &str, body: Body) -> Result<Body> {
+    let batch = to_bytes(body, MAX_REQUEST).await.ok().and_then(|body| serde_json::from_slice::<Batch>(&body).ok());
+    let Batch { operation, objects, reference } = batch
+        .filter(|batch| batch.objects.len() <= MAX_OBJECTS)
+        .ok_or_else(|| Error::invalid(format!("This is not a Git LFS batch of up to {MAX_OBJECTS} objects.")))?;
+    let reference = reference.map(|reference| reference.name).filter(|name| name.starts_with("refs/"));
+    let outcomes = ask(right, operation, &objects, reference.as_deref()).await?;
+    let answer = |(object, outcome): (&LfsObject, Result<bool>)| {
+        let action = json!({ operation.name(): { "href": format!("{base}{}/{}", object.oid, object.size) } });
+        let more = match outcome {
+            Ok(is_needed) => json!({ "authenticated": true, "actions": is_needed.then_some(action) }),
+            Err(error) => json!({ "error": { "code": 404, "message": error.message } }),
+        };
+        with(json!(object), more)
+    };
+    let objects: Value = objects.iter().zip(outcomes).map(answer).collect();
+    Ok(json!({ "transfer": "basic", "objects": objects }).to_string().into())
+}
+
+/// `name` is the object's id and size, as [`batch`] has put them into its URL.
+pub async fn download(right: &Right, name: &str) -> Result<Body> {
+    let plan = plan(right, Operation::Download, &object(name)?).await?;
+    Ok(Body::from_stream(right.repository.lfs.download(&plan).await?))
+}
+
+pub async fn upload(right: &Right, name: &str, body: Body) -> Result<Body> {
+    let object = object(name)?;
+    check(right, Operation::Upload, std::slice::from_ref(&object), None)?;
+    let plan = plan(right, Operation::Upload, &object).await?;
+    right.repository.lfs.upload(&plan, &object, body.into_data_stream().map_err(io::Error::other)).await?;
+    Ok(Body::empty())
+}
+
+async fn plan(right: &Right, operation: Operation, object: &LfsObject) -> Result<Plan> {
+    let lfs = &right.repository.lfs;
+    if let Some(plan) = lfs.take_plan(operation, object) {
+        return Ok(plan);
+    }
+    ask(right, operation, std::slice::from_ref(object), None)
+        .await?
+        .into_iter()
+        .try_for_each(|outcome| outcome.map(drop))?;
+    lfs.take_plan(operation, object).ok_or_else(|| Error::retry_after(1, "Too many Git LFS objects are under way."))
+}
+
+async fn ask(
+    right: &Right,
+    operation: Operation,
+    objects: &[LfsObject],
+    reference: Option<&str>,
+) -> Result<Vec<Result<bool>>> {
+    let name = format!("lfs {}", operation.name());
+    right.spend(&name).await?;
+    let checked = check(right, operation, objects, reference);
+    let refused = json!({ "refused": checked.as_ref().err().map(|error| &error.message) });
+    let ids: Vec<String> = objects.iter().map(|object| one_line(&object.oid, 64)).collect();
+    right.record(&name, with(recorded("objects", &ids), refused)).await?;
+    checked?;
+    right.repository.lfs.batch(operation, objects, reference).await
+}
+
+fn check(right: &Right, operation: Operation, objects: &[LfsObject], reference: Option<&str>) -> Result<()> {
+    let is_oid = |oid: &str| oid.len() == 64 && oid.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    if !objects.iter().all(|object| is_oid(&object.oid)) {
+        return Err(Error::invalid("A Git LFS object's id is its SHA-256, in 64 hexadecimal digits."));
+    }
+    if operation == Operation::Download {
+        return Ok(());
+    }
+    let rules = &right.repository.rules;
+    right.check_may_write()?;
+    // git-lfs uploads before git pushes. Without this, a refused push would leave its objects upstream.
+    reference.map(|name| rules.check_ref(name)).transpose()?;
+    if objects.iter().any(|object| object.size > rules.max_push_bytes) {
+        return Err(rules.too_large("A Git LFS file"));
+    }
+    Ok(())
+}
+
+fn object(name: &str) -> Result<LfsObject> {
+    let parsed =
+        name.split_once('/').and_then(|(oid, size)| Some(LfsObject { oid: oid.into(), size: size.parse().ok()? }));
+    parsed.ok_or_else(|| Error::not_found("There is no such Git LFS object."))
+}

@@ -1,0 +1,13 @@
+//! Serves the git of a job: smart HTTP and Git LFS, on streams from its workspace.
+
+mod fetch;
+mod http;
+mod lfs;
+pub mod packets;
+mod push;
+mod right;
+mod route;
+
+pub use http::serve;
+pub use push::forward;
+pub use route::{advice, has_failed_to_connect, route};

@@ -1,0 +1,103 @@
+//! git's pkt-line framing, and the little of its requests that the server has to understand.
+
+use crate::protocol::error::{Error, Result};
+use crate::server::git::{Update, is_id};
+
+pub const FLUSH: &[u8] = b"0000";
+const MAX_PAYLOAD: usize = 65_516;
+const MAX_UPDATES: usize = 100;
+
+/// What a push says before its pack.
+#[derive(Debug, Default)]
+pub struct Commands {
+    pub updates: Vec<Update>,
+    pub has_side_band: bool,
+    /// In bytes. The pack starts there.
+    pub length: usize,
+}
+
+enum Packet<'a> {
+    Line(&'a [u8]),
+    Flush,
+    /// Between the sections of a request in version 2.
+    Delimiter,
+}
+
+pub fn packet(payload: impl AsRef<[u8]>) -> Vec<u8> {
+    let payload = payload.as_ref();
+    let payload = payload.get(..MAX_PAYLOAD).unwrap_or(payload);
+    [format!("{:04x}", payload.len() + 4).as_bytes(), payload].concat()
+}
+
+/// Band 1 has data, and git prints band 2 after "remote:".
+pub fn side_band(band: u8, bytes: &[u8]) -> Vec<u8> {
+    bytes.chunks(MAX_PAYLOAD - 1).flat_map(|chunk| packet([&[band], chunk].concat())).collect()
+}
+
+/// The objects that a fetch asks for.
+pub fn wants(mut request: &[u8]) -> Result<Vec<String>> {
+    let mut wanted = Vec::new();
+    while !request.is_empty() {
+        if let Packet::Line(line) = next(&mut request)?.ok_or_else(malformed)?
+            && let Some(rest) = line.strip_prefix(b"want ")
+        {
+            let id = rest.get(..40).and_then(|id| str::from_utf8(id).ok()).map(str::to_lowercase);
+            wanted.push(id.filter(|id| is_id(id)).ok_or_else(malformed)?);
+        }
+    }
+    wanted.sort_unstable();
+    wanted.dedup();
+    Ok(wanted)
+}
+
+/// `None` if more bytes have to come.
+pub fn commands(start: &[u8]) -> Result<Option<Commands>> {
+    let (mut commands, mut rest) = (Commands::default(), start);
+    loop {
+        let line = match next(&mut rest)? {
+            None => return Ok(None),
+            Some(Packet::Flush) => return Ok(Some(Commands { length: start.len() - rest.len(), ..commands })),
+            Some(Packet::Delimiter) => return Err(malformed()),
+            Some(Packet::Line(line)) => {
+                str::from_utf8(line).map_err(|_| Error::invalid("A ref's name is not UTF-8."))?
+            }
+        };
+        let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
+        commands.has_side_band |= capabilities.split_whitespace().any(|name| name == "side-band-64k");
+        match command.trim_end_matches('\n').splitn(3, ' ').collect::<Vec<_>>().as_slice() {
+            // The check for missing objects finds out whether the mirror has what a shallow clone lacks.
+            ["shallow", _] => {}
+            _ if commands.updates.len() == MAX_UPDATES => {
+                return Err(Error::limit(format!("A push can have {MAX_UPDATES} branches. Push fewer at a time.")));
+            }
+            &[old, new, name]
+                if is_id(old) && is_id(new) && name.len() < 1000 && !name.contains(|c: char| c.is_ascii_control()) =>
+            {
+                commands.updates.push(Update { name: name.into(), old: old.into(), new: new.into() });
+            }
+            _ => return Err(malformed()),
+        }
+    }
+}
+
+/// Takes the first packet off `bytes`. `None` if that is not whole yet.
+fn next<'a>(bytes: &mut &'a [u8]) -> Result<Option<Packet<'a>>> {
+    let Some((digits, rest)) = bytes.split_first_chunk::<4>() else { return Ok(None) };
+    let digit = |&digit: &u8| char::from(digit).to_digit(16).map(|digit| digit as usize);
+    let length = digits.iter().try_fold(0, |length, next| Some(length * 16 + digit(next)?));
+    let (packet, rest) = match length.ok_or_else(malformed)? {
+        0 => (Packet::Flush, rest),
+        1 => (Packet::Delimiter, rest),
+        2 | 3 => return Err(malformed()),
+        length => match rest.split_at_checked(length - 4) {
+            Some((line, rest)) => (Packet::Line(line), rest),
+            None => return Ok(None),
+        },
+    };
+    *bytes = rest;
+    Ok(Some(packet))
+}
+
+pub fn malformed() -> Error {
+    Error::invalid("This is not a request of git's protocol.")
+}

@@ -1,0 +1,48 @@
+//! Gives a job its way to the listed repositories.
+
+use crate::protocol::worker::{GitRoute, Remote};
+use crate::server::git::{Repository, Ticket};
+use crate::server::oauth::grant::Caller;
+use crate::server::oauth::scope::Scope;
+use crate::server::services::Services;
+use crate::server::workspace::{JobName, Workspace};
+
+/// `lent` is a repository that the job may read, wherever it runs.
+pub fn route(services: &Services, caller: &Caller, job: &JobName, lent: Option<&str>) -> Option<GitRoute> {
+    if services.repositories.is_empty() || !caller.scopes.allows(Scope::Git) {
+        return None;
+    }
+    let remote = |repository: &Repository| Remote {
+        name: repository.name.clone(),
+        address: repository.address.clone(),
+        spellings: repository.spellings.clone(),
+        must_be_given: job.workspace != Workspace::Host && lent != Some(&repository.name),
+    };
+    let ticket =
+        Ticket { client: caller.client.clone(), grant: caller.grant, job: job.to_string(), lent: lent.map(Into::into) };
+    let remotes = services.repositories.iter().map(|repository| remote(repository)).collect();
+    Some(GitRoute { ticket: services.tickets.sign(&ticket), remotes })
+}
+
+/// Whether a job's output has git's words for a host that it could not reach or log in to. It decides only on advice.
+pub fn has_failed_to_connect(output: &str) -> bool {
+    ["unable to access '", "could not read Username for '", "Could not read from remote repository"]
+        .iter()
+        .any(|words| output.contains(words))
+}
+
+/// For a job whose git may have gone to a listed repository's host by itself. `given` are the repositories of its
+/// sandbox, if it runs in one.
+pub fn advice(services: &Services, caller: &Caller, output: &str, given: Option<&[String]>) -> Option<String> {
+    let mut named = services.repositories.iter().filter(|repository| output.contains(&repository.url.host));
+    if !caller.scopes.allows(Scope::Git) {
+        let text =
+            "git reaches the owner's listed repositories only for a token with the scope `git`, and this has none.";
+        return named.next().map(|_| text.into());
+    }
+    let missing = named.find(|repository| given.is_some_and(|given| !given.contains(&repository.name)))?;
+    Some(format!(
+        "git reaches a listed repository only from a sandbox that was created with it, as with repositories=[\"{}\"].",
+        missing.name
+    ))
+}

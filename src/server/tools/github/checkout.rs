@@ -1,0 +1,98 @@
+//! `checkout_github_repo`: a `git clone`, in a job that is lent the repository.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::listed::{find, optional_branch, view};
+use crate::base::json::with;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::runner::Describe;
+use crate::protocol::worker::{Run, Status};
+use crate::server::git::is_id;
+use crate::server::git_service::route;
+use crate::server::oauth::scope::Scope;
+use crate::server::tools::context::Context;
+use crate::server::tools::reply::Reply;
+use crate::server::tools::shell;
+use crate::server::tools::tool::{Effect, Tool};
+use crate::server::workspace::Workspace;
+
+/// Clone a listed GitHub repository into a workspace.
+#[derive(Deserialize, JsonSchema)]
+pub struct CheckoutGithubRepo {
+    /// owner/repo
+    repo_id: String,
+    #[serde(default)]
+    branch: String,
+    /// A new or empty directory. Default: the repository's name
+    #[serde(default)]
+    path: String,
+    /// Default: the host
+    #[serde(default)]
+    sandbox: String,
+}
+
+impl Tool for CheckoutGithubRepo {
+    const NAME: &str = "checkout_github_repo";
+    const TITLE: &str = "Clone from GitHub";
+    const EFFECT: Effect = Effect::Adds;
+    const SCOPE: Scope = Scope::Github;
+    type Target = Workspace;
+
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
+    }
+
+    async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
+        let (_, repository) = find(context, &self.repo_id)?;
+        let (name, asked) = (&repository.name, optional_branch(&self.branch)?);
+        let is_given = match workspace.sandbox() {
+            Some(sandbox) => {
+                let spec = context.ask_runner(&Describe(sandbox.clone())).await?.spec;
+                spec.is_some_and(|spec| spec.repositories.contains(name))
+            }
+            None => true,
+        };
+        // The job waits for the mirror, however long that takes.
+        let refs = repository.list_upstream().await?;
+        let branch = asked.or(refs.default_branch());
+        let listed = branch.and_then(|branch| refs.branch(branch));
+        if let (Some(branch), None) = (asked, listed) {
+            return Err(Error::not_found(format!("{name} has no branch {branch}.")));
+        }
+
+        let target = if self.path.is_empty() { name.rsplit('/').next().unwrap_or_default() } else { &self.path };
+        let env = [("URL", repository.url.text.as_str()), ("BRANCH", branch.unwrap_or_default()), ("TARGET", target)];
+        let mut run = Run::script(include_str!("checkout.sh"), context.wait(None));
+        let job = workspace.job(run.job);
+        run.env = env.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        run.label = Some(format!("checkout of {name}"));
+        run.git = route(&context.services, &context.caller, &job, Some(name));
+        let report = shell::start(context, &job, &run).await?;
+        if report.ending.is_failure() {
+            return Err(Error::invalid(format!("The checkout failed: {}", report.stderr)));
+        }
+
+        let (cloned, directory) = report.stdout.trim_end().split_once(' ').unwrap_or_default();
+        let commit = Some(cloned).filter(|cloned| is_id(cloned)).or(listed);
+        let unfinished = (report.ending.status == Status::Running).then(|| job.to_string());
+        let mut note = match &unfinished {
+            Some(job) => format!("It is still being cloned: wait for that with read_job and job={job}."),
+            None => format!("Its files are in {directory}."),
+        };
+        if !is_given {
+            note += " This sandbox was not created with it in repositories, so git there cannot pull or push. \
+                     commit_and_push_to_github works.";
+        }
+        let summary = match branch.zip(commit) {
+            Some((branch, commit)) => {
+                repository.views.add(vec![view(context, "", commit, None)]).await;
+                format!("{name} has {branch} at {commit}.")
+            }
+            None => format!("{name} is empty, or has no default branch."),
+        };
+        let facts = json!({ "branch": branch, "commit": commit, "path": target, "note": note });
+        Ok(Reply::both(format!("{summary} {note}"), with(facts, json!({ "job": unfinished }))))
+    }
+}

@@ -1,0 +1,10 @@
+# shellcheck shell=bash
+# Clones $URL into $TARGET, and prints its commit and where it is.
+[[ $TARGET/ == \~/* ]] && TARGET=$HOME${TARGET#\~}
+if [[ -n $(ls -A -- "$TARGET" 2>/dev/null) ]]; then
+  echo "$TARGET is not empty. Choose another path, or remove it." >&2
+  exit 1
+fi
+git clone --quiet ${BRANCH:+"--branch=$BRANCH"} -- "$URL" "$TARGET" >&2 || exit
+cd -- "$TARGET" || exit
+echo "$(git rev-parse --quiet --verify HEAD) $PWD"

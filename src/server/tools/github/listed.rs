@@ -1,0 +1,53 @@
+//! What the GitHub tools share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::error::{Error, Result};
+use crate::server::git::{Refs, Repository, View, check_branch};
+use crate::server::github::{Api, PullRequest};
+use crate::server::tools::context::Context;
+
+/// What is left of a call after this is for its own work.
+const REFRESH_TIME: Duration = Duration::from_secs(35);
+
+pub fn find<'a>(context: &'a Context, repo_id: &str) -> Result<(&'a Api, &'a Arc<Repository>)> {
+    let api = context.services.github.find(repo_id)?;
+    Ok((api, context.services.repositories.find(&api.name)?))
+}
+
+pub async fn refresh(context: &Context, repository: &Repository) -> Result<Refs> {
+    context.deadline.within(REFRESH_TIME).limit(repository.refresh()).await.unwrap_or_else(|| {
+        let name = &repository.name;
+        Err(Error::retry_after(
+            30,
+            format!("Nothing was done yet. The server is fetching {name}, and goes on with that."),
+        ))
+    })
+}
+
+pub fn optional_branch(branch: &str) -> Result<Option<&str>> {
+    if branch.is_empty() { Ok(None) } else { check_branch(branch).map(|()| Some(branch)) }
+}
+
+/// That the caller has had this version of a path from a tool.
+pub fn view(context: &Context, path: &str, commit: &str, blob: Option<String>) -> View {
+    View { viewer: context.caller.client.clone(), path: path.into(), commit: commit.into(), blob }
+}
+
+/// What a pull request's view has in place of a path. No file's starts with a slash.
+pub fn path_of(request: &PullRequest) -> String {
+    format!("/pull/{}", request.number)
+}
+
+/// By its number, or else its branch's open one.
+pub async fn pull_request(api: &Api, number: Option<u64>, branch: &str) -> Result<Option<PullRequest>> {
+    match (number, optional_branch(branch)?) {
+        (None, None) => Err(Error::invalid("Give number or branch.")),
+        (None, Some(branch)) => api.pull_request_of(branch, "open").await,
+        (Some(number), branch) => match api.pull_request(number).await? {
+            found if branch.is_none_or(|branch| branch == found.branch) => Ok(Some(found)),
+            found => Err(Error::invalid(format!("#{number} is from {}. Give number or branch alone.", found.branch))),
+        },
+    }
+}

@@ -1,0 +1,120 @@
+//! Takes files from a workspace for a commit, as git would store them, and asks their checkout what it is based on.
+
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+
+use crate::base::crypto::random;
+use crate::base::encoding::hex;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::request::broken;
+use crate::protocol::worker::{Download, Exists, Run};
+use crate::server::git::{Change, MAX_FILE};
+use crate::server::tools::context::Context;
+use crate::server::workspace::Workspace;
+
+const MAX_COMMIT: usize = 50 << 20;
+const DESCRIBE_TIME: Duration = Duration::from_secs(20);
+
+pub struct Checkout {
+    /// Tells it from other checkouts.
+    pub name: String,
+    /// The latest of its history. This is the workspace's own word, so it guards against mistakes only.
+    pub commits: Vec<String>,
+}
+
+/// Adds a change for each path. Returns the checkout, if `cwd` is in one.
+pub async fn read(
+    context: &Context,
+    workspace: &Workspace,
+    cwd: &str,
+    paths: &[String],
+    changes: &mut Vec<Change>,
+) -> Result<Option<Checkout>> {
+    let first = changes.len();
+    for path in paths {
+        add(changes, read_one(context, workspace, cwd, path).await?)?;
+    }
+    let converted = format!("/tmp/commit-{}", hex(&random::<8>()));
+    let script = |text: &str| Run {
+        cwd: Some(cwd.into()),
+        env: [("CONVERTED".to_owned(), converted.clone())].into(),
+        timeout_ms: Some(DESCRIBE_TIME.as_millis() as u64),
+        unlisted: true,
+        ..Run::script(text, DESCRIBE_TIME)
+    };
+    let describe = Run { stdin: Some(paths.join("\n") + "\n"), ..script(include_str!("describe.sh")) };
+    let report = context.work(workspace, &describe).await?;
+    if report.ending.exit_code != Some(0) || report.omitted.is_some() {
+        return Err(Error::unavailable(format!(
+            "Nothing was committed, as git cannot read the checkout. {}",
+            report.stderr
+        )));
+    }
+    let values = |wanted: &'static str| report.stdout.lines().filter_map(move |line| line.strip_prefix(wanted));
+    let indexes = |wanted| values(wanted).filter_map(|index| index.parse::<u16>().ok()).map(usize::from);
+
+    let mut taken = Ok(());
+    for index in indexes("converted ") {
+        if let Some(change) = changes.get_mut(first + index).filter(|_| taken.is_ok()) {
+            let stored = download(context, workspace, format!("{converted}/{index}")).await;
+            taken = stored.map(|(content, _)| change.content = Some(content));
+        }
+        taken = taken.and_then(|()| check_sizes(changes));
+    }
+    if values("converted ").next().is_some() {
+        context.work(workspace, &script("rm -rf -- \"$CONVERTED\"")).await?;
+    }
+    taken?;
+    if let Some(path) = indexes("lfs ").find_map(|index| paths.get(index)) {
+        return Err(Error::invalid(format!("{path} is a Git LFS file. Commit and push it with git in run_command.")));
+    }
+    let commits = values("commit ").map(Into::into).collect();
+    Ok(values("top ").next().map(|top| Checkout { name: format!("{top} in {workspace}"), commits }))
+}
+
+pub fn add(changes: &mut Vec<Change>, change: Change) -> Result<()> {
+    changes.push(change);
+    check_sizes(changes)
+}
+
+fn check_sizes(changes: &[Change]) -> Result<()> {
+    let mut total = 0;
+    for Change { path, content, .. } in changes {
+        let size = content.as_ref().map_or(0, Vec::len);
+        total += size;
+        if size > MAX_FILE || total > MAX_COMMIT {
+            return Err(Error::limit(format!(
+                "{path} is too large: here a file can have 10 MiB, and a commit 50 MiB. Use git in run_command."
+            )));
+        }
+    }
+    Ok(())
+}
+
+async fn read_one(context: &Context, workspace: &Workspace, cwd: &str, path: &str) -> Result<Change> {
+    let local = format!("{cwd}/{path}");
+    if context.work(workspace, &Exists(local.clone())).await? {
+        let (content, executable) = download(context, workspace, local).await?;
+        return Ok(Change::new(path, Some(content), Some(executable)));
+    }
+    // With a wrong cwd, every path would be taken for a deletion.
+    if !context.work(workspace, &Exists(format!("{cwd}/.git"))).await? {
+        return Err(Error::not_found(format!(
+            "There is no {local}. To delete a file, cwd must be the checkout's directory, which has .git."
+        )));
+    }
+    Ok(Change::new(path, None, None))
+}
+
+/// Stops once it has more than a file may have. Also says whether it is executable.
+async fn download(context: &Context, workspace: &Workspace, path: String) -> Result<(Vec<u8>, bool)> {
+    let (info, mut stream) = context.services.runner.open(workspace, &Download(path), context.deadline).await?;
+    let mut content = Vec::new();
+    while content.len() <= MAX_FILE
+        && let Some(piece) = stream.reader.try_next().await.map_err(broken)?
+    {
+        content.extend(piece);
+    }
+    Ok((content, info.executable))
+}

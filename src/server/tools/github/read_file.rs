@@ -1,0 +1,70 @@
+//! `read_github_file`, from the mirror.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::listed::{find, optional_branch, refresh, view};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::worker::{PAGE, with_notices};
+use crate::server::git::{Entry, check_path};
+use crate::server::oauth::scope::Scope;
+use crate::server::tools::context::Context;
+use crate::server::tools::reply::Reply;
+use crate::server::tools::tool::{Effect, Tool};
+
+/// Read a file, or list a directory, in one of the owner's GitHub repositories: {repositories}.
+#[derive(Deserialize, JsonSchema)]
+pub struct ReadGithubFile {
+    /// owner/repo
+    repo_id: String,
+    /// Empty for the root
+    file_path: String,
+    #[serde(default)]
+    branch: String,
+    /// To read on
+    #[serde(default)]
+    byte_offset: usize,
+}
+
+impl Tool for ReadGithubFile {
+    const NAME: &str = "read_github_file";
+    const TITLE: &str = "Read a file on GitHub";
+    const EFFECT: Effect = Effect::Reads;
+    const SCOPE: Scope = Scope::Github;
+    type Target = ();
+
+    fn target(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn run(self, (): (), context: &Context) -> Result<Reply> {
+        let (_, repository) = find(context, &self.repo_id)?;
+        let branch = optional_branch(&self.branch)?;
+        let path = match self.file_path.trim_start_matches("./").trim_matches('/') {
+            "" | "." => "",
+            path => check_path(path).map(|()| path)?,
+        };
+        let commit = repository.resolve(&refresh(context, repository).await?, branch).await?;
+        let whole = match repository.read(&commit, path).await? {
+            Entry::File { id, content } => {
+                repository.views.add(vec![view(context, path, &commit, Some(id))]).await;
+                if content.contains(&0) {
+                    format!("[This is a binary file of {} bytes. Use checkout_github_repo.]", content.len())
+                } else {
+                    String::from_utf8_lossy(&content).into_owned()
+                }
+            }
+            Entry::Directory(listing) => listing,
+            Entry::Other => {
+                return Err(Error::invalid(
+                    "That is a link, a submodule, or a file of over 10 MiB. Use checkout_github_repo.",
+                ));
+            }
+        };
+        let start = whole.floor_char_boundary(self.byte_offset);
+        let end = whole.floor_char_boundary(start + PAGE);
+        let notice = (end < whole.len())
+            .then(|| format!("Bytes {start} to {end} of {}. Read on with byte_offset={end}.", whole.len()));
+        Ok(with_notices(whole.get(start..end).unwrap_or_default().into(), notice.as_slice()).into())
+    }
+}

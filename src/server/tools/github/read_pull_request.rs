@@ -1,0 +1,109 @@
+//! `read_github_pull_request`.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::listed::{find, path_of, pull_request, view};
+use crate::base::json::{unquoted, with};
+use crate::base::text::clip;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::worker::PAGE;
+use crate::server::git::is_id;
+use crate::server::github::{Check, Checks};
+use crate::server::oauth::scope::Scope;
+use crate::server::tools::context::Context;
+use crate::server::tools::reply::Reply;
+use crate::server::tools::tool::{Effect, Tool};
+
+const MAX_BODY: usize = 3000;
+/// Of the reply's room, checks leave this much for what people have said.
+const FOR_REMARKS: usize = 6000;
+const FOR_NOTES: usize = 1000;
+
+/// Read a pull request: state, head commit, checks with the end of failed logs, reviews and comments.
+#[derive(Deserialize, JsonSchema)]
+pub struct ReadGithubPullRequest {
+    /// owner/repo
+    repo_id: String,
+    #[schemars(range(min = 1))]
+    number: Option<u64>,
+    /// Or its branch
+    #[serde(default)]
+    branch: String,
+}
+
+impl Tool for ReadGithubPullRequest {
+    const NAME: &str = "read_github_pull_request";
+    const TITLE: &str = "Read a pull request";
+    const EFFECT: Effect = Effect::Reads;
+    const SCOPE: Scope = Scope::Github;
+    type Target = ();
+
+    fn target(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn run(self, (): (), context: &Context) -> Result<Reply> {
+        let (api, repository) = find(context, &self.repo_id)?;
+        let found = match pull_request(api, self.number, &self.branch).await? {
+            Some(found) => Some(found),
+            None => api.pull_request_of(&self.branch, "closed").await?,
+        };
+        let request = match found {
+            Some(found) if self.number.is_some() => found,
+            // A list says less of each.
+            Some(found) => api.pull_request(found.number).await?,
+            None => return Err(Error::not_found(format!("{} has no pull request from {}.", api.name, self.branch))),
+        };
+        if !is_id(&request.head) {
+            return Err(Error::unavailable("GitHub's reply names no head commit."));
+        }
+        let Checks { all: mut checks, gaps: mut notes } = api.checks(&request.head).await?;
+        let (mut remarks, is_whole) = api.discussion(request.number).await?;
+
+        let verdict = checks.iter().map(Check::verdict).min();
+        let facts = json!({
+            "number": request.number,
+            "url": request.url,
+            "state": request.state,
+            "draft": request.is_draft,
+            "title": request.title,
+            "body": clip(&request.body, MAX_BODY),
+            "branch": request.branch,
+            "base": request.base,
+            "head": request.head,
+            "mergeable_state": request.mergeable_state,
+            "checks_state": verdict.map_or(if notes.is_empty() { "none" } else { "unknown" }.into(), unquoted),
+        });
+        let mut room = PAGE.saturating_sub(facts.to_string().len() + FOR_REMARKS + FOR_NOTES);
+        if let count @ 1.. = keep_first(&mut checks, &mut room) {
+            notes.push(format!("{count} more checks are not shown. Failed ones come first."));
+        }
+        room += FOR_REMARKS;
+        // A verdict counts for more than a comment, and a new one for more than an old one.
+        remarks.reverse();
+        remarks.sort_by_key(|remark| !remark.is_review);
+        if let count @ 1.. = keep_first(&mut remarks, &mut room) {
+            notes.push(format!("{count} older reviews and comments are not shown."));
+        }
+        if !is_whole {
+            notes.push("There are too many reviews and comments to read them all. The newest may be missing.".into());
+        }
+        let (reviews, comments): (Vec<_>, Vec<_>) = remarks.into_iter().rev().partition(|remark| remark.is_review);
+        let note = (!notes.is_empty()).then(|| notes.join(" "));
+        let facts = with(facts, json!({ "checks": checks, "reviews": reviews, "comments": comments, "note": note }));
+        repository.views.add(vec![view(context, &path_of(&request), &request.head, None)]).await;
+        Ok(Reply::both(facts.to_string(), facts))
+    }
+}
+
+/// Keeps as many as fit into `room` as JSON, and returns how many did not.
+fn keep_first(items: &mut Vec<impl Serialize>, room: &mut usize) -> usize {
+    let mut kept = 0;
+    for item in items.iter() {
+        let Some(left) = room.checked_sub(json!(item).to_string().len() + 1) else { break };
+        (*room, kept) = (left, kept + 1);
+    }
+    items.drain(kept..).count()
+}

@@ -1,0 +1,97 @@
+//! Leads a job's git to the server, for the repositories that the job may use.
+//!
+//! `insteadOf` turns each one's URL into that of a loopback port. The rules are in a file, so a job's environment has
+//! the same few variables however many repositories there are.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+use tokio::net::TcpListener;
+use tokio::sync::OnceCell;
+
+use super::outbound;
+use crate::base::crypto::sha256;
+use crate::base::encoding::hex;
+use crate::base::fs::write_private;
+use crate::protocol::connection::Connection;
+use crate::protocol::worker::{GitRoute, Outbound, REPOSITORIES_VARIABLE, Remote, TICKET_HEADER};
+
+const EXTENSION: &str = "gitconfig";
+const COUNT: &str = "GIT_CONFIG_COUNT";
+/// What `git lfs install` would set. Without it, a clone has pointers in place of files.
+const LFS_FILTER: &str = "[filter \"lfs\"]\nprocess = git-lfs filter-process\nrequired = true\n";
+
+static HAS_LFS: LazyLock<bool> = LazyLock::new(|| which::which("git-lfs").is_ok());
+
+pub struct Git {
+    runner: Arc<Connection>,
+    /// The port's URL. It is opened for the first job that has a use for it.
+    url: OnceCell<String>,
+}
+
+impl Git {
+    pub fn new(runner: Arc<Connection>) -> Self {
+        Self { runner, url: OnceCell::new() }
+    }
+
+    /// Adds git's settings to a job's variables, after any that are there.
+    pub async fn route(&self, mut route: GitRoute, env: &mut BTreeMap<String, String>) -> io::Result<()> {
+        let given = std::env::var(REPOSITORIES_VARIABLE).unwrap_or_default();
+        route.remotes.retain(|remote| !remote.must_be_given || given.split(' ').any(|name| name == remote.name));
+        if route.remotes.is_empty() {
+            return Ok(());
+        }
+        let url = self.url.get_or_try_init(|| self.listen()).await?;
+        let settings = [
+            ("include.path".to_owned(), save(&rules(url, &route.remotes))?.to_string_lossy().into_owned()),
+            (format!("http.{url}.extraHeader"), format!("{TICKET_HEADER}: {}", route.ticket)),
+        ];
+        let count = env.get(COUNT).cloned().or_else(|| std::env::var(COUNT).ok());
+        let mut count: usize = count.and_then(|count| count.parse::<u16>().ok()).unwrap_or(0).into();
+        for (key, value) in settings {
+            env.insert(format!("GIT_CONFIG_KEY_{count}"), key);
+            env.insert(format!("GIT_CONFIG_VALUE_{count}"), value);
+            count += 1;
+        }
+        env.insert(COUNT.into(), count.to_string());
+        Ok(())
+    }
+
+    async fn listen(&self) -> io::Result<String> {
+        for entry in std::fs::read_dir(".")?.flatten() {
+            if entry.path().extension().is_some_and(|extension| extension == EXTENSION) {
+                // It names an earlier worker's port. One that stays is never read.
+                let _ = std::fs::remove_file(entry.path());
+            }
+        }
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let url = format!("http://{}/", listener.local_addr()?);
+        tokio::spawn(outbound::serve(listener, Outbound::Git, self.runner.clone()));
+        Ok(url)
+    }
+}
+
+/// The server's URLs have no quotation mark, backslash or control character.
+fn rules(url: &str, remotes: &[Remote]) -> String {
+    let mut text = format!("[http \"{url}\"]\nproxy =\n[lfs \"{url}\"]\nlocksverify = false\n");
+    if *HAS_LFS {
+        text += LFS_FILTER;
+    }
+    for Remote { address, spellings, .. } in remotes {
+        text += &format!("[url \"{url}{address}\"]\n");
+        text.extend(spellings.iter().map(|spelling| format!("insteadOf = \"{spelling}\"\n")));
+    }
+    text
+}
+
+/// The name follows from the content, so jobs with other rules do not disturb each other.
+fn save(rules: &str) -> io::Result<PathBuf> {
+    let path = std::path::absolute(format!("{}.{EXTENSION}", hex(sha256(rules).split_at(8).0)))?;
+    if !path.exists() {
+        write_private(&path, rules.as_bytes())?;
+    }
+    Ok(path)
+}
