@@ -72,6 +72,7 @@ fn clone_pull_and_push_work_over_https_and_the_token_shows_nowhere() {
     let commands = command_lines(|| works_with(&host, &server, "", &host.url("app.git")));
     has(&commands, &format!("git-remote-https {}", host.url("app.git")));
     assert!(!commands.contains(TOKEN) && !commands.contains(&basic()[6..]));
+    assert_eq!(run(Command::new("stat").arg("-c%a").arg(server.setup.path("state/git"))).ok(), "700");
     shows_nowhere(&server, "", &[TOKEN, &basic()[6..]]);
     has(&server.setup.cli(&["doctor"]).stdout, "ok    git app: it can be read and written, and has 2 branch(es)");
 }

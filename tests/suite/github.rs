@@ -131,7 +131,7 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
         github.git("ls-tree '--format=%(objectmode) %(objectsize) %(path)' agent/x blob tool version"),
         "100644 2 blob\n100755 2 tool"
     );
-    assert_eq!(github.git("log -1 '--format=%an %ae' agent/x"), "owner 5+owner@users.noreply.github.com");
+    assert_eq!(github.git("log -1 '--format=%an %ae' agent/x"), "owner 5+owner@users.noreply.127.0.0.1");
     assert_eq!((&first["deleted"], &first["pull_request"]["already_open"]), (&json!(["version"]), &json!(false)));
     assert_eq!(server.git_trail("push")[0]["commits"], json!([first["commit"]]));
     assert_eq!(server.facts(COMMIT, push)["changed"], false);

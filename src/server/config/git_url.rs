@@ -98,10 +98,11 @@ impl TryFrom<String> for GitUrl {
                 && !part.starts_with('-')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c) || others.contains(c))
         };
-        let is_step = |step: &str| is_plain(step, "~+%@") && ![".", ".."].contains(&step);
+        let is_step = |step: &str| is_plain(step.trim_start_matches('-'), "~+%@") && ![".", ".."].contains(&step);
         let fits = is_plain(&url.text, "~+%@/:[]")
             && is_plain(&url.host, "[:]")
             && url.user.as_deref().is_none_or(|user| is_plain(user, ""))
+            && !url.path.starts_with('-')
             && url.stem().split('/').all(is_step);
         if fits { Ok(url) } else { Err(format!("this is not the URL of a repository. {EXAMPLE}")) }
     }
@@ -131,6 +132,7 @@ mod tests {
                 assert!(forms.iter().all(|form| url.spellings().contains(form)), "{:?}", url.spellings());
             }
         }
+        assert_eq!(parse("https://example.com/me/-site").unwrap().address(), "example.com/me/-site");
         assert_eq!(parse("ssh://me@[::1]:2222/~/a.git").unwrap().address(), "[::1]:2222/~/a");
     }
 

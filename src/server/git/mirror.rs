@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use super::process::{Process, Programs, file_error};
 use super::refs::Refs;
+use super::scratch::make_private;
 use super::upstream::Upstream;
 use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
@@ -64,7 +65,7 @@ impl Mirror {
 
     async fn lock(&self) -> Result<File> {
         let parent = self.directory.parent().unwrap_or(&self.directory);
-        let lock = std::fs::create_dir_all(parent).and_then(|()| File::open(parent)).map_err(file_error)?;
+        let lock = make_private(parent).and_then(|()| File::open(parent)).map_err(file_error)?;
         while lock.try_lock().is_err() {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }

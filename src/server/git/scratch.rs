@@ -1,7 +1,8 @@
 //! Private directories that last for one operation.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tempfile::TempDir;
@@ -18,7 +19,7 @@ pub struct Scratch(pub PathBuf);
 impl Scratch {
     pub fn directory(&self) -> Result<TempDir> {
         self.remove_leftovers();
-        std::fs::create_dir_all(&self.0).map_err(file_error)?;
+        make_private(&self.0).map_err(file_error)?;
         tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o700)).tempdir_in(&self.0).map_err(file_error)
     }
 
@@ -32,4 +33,9 @@ impl Scratch {
             }
         }
     }
+}
+
+/// Makes a directory, and those above it. The owner may have made the state directory itself readable.
+pub fn make_private(directory: &Path) -> std::io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
+use super::scratch::make_private;
 use crate::base::fs::write_private;
 
 /// For each repository. The oldest go first.
@@ -52,7 +53,7 @@ impl Views {
         views.drain(..views.len().saturating_sub(MAX_VIEWS));
         let file = self.file.clone();
         let saved = tokio::task::spawn_blocking(move || {
-            std::fs::create_dir_all(file.parent().unwrap_or(&file))?;
+            make_private(file.parent().unwrap_or(&file))?;
             write_private(&file, &serde_json::to_vec(&views)?)
         });
         if let Err(error) = saved.await.unwrap_or_else(|panic| Err(panic.into())) {

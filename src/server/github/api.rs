@@ -105,12 +105,12 @@ impl GitHub {
 
 impl Api {
     /// The name and address under which GitHub shows a commit as the token's user's. An app's token has no user.
-    pub async fn author(&self) -> (String, String) {
+    pub async fn author(&self, host: &str) -> (String, String) {
         let user = self.author.get_or_try_init(|| async {
             let user = json_of(self.send(Method::GET, &format!("{}/user", self.base), None).await?).await?;
             let (id, login) = (user.get("id").unwrap_or(&Value::Null), text(&user, "/login"));
             let name = Some(text(&user, "/name")).filter(|name| name.contains(char::is_alphanumeric));
-            Result::Ok((name.unwrap_or(login).into(), format!("{id}+{login}@users.noreply.github.com")))
+            Result::Ok((name.unwrap_or(login).into(), format!("{id}+{login}@users.noreply.{host}")))
         });
         user.await.cloned().unwrap_or_else(|_| ("mcp-sandbox".into(), "mcp-sandbox@localhost".into()))
     }

@@ -81,7 +81,7 @@ impl Tool for CommitAndPushToGithub {
         let new = NewCommit {
             branch: &self.branch,
             message: &self.commit_message,
-            author: api.author().await,
+            author: api.author(&repository.url.host).await,
             changes: &changes,
         };
         let Commit { id, push, blobs, replaced } = Quarantine::new(repository)?.commit(&refs, new).await?;
