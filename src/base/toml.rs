@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail};
 use serde::de::DeserializeOwned;
 
-use crate::base::text::one_line;
+use crate::base::text::{one_line, without_credentials};
 
 /// Reads a file that a person saved: UTF-8 or UTF-16, with or without a byte order mark and CRLF.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
@@ -24,7 +24,7 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     toml::from_str(&text).map_err(|error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let index = before.matches('\n').count();
-        let line = one_line(text.lines().nth(index).unwrap_or_default().trim(), 200);
+        let line = one_line(&without_credentials(text.lines().nth(index).unwrap_or_default().trim()), 200);
         anyhow!("{}:{}: {}\n    {line}", path.display(), index + 1, error.message().trim_end())
     })
 }

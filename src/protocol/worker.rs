@@ -174,6 +174,8 @@ pub struct Run {
 pub const REPOSITORIES_VARIABLE: &str = "MCP_SANDBOX_REPOSITORIES";
 /// The header in which git sends a job's ticket.
 pub const TICKET_HEADER: &str = "mcp-sandbox-job";
+/// Goes before a remote's address where git was given an SSH URL.
+pub const SSH_MARK: &str = "ssh/";
 
 /// Has a job's git ask the server for some repositories, by way of a port of the worker. This only shows git the way:
 /// the server decides what it gets.

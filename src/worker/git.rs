@@ -17,12 +17,15 @@ use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
 use crate::base::fs::write_private;
 use crate::protocol::connection::Connection;
-use crate::protocol::worker::{GitRoute, Outbound, REPOSITORIES_VARIABLE, Remote, TICKET_HEADER};
+use crate::protocol::worker::{GitRoute, Outbound, REPOSITORIES_VARIABLE, Remote, SSH_MARK, TICKET_HEADER};
 
 const EXTENSION: &str = "gitconfig";
 const COUNT: &str = "GIT_CONFIG_COUNT";
 /// What `git lfs install` would set. Without it, a clone has pointers in place of files.
 const LFS_FILTER: &str = "[filter \"lfs\"]\nprocess = git-lfs filter-process\nrequired = true\n";
+/// `insteadOf` matches a URL's start, and the longest match wins. So `site-docs` and `site.github.io` are kept from the
+/// rule for `site` by rules that change nothing. Other names, such as `site2`, are too many, and the server deals with them.
+const LONGER_NAMES: [&str; 4] = ["-", "_", ".", ".gith"];
 
 static HAS_LFS: LazyLock<bool> = LazyLock::new(|| which::which("git-lfs").is_ok());
 
@@ -46,7 +49,7 @@ impl Git {
         }
         let url = self.url.get_or_try_init(|| self.listen()).await?;
         let settings = [
-            ("include.path".to_owned(), save(&rules(url, &route.remotes))?.to_string_lossy().into_owned()),
+            ("include.path".to_owned(), save_rules(url, &route.remotes)?.to_string_lossy().into_owned()),
             (format!("http.{url}.extraHeader"), format!("{TICKET_HEADER}: {}", route.ticket)),
         ];
         let count = env.get(COUNT).cloned().or_else(|| std::env::var(COUNT).ok());
@@ -57,6 +60,8 @@ impl Git {
             count += 1;
         }
         env.insert(COUNT.into(), count.to_string());
+        // cargo's own git reads none of these.
+        env.entry("CARGO_NET_GIT_FETCH_WITH_CLI".into()).or_insert("true".into());
         Ok(())
     }
 
@@ -80,18 +85,27 @@ fn rules(url: &str, remotes: &[Remote]) -> String {
     if *HAS_LFS {
         text += LFS_FILTER;
     }
+    let mut rewrite = |from: String, to: String| text += &format!("[url \"{to}\"]\ninsteadOf = \"{from}\"\n");
     for Remote { address, spellings, .. } in remotes {
-        text += &format!("[url \"{url}{address}\"]\n");
-        text.extend(spellings.iter().map(|spelling| format!("insteadOf = \"{spelling}\"\n")));
+        for spelling in spellings {
+            let mark = if spelling.starts_with("http://") || spelling.starts_with("https://") { "" } else { SSH_MARK };
+            for ending in ["", ".git"] {
+                rewrite(format!("{spelling}{ending}"), format!("{url}{mark}{address}{ending}"));
+            }
+            for ending in LONGER_NAMES {
+                rewrite(format!("{spelling}{ending}"), format!("{spelling}{ending}"));
+            }
+        }
     }
     text
 }
 
 /// The name follows from the content, so jobs with other rules do not disturb each other.
-fn save(rules: &str) -> io::Result<PathBuf> {
-    let path = std::path::absolute(format!("{}.{EXTENSION}", hex(sha256(rules).split_at(8).0)))?;
+fn save_rules(url: &str, remotes: &[Remote]) -> io::Result<PathBuf> {
+    let hash = sha256(serde_json::to_vec(&(url, remotes))?);
+    let path = std::path::absolute(format!("{}.{EXTENSION}", hex(hash.split_at(8).0)))?;
     if !path.exists() {
-        write_private(&path, rules.as_bytes())?;
+        write_private(&path, rules(url, remotes).as_bytes())?;
     }
     Ok(path)
 }

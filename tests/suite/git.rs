@@ -29,8 +29,7 @@ fn works_with(host: &GitHost, server: &Server, sandbox: &str, url: &str) {
     assert_eq!(push["refs"], json!([{ "ref": "refs/heads/agent/fix", "old": "0".repeat(40), "new": pushed }]));
     assert_eq!((&push["commits"], &push["repository"]), (&json!([pushed]), &json!("app")));
     has(server.job(&push["job"])["stdout"].str(), &pushed);
-    let results = server.trail(&["--event", "result", "--grep", "git push"]);
-    assert_eq!(results[0]["detail"]["outcome"], json!({ "ok": true }));
+    assert_eq!(server.git_trail("push result")[0]["ok"], true);
 }
 
 /// Searches all that the agent and the owner's records can show.
@@ -107,6 +106,7 @@ fn every_spelling_leads_there_and_a_longer_name_does_not() {
     let host = GitHost::start();
     let commit = host.owner.push("one");
     host.owner.git("git clone -q --bare . ../app-public.git; git -C ../app-public.git branch -m main other");
+    host.owner.git("ln -s app-public.git ../app2-public.git");
     let server = host.setup("", "").for_ordinary_user().start();
     for url in [
         &host.url("app"),
@@ -123,9 +123,15 @@ fn every_spelling_leads_there_and_a_longer_name_does_not() {
             );
         }
     }
-    let sibling =
-        format!("git -c http.sslVerify=false clone -q {} other; git -C other branch", host.url("app-public.git"));
-    assert_eq!(server.git("", &sibling), "* other");
+    for url in
+        [&host.url("app-docs.git"), "git@localhost:app_v2", "https://localhost/app.github.io", "git@localhost:app.js"]
+    {
+        assert_eq!(server.git("", &format!("git ls-remote --get-url {url}")), url);
+    }
+    let longer =
+        format!("git -c http.sslVerify=false clone -q {} other; git -C other branch", host.url("app2-public.git"));
+    assert_eq!(server.git("", &longer), "* other");
+    server.git_fails("", "git ls-remote git@localhost:app2.git", "run git with GIT_CONFIG_COUNT=0");
     assert_eq!(server.git_trail("fetch").len(), 0);
 
     let own = json!({ "GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "a.b", "GIT_CONFIG_VALUE_0": "c", "http_proxy": "http://127.0.0.1:1" });
@@ -202,6 +208,8 @@ fn git_lfs_works_both_ways_over_https_and_ssh() {
 
         std::fs::remove_dir_all(host.path("lfs")).unwrap();
         server.git_fails("a", &format!("git clone -q -b agent/lfs {url} again"), "Object does not exist");
+        assert_eq!(server.git_trail("lfs download").last().unwrap()["error"], "Object does not exist");
+        server.git_fails("", "git -C app lfs lock large.bin", "without locks");
     }
 }
 
@@ -215,6 +223,8 @@ fn a_mistake_in_a_repositorys_table_is_named() {
         (format!("{https}\nkey_file = \"k\""), "key_file and host_key are for SSH"),
         (format!("{https}\nwrite_branches = [\"a\"]"), "need token_file"),
         (format!("{https}\ntoken_file = \"t\"\nwrite_branches = [\"refs/heads/a\"]"), "without refs/heads/"),
+        (format!("{https}\ntoken_file = \"t\"\nwrite_branches = [\"*\", \"!main\"]"), "cannot exclude"),
+        ("url = \"https://me:secret@example.com/a\"".into(), "`token_file`\n    url = \"https://example.com/a"),
         (format!("{https}\ntoken_file = \"absent\""), "cannot read"),
         (format!("{https}\nworkflow_paths = [\"ci/*\"]"), "with no *"),
         (format!("{https}\n[git.repos.b]\nurl = \"https://example.com/a\""), "a and b have the same URL"),

@@ -54,7 +54,9 @@ fn it_takes_the_scope_and_a_sandbox_has_only_what_it_was_given() {
     let other = server
         .facts("run_command", json!({ "sandbox": "other", "command": format!("env | grep ^GIT_CONFIG; {list}") }));
     assert_eq!((&other["exit_code"], &other["stdout"]), (&json!(128), &json!("")));
-    has(other["note"].str(), "repositories=[\"app\"]");
+    has(other["note"].str(), "This one lacks: app.");
+    let unlisted = json!({ "sandbox": "other", "command": format!("git ls-remote {}", host.url("else.git")) });
+    assert_eq!(server.facts("run_command", unlisted)["note"], Value::Null);
     let code = format!("import os; os.system('{LIST}')");
     has(
         server.facts("run_code", json!({ "sandbox": "given", "language": "python", "code": code }))["stdout"].str(),
@@ -141,8 +143,12 @@ fn each_operation_counts_against_the_clients_quota() {
     server.git_fails("", &format!("for n in $(seq 20); do {LIST}; done"), "over its 5 calls a minute");
     assert!((4..=6).contains(&server.git_trail("list").len()));
 
-    let (_host, server) = start("limits.run_minutes_per_day = 0.01");
-    let job = start_waiting(&server, &server.token, LIST);
-    server.sh("sleep 0.7");
-    has(finish(&server, &job)["stderr"].str(), "minutes of run time");
+    // The right is lost between the two requests of a push.
+    let (_host, server) = start("limits.run_minutes_per_day = 0.2");
+    server.git("", "git clone -q git@localhost:app; printf '#!/bin/sh\nuntil [ -e ../go ]; do echo ready; sleep 0.1; done' >hook; install -D hook app/.git/hooks/pre-push");
+    let push = json!({ "command": "git -C app push origin HEAD:agent/a", "wait_for": "ready" });
+    let job = run_as(&server, &server.token, push)["job"].take();
+    parallel(12, |_| server.call("run_command", json!({ "command": "sleep 1" })));
+    server.put("go", "");
+    has(server.facts("read_job", json!({ "job": job }))["stderr"].str(), "remote: This client has used its");
 }

@@ -50,6 +50,7 @@ fn only_listed_branches_move_and_only_forward() {
         ("git push --force origin HEAD^:agent/a HEAD:agent/b".into(), "a force-push is not allowed"),
         ("git push origin :agent/a".into(), "cannot be deleted"),
         ("git tag agent/v1; git push origin agent/v1".into(), "Tags and other refs cannot be pushed"),
+        ("git push origin $(seq -f HEAD:refs/heads/agent/%g 101)".into(), "A push can have 100 branches"),
         ("git push origin HEAD:refs/notes/agent/a".into(), "is not a branch"),
         ("git tag -am Tag t; git push origin t:refs/heads/agent/t".into(), "must be set to a commit"),
         (
@@ -119,12 +120,12 @@ fn a_push_and_each_of_its_files_have_a_size_limit() {
     };
     let two = format!("{}; {}; git push", add("urandom", 1_500_000, "a"), add("urandom", 20_000_000, "b"));
     refused(&host, &server, &two, "The push is over 2 MiB");
-    for bytes in [3_000_000, 100_000_000] {
-        refused(&host, &server, &format!("{}; git push", add("zero", bytes, "a")), "A file is over 2 MiB");
+    for (bytes, reason) in [(3_000_000, "a.dat is over 2 MiB"), (100_000_000, " is over 2 MiB")] {
+        refused(&host, &server, &format!("{}; git push", add("zero", bytes, "a.dat")), reason);
     }
     allowed(&host, &server, &add("urandom", 1_900_000, "a"));
     let lfs = format!("cd app; git lfs track '*.bin'; {}; git push", add("zero", 3_000_000, "a.bin"));
-    server.git_fails("", &lfs, "A Git LFS file is over 2 MiB");
+    server.git_fails("", &lfs, "names, is over 2 MiB");
     assert_eq!(std::fs::read_dir(server.setup.path("state/git/tmp")).unwrap().count(), 0);
 }
 
@@ -175,7 +176,7 @@ fn a_read_only_repository_and_upstreams_own_refusal_show_in_gits_output() {
         server.git_fails("", "git -C app push origin HEAD:agent/frozen HEAD:agent/b", "localhost refuses the push");
     has(&said, "Ask the release manager");
     assert_eq!(host.git("branch --format='%(refname:short)'"), "agent/a\nmain");
-    assert_eq!(server.trail(&["--event", "result", "--grep", "git push"])[1]["detail"]["outcome"]["ok"], false);
+    assert_eq!(server.git_trail("push result")[1]["ok"], false);
     has(&server.git("", "git -C app push origin HEAD:agent/b 2>&1"), "remote: Ask the release manager");
 
     server.setup.config = server.setup.config.replace("write_branches = [\"agent/*\"]", "");

@@ -88,11 +88,9 @@ fn files_directories_and_large_files_are_read() {
     {
         assert_eq!(github.read(path, revision), [content]);
     }
-    for (path, branch, reason) in [
-        ("version", "other", "no such path or branch"),
-        ("absent", "", "no such path or branch"),
-        ("out", "", "a link"),
-    ] {
+    for (path, branch, reason) in
+        [("version", "other", "no such branch"), ("absent", "", "no such path"), ("out", "", "a link")]
+    {
         let arguments = json!({ "repo_id": "owner/repo", "file_path": path, "branch": branch });
         github.server.refuses("read_github_file", arguments, reason);
     }
@@ -216,7 +214,19 @@ fn a_checkout_is_the_commit_itself_and_its_files_go_back_as_git_stores_them() {
     github.server.facts(COMMIT, from_checkout("agent/x", ["run.bat"]));
     assert_eq!(github.git("show agent/x:run.bat"), "a\nb");
     github.server.refuses(COMMIT, from_checkout("agent/x", ["a.bin"]), "a.bin is a Git LFS file");
+    github.server.refuses(COMMIT, commit("agent/x", "new.bin", "x"), "new.bin is a Git LFS file");
     assert_eq!(github.server.git("", "ls /tmp"), "");
+
+    github.server.git("", "cd repo; git add a.bin; git commit -qm Large; git push -q origin HEAD:agent/lfs >&2");
+    has(&github.read("a.bin", "agent/lfs")[1], "points to a Git LFS file");
+    create(&github.server, "a");
+    github
+        .server
+        .facts("checkout_github_repo", json!({ "repo_id": "owner/repo", "branch": "agent/lfs", "sandbox": "a" }));
+    assert_eq!(
+        github.server.git("a", "cd repo; touch a.bin; GIT_CONFIG_NOSYSTEM=1 git status --short; cat a.bin"),
+        "x"
+    );
 }
 
 #[test]

@@ -128,6 +128,14 @@ pub fn repositories(git: &Git, github: &GitHub) -> anyhow::Result<BTreeMap<Strin
         };
         all.insert(name.clone(), repository);
     }
+    for (name, repository) in &all {
+        // Beside `*`, it would leave open the very branch that it was meant to close.
+        if let Some(pattern) = repository.write_branches.iter().find(|pattern| pattern.starts_with('!')) {
+            return Err(anyhow!(
+                "{name}: write_branches cannot exclude, as `{pattern}` tries to. List only what may be written"
+            ));
+        }
+    }
     for (name, repository) in &git.repos {
         let is_twin = |other: &GitRepository| other.url.address().eq_ignore_ascii_case(&repository.url.address());
         if let Some((twin, _)) = all.iter().find(|(other, rules)| *other != name && is_twin(rules)) {
@@ -145,10 +153,14 @@ impl GitRepository {
                 self.token_file.is_none() && self.username.is_none(),
                 "token_file and username are for https. For an SSH URL, set key_file and host_key"
             );
-            ensure!(self.key_file.is_some(), "an SSH URL needs key_file: a private key without a passphrase");
+            ensure!(
+                self.key_file.is_some(),
+                "an SSH URL needs key_file: a private key without a passphrase. For HTTPS, start the URL with https://"
+            );
             ensure!(
                 self.host_key.is_some(),
-                "an SSH URL needs host_key, as there is no trust on first use. `ssh-keyscan {}` prints it",
+                "an SSH URL needs host_key, as there is no trust on first use. `ssh-keyscan -p {} {}` prints it",
+                self.url.port.unwrap_or(22),
                 self.url.host
             );
         } else {
@@ -161,8 +173,14 @@ impl GitRepository {
                 "write_branches and username need token_file"
             );
         }
-        if let Some(pattern) = self.write_branches.iter().find(|pattern| pattern.starts_with("refs/")) {
-            return Err(anyhow!("write_branches has `{pattern}`. Name a branch without refs/heads/, like agent/*"));
+        let never_matches = |pattern: &&String| {
+            pattern.is_empty()
+                || pattern.starts_with("refs/")
+                || pattern.ends_with('/')
+                || pattern.contains([' ', '?', '[', '^'])
+        };
+        if let Some(pattern) = self.write_branches.iter().find(never_matches) {
+            return Err(anyhow!("no branch can match `{pattern}`. Write it like agent/*, without refs/heads/"));
         }
         Ok(())
     }

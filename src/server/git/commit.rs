@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::lfs::POINTER_START;
 use super::process::file_error;
 use super::quarantine::{Checked, Quarantine};
 use super::read::TreeEntry;
@@ -43,6 +44,11 @@ impl Change {
     pub fn new(path: &str, content: Option<Vec<u8>>, executable: Option<bool>) -> Self {
         Self { path: path.into(), content, executable, seen: Vec::new(), seen_blob: None }
     }
+
+    /// Whether git may hold this for a file that belongs to Git LFS.
+    fn fits_lfs(&self) -> bool {
+        self.content.as_ref().is_none_or(|content| content.is_empty() || content.starts_with(POINTER_START))
+    }
 }
 
 impl Quarantine {
@@ -75,7 +81,8 @@ impl Quarantine {
         if !overtaken.is_empty() {
             return Err(Error::invalid(format!(
                 "Nothing was committed, as that would undo newer changes to: {}. \
-                 Pull, check out or read these files again, put your change on top, and then commit.",
+                 For paths, pull in cwd, or check out afresh. For files, read them again with read_github_file. \
+                 Then put your change on top, and commit.",
                 list(overtaken)
             )));
         }
@@ -84,6 +91,16 @@ impl Quarantine {
         git().args(["read-tree", parent.unwrap_or("--empty")]).output().await?;
         let before = git().args(["write-tree"]).text().await?;
         git().args(["update-index", "-z", "--index-info"]).input(entries).output().await?;
+        let paths: String =
+            changes.iter().filter(|change| !change.fits_lfs()).flat_map(|change| [&change.path, "\0"]).collect();
+        let filters = git().args(["check-attr", "--cached", "--stdin", "-z", "filter"]).input(paths).text().await?;
+        if let Some([path, ..]) =
+            filters.split('\0').collect::<Vec<_>>().chunks(3).find(|found| found.last() == Some(&"lfs"))
+        {
+            return Err(Error::invalid(format!(
+                "{path} is a Git LFS file. Commit and push it with git in run_command."
+            )));
+        }
         let tree = git().args(["write-tree"]).text().await?;
         if tree == before {
             let same = "These files are the same as on the default branch, so there is nothing to commit.";

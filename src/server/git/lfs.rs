@@ -21,6 +21,7 @@ use crate::server::config::is_loopback;
 use crate::server::http_client::{read_body, shared_client};
 
 pub const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
+pub const POINTER_START: &[u8] = b"version https://git-lfs.github.com/spec/v1\n";
 const MAX_REPLY: usize = 4 << 20;
 /// Upstream's answers wait for their transfers. One that is gone or old is asked for again.
 const MAX_PLANS: usize = 1000;

@@ -17,7 +17,7 @@ mod views;
 mod workflows;
 
 pub use commit::{Change, Commit, NewCommit};
-pub use lfs::{LfsObject, MEDIA_TYPE, Operation, Plan};
+pub use lfs::{LfsObject, MEDIA_TYPE, Operation, POINTER_START, Plan};
 pub use names::{check_branch, check_path, is_id};
 pub use quarantine::{Checked, Quarantine};
 pub use read::{Entry, MAX_FILE};

@@ -220,7 +220,7 @@ impl Messages {
         let line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).trim().to_owned();
         let is_progress =
             [" objects: ", " deltas: ", "Delta compression ", "Total "].iter().any(|sign| line.contains(sign));
-        if !is_progress && !["", "remote:"].contains(&line.as_str()) {
+        if !is_progress && !["", "remote:", "remote: error:"].contains(&line.as_str()) {
             self.lines.push_back(line);
         }
         if self.lines.len() > MAX_LINES {

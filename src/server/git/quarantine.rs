@@ -61,7 +61,7 @@ impl Quarantine {
         while let Some(bytes) = pack.try_next().await.map_err(|_| Error::invalid("The push broke off."))? {
             size += bytes.len() as u64;
             if size > rules.max_push_bytes {
-                return Err(rules.too_large("The push"));
+                return Err(rules.push_too_large());
             }
             file.write_all(&bytes).await.map_err(file_error)?;
         }
@@ -72,7 +72,7 @@ impl Quarantine {
         let indexed = git.stdin(std::fs::File::open(self.file("incoming")).map_err(file_error)?).finish().await?;
         match indexed.local_error() {
             _ if indexed.code == Some(0) => Ok(()),
-            _ if indexed.has_said("attempting to allocate") => Err(rules.too_large("A file")),
+            _ if indexed.has_said("attempting to allocate") => Err(rules.file_too_large("A file")),
             error if error.kind != Kind::Internal => Err(error),
             _ => Err(Error::invalid(format!(
                 "The push has a damaged or unsafe object, or lacks one: {}. \
@@ -89,19 +89,19 @@ impl Quarantine {
         for update in &updates {
             self.check_is_fast_forward(refs, update).await?;
         }
-        let new = |options: &[&str]| {
-            self.git()
-                .args(["rev-list"])
-                .args(options)
-                .args(updates.iter().map(|update| &update.new))
-                .args(["--not", "--all"])
+        let new = |command: &[&str]| {
+            self.git().args(command).args(updates.iter().map(|update| &update.new)).args(["--not", "--all"])
         };
         // This also fails if any object is missing.
         let limit = format!("--filter=blob:limit={}", rules.max_push_bytes + 1);
-        if !new(&["--objects", "--quiet", &limit, "--filter-print-omitted"]).output().await?.is_empty() {
-            return Err(rules.too_large("A file"));
+        let large = new(&["rev-list", "--objects", "--quiet", &limit, "--filter-print-omitted"]).text().await?;
+        if let Some(id) = large.lines().find_map(|line| line.strip_prefix('~')) {
+            let paths =
+                new(&["log", "-1", "-z", "--format=", "--name-only", &format!("--find-object={id}")]).text().await?;
+            let path = paths.split('\0').find(|path| !path.is_empty());
+            return Err(rules.file_too_large(&one_line(path.unwrap_or("A file"), 200)));
         }
-        let commits = new(&["--parents"]).text().await?;
+        let commits = new(&["rev-list", "--parents"]).text().await?;
         Workflows { rules, git: &|| self.git() }.check(&commits).await?;
         let commits = commits.lines().filter_map(|line| line.split(' ').next()).map(Into::into).collect();
         Ok(Checked { quarantine: self, updates, commits })

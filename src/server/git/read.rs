@@ -40,7 +40,7 @@ impl Repository {
             let found = self.mirror.git().args(["rev-parse", "--verify", &format!("{id}^{{commit}}")]).finish().await?;
             commit = String::from_utf8_lossy(&found.stdout).trim().into();
         }
-        if is_id(&commit) { Ok(commit) } else { Err(self.no_such(name)) }
+        if is_id(&commit) { Ok(commit) } else { Err(self.no_such("branch, tag or commit", name)) }
     }
 
     /// Follows a link that stays in the repository.
@@ -56,7 +56,7 @@ impl Repository {
             [id, "blob", size] if is_id(id) && size.parse().is_ok_and(|size: usize| size <= MAX_FILE) => {
                 Ok(Entry::File { id: (*id).into(), content: git().args(["cat-file", "blob", id]).output().await? })
             }
-            _ if self.tree(&[commit, "--", path]).await?.is_empty() => Err(self.no_such(path)),
+            _ if self.tree(&[commit, "--", path]).await?.is_empty() => Err(self.no_such("path", path)),
             _ => Ok(Entry::Other),
         }
     }
@@ -80,8 +80,8 @@ impl Repository {
         Ok(listing.split('\0').filter_map(entry).collect())
     }
 
-    fn no_such(&self, what: &str) -> Error {
-        Error::not_found(format!("There is no such path or branch in {}: {}.", self.name, one_line(what, 200)))
+    fn no_such(&self, kind: &str, name: &str) -> Error {
+        Error::not_found(format!("{} has no such {kind}: {}.", self.name, one_line(name, 200)))
     }
 }
 

@@ -1,12 +1,15 @@
 //! What the owner allows, as far as names and sizes decide it.
 
+use std::collections::HashSet;
+
 use super::names::check_branch;
 use super::refs::{NO_ID, Update};
 use crate::base::text::{list, one_line, wildcard};
 use crate::protocol::error::{Error, Result};
 use crate::server::config::{GitRepository, WorkflowPath};
 
-#[derive(Clone)]
+const MAX_UPDATES: usize = 100;
+
 pub struct Rules {
     name: String,
     pub write_branches: Vec<String>,
@@ -61,14 +64,18 @@ impl Rules {
     }
 
     pub fn check_updates(&self, updates: &[Update]) -> Result<()> {
-        for (index, Update { name, new, .. }) in updates.iter().enumerate() {
+        let mut names = HashSet::new();
+        for Update { name, new, .. } in updates {
             self.check_ref(name)?;
             if new == NO_ID {
                 return Err(Error::invalid(format!("{name} cannot be deleted. Leave it, or ask the owner.")));
             }
-            if updates.iter().take(index).any(|earlier| earlier.name == *name) {
+            if !names.insert(name) {
                 return Err(Error::invalid(format!("{name} is in the push twice.")));
             }
+        }
+        if updates.len() > MAX_UPDATES {
+            return Err(Error::limit(format!("A push can have {MAX_UPDATES} branches. Push fewer at a time.")));
         }
         Ok(())
     }
@@ -80,12 +87,18 @@ impl Rules {
         guarded.any(|guarded| path.starts_with(&guarded) || guarded.starts_with(&path))
     }
 
-    pub fn too_large(&self, what: &str) -> Error {
+    pub fn push_too_large(&self) -> Error {
+        self.too_large("The push", "Push fewer commits at a time")
+    }
+
+    pub fn file_too_large(&self, file: &str) -> Error {
+        self.too_large(file, "Take it out of every commit that has it")
+    }
+
+    fn too_large(&self, what: &str, cure: &str) -> Error {
+        let (limit, name) = (self.max_push_bytes >> 20, &self.name);
         Error::limit(format!(
-            "{what} is over {} MiB, which is the limit for {}. \
-             Push fewer commits at a time, and keep large files out of them. The owner can raise max_push_mb.",
-            self.max_push_bytes >> 20,
-            self.name
+            "{what} is over {limit} MiB, which is the limit for {name}. {cure}, or ask the owner to raise max_push_mb."
         ))
     }
 }

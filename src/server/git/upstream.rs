@@ -220,11 +220,29 @@ impl Upstream {
         } else if said(&["could not read Username", "Authentication failed", "Permission denied (", "error: 401"]) {
             match self.credential {
                 Credential::None => format!("{host} wants a credential for {name}. The owner must set token_file."),
-                _ => format!(
-                    "{host} refuses the server's credential for {name}: it is wrong, has expired or was revoked. \
-                     The owner must replace it."
+                Credential::Http(_) => format!(
+                    "{host} refuses the server's credential for {name}. \
+                     The owner must check the token, which may have expired or been revoked, and `username`."
+                ),
+                Credential::Ssh { .. } => format!(
+                    "{host} refuses the server's credential for {name}. \
+                     The owner must check that the host has its public key, and the URL the right user, such as git@."
                 ),
             }
+        } else if said(&["certificate"]) {
+            format!(
+                "The certificate of {host} is not trusted. For a private authority, \
+                 the owner can set SSL_CERT_FILE for the server, and for doctor. {words}"
+            )
+        } else if said(&[
+            "' not found",
+            "ot appear to be a git repository",
+            "Repository not found",
+            "Cannot find repository",
+        ]) {
+            format!(
+                "{host} has no {name}, or hides it. The owner must check its url, and the credential's rights. {words}"
+            )
         } else if said(&["error: 403"]) {
             format!("{host} forbids that. The owner must give the credential for {name} more rights. {words}")
         } else if said(&["error: 30"]) {

@@ -33,7 +33,8 @@ impl Workflows<'_> {
                 return Err(Error::invalid(format!(
                     "Commit {commit} changes {}, which is a CI workflow. \
                      Take that change out of the commit itself, as a later revert does not help. \
-                     The owner can allow it with allow_workflows.",
+                     If a rebase has copied it from upstream, undo the rebase, and merge instead. \
+                     The owner can allow such changes with allow_workflows.",
                     one_line(&path, 200)
                 )));
             }

@@ -16,13 +16,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::fetch::{self, LastFetch};
-use super::packets::packet;
+use super::packets::{packet, side_band};
 use super::right::Right;
 use super::{lfs, push};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::runner::GitOrigin;
 use crate::protocol::stream::Stream;
-use crate::protocol::worker::TICKET_HEADER;
+use crate::protocol::worker::{SSH_MARK, TICKET_HEADER};
 use crate::server::git::MEDIA_TYPE;
 use crate::server::limits::semaphores::Semaphores;
 use crate::server::services::Services;
@@ -34,6 +34,8 @@ const QUEUE_TIME: Duration = Duration::from_secs(120);
 const HEADER_TIME: Duration = Duration::from_secs(30);
 /// For one request, with all that it transfers.
 const MAX_TIME: Duration = Duration::from_secs(3600);
+const UNLISTED: &str = "The owner has not listed this repository. git came here as its URL starts like a listed one's. \
+                        To go to its host directly, run git with GIT_CONFIG_COUNT=0.";
 
 struct Service {
     services: Arc<Services>,
@@ -90,15 +92,13 @@ impl Connection {
         let (request, body) = request.into_parts();
         let services = &self.service.services;
         let Some((address, route)) = Route::of(&request) else {
-            return response(
-                StatusCode::NOT_FOUND,
-                "text/plain",
-                "This port serves only git, and Git LFS without locks.\n",
-            );
+            let message = json!({ "message": "This port serves only git, and Git LFS without locks." });
+            return response(StatusCode::NOT_IMPLEMENTED, MEDIA_TYPE, message.to_string());
         };
         let stem = address.strip_suffix(".git").unwrap_or(address);
-        let Some(repository) = services.repositories.iter().find(|repository| repository.address == stem) else {
-            return self.send_back(&request);
+        let is_named = |address: &str| address == stem || stem.strip_prefix(SSH_MARK) == Some(address);
+        let Some(repository) = services.repositories.iter().find(|repository| is_named(&repository.address)) else {
+            return self.send_back(&request).unwrap_or_else(|| route.response(Err(Error::not_found(UNLISTED))));
         };
         let answered = async {
             let ticket = request.headers.get(TICKET_HEADER).and_then(|ticket| ticket.to_str().ok());
@@ -153,19 +153,16 @@ impl Connection {
             .ok_or_else(|| Error::retry_after(60, "Too many transfers are under way."))
     }
 
-    /// `insteadOf` matches by prefix, so the rule for `site` also brings `site-docs` here. That is not listed, and git
-    /// is sent on to where it meant to go.
-    fn send_back(&self, request: &Parts) -> Response<Body> {
-        let target = request.uri.path_and_query().map_or("", |target| target.as_str()).trim_start_matches('/');
+    /// The rule for `site` also brings `site2` here. If that is not listed, git is sent on to where it meant to go, which
+    /// is possible only for HTTPS.
+    fn send_back(&self, request: &Parts) -> Option<Response<Body>> {
+        let target = request.uri.path_and_query()?.as_str().trim_start_matches('/');
         let repositories = self.service.services.repositories.iter();
         let near = repositories.filter_map(|listed| Some((listed, target.strip_prefix(&listed.address)?)));
-        let location = near.min_by_key(|(_, rest)| rest.len()).map(|(listed, rest)| listed.url.web_url() + rest);
-        let mut response = response(StatusCode::NOT_FOUND, "text/plain", "The owner has not listed this repository.\n");
-        if let Some(location) = location.and_then(|location| location.parse().ok()) {
-            *response.status_mut() = StatusCode::TEMPORARY_REDIRECT;
-            response.headers_mut().insert(header::LOCATION, location);
-        }
-        response
+        let (listed, rest) = near.min_by_key(|(_, rest)| rest.len())?;
+        let mut response = response(StatusCode::TEMPORARY_REDIRECT, "text/plain", "");
+        response.headers_mut().insert(header::LOCATION, (listed.url.web_url() + rest).parse().ok()?);
+        Some(response)
     }
 }
 
@@ -209,6 +206,9 @@ impl<'a> Route<'a> {
                 let status =
                     if error.kind == Kind::Unavailable { StatusCode::BAD_GATEWAY } else { StatusCode::BAD_REQUEST };
                 response(status, content_type, json!({ "message": error.message }).to_string())
+            }
+            Err(error) if matches!(self, Self::Push) => {
+                response(StatusCode::OK, content_type, side_band(3, format!("{error}\n").as_bytes()))
             }
             Err(error) => response(StatusCode::OK, content_type, packet(format!("ERR {}", error.message))),
         }

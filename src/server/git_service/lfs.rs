@@ -52,16 +52,28 @@ pub async fn batch(right: &Right, base: &str, body: Body) -> Result<Body> {
 
 /// `name` is the object's id and size, as [`batch`] has put them into its URL.
 pub async fn download(right: &Right, name: &str) -> Result<Body> {
-    let plan = plan(right, Operation::Download, &object(name)?).await?;
-    Ok(Body::from_stream(right.repository.lfs.download(&plan).await?))
+    let object = object(name)?;
+    let plan = plan(right, Operation::Download, &object).await?;
+    let content = right.repository.lfs.download(&plan).await;
+    Ok(Body::from_stream(noting_failure(right, Operation::Download, &object, content).await?))
 }
 
 pub async fn upload(right: &Right, name: &str, body: Body) -> Result<Body> {
     let object = object(name)?;
     check(right, Operation::Upload, std::slice::from_ref(&object), None)?;
     let plan = plan(right, Operation::Upload, &object).await?;
-    right.repository.lfs.upload(&plan, &object, body.into_data_stream().map_err(io::Error::other)).await?;
-    Ok(Body::empty())
+    let stored = right.repository.lfs.upload(&plan, &object, body.into_data_stream().map_err(io::Error::other)).await;
+    noting_failure(right, Operation::Upload, &object, stored).await.map(|()| Body::empty())
+}
+
+/// The trail has the batch already. A transfer costs no quota, so a flood of failures is only counted.
+async fn noting_failure<T>(right: &Right, operation: Operation, object: &LfsObject, result: Result<T>) -> Result<T> {
+    if let Err(error) = &result {
+        let detail = right
+            .detail(&format!("lfs {}", operation.name()), json!({ "objects": [object.oid], "error": error.message }));
+        right.services.audit.limited(&right.ticket.client, "git", detail).await;
+    }
+    result
 }
 
 async fn plan(right: &Right, operation: Operation, object: &LfsObject) -> Result<Plan> {
@@ -84,12 +96,18 @@ async fn ask(
 ) -> Result<Vec<Result<bool>>> {
     let name = format!("lfs {}", operation.name());
     right.spend(&name).await?;
-    let checked = check(right, operation, objects, reference);
-    let refused = json!({ "refused": checked.as_ref().err().map(|error| &error.message) });
     let ids: Vec<String> = objects.iter().map(|object| one_line(&object.oid, 64)).collect();
-    right.record(&name, with(recorded("objects", &ids), refused)).await?;
-    checked?;
-    right.repository.lfs.batch(operation, objects, reference).await
+    let detail = recorded("objects", &ids);
+    if let Err(error) = check(right, operation, objects, reference) {
+        right.record(&name, with(detail, json!({ "refused": error.message }))).await?;
+        return Err(error);
+    }
+    // Asking changes nothing upstream, so the record can have the answer.
+    let outcomes = right.repository.lfs.batch(operation, objects, reference).await;
+    let error =
+        outcomes.as_ref().map_or_else(Some, |outcomes| outcomes.iter().find_map(|outcome| outcome.as_ref().err()));
+    right.record(&name, with(detail, json!({ "error": error.map(|error| &error.message) }))).await?;
+    outcomes
 }
 
 fn check(right: &Right, operation: Operation, objects: &[LfsObject], reference: Option<&str>) -> Result<()> {
@@ -104,8 +122,10 @@ fn check(right: &Right, operation: Operation, objects: &[LfsObject], reference: 
     right.check_may_write()?;
     // git-lfs uploads before git pushes. Without this, a refused push would leave its objects upstream.
     reference.map(|name| rules.check_ref(name)).transpose()?;
-    if objects.iter().any(|object| object.size > rules.max_push_bytes) {
-        return Err(rules.too_large("A Git LFS file"));
+    if let Some(large) = objects.iter().find(|object| object.size > rules.max_push_bytes) {
+        return Err(
+            rules.file_too_large(&format!("The Git LFS file {}, which `git lfs ls-files --long` names,", large.oid))
+        );
     }
     Ok(())
 }

@@ -5,7 +5,6 @@ use crate::server::git::{Update, is_id};
 
 pub const FLUSH: &[u8] = b"0000";
 const MAX_PAYLOAD: usize = 65_516;
-const MAX_UPDATES: usize = 100;
 
 /// What a push says before its pack.
 #[derive(Debug, Default)]
@@ -29,7 +28,7 @@ pub fn packet(payload: impl AsRef<[u8]>) -> Vec<u8> {
     [format!("{:04x}", payload.len() + 4).as_bytes(), payload].concat()
 }
 
-/// Band 1 has data, and git prints band 2 after "remote:".
+/// Band 1 has data. git prints band 2 after "remote:", and band 3 too, after which it gives up.
 pub fn side_band(band: u8, bytes: &[u8]) -> Vec<u8> {
     bytes.chunks(MAX_PAYLOAD - 1).flat_map(|chunk| packet([&[band], chunk].concat())).collect()
 }
@@ -67,9 +66,6 @@ pub fn commands(start: &[u8]) -> Result<Option<Commands>> {
         match command.trim_end_matches('\n').splitn(3, ' ').collect::<Vec<_>>().as_slice() {
             // The check for missing objects finds out whether the mirror has what a shallow clone lacks.
             ["shallow", _] => {}
-            _ if commands.updates.len() == MAX_UPDATES => {
-                return Err(Error::limit(format!("A push can have {MAX_UPDATES} branches. Push fewer at a time.")));
-            }
             &[old, new, name]
                 if is_id(old) && is_id(new) && name.len() < 1000 && !name.contains(|c: char| c.is_ascii_control()) =>
             {

@@ -5,19 +5,17 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::body::Body;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::fetch::refresh;
 use super::packets::{Commands, FLUSH, commands, malformed, packet, side_band};
 use super::right::{Right, recorded};
 use crate::base::json::with;
 use crate::protocol::error::{Error, Kind, Result};
-use crate::server::audit::elapsed_ms;
 use crate::server::git::{Checked, NO_ID, Quarantine, Update};
 use crate::server::services::Services;
 
@@ -48,8 +46,10 @@ pub async fn receive_pack(right: &Right, body: Body) -> Result<Body> {
         if let Some(commands) = commands(&start)? {
             break commands;
         }
-        let more = body.try_next().await.ok().flatten().filter(|_| start.len() < MAX_COMMANDS);
-        start.extend(more.ok_or_else(malformed)?);
+        if start.len() > MAX_COMMANDS {
+            return Err(Error::limit("The push has too many refs. Push only the branches that you have changed."));
+        }
+        start.extend(body.try_next().await.ok().flatten().ok_or_else(malformed)?);
     };
     // Before a large push, git sends an empty one to see whether it is let in.
     if commands.updates.is_empty() {
@@ -81,7 +81,7 @@ async fn push(
     match checked.await {
         Ok(checked) => forward(services, &ticket.client, Some(&ticket.job), checked).await,
         Err(error) => {
-            right.record("push", json!({ "refs": updates, "refused": error.message })).await?;
+            right.record("push", with(recorded("refs", updates), json!({ "refused": error.message }))).await?;
             Err(error)
         }
     }
@@ -94,12 +94,11 @@ pub async fn forward(services: &Arc<Services>, client: &str, job: Option<&str>, 
     let detail = [json!({ "job": job }), recorded("commits", &push.commits)].into_iter().fold(detail, with);
     // Once it has begun, it is not broken off for a client that leaves, so that the trail has its outcome.
     let sent = tokio::spawn(async move {
-        let (number, began) = (services.record(&client, "git", detail).await?, Instant::now());
+        let (number, name) = (services.record(&client, "git", detail).await?, push.repository().name.clone());
         let sent = push.send().await;
-        let error: Value = sent.as_ref().err().map(|error| error.message.as_str()).into();
-        let outcome = with(json!({ "ok": sent.is_ok() }), json!({ "error": error }));
-        let result = json!({ "call": number, "tool": "git push", "ms": elapsed_ms(began), "outcome": outcome });
-        services.audit.note(&client, "result", result).await;
+        let result = json!({ "operation": "push result", "repository": name, "push": number, "ok": sent.is_ok() });
+        let error = json!({ "error": sent.as_ref().err().map(|error| &error.message) });
+        services.audit.note(&client, "git", with(result, error)).await;
         sent
     });
     sent.await.unwrap_or_else(|_| Err(Error::outcome_unknown("The server failed in mid-push. Push again.")))

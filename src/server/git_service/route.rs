@@ -1,11 +1,14 @@
 //! Gives a job its way to the listed repositories.
 
+use crate::base::text::list;
 use crate::protocol::worker::{GitRoute, Remote};
 use crate::server::git::{Repository, Ticket};
 use crate::server::oauth::grant::Caller;
 use crate::server::oauth::scope::Scope;
 use crate::server::services::Services;
 use crate::server::workspace::{JobName, Workspace};
+
+const SSH_FAILED: &str = "Could not read from remote repository";
 
 /// `lent` is a repository that the job may read, wherever it runs.
 pub fn route(services: &Services, caller: &Caller, job: &JobName, lent: Option<&str>) -> Option<GitRoute> {
@@ -26,23 +29,30 @@ pub fn route(services: &Services, caller: &Caller, job: &JobName, lent: Option<&
 
 /// Whether a job's output has git's words for a host that it could not reach or log in to. It decides only on advice.
 pub fn has_failed_to_connect(output: &str) -> bool {
-    ["unable to access '", "could not read Username for '", "Could not read from remote repository"]
-        .iter()
-        .any(|words| output.contains(words))
+    ["unable to access '", "could not read Username for '", SSH_FAILED].iter().any(|words| output.contains(words))
 }
 
 /// For a job whose git may have gone to a listed repository's host by itself. `given` are the repositories of its
 /// sandbox, if it runs in one.
 pub fn advice(services: &Services, caller: &Caller, output: &str, given: Option<&[String]>) -> Option<String> {
-    let mut named = services.repositories.iter().filter(|repository| output.contains(&repository.url.host));
+    // ssh's messages name only the host.
+    let is_ssh = output.contains(SSH_FAILED);
+    let is_named = |repository: &Repository| {
+        let has_url = |spelling| [".git", "/'"].iter().any(|ending| output.contains(&format!("{spelling}{ending}")));
+        repository.spellings.iter().any(has_url) || (is_ssh && output.contains(&repository.url.host))
+    };
+    let mut named: Vec<_> = services
+        .repositories
+        .iter()
+        .filter(|repository| is_named(repository))
+        .map(|repository| &repository.name)
+        .collect();
     if !caller.scopes.allows(Scope::Git) {
         let text =
             "git reaches the owner's listed repositories only for a token with the scope `git`, and this has none.";
-        return named.next().map(|_| text.into());
+        return (!named.is_empty()).then(|| text.into());
     }
-    let missing = named.find(|repository| given.is_some_and(|given| !given.contains(&repository.name)))?;
-    Some(format!(
-        "git reaches a listed repository only from a sandbox that was created with it, as with repositories=[\"{}\"].",
-        missing.name
-    ))
+    named.retain(|name| given.is_some_and(|given| !given.contains(name)));
+    let names = list(&named);
+    (!named.is_empty()).then(|| format!("git reaches a listed repository only from a sandbox that was created with it in repositories. This one lacks: {names}."))
 }

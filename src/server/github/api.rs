@@ -214,7 +214,7 @@ impl Api {
             )),
             301 | 307 => Error::invalid(format!("{name} has been renamed or moved. The owner must list its new name.")),
             404 | 410 => Error::not_found(format!(
-                "GitHub finds no such thing in {name}, or the token cannot see that repository ({said})."
+                "GitHub finds no such thing in {name}, or the token cannot see that repository."
             )),
             500.. => Error::unavailable(format!("GitHub answered {status}: {said}")),
             _ => Error::invalid(format!("GitHub answered {status}: {said}")),

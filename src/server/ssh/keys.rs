@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::anyhow;
 use russh::keys::ssh_key::LineEnding;
 use russh::keys::ssh_key::private::Ed25519Keypair;
 use russh::keys::{Algorithm, PrivateKey, PublicKey};
@@ -39,9 +39,9 @@ impl Key {
             .map(str::trim)
             .filter(|line| !line.is_empty())
             .fold(String::new(), |text, line| text + line + "\n");
-        let private = russh::keys::decode_secret_key(&text, None).with_context(|| {
-            format!(
-                "{} is not an SSH private key without a passphrase. Make one with: ssh-keygen -t ed25519 -N ''",
+        let private = russh::keys::decode_secret_key(&text, None).map_err(|cause| {
+            anyhow!(
+                "{} is not an SSH private key without a passphrase ({cause}). Make one with: ssh-keygen -t ed25519 -N ''",
                 path.display()
             )
         })?;

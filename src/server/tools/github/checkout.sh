@@ -7,4 +7,6 @@ if [[ -n $(ls -A -- "$TARGET" 2>/dev/null) ]]; then
 fi
 git clone --quiet ${BRANCH:+"--branch=$BRANCH"} -- "$URL" "$TARGET" >&2 || exit
 cd -- "$TARGET" || exit
+# Later jobs may lack the settings with which this one got the Git LFS files, and would take those for changed.
+[[ ! -d .git/lfs ]] || git lfs install --local >&2
 echo "$(git rev-parse --quiet --verify HEAD) $PWD"

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::listed::{find, optional_branch, refresh, view};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::worker::{PAGE, with_notices};
-use crate::server::git::{Entry, check_path};
+use crate::server::git::{Entry, POINTER_START, check_path};
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
@@ -63,8 +63,10 @@ impl Tool for ReadGithubFile {
         };
         let start = whole.floor_char_boundary(self.byte_offset);
         let end = whole.floor_char_boundary(start + PAGE);
+        let is_pointer = whole.as_bytes().starts_with(POINTER_START);
         let notice = (end < whole.len())
             .then(|| format!("Bytes {start} to {end} of {}. Read on with byte_offset={end}.", whole.len()));
+        let notice = notice.or(is_pointer.then(|| "This points to a Git LFS file. A clone has its content.".into()));
         Ok(with_notices(whole.get(start..end).unwrap_or_default().into(), notice.as_slice()).into())
     }
 }
