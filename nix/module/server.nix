@@ -181,6 +181,8 @@ in
         LoadCredential = lib.mapAttrsToList (name: secret: "${name}:${toString secret.file}") secrets;
         LimitNOFILE = 8192;
         OOMScoreAdjust = -500;
+        # A git that is killed for memory must not take the server with it.
+        OOMPolicy = "continue";
         PrivateUsers = true;
         ProcSubset = "pid";
         RestrictAddressFamilies = [

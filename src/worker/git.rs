@@ -48,12 +48,16 @@ impl Git {
             return Ok(());
         }
         let url = self.url.get_or_try_init(|| self.listen()).await?;
-        let settings = [
+        let variable = |name: &str| env.get(name).cloned().or_else(|| std::env::var(name).ok());
+        let mut settings = vec![
             ("include.path".to_owned(), save_rules(url, &route.remotes)?.to_string_lossy().into_owned()),
             (format!("http.{url}.extraHeader"), format!("{TICKET_HEADER}: {}", route.ticket)),
         ];
-        let count = env.get(COUNT).cloned().or_else(|| std::env::var(COUNT).ok());
-        let mut count: usize = count.and_then(|count| count.parse::<u16>().ok()).unwrap_or(0).into();
+        // It is left out where it can be, since git would keep to it after a redirect to a host that needs the proxy.
+        if !variable("no_proxy").is_some_and(|direct| direct.split(',').any(|host| host.trim() == "127.0.0.1")) {
+            settings.push((format!("http.{url}.proxy"), String::new()));
+        }
+        let mut count: usize = variable(COUNT).and_then(|count| count.parse::<u16>().ok()).unwrap_or(0).into();
         for (key, value) in settings {
             env.insert(format!("GIT_CONFIG_KEY_{count}"), key);
             env.insert(format!("GIT_CONFIG_VALUE_{count}"), value);
@@ -81,7 +85,7 @@ impl Git {
 
 /// The server's URLs have no quotation mark, backslash or control character.
 fn rules(url: &str, remotes: &[Remote]) -> String {
-    let mut text = format!("[http \"{url}\"]\nproxy =\n[lfs \"{url}\"]\nlocksverify = false\n");
+    let mut text = format!("[lfs \"{url}\"]\nlocksverify = false\n");
     if *HAS_LFS {
         text += LFS_FILTER;
     }

@@ -56,7 +56,7 @@ function page(url, items, key, rest = {}) {
 }
 
 const routes = {
-  "GET ": () => [200, { default_branch: "main", allow_merge_commit: false, allow_squash_merge: true }],
+  "GET ": () => [200, { default_branch: "main", allow_merge_commit: true, allow_squash_merge: true, allow_rebase_merge: false }],
   "GET /pulls": ({ url, head, state }) =>
     page(url, pulls.filter((pull) => `owner:${pull.branch}` === head && pull.state === state).toReversed().map(shown)),
   "POST /pulls": (_, { head, title, body }) => {
@@ -70,6 +70,8 @@ const routes = {
   "PUT /pulls/{pull_number}/merge": ({ pull_number: number }, { sha, merge_method: method }, fault) => {
     const pull = find(number);
     assert.ok(sha, "a merge must name its head");
+    assert.notEqual(method, "rebase");
+    // As for a branch that must have a linear history.
     if (method !== "squash") return error(405, "Merge commits are not allowed on this repository.");
     if (fault === "move" || sha !== tip(pull.branch)) return error(409, "Head branch was modified. Review and try the merge again.");
     const merged = git("commit-tree", "-m", pull.title, "-p", "main", git("merge-tree", "--write-tree", "main", sha));

@@ -131,6 +131,11 @@ fn every_spelling_leads_there_and_a_longer_name_does_not() {
     let longer =
         format!("git -c http.sslVerify=false clone -q {} other; git -C other branch", host.url("app2-public.git"));
     assert_eq!(server.git("", &longer), "* other");
+    // It goes there by way of the job's proxy, as it must in a sandbox.
+    let proxied =
+        json!({ "http_proxy": "http://127.0.0.1:1", "https_proxy": "http://127.0.0.1:1", "no_proxy": "127.0.0.1" });
+    let list = json!({ "env": proxied, "command": format!("git ls-remote {}", host.url("app2-public.git")) });
+    has(server.facts("run_command", list)["stderr"].str(), "port 1 ");
     server.git_fails("", "git ls-remote git@localhost:app2.git", "run git with GIT_CONFIG_COUNT=0");
     assert_eq!(server.git_trail("fetch").len(), 0);
 

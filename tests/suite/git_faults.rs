@@ -104,6 +104,8 @@ fn a_killed_server_and_a_damaged_mirror_are_recovered_from() {
     host.fault("stall");
     server.start_job("", "git clone git@localhost:app");
     eventually("the fetch is under way", || host.path("stalled").exists());
+    let (fetch, _) = descendants(server.pid()).into_iter().find(|(_, command)| command.contains("git fetch")).unwrap();
+    assert_eq!(read(format!("/proc/{fetch}/oom_score_adj")), "500\n");
     server.stop("KILL");
     host.fault("");
     server.launch();
@@ -118,6 +120,14 @@ fn a_killed_server_and_a_damaged_mirror_are_recovered_from() {
         run(Command::new("flock").arg("..").args(["sh", "-c", damage]).current_dir(mirror(&server))).ok();
         assert_eq!(server.git("", CLONE), damage.len().to_string(), "{damage}");
     }
+
+    // Only reading the pack shows this.
+    let damage = "dd if=/dev/zero of=$(ls -S objects/pack/*.pack | head -1) bs=4k seek=100 count=1 conv=notrunc";
+    run(Command::new("sh").args(["-c", &format!("chmod -R u+w .; {damage}")]).current_dir(mirror(&server))).ok();
+    server.git_fails("", CLONE, "index-pack");
+    has(&server.setup.cli(&["doctor"]).stdout, "warn  git app: its mirror was damaged");
+    assert_eq!(server.git("", CLONE), "26");
+    assert!(!server.setup.cli(&["doctor"]).stdout.contains("damaged"));
 }
 
 #[test]
@@ -161,6 +171,7 @@ fn the_mirror_follows_upstream_and_levels_off() {
 
     let directory = mirror(&server);
     server.setup.config = server.setup.config.replace("app", "other");
+    let owners = write(server.setup.path("state/git/mine/file"), "");
     server.restart();
-    assert!(!directory.exists());
+    assert!(!directory.exists() && owners.exists());
 }

@@ -104,10 +104,47 @@ fn no_commit_of_a_push_changes_a_workflow_but_the_owners_changes_can_be_merged()
 }
 
 #[test]
+fn a_merge_is_judged_by_what_git_itself_would_have_merged() {
+    let (host, server) = start("");
+    let reason = "which is a CI workflow";
+    let owner = |script: &str, version: &str| {
+        host.owner.git(script);
+        host.owner.push(version)
+    };
+    // A third parent must not bring back what the owner has deleted.
+    owner("echo x >.github/workflows/x.yml", "two");
+    owner("rm .github/workflows/x.yml; seq 50 >draft.yml", "three");
+    let octopus = "git commit-tree -m Back -p origin/main -p origin/main^ -p origin/main^^ origin/main^:";
+    refused(&host, &server, &format!("git fetch -q; git push origin $({octopus}):refs/heads/agent/b"), reason);
+
+    // Each side has merged the other, so there are two bases.
+    let mended = owner(&format!("echo mended >{WORKFLOW}"), "four");
+    host.owner.git("git pull -q --no-rebase --no-edit origin agent/a");
+    allowed(&host, &server, &format!("git fetch -q; git merge --no-edit {mended}"));
+    owner(&format!("echo newer >{WORKFLOW}"), "five");
+    allowed(&host, &server, "git pull --no-rebase --no-edit origin main");
+
+    // git would carry an edit along into a file that the owner has since made a workflow.
+    owner("git mv draft.yml .github/workflows/", "six");
+    let carried = "echo 51 >>draft.yml; git commit -qam Edit; git pull -q --no-rebase --no-edit origin main; git push";
+    refused(&host, &server, carried, reason);
+}
+
+#[test]
+fn the_commit_that_was_checked_is_pushed_even_if_a_branch_has_its_id_for_a_name() {
+    let (host, server) = start("");
+    let id = server.git("", &format!("cd app; {}; git rev-parse HEAD", change("file")));
+    host.git(&format!("branch {id} agent/a 2>&1"));
+    server.git("", "git -C app push -q");
+    assert_eq!(host.git("rev-parse agent/a"), id);
+}
+
+#[test]
 fn the_owner_can_allow_workflows_or_name_them() {
     let (host, server) = start("allow_workflows = true");
     allowed(&host, &server, &change(WORKFLOW));
-    let (host, server) = start("workflow_paths = [\"./ci/\"]");
+    let (host, server) = start("workflow_paths = [\"./ci/\", \"Ärger\"]");
+    refused(&host, &server, &format!("{}; git push", change("Ärger/run")), "changes Ärger/run");
     allowed(&host, &server, &change(WORKFLOW));
     refused(&host, &server, &format!("{}; git push", change("ci/run")), "changes ci/run");
 }

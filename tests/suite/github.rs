@@ -176,6 +176,25 @@ fn a_commit_from_a_checkout_does_not_undo_the_owners_fix() {
 }
 
 #[test]
+fn nor_does_one_from_a_later_clone_in_the_same_place_or_one_that_changes_only_a_mode() {
+    let github = GitHub::start("");
+    github.remote.push("one");
+    github.remote.git("echo hotfix >version; git commit -qam Hotfix; git push -q origin main:agent/x");
+    github.check_out();
+    github.server.git("", "cd repo; git pull -q origin agent/x; echo mine >>version");
+    github.server.facts(COMMIT, from_checkout("agent/x", ["version"]));
+    github.server.git("", "rm -rf repo");
+    github.check_out();
+    github.server.git("", "echo other >>repo/version");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["version"]), "would undo newer changes to: version");
+
+    github
+        .remote
+        .git("git pull -q origin agent/x; chmod -x deploy; git commit -qam Mode; git push -q origin main:agent/x");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["deploy"]), "would undo newer changes to: deploy");
+}
+
+#[test]
 fn nor_does_one_from_a_file_that_was_read_or_from_a_checkout_without_history() {
     let github = GitHub::start("");
     let one = github.remote.push("one");
@@ -187,6 +206,15 @@ fn nor_does_one_from_a_file_that_was_read_or_from_a_checkout_without_history() {
     for (branch, content) in [("agent/a", "mine"), ("agent/a", "again"), ("agent/b", "elsewhere")] {
         github.server.facts(COMMIT, commit(branch, "version", content));
     }
+
+    github.remote.git("git rm -q version; git commit -qm Remove; git push -q origin main");
+    github.server.refuses(COMMIT, commit("agent/d", "version", "mine"), "would undo newer changes to: version");
+    github.server.refuses(
+        "read_github_file",
+        json!({ "repo_id": "owner/repo", "file_path": "version" }),
+        "no such path",
+    );
+    github.server.facts(COMMIT, commit("agent/d", "version", "mine"));
 
     // As the release at 6250b27 made them.
     github.server.git(
@@ -231,7 +259,7 @@ fn a_checkout_is_the_commit_itself_and_its_files_go_back_as_git_stores_them() {
 
 #[test]
 fn many_files_are_one_commit_even_in_an_empty_repository() {
-    let github = GitHub::start("allow_workflows = true");
+    let github = GitHub::start("allow_workflows = true\nmax_push_mb = 1");
     assert_eq!(github.server.facts("checkout_github_repo", json!({ "repo_id": "owner/repo" }))["commit"], Value::Null);
     let file = |number| json!({ "path": format!(".github/workflows/{number}"), "content": format!("\0{number}") });
     let files: Vec<Value> = (100..400).map(file).collect();
@@ -240,6 +268,15 @@ fn many_files_are_one_commit_even_in_an_empty_repository() {
     assert_eq!(read(github.remote.path("app.git/requests")), "GET /user\n");
     github.server.refuses(COMMIT, commit("agent/x", ".github", "x"), "is a directory");
     github.server.refuses(COMMIT, commit("agent/x", ".github/workflows/100/a", "x"), "is not a directory");
+    let two = |first: &str, content: &str| {
+        with(
+            commit("agent/x", "", ""),
+            "files",
+            json!([{ "path": first, "content": content }, { "path": "b", "content": content }]),
+        )
+    };
+    github.server.refuses(COMMIT, two(".git:x", "x"), ".git:x");
+    github.server.refuses(COMMIT, two("a", &"x".repeat(600_000)), "The push is over 1 MiB");
 }
 
 #[test]

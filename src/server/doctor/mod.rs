@@ -87,7 +87,15 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         }
     }
     for repository in Repositories::open(&config, &mut Default::default())?.iter() {
-        report.line(&format!("git {}", repository.name), git_line(repository).await);
+        let label = format!("git {}", repository.name);
+        report.line(&label, git_line(repository).await);
+        match repository.remove_mirror_if_damaged().await {
+            Ok(false) => {}
+            Ok(true) => {
+                report.print(Level::Warn, &label, "its mirror was damaged, and will be fetched again. Check the disk")
+            }
+            Err(error) => report.print(Level::Fail, &label, &error.message),
+        }
     }
     for api in GitHub::open(&config)?.repositories() {
         let branch = api.default_branch().await.map_err(anyhow::Error::from);

@@ -55,6 +55,10 @@ impl Quarantine {
     /// A new branch starts from the default one.
     pub async fn commit(self, refs: &Refs, commit: NewCommit<'_>) -> Result<Commit> {
         let NewCommit { branch, message, author: (name, email), changes } = commit;
+        let size: usize = changes.iter().filter_map(|change| change.content.as_ref()).map(Vec::len).sum();
+        if size as u64 > self.repository.rules.max_push_bytes {
+            return Err(self.repository.rules.push_too_large());
+        }
         let tip = refs.branch(branch);
         let parent = tip.or_else(|| refs.branch(refs.default_branch()?));
         if parent.is_none() && !refs.ids.is_empty() {
@@ -71,8 +75,9 @@ impl Quarantine {
             let old_blob = old.map(|old| old.id.clone());
             check_fits(change, changes, &existing)?;
             entries += &format!("{} {}\t{}\0", mode(change, old), blob.as_deref().unwrap_or(NO_ID), change.path);
+            let keeps_mode = blob.is_none() || old.is_none_or(|old| old.mode == mode(change, Some(old)));
             match parent {
-                _ if old_blob == *blob || change.seen_blob.as_ref() == Some(&old_blob) => {}
+                _ if keeps_mode && (old_blob == *blob || change.seen_blob.as_ref() == Some(&old_blob)) => {}
                 Some(parent) if !change.seen.is_empty() => overtaken.extend(self.unseen_change(parent, change).await?),
                 _ if old.is_some() => replaced.push(change.path.clone()),
                 _ => {}
@@ -90,7 +95,11 @@ impl Quarantine {
         let git = || self.git().env("GIT_INDEX_FILE", self.file("index"));
         git().args(["read-tree", parent.unwrap_or("--empty")]).output().await?;
         let before = git().args(["write-tree"]).text().await?;
-        git().args(["update-index", "-z", "--index-info"]).input(entries).output().await?;
+        let updated = git().args(["update-index", "-z", "--index-info"]).input(entries).finish().await?;
+        // git leaves out a path that it will not store, and succeeds.
+        if updated.code != Some(0) || !updated.messages.is_empty() {
+            return Err(updated.local_error().prefix("Nothing was committed."));
+        }
         let paths: String =
             changes.iter().filter(|change| !change.fits_lfs()).flat_map(|change| [&change.path, "\0"]).collect();
         let filters = git().args(["check-attr", "--cached", "--stdin", "-z", "filter"]).input(paths).text().await?;

@@ -39,8 +39,7 @@ impl Mirror {
         if present.is_some_and(|present| present.is_copy_of(&wanted)) {
             return Ok(wanted);
         }
-        let too_long = || Error::unavailable("Fetching it from its host has taken over an hour. Try again later.");
-        let lock = tokio::time::timeout(MAX_TIME, self.lock()).await.map_err(|_| too_long())??;
+        let lock = self.lock().await?;
         let (mirror, upstream, (report, updated)) = (self.clone(), upstream.clone(), oneshot::channel());
         // It goes on if the caller leaves, or a large repository would never arrive for a tool's call.
         tokio::spawn(async move {
@@ -56,6 +55,21 @@ impl Mirror {
         updated.await.map_err(|_| Error::internal("The server failed in mid-fetch."))?
     }
 
+    /// Reads every pack, and says whether one was damaged. A fetch cannot tell: git sends a pack's bytes on unread, and
+    /// only the receiver complains.
+    pub async fn remove_if_damaged(&self) -> Result<bool> {
+        if self.packs().next().is_none() {
+            return Ok(false);
+        }
+        let lock = self.lock().await?;
+        let is_damaged =
+            self.locked(&lock)?.args(["verify-pack", "--"]).args(self.packs()).finish().await?.code == Some(1);
+        if is_damaged {
+            remove_tree(&self.directory).map_err(file_error)?;
+        }
+        Ok(is_damaged)
+    }
+
     /// `None` if the mirror is missing or damaged.
     async fn refs(&self) -> Result<Option<Refs>> {
         let listed = self.git().args(["for-each-ref", FORMAT]).finish().await?;
@@ -66,9 +80,12 @@ impl Mirror {
     async fn lock(&self) -> Result<File> {
         let parent = self.directory.parent().unwrap_or(&self.directory);
         let lock = make_private(parent).and_then(|()| File::open(parent)).map_err(file_error)?;
-        while lock.try_lock().is_err() {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
+        let locking = async {
+            while lock.try_lock().is_err() {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        };
+        tokio::time::timeout(MAX_TIME, locking).await.map_err(|_| too_long())?;
         Ok(lock)
     }
 
@@ -96,13 +113,16 @@ impl Mirror {
 
     /// Each fetch adds a pack. Repacking drops what upstream no longer has.
     async fn shrink(&self, lock: &File) -> Result<()> {
-        let packs = files_in(&self.directory.join("objects/pack")).filter(|path| has_extension(path, "pack"));
-        let sizes: Vec<u64> = packs.filter_map(|path| Some(path.metadata().ok()?.len())).collect();
+        let sizes: Vec<u64> = self.packs().filter_map(|path| Some(path.metadata().ok()?.len())).collect();
         let largest = sizes.iter().copied().max().unwrap_or(0);
         if sizes.len() > MAX_PACKS || sizes.iter().sum::<u64>() > largest + largest / 2 + (1 << 20) {
             self.locked(lock)?.args(["gc", "--force", "--quiet", "--prune=now"]).output().await?;
         }
         Ok(())
+    }
+
+    fn packs(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        files_in(&self.directory.join("objects/pack")).filter(|path| has_extension(path, "pack"))
     }
 
     /// What a git that was killed, or found the disk full, leaves behind. The caller has the lock.
@@ -118,6 +138,10 @@ impl Mirror {
             }
         }
     }
+}
+
+fn too_long() -> Error {
+    Error::unavailable("Fetching it from its host has taken over an hour. Try again later.")
 }
 
 fn files_in(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {

@@ -22,6 +22,8 @@ const CHUNK: usize = 64 << 10;
 /// Of its messages, the last lines are kept.
 const MAX_LINES: usize = 12;
 const MAX_LINE: usize = 16 << 10;
+/// When memory runs out, the kernel is to kill git, as it would a job, and not the server.
+const OOM_SCORE: &str = "500";
 /// For work on this host, during which git may print nothing.
 const LOCAL_TIME: Duration = Duration::from_secs(600);
 
@@ -64,6 +66,7 @@ impl Programs {
             .setting("core.hooksPath", "/dev/null")
             .setting("core.fsync", "all")
             .setting("pack.windowMemory", "64m")
+            .setting("pack.threads", "2")
     }
 
     pub fn program(&self, name: &'static str) -> Process {
@@ -158,6 +161,9 @@ impl Process {
             }
             _ => Error::unavailable(format!("The server cannot start {name}: {error}")),
         })?;
+        if let Err(error) = std::fs::write(format!("/proc/{}/oom_score_adj", child.id().unwrap_or(0)), OOM_SCORE) {
+            tracing::debug!("{name} keeps the server's OOM score: {error}");
+        }
         if let Some(mut stdin) = child.stdin.take() {
             // A process that does not read it all says why.
             tokio::spawn(async move { stdin.write_all(&self.input).await });

@@ -47,7 +47,8 @@ impl Quarantine {
 
     /// A git that reads the mirror's refs and objects, and writes objects here.
     pub(super) fn git(&self) -> Process {
-        self.repository.mirror.git().env("GIT_OBJECT_DIRECTORY", self.file("objects"))
+        let git = self.repository.mirror.git().env("GIT_OBJECT_DIRECTORY", self.file("objects"));
+        git.env("GIT_ALLOC_LIMIT", (self.repository.rules.max_push_bytes + ALLOCATION_MARGIN).to_string())
     }
 
     pub(super) fn file(&self, name: &str) -> PathBuf {
@@ -68,7 +69,6 @@ impl Quarantine {
         file.flush().await.map_err(file_error)?;
 
         let git = self.git().args(["index-pack", "--stdin", "--fix-thin", "--strict", "--threads=1"]);
-        let git = git.env("GIT_ALLOC_LIMIT", (rules.max_push_bytes + ALLOCATION_MARGIN).to_string());
         let indexed = git.stdin(std::fs::File::open(self.file("incoming")).map_err(file_error)?).finish().await?;
         match indexed.local_error() {
             _ if indexed.code == Some(0) => Ok(()),

@@ -26,6 +26,9 @@ use crate::server::redact::Redactor;
 /// In the state directory. All of it can be fetched again.
 const DIRECTORY: &str = "git";
 const SCRATCH: &str = "tmp";
+/// In each repository's directory.
+const MIRROR: &str = "mirror.git";
+const VIEWS: &str = "views.json";
 
 pub struct Repositories {
     all: Vec<Arc<Repository>>,
@@ -79,9 +82,9 @@ impl Repositories {
                 url,
                 rules: Rules::of(name, repository),
                 lfs: Lfs::new(upstream.clone()),
-                views: Views::new(own.join("views.json")),
+                views: Views::new(own.join(VIEWS)),
                 upstream,
-                mirror: Mirror { directory: own.join("mirror.git"), programs: programs.clone() },
+                mirror: Mirror { directory: own.join(MIRROR), programs: programs.clone() },
                 scratch: scratch.clone(),
             }));
         }
@@ -111,7 +114,8 @@ impl Repositories {
     pub fn remove_unlisted(&self) {
         Scratch(self.directory.join(SCRATCH)).remove_leftovers();
         for path in std::fs::read_dir(&self.directory).into_iter().flatten().flatten().map(|entry| entry.path()) {
-            if !path.ends_with(SCRATCH) && !self.iter().any(|listed| listed.mirror.directory.starts_with(&path)) {
+            let is_ours = path.join(MIRROR).exists() || path.join(VIEWS).exists();
+            if is_ours && !self.iter().any(|listed| listed.mirror.directory.starts_with(&path)) {
                 match std::fs::remove_dir_all(&path) {
                     Ok(()) => tracing::info!("removed {}, as its repository is no longer listed", path.display()),
                     Err(error) => tracing::warn!("cannot remove {}: {error}", path.display()),
@@ -134,6 +138,10 @@ impl Repository {
 
     pub async fn check_writable(&self) -> Result<()> {
         self.upstream.check_writable().await
+    }
+
+    pub async fn remove_mirror_if_damaged(&self) -> Result<bool> {
+        self.mirror.remove_if_damaged().await
     }
 
     /// One round of a fetch from the mirror. Without a request, it is the first, which says what there is.

@@ -13,7 +13,7 @@ const MAX_UPDATES: usize = 100;
 pub struct Rules {
     name: String,
     pub write_branches: Vec<String>,
-    /// In lower case. There are none if the owner allows them to change.
+    /// With ASCII letters in lower case, as git ignores the case of no others. There are none if the owner allows them to change.
     pub workflow_paths: Vec<String>,
     pub max_push_bytes: u64,
 }
@@ -24,7 +24,7 @@ impl Rules {
         Self {
             name: name.into(),
             write_branches: listed.write_branches.clone(),
-            workflow_paths: guarded.iter().map(|WorkflowPath(path)| path.to_lowercase()).collect(),
+            workflow_paths: guarded.iter().map(|WorkflowPath(path)| path.to_ascii_lowercase()).collect(),
             max_push_bytes: (listed.max_push_mb.0 as u64) << 20,
         }
     }
@@ -82,13 +82,13 @@ impl Rules {
 
     /// A workflow runs with the repository's secrets. A file or link in place of a directory above one counts too.
     pub fn is_workflow(&self, path: &str) -> bool {
-        let path = format!("{}/", path.to_lowercase());
+        let path = format!("{}/", path.to_ascii_lowercase());
         let mut guarded = self.workflow_paths.iter().map(|guarded| format!("{guarded}/"));
         guarded.any(|guarded| path.starts_with(&guarded) || guarded.starts_with(&path))
     }
 
     pub fn push_too_large(&self) -> Error {
-        self.too_large("The push", "Push fewer commits at a time")
+        self.too_large("The push", "Push fewer commits or files at a time")
     }
 
     pub fn file_too_large(&self, file: &str) -> Error {

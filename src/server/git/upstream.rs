@@ -88,13 +88,14 @@ impl Upstream {
         self.succeeded(self.run(git.patience(self.patience * TRANSFER_PATIENCE)).await?).map(drop)
     }
 
-    /// Never forces. Returns what the host said, such as a link to open a pull request.
+    /// Never forces. Returns what the host said, such as a link to open a pull request. Without `^{commit}`, git would
+    /// take an id for the name of a branch, if there were such a one.
     pub async fn push(&self, git: Process, updates: &[Update]) -> Result<Vec<String>> {
         let git = git
             .args(["push", "--porcelain", "--progress"])
             .args((updates.len() > 1).then_some("--atomic"))
             .args(["--", &self.url.text])
-            .args(updates.iter().map(|update| format!("{}:{}", update.new, update.name)));
+            .args(updates.iter().map(|update| format!("{}^{{commit}}:{}", update.new, update.name)));
         let finished = self.run(git.patience(self.patience * TRANSFER_PATIENCE)).await?;
         let said = finished.messages.iter().filter_map(|line| line.strip_prefix("remote: "));
         let said: Vec<String> = said.map(|line| self.mask(line, 300)).collect();

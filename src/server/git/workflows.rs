@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::names::is_id;
 use super::process::Process;
 use super::rules::Rules;
 use crate::base::text::one_line;
@@ -42,26 +43,34 @@ impl Workflows<'_> {
         Ok(())
     }
 
-    /// A merge may take a file from one parent, if no other parent has changed it. Anything else is the merge's own
-    /// change, such as one that quietly undoes the owner's.
     async fn own_change(&self, commit: &str, parents: &[&str]) -> Result<Option<String>> {
-        if let [] | [_] = parents {
-            return Ok(self.changed(parents.first().unwrap_or(&EMPTY_TREE), commit).await?.pop_first());
-        }
-        let bases = (self.git)().args(["merge-base", "--all", "--octopus"]).args(parents).finish().await?.stdout;
-        let bases = String::from_utf8_lossy(&bases);
-        let bases: Vec<&str> = if bases.is_empty() { vec![EMPTY_TREE] } else { bases.lines().collect() };
-        let mut from_no_parent: Option<BTreeSet<String>> = None;
-        for parent in parents {
-            let not_taken = self.changed(parent, commit).await?;
-            for base in &bases {
-                if let Some(path) = self.changed(base, parent).await?.intersection(&not_taken).next() {
-                    return Ok(Some(path.clone()));
+        let mut changed = BTreeSet::new();
+        match parents {
+            [] => changed = self.changed(EMPTY_TREE, commit).await?,
+            [ours, theirs] => changed = self.changed_by_merge(commit, ours, theirs).await?,
+            // A merge of more than two cannot be made again to compare, so it may bring in no workflow at all.
+            _ => {
+                for parent in parents {
+                    changed.append(&mut self.changed(parent, commit).await?);
                 }
             }
-            from_no_parent = Some(from_no_parent.map_or_else(|| not_taken.clone(), |so_far| &so_far & &not_taken));
         }
-        Ok(from_no_parent.and_then(|mut paths| paths.pop_first()))
+        Ok(changed.pop_first())
+    }
+
+    /// Each workflow must be as git itself would merge it, or the merge could quietly undo the owner's change. It must
+    /// also be a parent's, or git could carry an edit into it across a rename.
+    async fn changed_by_merge(&self, commit: &str, ours: &str, theirs: &str) -> Result<BTreeSet<String>> {
+        let merge = (self.git)().args(["merge-tree", "--write-tree", "-z", "--name-only", "--no-messages"]);
+        let merged = merge.args(["--allow-unrelated-histories", ours, theirs]).finish().await?;
+        let printed = String::from_utf8_lossy(&merged.stdout);
+        let mut fields = printed.split('\0').filter(|field| !field.is_empty());
+        let tree = fields.next().filter(|tree| is_id(tree) && matches!(merged.code, Some(0 | 1)));
+        let mut changed = self.changed(tree.ok_or_else(|| merged.local_error())?, commit).await?;
+        // The other fields are the files in conflict.
+        changed.extend(fields.filter(|path| self.rules.is_workflow(path)).map(String::from));
+        changed.extend(&self.changed(ours, commit).await? & &self.changed(theirs, commit).await?);
+        Ok(changed)
     }
 
     async fn changed(&self, from: &str, to: &str) -> Result<BTreeSet<String>> {

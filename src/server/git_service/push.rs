@@ -90,8 +90,10 @@ async fn push(
 /// Records a push, sends it upstream, and records the outcome. Returns what upstream said.
 pub async fn forward(services: &Arc<Services>, client: &str, job: Option<&str>, push: Checked) -> Result<Vec<String>> {
     let (services, client) = (services.clone(), client.to_owned());
-    let detail = json!({ "operation": "push", "repository": push.repository().name, "refs": push.updates });
-    let detail = [json!({ "job": job }), recorded("commits", &push.commits)].into_iter().fold(detail, with);
+    let detail = json!({ "operation": "push", "repository": push.repository().name });
+    let detail = [json!({ "job": job }), recorded("refs", &push.updates), recorded("commits", &push.commits)]
+        .into_iter()
+        .fold(detail, with);
     // Once it has begun, it is not broken off for a client that leaves, so that the trail has its outcome.
     let sent = tokio::spawn(async move {
         let (number, name) = (services.record(&client, "git", detail).await?, push.repository().name.clone());

@@ -2,16 +2,15 @@
 //! Each repository has its own token.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::{Method, Response, StatusCode};
 use serde_json::Value;
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 use tokio::time::{Instant, sleep_until};
 
 use crate::base::json::text;
-use crate::base::sync::lock;
 use crate::base::text::{list, one_line};
 use crate::base::time::{Time, now};
 use crate::protocol::error::{Error, Result};
@@ -33,15 +32,14 @@ pub struct Api {
     pub allows_merge: bool,
     base: String,
     token: String,
-    /// Held for each request, whatever its repository, as the tokens may be one user's. It has the time for the next change.
-    queue: Arc<tokio::sync::Mutex<Instant>>,
-    limit: Mutex<RateLimit>,
+    /// Held for each request, whatever its repository: GitHub's limits are a user's, and the tokens may all be one's.
+    pace: Arc<Mutex<Pace>>,
     author: OnceCell<(String, String)>,
 }
 
-#[derive(Default)]
-struct RateLimit {
-    until: Time,
+struct Pace {
+    next_change: Instant,
+    limited_until: Time,
     refusals_in_a_row: u32,
 }
 
@@ -71,7 +69,7 @@ impl From<Error> for ApiError {
 
 impl GitHub {
     pub fn open(config: &Config) -> anyhow::Result<Self> {
-        let queue = Arc::new(tokio::sync::Mutex::new(Instant::now()));
+        let pace = Arc::new(Mutex::new(Pace { next_change: Instant::now(), limited_until: 0, refusals_in_a_row: 0 }));
         let mut all = BTreeMap::new();
         for (name, listed) in &config.github.repos {
             let api = Api {
@@ -79,8 +77,7 @@ impl GitHub {
                 allows_merge: listed.allow_merge,
                 base: config.github.api_url.0.clone(),
                 token: read_token(&listed.token_file)?,
-                queue: queue.clone(),
-                limit: Mutex::default(),
+                pace: pace.clone(),
                 author: OnceCell::new(),
             };
             all.insert(name.0.to_lowercase(), api);
@@ -160,8 +157,8 @@ impl Api {
     }
 
     async fn send(&self, method: Method, url: &str, body: Option<Value>) -> std::result::Result<Response, ApiError> {
-        let mut next_change = self.queue.lock().await;
-        let wait = lock(&self.limit).until - now();
+        let mut pace = self.pace.lock().await;
+        let wait = pace.limited_until - now();
         if wait > 0 {
             return Err(rate_limited(wait).into());
         }
@@ -169,12 +166,12 @@ impl Api {
         let mut request =
             request.header("accept", "application/vnd.github+json").header("x-github-api-version", "2022-11-28");
         if let Some(body) = &body {
-            sleep_until(*next_change).await;
+            sleep_until(pace.next_change).await;
             request = request.json(body);
         }
         let sent = request.send().await;
         if body.is_some() {
-            *next_change = Instant::now() + BETWEEN_CHANGES;
+            pace.next_change = Instant::now() + BETWEEN_CHANGES;
         }
         let response = sent.map_err(|error| {
             if body.is_some() && !error.is_connect() { unknown_outcome(unreachable(error)) } else { unreachable(error) }
@@ -185,17 +182,16 @@ impl Api {
         let until = number("retry-after").map(|seconds| now().saturating_add(seconds)).or(reset);
         let status = response.status();
         if status.is_success() || status == StatusCode::FOUND {
-            *lock(&self.limit) = RateLimit { until: reset.unwrap_or(0), refusals_in_a_row: 0 };
+            (pace.limited_until, pace.refusals_in_a_row) = (reset.unwrap_or(0), 0);
             return Ok(response);
         }
         let reply = json_of(response).await.unwrap_or_default();
         let said = format!("{} {}", text(&reply, "/message"), text(&reply, "/errors/0/message"));
         let said = one_line(said.replace(&self.token, "[redacted]").trim(), 300);
         if status == 429 || (status == 403 && (until.is_some() || said.contains("rate limit"))) {
-            let mut limit = lock(&self.limit);
-            limit.until = until.unwrap_or(now() + (FIRST_WAIT << limit.refusals_in_a_row.min(6)));
-            limit.refusals_in_a_row += 1;
-            return Err(rate_limited((limit.until - now()).max(1)).into());
+            pace.limited_until = until.unwrap_or(now() + (FIRST_WAIT << pace.refusals_in_a_row.min(6)));
+            pace.refusals_in_a_row += 1;
+            return Err(rate_limited((pace.limited_until - now()).max(1)).into());
         }
         let error = self.explain(status, &said);
         let error = if body.is_some() && status.is_server_error() { unknown_outcome(error) } else { error };

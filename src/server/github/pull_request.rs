@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::api::Api;
 use crate::base::json::{text, without_nulls};
-use crate::protocol::error::{Error, Result};
+use crate::protocol::error::{Error, Kind, Result};
 
 pub struct PullRequest {
     pub number: u64,
@@ -62,9 +62,16 @@ impl Api {
         let settings = self.get("").await?;
         let methods =
             [("allow_merge_commit", "merge"), ("allow_squash_merge", "squash"), ("allow_rebase_merge", "rebase")];
-        let allowed = methods.into_iter().find(|(setting, _)| settings.get(setting) != Some(&false.into()));
-        let request = json!({ "sha": head, "merge_method": allowed.map_or("merge", |(_, method)| method) });
-        Ok(text(&self.change(Method::PUT, &format!("/pulls/{number}/merge"), request).await?, "/sha").into())
+        let mut refusal = Error::invalid("The repository allows no way to merge.");
+        // The base branch's own rules may forbid a method too, and the token cannot read those.
+        for (_, method) in methods.into_iter().filter(|(setting, _)| settings.get(setting) != Some(&false.into())) {
+            let request = json!({ "sha": head, "merge_method": method });
+            match self.change(Method::PUT, &format!("/pulls/{number}/merge"), request).await {
+                Err(error) if error.kind == Kind::Invalid => refusal = error,
+                merged => return Ok(text(&merged?, "/sha").into()),
+            }
+        }
+        Err(refusal)
     }
 
     fn parse(&self, found: &Value) -> Result<PullRequest> {

@@ -167,6 +167,8 @@ impl CommitAndPushToGithub {
     ) -> Result<Vec<Vec<String>>> {
         if let Some(checkout) = &mut checkout {
             checkout.commits = repository.known(&checkout.commits).await?;
+            // What was committed from here says nothing of a later clone in this place, or of another branch.
+            checkout.name.extend(checkout.commits.first().map(|base| format!(" at {base}")));
         }
         let checkout = checkout.filter(|checkout| !checkout.commits.is_empty());
         let (views, client) = (repository.views.all().await, &context.caller.client);

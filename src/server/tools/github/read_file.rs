@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::listed::{find, optional_branch, refresh, view};
-use crate::protocol::error::{Error, Result};
+use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::worker::{PAGE, with_notices};
 use crate::server::git::{Entry, POINTER_START, check_path};
 use crate::server::oauth::scope::Scope;
@@ -45,9 +45,16 @@ impl Tool for ReadGithubFile {
             path => check_path(path).map(|()| path)?,
         };
         let commit = repository.resolve(&refresh(context, repository).await?, branch).await?;
-        let whole = match repository.read(&commit, path).await? {
-            Entry::File { id, content } => {
-                repository.views.add(vec![view(context, path, &commit, Some(id))]).await;
+        let entry = repository.read(&commit, path).await;
+        let blob = match &entry {
+            // A later page does not show what has changed on the first.
+            Ok(Entry::File { id, .. }) if self.byte_offset == 0 => Some(Some(id.clone())),
+            Err(error) if error.kind == Kind::NotFound => Some(None),
+            _ => None,
+        };
+        repository.views.add(blob.map(|blob| view(context, path, &commit, blob)).into_iter().collect()).await;
+        let whole = match entry? {
+            Entry::File { content, .. } => {
                 if content.contains(&0) {
                     format!("[This is a binary file of {} bytes. Use checkout_github_repo.]", content.len())
                 } else {
