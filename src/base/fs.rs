@@ -1,7 +1,8 @@
-//! Files that are replaced atomically, and locks on directories.
+//! Private files and directories, and locks on directories.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,11 @@ pub fn write_private(path: &Path, content: &[u8]) -> io::Result<()> {
     file.as_file().sync_all()?;
     file.persist(path)?;
     File::open(directory)?.sync_all()
+}
+
+/// Makes a directory, and any that is missing above it, for this user alone.
+pub fn create_private_directory(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 /// Locks a directory until the returned file is dropped. Blocks for up to `patience`, then fails with `TimedOut`.

@@ -6,7 +6,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use super::config::Config;
 use super::disk::{self, Reserve};
 use super::job::Job;
 use super::leftovers::Family;
-use crate::base::fs::lock_directory;
+use crate::base::fs::{create_private_directory, lock_directory};
 use crate::base::time::now;
 use crate::protocol::gate::Status;
 
@@ -256,10 +256,6 @@ impl LockedLedger {
 
 pub fn directory(config: &Config, target: &str) -> anyhow::Result<PathBuf> {
     let directory = config.state()?.join("ledgers").join(target);
-    std::fs::DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&directory)
-        .with_context(|| format!("cannot create {}", directory.display()))?;
+    create_private_directory(&directory).with_context(|| format!("cannot create {}", directory.display()))?;
     Ok(directory)
 }

@@ -13,6 +13,7 @@ use anyhow::Context;
 use serde::Deserialize;
 
 use crate::base::privilege::is_root;
+use crate::base::system::search_path;
 use crate::base::toml::{Bounded, read_toml};
 use crate::server::ssh::{HostKey, Key, Login};
 
@@ -200,6 +201,15 @@ impl Config {
         self.workspace
             .clone()
             .unwrap_or_else(|| default_directory("XDG_DATA_HOME", ".local/share", "mcp-sandbox-workspace"))
+    }
+
+    /// The server's own `PATH`, without any entry that leads into the workspace. The agent could put a program there.
+    pub fn trusted_path(&self) -> String {
+        let workspace = self.workspace();
+        let real = workspace.canonicalize().unwrap_or_else(|_| workspace.clone());
+        let is_trusted =
+            |entry: &Path| entry.is_absolute() && !entry.starts_with(&workspace) && !entry.starts_with(&real);
+        search_path(&std::env::var("PATH").unwrap_or_default(), is_trusted)
     }
 
     pub fn key_file(&self, gateway: Option<&Gateway>) -> PathBuf {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::lfs::POINTER_START;
-use super::process::file_error;
+use super::process::{Process, file_error};
 use super::quarantine::{Checked, Quarantine};
 use super::read::TreeEntry;
 use super::refs::{NO_ID, Refs, Update};
@@ -100,16 +100,7 @@ impl Quarantine {
         if updated.code != Some(0) || !updated.messages.is_empty() {
             return Err(updated.local_error().prefix("Nothing was committed."));
         }
-        let paths: String =
-            changes.iter().filter(|change| !change.fits_lfs()).flat_map(|change| [&change.path, "\0"]).collect();
-        let filters = git().args(["check-attr", "--cached", "--stdin", "-z", "filter"]).input(paths).text().await?;
-        if let Some([path, ..]) =
-            filters.split('\0').collect::<Vec<_>>().chunks(3).find(|found| found.last() == Some(&"lfs"))
-        {
-            return Err(Error::invalid(format!(
-                "{path} is a Git LFS file. Commit and push it with git in run_command."
-            )));
-        }
+        check_lfs(git(), changes).await?;
         let tree = git().args(["write-tree"]).text().await?;
         if tree == before {
             let same = "These files are the same as on the default branch, so there is nothing to commit.";
@@ -143,6 +134,23 @@ impl Quarantine {
         let found = git.input(seen.iter().map(|commit| format!("^{commit}\n")).collect::<String>()).text().await?;
         Ok((!found.is_empty()).then(|| format!("{path} ({})", one_line(&found, 200))))
     }
+}
+
+/// `git` has the new commit's index, and so its attributes.
+async fn check_lfs(git: Process, changes: &[Change]) -> Result<()> {
+    let paths: String =
+        changes.iter().filter(|change| !change.fits_lfs()).flat_map(|change| [&change.path, "\0"]).collect();
+    let filters = git.args(["check-attr", "--cached", "--stdin", "-z", "filter"]).input(paths).text().await?;
+    for found in filters.split('\0').collect::<Vec<_>>().chunks(3) {
+        if let [path, _, "lfs"] = found {
+            return Err(lfs_refusal(path));
+        }
+    }
+    Ok(())
+}
+
+pub fn lfs_refusal(path: &str) -> Error {
+    Error::invalid(format!("{path} is a Git LFS file. Commit and push it with git in run_command."))
 }
 
 /// git would silently drop a file to make room for a directory, or the other way round.

@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 
 use super::process::{Process, Programs, file_error};
 use super::refs::Refs;
-use super::scratch::make_private;
 use super::upstream::Upstream;
+use crate::base::fs::create_private_directory;
 use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
 
@@ -33,7 +33,7 @@ impl Mirror {
         self.programs.git(&self.directory)
     }
 
-    /// Returns the refs once they are upstream's. There is no other way to get them, so none is ever stale.
+    /// Returns the refs once they are upstream's.
     pub async fn refresh(&self, upstream: &Arc<Upstream>) -> Result<Refs> {
         let (wanted, present) = tokio::try_join!(upstream.list(), self.refs())?;
         if present.is_some_and(|present| present.is_copy_of(&wanted)) {
@@ -70,6 +70,11 @@ impl Mirror {
         Ok(is_damaged)
     }
 
+    /// As they are, without asking upstream.
+    pub async fn sound_refs(&self) -> Result<Refs> {
+        self.refs().await?.ok_or_else(|| Error::internal("The server's mirror cannot be read."))
+    }
+
     /// `None` if the mirror is missing or damaged.
     async fn refs(&self) -> Result<Option<Refs>> {
         let listed = self.git().args(["for-each-ref", FORMAT]).finish().await?;
@@ -79,7 +84,7 @@ impl Mirror {
 
     async fn lock(&self) -> Result<File> {
         let parent = self.directory.parent().unwrap_or(&self.directory);
-        let lock = make_private(parent).and_then(|()| File::open(parent)).map_err(file_error)?;
+        let lock = create_private_directory(parent).and_then(|()| File::open(parent)).map_err(file_error)?;
         let locking = async {
             while lock.try_lock().is_err() {
                 tokio::time::sleep(Duration::from_millis(50)).await;
@@ -107,8 +112,7 @@ impl Mirror {
         if let Some(head) = &wanted.head {
             self.git().args(["symbolic-ref", "HEAD", head]).output().await?;
         }
-        let fetched = self.refs().await?.ok_or_else(|| Error::internal("The server's mirror cannot be read."))?;
-        Ok(Refs { head: wanted.head.clone(), ..fetched })
+        Ok(Refs { head: wanted.head.clone(), ..self.sound_refs().await? })
     }
 
     /// Each fetch adds a pack. Repacking drops what upstream no longer has.

@@ -16,7 +16,7 @@ mod upstream;
 mod views;
 mod workflows;
 
-pub use commit::{Change, Commit, NewCommit};
+pub use commit::{Change, Commit, NewCommit, lfs_refusal};
 pub use lfs::{LfsObject, MEDIA_TYPE, Operation, POINTER_START, Plan};
 pub use names::{check_branch, check_path, is_id};
 pub use quarantine::{Checked, Quarantine};

@@ -1,6 +1,7 @@
 //! The listed repositories, and where each keeps its mirror.
 
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +18,6 @@ use super::upstream::Upstream;
 use super::views::Views;
 use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
-use crate::base::system::search_path;
 use crate::base::text::{list, one_line};
 use crate::protocol::error::{Error, Result};
 use crate::server::config::{Config, GitUrl};
@@ -54,9 +54,7 @@ impl Repositories {
     /// Reads the credentials. It touches neither the network nor the state directory.
     pub fn open(config: &Config, redactor: &mut Redactor) -> anyhow::Result<Self> {
         let directory = std::path::absolute(config.state_dir().join(DIRECTORY))?;
-        let workspace = config.workspace();
-        let is_safe = |entry: &Path| entry.is_absolute() && !entry.starts_with(&workspace);
-        let programs = Programs(search_path(&std::env::var("PATH").unwrap_or_default(), is_safe));
+        let programs = Programs(config.trusted_path());
         let scratch = Scratch(directory.join(SCRATCH));
         let patience = Duration::from_secs(config.git.timeout_seconds.0 as u64);
         let listed = config.repositories()?;
@@ -67,14 +65,14 @@ impl Repositories {
             let upstream = Arc::new(upstream);
             let own = directory.join(format!("{}-{}", name.replace('/', "-"), hex(sha256(&url.text).split_at(4).0)));
             // A guessed spelling gives way to another repository, such as one at another port.
-            let others =
-                || listed.iter().filter(|(other, _)| *other != name).flat_map(|(_, other)| other.url.spellings());
+            let others = listed.iter().filter(|(other, _)| *other != name);
+            let taken: Vec<String> = others.flat_map(|(_, other)| other.url.spellings()).collect();
             let mut spellings = url.spellings();
             if config.github.repos.keys().any(|github| github.0 == *name) && *name != name.to_lowercase() {
                 spellings.extend(url.spellings().iter().map(|spelling| spelling.to_lowercase()));
             }
             let mut guessed = spellings.split_off(1);
-            guessed.retain(|spelling| others().all(|other| other != *spelling));
+            guessed.retain(|spelling| !taken.contains(spelling));
             all.push(Arc::new(Repository {
                 name: name.clone(),
                 address: url.address(),
@@ -158,9 +156,8 @@ impl Repository {
 
     /// Those of the mirror's branches and tags that are at one of these commits.
     pub async fn names_of(&self, ids: &[String]) -> Result<Vec<String>> {
-        let all = self.mirror.git().args(["for-each-ref", "--format=%(objectname) %(refname)"]).text().await?;
-        let ids: std::collections::HashSet<&str> = ids.iter().map(String::as_str).collect();
-        let refs = all.lines().filter_map(|line| line.split_once(' '));
-        Ok(refs.filter(|(id, _)| ids.contains(id)).map(|(_, name)| name.into()).collect())
+        let ids: HashSet<&String> = ids.iter().collect();
+        let refs = self.mirror.sound_refs().await?.ids;
+        Ok(refs.into_iter().filter(|(_, id)| ids.contains(id)).map(|(name, _)| name).collect())
     }
 }

@@ -1,13 +1,13 @@
 //! Private directories that last for one operation.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use tempfile::TempDir;
 
 use super::process::file_error;
+use crate::base::fs::create_private_directory;
 use crate::protocol::error::Result;
 
 /// Longer than any operation. Another process may share the state directory, so age is all that tells a leftover.
@@ -20,7 +20,7 @@ pub struct Scratch(pub PathBuf);
 impl Scratch {
     pub fn directory(&self) -> Result<TempDir> {
         self.remove_leftovers();
-        make_private(&self.0).map_err(file_error)?;
+        create_private_directory(&self.0).map_err(file_error)?;
         tempfile::Builder::new()
             .prefix(PREFIX)
             .permissions(PermissionsExt::from_mode(0o700))
@@ -39,9 +39,4 @@ impl Scratch {
             }
         }
     }
-}
-
-/// Makes a directory, and those above it. The owner may have made the state directory itself readable.
-pub fn make_private(directory: &Path) -> std::io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(directory)
 }

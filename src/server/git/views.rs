@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-use super::scratch::make_private;
-use crate::base::fs::write_private;
+use crate::base::fs::{create_private_directory, write_private};
 
 /// For each repository. The oldest go first.
 const MAX_VIEWS: usize = 5000;
@@ -40,6 +39,9 @@ impl Views {
 
     /// A view of all files replaces that viewer's earlier ones.
     pub async fn add(&self, new: Vec<View>) {
+        if new.is_empty() {
+            return;
+        }
         let _changing = self.changing.lock().await;
         let mut views = self.all().await;
         if views.ends_with(&new) {
@@ -53,7 +55,7 @@ impl Views {
         views.drain(..views.len().saturating_sub(MAX_VIEWS));
         let file = self.file.clone();
         let saved = tokio::task::spawn_blocking(move || {
-            make_private(file.parent().unwrap_or(&file))?;
+            create_private_directory(file.parent().unwrap_or(&file))?;
             write_private(&file, &serde_json::to_vec(&views)?)
         });
         if let Err(error) = saved.await.unwrap_or_else(|panic| Err(panic.into())) {

@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use crate::base::fs::lock_directory;
 use crate::base::privilege::is_root;
-use crate::base::system::{SYSTEM_DIRECTORIES, search_path};
+use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::protocol::runner::Welcome;
 use crate::server::config::Config;
 
@@ -115,14 +115,7 @@ fn start(config: &Config, listener: UnixListener) -> anyhow::Result<OwnRunner> {
         hand_over(&data, &user)?;
         command.args(["--ids".to_owned(), user.uid.to_string(), user.gid.to_string()]);
     }
-    // The runner starts programs from this `PATH`, so no entry may lead into the workspace.
-    let inherited = std::env::var("PATH").unwrap_or_default();
-    command.env(
-        "PATH",
-        search_path(&inherited, |entry| {
-            entry.is_absolute() && !entry.starts_with(&workspace) && !entry.starts_with(config.workspace())
-        }),
-    );
+    command.env("PATH", config.trusted_path());
     // In its own process group, the runner outlives a Ctrl-C long enough to end the jobs.
     let child = command.process_group(0).stdin(OwnedFd::from(listener)).spawn().context("cannot start the runner")?;
     Ok(OwnRunner { child: child.into(), data, workspace })

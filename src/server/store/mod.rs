@@ -2,7 +2,7 @@
 
 mod reserve;
 
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use rusqlite_migration::{M, MigrationDefinitionError, Migrations};
 use rustix::fs::Access;
 
+use crate::base::fs::create_private_directory;
 use crate::base::sync::lock;
 use crate::server::config::{DATABASE_FILE, PublicUrl};
 
@@ -40,7 +41,7 @@ impl Store {
         let path = directory.join(DATABASE_FILE);
         let open = || {
             std::fs::create_dir_all(directory.parent().unwrap_or(directory))?;
-            std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+            create_private_directory(directory)?;
             // Two first starts at once would race to migrate.
             let locked = std::fs::File::open(directory)?;
             locked.lock()?;

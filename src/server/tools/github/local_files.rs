@@ -9,7 +9,7 @@ use crate::base::encoding::hex;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::request::broken;
 use crate::protocol::worker::{Download, Exists, Run};
-use crate::server::git::{Change, MAX_FILE};
+use crate::server::git::{Change, MAX_FILE, lfs_refusal};
 use crate::server::tools::context::Context;
 use crate::server::workspace::Workspace;
 
@@ -54,20 +54,22 @@ pub async fn read(
     let values = |wanted: &'static str| report.stdout.lines().filter_map(move |line| line.strip_prefix(wanted));
     let indexes = |wanted| values(wanted).filter_map(|index| index.parse::<u16>().ok()).map(usize::from);
 
-    let mut taken = Ok(());
-    for index in indexes("converted ") {
-        if let Some(change) = changes.get_mut(first + index).filter(|_| taken.is_ok()) {
-            let stored = download(context, workspace, format!("{converted}/{index}")).await;
-            taken = stored.map(|(content, _)| change.content = Some(content));
+    let take_converted = async {
+        for index in indexes("converted ") {
+            if let Some(change) = changes.get_mut(first + index) {
+                change.content = Some(download(context, workspace, format!("{converted}/{index}")).await?.0);
+            }
+            check_sizes(changes)?;
         }
-        taken = taken.and_then(|()| check_sizes(changes));
-    }
+        Result::Ok(())
+    };
+    let taken = take_converted.await;
     if values("converted ").next().is_some() {
         context.work(workspace, &script("rm -rf -- \"$CONVERTED\"")).await?;
     }
     taken?;
     if let Some(path) = indexes("lfs ").find_map(|index| paths.get(index)) {
-        return Err(Error::invalid(format!("{path} is a Git LFS file. Commit and push it with git in run_command.")));
+        return Err(lfs_refusal(path));
     }
     let commits = values("commit ").map(Into::into).collect();
     Ok(values("top ").next().map(|top| Checkout { name: format!("{top} in {workspace}"), commits }))
