@@ -58,12 +58,19 @@ pub fn of(job: JobId) -> Vec<i32> {
     by_job().remove(&job).unwrap_or_default()
 }
 
+/// Leaves out those that are on their way out, as the helper of a program that has just failed often is.
 pub fn describe(pids: &[i32]) -> Vec<Process> {
     let describe = |&pid| {
         let command = String::from_utf8_lossy(&proc_file(pid, "cmdline")).replace('\0', " ");
         Process { pid, command: one_line(command.trim_end(), 120) }
     };
-    pids.iter().take(MAX_LISTED).map(describe).collect()
+    pids.iter().filter(|&&pid| !is_exiting(pid)).take(MAX_LISTED).map(describe).collect()
+}
+
+/// It has lost its command line already, or has gone.
+fn is_exiting(pid: i32) -> bool {
+    let flags = stat_fields(pid).split(' ').nth(6).and_then(|flags| flags.parse::<u32>().ok());
+    flags.is_none_or(|flags| flags & libc::PF_EXITING as u32 != 0)
 }
 
 /// Signals each of the job's processes once, and says whether there was any.

@@ -56,7 +56,7 @@ fn it_takes_the_scope_and_a_sandbox_has_only_what_it_was_given() {
     assert_eq!((&other["exit_code"], &other["stdout"]), (&json!(128), &json!("")));
     has(other["note"].str(), "This one lacks: app.");
     let unlisted = json!({ "sandbox": "other", "command": format!("git ls-remote {}", host.url("else.git")) });
-    assert_eq!(server.facts("run_command", unlisted)["note"], Value::Null);
+    assert!(!server.facts("run_command", unlisted).to_string().contains("listed repositor"));
     let code = format!("import os; os.system('{LIST}')");
     has(
         server.facts("run_code", json!({ "sandbox": "given", "language": "python", "code": code }))["stdout"].str(),

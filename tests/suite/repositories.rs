@@ -69,9 +69,10 @@ fn what_a_crash_left_in_the_repository_is_cleared() {
     let commit = production.push("two");
     let left =
         ["refs/fetched.lock", "packed-refs.lock", &format!("refs/kept/{commit}.lock"), "objects/pack/tmp_pack_1"]
-            .map(|name| write(production.path("state/ledgers/app/repository.git").join(name), ""));
+            .map(|name| write(production.path("state/ledgers/app/repository.git").join(name), "left"));
     assert_eq!(production.ask("deploy project=app").ok()["live_revision"], commit);
-    assert!(left.iter().all(|file| !file.exists()));
+    // The tidying that follows a deploy may hold locks of the same names.
+    assert!(left.iter().all(|file| read(file) != "left"));
 }
 
 #[test]
