@@ -11,6 +11,7 @@ use crate::base::json;
 use crate::base::text::{one_line, wildcard};
 use crate::fuzz::{Target, texts};
 use crate::protocol::error::Error;
+use crate::protocol::packages::Ecosystem;
 use crate::server::config::{Address, Config, GitUrl, Origin, PublicUrl, RepositoryName, is_loopback};
 use crate::server::git::{check_branch, check_path, is_id};
 use crate::server::git_service::packets;
@@ -18,7 +19,7 @@ use crate::server::oauth::authorize::{Callback, Request};
 use crate::server::oauth::client::Client;
 use crate::server::oauth::{Params, document};
 use crate::server::runner_client::AllJobs;
-use crate::server::tools::sandbox::packages::Packages;
+use crate::server::tools::sandbox::packages::{npm, pip};
 use crate::server::tools::summary::summarize;
 use crate::server::tools::{Reply, Toolbox, job_text, params};
 use crate::server::workspace::JobName;
@@ -86,6 +87,7 @@ const REPLIES: Target = Target {
     name: "replies",
     seeds: &[
         br#"{"Ok":{"ending":{"status":"killed","exit_code":1,"reason":"signal","signal":"TERM"},"elapsed_ms":1,
+            "started_ms":1,"missed_proxy":false,"outcome":{"value":"a value","made":{"files":[["a name",1]]}},
             "stdout":"what it printed","stderr":"and more","cursor":[1,2],"remaining":3,"omitted":[4,[5,6]],
             "matched":true,"background":[{"pid":7,"command":"a command line"}]}}"#,
         br#"{"Ok":[{"job":1,"command":"a command line","started_ms":-2,"ending":{"status":"running"},"background":[]}]}"#,
@@ -213,15 +215,14 @@ fn packages(input: &[u8]) -> bool {
     let [specification, manifest] = texts(input);
     let is_tame = |text: &str| !text.starts_with(['-', '.']) && !text.contains(['/', ':', '\\', '@', '#', ';', '\n']);
     let specifications = [specification];
-    let npm = Packages::npm(&specifications, Some(&*manifest).filter(|text| !text.is_empty())).ok().flatten();
-    if let Some(npm) = &npm {
-        for (name, version) in json::parse(&npm.wanted).unwrap()["dependencies"].as_object().unwrap() {
-            let (scope, name) = name.strip_prefix('@').map_or(("", &**name), |name| name.split_once('/').unwrap());
-            assert!([scope, name, version.as_str().unwrap()].into_iter().all(is_tame), "{}", npm.wanted);
-        }
+    let npm = npm(&specifications, Some(&*manifest).filter(|text| !text.is_empty())).ok();
+    for package in npm.iter().flatten() {
+        let (name, version) = Ecosystem::Node.split(package);
+        let (scope, name) = name.strip_prefix('@').map_or(("", name), |name| name.split_once('/').unwrap());
+        assert!([scope, name, version.strip_prefix('@').unwrap_or(version)].into_iter().all(is_tame), "{package}");
     }
-    let pip = Packages::pip(&specifications).ok().flatten();
-    assert!(pip.iter().all(|pip| is_tame(&pip.wanted)));
+    let pip = pip(&specifications).ok();
+    assert!(pip.iter().flatten().all(|package| is_tame(package)));
     npm.is_some() || pip.is_some()
 }
 

@@ -10,6 +10,10 @@ pkgs.mkShell {
     pkgs.deadnix
     pkgs.git
     pkgs.git-lfs
+    pkgs.go
+    pkgs.jdk
+    pkgs.maven
+    pkgs.nginx
     pkgs.nixfmt
     pkgs.nodejs
     pkgs.openssh

@@ -13,7 +13,7 @@ def push(page, script=""):
     switch = 'ln -sfn "$1" /var/lib/site/current\nsystemctl restart site.service\n'
     agent.call("write_file", path="site/deploy.sh", content=f"{script}\n{switch}")
     change = f"echo {page} >index.html" if page else "rm index.html"
-    commit = "git -c user.name=agent -c user.email=agent@example.com commit -qm Change"
+    commit = "git commit -qm Change"
     return agent.sh(
         f"cd site && {change} && git add -A && {commit} && git push -q origin HEAD:main && git rev-parse HEAD"
     )

@@ -87,10 +87,30 @@ with subtest("a job that hides from debuggers can still be stopped"):
 
 with subtest("a sandbox runs bash, and sees neither the workspace nor the runner's socket"):
     assert "unenforced_limits" not in agent.call("sandbox_create", name="a", size="small")
-    assert (
-        agent.run("bash -c ls && ls /run/mcp-sandbox && test ! -e /var/lib -a ! -e /nix/var", "a")["stdout"] == "jobs\n"
-    )
+    seen = agent.run("bash -c ls && ls /run/mcp-sandbox && test ! -e /var/lib -a ! -e /nix/var", "a")
+    assert (seen["stdout"], seen["exit_code"]) == ("etc\njobs\n", 0), seen
     assert agent.call("run_code", code="print(6 * 7)", language="python")["stdout"] == "42\n"
+
+with subtest("the host workspace and a sandbox are ordinary machines"):
+    script = (
+        "git init -q first && git -C first commit -qm x --allow-empty && lscpu >/dev/null && echo $USER $(whoami) ~"
+    )
+    assert agent.sh(script) == "mcp-agent mcp-agent /var/lib/mcp-sandbox-workspace"
+    job = agent.run(f"{script}; echo ~agent; cat /sys/fs/cgroup/memory.max", "a")
+    assert job["stdout"].split() == ["agent", "agent", "/home/agent", "/home/agent", "536870912"], job
+    agent.call("copy_files", **{"from": "tiny-1-py3-none-any.whl"}, to=".", to_sandbox="a")
+    job = agent.run("pip install -q --no-index tiny-1-py3-none-any.whl && tiny", "a")
+    assert job["stdout"] == "installed\n", job
+
+with subtest("a session outlives a restart of the server, and a change of size"):
+    for language in ["python", "javascript"]:
+        agent.finish("read_job", agent.call("run_code", sandbox="a", session=True, language=language, code="x = 6"))
+    sandbox.succeed("systemctl restart mcp-sandbox")
+    agent.call("sandbox_update", sandbox="a", size="medium")
+    for language in ["python", "javascript"]:
+        assert agent.call("run_code", sandbox="a", session=True, language=language, code="x * 7")["value"] == "42"
+    assert agent.run("cat /sys/fs/cgroup/memory.max", "a")["stdout"] == "2147483648\n"
+    agent.call("sandbox_update", sandbox="a", size="small")
 
 with subtest("ssh in a sandbox reads NixOS's configuration, which includes a file of root's"):
     job = agent.run("ssh -G vsock/1", "a")

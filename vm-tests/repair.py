@@ -96,8 +96,7 @@ with subtest("it clones the private repository in a sandbox without network, and
 with subtest("it fixes, tests and pushes, but not to main"):
     edit = {"old": "    return", "new": '    if cents == 0:\n        return "0.00"\n    return'}
     agent.call("edit_file", sandbox="fix", path="shop/prices.py", edits=[edit])
-    identity = "-c user.name=Agent -c user.email=agent@example.com"
-    work(f"python3 -B test.py; git add -A; git {identity} commit -qm 'Mend the price of what is free'")
+    work("python3 -B test.py; git add -A; git commit -qm 'Mend the price of what is free'")
     refused = agent.run("git -C shop push origin main", "fix")
     assert refused["exit_code"] == 1 and "only these branches of shop be written: agent/*" in refused["stderr"], refused
     fix = work("git push -q origin HEAD:agent/free; git rev-parse HEAD")

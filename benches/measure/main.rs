@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports, reason = "the tests' support has more than this needs")]
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a benchmark may panic")]
 
+mod code;
 mod compare;
 mod git;
 mod links;
@@ -18,13 +19,15 @@ fn main() {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] | ["compare"] => {
             compare::main();
+            code::main();
             git::main();
         }
+        ["code"] => code::main(),
         ["git"] => git::main(),
         ["links"] => compare::links(&support::Server::start()),
         ["scale"] => scale::main(),
         ["soak"] => soak::main(10),
         ["soak", minutes] => soak::main(minutes.parse().unwrap()),
-        _ => panic!("name one of: compare, git, links, scale, soak [MINUTES]"),
+        _ => panic!("name one of: compare, code, git, links, scale, soak [MINUTES]"),
     }
 }

@@ -185,20 +185,16 @@ in
     services.mcp-sandbox.settings = {
       runner_socket = socket;
       agent.user = lib.mkDefault "mcp-agent";
-      # A unit gets none of a login's variables, so this is the whole environment.
+      # A unit gets none of a login's variables. These are NixOS's own, and the runner adds what every workspace has.
       agent.env = lib.mapAttrs (_: lib.mkDefault) (
         {
-          PATH = "${workspace}/.local/bin:/etc/mcp-sandbox/tools/bin";
+          PATH = "/etc/mcp-sandbox/tools/bin";
           SHELL = "/etc/mcp-sandbox/tools/bin/bash";
-          USER = "mcp-agent";
           SSL_CERT_FILE = "/etc/ssl/certs/ca-certificates.crt";
           TZDIR = "/etc/zoneinfo";
           NIX_CONFIG = "extra-experimental-features = nix-command flakes";
           NIX_PATH = lib.concatStringsSep ":" config.nix.nixPath;
           NIX_REMOTE = "daemon";
-          NPM_CONFIG_PREFIX = "${workspace}/.local";
-          # pip then falls back to ~/.local, as the store is read-only.
-          PIP_BREAK_SYSTEM_PACKAGES = "1";
         }
         // lib.filterAttrs (name: _: lib.hasPrefix "NIX_LD" name) config.environment.sessionVariables
         // config.networking.proxy.envVars

@@ -41,6 +41,8 @@ pub enum Hint {
     StopJob,
     CreateSandbox,
     DeleteSandbox,
+    MoreNetwork,
+    LargerSize,
 }
 
 impl Error {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::error::Hint;
 use super::names::{SandboxId, SandboxName};
 use super::request::requests;
 use super::worker::{Access, Reason};
@@ -23,7 +24,8 @@ requests! {
         Commit(_) -> SandboxInfo { repeatable: false }
         Describe(_) -> SandboxInfo { repeatable: true }
         List(_) -> Vec<SandboxInfo> { repeatable: true }
-        TakeNotices(_) -> Vec<Notice> { repeatable: false }
+        Update(_) -> Updated { repeatable: true }
+        Notices(_) -> Vec<Notice> { repeatable: false }
         Stop(_) -> () { repeatable: true }
         StopAll(_) -> () { repeatable: true }
         Delete(_) -> () { repeatable: false }
@@ -44,6 +46,9 @@ pub struct Welcome {
     pub program: PathBuf,
     /// The host workspace's worker was started before the settings changed.
     pub outdated: bool,
+    /// A server has configured it as its owner, and is still connected.
+    #[serde(default)]
+    pub has_owner: bool,
 }
 
 /// A runner starts no worker until it has settings.
@@ -81,8 +86,6 @@ pub struct Forward {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Destination {
     Host,
-    /// The sandbox that fetches packages. It alone can write the cache, and it runs none of their code.
-    Installer,
     Sandbox(SandboxRef),
 }
 
@@ -110,15 +113,39 @@ pub struct Describe(pub SandboxName);
 #[derive(Serialize, Deserialize)]
 pub struct List;
 
-/// What a sandbox has run into since this was last asked.
+/// Changes what is given, and keeps the rest. The owner's settings have been applied already.
 #[derive(Serialize, Deserialize)]
-pub struct TakeNotices(pub SandboxRef);
+#[serde(deny_unknown_fields)]
+pub struct Update {
+    pub sandbox: SandboxRef,
+    /// With its domains.
+    pub network: Option<(Network, Vec<String>)>,
+    pub size: Option<(String, Limits)>,
+    pub idle_seconds: Option<i64>,
+    pub repositories: Option<Vec<String>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Updated {
+    pub info: SandboxInfo,
+    /// Its new size could not be given to it while it ran.
+    pub was_stopped: bool,
+}
+
+/// What a sandbox has run into between two times. A limit on tasks is told of once, whenever it was reached.
+#[derive(Serialize, Deserialize)]
+pub struct Notices {
+    pub sandbox: SandboxRef,
+    pub from_ms: i64,
+    pub to_ms: i64,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
-    /// The host to which a connection was refused.
-    pub host: Option<String>,
+    /// The host and port that the rules keep it from, if that is what happened.
+    pub refused: Option<(String, u16)>,
     pub text: String,
+    pub hint: Option<Hint>,
 }
 
 /// Ends a sandbox's processes, and keeps its files.
@@ -186,7 +213,7 @@ pub struct Spec {
     pub repositories: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
     pub memory_mb: u64,
@@ -230,6 +257,25 @@ pub struct Usage {
     pub cpu_seconds: Option<f64>,
     /// How often a fork has been refused.
     pub task_limit_hits: u64,
+}
+
+impl Spec {
+    /// Whether it may reach all that `other` may.
+    pub fn has_network_of(&self, other: &Self) -> bool {
+        self.network > other.network
+            || (self.network == other.network && other.domains.iter().all(|domain| self.domains.contains(domain)))
+    }
+}
+
+impl Update {
+    pub fn apply(&self, old: &Spec) -> Spec {
+        let old = old.clone();
+        let (network, domains) = self.network.clone().unwrap_or((old.network, old.domains));
+        let (size, limits) = self.size.clone().unwrap_or((old.size, old.limits));
+        let idle_seconds = self.idle_seconds.unwrap_or(old.idle_seconds);
+        let repositories = self.repositories.clone().unwrap_or(old.repositories);
+        Spec { network, domains, size, limits, idle_seconds, repositories, ..old }
+    }
 }
 
 impl SandboxInfo {

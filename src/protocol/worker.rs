@@ -1,11 +1,16 @@
 //! What a worker can be asked, and what it answers.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::browser::{Browse, Browsed};
+use super::code::{InstallProject, Outcome, RunCode};
+use super::git::{GitRoute, GiveRepositories};
 use super::names::JobId;
+use super::packages::{Fetch, Fetched, ServeIndex, TidyCache};
 use super::request::{Request, requests};
 
 /// Bytes of a file's text in one reply.
@@ -38,6 +43,7 @@ work! {
     MeasureActivity(_) -> Activity { repeatable: true, access: Access::POLL }
     KillAll(_) -> () { repeatable: true, access: Access::POLL }
     Probe(_) -> Vec<PathBuf> { repeatable: true, access: Access::USE }
+    GiveRepositories(_) -> () { repeatable: true, access: Access::POLL }
 
     Run(_run) -> JobReport { repeatable: true, access: if _run.unlisted { Access::STORED } else { Access::USE } }
     ReadJob(_) -> JobReport { repeatable: true, access: Access::STORED }
@@ -46,16 +52,25 @@ work! {
     IsRunning(_) -> bool { repeatable: true, access: Access::WATCH }
     ListJobs(_) -> Vec<JobSummary> { repeatable: true, access: Access::POLL }
 
+    RunCode(_) -> JobReport { repeatable: true, access: Access::USE }
+    InstallProject(_) -> JobReport { repeatable: true, access: Access::USE }
+    Fetch(_) -> Option<Fetched> { repeatable: true, access: Access::USE }
+    ServeIndex(_) -> () { repeatable: true, access: Access::TRANSFER }
+    TidyCache(_) -> () { repeatable: true, access: Access::WATCH }
+
     ReadFile(_) -> Content { repeatable: true, access: Access::USE }
     WriteFile(_write) -> Content { repeatable: !_write.append, access: Access::USE }
     EditFile(_) -> Content { repeatable: false, access: Access::USE }
     ListDirectory(_) -> Content { repeatable: true, access: Access::USE }
     Exists(_) -> bool { repeatable: true, access: Access::USE }
     CheckWritable(_) -> () { repeatable: true, access: Access::STORED }
-    Browse(_) -> Content { repeatable: false, access: Access::USE }
+    IsDirectory(_) -> bool { repeatable: true, access: Access::STORED }
+    Browse(_) -> Browsed { repeatable: false, access: Access::USE }
 
     Download(_) -> FileInfo { repeatable: true, access: Access::TRANSFER }
     Upload(_) -> () { repeatable: true, access: Access::TRANSFER }
+    Pack(_) -> Packed { repeatable: true, access: Access::TRANSFER }
+    Unpack(_) -> PathBuf { repeatable: false, access: Access { is_stream: true, ..Access::USE } }
     Connect(_) -> () { repeatable: true, access: Access::PORT }
 }
 
@@ -82,18 +97,22 @@ impl Access {
     /// For what a sandbox has stored. Looking at that does not undo a stop.
     pub const STORED: Self = Self { when_stopped: WhenStopped::Borrow, ..Self::USE };
     pub const POLL: Self = Self { is_use: false, when_stopped: WhenStopped::Refuse, is_stream: false };
-    const WATCH: Self = Self { is_use: true, ..Self::POLL };
+    pub const WATCH: Self = Self { is_use: true, ..Self::POLL };
     const TRANSFER: Self = Self { is_stream: true, ..Self::STORED };
     const PORT: Self = Self { when_stopped: WhenStopped::Refuse, ..Self::TRANSFER };
 }
 
 /// The first message on a stream that a worker opens.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Outbound {
     /// What follows is what a program has sent to the workspace's HTTP proxy.
     Proxy,
     /// What follows is an HTTP connection from git, for the server. See [`GitRoute`].
     Git,
+    /// What follows is a [`Fetch`], for the installer.
+    Fetch,
+    /// What follows is an HTTP connection from pip, for the installer. See [`ServeIndex`].
+    Index,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -168,33 +187,6 @@ pub struct Run {
     /// The server's own command, which lists leave out.
     pub unlisted: bool,
     pub git: Option<GitRoute>,
-}
-
-/// In a sandbox's environment: the names of the repositories that it was given, with spaces between them.
-pub const REPOSITORIES_VARIABLE: &str = "MCP_SANDBOX_REPOSITORIES";
-/// The header in which git sends a job's ticket.
-pub const TICKET_HEADER: &str = "mcp-sandbox-job";
-/// Goes before a remote's address where git was given an SSH URL.
-pub const SSH_MARK: &str = "ssh/";
-
-/// Has a job's git ask the server for some repositories, by way of a port of the worker. This only shows git the way:
-/// the server decides what it gets.
-#[derive(Serialize, Deserialize)]
-pub struct GitRoute {
-    /// Tells the server which job asks. It is of no use outside this workspace, or once the job has ended.
-    pub ticket: String,
-    pub remotes: Vec<Remote>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Remote {
-    pub name: String,
-    /// Its path at the worker's port.
-    pub address: String,
-    /// The ways to write its URL, each without `.git`.
-    pub spellings: Vec<String>,
-    /// It is left alone unless [`REPOSITORIES_VARIABLE`] names it.
-    pub must_be_given: bool,
 }
 
 impl Run {
@@ -274,6 +266,7 @@ impl Ending {
 #[derive(Serialize, Deserialize)]
 pub struct JobReport {
     pub ending: Ending,
+    pub started_ms: i64,
     pub elapsed_ms: i64,
     pub stdout: String,
     pub stderr: String,
@@ -285,6 +278,10 @@ pub struct JobReport {
     pub matched: Option<bool>,
     /// What is still alive although the shell has ended.
     pub background: Vec<Process>,
+    /// It failed, and while it ran, something in its sandbox tried to reach the network without the proxy.
+    pub missed_proxy: bool,
+    /// Of a job that the worker carries out in steps.
+    pub outcome: Option<Box<Outcome>>,
 }
 
 impl JobReport {
@@ -350,15 +347,13 @@ pub struct ListDirectory {
     pub glob: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Browse {
-    pub url: String,
-    pub wait_ms: u64,
-}
-
 /// Whether there is anything at a path.
 #[derive(Serialize, Deserialize)]
 pub struct Exists(pub String);
+
+/// Links are followed.
+#[derive(Serialize, Deserialize)]
+pub struct IsDirectory(pub String);
 
 /// Fails as an [`Upload`] to this path would at its start, and changes nothing.
 #[derive(Serialize, Deserialize)]
@@ -366,18 +361,65 @@ pub struct CheckWritable(pub String);
 
 /// The file's bytes follow the reply.
 #[derive(Serialize, Deserialize)]
-pub struct Download(pub String);
+pub struct Download {
+    pub path: String,
+    /// As HTTP writes it. One that is malformed, or has several parts, asks for the whole file.
+    pub range: Option<String>,
+    /// The range is wanted only if the file still has this version.
+    pub if_version: Option<String>,
+}
+
+impl Download {
+    pub fn whole(path: String) -> Self {
+        Self { path, range: None, if_version: None }
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct FileInfo {
     pub size: u64,
     pub executable: bool,
+    /// Changes whenever the file does.
+    pub version: String,
+    /// What follows, if that is not the whole file. It is empty if the range lies past the end.
+    pub part: Option<Range<u64>>,
 }
 
 /// After the reply, the caller sends the file's bytes. The file takes its place only if they end cleanly, and a second
 /// reply says whether it has.
 #[derive(Serialize, Deserialize)]
 pub struct Upload(pub String);
+
+/// A tar archive of a file, a link or a tree follows the reply. No link in it is followed. It is whole only if the
+/// stream ends cleanly.
+#[derive(Serialize, Deserialize)]
+pub struct Pack {
+    pub path: String,
+    /// For a person: it is compressed, and its top entry has the directory's own name. Otherwise it is for [`Unpack`].
+    pub is_download: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Packed {
+    /// The last part of the path.
+    pub name: String,
+    pub files: u64,
+    pub directories: u64,
+    pub links: u64,
+    pub bytes: u64,
+    /// Sockets, pipes and devices.
+    pub skipped: u64,
+}
+
+/// After the reply, which is where it will be, the caller sends what [`Pack`] gave it. A job puts that in its place,
+/// once all of it has arrived. The stream ends when the job has.
+#[derive(Serialize, Deserialize)]
+pub struct Unpack {
+    pub job: JobId,
+    pub label: String,
+    pub path: String,
+    pub packed: Packed,
+}
 
 /// After the reply, the stream is a connection to this port on the workspace's loopback.
 #[derive(Serialize, Deserialize)]

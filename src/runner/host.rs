@@ -9,19 +9,22 @@ use tokio::process::Command;
 use super::backend::Started;
 use super::backend::bubblewrap::{self, BubblewrapCommand};
 use super::backend::process::{Process, usable_directory};
-use super::environment;
 use super::git::GitServers;
+use super::machine::{self, SETTINGS, Variables};
 use super::outbound::{self, Routes};
 use super::settings::SharedSettings;
 use super::supervisor::{Lease, Supervisor};
+use crate::base::fs::{reachable_directory, replace_file};
 use crate::base::sync::lock;
 use crate::protocol::error::Result;
 use crate::protocol::request::Request;
-use crate::protocol::runner::{GitOrigin, Settings};
+use crate::protocol::runner::Settings;
 use crate::protocol::worker::{KillAll, Reason};
 
 const JOBS: &str = "host/jobs";
 const TMP: &str = "host/tmp";
+/// The files of settings, where no bubblewrap supplies them.
+const ETC: &str = "host/etc";
 
 pub struct Host {
     pub workspace: PathBuf,
@@ -54,7 +57,8 @@ impl Host {
     pub fn is_outdated(&self) -> bool {
         let (Some(_), Ok(current)) = (self.supervisor.worker(), self.settings.get()) else { return false };
         let used = lock(&self.used_settings);
-        self.environment(&used) != self.environment(&current) || used.read_only != current.read_only
+        let environment = |settings| self.environment(settings, SETTINGS.as_ref());
+        environment(&used) != environment(&current) || used.read_only != current.read_only
     }
 
     pub async fn lease(&self) -> Result<Lease> {
@@ -87,8 +91,7 @@ impl Host {
             Ok(worker) => {
                 tracing::info!("started the host workspace");
                 *lock(&self.used_settings) = settings;
-                let routes = Routes { proxy: None, git: Some((self.git.clone(), GitOrigin::Host)) };
-                tokio::spawn(outbound::serve(worker.clone(), routes));
+                tokio::spawn(outbound::serve(worker.clone(), Routes { git: self.git.clone(), sandbox: None }));
                 Ok(Lease { worker, _use: None })
             }
             Err(error) if self.is_isolated() && bubblewrap::is_unusable().await => Err(error.suffix(
@@ -100,15 +103,20 @@ impl Host {
         }
     }
 
-    fn environment(&self, settings: &Settings) -> environment::Variables {
-        environment::for_host(settings, &self.workspace, self.is_isolated())
+    fn environment(&self, settings: &Settings, files: &Path) -> Variables {
+        machine::for_host(settings, &self.workspace, files, self.is_isolated())
     }
 
     fn launch(&self, settings: &Settings) -> io::Result<Started> {
         usable_directory(Path::new(JOBS), 0o755)?;
-        let env = self.environment(settings);
         let command = match &self.isolated_from {
             None => {
+                let files = reachable_directory(Path::new("."))?.join(ETC);
+                let env = self.environment(settings, &files);
+                // A full disk must not stop the command that would clean it up.
+                if let Err(error) = save(&files, &machine::host_files(&env)) {
+                    tracing::warn!("the host workspace lacks git's defaults, which cannot be saved: {error}");
+                }
                 let mut command = Command::new("/proc/self/exe");
                 command.arg0("mcp-sandbox").arg("worker").arg(&self.workspace).current_dir(JOBS).env_clear().envs(env);
                 command
@@ -116,7 +124,9 @@ impl Host {
             // The system read-only, the workspace writable, and the host's network.
             Some(source) => {
                 usable_directory(Path::new(TMP), 0o755)?;
+                let env = self.environment(settings, SETTINGS.as_ref());
                 let mut command = BubblewrapCommand::new(TMP.as_ref(), &env)?;
+                command.set_up_machine(&env, &machine::host_files(&env), &machine::ssh_defaults(false))?;
                 command.mount("--ro-bind-try", "/sys", "/sys");
                 for path in &settings.read_only {
                     command.show("--ro-bind-try", path, path)?;
@@ -127,4 +137,9 @@ impl Host {
         };
         Process::spawn(command).map(|(process, pipes)| pipes.lead_to(process))
     }
+}
+
+fn save(directory: &Path, files: &[(&str, String)]) -> io::Result<()> {
+    usable_directory(directory, 0o755)?;
+    files.iter().try_for_each(|(name, text)| replace_file(&directory.join(name), text.as_bytes()))
 }

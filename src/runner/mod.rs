@@ -5,9 +5,9 @@
 
 mod backend;
 mod egress;
-mod environment;
 mod git;
 mod host;
+mod machine;
 mod mounts;
 mod outbound;
 mod sandboxes;
@@ -28,6 +28,7 @@ use clap::Parser;
 use rustix::process::{DumpableBehavior, Resource, getrlimit, set_dumpable_behavior};
 use sd_notify::NotifyState;
 use tokio::net::UnixListener;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::base::fs::lock_directory;
@@ -37,6 +38,7 @@ use crate::base::time::now;
 use backend::bubblewrap::{Bubblewrap, Cgroups};
 use git::GitServers;
 use host::Host;
+use outbound::ForInstaller;
 use sandboxes::{Registry, Shared};
 use session::Runner;
 use settings::SharedSettings;
@@ -108,11 +110,13 @@ pub fn main() -> anyhow::Result<()> {
     let backend = Bubblewrap::new(cgroups, options.workspace.clone(), data);
     let egress = egress::Capacity::for_descriptors(getrlimit(Resource::Nofile).current);
     let git = GitServers::default();
+    let (installer, for_installer) = mpsc::channel(1);
     let shared = Shared {
         backend: Box::new(backend),
         settings: settings.clone(),
         egress,
         git: git.clone(),
+        installer,
         root: "sandboxes".into(),
     };
     let host = Host::new(options.workspace, options.isolate.then_some(source), settings.clone(), git.clone());
@@ -122,6 +126,7 @@ pub fn main() -> anyhow::Result<()> {
     runtime.block_on(async {
         let runner = Arc::new(Runner { host, sandboxes: Registry::load(shared, now()).await?, settings, git });
         tokio::spawn(sweep(runner.clone()));
+        tokio::spawn(serve_packages(runner.clone(), for_installer));
         serve(runner, UnixListener::from_std(listener)?, permanent).await;
         anyhow::Ok(())
     })?;
@@ -133,6 +138,13 @@ async fn sweep(runner: Arc<Runner>) {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         runner.sandboxes.sweep(now()).await;
+    }
+}
+
+async fn serve_packages(runner: Arc<Runner>, mut requests: mpsc::Receiver<ForInstaller>) {
+    while let Some(request) = requests.recv().await {
+        let runner = runner.clone();
+        tokio::spawn(async move { sandboxes::installer::serve(&runner.sandboxes, request).await });
     }
 }
 

@@ -1,15 +1,17 @@
-//! Accepts the streams that a worker opens, and hands each to the proxy or to a server.
+//! Accepts the streams that a worker opens, and hands each to the proxy, the installer or a server.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::egress::Proxy;
 use super::git::GitServers;
 use super::supervisor::Worker;
-use crate::protocol::runner::GitOrigin;
+use crate::protocol::names::{SandboxId, SandboxName};
+use crate::protocol::runner::{GitOrigin, Spec};
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::Outbound;
 
@@ -19,10 +21,27 @@ const OPENING_TIME: Duration = Duration::from_secs(30);
 
 /// Where one worker's streams may go.
 pub struct Routes {
-    /// The host workspace has the host's network instead.
-    pub proxy: Option<Proxy>,
-    /// The installer has no repository.
-    pub git: Option<(GitServers, GitOrigin)>,
+    pub git: GitServers,
+    /// The host workspace has the host's network instead, and every repository.
+    pub sandbox: Option<SandboxRoutes>,
+}
+
+pub struct SandboxRoutes {
+    pub id: SandboxId,
+    /// The installer has none, and may use only its proxy.
+    pub name: Option<SandboxName>,
+    pub spec: watch::Receiver<Spec>,
+    pub proxy: Proxy,
+    pub installer: mpsc::Sender<ForInstaller>,
+}
+
+/// A sandbox's stream to the installer.
+pub struct ForInstaller {
+    pub from: SandboxId,
+    pub kind: Outbound,
+    pub stream: Stream,
+    /// Until it is dropped, the stream counts as one of its sandbox's connections.
+    pub _open: oneshot::Sender<()>,
 }
 
 /// Returns when the worker has gone, and ends its connections then.
@@ -48,10 +67,44 @@ impl Routes {
     /// A stream that has no route is dropped, which resets it.
     async fn follow(self: Arc<Self>, mut stream: Stream) {
         let Ok(Ok(opening)) = timeout(OPENING_TIME, stream.reader.receive(1024)).await else { return };
-        match (opening.decode(), &self.proxy, &self.git) {
-            (Ok(Outbound::Proxy), Some(proxy), _) => proxy.relay(stream).await,
-            (Ok(Outbound::Git), _, Some((servers, origin))) => servers.relay(origin, stream).await,
+        match (opening.decode(), &self.sandbox) {
+            (Ok(Outbound::Git), None) => self.git.relay(&GitOrigin::Host, stream).await,
+            (Ok(kind), Some(sandbox)) => sandbox.follow(kind, stream, &self.git).await,
             _ => {}
+        }
+    }
+}
+
+impl SandboxRoutes {
+    async fn follow(&self, kind: Outbound, stream: Stream, git: &GitServers) {
+        let before = self.spec.borrow().clone();
+        match (kind, &self.name) {
+            (Outbound::Proxy, _) => {
+                self.while_kept(|spec| spec.has_network_of(&before), self.proxy.relay(stream)).await
+            }
+            (_, None) => {}
+            (Outbound::Git, Some(name)) => {
+                let origin = GitOrigin::Sandbox { name: name.clone(), repositories: before.repositories.clone() };
+                let has_all = |spec: &Spec| before.repositories.iter().all(|name| spec.repositories.contains(name));
+                self.while_kept(has_all, git.relay(&origin, stream)).await;
+            }
+            (kind @ (Outbound::Fetch | Outbound::Index), Some(_)) => {
+                let (_open, closed) = oneshot::channel();
+                if self.installer.send(ForInstaller { from: self.id.clone(), kind, stream, _open }).await.is_ok() {
+                    // Nothing is ever sent on it.
+                    let _ = closed.await;
+                }
+            }
+        }
+    }
+
+    /// What is taken from a sandbox is taken from its open connections too.
+    async fn while_kept(&self, is_kept: impl Fn(&Spec) -> bool, connection: impl Future<Output = ()>) {
+        let mut spec = self.spec.clone();
+        let taken = async { spec.wait_for(|spec| !is_kept(spec)).await.map(drop) };
+        tokio::select! {
+            () = connection => {}
+            _ = taken => {}
         }
     }
 }

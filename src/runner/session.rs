@@ -17,8 +17,8 @@ use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::request::{MAX_REQUEST, broken, lost};
 use crate::protocol::runner::{
-    Commit, Configure, Configured, Create, Delete, Describe, Destination, Forward, Hello, List, RunnerRequest,
-    SandboxRef, Stop, StopAll, TakeNotices, VERSION, Welcome,
+    Commit, Configure, Configured, Create, Delete, Describe, Destination, Forward, Hello, List, Notices, RunnerRequest,
+    SandboxRef, Stop, StopAll, Update, VERSION, Welcome,
 };
 use crate::protocol::stream::{Message, Stream};
 
@@ -65,8 +65,9 @@ impl Runner {
             RunnerRequest::Commit(Commit) => stream.refuse(Error::invalid("Nothing is being created on this stream.")),
             RunnerRequest::Describe(Describe(name)) => stream.answer::<Describe>(sandboxes.describe(name, now()).await),
             RunnerRequest::List(List) => stream.answer::<List>(Ok(sandboxes.list(now()).await)),
-            RunnerRequest::TakeNotices(TakeNotices(sandbox)) => {
-                stream.answer::<TakeNotices>(sandboxes.get(&sandbox).map(|sandbox| sandbox.take_notices()));
+            RunnerRequest::Update(update) => stream.answer::<Update>(Box::pin(sandboxes.update(&update, now())).await),
+            RunnerRequest::Notices(Notices { sandbox, from_ms, to_ms }) => {
+                stream.answer::<Notices>(sandboxes.get(&sandbox).map(|sandbox| sandbox.notices(from_ms..=to_ms)));
             }
             RunnerRequest::Stop(Stop { sandbox, reason }) => {
                 stream.answer::<Stop>(Box::pin(sandboxes.stop(&sandbox, reason)).await)
@@ -88,6 +89,7 @@ impl Runner {
             isolated: self.host.is_isolated(),
             program: std::env::current_exe().unwrap_or_default(),
             outdated: self.host.is_outdated(),
+            has_owner: self.settings.has_owner(),
         }
     }
 
@@ -131,7 +133,6 @@ impl Runner {
         let request = stream.reader.receive(MAX_REQUEST).await.map_err(broken)?;
         let lease = match to {
             Destination::Host => self.host.lease().await?,
-            Destination::Installer => self.sandboxes.installer().lease(*access, now()).await?,
             Destination::Sandbox(sandbox) => self.sandboxes.ready(sandbox)?.lease(*access, now()).await?,
         };
         // A worker that never answers must not make requests pile up here.

@@ -34,6 +34,10 @@ impl SharedSettings {
         Some(Ownership { _guard: guard })
     }
 
+    pub fn has_owner(&self) -> bool {
+        self.owner.try_lock().is_err()
+    }
+
     /// Says whether they were taken.
     pub fn set_if_unset(&self, settings: Settings) -> bool {
         let mut current = lock(&self.current);

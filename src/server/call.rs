@@ -130,12 +130,15 @@ fn require(caller: &Caller, tool: &Entry, scope: Scope) -> Result<(), Refusal> {
     if caller.scopes.allows(scope) {
         return Ok(());
     }
-    let can_name_a_sandbox = caller.scopes.allows(Scope::Sandbox) && tool.has_param("sandbox");
+    let names = ["sandbox", "from_sandbox", "to_sandbox"].into_iter().filter(|name| tool.has_param(name));
+    let arguments: Vec<String> = names.map(|name| format!("`{name}`")).collect();
+    let can_name_a_sandbox = caller.scopes.allows(Scope::Sandbox) && !arguments.is_empty();
     if scope == Scope::Host && can_name_a_sandbox && caller.scopes.allows(tool.scope) {
-        return Err(Refusal::Other(Error::invalid(
-            "This token can work only in sandboxes, as it lacks the scope `host`. Name one in `sandbox`. \
+        return Err(Refusal::Other(Error::invalid(format!(
+            "This token can work only in sandboxes, as it lacks the scope `host`. Name one in {}. \
              sandbox_list shows those that exist, and sandbox_create makes one.",
-        )));
+            arguments.join(" and ")
+        ))));
     }
     Err(Refusal::Scope(scope))
 }

@@ -3,15 +3,14 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use crate::base::crypto::use_ring_for_tls;
 use crate::protocol::error::{Error, Result};
 
 const CONNECT_TIME: Duration = Duration::from_secs(20);
 
 /// A client that follows no redirect and uses no proxy.
 pub fn http_client() -> reqwest::ClientBuilder {
-    #[expect(deprecated, reason = "SSH needs ring already, and the other provider is a second cryptography library")]
-    // It fails only if a provider is installed already, by an earlier call of this function.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    use_ring_for_tls();
     let agent = concat!("mcp-sandbox/", env!("CARGO_PKG_VERSION"));
     reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).no_proxy().user_agent(agent)
 }

@@ -19,6 +19,8 @@ const MAX_LINKS: i64 = 10_000;
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     Download(String),
+    /// A directory, as an archive.
+    Archive(String),
     Upload(String),
     Preview(u16),
 }
@@ -31,8 +33,10 @@ pub struct Link {
 
 /// Returns the URL.
 pub async fn create(services: &Services, link: Link, expires: Time) -> Result<String> {
-    let public = services.store.public_url().ok_or_else(|| {
-        Error::unavailable("Links need the HTTP server. The owner can start it with `mcp-sandbox serve`.")
+    let public = services.running_public_url().await.ok_or_else(|| {
+        Error::unavailable(
+            "Links need the HTTP server, which is not running. The owner can start it with `mcp-sandbox serve`.",
+        )
     })?;
     let token = hex(&random::<20>());
     let url = match &link.target {

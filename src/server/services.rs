@@ -8,8 +8,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::base::time::now_ms;
 use crate::protocol::error::Error;
+use crate::protocol::runner::Hello;
 use crate::server::audit::{self, Audit};
-use crate::server::config::Config;
+use crate::server::config::{Config, PublicUrl};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::Gateway;
 use crate::server::git::{Repositories, Tickets};
@@ -33,6 +34,7 @@ pub struct Services {
     pub metrics: crate::server::metrics::Metrics,
     /// Cancelled when the server is asked to stop.
     pub stopping: CancellationToken,
+    transport: Transport,
 }
 
 #[derive(Clone, Copy)]
@@ -69,6 +71,7 @@ impl Services {
             quotas: Quotas::new(&config.limits),
             metrics: Default::default(),
             stopping: CancellationToken::new(),
+            transport,
             config,
             store,
             gateways,
@@ -118,6 +121,15 @@ impl Services {
             let limit = self.config.limits.calls_per_minute;
             Error::retry_after(seconds, format!("This client is over its {limit} calls a minute."))
         })
+    }
+
+    /// Where the HTTP server is, if it runs. From `stdio`, that is so if the runner has it for its owner.
+    pub async fn running_public_url(&self) -> Option<PublicUrl> {
+        let runs = match self.transport {
+            Transport::Http => true,
+            Transport::Stdio => self.runner.ask(&Hello, Deadline::usual()).await.is_ok_and(|runner| runner.has_owner),
+        };
+        self.store.public_url().filter(|_| runs)
     }
 
     pub fn check_run_time(&self, client: &str) -> Result<(), Error> {

@@ -7,43 +7,46 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, Mutex};
 
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 
-use super::outbound;
+use super::{outbound, scratch};
 use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
 use crate::base::fs::write_private;
+use crate::base::sync::lock;
 use crate::protocol::connection::Connection;
-use crate::protocol::worker::{GitRoute, Outbound, REPOSITORIES_VARIABLE, Remote, SSH_MARK, TICKET_HEADER};
+use crate::protocol::git::{GitRoute, Remote, SSH_MARK, TICKET_HEADER};
+use crate::protocol::worker::Outbound;
 
 const EXTENSION: &str = "gitconfig";
 const COUNT: &str = "GIT_CONFIG_COUNT";
-/// What `git lfs install` would set. Without it, a clone has pointers in place of files.
-const LFS_FILTER: &str = "[filter \"lfs\"]\nprocess = git-lfs filter-process\nrequired = true\n";
 /// `insteadOf` matches a URL's start, and the longest match wins. So `site-docs` and `site.github.io` are kept from the
 /// rule for `site` by rules that change nothing. Other names, such as `site2`, are too many, and the server deals with them.
 const LONGER_NAMES: [&str; 4] = ["-", "_", ".", ".gith"];
-
-static HAS_LFS: LazyLock<bool> = LazyLock::new(|| which::which("git-lfs").is_ok());
 
 pub struct Git {
     runner: Arc<Connection>,
     /// The port's URL. It is opened for the first job that has a use for it.
     url: OnceCell<String>,
+    /// The repositories that its sandbox has.
+    given: Mutex<Vec<String>>,
 }
 
 impl Git {
     pub fn new(runner: Arc<Connection>) -> Self {
-        Self { runner, url: OnceCell::new() }
+        Self { runner, url: OnceCell::new(), given: Mutex::default() }
+    }
+
+    pub fn give(&self, repositories: Vec<String>) {
+        *lock(&self.given) = repositories;
     }
 
     /// Adds git's settings to a job's variables, after any that are there.
     pub async fn route(&self, mut route: GitRoute, env: &mut BTreeMap<String, String>) -> io::Result<()> {
-        let given = std::env::var(REPOSITORIES_VARIABLE).unwrap_or_default();
-        route.remotes.retain(|remote| !remote.must_be_given || given.split(' ').any(|name| name == remote.name));
+        route.remotes.retain(|remote| !remote.must_be_given || lock(&self.given).contains(&remote.name));
         if route.remotes.is_empty() {
             return Ok(());
         }
@@ -86,9 +89,6 @@ impl Git {
 /// The server's URLs have no quotation mark, backslash or control character.
 fn rules(url: &str, remotes: &[Remote]) -> String {
     let mut text = format!("[lfs \"{url}\"]\nlocksverify = false\n");
-    if *HAS_LFS {
-        text += LFS_FILTER;
-    }
     let mut rewrite = |from: String, to: String| text += &format!("[url \"{to}\"]\ninsteadOf = \"{from}\"\n");
     for Remote { address, spellings, .. } in remotes {
         for spelling in spellings {
@@ -107,7 +107,7 @@ fn rules(url: &str, remotes: &[Remote]) -> String {
 /// The name follows from the content, so jobs with other rules do not disturb each other.
 fn save_rules(url: &str, remotes: &[Remote]) -> io::Result<PathBuf> {
     let hash = sha256(serde_json::to_vec(&(url, remotes))?);
-    let path = std::path::absolute(format!("{}.{EXTENSION}", hex(hash.split_at(8).0)))?;
+    let path = scratch::path(&format!("{}.{EXTENSION}", hex(hash.split_at(8).0)))?;
     if !path.exists() {
         write_private(&path, rules(url, remotes).as_bytes())?;
     }

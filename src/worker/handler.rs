@@ -1,35 +1,60 @@
 //! Answers one request.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::browser::Browser;
+use super::code::Code;
 use super::git::Git;
 use super::jobs::Jobs;
+use super::packages::Installer;
 use super::transfers::{self, Transfers};
-use super::{browser, files};
+use super::{archive, files};
+use crate::protocol::browser::Browse;
+use crate::protocol::code::{InstallProject, RunCode};
+use crate::protocol::connection::Connection;
 use crate::protocol::error::Result;
+use crate::protocol::git::{GitRoute, GiveRepositories};
+use crate::protocol::packages::TidyCache;
 use crate::protocol::request::Request;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{
-    Browse, ControlJob, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, Ping, Pong, ReadJob,
-    Run, WorkerRequest,
+    ControlJob, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, Ping, Pong, ReadJob, Run,
+    WorkerRequest,
 };
 
 pub struct Handler {
     /// Where relative paths start.
-    pub root: Arc<Path>,
+    root: Arc<Path>,
     pub jobs: Arc<Jobs>,
-    pub transfers: Transfers,
-    pub git: Git,
+    transfers: Transfers,
+    git: Git,
+    code: Arc<Code>,
+    browser: Browser,
+    /// Only the installer's worker is ever asked for this.
+    installer: Installer,
 }
 
 impl Handler {
+    pub fn new(root: Arc<Path>, jobs: Arc<Jobs>, runner: Arc<Connection>) -> Self {
+        Self {
+            transfers: Transfers::default(),
+            git: Git::new(runner.clone()),
+            code: Arc::new(Code::new(root.clone(), jobs.clone(), runner)),
+            browser: Browser::default(),
+            installer: Installer::new(jobs.clone()),
+            root,
+            jobs,
+        }
+    }
+
     pub async fn handle(self: Arc<Self>, mut stream: Stream) {
         let request = match stream.request().await {
             Ok(request) => request,
             Err(error) => return stream.refuse(error),
         };
-        let Self { root, jobs, transfers, .. } = &*self;
+        let Self { root, jobs, transfers, git, code, browser, installer } = &*self;
         match request {
             WorkerRequest::Ping(Ping) => stream.answer::<Ping>(Ok(Pong { running_jobs: jobs.running() })),
             WorkerRequest::MeasureActivity(MeasureActivity) => stream.answer::<MeasureActivity>(Ok(jobs.activity())),
@@ -39,6 +64,10 @@ impl Handler {
                 stream.answer::<KillAll>(Ok(()));
             }
             WorkerRequest::Probe(probe) => self.on_files(stream, probe, |_, probe| Ok(files::probe(probe))).await,
+            WorkerRequest::GiveRepositories(GiveRepositories(names)) => {
+                git.give(names);
+                stream.answer::<GiveRepositories>(Ok(()));
+            }
 
             WorkerRequest::Run(run) => stream.answer::<Run>(self.run(run).await),
             WorkerRequest::ReadJob(read) => stream.answer::<ReadJob>(jobs.read(read).await),
@@ -47,13 +76,24 @@ impl Handler {
             WorkerRequest::IsRunning(IsRunning(job)) => stream.answer::<IsRunning>(Ok(jobs.is_running(job))),
             WorkerRequest::ListJobs(ListJobs) => stream.answer::<ListJobs>(Ok(jobs.list())),
 
+            WorkerRequest::RunCode(run) => stream.answer::<RunCode>(Box::pin(self.run_code(run)).await),
+            WorkerRequest::InstallProject(install) => {
+                stream.answer::<InstallProject>(Box::pin(code.install_project(install)).await);
+            }
+            WorkerRequest::Fetch(fetch) => Box::pin(installer.fetch(fetch, stream)).await,
+            WorkerRequest::ServeIndex(_) => {
+                Box::pin(transfers.run(stream, |stream| installer.serve_index(stream))).await
+            }
+            WorkerRequest::TidyCache(tidy) => stream.answer::<TidyCache>(Box::pin(installer.tidy(tidy)).await),
+
             WorkerRequest::ReadFile(read) => self.on_files(stream, read, files::read).await,
             WorkerRequest::WriteFile(write) => self.on_files(stream, write, files::write).await,
             WorkerRequest::EditFile(edit) => self.on_files(stream, edit, files::edit).await,
             WorkerRequest::ListDirectory(list) => self.on_files(stream, list, files::list).await,
             WorkerRequest::Exists(exists) => self.on_files(stream, exists, files::exists).await,
             WorkerRequest::CheckWritable(check) => self.on_files(stream, check, files::check_writable).await,
-            WorkerRequest::Browse(browse) => stream.answer::<Browse>(Box::pin(browser::browse(browse)).await),
+            WorkerRequest::IsDirectory(path) => self.on_files(stream, path, files::is_directory).await,
+            WorkerRequest::Browse(browse) => stream.answer::<Browse>(Box::pin(browser.browse(root, &browse)).await),
 
             WorkerRequest::Download(download) => {
                 Box::pin(transfers.run(stream, |stream| transfers::download(root, download, stream))).await;
@@ -61,6 +101,10 @@ impl Handler {
             WorkerRequest::Upload(upload) => {
                 Box::pin(transfers.run(stream, |stream| transfers::upload(root, upload, stream))).await;
             }
+            WorkerRequest::Pack(pack) => {
+                Box::pin(transfers.run(stream, |stream| archive::pack(root, pack, stream))).await
+            }
+            WorkerRequest::Unpack(unpack) => Box::pin(archive::unpack(root, jobs, unpack, stream)).await,
             WorkerRequest::Connect(connect) => {
                 Box::pin(transfers.run(stream, |stream| transfers::connect(connect, stream))).await;
             }
@@ -68,16 +112,25 @@ impl Handler {
     }
 
     async fn run(&self, mut run: Run) -> Result<JobReport> {
-        let routed = match run.git.take() {
-            Some(route) => self.git.route(route, &mut run.env).await,
-            None => Ok(()),
-        };
-        // A full disk must not stop the command that would clean it up.
-        let mut report = self.jobs.run(run).await?;
-        if let Err(error) = routed {
-            report.stderr += &format!("[In this job, git cannot reach the listed repositories: {error}]\n");
-        }
-        Ok(report)
+        let warning = self.route_git(run.git.take(), &mut run.env).await;
+        let report = self.jobs.run(run).await?;
+        Ok(JobReport { stderr: report.stderr + &warning, ..report })
+    }
+
+    async fn run_code(&self, mut run: RunCode) -> Result<JobReport> {
+        let mut env = BTreeMap::new();
+        let warning = self.route_git(run.git.take(), &mut env).await;
+        let report = self.code.run(run, env).await?;
+        Ok(JobReport { stderr: report.stderr + &warning, ..report })
+    }
+
+    /// Returns a warning in place of an error: a full disk must not stop the command that would clean it up.
+    async fn route_git(&self, route: Option<GitRoute>, env: &mut BTreeMap<String, String>) -> String {
+        let Some(route) = route else { return String::new() };
+        let failure = self.git.route(route, env).await.err();
+        failure
+            .map(|error| format!("[In this job, git cannot reach the listed repositories: {error}]\n"))
+            .unwrap_or_default()
     }
 
     async fn on_files<R>(&self, stream: Stream, request: R, operation: fn(&Path, &R) -> Result<R::Reply>)

@@ -1,17 +1,22 @@
-//! The worker: jobs, files and the browser inside one workspace.
+//! The worker: jobs, files, packages and the browser inside one workspace.
 //!
 //! It knows nothing of MCP, OAuth or SSH, nor of how it was started. It speaks on standard input and output, which
 //! can be any pair of pipes. Its working directory is where it keeps job output. It checks no path: what it can reach
 //! is what the operating system lets it reach.
 
+mod archive;
 mod browser;
+mod code;
+mod counters;
 mod files;
 mod git;
 mod handler;
 mod jobs;
 mod oom_score;
 mod outbound;
+mod packages;
 mod processes;
+mod scratch;
 mod transfers;
 
 #[cfg(any(test, feature = "fuzz"))]
@@ -30,7 +35,6 @@ use tokio::net::unix::pipe;
 
 use crate::protocol::connection::Connection;
 use crate::protocol::worker::Outbound;
-use git::Git;
 use handler::Handler;
 use jobs::Jobs;
 
@@ -78,9 +82,10 @@ async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Res
         (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
     let runner = Arc::new(Connection::server(input, output));
     if let Some(address) = options.proxy {
+        counters::watch_network();
         tokio::spawn(outbound::serve(TcpListener::bind(address).await?, Outbound::Proxy, runner.clone()));
     }
-    let handler = Arc::new(Handler { root, jobs, transfers: Default::default(), git: Git::new(runner.clone()) });
+    let handler = Arc::new(Handler::new(root, jobs, runner.clone()));
     while let Ok(stream) = runner.accept().await {
         tokio::spawn(handler.clone().handle(stream));
     }

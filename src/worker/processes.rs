@@ -1,10 +1,7 @@
 //! Finds and signals every process of a job, by its mark: the job's id.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
-use std::sync::LazyLock;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -105,19 +102,4 @@ pub fn parse_signal(name: &str) -> Result<Signal> {
             one_line(&name, 40)
         ))
     })
-}
-
-/// How many processes the kernel has killed for lack of memory since it booted.
-pub fn memory_kills() -> u64 {
-    static COUNTERS: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/vmstat").ok());
-    // Every job asks, so the file stays open. One read gives a page at most, and the file can be longer.
-    let mut text = [0; 16 << 10];
-    let mut length = 0;
-    while let Some(counters) = COUNTERS.as_ref()
-        && let Ok(count @ 1..) = counters.read_at(text.split_at_mut(length).1, length as u64)
-    {
-        length += count;
-    }
-    let text = str::from_utf8(text.split_at(length).0).unwrap_or_default();
-    text.split_once("\noom_kill ").and_then(|(_, rest)| rest.lines().next()?.parse().ok()).unwrap_or(0)
 }

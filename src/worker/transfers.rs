@@ -1,6 +1,8 @@
 //! Files and ports as streams of raw bytes.
 
+use std::io::{Seek, SeekFrom};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Mutex;
@@ -52,18 +54,33 @@ impl Transfers {
     }
 }
 
-pub async fn download(root: &Path, Download(path): Download, mut stream: Stream) {
-    let (file, metadata) = match files::open(&files::resolve(root, &path)) {
+pub async fn download(root: &Path, Download { path, range, if_version }: Download, mut stream: Stream) {
+    let path = files::resolve(root, &path);
+    let (mut file, metadata) = match files::open(&path) {
         Ok(opened) => opened,
         Err(error) => return stream.refuse(error),
     };
     let size = metadata.len();
-    if stream.proceed::<Download>(FileInfo { size, executable: metadata.mode() & 0o100 != 0 }).is_ok() {
-        let content = tokio::fs::File::from_std(file).take(size);
-        let chunk = FILE_CHUNK.min(size as usize + 1);
+    let version = format!("{:x}-{size:x}-{:x}.{:x}", metadata.ino(), metadata.ctime(), metadata.ctime_nsec());
+    let range = range.filter(|_| if_version.is_none_or(|wanted| wanted == version));
+    let part = range.and_then(|range| part_of(&range, size));
+    let Range { start, end } = part.clone().unwrap_or(0..size);
+    if let Err(error) = file.seek(SeekFrom::Start(start)) {
+        return stream.refuse(files::explain("read", &path, &error));
+    }
+    if stream.proceed::<Download>(FileInfo { size, executable: metadata.mode() & 0o100 != 0, version, part }).is_ok() {
+        let content = tokio::fs::File::from_std(file).take(end - start);
+        let chunk = FILE_CHUNK.min((end - start) as usize + 1);
         // The reader has gone, or sees the reset.
         let _ = stream.writer.send_all(ReaderStream::with_capacity(content, chunk)).await;
     }
+}
+
+/// The bytes that a range names in a file of this size, by RFC 9110 §14.1.2.
+fn part_of(range: &str, size: u64) -> Option<Range<u64>> {
+    let parsed = http_range_header::parse_range_header(range).ok().filter(|parsed| parsed.len() == 1)?;
+    let part = parsed.validate(size).ok().and_then(|mut parts| parts.pop());
+    Some(part.map_or(size..size, |part| *part.start()..*part.end() + 1))
 }
 
 pub async fn upload(root: &Path, Upload(path): Upload, mut stream: Stream) {

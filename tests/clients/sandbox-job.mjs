@@ -28,14 +28,8 @@ assert.notEqual(after[1].data, before[1].data);
 
 await withPage(async (page) => {
   const preview = await facts("share", { sandbox: "app", port: Number(new URL(url).port) });
-  const connected = page.waitForEvent("console", (message) => message.text().includes("[vite] connected"));
   await page.goto(preview.url);
-  await page.getByRole("button").click();
-  await connected;
-  // The change arrives over the WebSocket: the page is not loaded again, so its count stays.
-  await edit("Edited", "Hot");
-  await page.getByRole("heading", { name: "Hot" }).waitFor();
-  assert.equal(await page.getByRole("button").innerText(), "Clicked 1 times");
+  await page.getByRole("heading", { name: "Edited" }).waitFor();
 
   await page.goto((await facts("share", { sandbox: "app", path: "from-user.txt", upload: true })).url);
   await look(page, "upload");

@@ -21,12 +21,12 @@ function findChromium() {
 }
 
 /** Runs `use` with a phone-sized page, and fails if the page breaks its own content security policy. */
-export async function withPage(use) {
+export async function withPage(use, { mapping = "", ...options } = {}) {
   // Only loopback resolves, so the browser reaches nothing else.
-  const args = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE *.localhost, EXCLUDE 127.0.0.1"];
+  const args = [`--host-resolver-rules=${mapping}MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE *.localhost, EXCLUDE 127.0.0.1`];
   const browser = await chromium.launch({ executablePath: process.env.CHROMIUM ?? findChromium(), args });
   try {
-    const page = await browser.newPage({ viewport: { width: 375, height: 740 } });
+    const page = await browser.newPage({ viewport: { width: 375, height: 740 }, ...options });
     const violations = [];
     page.on("console", (message) => /Content Security Policy/.test(message.text()) && violations.push(message.text()));
     const result = await use(page);

@@ -33,7 +33,7 @@ fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
         "/tls"
     );
     for (sandbox, host, port, cure) in [
-        ("none", "localhost", listed.port, "Create one with network=public"),
+        ("none", "localhost", listed.port, "sandbox_update can give it network=public"),
         ("other", "localhost", listed.port, "not in this sandbox's domains"),
         ("named", "localhost", unlisted.port, "sandboxes.private_hosts"),
         ("public", "127.0.0.1", unlisted.port, "sandboxes.private_hosts"),

@@ -270,3 +270,67 @@ fn a_listing_shows_type_and_size_and_honours_gitignore_when_it_recurses() {
     server.sh("mkdir many; cd many; seq 5000 | xargs touch");
     has(&list(json!({ "path": "many" }))[1], "Cut short after");
 }
+
+#[test]
+fn source_code_with_a_nul_in_a_string_is_read_and_edited() {
+    let server = Server::start();
+    server.put("a.js", "const separator = \"\0\"; // é\n");
+    assert_eq!(server.texts("read_file", json!({ "path": "a.js" }))[0], "const separator = \"\0\"; // é\n");
+    server
+        .texts("edit_file", json!({ "path": "a.js", "edits": [{ "old": "separator = \"\0", "new": "end = \"\0\0" }] }));
+    assert_eq!(read(server.file("a.js")), "const end = \"\0\0\"; // é\n");
+    server.sh("seq 9000 >long; tar -cf a.tar long");
+    has(&server.texts("read_file", json!({ "path": "a.tar" }))[0], "is a binary file");
+}
+
+#[test]
+fn a_name_that_is_nearly_right_is_shown() {
+    let server = Server::start();
+    for name in ["Shot 9.41\u{202f}AM.png", "cafe\u{301}/menu", "Readme.md"] {
+        server.put(name, "x");
+    }
+    for (typed, shown) in [
+        ("Shot 9.41 AM.png", "\"Shot 9.41\\u202fAM.png\""),
+        ("café/menu", "\"cafe\\u0301\""),
+        ("README.md", "/Readme.md\"?"),
+    ] {
+        server.refuses("read_file", json!({ "path": typed }), shown);
+        server.refuses("share", json!({ "path": typed }), shown);
+    }
+    server.refuses("read_file", json!({ "path": "other" }), "Relative paths start at the workspace");
+}
+
+#[test]
+fn a_very_long_line_can_be_passed_over() {
+    let server = Server::start();
+    server.put("book.ipynb", format!("{{\n\"png\": \"{}\",\n\"last\": 1\n}}\n", "A".repeat(150_000)));
+    let page = |arguments: Value| {
+        let mut all = json!({ "path": "book.ipynb" });
+        all.as_object_mut().unwrap().extend(arguments.as_object().unwrap().clone());
+        server.texts("read_file", all)
+    };
+    has(&page(json!({}))[1], "Read on with offset=2.");
+    has(&page(json!({ "offset": 2 }))[1], "To pass over it, use offset=3.");
+    has(&page(json!({ "offset": -3 }))[1], "To pass over it, use offset=-2.");
+    has(&page(json!({ "byte_offset": 28_002 }))[1], "To pass over it, use byte_offset=150013.");
+    for rest in [json!({ "offset": 3 }), json!({ "byte_offset": 150_013 })] {
+        assert_eq!(page(rest), ["\"last\": 1\n}\n"]);
+    }
+}
+
+#[test]
+fn a_small_photograph_is_turned_upright() {
+    let server = Server::start();
+    let mut jpeg = Vec::new();
+    let mut encoder = image::codecs::jpeg::JpegEncoder::new(&mut jpeg);
+    // One entry: orientation 6, a quarter turn clockwise.
+    let exif = b"MM\0\x2a\0\0\0\x08\0\x01\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\0\0\0\0";
+    image::ImageEncoder::set_exif_metadata(&mut encoder, exif.into()).unwrap();
+    let white_on_the_left = image::GrayImage::from_fn(64, 32, |x, _| [if x < 32 { 255 } else { 0 }].into());
+    white_on_the_left.write_with_encoder(encoder).unwrap();
+    server.put("photo.jpg", jpeg);
+    let data = server.call("read_file", json!({ "path": "photo.jpg" }))["content"][0]["data"].take();
+    let shown = base64::Engine::decode(&base64::prelude::BASE64_STANDARD, data.str()).unwrap();
+    let shown = image::load_from_memory(&shown).unwrap().to_luma8();
+    assert!(shown.dimensions() == (32, 64) && shown[(16, 8)].0[0] > 200 && shown[(16, 56)].0[0] < 50);
+}

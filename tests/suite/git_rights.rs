@@ -51,8 +51,10 @@ fn it_takes_the_scope_and_a_sandbox_has_only_what_it_was_given() {
     server.facts("sandbox_create", json!({ "name": "other" }));
     server.git("given", &list);
     assert_eq!(run_as(&server, &without, json!({ "sandbox": "given", "command": list }))["exit_code"], 128);
-    let other = server
-        .facts("run_command", json!({ "sandbox": "other", "command": format!("env | grep ^GIT_CONFIG; {list}") }));
+    let other = server.facts(
+        "run_command",
+        json!({ "sandbox": "other", "command": format!("env | grep ^GIT_CONFIG_COUNT; {list}") }),
+    );
     assert_eq!((&other["exit_code"], &other["stdout"]), (&json!(128), &json!("")));
     has(other["note"].str(), "This one lacks: app.");
     let unlisted = json!({ "sandbox": "other", "command": format!("git ls-remote {}", host.url("else.git")) });

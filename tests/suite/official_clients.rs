@@ -118,3 +118,22 @@ fn the_conformance_suite() {
 fn a_react_app_is_made_browsed_edited_and_shared() {
     run(&mut client("node", &Server::start(), &["sandbox-job.mjs"])).ok();
 }
+
+fn work(job: &str) {
+    run_for(400, &mut client("node", &Server::start(), &["real-work.mjs", job]), b"").ok();
+}
+
+#[test]
+fn the_agent_logs_in_to_django_and_checks_the_next_page() {
+    work("login");
+}
+
+#[test]
+fn the_agent_analyses_a_csv_over_four_cells_and_gets_the_chart() {
+    work("analysis");
+}
+
+#[test]
+fn the_agent_runs_a_projects_tests_from_its_source_distribution() {
+    work("suite");
+}

@@ -169,7 +169,7 @@ fn a_model_that_fills_in_every_field_gets_what_it_meant() {
     server.facts("sandbox_create", json!({ "name": "a", "template": "", "domains": [], "auto_stop_minutes": 0 }));
     let code = |network| json!({ "code": "print(1)", "language": "python", "sandbox": "a", "network": network });
     assert_eq!(server.facts("run_code", code("none"))["stdout"], "1\n");
-    server.refuses("run_code", code("public"), "has the network that it was created with");
+    server.refuses("run_code", code("public"), "Change that with sandbox_update");
 }
 
 #[test]

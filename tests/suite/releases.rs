@@ -40,7 +40,9 @@ fn this_server_works_with_the_released_gate_and_this_gate_takes_over_its_state()
     let new_gate = std::mem::replace(&mut production.program, vec![old_gate]);
     let server = production.with_server("");
     has(&work(&production, &server), "too old to give a diff");
-    let listed = json!(server.tools(&server.token)).to_string();
+    let mut tools = server.tools(&server.token);
+    tools.retain(|tool| tool["name"].str().starts_with("prod_"));
+    let listed = json!(tools).to_string();
     assert!(["prod_changes", "prod_cancel", "\"since\"", "\"from\""].iter().all(|name| !listed.contains(name)));
     server.refuses("prod_logs", json!({ "project": "app", "match": "x" }), "is too old");
     server.refuses("prod_changes", json!({ "project": "app" }), "is too old");
@@ -95,4 +97,28 @@ fn the_released_gates_job_works_with_this_helper() {
     production.push("unhealthy");
     let job = production.ask("deploy project=app").json;
     assert_eq!([&job["status"], &job["live_revision"]], ["rolled_back", &good]);
+}
+
+#[test]
+fn the_packages_of_a_released_sandbox_still_import_beside_new_ones() {
+    let Some(old_server) = released("mcp-sandbox") else { return };
+    let mut server = Setup { program: old_server.into(), ..Setup::new("") }.start();
+    server.facts("sandbox_create", json!({ "name": "a" }));
+    let run = |server: &Server, language, packages: &[&str], code| {
+        let result = server
+            .finished("run_code", json!({ "sandbox": "a", "language": language, "packages": packages, "code": code }));
+        assert_eq!(result["exit_code"], 0, "{result}");
+    };
+    run(&server, "python", &["protobuf==5.29.3", "tabulate==0.9.0"], "");
+    run(&server, "javascript", &["is-number@7"], "");
+    server.setup.program = crate::support::server::SERVER.into();
+    server.restart();
+
+    let commands =
+        "python3 -c 'import google.protobuf' && tabulate --help >/dev/null && node -e 'require(\"is-number\")'";
+    crate::sandboxes::sh(&server, "a", commands);
+    run(&server, "python", &["google-auth==2.38.0"], "import google.protobuf, google.auth");
+    run(&server, "javascript", &["is-odd@3"], "require('is-number'); require('is-odd')");
+    crate::sandboxes::sh(&server, "a", commands);
+    assert!(!server.setup.path("state/runner/packages/sets").exists());
 }

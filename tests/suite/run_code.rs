@@ -1,4 +1,4 @@
-//! `run_code`, templates and `sandbox_browse`. Packages come from the registries that this host uses.
+//! `run_code` and templates. Packages come from the registries that this host uses.
 
 use crate::sandboxes::{create, inside, sh};
 use crate::support::server::send;
@@ -11,14 +11,10 @@ fn python_gets_its_packages_without_network_and_its_files_outlive_the_sandbox() 
     let arguments = json!({
         "language": "python",
         "packages": ["six==1.17.0"],
-        "code": "import six\nprint(six.__file__)\nopen('out.csv', 'w').write('a,b')",
+        "code": "import six\nprint(six.__version__)\nopen('out.csv', 'w').write('a,b')",
     });
     let first = server.facts("run_code", arguments.clone());
-    assert_eq!(
-        [&first["stdout"], &first["files"][0]["path"]],
-        ["/home/agent/.packages/six.py\n", "out.csv"],
-        "{first}"
-    );
+    assert_eq!([&first["stdout"], &first["files"][0]["path"]], ["1.17.0\n", "out.csv"], "{first}");
     has(first["install_log"].str(), "Successfully installed six-1.17.0");
     has(server.facts("run_code", arguments)["install_log"].str(), "from the cache");
     assert_eq!(server.facts("sandbox_list", json!({}))["sandboxes"], json!([]));
@@ -37,33 +33,6 @@ fn a_throwaway_sandbox_that_made_nothing_is_gone_and_running_code_is_a_job() {
     let job = server.facts("run_code", json!({ "code": "setInterval(() => {}, 1000)" }));
     assert_eq!(job["status"], "running");
     assert_eq!(server.facts("control_job", json!({ "job": job["job"], "signal": "TERM" }))["status"], "killed");
-}
-
-#[test]
-fn no_sandbox_can_poison_the_cache() {
-    let server = Server::start();
-    create(&server, "a");
-    let arguments = |sandbox| {
-        json!({
-            "sandbox": sandbox,
-            "packages": ["is-number@7"],
-            "code": "console.log(require('is-number')(1))",
-        })
-    };
-    assert_eq!(server.facts("run_code", arguments("a"))["stdout"], "true\n");
-    let poison = "echo 'module.exports = () => \"poisoned\"' >";
-    sh(&server, "a", &format!("{poison} node_modules/is-number/index.js"));
-    has(
-        inside(
-            &server,
-            "a",
-            &format!("{poison} /packages/sets/$(cat node_modules/.set)/node_modules/is-number/index.js"),
-        )["stderr"]
-            .str(),
-        "Read-only file system",
-    );
-    let fresh = server.facts("run_code", arguments(""));
-    assert_eq!([&fresh["stdout"], &fresh["install_log"]], ["true\n", "Taken from the cache.\n"]);
 }
 
 #[test]
@@ -139,12 +108,15 @@ fn each_template_runs_as_its_reply_says() {
         let started =
             server.facts("run_command", json!({ "sandbox": template, "command": &said[2], "wait_for": &said[3] }));
         assert_eq!(started["matched"], true, "{started}");
+        assert!(!started["note"].str().contains("network") && !started["note"].str().contains("proxy"), "{started}");
         // The first request compiles the page, which can outlast a call on a busy machine.
         inside(&server, template, &format!("curl -s {}", &said[4]));
         has(
             &server.texts("sandbox_browse", json!({ "sandbox": template, "url": &said[4], "wait_seconds": 3 }))[0],
             &format!("Hello from {greeting}"),
         );
+        let added = sh(&server, template, "git init -q && git add -A && git ls-files");
+        assert!(added.lines().count() < 10, "{added}");
         server.facts("sandbox_stop", json!({ "sandbox": template, "delete": true }));
     }
 }
@@ -163,28 +135,99 @@ fn the_owners_template_brings_its_files_and_programs() {
 }
 
 #[test]
-fn the_browser_reports_console_errors_and_failures_and_leaves_no_process() {
+fn the_files_that_code_made_are_found_whatever_else_it_did() {
     let server = Server::start();
-    let page =
-        "<title>T</title><p>body</p><img src=gone.png><script>alert(1); console.error('logged', 2); missing()</script>";
-    server.facts("sandbox_create", json!({ "name": "a", "files": [{ "path": "index.html", "content": page }] }));
-    let browse = |url| json!({ "sandbox": "a", "url": url });
-    server.refuses("sandbox_browse", browse("localhost:8000"), "start the server in this sandbox first");
-    server.facts("run_command", json!({ "sandbox": "a", "command": "python3 -m http.server", "wait_for": "Serving" }));
-    let seen = &server.texts("sandbox_browse", browse("localhost:8000"))[0];
-    for part in ["Title: T\n", "- logged 2", "missing is not defined", "gone.png", "Text:\nbody"] {
-        has(seen, part);
+    let code = "import os\nfor name in ['out.csv', 'two\\nlines', '~']: open(name, 'w').write(name)\nos.system('rm -rf /tmp/* /tmp/.*')";
+    let result = server.facts("run_code", json!({ "language": "python", "code": code }));
+    for (index, name) in ["out.csv", "two\nlines", "~"].into_iter().enumerate() {
+        assert_eq!(result["files"][index]["path"], name, "{result}");
+        assert_eq!(send(server.http.get(result["files"][index]["url"].str())).text, name);
     }
-    eventually("Chromium has gone", || descendants(server.pid()).iter().all(|(_, command)| !command.contains("chrom")));
+    let hidden = server.facts("run_code", json!({ "language": "python", "code": "open(b'\\xff', 'w')" }));
+    has(hidden["note"].str(), "Not all of its files are listed");
+    assert_eq!(sh(&server, hidden["sandbox"].str(), "ls | wc -l"), "1\n");
 }
 
 #[test]
-fn an_install_that_the_owner_ends_is_not_blamed_on_the_packages() {
-    let registry = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let server = Setup::new(&format!("sandboxes.npm_registry = \"http://{}\"", registry.local_addr().unwrap())).start();
-    std::thread::scope(|scope| {
-        scope.spawn(|| server.refuses("run_code", json!({ "code": "1", "packages": ["a"] }), "stopped by the owner"));
-        let _stalled = registry.accept().unwrap();
-        server.press("pause", "");
-    });
+fn a_program_runs_as_it_would_from_a_file_and_its_last_value_stays_out_of_its_output() {
+    let server = Server::start();
+    for (language, code, stdout, value) in [
+        (
+            "javascript",
+            "function main() { for (i = 0; i < 1; i++) console.log('cjs') }\nif (require.main === module) main()",
+            "cjs\n",
+            None,
+        ),
+        ("javascript", "import os from 'os'\nif (require.main === module) console.log(os.EOL.length)", "1\n", None),
+        (
+            "javascript",
+            "const module = 1; export const a = await (module); import.meta.url.endsWith('js')",
+            "",
+            Some("true"),
+        ),
+        (
+            "javascript",
+            "const { Worker, isMainThread } = require('worker_threads'); if (isMainThread) new Worker(__filename);\nconsole.log(isMainThread)",
+            "true\nfalse\n",
+            None,
+        ),
+        ("javascript", "async function main() { return { a: [1] } }\nmain(); // done", "", Some("{ a: [ 1 ] }")),
+        (
+            "python",
+            "import multiprocessing as m\ndef f(x): return x + 1\nif __name__ == '__main__': print(m.get_context('spawn').Pool(1).map(f, [1]))",
+            "[2]\n",
+            None,
+        ),
+        (
+            "python",
+            "import sys, asyncio\nawait asyncio.sleep(0)\nprint(len(sys.argv), sys.stdin.read())\n{'é': 2}",
+            "1 \n",
+            Some("{'é': 2}"),
+        ),
+        ("python", "1 + 1;", "", None),
+    ] {
+        let result = server.facts("run_code", json!({ "language": language, "code": code }));
+        assert_eq!(
+            (result["stdout"].str(), result["value"].as_str(), &result["exit_code"]),
+            (stdout, value, &json!(0)),
+            "{result}"
+        );
+    }
+    let failed = server.facts("run_code", json!({ "language": "python", "code": "x = 1\n1 / 0" }));
+    assert!(
+        regex::Regex::new(r#"^Traceback.*\n  File "/workspace/[^"]*", line 2"#)
+            .unwrap()
+            .is_match(failed["stderr"].str()),
+        "{failed}"
+    );
+    assert_eq!(
+        server.facts("run_code", json!({ "language": "python", "code": "raise SystemExit(3)" }))["exit_code"],
+        3
+    );
+    assert_eq!(server.facts("run_code", json!({ "code": "Promise.reject(new Error('late'))" }))["exit_code"], 1);
+    for code in ["import os\nprint(os.name)", "print('hi')"] {
+        has(server.facts("run_code", json!({ "code": code }))["note"].str(), "For Python, give language=python");
+    }
+}
+
+#[test]
+fn typescript_runs_where_node_can_and_else_says_why() {
+    let code = "interface P { x: number }\nenum E { A = 4 }\nconst p: P = { x: E.A };\np.x";
+    let server = Setup::new("").with_new_node().start();
+    create(&server, "a");
+    for session in [false, true] {
+        let result = server
+            .facts("run_code", json!({ "sandbox": "a", "session": session, "language": "typescript", "code": code }));
+        assert_eq!([&result["value"], &result["stderr"]], ["4", ""], "{result}");
+    }
+    assert_eq!(server.facts("run_code", json!({ "sandbox": "a", "session": true, "code": "p" }))["value"], "{ x: 4 }");
+
+    let server = Server::start();
+    if server.sh("node -p \"'stripTypeScriptTypes' in require('module')\"") == "true\n" {
+        return skipped("the refusal, as the system's Node can run TypeScript");
+    }
+    has(
+        server.facts("run_code", json!({ "language": "typescript", "code": code }))["stderr"].str(),
+        "needs Node 22.13",
+    );
 }

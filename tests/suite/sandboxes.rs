@@ -99,7 +99,7 @@ fn sees_nothing_of_the_host_or_of_others(server: &Server) {
     );
     server.denied("a", "touch /usr/x", "Read-only file system");
     server.denied("a", "touch /packages/x", "Read-only file system");
-    server.denied("a", "ls /packages", "Permission denied");
+    server.denied("a", "ls /packages/*", "Permission denied");
     server.denied("a", "unshare --user true", "Operation not permitted");
     // io_uring_setup has this number on every architecture. Unfiltered, its bad arguments would give another error.
     let refused = "python3 -c 'import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(425, 0, 0); \

@@ -209,3 +209,45 @@ fn an_upload_that_is_cut_off_or_too_large_says_why() {
     let reply = std::io::read_to_string(uploader).unwrap();
     assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("was stopped"), "{reply}");
 }
+
+#[test]
+fn a_download_can_be_resumed_unless_the_file_has_changed() {
+    let server = Server::start();
+    server.put("file", "0123456789");
+    let url = server.facts("share", json!({ "path": "file" }))["url"].take();
+    let get = |range| server.http.get(url.str()).header("range", range);
+    for (range, status, content_range, text) in [
+        ("bytes=3-", 206, "bytes 3-9/10", "3456789"),
+        ("bytes=2-3", 206, "bytes 2-3/10", "23"),
+        ("bytes=8-99", 206, "bytes 8-9/10", "89"),
+        ("bytes=-2", 206, "bytes 8-9/10", "89"),
+        ("bytes=-99", 206, "bytes 0-9/10", "0123456789"),
+        ("bytes=10-", 416, "bytes */10", ""),
+        ("bytes=0-1,4-5", 200, "", "0123456789"),
+        ("lines=1-", 200, "", "0123456789"),
+    ] {
+        let answer = send(get(range));
+        assert_eq!(
+            (answer.status, answer.header("content-range"), &*answer.text),
+            (status, content_range, text),
+            "{range}"
+        );
+    }
+    let version = send(get("")).header("etag").to_owned();
+    assert_eq!(send(get("bytes=8-").header("if-range", &version)).text, "89");
+    server.sh("echo another >new; mv new file");
+    assert_eq!(send(get("bytes=3-").header("if-range", &version)).text, "another\n");
+    server.sh("mv file File");
+    let gone = send(get(""));
+    assert!(gone.status == 404 && !gone.text.contains("File"), "{}", gone.text);
+}
+
+#[test]
+fn over_stdio_a_link_is_made_only_while_the_server_runs() {
+    let mut server = Server::start();
+    server.put("file", "text");
+    let share = |setup: &Setup| setup.call_over_stdio("share", json!({ "path": "file" }));
+    assert_eq!(send(server.http.get(share(&server.setup)["structuredContent"]["url"].str())).text, "text");
+    server.stop("TERM");
+    has(share(&server.setup)["content"][0]["text"].str(), "which is not running. The owner can start it");
+}

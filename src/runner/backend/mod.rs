@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::protocol::error::Result;
 use crate::protocol::names::SandboxId;
-use crate::protocol::runner::{Settings, Spec, Usage};
+use crate::protocol::runner::{Limits, Settings, Spec, Usage};
 
 #[async_trait]
 pub trait Backend: Send + Sync {
@@ -48,6 +48,11 @@ pub trait Volume: Send + Sync {
 #[async_trait]
 pub trait Instance: Send + Sync {
     fn usage(&self) -> Usage;
+
+    /// Raises its limits while it runs. If that fails, it is stopped, and its next start has them.
+    fn grow(&self, _: Limits) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Wakes a worker that one of its jobs may have suspended.
     fn resume(&self) {}

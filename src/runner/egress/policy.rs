@@ -4,10 +4,12 @@ use std::net::IpAddr;
 
 use crate::base::address::is_public;
 use crate::base::text::wildcard;
+use crate::protocol::error::Hint;
 use crate::protocol::runner::{Network, SandboxSettings, Spec};
 
 pub struct Policy {
     network: Network,
+    owner_allows_none: bool,
     domains: Vec<String>,
     /// The owner's own list of domains, which also binds sandboxes made before it changed.
     allowed_domains: Option<Vec<String>>,
@@ -16,10 +18,16 @@ pub struct Policy {
     allow_documentation_addresses: bool,
 }
 
+pub struct Refusal {
+    pub why: &'static str,
+    pub hint: Option<Hint>,
+}
+
 impl Policy {
     pub fn of(spec: &Spec, owner: &SandboxSettings) -> Self {
         Self {
             network: spec.network.min(owner.network),
+            owner_allows_none: owner.network == Network::None,
             domains: spec.domains.clone(),
             allowed_domains: (owner.network == Network::Domains).then(|| owner.domains.clone()),
             private_hosts: owner.private_hosts.clone(),
@@ -30,6 +38,7 @@ impl Policy {
     pub fn for_installer(owner: &SandboxSettings) -> Self {
         Self {
             network: Network::Public,
+            owner_allows_none: false,
             domains: Vec::new(),
             allowed_domains: None,
             private_hosts: [owner.registries.as_slice(), &owner.private_hosts].concat(),
@@ -38,24 +47,26 @@ impl Policy {
     }
 
     /// Decided before the name is resolved: a lookup would itself carry data out.
-    pub fn check_name(&self, host: &str) -> Result<(), String> {
+    pub fn check_name(&self, host: &str) -> Result<(), Refusal> {
         let is_in = |domains: &[String]| domains.iter().any(|domain| wildcard(domain, host));
-        match self.network {
-            Network::None => Err("this sandbox has no network. Create one with network=public, \
-                                  or network=domains and this name in domains"
-                .into()),
-            Network::Domains if !is_in(&self.domains) => {
-                Err("it is not in this sandbox's domains. Create a sandbox that lists it".into())
-            }
+        let (why, hint) = match self.network {
             _ if self.allowed_domains.as_deref().is_some_and(|allowed| !is_in(allowed)) => {
-                Err("the owner does not allow it. The owner can add it to sandboxes.domains".into())
+                ("the owner does not allow it. The owner can add it to sandboxes.domains", None)
             }
-            _ => Ok(()),
-        }
+            Network::None if self.owner_allows_none => {
+                ("the owner allows sandboxes no network. The setting is sandboxes.network", None)
+            }
+            Network::None => ("this sandbox has no network", Some(Hint::MoreNetwork)),
+            Network::Domains if !is_in(&self.domains) => {
+                ("it is not in this sandbox's domains", Some(Hint::MoreNetwork))
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal { why, hint })
     }
 
     /// `own` has the host's addresses: a public one of them is a way round the rule on loopback.
-    pub fn check_address(&self, host: &str, port: u16, address: IpAddr, own: &[IpAddr]) -> Result<(), String> {
+    pub fn check_address(&self, host: &str, port: u16, address: IpAddr, own: &[IpAddr]) -> Result<(), Refusal> {
         let address = address.to_canonical();
         let names = [host.to_owned(), format!("{host}:{port}")];
         // Transparent proxies and package caches give out addresses from the documentation ranges.
@@ -65,7 +76,8 @@ impl Policy {
         if reachable || self.private_hosts.iter().any(|listed| names.contains(listed)) {
             return Ok(());
         }
-        Err("that is a private address, or this host's own. The owner can list it in sandboxes.private_hosts".into())
+        let why = "that is a private address, or this host's own. The owner can list it in sandboxes.private_hosts";
+        Err(Refusal { why, hint: None })
     }
 }
 

@@ -1,6 +1,8 @@
 //! Serves one sandbox's connections, within the limit of all sandboxes together.
 
+use std::collections::VecDeque;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -12,11 +14,12 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use super::policy::Policy;
+use super::policy::{Policy, Refusal};
 use super::request::Target;
 use crate::base::address::resolve;
 use crate::base::sync::lock;
 use crate::base::text::one_line;
+use crate::base::time::now_ms;
 use crate::protocol::runner::Notice;
 use crate::protocol::stream::{Peer, Stream};
 
@@ -27,7 +30,7 @@ const MAX_SHARED: u64 = 2048;
 /// All sandboxes share the threads that look names up.
 const MAX_LOOKUPS: usize = 4;
 const MAX_HEAD: usize = 32 << 10;
-const MAX_NOTICES: usize = 3;
+const MAX_NOTICES: usize = 32;
 /// To read the request, resolve the name and connect.
 const SETUP: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(30);
@@ -40,8 +43,8 @@ pub struct Capacity(Arc<Semaphore>);
 #[derive(Default)]
 pub struct Traffic {
     bytes: AtomicU64,
-    /// Kept for the next reply, since few programs show a proxy's reason.
-    refusals: Mutex<Vec<Notice>>,
+    /// Kept for replies, since few programs show a proxy's reason. Each has its first and last time, the latest last.
+    notices: Mutex<VecDeque<(Notice, RangeInclusive<i64>)>>,
 }
 
 /// What one sandbox's connections have in common.
@@ -68,18 +71,28 @@ impl Traffic {
         self.bytes.load(Relaxed)
     }
 
-    pub fn take_notices(&self) -> Vec<Notice> {
-        std::mem::take(&mut *lock(&self.refusals))
+    /// Those between these times, in milliseconds. The latest come first.
+    pub fn notices(&self, times: RangeInclusive<i64>) -> Vec<Notice> {
+        let notices = lock(&self.notices);
+        let within =
+            notices.iter().rev().filter(|(_, seen)| seen.end() >= times.start() && seen.start() <= times.end());
+        within.map(|(notice, _)| notice.clone()).collect()
     }
 
-    fn refuse(&self, status: u16, Target { host, port, .. }: &Target, why: &str) -> Failure {
+    fn refuse(&self, Target { host, port, .. }: &Target, Refusal { why, hint }: Refusal) -> Failure {
         let text = one_line(&format!("Access to {host}:{port} was refused: {why}."), 400);
-        let notice = Notice { host: Some(host.clone()), text: text.clone() };
-        let mut refusals = lock(&self.refusals);
-        if refusals.len() < MAX_NOTICES && !refusals.contains(&notice) {
-            refusals.push(notice);
+        self.fail(403, Notice { refused: Some((one_line(host, 260), *port)), text, hint })
+    }
+
+    fn fail(&self, status: u16, notice: Notice) -> Failure {
+        let (mut notices, now) = (lock(&self.notices), now_ms());
+        let earlier = notices.iter().position(|(other, _)| *other == notice).and_then(|index| notices.remove(index));
+        if notices.len() == MAX_NOTICES {
+            notices.pop_front();
         }
-        Failure(status, text)
+        let failure = Failure(status, notice.text.clone());
+        notices.push_back((notice, earlier.map_or(now, |(_, seen)| *seen.start())..=now));
+        failure
     }
 }
 
@@ -117,15 +130,12 @@ impl Proxy {
             || Failure(400, "This is an HTTP proxy. Send CONNECT, or a request with a full http URL.".into());
         let target = read_request(client).await.ok_or_else(malformed)?;
         let Target { host, port, .. } = &target;
-        let refused = |why: String| self.traffic.refuse(403, &target, &why);
+        let refused = |refusal| self.traffic.refuse(&target, refusal);
         policy.check_name(host).map_err(refused)?;
         let permit = self.guaranteed.clone().try_acquire_owned().or_else(|_| self.shared.0.clone().try_acquire_owned());
         let permit = permit.map_err(|_| {
-            self.traffic.refuse(
-                503,
-                &target,
-                "the sandboxes together have too many connections. Close some, and try again",
-            )
+            let text = "The sandboxes together have too many connections. Close some, and try again.".into();
+            self.traffic.fail(503, Notice { refused: None, text, hint: None })
         })?;
 
         let unreachable = |error| Failure(502, format!("{host}:{port} cannot be reached: {error}"));

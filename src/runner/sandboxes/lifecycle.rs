@@ -1,8 +1,11 @@
 //! One sandbox: when it starts, stops and is deleted. The time is always an argument.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+
+use tokio::sync::{mpsc, watch};
 
 use super::activity::Sample;
 use super::record;
@@ -10,13 +13,14 @@ use super::removal::Removal;
 use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::{SandboxId, SandboxName};
-use crate::protocol::runner::{GitOrigin, Notice, Spec, State};
+use crate::protocol::runner::{Limits, Notice, Spec, State, Update};
 use crate::protocol::worker::{Access, MeasureActivity, Ping, Reason, WhenStopped};
 use crate::runner::backend::{Backend, Launch, Started};
 use crate::runner::egress::{Capacity, Policy, Proxy, Traffic};
 use crate::runner::git::GitServers;
-use crate::runner::outbound::{self, Routes};
+use crate::runner::outbound::{self, ForInstaller, Routes, SandboxRoutes};
 use crate::runner::settings::SharedSettings;
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 
@@ -32,6 +36,7 @@ pub struct Shared {
     pub settings: SharedSettings,
     pub egress: Capacity,
     pub git: GitServers,
+    pub installer: mpsc::Sender<ForInstaller>,
     /// Has a directory for each sandbox.
     pub root: PathBuf,
 }
@@ -40,7 +45,7 @@ pub struct Sandbox {
     pub id: SandboxId,
     pub name: String,
     /// For a broken sandbox, why there is none.
-    pub spec: std::result::Result<Spec, String>,
+    spec: std::result::Result<watch::Sender<Spec>, String>,
     shared: Arc<Shared>,
     /// Its control is held for every change of phase.
     supervisor: Supervisor,
@@ -109,7 +114,7 @@ impl Sandbox {
         Self {
             id,
             name: name.into(),
-            spec,
+            spec: spec.map(watch::Sender::new),
             shared: shared.clone(),
             supervisor: Supervisor::default(),
             status: Mutex::new(status),
@@ -132,7 +137,12 @@ impl Sandbox {
     }
 
     pub fn is_throwaway(&self) -> bool {
-        self.spec.as_ref().is_ok_and(|spec| spec.throwaway)
+        self.spec.as_ref().is_ok_and(|spec| spec.borrow().throwaway)
+    }
+
+    /// A broken sandbox has none.
+    pub fn spec(&self) -> Option<Spec> {
+        Some(self.spec.as_ref().ok()?.borrow().clone())
     }
 
     pub fn last_use(&self) -> Time {
@@ -158,27 +168,51 @@ impl Sandbox {
         worker.ask(&Ping).await.map_or(0, |pong| pong.running_jobs)
     }
 
-    /// What the sandbox has run into since this was last asked.
-    pub fn take_notices(&self) -> Vec<Notice> {
-        let mut notices = self.traffic.take_notices();
+    /// What the sandbox has run into between these times.
+    pub fn notices(&self, times_ms: RangeInclusive<i64>) -> Vec<Notice> {
+        let mut notices = self.traffic.notices(times_ms);
         if let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) {
             let hits = worker.instance.usage().task_limit_hits;
             if hits > std::mem::replace(&mut lock(&self.status).reported_task_limit_hits, hits) {
-                let text = format!("The sandbox reached its limit of {} processes and threads.", spec.limits.tasks);
-                notices.push(Notice { host: None, text });
+                let tasks = spec.borrow().limits.tasks;
+                let text = format!("The sandbox reached its limit of {tasks} processes and threads.");
+                notices.insert(0, Notice { refused: None, text, hint: Some(Hint::LargerSize) });
             }
         }
         notices
     }
 
+    /// Saves the change, and gives it to the running worker. Says whether that had to be stopped for it.
+    pub async fn update(&self, update: &Update, now: Time) -> Result<bool> {
+        let current = self.sound_spec()?;
+        let mut control = self.supervisor.control().await;
+        if self.is_deleted() {
+            return Err(self.deleted());
+        }
+        let spec = update.apply(&current.borrow());
+        self.shared.backend.check(&spec)?;
+        let (directory, id, saved) = (self.directory(), self.id.clone(), spec.clone());
+        save(move || record::replace(&directory, &id, &saved)).await?;
+        let old = current.send_replace(spec.clone());
+        lock(&self.status).last_use = now;
+        tracing::info!("updated sandbox {}", self.name);
+
+        let Some(worker) = self.supervisor.worker() else { return Ok(false) };
+        // Under less memory, the kernel would choose which jobs to kill, and /dev/shm could hold more than the limit.
+        let grow = |limits: Limits| limits.memory_mb >= old.limits.memory_mb && worker.instance.grow(limits).is_ok();
+        if (spec.limits == old.limits || grow(spec.limits))
+            && (spec.repositories == old.repositories || worker.ask(&GiveRepositories(spec.repositories)).await.is_ok())
+        {
+            return Ok(false);
+        }
+        let was_running = matches!(self.phase(), Phase::Running { .. });
+        self.stop_with(&mut control, Some(Reason::Stopped)).await;
+        Ok(was_running)
+    }
+
     /// Returns a worker for one request, which is started if need be and if `access` allows it.
     pub async fn lease(&self, access: Access, now: Time) -> Result<Lease> {
-        let name = &self.name;
-        let spec = self.spec.as_ref().map_err(|problem| {
-            let reason =
-                format!("The sandbox {name} is broken: {problem}. Its files are kept, and the owner can rescue them.");
-            Error::unavailable(reason).hint(Hint::DeleteSandbox)
-        })?;
+        let (name, spec) = (&self.name, self.sound_spec()?);
         let in_use = access.is_use.then(|| self.uses.clone());
         let mut control = self.supervisor.control().await;
         let before = self.phase();
@@ -233,10 +267,7 @@ impl Sandbox {
             return Err(self.deleted());
         }
         let directory = self.directory();
-        let saved = tokio::task::spawn_blocking(move || record::commit(&directory))
-            .await
-            .unwrap_or_else(|panic| Err(panic.into()));
-        saved.map_err(|error| Error::internal(format!("The sandbox cannot be saved: {error}")))?;
+        save(move || record::commit(&directory)).await?;
         lock(&self.status).pending = false;
         Ok(())
     }
@@ -273,9 +304,9 @@ impl Sandbox {
             lock(&self.status).last_use = now;
         }
         let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
-        let earlier = lock(&self.status).sample;
+        let (earlier, idle_seconds) = (lock(&self.status).sample, spec.borrow().idle_seconds);
         let is_running = matches!(self.phase(), Phase::Running { .. });
-        if !is_running || !(earlier.is_due(spec.idle_seconds, now) || self.due(now).is_some()) {
+        if !is_running || !(earlier.is_due(idle_seconds, now) || self.due(now).is_some()) {
             return;
         }
         // A worker that does not answer shows no work of its own.
@@ -290,7 +321,7 @@ impl Sandbox {
 
     fn due(&self, now: Time) -> Option<Due> {
         // Nothing is known of a broken sandbox's use, so it waits for a person.
-        let spec = self.spec.as_ref().ok()?;
+        let spec = self.spec.as_ref().ok()?.borrow();
         let max_age_days = match self.shared.settings.get() {
             _ if spec.throwaway => Some(1),
             Ok(settings) if self.name != INSTALLER => settings.sandboxes.max_age_days,
@@ -309,7 +340,8 @@ impl Sandbox {
         }
     }
 
-    async fn launch(&self, spec: &Spec) -> io::Result<Started> {
+    async fn launch(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
+        let spec = &spec.borrow().clone();
         let Shared { backend, settings, .. } = &*self.shared;
         let settings = settings.get().map_err(io::Error::other)?;
         let directory = self.directory();
@@ -323,31 +355,45 @@ impl Sandbox {
     async fn start(
         &self,
         control: &mut Control<'_>,
-        spec: &Spec,
+        spec: &watch::Sender<Spec>,
         launch: impl Future<Output = io::Result<Started>>,
         now: Time,
     ) -> Result<Arc<Worker>> {
         let worker = control.start(&format!("sandbox {}", self.name), launch).await?;
+        let repositories = spec.borrow().repositories.clone();
+        if !repositories.is_empty()
+            && let Err(error) = worker.ask(&GiveRepositories(repositories)).await
+        {
+            control.stop(None).await;
+            return Err(error);
+        }
         let mut status = lock(&self.status);
         status.sample = Sample { time: now, network_bytes: self.traffic.bytes(), ..Sample::default() };
         status.reported_task_limit_hits = 0;
+        tokio::spawn(outbound::serve(worker.clone(), self.routes(spec.subscribe())));
+        Ok(worker)
+    }
 
-        let git = SandboxName::parse(&self.name).ok().map(|name| {
-            (self.shared.git.clone(), GitOrigin::Sandbox { name, repositories: spec.repositories.clone() })
-        });
-        // The owner's settings are read for each connection, so a change binds the sandboxes that run.
-        let (settings, spec, is_installer) = (self.shared.settings.clone(), spec.clone(), self.name == INSTALLER);
+    fn routes(&self, spec: watch::Receiver<Spec>) -> Routes {
+        let Shared { settings, egress, git, installer, .. } = &*self.shared;
+        // It is made anew for each connection, so a change binds the sandboxes that run.
+        let (settings, current, is_installer) = (settings.clone(), spec.clone(), self.name == INSTALLER);
         let policy = move || {
             let settings = settings.get().unwrap_or_default();
             if is_installer {
                 Policy::for_installer(&settings.sandboxes)
             } else {
-                Policy::of(&spec, &settings.sandboxes)
+                Policy::of(&current.borrow(), &settings.sandboxes)
             }
         };
-        let proxy = Some(Proxy::new(policy, self.shared.egress.clone(), self.traffic.clone()));
-        tokio::spawn(outbound::serve(worker.clone(), Routes { proxy, git }));
-        Ok(worker)
+        let sandbox = SandboxRoutes {
+            id: self.id.clone(),
+            name: SandboxName::parse(&self.name).ok(),
+            spec,
+            proxy: Proxy::new(policy, egress.clone(), self.traffic.clone()),
+            installer: installer.clone(),
+        };
+        Routes { git: git.clone(), sandbox: Some(sandbox) }
     }
 
     async fn stop_with(&self, control: &mut Control<'_>, reason: Option<Reason>) {
@@ -396,7 +442,17 @@ impl Sandbox {
         }
     }
 
-    fn directory(&self) -> PathBuf {
+    fn sound_spec(&self) -> Result<&watch::Sender<Spec>> {
+        self.spec.as_ref().map_err(|problem| {
+            let reason = format!(
+                "The sandbox {} is broken: {problem}. Its files are kept, and the owner can rescue them.",
+                self.name
+            );
+            Error::unavailable(reason).hint(Hint::DeleteSandbox)
+        })
+    }
+
+    pub fn directory(&self) -> PathBuf {
         self.shared.root.join(&self.name)
     }
 
@@ -411,4 +467,8 @@ impl Sandbox {
     fn deleted(&self) -> Error {
         Error::not_found(format!("The sandbox {} has been deleted.", self.name))
     }
+}
+
+async fn save(write: impl FnOnce() -> io::Result<()> + Send + 'static) -> Result<()> {
+    tokio::task::spawn_blocking(write).await.unwrap_or_else(|panic| Err(panic.into())).map_err(record::cannot_save)
 }

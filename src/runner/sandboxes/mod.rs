@@ -1,6 +1,7 @@
 //! Sandboxes: which there are, when each starts, stops and goes, and what is stored of it.
 
 mod activity;
+pub mod installer;
 mod lifecycle;
 mod record;
 mod registry;

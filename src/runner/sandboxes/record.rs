@@ -12,7 +12,9 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::Context;
 use serde_json::{Map, Value};
 
+use crate::base::fs::write_private;
 use crate::base::time::Time;
+use crate::protocol::error::Error;
 use crate::protocol::names::SandboxId;
 use crate::protocol::runner::Spec;
 
@@ -29,11 +31,14 @@ pub struct Record {
 
 /// Returns the file, which has yet to be synced.
 pub fn write_pending(directory: &Path, id: &SandboxId, spec: &Spec) -> io::Result<File> {
-    let mut fields: Map<String, Value> = serde_json::from_value(serde_json::to_value(spec)?)?;
-    fields.insert("id".into(), id.to_string().into());
     let mut file = File::create_new(directory.join(PENDING))?;
-    file.write_all(&serde_json::to_vec(&fields)?)?;
+    file.write_all(&encode(id, spec)?)?;
     Ok(file)
+}
+
+/// Blocks until the change would survive a power cut.
+pub fn replace(directory: &Path, id: &SandboxId, spec: &Spec) -> io::Result<()> {
+    write_private(&directory.join(FILE), &encode(id, spec)?)
 }
 
 /// Blocks until the sandbox would survive a power cut.
@@ -60,6 +65,16 @@ pub fn save_last_use(directory: &Path, time: Time) -> io::Result<()> {
     open(&directory.join(FILE))?.set_modified(UNIX_EPOCH + Duration::from_secs(time.max(0) as u64))
 }
 
+pub fn cannot_save(error: io::Error) -> Error {
+    Error::internal(format!("The sandbox cannot be saved: {error}"))
+}
+
+fn encode(id: &SandboxId, spec: &Spec) -> serde_json::Result<Vec<u8>> {
+    let mut fields: Map<String, Value> = serde_json::from_value(serde_json::to_value(spec)?)?;
+    fields.insert("id".into(), id.to_string().into());
+    serde_json::to_vec(&fields)
+}
+
 fn read_file(path: &Path) -> anyhow::Result<Record> {
     let mut bytes = Vec::new();
     let read = open(path).and_then(|file| (&file).take(MAX_BYTES).read_to_end(&mut bytes).and(file.metadata()));
@@ -74,6 +89,6 @@ fn read_file(path: &Path) -> anyhow::Result<Record> {
 }
 
 /// Where the host workspace has the runner's user, a job can put a FIFO here, which must not block the runner.
-fn open(path: &Path) -> io::Result<File> {
+pub fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }

@@ -8,14 +8,14 @@ use anyhow::Context;
 use futures_util::future::join_all;
 
 use super::lifecycle::{Cause, INSTALLER, Sandbox, Shared};
-use super::record;
+use super::record::{self, cannot_save};
 use super::removal::{DELETED, Removal};
 use crate::base::sync::lock;
 use crate::base::text::{list, one_line};
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::{SandboxId, SandboxName};
-use crate::protocol::runner::{Limits, SandboxInfo, SandboxRef, Spec};
+use crate::protocol::runner::{Limits, SandboxInfo, SandboxRef, Spec, Update, Updated};
 use crate::protocol::worker::{Access, Reason};
 
 const MAX_THROWAWAYS: usize = 200;
@@ -153,6 +153,12 @@ impl Registry {
         Ok(self.info(name, &sandbox, sandbox.running_jobs().await, now))
     }
 
+    pub async fn update(&self, update: &Update, now: Time) -> Result<Updated> {
+        let sandbox = self.ready(&update.sandbox)?;
+        let was_stopped = sandbox.update(update, now).await?;
+        Ok(Updated { info: self.describe(SandboxName::parse(&sandbox.name)?, now).await?, was_stopped })
+    }
+
     pub async fn list(&self, now: Time) -> Vec<SandboxInfo> {
         let all = self.all();
         let running_jobs = join_all(all.iter().map(|(_, sandbox)| sandbox.running_jobs())).await;
@@ -245,7 +251,7 @@ impl Registry {
         lock(&self.named).retain(|_, sandbox| !sandbox.is_deleted());
     }
 
-    fn all(&self) -> Vec<(SandboxName, Arc<Sandbox>)> {
+    pub fn all(&self) -> Vec<(SandboxName, Arc<Sandbox>)> {
         lock(&self.named).clone().into_iter().collect()
     }
 
@@ -253,14 +259,10 @@ impl Registry {
         SandboxInfo {
             id: sandbox.id.clone(),
             name,
-            spec: sandbox.spec.clone().ok(),
+            spec: sandbox.spec(),
             state: sandbox.state(now),
             running_jobs,
             unenforced: self.shared.backend.unenforced_limits(),
         }
     }
-}
-
-fn cannot_save(error: io::Error) -> Error {
-    Error::internal(format!("The sandbox cannot be saved: {error}"))
 }

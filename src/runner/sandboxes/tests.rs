@@ -47,6 +47,7 @@ async fn load(backend: &Fake, root: &TempDir, max_age_days: Option<i64>, now: Ti
             settings,
             egress,
             git: Default::default(),
+            installer: tokio::sync::mpsc::channel(1).0,
             root: root.path().into(),
         },
         now,

@@ -15,6 +15,7 @@ pub struct Sandboxes {
     pub max: Bounded<0, 1000>,
     pub max_age_days: Bounded<1, 3650>,
     pub auto_stop_minutes: Bounded<1, 1440>,
+    pub browser_idle_seconds: Bounded<1, 86_400>,
     /// The most that a sandbox may ask for.
     pub network: Network,
     /// With `network = "domains"`, those that it may ask for.
@@ -52,6 +53,7 @@ impl Default for Sandboxes {
             max: Bounded(100),
             max_age_days: Bounded(14),
             auto_stop_minutes: Bounded(60),
+            browser_idle_seconds: Bounded(600),
             network: Network::Public,
             domains: Vec::new(),
             private_hosts: Vec::new(),

@@ -144,5 +144,5 @@ pub fn recorded(name: &str, items: &[impl serde::Serialize]) -> Value {
 
 fn not_given(repository: &Repository) -> Error {
     let name = &repository.name;
-    Error::invalid(format!("This sandbox was not given {name}. Create one with repositories=[\"{name}\"]."))
+    Error::invalid(format!("This sandbox was not given {name}. sandbox_update can give it, in repositories."))
 }

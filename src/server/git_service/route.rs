@@ -1,7 +1,7 @@
 //! Gives a job its way to the listed repositories.
 
 use crate::base::text::list;
-use crate::protocol::worker::{GitRoute, Remote};
+use crate::protocol::git::{GitRoute, Remote};
 use crate::server::git::{Repository, Ticket};
 use crate::server::oauth::grant::Caller;
 use crate::server::oauth::scope::Scope;
@@ -54,5 +54,5 @@ pub fn advice(services: &Services, caller: &Caller, output: &str, given: Option<
     }
     named.retain(|name| given.is_some_and(|given| !given.contains(name)));
     let names = list(&named);
-    (!named.is_empty()).then(|| format!("git reaches a listed repository only from a sandbox that was created with it in repositories. This one lacks: {names}."))
+    (!named.is_empty()).then(|| format!("git reaches a listed repository only from a sandbox that has it in repositories, which sandbox_update can change. This one lacks: {names}."))
 }

@@ -11,18 +11,17 @@ use crate::protocol::worker;
 use crate::server::oauth::scope::Scope;
 use crate::server::workspace::Workspace;
 
-/// Read a text file, without line numbers, about 28 KB at a time; a second block says how to read on. Images come back
-/// as images. Other binary files are described.
+/// Read an image, or a page of a text file, without line numbers.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadFile {
-    /// Absolute, or from the workspace
+    /// From the workspace
     path: String,
-    /// First line, from 1. Negative: that many lines from the end
+    /// First line, from 1. Negative: from the end
     offset: Option<i64>,
-    /// Most lines to return
+    /// Lines
     #[schemars(range(min = 1))]
     limit: Option<u64>,
-    /// Start at this byte instead, to read on in a very long line
+    /// To read on in a very long line
     byte_offset: Option<u64>,
     /// Default: the host
     #[serde(default)]
@@ -48,16 +47,14 @@ impl Tool for ReadFile {
     }
 }
 
-/// Create or replace a file, atomically. Missing directories are made. To change part of a file, use edit_file.
+/// Create or replace a file. Missing directories are made. To change a part, use edit_file.
 #[derive(Deserialize, JsonSchema)]
 pub struct WriteFile {
-    /// Absolute, or from the workspace
+    /// From the workspace
     path: String,
     #[schemars(extend("x-audit" = "digest"))]
     content: String,
-    /// base64 for binary content
     encoding: Option<Encoding>,
-    /// Add to the end instead
     #[serde(default)]
     append: bool,
     /// Default: the host
@@ -91,11 +88,10 @@ impl Tool for WriteFile {
     }
 }
 
-/// Replace exact text in a file and get a diff. Edits apply in order, all or none. The file's encoding, line endings
-/// and every other byte stay as they are.
+/// Replace exact text in a file and get a diff. Edits apply in order, all or none.
 #[derive(Deserialize, JsonSchema)]
 pub struct EditFile {
-    /// Absolute, or from the workspace
+    /// From the workspace
     path: String,
     #[schemars(length(max = 200))]
     edits: Vec<Edit>,
@@ -106,12 +102,11 @@ pub struct EditFile {
 
 #[derive(Deserialize, JsonSchema)]
 struct Edit {
-    /// Exact text, whitespace included. Must occur once, unless all is set
+    /// Must occur once, unless all is set
     #[schemars(extend("x-audit" = "digest"))]
     old: String,
     #[schemars(extend("x-audit" = "digest"))]
     new: String,
-    /// Replace every occurrence
     #[serde(default)]
     all: bool,
 }
@@ -136,12 +131,11 @@ impl Tool for EditFile {
 /// List a directory: type, size in bytes and name. When it recurses, .git and what .gitignore names are left out.
 #[derive(Deserialize, JsonSchema)]
 pub struct ListDirectory {
-    /// Default: the workspace
     path: Option<String>,
-    /// Levels to list. Default: 1, or all with glob
+    /// Default: 1, or all with glob
     #[schemars(range(min = 1))]
     depth: Option<usize>,
-    /// Only matching entries, such as *.py or src/**/*.ts
+    /// Such as *.py or src/**/*.ts
     #[serde(default)]
     glob: String,
     /// Default: the host

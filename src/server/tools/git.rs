@@ -12,7 +12,7 @@ use crate::server::oauth::scope::Scope;
 
 const NOTE: &str = "Use plain git in run_command, with these URLs: it needs no credential. \
                     git shows them as 127.0.0.1, since it goes through this server. \
-                    A sandbox has only those that sandbox_create gave it in repositories. \
+                    A sandbox has only those that sandbox_create or sandbox_update gave it in repositories. \
                     Force-pushes, deletions and tags are refused.";
 
 /// List the owner's repositories, which plain git in run_command can clone and push to without a credential.

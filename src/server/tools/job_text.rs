@@ -6,6 +6,7 @@ use super::reply::{Job, Reply, Unfinished};
 use crate::base::json::with;
 use crate::base::text::{list as join, one_line};
 use crate::base::time::timestamp;
+use crate::protocol::code::{Outcome, Stage};
 use crate::protocol::worker::{Cursor, Ending, JobReport, JobSummary, Process, Reason, Status};
 use crate::server::runner_client::AllJobs;
 use crate::server::workspace::JobName;
@@ -18,12 +19,13 @@ pub fn report(job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply
     match ending.reason {
         Some(Reason::Idle) => notes.push(
             "Nothing in the sandbox had printed, computed or transferred anything, and no call had used it. \
-             For work that waits in silence, create the sandbox with a higher auto_stop_minutes, or follow the job with read_job."
+             For work that waits in silence, raise auto_stop_minutes with sandbox_update, or follow the job with read_job."
                 .into(),
         ),
         Some(Reason::Owner) => notes.push("Ask the user before you start it again.".into()),
         _ => {}
     }
+    notes.extend(report.outcome.iter().flat_map(|outcome| outcome_notes(job, ending, outcome)));
     match matched {
         Some(true) => notes.push("wait_for matched.".to_owned()),
         Some(false) => notes.push("wait_for has not matched.".to_owned()),
@@ -50,6 +52,10 @@ pub fn report(job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply
     if !stderr.is_empty() {
         text += &format!("[stderr]\n{stderr}{}", line_end(stderr));
     }
+    let value = report.outcome.as_ref().and_then(|outcome| outcome.value.as_ref());
+    if let Some(value) = value {
+        text += &format!("[value]\n{value}{}", line_end(value));
+    }
     let note = notes.join(" ");
     text += format!("[Job {job} {}. {note}", state(ending)).trim_end();
     text.push(']');
@@ -65,6 +71,7 @@ pub fn report(job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply
         "elapsed_ms": report.elapsed_ms,
     });
     let sometimes = json!({
+        "value": value,
         "signal": ending.signal,
         "matched": matched,
         "omitted_bytes": report.omitted.map(|(bytes, _)| bytes),
@@ -79,6 +86,19 @@ pub fn report(job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply
         approval_url: None,
     });
     Reply { unfinished, ..Reply::both(text, with(always, sometimes)) }
+}
+
+fn outcome_notes(job: &JobName, ending: &Ending, Outcome { stage, made, notes, .. }: &Outcome) -> Vec<String> {
+    let waiting = match stage {
+        _ if ending.status != Status::Running => None,
+        Stage::Queued(cell) => Some(format!("It waits for the session's earlier cell, {}.", job.workspace.job(*cell))),
+        Stage::Installing => Some("Its packages are still being installed.".into()),
+        Stage::Starting | Stage::Running(..) => None,
+    };
+    let paths: Vec<String> =
+        made.charts.iter().chain(made.files.iter().map(|(path, _)| path)).map(|path| one_line(path, 200)).collect();
+    let files = (!paths.is_empty()).then(|| format!("It made these, for read_file or share: {}.", join(paths)));
+    notes.iter().cloned().chain(waiting).chain(files).collect()
 }
 
 /// Jobs that have a process come first, so that a long list never hides one.

@@ -1,10 +1,12 @@
 //! The tools. Each is declared once, by the type of its arguments: `tool.rs` says how, and `toolbox.rs` lists them.
 
 mod context;
+mod copy;
 mod files;
 mod gateway;
 mod git;
 mod github;
+mod job_notes;
 pub mod job_text;
 mod output_schema;
 pub mod params;

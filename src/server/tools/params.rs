@@ -14,6 +14,8 @@ pub struct Param {
     pub required: bool,
     /// 0 is out of its range, and is what a model that fills in every field sends to leave it out.
     pub zero_is_absent: bool,
+    /// An empty list says something, and is not taken for one that was left out.
+    pub takes_empty: bool,
     pub audit: Audit,
 }
 
@@ -74,6 +76,9 @@ pub fn check(params: &[Param], mut arguments: Map<String, Value>) -> Result<Map<
     for param in params {
         let Param { name, kind, required, .. } = param;
         match arguments.remove(name).filter(|value| !param.is_left_out(value)) {
+            Some(value) if param.takes_empty && (value == "[]" || value == json!([])) => {
+                checked.insert(name.clone(), json!([]));
+            }
             Some(value) => {
                 checked.insert(name.clone(), kind.coerce(value).map_err(|problem| format!("`{name}`: {problem}"))?);
             }
@@ -89,6 +94,7 @@ impl Param {
         match value {
             Value::Null => true,
             _ if self.required => false,
+            _ if self.takes_empty => value == "",
             Value::Array(items) => items.is_empty(),
             Value::String(text) if text == "[]" => matches!(self.kind, Type::List(..)),
             Value::String(text) if text.is_empty() => !matches!(self.kind, Type::Text),

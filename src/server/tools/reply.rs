@@ -87,7 +87,7 @@ impl From<Error> for Reply {
     }
 }
 
-fn advice(hint: Hint) -> &'static str {
+pub fn advice(hint: Hint) -> &'static str {
     match hint {
         Hint::RunCommand => "Use run_command.",
         Hint::ReadFile => "Use read_file.",
@@ -97,5 +97,7 @@ fn advice(hint: Hint) -> &'static str {
         Hint::StopJob => "Stop a job with control_job.",
         Hint::CreateSandbox => "Make a new one with sandbox_create.",
         Hint::DeleteSandbox => "To remove a sandbox and its files, call sandbox_stop with delete=true.",
+        Hint::MoreNetwork => "sandbox_update can give it network=public, or network=domains with that name in domains.",
+        Hint::LargerSize => "sandbox_update can give the sandbox a larger size.",
     }
 }

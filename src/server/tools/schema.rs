@@ -27,7 +27,8 @@ fn params(object: &Value, placeholders: &Placeholders) -> Vec<Param> {
         let kind = kind(schema, placeholders);
         Param {
             name: name.clone(),
-            zero_is_absent: !required && matches!(kind, Type::Integer(1, _)),
+            zero_is_absent: !required && matches!(kind, Type::Integer(1.., _)),
+            takes_empty: schema.get("minItems").is_some_and(|least| least == 0),
             kind,
             description: description(schema, placeholders),
             required,

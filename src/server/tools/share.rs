@@ -1,4 +1,4 @@
-//! `share`: a link to a file or a port.
+//! `share`: a link to a file, a directory or a port.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -9,22 +9,20 @@ use super::reply::Reply;
 use super::tool::{Effect, Tool};
 use crate::base::time::{now, timestamp};
 use crate::protocol::error::{Error, Result};
-use crate::protocol::worker::{CheckWritable, Connect, Download};
+use crate::protocol::worker::{CheckWritable, Connect, Download, IsDirectory, Pack};
 use crate::server::links::{self, Link, Target};
 use crate::server::oauth::scope::Scope;
 use crate::server::workspace::Workspace;
 
-/// Make an expiring link for the user: to download a file, to upload one, or to see a running web server. Anyone who
-/// has the link can use it.
+/// Make an expiring link for the user: to download a file or directory, to upload a file, or to see a running web server.
+/// Anyone with the link can use it.
 #[derive(Deserialize, JsonSchema)]
 pub struct Share {
-    /// The file. Give this or port
+    /// Give this or port
     #[serde(default)]
     path: String,
-    /// A port on localhost
     #[schemars(range(min = 1))]
     port: Option<u16>,
-    /// The link takes one file, and stores it at path
     #[serde(default)]
     upload: bool,
     /// Default: 60
@@ -37,7 +35,7 @@ pub struct Share {
 
 impl Tool for Share {
     const NAME: &str = "share";
-    const TITLE: &str = "Share a file or a port";
+    const TITLE: &str = "Share a link";
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Sandbox;
     type Target = Workspace;
@@ -54,8 +52,12 @@ impl Tool for Share {
                 context.work(&workspace, &Connect(port)).await?;
                 (Target::Preview(port), "It shows that port.")
             }
+            (None, false, false) if context.work(&workspace, &IsDirectory(path.clone())).await? => {
+                context.work(&workspace, &Pack { path: path.clone(), is_download: true }).await?;
+                (Target::Archive(path), "It downloads the directory as it is at that moment, as a .tar.gz.")
+            }
             (None, false, false) => {
-                context.work(&workspace, &Download(path.clone())).await?;
+                context.work(&workspace, &Download::whole(path.clone())).await?;
                 (Target::Download(path), "It downloads the file as it is at that moment.")
             }
             (None, false, true) => {

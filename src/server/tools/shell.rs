@@ -9,11 +9,10 @@ use serde_json::Value;
 use super::context::Context;
 use super::reply::Reply;
 use super::tool::{Effect, Tool, non_empty};
-use super::{job_text, output_schema};
+use super::{job_notes, job_text, output_schema};
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
-use crate::protocol::runner::{Describe, SandboxRef, TakeNotices};
 use crate::protocol::worker::{self, Cursor, JobReport, Reason, Run, Wait, Work};
 use crate::server::git_service;
 use crate::server::oauth::scope::Scope;
@@ -23,28 +22,27 @@ use crate::server::workspace::{JobName, Workspace};
 /// Longer timeouts are as good as none, and would overflow a clock.
 const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 86_400.0;
 
-/// Run a command in a fresh bash: cd and variables do not carry over, files do. Returns its output and exit code. One
-/// that outlasts wait_seconds runs on as a job: follow it with read_job, do not start it again. Start a server in the
-/// foreground, with wait_for set to its ready line. Long output is cut in the middle, and read_job has the rest.
+/// Run a command in a fresh bash: cd and variables do not carry over, files do. One that outlasts wait_seconds runs on
+/// as a job: follow it with read_job, do not start it again. Start a server in the foreground, with wait_for set to its
+/// ready line.
 #[derive(Deserialize, JsonSchema)]
 pub struct RunCommand {
     command: String,
-    /// Default: the workspace
     cwd: Option<String>,
     #[serde(default)]
     #[schemars(extend("x-audit" = "size"))]
     env: BTreeMap<String, String>,
-    /// Input, followed by end of file. An empty string keeps stdin open for control_job
+    /// An empty string keeps it open for control_job
     #[schemars(extend("x-audit" = "digest"))]
     stdin: Option<String>,
-    /// Use a terminal, for REPLs and prompts. Set wait_for to the prompt, then type with control_job
+    /// For prompts: set wait_for, then type with control_job
     #[serde(default)]
     tty: bool,
-    /// Default and most: {max_wait_seconds}. 0 returns at once
+    /// Default and most: {max_wait_seconds}
     wait_seconds: Option<f64>,
-    /// Return as soon as the output has this text or regular expression
+    /// Return once the output has this text or regex
     wait_for: Option<String>,
-    /// Kill it and all that it started after this long. Default: never
+    /// Then it is killed. Default: never
     timeout_seconds: Option<f64>,
     /// Default: the host
     #[serde(default)]
@@ -100,18 +98,17 @@ impl RunCommand {
     }
 }
 
-/// Wait for a job and read its output. Without job, list the jobs and what they left running. Jobs outlive the
-/// conversation.
+/// Wait for a job and read its output. Without job, list the jobs, which outlive the conversation.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadJob {
     #[serde(default)]
     job: String,
-    /// From an earlier reply, or 0: gives the next page from there. Without it: the start and end of all output
+    /// From an earlier reply, or 0, to page from there
     #[serde(default)]
     cursor: String,
-    /// Default and most: {max_wait_seconds}. 0 returns at once
+    /// Default and most: {max_wait_seconds}
     wait_seconds: Option<f64>,
-    /// Return as soon as the output has this text or regular expression
+    /// Return once the output has this text or regex
     wait_for: Option<String>,
 }
 
@@ -139,8 +136,7 @@ impl Tool for ReadJob {
     }
 }
 
-/// Type into a job, close its input, or signal all of its processes, background ones too. Returns the output that
-/// follows.
+/// Type into a job, close its input, or signal all of its processes.
 #[derive(Deserialize, JsonSchema)]
 pub struct ControlJob {
     job: String,
@@ -148,17 +144,16 @@ pub struct ControlJob {
     // It is often a password, which a hash would give away to guessing.
     #[schemars(extend("x-audit" = "size"))]
     input: Option<String>,
-    /// Close its input
     #[serde(default)]
     eof: bool,
-    /// TERM to stop it, KILL if that fails, INT, or any other
+    /// Such as TERM to stop it, or KILL
     #[serde(default)]
     signal: String,
 }
 
 impl Tool for ControlJob {
     const NAME: &str = "control_job";
-    const TITLE: &str = "Type into or stop a job";
+    const TITLE: &str = "Control a job";
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Sandbox;
     const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::job);
@@ -180,9 +175,9 @@ impl Tool for ControlJob {
 }
 
 /// Starts a job on the caller's account of run time.
-pub async fn start(context: &Context, job: &JobName, run: &Run) -> Result<JobReport> {
+pub async fn start(context: &Context, job: &JobName, run: &impl Work<Reply = JobReport>) -> Result<JobReport> {
     let Context { services, caller, .. } = context;
-    // The call may have spent a while on packages since it was admitted.
+    // The call may have spent a while on making a sandbox since it was admitted.
     if job.workspace != Workspace::Host {
         services.check_not_paused()?;
     }
@@ -193,28 +188,15 @@ pub async fn start(context: &Context, job: &JobName, run: &Run) -> Result<JobRep
     if report.is_alive() {
         run_time.runs_on(job.clone(), &caller.client, now_ms());
     }
+    if let Some(session) = report.outcome.as_ref().and_then(|outcome| outcome.new_session) {
+        run_time.runs_on(job.workspace.job(session), &caller.client, now_ms());
+    }
     Ok(report)
 }
 
 pub async fn reply(context: &Context, job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply {
-    if let Some(name) = job.workspace.sandbox() {
-        // The job's own result is worth more than these, so it is not failed for them.
-        let notices = context.ask_runner(&TakeNotices(SandboxRef::Name(name.clone()))).await.unwrap_or_default();
-        notes.extend(notices.into_iter().map(|notice| notice.text));
-    }
-    if report.ending.is_failure() {
-        notes.extend(git_advice(context, job, &report).await);
-    }
+    notes.extend(job_notes::notes(context, job, &report).await);
     job_text::report(job, report, notes)
-}
-
-async fn git_advice(context: &Context, job: &JobName, report: &JobReport) -> Option<String> {
-    let output = [&report.stderr, &report.stdout].into_iter().find(|text| git_service::has_failed_to_connect(text))?;
-    let given = match job.workspace.sandbox() {
-        Some(name) => Some(context.ask_runner(&Describe(name.clone())).await.ok()?.spec?.repositories),
-        None => None,
-    };
-    git_service::advice(&context.services, &context.caller, output, given.as_deref())
 }
 
 pub fn timeout_ms(seconds: Option<f64>) -> Option<u64> {

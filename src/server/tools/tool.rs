@@ -85,6 +85,13 @@ impl Target for Workspace {
     }
 }
 
+/// The scope `host` includes `sandbox`, so one covers both.
+impl Target for (Workspace, Workspace) {
+    fn scope(&self) -> Option<Scope> {
+        if self.0 == Workspace::Host { self.0.scope() } else { self.1.scope() }
+    }
+}
+
 impl Target for JobName {
     fn scope(&self) -> Option<Scope> {
         self.workspace.scope()

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::sandbox::{browse, create, manage, run_code, templates};
+use super::sandbox::{browse, create, manage, run_code, templates, update};
 use super::tool::{Entry, Tool};
-use super::{files, gateway, git, github, share, shell};
+use super::{copy, files, gateway, git, github, share, shell};
 use crate::base::text::{list, one_line};
 use crate::protocol::error::{Error, Kind};
 use crate::server::config::Config;
@@ -42,7 +42,9 @@ impl Toolbox {
             Entry::of::<files::WriteFile>(placeholders),
             Entry::of::<files::EditFile>(placeholders),
             Entry::of::<files::ListDirectory>(placeholders),
+            Entry::of::<copy::CopyFiles>(placeholders),
             Entry::of::<create::SandboxCreate>(placeholders),
+            Entry::of::<update::SandboxUpdate>(placeholders),
             Entry::of::<manage::SandboxList>(placeholders),
             Entry::of::<manage::SandboxStatus>(placeholders),
             Entry::of::<manage::SandboxStop>(placeholders),

@@ -24,8 +24,9 @@ impl Charset {
             // The mark of UTF-32LE starts with that of UTF-16LE.
             return (!bytes.starts_with(b"\xff\xfe\0\0")).then_some(Self { encoding, bom });
         }
-        let encoding = if memchr::memchr(0, bytes.get(..8192).unwrap_or(bytes)).is_some() {
-            unmarked_utf16(bytes)?
+        let start = bytes.get(..8192).unwrap_or(bytes);
+        let encoding = if start.contains(&0) {
+            unmarked_utf16(bytes).or_else(|| is_text_with_nuls(start).then_some(UTF_8))?
         } else if is_mostly_utf8(bytes) {
             UTF_8
         } else {
@@ -96,6 +97,16 @@ fn is_mostly_utf8(bytes: &[u8]) -> bool {
         )
     });
     good >= 2 * bad
+}
+
+/// Source code can have a NUL in a string. Binary formats have many, or runs of them, or other bytes that no text has.
+fn is_text_with_nuls(start: &[u8]) -> bool {
+    let nuls = memchr::memchr_iter(0, start).count();
+    let is_utf8 = str::from_utf8(start).err().is_none_or(|error| error.error_len().is_none());
+    is_utf8
+        && nuls * 8 <= start.len()
+        && memchr::memmem::find(start, &[0; 8]).is_none()
+        && start.iter().all(|byte| matches!(byte, 0 | 9..=13 | 27 | 32..))
 }
 
 /// Without a mark, UTF-16 is recognised only when it is mostly ASCII.

@@ -7,6 +7,7 @@ use std::sync::Mutex;
 
 use base64::Engine;
 use image::codecs::jpeg::JpegEncoder;
+use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, Limits, Rgb, RgbImage};
 
 use crate::base::encoding::hex;
@@ -49,7 +50,8 @@ fn convert(mut file: &File, format: ImageFormat, sample: &[u8], size: u64) -> Im
     let mut bytes = sample.to_vec();
     let mut format = format;
     let mut side = MAX_SIDE.min(width.max(height));
-    if side < width.max(height) || size > MAX_BYTES as u64 {
+    // Models do not look at an image's metadata, so a turn that it asks for is made here.
+    if side < width.max(height) || size > MAX_BYTES as u64 || orientation != Orientation::NoTransforms {
         picture = picture.thumbnail(side, side);
         picture.apply_orientation(orientation);
         loop {
@@ -60,7 +62,8 @@ fn convert(mut file: &File, format: ImageFormat, sample: &[u8], size: u64) -> Im
             side = side * 3 / 4;
             picture = picture.thumbnail(side, side);
         }
-        notice += &format!("; scaled down and shown at {}x{}", picture.width(), picture.height());
+        let how = if side < width.max(height) { "scaled down and " } else { "" };
+        notice += &format!("; {how}shown at {}x{}", picture.width(), picture.height());
     }
     let base64 = base64::engine::general_purpose::STANDARD.encode(bytes);
     Ok(vec![Block::Image { mime: format.to_mime_type().into(), base64 }, Block::Text(notice + "]")])

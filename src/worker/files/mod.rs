@@ -4,6 +4,7 @@ pub mod charset;
 mod edit;
 mod list;
 mod media;
+mod near_match;
 mod paths;
 mod read;
 pub mod replace;
@@ -11,7 +12,7 @@ mod write;
 
 pub use edit::edit;
 pub use list::list;
-pub use paths::{exists, explain, open, probe, resolve};
+pub use paths::{exists, explain, is_directory, kind, open, probe, require_regular, resolve};
 pub use read::read;
 pub use write::{Replacement, check_writable, write};
 

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, OFlags, access};
 
+use super::near_match;
 use crate::protocol::error::{Error, Hint, Result};
-use crate::protocol::worker::{Exists, Probe};
+use crate::protocol::worker::{Exists, IsDirectory, Probe};
 
 /// Relative paths start at the workspace, and `~` is the home directory, as in the shell.
 pub fn resolve(root: &Path, path: &str) -> PathBuf {
@@ -26,6 +27,10 @@ pub fn exists(root: &Path, Exists(path): &Exists) -> Result<bool> {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(explain("read", &path, &error)),
         found => Ok(found.is_ok()),
     }
+}
+
+pub fn is_directory(root: &Path, IsDirectory(path): &IsDirectory) -> Result<bool> {
+    Ok(resolve(root, path).is_dir())
 }
 
 /// Those of the paths that this process can read, or can change or replace.
@@ -80,9 +85,10 @@ pub fn kind(metadata: &Metadata) -> &'static str {
 pub fn explain(verb: &str, path: &Path, error: &io::Error) -> Error {
     let cause = format!("Cannot {verb} {}: {error}.", path.display());
     match error.kind() {
-        ErrorKind::NotFound => {
-            Error::not_found(cause).suffix("Relative paths start at the workspace.").hint(Hint::ListDirectory)
-        }
+        ErrorKind::NotFound => match near_match::suggestion(path) {
+            Some(suggestion) => Error::not_found(cause).suffix(&suggestion),
+            None => Error::not_found(cause).suffix("Relative paths start at the workspace.").hint(Hint::ListDirectory),
+        },
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
             Error::limit(cause).suffix("The disk is full: delete something and try again.")
         }

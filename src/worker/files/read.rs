@@ -14,6 +14,8 @@ use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::worker::{Content, PAGE, ReadFile, with_notices};
 
 const CHUNK: u64 = 256 << 10;
+/// How far the end of a long line is looked for.
+const MAX_PASSED_OVER: u64 = 8 << 20;
 const MAX_SEARCH: Duration = Duration::from_secs(30);
 
 pub fn read(root: &Path, request: &ReadFile) -> Result<Content> {
@@ -77,7 +79,9 @@ impl<R: Read + Seek> Text<R> {
 
         let end = start + bytes.len() as u64;
         let mut notices = Vec::new();
-        if end < self.size {
+        if ends.is_empty() {
+            notices.push(self.how_to_leave_a_long_line(end, line)?);
+        } else if end < self.size {
             notices.push(self.how_to_read_on(start..end, line, ends.len() as i64));
         }
         // The sample of a large file may have been all ASCII.
@@ -90,6 +94,9 @@ impl<R: Read + Seek> Text<R> {
         let (text, malformed) = charset.encoding.decode_without_bom_handling(&bytes);
         if charset.encoding != UTF_8 {
             notices.push(format!("Decoded from {}, which edits keep.", charset.name()));
+        }
+        if text.contains('\0') {
+            notices.push("It has NUL characters, which JSON writes as \\u0000.".into());
         }
         if malformed {
             notices.push(format!("Bytes that are not valid {} are shown as \u{fffd}.", charset.name()));
@@ -114,13 +121,28 @@ impl<R: Read + Seek> Text<R> {
         let size = self.size;
         let total = self.lines.map_or_else(|| format!("a file of {size} bytes"), |lines| lines.to_string());
         match line.map(|line| (line, line + shown)) {
-            _ if shown == 0 => {
-                format!("This line is longer than a page. Read on with byte_offset={end}; the file has {size} bytes.")
-            }
             Some((line @ 1.., next)) => format!("Lines {line} to {} of {total}. Read on with offset={next}.", next - 1),
             Some((line, next)) => format!("{shown} of the last {} lines. Read on with offset={next}.", -line),
             None => format!("Bytes {start} to {end} of {size}. Read on with byte_offset={end}."),
         }
+    }
+
+    /// The page stops at `end`, within its first line.
+    fn how_to_leave_a_long_line(&mut self, end: u64, line: Option<i64>) -> io::Result<String> {
+        let size = self.size;
+        let read_on =
+            format!("This line is longer than a page. Read on with byte_offset={end}; the file has {size} bytes.");
+        let from = end / self.charset.unit() as u64 * self.charset.unit() as u64;
+        let rest = self.bytes(from, MAX_PASSED_OVER)?;
+        let next = self.charset.line_ends(&rest).next().map(|at| from + at as u64);
+        Ok(match (next, line) {
+            (Some(next), None) if next < size => format!("{read_on} To pass over it, use byte_offset={next}."),
+            (Some(next), Some(line)) if next < size => format!("{read_on} To pass over it, use offset={}.", line + 1),
+            (None, Some(line)) if from + MAX_PASSED_OVER < size && line != -1 => {
+                format!("{read_on} To pass over it, use offset={}.", line + 1)
+            }
+            _ => read_on,
+        })
     }
 
     /// Where a line starts. Past the end: the file's size, and the number that a further line would have.

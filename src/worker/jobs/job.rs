@@ -20,7 +20,8 @@ use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
-use crate::protocol::worker::{ControlJob, Cursor, Ending, JobReport, Reason, Run, Status, Wait};
+use crate::protocol::worker::{ControlJob, Cursor, Ending, JobReport, Reason, Status, Wait};
+use crate::worker::counters::Counters;
 use crate::worker::processes;
 
 /// Between the TERM and the KILL of a timeout, and how long a signal is given to work.
@@ -28,6 +29,7 @@ const GRACE: Duration = Duration::from_secs(2);
 /// A silence of this length ends the answer to some input.
 const PAUSE: Duration = Duration::from_millis(300);
 const INPUT_QUEUE: usize = 8;
+const ENDING_SIGNALS: [Signal; 5] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGKILL];
 
 pub struct Job {
     pub id: JobId,
@@ -45,11 +47,15 @@ pub struct State {
     pub shell: Option<Pid>,
     /// The shell's process group or its output outlived it.
     pub left_processes: bool,
+    /// As they were at its start.
+    pub counters: Counters,
+    /// While the worker carries the job out itself, this tells it of a signal that asks it to end.
+    pub asked_to_end: Option<watch::Sender<Option<Signal>>>,
 }
 
 impl Job {
-    pub fn create(run: &Run) -> Self {
-        Self::new(run.job, Record::of(run), Log::new, true)
+    pub fn create(id: JobId, record: Record) -> Self {
+        Self::new(id, record, Log::new, true)
     }
 
     /// Opens the record that an earlier worker left.
@@ -62,7 +68,16 @@ impl Job {
     fn new(id: JobId, record: Record, log: fn(PathBuf, Extent) -> Log, open: bool) -> Self {
         let logs = [log(file(id, "out"), record.extents[0]), log(file(id, "err"), record.extents[1])];
         let output = Output { logs, tty: record.tty, open };
-        let state = State { record, output, stopping: None, input: None, shell: None, left_processes: false };
+        let state = State {
+            record,
+            output,
+            stopping: None,
+            input: None,
+            shell: None,
+            left_processes: false,
+            counters: Counters::default(),
+            asked_to_end: None,
+        };
         Self { id, state: Mutex::new(state), changed: watch::Sender::new(()) }
     }
 
@@ -108,7 +123,7 @@ impl Job {
         state.input = None;
     }
 
-    pub fn end(&self, status: Option<ExitStatus>, memory_kills_before: u64) {
+    pub fn end(&self, status: Option<ExitStatus>) {
         let mut state = self.state();
         let code = status.and_then(|status| status.code());
         let died_of = status.and_then(|status| status.signal());
@@ -119,7 +134,7 @@ impl Job {
             Some((reason, signal)) if died_of == Some(signal as i32) || code == Some(128 + signal as i32) => {
                 (Some(reason), Some(signal as i32))
             }
-            None if by_kill && processes::memory_kills() > memory_kills_before => (Some(Reason::Memory), Some(9)),
+            None if by_kill && state.counters.has_killed_for_memory() => (Some(Reason::Memory), Some(9)),
             _ => (died_of.map(|_| Reason::Signal), None),
         };
         let signal = died_of.or(signal).and_then(|number| Signal::try_from(number).ok());
@@ -130,6 +145,8 @@ impl Job {
             reason,
             signal: signal.map(|signal| signal.as_str().trim_start_matches("SIG").to_owned()),
         };
+        state.record.missed_proxy = state.record.ending.is_failure() && state.counters.has_missed_proxy();
+        state.asked_to_end = None;
     }
 
     /// Ends the job, background and all, once `limit` has passed.
@@ -210,7 +227,9 @@ impl Job {
         // A shell that has changed its own limits has lost the mark, but still leads its process group.
         let unmarked = state.shell.filter(|shell| !processes::of(self.id).contains(&shell.as_raw()));
         let reached_group = unmarked.is_some_and(|shell| killpg(shell, signal).is_ok());
-        processes::signal(self.id, signal) || reached_group
+        let steps = state.asked_to_end.as_ref().filter(|_| ENDING_SIGNALS.contains(&signal));
+        let reached_steps = steps.is_some_and(|steps| steps.send(Some(signal)).is_ok());
+        processes::signal(self.id, signal) || reached_group || reached_steps
     }
 
     async fn gone_within(&self, limit: Duration) -> bool {
@@ -263,6 +282,7 @@ impl Job {
         let lost = state.record.ending.reason == Some(Reason::WorkerLost);
         Ok(JobReport {
             ending: state.record.ending.clone(),
+            started_ms: state.record.started_ms,
             elapsed_ms: if lost { 0 } else { state.record.ended_ms.unwrap_or_else(now_ms) - state.record.started_ms },
             stdout,
             stderr,
@@ -271,6 +291,8 @@ impl Job {
             omitted: excerpt.omitted,
             matched,
             background: processes::describe(&left),
+            missed_proxy: state.record.missed_proxy,
+            outcome: state.record.outcome.clone(),
         })
     }
 }
@@ -282,6 +304,10 @@ impl State {
 
     pub fn stored(&self) -> u64 {
         self.output.logs.iter().map(Log::stored).sum()
+    }
+
+    pub fn stop_reason(&self) -> Option<Reason> {
+        self.stopping.map(|(reason, _)| reason)
     }
 
     fn send(&mut self, input: String, eof: bool) -> Result<()> {

@@ -6,6 +6,9 @@ pub mod output;
 mod record;
 mod spawn;
 mod table;
+mod task;
 pub mod terminal;
 
+pub use spawn::{Event, Shell};
 pub use table::Jobs;
+pub use task::{Task, exited, killed};

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::log::Extent;
 use crate::base::text::clip;
 use crate::base::time::now_ms;
+use crate::protocol::code::Outcome;
 use crate::protocol::names::JobId;
-use crate::protocol::worker::{Ending, Reason, Run, Status};
+use crate::protocol::worker::{Ending, Reason, Status};
 use crate::worker::files;
 
 /// The last whole line of the file `<id>.json`. The first is written before the shell starts, so a lost job is never
@@ -25,19 +26,25 @@ pub struct Record {
     /// The extents are final.
     pub closed: bool,
     pub extents: [Extent; 2],
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub missed_proxy: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Box<Outcome>>,
 }
 
 impl Record {
-    pub fn of(run: &Run) -> Self {
+    pub fn new(command: &str, tty: bool, unlisted: bool) -> Self {
         Self {
-            command: clip(run.label.as_ref().unwrap_or(&run.command), 200),
+            command: clip(command, 200),
             started_ms: now_ms(),
             ended_ms: None,
             ending: Ending::default(),
-            tty: run.tty,
-            unlisted: run.unlisted,
+            tty,
+            unlisted,
             closed: false,
             extents: Default::default(),
+            missed_proxy: false,
+            outcome: None,
         }
     }
 

@@ -7,12 +7,14 @@ use std::pin::{Pin, pin};
 use std::process::{ExitStatus, Stdio};
 use std::sync::LazyLock;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use tempfile::TempPath;
 use tokio::io::AsyncWrite;
 use tokio::process::{Child, Command};
+use tokio::time::{Instant, timeout_at};
 use tokio_process_stream::{Item, ProcessChunkStream};
 use tokio_util::io::ReaderStream;
 
@@ -73,10 +75,14 @@ pub fn spawn(root: &Path, run: &Run) -> Result<(Shell, Option<Input>)> {
         let (shell, input) = processes::marked(run.job, || start(run, &cwd, arguments))?;
         Ok((Shell { script, ..shell }, input))
     });
-    started.map_err(|error| match error.kind() {
+    started.map_err(|error| cannot_start(&format!("{} in {}", BASH.display(), cwd.display()), &error))
+}
+
+pub fn cannot_start(what: &str, error: &io::Error) -> Error {
+    match error.kind() {
         io::ErrorKind::WouldBlock => Error::limit("The workspace is at its limit of processes.").hint(Hint::StopJob),
-        _ => Error::invalid(format!("Cannot start {} in {}: {error}", BASH.display(), cwd.display())),
-    })
+        _ => Error::invalid(format!("Cannot start {what}: {error}")),
+    }
 }
 
 fn arguments(run: &Run) -> io::Result<(Vec<OsString>, Option<TempPath>)> {
@@ -90,9 +96,14 @@ fn arguments(run: &Run) -> io::Result<(Vec<OsString>, Option<TempPath>)> {
 
 fn on_pipes(run: &Run, cwd: &Path, arguments: Vec<OsString>) -> io::Result<(Shell, Option<Input>)> {
     let mut command = Command::new(&*BASH);
-    command.arg0("bash").args(arguments).current_dir(cwd).envs(&run.env).process_group(0);
+    command.arg0("bash").args(arguments).current_dir(cwd).envs(&run.env);
     command.stdin(if run.stdin.is_some() { Stdio::piped() } else { Stdio::null() });
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    with_pipes(command)
+}
+
+/// Starts any program in place of a shell.
+pub fn with_pipes(mut command: Command) -> io::Result<(Shell, Option<Input>)> {
+    let mut child = command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let input = child.stdin.take().map(|stdin| Box::pin(stdin) as Input);
     Ok((Shell::new(child.id(), Source::Pipes(Box::new(child.into()))), input))
 }
@@ -116,6 +127,24 @@ impl Shell {
     /// `None` follows once there has been both an `Exited` and a `Closed`.
     pub async fn next(&mut self) -> Option<Event> {
         std::future::poll_fn(|context| self.poll(context)).await
+    }
+
+    /// Once the shell has ended, all that it printed is in the pipes. This hands that to `take`.
+    pub async fn drain(&mut self, patience: Duration, mut take: impl FnMut(Event)) {
+        let deadline = Instant::now() + patience;
+        let mut after_deadline = 0;
+        loop {
+            let next = tokio::task::unconstrained(self.next());
+            // A timer would take a millisecond, however short it is.
+            let event = if patience.is_zero() { next.now_or_never() } else { timeout_at(deadline, next).await.ok() };
+            let Some(Some(event)) = event else { return };
+            take(event);
+            // A pipe holds at most 256 chunks. More than that comes from the background.
+            after_deadline += usize::from(Instant::now() > deadline);
+            if after_deadline > 512 {
+                return;
+            }
+        }
     }
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<Event>> {

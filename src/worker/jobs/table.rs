@@ -2,7 +2,8 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,14 +12,16 @@ use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::job::{Job, Pattern};
+use super::record::Record;
 use super::spawn::{Event, Shell, spawn};
 use crate::base::sync::lock;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::JobId;
 use crate::protocol::worker::{Activity, ControlJob, JobReport, JobSummary, ReadJob, Reason, Run, Wait};
+use crate::worker::counters::Counters;
 use crate::worker::processes;
 
 const MAX_RUNNING: usize = 256;
@@ -28,7 +31,7 @@ const MAX_KEPT: usize = 1100;
 const MAX_STORED: u64 = 1 << 30;
 const MAX_LISTED_FINISHED: usize = 20;
 /// After the shell ends, how long to collect output if something else still holds the pipes.
-const DRAIN: Duration = Duration::from_millis(50);
+pub(super) const DRAIN: Duration = Duration::from_millis(50);
 
 /// How long killed jobs get to end.
 const STOP_TIME: Duration = Duration::from_secs(1);
@@ -42,6 +45,7 @@ pub struct Jobs {
     /// Shells whose exit status tokio has yet to collect.
     shells: Mutex<HashSet<i32>>,
     shell_collected: Notify,
+    running: AtomicUsize,
     stored: AtomicU64,
     /// Bytes of output since the worker started.
     printed: AtomicU64,
@@ -63,6 +67,7 @@ impl Jobs {
             table,
             shells: Mutex::default(),
             shell_collected: Notify::new(),
+            running: AtomicUsize::new(0),
             stored,
             printed: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
@@ -85,6 +90,11 @@ impl Jobs {
         let job = self.get(read.job)?;
         job.look_for_processes();
         job.read(read.cursor, &read.wait, Pattern::of(&read.wait)).await
+    }
+
+    /// Waits for a job that has just begun.
+    pub async fn wait(&self, id: JobId, ms: u64) -> Result<JobReport> {
+        self.get(id)?.read(None, &Wait { ms, pattern: None }, None).await
     }
 
     pub async fn control(&self, control: ControlJob) -> Result<JobReport> {
@@ -119,11 +129,14 @@ impl Jobs {
     }
 
     pub fn is_running(&self, id: JobId) -> bool {
-        self.find(id).is_some_and(|job| job.state().shell.is_some())
+        self.find(id).is_some_and(|job| {
+            let state = job.state();
+            state.shell.is_some() || state.asked_to_end.is_some()
+        })
     }
 
     pub fn running(&self) -> usize {
-        lock(&self.shells).len()
+        self.running.load(Relaxed)
     }
 
     pub fn activity(&self) -> Activity {
@@ -176,7 +189,7 @@ impl Jobs {
         table.iter().filter(|job| job.state().running() || alive.contains_key(&job.id)).cloned().collect()
     }
 
-    fn find(&self, id: JobId) -> Option<Arc<Job>> {
+    pub(super) fn find(&self, id: JobId) -> Option<Arc<Job>> {
         lock(&self.table).iter().rev().find(|job| job.id == id).cloned()
     }
 
@@ -187,25 +200,9 @@ impl Jobs {
     }
 
     fn start(self: Arc<Self>, run: Run) -> Result<Arc<Job>> {
-        if self.stopping.load(Relaxed) {
-            return Err(Error::unavailable("The workspace is being stopped, so the command did not run."));
-        }
-        if lock(&self.shells).len() >= MAX_RUNNING {
-            return Err(
-                Error::limit(format!("{MAX_RUNNING} jobs are running, which is the limit.")).hint(Hint::StopJob)
-            );
-        }
-        // With no room for records, a job that the last worker started cannot be told from a new one.
-        let job = Arc::new(Job::create(&run));
-        if !job.save() && self.started.elapsed() < RESENT {
-            job.remove();
-            return Err(Error::limit(
-                "The disk is full, and the workspace has just restarted, so this command may have run already. \
-                 Check, then send it again.",
-            ));
-        }
-
-        let (shell, input) = spawn(&self.root, &run).inspect_err(|_| job.remove())?;
+        let job =
+            self.admit(run.job, Record::new(run.label.as_ref().unwrap_or(&run.command), run.tty, run.unlisted))?;
+        let (mut shell, input) = spawn(&self.root, &run).inspect_err(|_| job.remove())?;
         if let Some(input) = input {
             let keep_open = run.tty || run.stdin.as_deref() == Some("");
             job.attach_input(input, run.stdin, keep_open);
@@ -213,55 +210,101 @@ impl Jobs {
         if let Some(ms) = run.timeout_ms {
             tokio::spawn(job.clone().enforce(Duration::from_millis(ms)));
         }
-        job.state().shell = Some(Pid::from_raw(shell.pid));
-        lock(&self.shells).insert(shell.pid);
-        lock(&self.table).push_back(job.clone());
-        self.make_room();
-        tokio::spawn(self.follow(job.clone(), shell));
+        self.adopt(&job, &shell);
+        self.insert(job.clone());
+        let started = job.clone();
+        tokio::spawn(async move {
+            // Counted while the shell is still starting.
+            job.state().counters = Counters::now();
+            let status = self.until_exit(&job, &mut shell, |event| self.take(&job, event)).await;
+            self.finish_with(&job, shell, status).await;
+        });
+        Ok(started)
+    }
+
+    /// Makes a job's record, if another job may start.
+    pub(super) fn admit(&self, id: JobId, record: Record) -> Result<Arc<Job>> {
+        if self.stopping.load(Relaxed) {
+            return Err(Error::unavailable("The workspace is being stopped, so the command did not run."));
+        }
+        if self.running() >= MAX_RUNNING {
+            return Err(
+                Error::limit(format!("{MAX_RUNNING} jobs are running, which is the limit.")).hint(Hint::StopJob)
+            );
+        }
+        // With no room for records, a job that the last worker started cannot be told from a new one.
+        let job = Arc::new(Job::create(id, record));
+        if !job.save() && self.started.elapsed() < RESENT {
+            job.remove();
+            return Err(Error::limit(
+                "The disk is full, and the workspace has just restarted, so this command may have run already. \
+                 Check, then send it again.",
+            ));
+        }
         Ok(job)
     }
 
-    async fn follow(self: Arc<Self>, job: Arc<Job>, mut shell: Shell) {
-        // Counted while the shell is still starting.
-        let memory_kills = processes::memory_kills();
+    /// It counts as running until [`Self::finish`].
+    pub(super) fn insert(&self, job: Arc<Job>) {
+        self.running.fetch_add(1, Relaxed);
+        lock(&self.table).push_back(job);
+        self.make_room();
+    }
+
+    /// Keeps the reaper from a job's shell until [`Self::release`].
+    pub(super) fn adopt(&self, job: &Job, shell: &Shell) {
+        job.state().shell = Some(Pid::from_raw(shell.pid));
+        lock(&self.shells).insert(shell.pid);
+    }
+
+    pub(super) fn release(&self, job: &Job) {
+        if let Some(shell) = job.state().shell.take() {
+            lock(&self.shells).remove(&shell.as_raw());
+            self.shell_collected.notify_one();
+        }
+    }
+
+    /// Hands `take` all that a shell prints before it ends.
+    pub(super) async fn until_exit(
+        &self,
+        job: &Job,
+        shell: &mut Shell,
+        mut take: impl FnMut(Event),
+    ) -> Option<ExitStatus> {
         let status = loop {
             match shell.next().await {
                 Some(Event::Exited(status)) => break status.ok(),
-                Some(event) => self.take(&job, event),
+                Some(event) => take(event),
                 None => break None,
             }
         };
-        job.state().shell = None;
-        lock(&self.shells).remove(&shell.pid);
-        self.shell_collected.notify_one();
+        self.release(job);
+        shell.drain(DRAIN, take).await;
+        status
+    }
 
-        // All that the shell printed is in the pipes by now. Collect it before the end is known.
-        let deadline = Instant::now() + DRAIN;
-        let mut after_deadline = 0;
-        while let Ok(Some(event)) = timeout_at(deadline, tokio::task::unconstrained(shell.next())).await {
-            self.take(&job, event);
-            // A pipe holds at most 256 chunks. More than that comes from the background.
-            after_deadline += usize::from(Instant::now() > deadline);
-            if after_deadline > 512 {
-                break;
-            }
-        }
-        let open = job.state().output.open;
-        job.state().left_processes = open || killpg(Pid::from_raw(shell.pid), None).is_ok();
-        job.end(status, memory_kills);
+    pub(super) fn finish(&self, job: &Job, status: Option<ExitStatus>) {
+        self.running.fetch_sub(1, Relaxed);
+        job.end(status);
         job.notify();
         job.save();
-        drop(shell.script.take());
+    }
 
+    /// Finishes a job whose shell has ended, and then collects what its background prints.
+    pub(super) async fn finish_with(&self, job: &Job, mut shell: Shell, status: Option<ExitStatus>) {
+        let open = job.state().output.open;
+        job.state().left_processes = open || killpg(Pid::from_raw(shell.pid), None).is_ok();
+        self.finish(job, status);
+        drop(shell.script.take());
         if open {
             while let Some(event) = shell.next().await {
-                self.take(&job, event);
+                self.take(job, event);
             }
             job.save();
         }
     }
 
-    fn take(&self, job: &Job, event: Event) {
+    pub(super) fn take(&self, job: &Job, event: Event) {
         match event {
             Event::Output { stderr, bytes } => {
                 self.printed.fetch_add(bytes.len() as u64, Relaxed);

@@ -5,6 +5,7 @@ pub mod git_host;
 pub mod mixed;
 pub mod passkey;
 pub mod production;
+pub mod registry;
 pub mod server;
 pub mod site;
 pub mod usage;
@@ -60,6 +61,11 @@ pub fn run(command: &mut Command) -> Ran {
 }
 
 pub fn run_with(command: &mut Command, input: &[u8]) -> Ran {
+    run_for(120, command, input)
+}
+
+/// Kills it after this many seconds.
+pub fn run_for(seconds: u64, command: &mut Command, input: &[u8]) -> Ran {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -69,7 +75,7 @@ pub fn run_with(command: &mut Command, input: &[u8]) -> Ran {
     let _ = child.stdin.take().unwrap().write_all(input);
     let (pid, (_running, ended)) = (child.id(), std::sync::mpsc::channel::<()>());
     std::thread::spawn(move || {
-        if ended.recv_timeout(Duration::from_secs(120)) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(Duration::from_secs(seconds)) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
             signal(pid, "KILL");
         }
     });

@@ -72,6 +72,16 @@ impl Setup {
             .wrapped(&format!("exec bwrap --dev-bind / / --die-with-parent --size {bytes} --tmpfs {}", disk.display()))
     }
 
+    /// Gives the agent the Node of the test clients, which is newer than Debian's.
+    pub fn with_new_node(mut self) -> Self {
+        let node = std::fs::canonicalize(std::env::var("NODE").unwrap()).unwrap();
+        let copy = "mkdir -p new/bin && cp \"$0\" new/bin && if [ -d \"${0%/*}/../lib\" ]; then cp -a \"${0%/*}/../lib\" new; fi";
+        run(Command::new("sh").args(["-c", copy]).arg(node).current_dir(self.dir.path())).ok();
+        self.config +=
+            &format!("agent.read_only = [\"new\"]\nagent.env.PATH = \"{}:/usr/bin\"\n", self.path("new/bin").display());
+        self.for_ordinary_user()
+    }
+
     /// Starts the server from a shell script, in which its command line follows `prefix`.
     pub fn wrapped(mut self, prefix: &str) -> Self {
         let script = format!("#!/bin/sh\n{prefix} {} \"$@\"\n", self.program.display());
@@ -318,6 +328,18 @@ impl Server {
             self.facts("run_command", json!({ "sandbox": sandbox, "command": command, "wait_for": "started" }));
         assert_eq!(result["status"], "running", "{result}");
         result["job"].clone()
+    }
+
+    /// Makes a call that returns a job, and waits for that to end however busy the machine is.
+    #[track_caller]
+    pub fn finished(&self, tool: &str, arguments: Value) -> Value {
+        let mut result = self.facts(tool, arguments);
+        for _ in 0..8 {
+            if result["status"] == "running" {
+                result = self.facts("read_job", json!({ "job": result["job"] }));
+            }
+        }
+        result
     }
 
     /// A job as it is now.

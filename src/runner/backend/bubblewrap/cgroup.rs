@@ -115,6 +115,14 @@ impl Cgroups {
 impl Cgroup {
     /// Makes the groups, and moves a process into them.
     pub fn confine(&self, pid: u32, limits: Limits) -> io::Result<()> {
+        self.limit(limits)?;
+        let mut directories: Vec<&PathBuf> = self.0.0.iter().map(|(_, directory)| directory).collect();
+        directories.dedup();
+        directories.into_iter().try_for_each(|directory| fs::write(directory.join("cgroup.procs"), pid.to_string()))
+    }
+
+    /// Sets the limits of new groups, or raises those of groups that are in use.
+    pub fn limit(&self, limits: Limits) -> io::Result<()> {
         for (controller, directory) in &self.0.0 {
             fs::create_dir_all(directory)?;
             match *controller {
@@ -124,9 +132,15 @@ impl Cgroup {
                 _ => {}
             }
         }
-        let mut directories: Vec<&PathBuf> = self.0.0.iter().map(|(_, directory)| directory).collect();
-        directories.dedup();
-        directories.into_iter().try_for_each(|directory| fs::write(directory.join("cgroup.procs"), pid.to_string()))
+        Ok(())
+    }
+
+    /// Each group, and where a program in the sandbox looks for it.
+    pub fn mounts(&self) -> Vec<(&Path, PathBuf)> {
+        let target = |controller| if is_unified() { MOUNT.into() } else { Path::new(MOUNT).join(controller) };
+        let mut mounts: Vec<_> = self.0.0.iter().map(|(name, group)| (group.as_path(), target(name))).collect();
+        mounts.dedup();
+        mounts
     }
 
     pub fn usage(&self) -> Usage {
@@ -168,12 +182,13 @@ fn limit_memory(group: &Path, bytes: u64) -> io::Result<()> {
     } else {
         [("memory.limit_in_bytes", bytes), ("memory.memsw.limit_in_bytes", bytes)]
     };
-    fs::write(group.join(memory), limit.to_string())?;
     // Without swap accounting, there is no such file.
-    if group.join(swap).exists() {
-        fs::write(group.join(swap), swap_limit.to_string())?;
-    }
-    Ok(())
+    let limit_swap =
+        || if group.join(swap).exists() { fs::write(group.join(swap), swap_limit.to_string()) } else { Ok(()) };
+    // In v1, it counts memory too, and must never be the lower one. So it is raised first, and lowered last.
+    let is_set = limit_swap().is_ok();
+    fs::write(group.join(memory), limit.to_string())?;
+    if is_set { Ok(()) } else { limit_swap() }
 }
 
 /// `quota` is in microseconds of each [`PERIOD`].

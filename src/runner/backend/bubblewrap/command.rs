@@ -18,7 +18,7 @@ use super::ssh_config;
 use crate::base::crypto::random;
 use crate::base::encoding::hex;
 use crate::base::system::SYSTEM_DIRECTORIES;
-use crate::runner::environment::Variables;
+use crate::runner::machine::{SETTINGS, User, Variables};
 
 const JOBS: &str = "/run/mcp-sandbox/jobs";
 /// As process 1, the worker takes no signal from its jobs, and they all end with it.
@@ -62,7 +62,7 @@ impl BubblewrapCommand {
         {
             this.show("--ro-bind-try", &resolver, &resolver)?;
         }
-        this.replace_ssh_config()?;
+        this.args(["--symlink", "/tmp", "/var/tmp"]);
         // Every local user can read a command line, and the values may be credentials.
         this.pass("--args", setenv_arguments(env)?);
         Ok(this)
@@ -97,6 +97,35 @@ impl BubblewrapCommand {
         self.frozen.retain(|cover| cover != target);
         self.mount(how, source, target);
         Ok(())
+    }
+
+    /// Gives the workspace its user, its files of settings, and ssh's defaults.
+    pub fn set_up_machine(
+        &mut self,
+        env: &Variables,
+        settings: &[(&str, String)],
+        ssh_defaults: &str,
+    ) -> io::Result<()> {
+        let variable = |name| env.get(name).map_or("", String::as_str);
+        let user = User::current();
+        self.args(["--uid", &user.uid.to_string(), "--gid", &user.gid.to_string()]);
+        for (path, text) in user.files(variable("HOME").as_ref(), variable("SHELL")) {
+            self.replace_file(path.as_ref(), &text)?;
+        }
+        for (name, text) in settings {
+            self.add_file("--file", &Path::new(SETTINGS).join(name), text)?;
+        }
+        self.replace_ssh_config(ssh_defaults)
+    }
+
+    /// Shows `text` in place of one of the system's files, if there is that file. On NixOS, it is a link into the store.
+    pub fn replace_file(&mut self, path: &Path, text: &str) -> io::Result<()> {
+        match path.canonicalize() {
+            Ok(file) if SYSTEM_DIRECTORIES.iter().any(|shown| file.starts_with(shown)) => {
+                self.add_file("--ro-bind-data", &file, text)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Hides a directory behind an empty one.
@@ -139,17 +168,19 @@ impl BubblewrapCommand {
         }
     }
 
-    fn replace_ssh_config(&mut self) -> io::Result<()> {
-        let Some(replacement) = ssh_config::replacement() else { return Ok(()) };
+    fn replace_ssh_config(&mut self, defaults: &str) -> io::Result<()> {
+        let Some(replacement) = ssh_config::replacement(defaults) else { return Ok(()) };
         self.cover(ssh_config::DIRECTORY.as_ref());
         for path in &replacement.unchanged {
             self.mirror(path);
         }
-        for (path, text) in &replacement.copies {
-            self.args(["--perms", "644"]);
-            self.pass("--file", memory_file(text.as_bytes())?);
-            self.args([path]);
-        }
+        replacement.copies.iter().try_for_each(|(path, text)| self.add_file("--file", path, text))
+    }
+
+    fn add_file(&mut self, how: &str, path: &Path, text: &str) -> io::Result<()> {
+        self.args(["--perms", "644"]);
+        self.pass(how, memory_file(text.as_bytes())?);
+        self.args([path]);
         Ok(())
     }
 

@@ -17,8 +17,9 @@ use super::{Backend, Instance, Launch, Started, Volume};
 use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxId;
-use crate::protocol::runner::{Spec, Usage};
-use crate::runner::environment::{self, PROXY, SANDBOX_HOME};
+use crate::protocol::packages::{CACHE, ENVIRONMENTS, NODE_MODULES, SETS};
+use crate::protocol::runner::{Limits, Spec, Usage};
+use crate::runner::machine::{self, HOSTNAME, PROXY, SANDBOX_HOME};
 use cgroup::Cgroup;
 pub use cgroup::Cgroups;
 pub use command::{BubblewrapCommand, is_unusable};
@@ -48,13 +49,22 @@ impl Bubblewrap {
 
     /// What a sandbox sees: the system read-only, its own directories, and no network. bubblewrap reads `barrier` to
     /// its end before it forks.
-    fn command(&self, launch: &Launch<'_>, barrier: io::PipeReader) -> io::Result<Command> {
+    fn command(&self, launch: &Launch<'_>, cgroup: &Cgroup, barrier: io::PipeReader) -> io::Result<Command> {
         let Launch { spec, settings, is_installer, .. } = *launch;
         let volume = Directories::of(launch.directory);
-        let env = environment::for_sandbox(settings, spec, &self.host_workspace, is_installer);
+        let env = machine::for_sandbox(settings, spec, &self.host_workspace, is_installer);
         let mut command = BubblewrapCommand::new(&volume.tmp, &env)?;
         command.args(["--unshare-net", "--unshare-uts", "--unshare-cgroup-try", "--disable-userns"]);
-        command.args(["--hostname", "sandbox"]);
+        command.args(["--hostname", HOSTNAME]);
+        command.set_up_machine(&env, &machine::sandbox_files(&env), &machine::ssh_defaults(true))?;
+        for (path, text) in machine::network_files() {
+            command.replace_file(path.as_ref(), &text)?;
+        }
+        // The processors, and its own limits, by which runtimes size themselves. The rest of /sys tells of the host.
+        command.mount("--ro-bind-try", "/sys/devices/system", "/sys/devices/system");
+        for (group, target) in cgroup.mounts() {
+            command.mount("--ro-bind-try", group, target);
+        }
         // Files in memory count against the sandbox's limit, and no process can be killed to free them.
         command.shared_memory(spec.limits.memory_mb.saturating_mul(1 << 19).clamp(1 << 20, 1 << 50));
 
@@ -74,7 +84,13 @@ impl Bubblewrap {
 
         command.mount("--bind", &volume.workspace, "/workspace");
         command.mount("--bind", &volume.home, SANDBOX_HOME);
-        command.mount(if is_installer { "--bind" } else { "--ro-bind" }, PACKAGES, "/packages");
+        if is_installer {
+            command.mount("--bind", PACKAGES, CACHE);
+        } else {
+            command.mount("--ro-bind", Path::new(PACKAGES).join(SETS), Path::new(CACHE).join(SETS));
+        }
+        // Node looks there last, so a project's own packages win.
+        command.mount("--symlink", Path::new(SANDBOX_HOME).join(ENVIRONMENTS).join(NODE_MODULES), "/node_modules");
         if let Some(template) = &spec.template_dir {
             command.mount("--ro-bind-try", template, "/template");
         }
@@ -107,11 +123,13 @@ impl Backend for Bubblewrap {
 
     async fn start(&self, launch: Launch<'_>) -> io::Result<Started> {
         usable_directory(&launch.directory.join("jobs"), 0o755)?;
+        usable_directory(PACKAGES.as_ref(), 0o755)?;
         // Sandboxes can pass through it to a set of packages that they know, but cannot list it.
-        usable_directory(PACKAGES.as_ref(), 0o311)?;
+        usable_directory(&Path::new(PACKAGES).join(SETS), 0o311)?;
         let (barrier, hold) = io::pipe()?;
-        let (process, pipes) = Process::spawn(self.command(&launch, barrier)?)?;
-        let confined = Confined { process, cgroup: self.cgroups.child(&format!("{}-{}", launch.name, launch.id)) };
+        let cgroup = self.cgroups.child(&format!("{}-{}", launch.name, launch.id));
+        let (process, pipes) = Process::spawn(self.command(&launch, &cgroup, barrier)?)?;
+        let confined = Confined { process, cgroup };
         if let Err(error) = confined.cgroup.confine(confined.process.pid, launch.spec.limits) {
             // It still waits at the barrier, and must never get past it without its limits.
             confined.stop().await;
@@ -131,6 +149,10 @@ impl Backend for Bubblewrap {
 impl Instance for Confined {
     fn usage(&self) -> Usage {
         self.cgroup.usage()
+    }
+
+    fn grow(&self, limits: Limits) -> io::Result<()> {
+        self.cgroup.limit(limits)
     }
 
     async fn stop(&self) -> String {

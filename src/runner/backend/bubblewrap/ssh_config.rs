@@ -23,17 +23,13 @@ pub struct Replacement {
     started: usize,
 }
 
-/// `None` if the host's directory will do.
-pub fn replacement() -> Option<Replacement> {
+/// `defaults` follow the host's settings. `None` if the host has no such directory.
+pub fn replacement(defaults: &str) -> Option<Replacement> {
     let main = Path::new(DIRECTORY).join(MAIN_FILE);
-    let text = read_system_file(&main)?;
     let mut replacement = Replacement::default();
-    let text = replacement.redirect_includes(&text);
-    if replacement.copies.is_empty() {
-        return None;
-    }
+    let text = replacement.redirect_includes(&read_system_file(&main).unwrap_or_default()) + defaults;
     let entries = std::fs::read_dir(DIRECTORY).ok()?.flatten().map(|entry| entry.path());
-    replacement.unchanged = entries.filter(|path| *path != main).collect();
+    replacement.unchanged = entries.filter(|path| *path != main && !is_the_servers(path)).collect();
     replacement.copies.push((main, text));
     Some(replacement)
 }
@@ -72,6 +68,12 @@ impl Replacement {
         self.copies.push((copy.clone(), text));
         Some(copy)
     }
+}
+
+/// Each entry that is kept costs a mount, and the client needs none of these.
+fn is_the_servers(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with("ssh_host_") || name.starts_with("sshd_config")
 }
 
 fn included_patterns(line: &str) -> Option<Vec<String>> {

@@ -1,21 +1,20 @@
-//! `/share/…`: downloads and uploads.
+//! `/share/…`: its two routes, and uploads.
 
 use std::time::Duration;
 
 use axum::Extension;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Path, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
 use maud::{PreEscaped, html};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
 use super::access::{find, gone, permit};
+use super::download;
 use crate::base::text::one_line;
-use crate::protocol::error::{Error, Kind};
-use crate::protocol::worker::Download;
+use crate::protocol::error::Error;
 use crate::server::deadline::Deadline;
 use crate::server::http::listen::{Party, Peer};
 use crate::server::http::page::{self, Problem, UPLOAD_SCRIPT};
@@ -33,58 +32,24 @@ pub async fn get(
     State(server): Shared,
     Extension(peer): Extension<Peer>,
     Path(token): Path<String>,
+    headers: HeaderMap,
 ) -> Result<Response, Problem> {
     let link = find(&server, &token)?;
     peer.belongs_to(Party::LinkHolders);
-    let path = match &link.target {
-        Target::Download(path) => path,
-        Target::Upload(path) => {
-            let content = html! {
-                h1 { "Upload a file" }
-                p {
-                    "The agent gets it as " code { (one_line(path, 300)) } ". This link takes one file, of up to 1 GiB."
-                }
-                form {
-                    label.field { "File" input type="file" name="file" required; }
-                    .buttons { button.primary { "Upload" } }
-                }
-                p #status role="status" {}
-                script { (PreEscaped(UPLOAD_SCRIPT)) }
-            };
-            return Ok(page::render(StatusCode::OK, "Upload a file", content));
-        }
-        Target::Preview(_) => return Err(gone().into()),
+    let Target::Upload(path) = &link.target else {
+        return download::respond(&server, &peer, &token, &link, &headers).await;
     };
-    let permit = permit(&server, &token, 16, QUEUE_TIME).await?;
-    let opened = server.services.runner.open(&link.workspace, &Download(path.clone()), Deadline::usual()).await;
-    let (info, stream) = opened.map_err(|error| match error.kind {
-        // To a visitor, a file that cannot be read is not there.
-        Kind::Invalid => Error { kind: Kind::NotFound, ..error },
-        _ => error,
-    })?;
-    let record = json!({ "path": one_line(path, 300), "sandbox": link.workspace.sandbox(), "source": peer.source });
-    server.services.audit.limited(&link.client, "download", record).await;
-    let name = path.rsplit('/').next().unwrap_or_default();
-    let plain: String =
-        name.chars().map(|c| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' }).collect();
-    let headers = [
-        (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
-        (header::CONTENT_LENGTH, info.size.to_string()),
-        (
-            header::CONTENT_DISPOSITION,
-            format!(
-                "attachment; filename=\"{plain}\"; filename*=UTF-8''{}",
-                utf8_percent_encode(name, NON_ALPHANUMERIC)
-            ),
-        ),
-        (header::CONTENT_SECURITY_POLICY, "sandbox".into()),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
-        (header::CACHE_CONTROL, "no-store".into()),
-    ];
-    let pieces = futures_util::stream::unfold((stream, permit), async |(mut stream, permit)| {
-        Some((stream.reader.next().await?, (stream, permit)))
-    });
-    Ok((headers, Body::from_stream(pieces)).into_response())
+    let content = html! {
+        h1 { "Upload a file" }
+        p { "The agent gets it as " code { (one_line(path, 300)) } ". This link takes one file, of up to 1 GiB." }
+        form {
+            label.field { "File" input type="file" name="file" required; }
+            .buttons { button.primary { "Upload" } }
+        }
+        p #status role="status" {}
+        script { (PreEscaped(UPLOAD_SCRIPT)) }
+    };
+    Ok(page::render(StatusCode::OK, "Upload a file", content))
 }
 
 pub async fn put(

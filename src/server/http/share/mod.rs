@@ -2,5 +2,7 @@
 
 mod access;
 mod connector;
+mod download;
 pub mod files;
+mod origins;
 pub mod preview;

@@ -18,6 +18,7 @@ use tokio::io::{copy, split};
 
 use super::access::{find, gone};
 use super::connector::Connector;
+use super::origins::Origins;
 use crate::protocol::error::{Error, Kind};
 use crate::server::http::headers::header_text;
 use crate::server::http::listen::{Party, Peer};
@@ -71,16 +72,8 @@ impl Previews {
         *request.uri_mut() =
             format!("http://{token}{path}").parse().map_err(|_| Error::invalid("That is not a path."))?;
 
-        // Dev servers answer only to localhost.
-        let outside = format!("{}://{host}", self.server.public.url.scheme());
-        let inside = format!("http://localhost:{port}");
-        let headers = request.headers_mut();
-        if let Some(origin) = translated(header_text(headers, header::ORIGIN), &outside, &inside) {
-            headers.insert(header::ORIGIN, origin);
-        }
-        if let Some(own_host) = translated(Some(&inside), "http://", "") {
-            headers.insert(header::HOST, own_host);
-        }
+        let origins = Origins { is_https: self.server.public.url.scheme() == "https", host: host.into(), port };
+        origins.translate_request(request.headers_mut());
 
         let visitor = hyper::upgrade::on(&mut request);
         let no_answer =
@@ -90,14 +83,12 @@ impl Previews {
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             tokio::spawn(relay(visitor, hyper::upgrade::on(&mut response)));
         }
+        let mut response = origins.translate_response(response.map(Body::new));
         let headers = response.headers_mut();
-        if let Some(location) = translated(header_text(headers, header::LOCATION), &inside, &outside) {
-            headers.insert(header::LOCATION, location);
-        }
         // The host name is the secret.
         headers.insert(header::REFERRER_POLICY, HeaderValue::from_static("same-origin"));
         headers.insert("x-robots-tag", HeaderValue::from_static("noindex"));
-        Ok(response.map(Body::new))
+        Ok(response)
     }
 }
 
@@ -111,11 +102,6 @@ pub async fn intercept(State(previews): State<Arc<Previews>>, request: Request, 
         Some(token) => Box::pin(previews.forward(token, &host, request)).await.into_response(),
         None => next.run(request).await,
     }
-}
-
-/// A header's value with `to` in place of `from` at its start, if it starts so.
-fn translated(value: Option<&str>, from: &str, to: &str) -> Option<HeaderValue> {
-    HeaderValue::from_str(&format!("{to}{}", value?.strip_prefix(from)?)).ok()
 }
 
 /// Why no connection could be made, if that is what went wrong.

@@ -68,6 +68,7 @@ fn action_param(name: &str, entry: &ParamEntry) -> Param {
         description: clip(&sentences.join(". "), 500),
         required: entry.default.is_none(),
         zero_is_absent: false,
+        takes_empty: false,
         audit: Audit::Value,
     }
 }

@@ -111,7 +111,6 @@ struct ReadFile {
     project: String,
     /// Relative to that part; . lists it
     path: String,
-    /// To read on
     byte_offset: Option<u64>,
 }
 
@@ -129,7 +128,6 @@ impl GateTool for ReadFile {
 #[derive(Deserialize, JsonSchema)]
 struct Job {
     job: String,
-    /// 0 returns at once
     wait_seconds: Option<f64>,
 }
 

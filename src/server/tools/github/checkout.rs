@@ -25,7 +25,7 @@ pub struct CheckoutGithubRepo {
     repo_id: String,
     #[serde(default)]
     branch: String,
-    /// A new or empty directory. Default: the repository's name
+    /// New or empty. Default: its name
     #[serde(default)]
     path: String,
     /// Default: the host
@@ -82,7 +82,7 @@ impl Tool for CheckoutGithubRepo {
             None => format!("Its files are in {directory}."),
         };
         if !is_given {
-            note += " This sandbox was not created with it in repositories, so git there cannot pull or push. \
+            note += " git there cannot pull or push until sandbox_update gives the sandbox this in repositories. \
                      commit_and_push_to_github works.";
         }
         let summary = match branch.zip(commit) {

@@ -34,7 +34,7 @@ pub struct CommitAndPushToGithub {
     #[serde(default)]
     #[schemars(length(max = 500))]
     paths: Vec<String>,
-    /// The checkout's directory
+    /// The checkout
     #[serde(default)]
     cwd: String,
     #[serde(default)]

@@ -111,7 +111,7 @@ async fn read_one(context: &Context, workspace: &Workspace, cwd: &str, path: &st
 
 /// Stops once it has more than a file may have. Also says whether it is executable.
 async fn download(context: &Context, workspace: &Workspace, path: String) -> Result<(Vec<u8>, bool)> {
-    let (info, mut stream) = context.services.runner.open(workspace, &Download(path), context.deadline).await?;
+    let (info, mut stream) = context.services.runner.open(workspace, &Download::whole(path), context.deadline).await?;
     let mut content = Vec::new();
     while content.len() <= MAX_FILE
         && let Some(piece) = stream.reader.try_next().await.map_err(broken)?

@@ -21,14 +21,13 @@ pub struct ReadGithubFile {
     file_path: String,
     #[serde(default)]
     branch: String,
-    /// To read on
     #[serde(default)]
     byte_offset: usize,
 }
 
 impl Tool for ReadGithubFile {
     const NAME: &str = "read_github_file";
-    const TITLE: &str = "Read a file on GitHub";
+    const TITLE: &str = "Read from GitHub";
     const EFFECT: Effect = Effect::Reads;
     const SCOPE: Scope = Scope::Github;
     type Target = ();

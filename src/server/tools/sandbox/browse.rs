@@ -5,29 +5,59 @@ use serde::Deserialize;
 use url::Url;
 
 use super::manage::required_name;
-use crate::protocol::error::{Error, Result};
+use crate::base::time::now_ms;
+use crate::protocol::browser::{self, ActionKind, Browse, Browsed};
+use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{SandboxRef, TakeNotices};
-use crate::protocol::worker::Browse;
+use crate::protocol::runner::{Notices, SandboxRef};
+use crate::protocol::worker::Block;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
-use crate::server::tools::tool::{Effect, Tool};
+use crate::server::tools::tool::{Effect, Tool, non_empty};
 use crate::server::workspace::Workspace;
 
-/// Open a URL in headless Chromium inside a sandbox, where localhost is the sandbox's own. Returns title, text, console
-/// errors and a screenshot.
+/// What is left of the call's time once the browser has answered.
+const MARGIN_MS: u64 = 3000;
+
+/// Open a URL in Chromium inside a sandbox, where localhost is its own, and act on it. Returns text, errors, a screenshot
+/// and an outline of the controls.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxBrowse {
     sandbox: String,
+    #[serde(default)]
     url: String,
-    /// Extra time after it has loaded. Default: 1. Most: 15
+    /// Keep the page and cookies, so that later calls need no url
+    #[serde(default)]
+    session: bool,
+    #[serde(default)]
+    #[schemars(length(max = 50))]
+    actions: Vec<Action>,
+    /// A phone's: 390
+    #[schemars(range(min = 200, max = 2000))]
+    width: Option<u16>,
+    #[schemars(range(min = 200, max = 2000))]
+    height: Option<u16>,
+    /// After loading. Default: 1
     wait_seconds: Option<f64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Action {
+    action: ActionKind,
+    /// A CSS selector, or the session's reference, such as e3
+    #[serde(default)]
+    target: String,
+    /// The text, option, key, pixels, awaited text or script
+    // It is often a password.
+    #[serde(default)]
+    #[schemars(extend("x-audit" = "size"))]
+    text: String,
 }
 
 impl Tool for SandboxBrowse {
     const NAME: &str = "sandbox_browse";
-    const TITLE: &str = "Open a page in a sandbox";
+    const TITLE: &str = "Use a browser";
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Sandbox;
     type Target = SandboxName;
@@ -37,20 +67,64 @@ impl Tool for SandboxBrowse {
     }
 
     async fn run(self, name: SandboxName, context: &Context) -> Result<Reply> {
-        let Self { url, wait_seconds, .. } = self;
-        let url = if url.contains("://") || url.starts_with("data:") { url } else { format!("http://{url}") };
-        let parsed = Url::parse(&url).map_err(|error| {
-            Error::invalid(format!("url is not a URL: {error}. Write it like http://localhost:3000"))
-        })?;
-        let wait_ms = (wait_seconds.unwrap_or(1.0).min(15.0) * 1000.0) as u64;
-        let browsed = context.work(&Workspace::Sandbox(name.clone()), &Browse { url, wait_ms }).await;
-
-        // Chromium also tries sites of its own. Only a refusal of the page's host is news.
-        let host = parsed.host_str().map(|host| host.trim_matches(['[', ']']));
-        let notices = context.ask_runner(&TakeNotices(SandboxRef::Name(name))).await.unwrap_or_default();
-        match notices.into_iter().find(|notice| host.is_some() && notice.host.as_deref() == host) {
-            Some(refusal) => Err(Error::invalid(refusal.text)),
-            None => Ok(browsed?.into()),
+        let url = non_empty(self.url).map(|url| parse(&url)).transpose()?;
+        if url.is_none() && !self.session {
+            return Err(Error::invalid(
+                "`url` is missing. Only with session=true does a page stay from an earlier call.",
+            ));
         }
+        let action = |Action { action, target, text }| browser::Action {
+            kind: action,
+            target: non_empty(target),
+            text: non_empty(text),
+        };
+        let browse = Browse {
+            url: url.as_ref().map(Url::to_string),
+            wait_ms: (self.wait_seconds.unwrap_or(if url.is_some() { 1.0 } else { 0.0 }).min(15.0) * 1000.0) as u64,
+            actions: self.actions.into_iter().map(action).collect(),
+            width: self.width,
+            height: self.height,
+            session_idle_ms: self
+                .session
+                .then_some(1000 * context.services.config.sandboxes.browser_idle_seconds.0 as u64),
+            limit_ms: (context.deadline.remaining().as_millis() as u64).saturating_sub(MARGIN_MS),
+        };
+        let from_ms = now_ms();
+        let browsed = context.work(&Workspace::Sandbox(name.clone()), &browse).await;
+
+        // Chromium also tries sites of its own. Only a refusal of a host that the page wanted is news.
+        let notices = context.ask_runner(&Notices { sandbox: SandboxRef::Name(name), from_ms, to_ms: i64::MAX }).await;
+        let refusal = |is_wanted: &dyn Fn(&str) -> bool| {
+            let notice = notices
+                .iter()
+                .flatten()
+                .find(|notice| notice.refused.as_ref().is_some_and(|(host, _)| is_wanted(host)))?;
+            Some(Error { hint: notice.hint, ..Error::invalid(&notice.text) })
+        };
+        let own_host = url.as_ref().and_then(Url::host_str).map(|host| host.trim_matches(['[', ']']));
+        if let Some(refusal) = refusal(&|host| Some(host) == own_host) {
+            return Err(refusal);
+        }
+        let Browsed { text, screenshot, has_failed, failed_requests } = browsed?;
+        let refusal = refusal(&|host| failed_requests.iter().any(|request| request.contains(&format!("://{host}"))))
+            .map(|error| format!("[{}]", Reply::from(error).text()));
+        let image = screenshot.map(|(mime, base64)| Block::Image { mime, base64 });
+        let content: Vec<Block> =
+            [Block::Text(text)].into_iter().chain(image).chain(refusal.map(Block::Text)).collect();
+        Ok(Reply { failure: has_failed.then_some(Kind::Invalid), ..content.into() })
     }
+}
+
+fn parse(url: &str) -> Result<Url> {
+    let url = url.trim();
+    let is_whole = url.contains("://") || url.starts_with("data:") || url.starts_with("about:");
+    let scheme = if is_whole {
+        ""
+    } else if url.starts_with('/') {
+        "file://"
+    } else {
+        "http://"
+    };
+    Url::parse(&format!("{scheme}{url}"))
+        .map_err(|error| Error::invalid(format!("url is not a URL: {error}. Write it like http://localhost:3000")))
 }

@@ -5,19 +5,21 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::manage::{describe, unenforced};
-use super::packages::Packages;
+use super::packages;
 use super::spec::{self, Size};
 use super::templates::{self, Template};
 use crate::base::json::with;
 use crate::base::text::{is_name, one_line};
+use crate::protocol::code::InstallProject;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::names::{JobId, SandboxName};
 use crate::protocol::runner::{Destination, Network};
-use crate::protocol::worker::{Run, Status, WriteFile};
+use crate::protocol::worker::{JobReport, Run, Status, Work, WriteFile};
 use crate::server::deadline::Deadline;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::files::InlineFile;
+use crate::server::tools::job_text;
 use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 use crate::server::workspace::Workspace;
@@ -30,28 +32,27 @@ const SETUP_TIME: std::time::Duration = std::time::Duration::from_secs(40);
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxCreate {
     name: String,
-    /// A starter that runs, with its packages installed: {templates}
+    /// A starter that runs: {templates}
     #[serde(default)]
     template: String,
     /// Default: medium
     #[serde(default)]
     size: Size,
-    /// Default: none. Traffic goes through an HTTP proxy
+    /// Default: none
     #[schemars(with = "Option<String>", extend("enum" = ["none", "public", "domains"]))]
     network: Option<Network>,
-    /// For network=domains, such as example.com or *.example.com
+    /// Such as example.com or *.example.com
     #[serde(default)]
     #[schemars(length(max = 100))]
     domains: Vec<String>,
-    /// Names from git_repositories that its git may use
+    /// From git_repositories, for its git
     #[serde(default)]
     #[schemars(length(max = 100))]
     repositories: Vec<String>,
-    /// Its first files
     #[serde(default)]
     #[schemars(length(max = 500))]
     files: Vec<InlineFile>,
-    /// Stop after this long without a call. Default: {auto_stop_minutes}
+    /// Idle time. Default: {auto_stop_minutes}
     #[schemars(range(min = 1, max = 1440))]
     auto_stop_minutes: Option<i64>,
 }
@@ -147,13 +148,22 @@ async fn fill(
 
     let Some(Template::BuiltIn(_)) = template else { return Ok(None) };
     let manifest = files.iter().rfind(|file| file.path == "package.json" && !file.is_base64);
-    let Some(packages) = Packages::npm(&[], manifest.map(|file| file.content.as_str()))? else { return Ok(None) };
-    let install = packages.install(context, until.remaining()).await?;
-    let adopt = Run { env: install.env, ..Run::script(install.script, until.remaining()) };
-    Ok((run(context, &sandbox, &adopt).await? == Status::Running).then_some(adopt.job))
+    let packages = packages::npm(&[], manifest.map(|file| file.content.as_str()))?;
+    if packages.is_empty() {
+        return Ok(None);
+    }
+    let install = InstallProject { job: JobId::random(), packages, wait_ms: until.remaining().as_millis() as u64 };
+    Ok((run(context, &sandbox, &install).await? == Status::Running).then_some(install.job))
 }
 
-async fn run(context: &Context, sandbox: &Destination, run: &Run) -> Result<Status> {
-    let report = context.work(sandbox.clone(), run).await?;
-    if report.ending.is_failure() { Err(Error::invalid(report.stderr)) } else { Ok(report.ending.status) }
+async fn run(context: &Context, sandbox: &Destination, work: &impl Work<Reply = JobReport>) -> Result<Status> {
+    let report = context.work(sandbox.clone(), work).await?;
+    match report.outcome.and_then(|outcome| outcome.failure) {
+        Some(failure) => Err(failure),
+        None if report.ending.status == Status::Killed => {
+            Err(Error::unavailable(format!("The job that set it up {}.", job_text::state(&report.ending))))
+        }
+        None if report.ending.is_failure() => Err(Error::invalid(report.stderr)),
+        None => Ok(report.ending.status),
+    }
 }

@@ -17,7 +17,7 @@ use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 use crate::server::workspace::Workspace;
 
-/// List the sandboxes, with state, size, uptime, memory, CPU and running jobs.
+/// List the sandboxes, with their state and use.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxList {}
 
@@ -90,7 +90,7 @@ pub struct SandboxStop {
 
 impl Tool for SandboxStop {
     const NAME: &str = "sandbox_stop";
-    const TITLE: &str = "Stop or delete a sandbox";
+    const TITLE: &str = "Stop a sandbox";
     const EFFECT: Effect = Effect::Changes;
     const SCOPE: Scope = Scope::Sandbox;
     type Target = SandboxName;
@@ -128,6 +128,7 @@ pub fn describe(info: &SandboxInfo) -> Value {
             "size": spec.size,
             "network": spec.network,
             "domains": domains,
+            "auto_stop_minutes": spec.idle_seconds / 60,
             "template": spec.template,
             "repositories": repositories,
         })

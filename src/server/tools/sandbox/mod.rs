@@ -2,8 +2,10 @@
 
 pub mod browse;
 pub mod create;
+mod made;
 pub mod manage;
 pub mod packages;
 pub mod run_code;
 mod spec;
 pub mod templates;
+pub mod update;

@@ -1,4 +1,4 @@
-//! Applies the owner's settings and quotas to what a client asks of a new sandbox.
+//! Applies the owner's settings and quotas to what a client asks of a sandbox.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,7 @@ use crate::base::text::{is_name, list, one_line, wildcard};
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{Create, Network, Spec};
+use crate::protocol::runner::{Create, Limits, Network, Spec};
 use crate::server::config::Config;
 use crate::server::links;
 use crate::server::oauth::scope::Scope;
@@ -26,8 +26,28 @@ pub enum Size {
     Large,
 }
 
+impl Size {
+    /// Its name, and the owner's limits for it.
+    pub fn of(self, config: &Config) -> (String, Limits) {
+        let sizes = &config.sandboxes.sizes;
+        let limits = match self {
+            Self::Small => sizes.small,
+            Self::Medium => sizes.medium,
+            Self::Large => sizes.large,
+        };
+        (unquoted(self), limits)
+    }
+}
+
 /// A sandbox with the default idle time, and no template.
-pub fn spec(config: &Config, size: Size, network: Option<Network>, domains: &[String]) -> Result<Spec> {
+pub fn spec(config: &Config, size: Size, asked: Option<Network>, domains: &[String]) -> Result<Spec> {
+    let ((network, domains), (size, limits)) = (network(config, asked, domains)?, size.of(config));
+    let idle_seconds = 60 * config.sandboxes.auto_stop_minutes.0;
+    Ok(Spec { size, limits, network, domains, idle_seconds, ..Spec::default() })
+}
+
+/// What was asked for, if the owner allows it.
+pub fn network(config: &Config, network: Option<Network>, domains: &[String]) -> Result<(Network, Vec<String>)> {
     let owner = &config.sandboxes;
     let network = network.unwrap_or(if domains.is_empty() { Network::None } else { Network::Domains });
     let domains: Vec<String> = domains.iter().map(|domain| domain.trim().to_lowercase()).collect();
@@ -50,19 +70,7 @@ pub fn spec(config: &Config, size: Size, network: Option<Network>, domains: &[St
         };
         return Err(Error::invalid(format!("The owner allows sandboxes {allowed}. The setting is sandboxes.network.")));
     }
-    let limits = match size {
-        Size::Small => owner.sizes.small,
-        Size::Medium => owner.sizes.medium,
-        Size::Large => owner.sizes.large,
-    };
-    Ok(Spec {
-        size: unquoted(size),
-        limits,
-        network,
-        domains,
-        idle_seconds: 60 * owner.auto_stop_minutes.0,
-        ..Spec::default()
-    })
+    Ok((network, domains))
 }
 
 /// The listed repositories that these names mean, if the caller may hand them out.

@@ -52,9 +52,11 @@ pub struct Starter {
     pub port: u16,
 }
 
+const GITIGNORE: &str = "node_modules/\ndist/\n.next/\n__pycache__/\n.venv/\n.env*.local\n";
+
 macro_rules! files {
     ($template:literal: $($path:literal),*) => {
-        &[$(($path, include_str!(concat!("templates/", $template, "/", $path)))),*]
+        &[$(($path, include_str!(concat!("templates/", $template, "/", $path))),)* (".gitignore", GITIGNORE)]
     };
 }
 

@@ -1,0 +1,10 @@
+//! What makes a workspace an ordinary Linux machine, standalone and on the appliance alike: its user, its variables,
+//! and the settings with which the usual programs install into the home directory and find the proxy.
+
+mod files;
+mod user;
+mod variables;
+
+pub use files::{host_files, sandbox_files, ssh_defaults};
+pub use user::{HOSTNAME, User, network_files};
+pub use variables::{PROXY, SANDBOX_HOME, SETTINGS, Variables, for_host, for_sandbox};

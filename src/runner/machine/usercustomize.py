@@ -1,0 +1,20 @@
+"""Lends a sandbox's list of packages to its Python. A virtual environment does not load this, and keeps its own."""
+
+import os
+import site
+import sys
+
+
+def lend() -> None:
+    """They come after what pip has installed for the user, and before the system's."""
+    system = site.getsitepackages([sys.base_prefix])
+    place = next((index for index, path in enumerate(sys.path) if path in system), len(sys.path))
+    known = len(sys.path)
+    # The last is where sandboxes of format 1 have their packages.
+    for name in (".local/share/mcp-sandbox/python/built", ".local/share/mcp-sandbox/python/shared", ".packages"):
+        if os.path.isdir(f"/home/agent/{name}"):
+            site.addsitedir(f"/home/agent/{name}")
+    sys.path[place:] = sys.path[known:] + sys.path[place:known]
+
+
+lend()

@@ -1,0 +1,131 @@
+//! The variables that a worker, and so every job, starts with.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::user::{self, HOSTNAME};
+use crate::base::system::{SYSTEM_DIRECTORIES, search_path};
+use crate::protocol::packages::{ENVIRONMENTS, PROGRAM_DIRECTORIES};
+use crate::protocol::runner::{Settings, Spec};
+
+pub type Variables = BTreeMap<String, String>;
+
+pub const SANDBOX_HOME: &str = "/home/agent";
+/// Where a workspace under bubblewrap has its files of settings.
+pub const SETTINGS: &str = "/run/mcp-sandbox/etc";
+/// Where a sandbox's worker listens as an HTTP proxy.
+pub const PROXY: &str = "127.0.0.1:3128";
+/// What a sandbox gets of the owner's variables. The others may be credentials.
+const INHERITED: &str = "PATH LANG TERM PAGER SHELL TZ TZDIR LD_LIBRARY_PATH NIX_LD NIX_LD_LIBRARY_PATH \
+                         GIT_TERMINAL_PROMPT GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL \
+                         NPM_CONFIG_REGISTRY NPM_CONFIG_PREFIX PIP_INDEX_URL PIP_BREAK_SYSTEM_PACKAGES \
+                         PYTHONUNBUFFERED JAVA_HOME GOROOT RUSTUP_HOME SSL_CERT_FILE";
+/// These programs do not read `SSL_CERT_FILE`.
+const CERTIFICATE_FILES: [&str; 5] =
+    ["NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"];
+/// Where pip, uv, npm, cargo and Go install programs, below the home directory.
+const INSTALLED: [&str; 3] = [".local/bin", ".cargo/bin", "go/bin"];
+/// The names by which a sandbox's servers are reached from within.
+const OWN_NAMES: [&str; 7] = ["localhost", "127.0.0.1", "::1", "0.0.0.0", "::", ".localhost", HOSTNAME];
+
+/// `files` is the directory with the files of settings. An `isolated` worker sees only the system's directories and
+/// `read_only`.
+pub fn for_host(settings: &Settings, workspace: &Path, files: &Path, isolated: bool) -> Variables {
+    let name = match nix::unistd::User::from_uid(nix::unistd::getuid()) {
+        Ok(Some(own)) if !isolated => own.name,
+        _ => user::NAME.into(),
+    };
+    let home = workspace.to_string_lossy();
+    complete(defaults(settings, &name, &home, files, isolated), settings.env.clone(), installed(&home))
+}
+
+pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_installer: bool) -> Variables {
+    let mut owners = settings.env.clone();
+    owners.retain(|name, _| INHERITED.split_whitespace().chain(CERTIFICATE_FILES).any(|inherited| inherited == name));
+    // The host's variables may point into its workspace, which is also its home.
+    for value in owners.values_mut() {
+        *value = value.replace(&*host_workspace.to_string_lossy(), SANDBOX_HOME);
+    }
+    let lent = PROGRAM_DIRECTORIES.map(|directory| format!("{SANDBOX_HOME}/{ENVIRONMENTS}/{directory}"));
+    let of_format_1 = format!("{SANDBOX_HOME}/.packages/bin");
+    let first = [spec.path.clone(), installed(SANDBOX_HOME), lent.into(), vec![of_format_1]].concat();
+    let mut env = complete(defaults(settings, user::NAME, SANDBOX_HOME, SETTINGS.as_ref(), true), owners, first);
+    env.extend(variables([
+        ("PYTHONPATH", SETTINGS),
+        ("NODE_OPTIONS", &format!("--require={SETTINGS}/node.cjs")),
+        // These would only be refused by the proxy.
+        ("NPM_CONFIG_UPDATE_NOTIFIER", "false"),
+        ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
+        ("NEXT_TELEMETRY_DISABLED", "1"),
+    ]));
+    // The installer has no server of its own, and a registry may be on the host's loopback.
+    env.extend(proxy_variables(if is_installer { &[] } else { &OWN_NAMES }));
+    env
+}
+
+fn defaults(settings: &Settings, user: &str, home: &str, files: &Path, isolated: bool) -> Variables {
+    let is_shown = |path: &Path| {
+        SYSTEM_DIRECTORIES.iter().any(|shown| path.starts_with(shown))
+            || settings.read_only.iter().any(|shown| path.starts_with(shown))
+    };
+    let path = search_path(&settings.path, |directory| !isolated || is_shown(directory));
+    // Without it, each bash would look the user up, and might find a shell such as nologin.
+    let shell = which::which_in("bash", Some(&path), "/").unwrap_or("bash".into());
+    let mut env = variables([
+        ("USER", user),
+        ("LOGNAME", user),
+        ("HOME", home),
+        ("PATH", &path),
+        ("SHELL", &shell.to_string_lossy()),
+        ("LANG", "C.UTF-8"),
+        ("PYTHONUNBUFFERED", "1"),
+        // Nothing may wait for a person: no pager, no password prompt.
+        ("TERM", "dumb"),
+        ("PAGER", "cat"),
+        ("GIT_TERMINAL_PROMPT", "0"),
+        ("GIT_CONFIG_SYSTEM", &files.join("gitconfig").to_string_lossy()),
+        ("NPM_CONFIG_PREFIX", &format!("{home}/.local")),
+        // pip then finds the system's directory read-only, and installs for the user.
+        ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
+    ]);
+    env.extend(settings.certificate_files.clone().into_iter().filter(|(_, file)| is_shown(Path::new(file))));
+    env
+}
+
+/// Lets the owner's variables win, adds those that follow from others, and puts `first` in front of `PATH`.
+fn complete(mut env: Variables, owners: Variables, mut first: Vec<String>) -> Variables {
+    env.extend(owners);
+    let certificates = CERTIFICATE_FILES.map(|name| (name, "SSL_CERT_FILE"));
+    for (name, source) in certificates.into_iter().chain([("UV_DEFAULT_INDEX", "PIP_INDEX_URL")]) {
+        if let Some(value) = env.get(source).cloned() {
+            env.entry(name.into()).or_insert(value);
+        }
+    }
+    let path = env.entry("PATH".into()).or_default();
+    let rest: Vec<String> = path.split(':').map(String::from).filter(|entry| !first.contains(entry)).collect();
+    first.extend(rest);
+    *path = first.join(":");
+    env
+}
+
+fn installed(home: &str) -> Vec<String> {
+    INSTALLED.map(|directory| format!("{home}/{directory}")).into()
+}
+
+fn proxy_variables(direct: &[&str]) -> Variables {
+    let (proxy, (host, port)) = (format!("http://{PROXY}"), PROXY.split_once(':').unwrap_or_default());
+    // Java leaves out loopback by itself. Maven has ignored Java's settings since 3.9, unless it is told otherwise.
+    let java = format!(
+        "-Dhttp.proxyHost={host} -Dhttp.proxyPort={port} -Dhttps.proxyHost={host} -Dhttps.proxyPort={port} \
+         -Dhttp.nonProxyHosts={HOSTNAME} -Daether.connector.http.useSystemProperties=true"
+    );
+    let mut env = variables([("NODE_USE_ENV_PROXY", "1"), ("JAVA_TOOL_OPTIONS", &java)]);
+    for (name, value) in [("http_proxy", &proxy), ("https_proxy", &proxy), ("no_proxy", &direct.join(","))] {
+        env.extend(variables([(name, value), (&name.to_uppercase(), value)]));
+    }
+    env
+}
+
+fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Variables {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}

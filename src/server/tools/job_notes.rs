@@ -1,0 +1,83 @@
+//! What a job has run into in its sandbox, or with git, that its own output does not explain.
+
+use super::context::Context;
+use super::reply::advice;
+use crate::base::text::list;
+use crate::protocol::error::Hint;
+use crate::protocol::names::SandboxName;
+use crate::protocol::runner::{Describe, Network, Notice, Notices, SandboxRef, Spec};
+use crate::protocol::worker::{JobReport, Reason, Status};
+use crate::server::git_service;
+use crate::server::workspace::JobName;
+
+const MAX_NOTICES: usize = 3;
+const MISSED_PROXY: &str = "A program tried to reach the network by itself, but a sandbox's only way out is the HTTP proxy \
+                            in $http_proxy. Set that as the program's proxy, or use one that takes it, such as curl.";
+
+/// The job's own result is worth more than these, so it is not failed for them.
+pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<String> {
+    let sandbox = job.workspace.sandbox();
+    let notices = match sandbox {
+        Some(name) => notices(context, name, report).await,
+        None => Vec::new(),
+    };
+    // Programs check for updates and report home, and do without.
+    if !report.ending.is_failure() {
+        let refused: Vec<_> = notices.iter().filter_map(|notice| notice.refused.as_ref()).collect();
+        let hosts = list(refused.iter().map(|(host, port)| format!("{host}:{port}")));
+        let fact = (!refused.is_empty()).then(|| format!("The proxy did not let {hosts} through."));
+        return notices
+            .iter()
+            .filter(|notice| notice.refused.is_none())
+            .map(|notice| notice.text.clone())
+            .chain(fact)
+            .collect();
+    }
+
+    let spec = match sandbox {
+        Some(name) => context.ask_runner(&Describe(name.clone())).await.ok().and_then(|info| info.spec),
+        None => None,
+    };
+    let mut notes: Vec<String> = notices.iter().map(|notice| notice.text.clone()).collect();
+    let mut hints: Vec<Hint> = notices.iter().filter_map(|notice| notice.hint).collect();
+    if let Some(spec) = &spec {
+        if report.missed_proxy && notices.is_empty() {
+            let has_none = spec.network == Network::None;
+            notes.push(
+                if has_none {
+                    "A program tried to reach the network, and this sandbox has none."
+                } else {
+                    MISSED_PROXY
+                }
+                .into(),
+            );
+            hints.extend(
+                (has_none && context.services.config.sandboxes.network != Network::None).then_some(Hint::MoreNetwork),
+            );
+        }
+        hints.extend((report.ending.reason == Some(Reason::Memory)).then_some(Hint::LargerSize));
+        hints.dedup();
+        notes.extend(hints.into_iter().map(|hint| cure(hint, spec).into()));
+    }
+    let output = [&report.stderr, &report.stdout].into_iter().find(|text| git_service::has_failed_to_connect(text));
+    let given = spec.as_ref().map(|spec| spec.repositories.as_slice());
+    notes.extend(output.and_then(|output| git_service::advice(&context.services, &context.caller, output, given)));
+    notes
+}
+
+async fn notices(context: &Context, sandbox: &SandboxName, report: &JobReport) -> Vec<Notice> {
+    let from_ms = report.started_ms;
+    let to_ms =
+        if report.ending.status == Status::Running { i64::MAX } else { from_ms.saturating_add(report.elapsed_ms) };
+    let notices = context.ask_runner(&Notices { sandbox: SandboxRef::Name(sandbox.clone()), from_ms, to_ms }).await;
+    notices.into_iter().flatten().take(MAX_NOTICES).collect()
+}
+
+/// A throw-away sandbox is gone by the time that it could be updated.
+fn cure(hint: Hint, spec: &Spec) -> &'static str {
+    match hint {
+        Hint::MoreNetwork if spec.throwaway => "Give run_code network=public, or that name in domains.",
+        Hint::LargerSize if spec.throwaway => "sandbox_create can make a larger sandbox to run it in.",
+        hint => advice(hint),
+    }
+}

@@ -1,0 +1,59 @@
+//! Hands over the files that code has made, and the charts that it has shown.
+
+use serde_json::{Value, json};
+
+use crate::base::time::now;
+use crate::protocol::code::Made;
+use crate::protocol::worker::{Block, Content, ReadFile};
+use crate::server::links::{self, Link, Target};
+use crate::server::tools::context::Context;
+use crate::server::workspace::Workspace;
+
+/// Of each kind. The worker's word is not taken for it.
+const MAX_LISTED: usize = 20;
+const MAX_IMAGES: usize = 4;
+const LINK_SECONDS: i64 = 86_400;
+
+pub struct Delivered {
+    pub files: Vec<Value>,
+    pub charts: Vec<Value>,
+    pub images: Content,
+}
+
+/// A link for each, and the first images themselves.
+pub async fn deliver(context: &Context, workspace: &Workspace, mut made: Made, notes: &mut Vec<String>) -> Delivered {
+    made.files.truncate(MAX_LISTED);
+    made.charts.truncate(MAX_LISTED);
+    let mut delivered = Delivered { files: Vec::new(), charts: Vec::new(), images: Vec::new() };
+    for path in &made.charts {
+        delivered.charts.push(json!({ "path": path, "url": link(context, workspace, path.clone()).await }));
+    }
+    // A name can start with a tilde.
+    let local = |path| format!("./{path}");
+    for (path, bytes) in &made.files {
+        let url = link(context, workspace, local(path)).await;
+        delivered.files.push(json!({ "path": path, "bytes": bytes, "url": url }));
+    }
+
+    let is_image = |path: &String| {
+        [".png", ".jpg", ".jpeg", ".gif", ".webp"].iter().any(|ending| path.to_lowercase().ends_with(ending))
+    };
+    let images: Vec<String> =
+        made.charts.iter().cloned().chain(made.files.iter().map(|(path, _)| local(path))).filter(is_image).collect();
+    if images.len() > MAX_IMAGES {
+        notes.push(format!("The first {MAX_IMAGES} images are shown. read_file shows the others."));
+    }
+    for path in images.into_iter().take(MAX_IMAGES) {
+        // One that cannot be shown still has its link.
+        let content = context.work(workspace, &ReadFile { path, offset: None, limit: None, byte_offset: None }).await;
+        delivered.images.extend(content.into_iter().flatten().find(|block| matches!(block, Block::Image { .. })));
+    }
+    delivered
+}
+
+/// Over `stdio` there may be no HTTP server to link to.
+async fn link(context: &Context, workspace: &Workspace, path: String) -> Option<String> {
+    let link =
+        Link { client: context.caller.client.clone(), workspace: workspace.clone(), target: Target::Download(path) };
+    links::create(&context.services, link, now() + LINK_SECONDS).await.ok()
+}

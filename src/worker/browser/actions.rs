@@ -1,0 +1,178 @@
+//! What can be done on a page.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::element::{act, find, middle};
+use super::keys;
+use super::page::Page;
+use super::report::describe;
+use crate::base::json::text as text_at;
+use crate::base::text::clip;
+use crate::protocol::browser::{Action, ActionKind};
+use crate::protocol::error::{Error, Result};
+use crate::worker::files;
+
+/// For a target to appear, and to be ready.
+const PATIENCE: Duration = Duration::from_secs(4);
+const WAIT_TIME: Duration = Duration::from_secs(15);
+const POLL: Duration = Duration::from_millis(100);
+const MAX_RESULT: usize = 4000;
+
+/// Returns what a script gave.
+pub async fn perform(page: &mut Page, root: &Path, Action { kind, target, text }: &Action) -> Result<Option<String>> {
+    let earlier_requests: Vec<String> = page.browser.events.requests.keys().cloned().collect();
+    let mut result = None;
+    match (kind, target.as_deref(), text.as_deref()) {
+        (ActionKind::Click, Some(target), _) => click(page, target).await?,
+        (ActionKind::Type, Some(target), text) => fill(page, root, target, text.unwrap_or_default()).await?,
+        (ActionKind::Type, None, Some(text)) => insert(page, text).await?,
+        (ActionKind::Select, Some(target), text) => {
+            drop(act(page, target, "select", text.unwrap_or_default(), PATIENCE).await?)
+        }
+        (ActionKind::Press, target, Some(key)) => press(page, target, key).await?,
+        (ActionKind::Scroll, Some(target), None) => drop(act(page, target, "scroll", "", PATIENCE).await?),
+        (ActionKind::Scroll, target, distance) => scroll(page, target, distance.unwrap_or("down")).await?,
+        (ActionKind::Wait, target, text) => wait(page, target, text).await?,
+        (ActionKind::Eval, target, Some(script)) => result = Some(evaluate(page, target, script).await?),
+        (ActionKind::Click | ActionKind::Select, None, _) => return Err(Error::invalid("It needs a target.")),
+        (_, _, None) => return Err(Error::invalid("It needs text.")),
+    }
+    page.settle(&earlier_requests).await?;
+    Ok(result)
+}
+
+async fn click(page: &mut Page, target: &str) -> Result<()> {
+    let (element, _) = act(page, target, "aim", "", PATIENCE).await?;
+    // Its frame may have to come into view too.
+    page.browser.call("DOM.scrollIntoViewIfNeeded", json!({ "objectId": element.0 })).await?;
+    let (x, y) = middle(page, &element).await?;
+    for (kind, button) in [("mouseMoved", "none"), ("mousePressed", "left"), ("mouseReleased", "left")] {
+        let event = json!({ "type": kind, "x": x, "y": y, "button": button, "clickCount": 1 });
+        page.browser.call("Input.dispatchMouseEvent", event).await?;
+    }
+    Ok(())
+}
+
+/// Replaces what the field has. A field for files takes a path.
+async fn fill(page: &mut Page, root: &Path, target: &str, text: &str) -> Result<()> {
+    let (element, how) = act(page, target, "type", text, PATIENCE).await?;
+    match how.as_str() {
+        Some("file") => {
+            let path = files::resolve(root, text);
+            files::open(&path)?;
+            page.browser
+                .call("DOM.setFileInputFiles", json!({ "objectId": element.0, "files": [path] }))
+                .await
+                .map(drop)
+        }
+        Some(_) if text.is_empty() => press(page, None, "Delete").await,
+        Some(_) => insert(page, text).await,
+        None => Ok(()),
+    }
+}
+
+async fn insert(page: &mut Page, text: &str) -> Result<()> {
+    if page.browser.value_of("document.activeElement === document.body && !document.body.isContentEditable").await?
+        == true
+    {
+        return Err(Error::invalid("No field has the focus. Give a target."));
+    }
+    page.browser.call("Input.insertText", json!({ "text": text })).await.map(drop)
+}
+
+async fn press(page: &mut Page, target: Option<&str>, key: &str) -> Result<()> {
+    let events = keys::events(key)?;
+    if let Some(target) = target {
+        let (element, _) = act(page, target, "see", "", PATIENCE).await?;
+        let focus = json!({ "objectId": element.0, "functionDeclaration": "function () { this.focus() }" });
+        page.browser.evaluate("Runtime.callFunctionOn", focus).await?;
+    }
+    for event in events {
+        page.browser.call("Input.dispatchKeyEvent", event).await?;
+    }
+    Ok(())
+}
+
+/// Scrolls the page, or what is under the middle of the screen if only that can, or within the target.
+async fn scroll(page: &mut Page, target: Option<&str>, distance: &str) -> Result<()> {
+    let screen = f64::from(page.size.1) * 0.9;
+    let pixels = match distance.trim().to_lowercase().as_str() {
+        "down" => screen,
+        "up" => -screen,
+        "bottom" => 1e7,
+        "top" => -1e7,
+        number => number.trim_end_matches("px").parse().ok().filter(|pixels: &f64| pixels.is_finite()).ok_or_else(|| {
+            Error::invalid("text is down, up, top, bottom or a number of pixels. Or give only a target, to bring it into view.")
+        })?,
+    };
+    let function = format!(
+        "function () {{ let box = this === window ? document.elementFromPoint(innerWidth / 2, innerHeight / 2) : this; \
+         const page = document.scrollingElement; \
+         if (this === window && page.scrollHeight > page.clientHeight) box = page; \
+         while (box && box !== page && !(box.scrollHeight > box.clientHeight && /auto|scroll/.test(getComputedStyle(box).overflowY))) box = box.parentElement; \
+         (box ?? page).scrollBy({{ top: {pixels}, behavior: 'instant' }}) }}"
+    );
+    call_on(page, target, &function).await.map(drop)
+}
+
+/// For a target to be visible, for text to be on the page or in the target, or for a number of seconds.
+async fn wait(page: &mut Page, target: Option<&str>, text: Option<&str>) -> Result<()> {
+    let until = Instant::now() + WAIT_TIME;
+    let seconds = text.map_or(Some(1.0), |text| text.trim().parse::<f64>().ok());
+    let wanted = match (target, text, seconds) {
+        (Some(target), None, _) => return act(page, target, "see", "", WAIT_TIME).await.map(drop),
+        (None, _, Some(seconds @ 0.0..=15.0)) => {
+            return page.browser.listen(Duration::from_secs_f64(seconds), |_| false).await.map(drop);
+        }
+        (_, text, _) => json!(text),
+    };
+    let function =
+        format!("function () {{ return (this === window ? document.body : this).innerText.includes({wanted}) }}");
+    // It fails for a moment when another page loads.
+    while !call_on(page, target, &function).await.is_ok_and(|found| found.get("value") == Some(&true.into())) {
+        if Instant::now() + POLL >= until.min(page.browser.deadline) {
+            let number =
+                if seconds.is_some() && target.is_none() { " A pause is given in seconds, up to 15." } else { "" };
+            return Err(Error::invalid(format!("That text did not appear.{number}")));
+        }
+        page.browser.listen(POLL, |_| false).await?;
+    }
+    Ok(())
+}
+
+/// As in the console: the last expression's value counts, and `await` works. A function is called, with the target.
+async fn evaluate(page: &mut Page, target: Option<&str>, script: &str) -> Result<String> {
+    if target.is_some() {
+        call_on(page, target, "function () { window.element = this }").await?;
+    }
+    let mut result = page
+        .browser
+        .evaluate("Runtime.evaluate", json!({ "expression": script, "replMode": true, "userGesture": true }))
+        .await?;
+    if let Some(object) = result.get("objectId") {
+        let function = "function () { return typeof this === 'function' ? this(window.element) : this }";
+        result = page
+            .browser
+            .evaluate("Runtime.callFunctionOn", json!({ "objectId": object, "functionDeclaration": function }))
+            .await?;
+    }
+    Ok(clip(&describe(&mut page.browser, &result).await, MAX_RESULT))
+}
+
+/// Calls a function in the page, on the target or else the window.
+async fn call_on(page: &mut Page, target: Option<&str>, function: &str) -> Result<Value> {
+    let object = match target {
+        Some(target) => find(page, target).await?.0.0,
+        None => {
+            text_at(&page.browser.evaluate("Runtime.evaluate", json!({ "expression": "window" })).await?, "/objectId")
+                .into()
+        }
+    };
+    page.browser
+        .evaluate("Runtime.callFunctionOn", json!({ "objectId": object, "functionDeclaration": function }))
+        .await
+}

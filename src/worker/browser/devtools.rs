@@ -1,0 +1,176 @@
+//! One Chromium process, and calls to it.
+
+use std::os::fd::OwnedFd;
+use std::process::Stdio;
+use std::time::Duration;
+
+use command_fds::{CommandFdExt, FdMapping};
+use futures_util::StreamExt;
+use nix::sys::signal::Signal;
+use regex::bytes::Regex;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
+
+use super::events::Events;
+use crate::base::json::{text, with};
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::names::JobId;
+use crate::worker::processes;
+
+const PROGRAMS: [&str; 3] = ["chromium", "chromium-browser", "google-chrome"];
+/// The sandbox is the confinement: it allows no namespaces, which Chromium's own would need. Without site isolation,
+/// all frames of a page are in one process, and so in reach of one connection.
+const FLAGS: &str = "--headless --no-sandbox --remote-debugging-pipe --disable-gpu --disable-dev-shm-usage \
+                     --no-first-run --hide-scrollbars --disable-background-networking --disable-component-update \
+                     --disable-sync --disable-crash-reporter --disable-quic --allow-insecure-localhost \
+                     --disable-site-isolation-trials --disable-back-forward-cache --password-store=basic \
+                     --disable-features=IsolateSandboxedIframes,PasswordLeakDetection,AutofillServerCommunication";
+const MAX_MESSAGE: usize = 32 << 20;
+
+/// Dropping it ends Chromium and all its helpers.
+pub struct DevTools {
+    pipe: FramedRead<UnixStream, AnyDelimiterCodec>,
+    last_id: u64,
+    pub events: Events,
+    /// No call waits beyond it.
+    pub deadline: Instant,
+    /// The process has ended, or has sent what cannot be read.
+    pub has_gone: bool,
+    mark: JobId,
+    _profile: TempDir,
+}
+
+impl DevTools {
+    pub fn start(deadline: Instant) -> Result<Self> {
+        let program = PROGRAMS.into_iter().find_map(|name| which::which(name).ok()).ok_or_else(|| {
+            Error::invalid(
+                "Chromium is not installed on this host. The owner can install it, or on NixOS set sandboxes.browser.",
+            )
+        })?;
+        let start = || {
+            let (mark, profile) = (JobId::random(), tempfile::tempdir()?);
+            let (near, far) = std::os::unix::net::UnixStream::pair()?;
+            near.set_nonblocking(true)?;
+            let pipe = FramedRead::new(
+                UnixStream::from_std(near)?,
+                AnyDelimiterCodec::new_with_max_length(vec![0], vec![0], MAX_MESSAGE),
+            );
+            let mut command = std::process::Command::new(program);
+            command.args(FLAGS.split_whitespace()).arg(format!("--user-data-dir={}", profile.path().display()));
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+            command.fd_mappings(vec![
+                FdMapping { parent_fd: OwnedFd::from(far.try_clone()?), child_fd: 3 },
+                FdMapping { parent_fd: far.into(), child_fd: 4 },
+            ])?;
+            // The worker's reaper collects it.
+            processes::marked(mark, || command.spawn())?;
+            anyhow::Ok(Self {
+                pipe,
+                last_id: 0,
+                events: Events::default(),
+                deadline,
+                has_gone: false,
+                mark,
+                _profile: profile,
+            })
+        };
+        start().map_err(|error| Error::invalid(format!("Chromium cannot be started: {error}")))
+    }
+
+    /// Calls a method of the tab that is attached, or of the browser if its name starts with `Target.`.
+    pub async fn call(&mut self, method: &str, params: Value) -> Result<Value> {
+        self.call_until(self.deadline, method, params).await
+    }
+
+    /// Its error is `Unavailable` if the time runs out, and `Invalid` if the browser refuses.
+    pub async fn call_until(&mut self, deadline: Instant, method: &str, params: Value) -> Result<Value> {
+        let deadline = deadline.min(self.deadline);
+        let answer = async {
+            let id = self.send(method, params).await?;
+            loop {
+                let mut message = self.next().await?;
+                if message.get("id") == Some(&id.into()) {
+                    let refused = Error::invalid(format!(
+                        "The browser says: {}.",
+                        one_line(text(&message, "/error/message"), 300)
+                    ));
+                    return message.get_mut("result").map(Value::take).ok_or(refused);
+                }
+            }
+        };
+        timeout_at(deadline, answer)
+            .await
+            .unwrap_or_else(|_| Err(Error::unavailable("The page did not answer in time.")))
+    }
+
+    /// Runs a script in the page, and returns its result as the protocol describes it.
+    pub async fn evaluate(&mut self, method: &str, params: Value) -> Result<Value> {
+        let mut answer = self.call(method, with(json!({ "awaitPromise": true }), params)).await?;
+        let Some(thrown) = answer.get("exceptionDetails") else {
+            return Ok(answer.get_mut("result").map(Value::take).unwrap_or_default());
+        };
+        let reasons = ["/exception/value", "/exception/description", "/text"].map(|pointer| text(thrown, pointer));
+        let reason = reasons.into_iter().find_map(|reason| reason.lines().next()).unwrap_or_default();
+        Err(Error::invalid(one_line(reason, 1000)))
+    }
+
+    pub async fn value_of(&mut self, expression: &str) -> Result<Value> {
+        let mut result =
+            self.evaluate("Runtime.evaluate", json!({ "expression": expression, "returnByValue": true })).await?;
+        Ok(result.get_mut("value").map(Value::take).unwrap_or_default())
+    }
+
+    /// Takes in events until `done` holds, for at most `time`. Says whether it does.
+    pub async fn listen(&mut self, time: Duration, done: impl Fn(&Events) -> bool) -> Result<bool> {
+        let deadline = self.deadline.min(Instant::now() + time);
+        while !done(&self.events) && Instant::now() < deadline {
+            if let Ok(event) = timeout_at(deadline, self.next()).await {
+                event?;
+            }
+        }
+        Ok(done(&self.events))
+    }
+
+    /// Returns the call's id, and does not wait for its answer.
+    pub async fn send(&mut self, method: &str, params: Value) -> Result<u64> {
+        self.last_id += 1;
+        let session = Some(&self.events.session).filter(|_| !method.starts_with("Target."));
+        let message =
+            with(json!({ "id": self.last_id, "method": method, "params": params }), json!({ "sessionId": session }));
+        let sent = self.pipe.get_mut().write_all(format!("{message}\0").as_bytes()).await;
+        sent.map(|()| self.last_id).map_err(|_| self.gone())
+    }
+
+    pub async fn next(&mut self) -> Result<Value> {
+        let frame = self.pipe.next().await.and_then(|frame| frame.ok()).ok_or_else(|| self.gone())?;
+        let message = serde_json::from_slice(&frame).or_else(|_| serde_json::from_slice(&without_surrogates(&frame)));
+        let message: Value = message.unwrap_or_default();
+        // An open dialog would block the page for good.
+        if let Some(answer) = self.events.take(&message) {
+            self.send("Page.handleJavaScriptDialog", answer).await?;
+        }
+        if self.events.has_crashed { Err(self.gone()) } else { Ok(message) }
+    }
+
+    fn gone(&mut self) -> Error {
+        self.has_gone = true;
+        Error::unavailable("Chromium ended early. It needs about 400 MiB and 130 tasks.").hint(Hint::LargerSize)
+    }
+}
+
+impl Drop for DevTools {
+    fn drop(&mut self) {
+        processes::signal(self.mark, Signal::SIGKILL);
+    }
+}
+
+/// A page's text can have half a surrogate pair, which no Rust string can hold. This replaces whole pairs too.
+fn without_surrogates(json: &[u8]) -> Vec<u8> {
+    let escapes = Regex::new(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}");
+    escapes.map_or(json.into(), |escapes| escapes.replace_all(json, br"\ufffd").into())
+}

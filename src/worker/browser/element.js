@@ -1,0 +1,58 @@
+// Runs in the page, with an element as `this`. What it throws is for the agent to read.
+// oxlint-disable-next-line no-unused-vars
+function act(step, text) {
+  const describe = (element) =>
+    `<${element.localName}${element.id ? `#${element.id}` : [...element.classList].slice(0, 2).map((name) => `.${name}`).join("")}>`;
+  const announce = (field) => {
+    field.dispatchEvent(new Event("input", { bubbles: true, composed: true }));
+    field.dispatchEvent(new Event("change", { bubbles: true }));
+  };
+  const field = this.control ?? this;
+  if (!this.isConnected) throw "It is no longer on the page.";
+  if (step === "scroll") return this.scrollIntoView({ block: "center", behavior: "instant" });
+  if (step === "see") {
+    if (this.getClientRects().length === 0 || !this.checkVisibility({ visibilityProperty: true })) throw `${describe(this)} is not visible.`;
+    return;
+  }
+  if (field.matches(":disabled, [aria-disabled=true]")) throw `${describe(field)} is disabled.`;
+
+  if (step === "aim") {
+    act.call(this, "see");
+    this.scrollIntoViewIfNeeded();
+    const view = this.ownerDocument.defaultView;
+    const { left, right, top, bottom } = [...this.getClientRects()].find((box) => box.width && box.height) ?? this.getBoundingClientRect();
+    const middle = (start, end, limit) => (Math.max(start, 0) + Math.min(end, limit)) / 2;
+    const hit = this.getRootNode().elementFromPoint(middle(left, right, view.innerWidth), middle(top, bottom, view.innerHeight));
+    const isOwn = hit && (this.contains(hit) || hit.closest("label")?.control === this || hit.contains(this.getRootNode().host));
+    if (!isOwn) throw `${describe(this)} is ${hit ? `covered by ${describe(hit)}` : "outside the screen"}.`;
+    return;
+  }
+
+  if (step === "select") {
+    if (field.localName !== "select") throw `${describe(field)} is not a <select>. Click it, and then one of its options.`;
+    const options = [...field.options].filter((option) => !option.disabled);
+    const chosen = options.find(({ label }) => label.trim() === text.trim()) ?? options.find(({ value }) => value === text);
+    if (!chosen) throw `It has no such option. It has: ${options.slice(0, 25).map(({ label }) => JSON.stringify(label)).join(", ")}.`;
+    chosen.selected = true;
+    return announce(field);
+  }
+
+  // What is left is to make it ready for typing. The answer says how the text gets there.
+  if (field.type === "file") return "file";
+  const isField = field.matches("textarea, input:not([type=checkbox], [type=radio], [type=submit], [type=button], [type=reset], [type=image])");
+  if (!isField && !field.isContentEditable) throw `${describe(field)} takes no text.`;
+  if (field.readOnly) throw `${describe(field)} is read-only.`;
+  act.call(field, "see");
+  field.focus();
+  if (["date", "time", "datetime-local", "month", "week", "color", "range"].includes(field.type)) {
+    // React takes no notice of a value that is set on the element itself.
+    Object.getOwnPropertyDescriptor(Object.getPrototypeOf(field), "value").set.call(field, text);
+    if (field.value.toLowerCase() !== text.toLowerCase()) throw `A field of type ${field.type} does not take that. Write a date like 2030-12-31, and a time like 23:59.`;
+    return announce(field);
+  }
+  if (field.type === "number" && Number.isNaN(Number(text))) throw "That field takes only a number.";
+  if (field.getRootNode().activeElement !== field && !field.isContentEditable) throw `${describe(field)} cannot get the focus. A dialog may be open.`;
+  if (isField) field.select();
+  else field.ownerDocument.getSelection().selectAllChildren(field);
+  return "keyboard";
+}

@@ -1,0 +1,73 @@
+// Runs one program from a file of its own: as CommonJS if it can be that, and else as a module that also has `require`.
+// `../driver.rs` has the protocol.
+"use strict";
+
+const fs = require("node:fs");
+const Module = require("node:module");
+const { dirname } = require("node:path");
+const { compileFunction } = require("node:vm");
+const { Source, describe, hooks, withoutTypes } = require("./source.cjs");
+
+const CONTROL = 3;
+
+function readCell() {
+  const pieces = [];
+  while (pieces.at(-1)?.at(-1) !== 10) {
+    const piece = Buffer.allocUnsafe(1 << 16);
+    pieces.push(piece.subarray(0, fs.readSync(CONTROL, piece) || process.exit(1)));
+  }
+  return JSON.parse(Buffer.concat(pieces));
+}
+
+/** Code that cannot be parsed runs as it is, so that Node's own error names the fault. */
+function attempt(work) {
+  try {
+    return work();
+  } catch {
+    return null;
+  }
+}
+
+function run(cell, code) {
+  const source = attempt(() => new Source(code));
+  const wrapper = ["exports", "require", "module", "__filename", "__dirname"];
+  const isScript = source?.topLevelAwaits().length === 0 && attempt(() => compileFunction(code, wrapper));
+  const [file, root] = [`${cell.file}.${isScript ? "cjs" : "mjs"}`, dirname(cell.file)];
+
+  const last = source?.lastExpression();
+  // A child process may run the file again, and has no hooks.
+  if (last) source.wrap(last, "void (globalThis.__cell?.show ?? Object)((", "))");
+  hooks.show = show;
+  if (cell.packages.names.some((name) => fs.existsSync(`${root}/node_modules/${name}`))) {
+    const imports = require("./imports.cjs");
+    imports.configure(file, cell.packages);
+    source?.redirectDynamicImports();
+    for (const statement of source?.statements ?? []) {
+      if (statement.type === "ImportDeclaration" && imports.isListed(statement.source.value)) source.assignImport(statement, "const");
+    }
+  }
+
+  if (!isScript) Object.assign(globalThis, { require: Module.createRequire(file), __dirname: root, __filename: file });
+  if (!isScript && source?.find(({ type, name }) => type === "Identifier" && name === "module").length) {
+    globalThis.module = globalThis.require.main = { exports: {}, filename: file };
+  }
+  fs.writeFileSync(file, `${source ?? code}`);
+  Object.assign(process.env, cell.env);
+  process.argv[1] = file;
+  Module.runMain();
+}
+
+function show(value) {
+  if (value instanceof Promise) return void value.then(show);
+  attempt(() => fs.writeSync(CONTROL, `${JSON.stringify({ exit_code: 0, value: describe(value) })}\n`));
+}
+
+const cell = readCell();
+let code;
+try {
+  code = withoutTypes(cell);
+} catch (reason) {
+  console.error(reason);
+  process.exit(1);
+}
+run(cell, code);

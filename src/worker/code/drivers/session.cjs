@@ -1,0 +1,135 @@
+// Runs the cells of a session. What a cell declares at its top level lasts, and can be declared again.
+// `../driver.rs` has the protocol.
+"use strict";
+
+const { createRequire } = require("node:module");
+const { Socket } = require("node:net");
+const { inspect } = require("node:util");
+const { runInThisContext } = require("node:vm");
+const { Worker } = require("node:worker_threads");
+const imports = require("./imports.cjs");
+const { Source, describe, hooks, withoutTypes } = require("./source.cjs");
+
+const { process } = globalThis;
+const control = new Socket({ fd: 3 });
+const root = process.cwd();
+const file = `${root}/session.cjs`;
+/** Packages look for these, to tell where they run. */
+const TELLTALES = ["window", "document", "self", "define", "module", "exports"];
+/** Has the variables whose names are those of globals. As globals themselves, they would break packages. */
+const shadows = Object.create(null);
+const declared = new Set();
+let count = 0;
+let current = { env: {} };
+
+function declare(name) {
+  if (declared.has(name)) return;
+  declared.add(name);
+  if (name in globalThis || TELLTALES.includes(name)) shadows[name] = globalThis[name];
+  else runInThisContext(`let ${name}`);
+}
+
+function namesIn(pattern) {
+  if (pattern?.type === "Identifier") return [pattern.name];
+  const parts = pattern?.properties ?? pattern?.elements ?? [pattern?.value ?? pattern?.left ?? pattern?.argument];
+  return parts.filter(Boolean).flatMap(namesIn);
+}
+
+/** Turns a declaration into an assignment. Returns its names. */
+function assign(source, statement) {
+  const { type, start, end, id, kind, declarations } = statement;
+  if (type === "ImportDeclaration") return source.assignImport(statement, "");
+  if (type === "ClassDeclaration") source.wrap(statement, `;${id.name} = `, ";");
+  if (id) return [id.name];
+  if (type !== "VariableDeclaration" || kind.includes("using")) return [];
+  source.replace(start, start + kind.length, ";");
+  source.replace(end, end, ";");
+  for (const declaration of declarations) {
+    source.wrap(declaration, "(", declaration.init || kind === "var" ? ")" : " = undefined)");
+  }
+  return declarations.flatMap((declaration) => namesIn(declaration.id));
+}
+
+/** Returns the code as an expression that gives an async function. */
+function rewrite(code) {
+  const source = new Source(code.replace(/^#!/, "//"));
+  const statements = source.statements.map((statement) => {
+    const { type, start, declaration } = statement;
+    if (type !== "ExportNamedDeclaration" || !declaration) return statement;
+    source.replace(start, declaration.start, ";");
+    return declaration;
+  });
+  statements.flatMap((statement) => assign(source, statement)).forEach(declare);
+  const last = source.lastExpression();
+  if (last) source.wrap(last, "return (", ")");
+  for (const { argument } of source.topLevelAwaits()) source.wrap(argument, " __unlessInterrupted((", "))");
+  source.redirectDynamicImports();
+  for (const { start, end } of source.find(({ meta }) => meta?.name === "import")) source.replace(start, end, "__cell.meta");
+
+  // Functions are hoisted within the cell, and handed out from there.
+  const functions = statements.filter(({ type }) => type === "FunctionDeclaration").map(({ id }) => id.name);
+  const scope = Object.keys(shadows).length ? "with (__cell.shadows) " : "";
+  const handOut = `(...values) => { [${functions}] = values }`;
+  return `${scope}((__handOut) => async (__unlessInterrupted) => { __handOut(${functions});\n${source}\n})(${handOut})`;
+}
+
+function run(cell) {
+  for (const name of Object.keys(current.env)) delete process.env[name];
+  Object.assign(process.env, cell.env);
+  imports.configure(file, cell.packages);
+  current = cell;
+  const never = new Promise(() => {});
+  const unlessInterrupted = async (awaited) => {
+    try {
+      return await awaited;
+    } finally {
+      if (cell.isOver) await never;
+    }
+  };
+  const evaluate = async () => {
+    const options = { filename: `<cell ${++count}>`, lineOffset: -1 };
+    return describe(await runInThisContext(rewrite(withoutTypes(cell)), options)(unlessInterrupted));
+  };
+  evaluate().then(
+    (value) => reply(cell, { exit_code: 0, value }),
+    (error) => {
+      report(error);
+      reply(cell, { exit_code: 1 });
+    },
+  );
+}
+
+/** It waits for what is ready to be printed, and for the output to be written. */
+function reply(cell, answer) {
+  if (cell.isOver) return;
+  cell.isOver = true;
+  const send = () => control.write(`${JSON.stringify(answer)}\n`);
+  setImmediate(() => process.stdout.write("", () => process.stderr.write("", send)));
+}
+
+function report(error) {
+  const isOwn = (line) => !line.includes(__dirname) && !/^\s+at .*\bnode:/.test(line);
+  const text = typeof error === "string" ? error : error?.loc ? `SyntaxError: ${error.message}` : inspect(error);
+  process.stderr.write(`${text.split("\n").filter(isOwn).join("\n")}\n`);
+}
+
+Object.assign(hooks, { shadows, meta: { url: `file://${file}`, dirname: root, filename: file } });
+Object.assign(globalThis, { require: createRequire(file), __dirname: root, __filename: file });
+process.on("uncaughtException", report).on("SIGINT", () => {});
+
+const answered = new Int32Array(new SharedArrayBuffer(4));
+new Worker(`${__dirname}/watchdog.cjs`, { workerData: answered, execArgv: [] }).on("message", (id) => {
+  Atomics.add(answered, 0, 1);
+  Atomics.notify(answered, 0);
+  if (id === current.id) reply(current, { exit_code: 1, was_interrupted: true });
+});
+let received = "";
+control.setEncoding("utf8").on("close", () => process.exit());
+control.on("data", (text) => {
+  received += text;
+  if (!text.endsWith("\n")) return;
+  const cell = JSON.parse(received);
+  received = "";
+  // Code that is broken off takes its caller with it, which must not be the stream.
+  setImmediate(run, cell);
+});

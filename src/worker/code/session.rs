@@ -1,0 +1,193 @@
+//! An interpreter that outlasts its cells. It is a job, and each cell is another, which gets its output meanwhile.
+
+use std::path::Path;
+use std::pin::pin;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{Mutex, MutexGuard, mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+
+use super::driver::{Cell, Driver};
+use crate::base::sync::lock;
+use crate::protocol::code::Stage;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::JobId;
+use crate::worker::jobs::{Event, Jobs, Task, exited, killed};
+use crate::worker::packages::Interpreter;
+use crate::worker::processes;
+
+/// An interrupt that came before the code had begun is lost, so it is sent once more.
+const REPEAT_AFTER: Duration = Duration::from_secs(1);
+
+/// One language's session.
+#[derive(Default)]
+pub struct Session {
+    /// Held by the cell whose turn it is. It leads to the interpreter, if one has been started.
+    turn: Mutex<Option<mpsc::Sender<Request>>>,
+    latest_cell: std::sync::Mutex<Option<JobId>>,
+    /// The same way to the interpreter, for a look without a turn.
+    interpreter: std::sync::Mutex<Option<mpsc::WeakSender<Request>>>,
+}
+
+pub struct Turn<'a>(&'a Session, MutexGuard<'a, Option<mpsc::Sender<Request>>>);
+
+struct Request {
+    task: Arc<Task>,
+    line: Vec<u8>,
+    done: oneshot::Sender<Option<ExitStatus>>,
+}
+
+/// How a cell has ended.
+enum Ending {
+    Answered(Option<ExitStatus>),
+    /// With the interpreter.
+    Died(Option<ExitStatus>),
+}
+
+impl Session {
+    pub fn is_alive(&self) -> bool {
+        lock(&self.interpreter).as_ref().and_then(mpsc::WeakSender::upgrade).is_some_and(|cells| !cells.is_closed())
+    }
+
+    /// Cells run in the order in which they came.
+    pub async fn turn(&self, task: &Task) -> Result<Turn<'_>> {
+        if let (Err(_), Some(cell)) = (self.turn.try_lock(), *lock(&self.latest_cell)) {
+            task.update(|outcome| outcome.stage = Stage::Queued(cell));
+        }
+        let turn = task.unless_ended(self.turn.lock()).await?;
+        task.update(|outcome| outcome.stage = Stage::Starting);
+        *lock(&self.latest_cell) = Some(task.id());
+        Ok(Turn(self, turn))
+    }
+}
+
+impl Turn<'_> {
+    pub async fn run(
+        &mut self,
+        jobs: &Arc<Jobs>,
+        task: &Arc<Task>,
+        interpreter: &Interpreter,
+        root: &Path,
+        cell: &Cell<'_>,
+    ) -> Result<Option<ExitStatus>> {
+        let cells = match self.1.as_ref().filter(|cells| !cells.is_closed()) {
+            Some(cells) => cells,
+            None => {
+                let cells = start(jobs, task, interpreter, root)?;
+                *lock(&self.0.interpreter) = Some(cells.downgrade());
+                self.1.insert(cells)
+            }
+        };
+        let (done, ended) = oneshot::channel();
+        let sent = cells.send(Request { task: task.clone(), line: cell.encode()?, done }).await;
+        let gone = || Error::unavailable("The session ended just now, before this cell ran. Its variables are gone.");
+        sent.map_err(|_| gone())?;
+        ended.await.map_err(|_| gone())
+    }
+}
+
+fn start(jobs: &Arc<Jobs>, cell: &Task, interpreter: &Interpreter, root: &Path) -> Result<mpsc::Sender<Request>> {
+    let name = interpreter.ecosystem.name();
+    let own = Task::new(jobs, &format!("the session of {name}"))?;
+    let driver = Driver::start(&own, interpreter, root, true)?;
+    // Beside the jobs' records, it outlasts a stop.
+    let marker = Path::new(name).with_extension("session");
+    if marker.exists() {
+        cell.note("The earlier session has ended, and its variables are gone. This cell ran in a new one.");
+    }
+    // Without it, only that note is lost.
+    let _ = std::fs::File::create_new(&marker);
+    cell.update(|outcome| outcome.new_session = Some(own.id()));
+    let (sender, cells) = mpsc::channel(1);
+    tokio::spawn(serve(own, driver, cells));
+    Ok(sender)
+}
+
+async fn serve(own: Task, mut driver: Driver, mut cells: mpsc::Receiver<Request>) {
+    let (status, last) = loop {
+        tokio::select! {
+            event = driver.process.next() => match event {
+                Some(Event::Exited(status)) => break (status.ok(), None),
+                Some(event) => own.take(event),
+                None => break (None, None),
+            },
+            Some(request) = cells.recv() => match run_cell(&own, &mut driver, &request).await {
+                // The cell's job waits for this, unless the worker is ending.
+                Ending::Answered(status) => drop(request.done.send(status)),
+                Ending::Died(status) => break (status, Some(request)),
+            },
+        }
+    };
+    drop(cells);
+    own.drain(&mut driver.process, |event| store(&own, last.as_ref().map_or(&own, |last| &last.task), event)).await;
+    if let Some(Request { task, done, .. }) = last {
+        task.note("The session has ended with this cell, and its variables are gone.");
+        // As above.
+        let _ = done.send(status);
+    }
+    own.end_with(driver.process, status).await;
+}
+
+async fn run_cell(own: &Task, driver: &mut Driver, Request { task, line, .. }: &Request) -> Ending {
+    let Driver { process, requests, replies, interrupts } = driver;
+    let (mut signals, group) = (task.signals.clone(), Pid::from_raw(process.pid));
+    // As Ctrl-C does, it also reaches the programs that the cell waits for. If it fails, the interpreter has gone.
+    let interrupt =
+        || drop((killpg(group, Signal::SIGINT), interrupts.try_write(format!("{}\n", task.id()).as_bytes())));
+    let mut sending = pin!(requests.write_all(line));
+    let (mut is_sent, mut can_reply, mut repeat_at) = (false, true, None);
+    loop {
+        tokio::select! {
+            _ = &mut sending, if !is_sent => is_sent = true,
+            Ok(()) = signals.changed() => if *signals.borrow() == Some(Signal::SIGKILL) {
+                processes::signal(own.id(), Signal::SIGKILL);
+            } else {
+                interrupt();
+                repeat_at = Some(Instant::now() + REPEAT_AFTER);
+            },
+            () = async { sleep_until(repeat_at.unwrap_or_else(Instant::now)).await }, if repeat_at.is_some() => {
+                interrupt();
+                repeat_at = None;
+            }
+            event = process.next() => match event {
+                Some(Event::Exited(status)) => return Ending::Died(status.ok()),
+                Some(event) => store(own, task, event),
+                None => return Ending::Died(None),
+            },
+            reply = replies.next(), if can_reply => {
+                let Some(reply) = reply else {
+                    can_reply = false;
+                    processes::signal(own.id(), Signal::SIGKILL);
+                    continue;
+                };
+                // What it printed is in the pipes, and the runtime learns of that in its next round.
+                tokio::task::yield_now().await;
+                let mut died = None;
+                let take = |event| match event {
+                    Event::Exited(status) => died = Some(status.ok()),
+                    event => store(own, task, event),
+                };
+                process.drain(Duration::ZERO, take).await;
+                reply.record(task);
+                if let Some(status) = died {
+                    return Ending::Died(status);
+                }
+                let signal = *task.signals.borrow();
+                if signal.is_some() {
+                    task.note("The cell was interrupted. The session goes on, with its variables.");
+                }
+                return Ending::Answered(signal.filter(|_| reply.was_interrupted).map_or(exited(reply.exit_code), killed));
+            }
+        }
+    }
+}
+
+/// Output is the cell's. The end of all output is the interpreter's own.
+fn store(own: &Task, cell: &Task, event: Event) {
+    if matches!(event, Event::Output { .. }) { cell.take(event) } else { own.take(event) }
+}

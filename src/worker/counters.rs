@@ -1,0 +1,59 @@
+//! The kernel's counts that explain why a job failed, when they have risen since it started.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{LazyLock, OnceLock};
+
+// Every job asks, so the files stay open.
+static MEMORY: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/vmstat").ok());
+static NETWORK: OnceLock<Option<File>> = OnceLock::new();
+
+#[derive(Clone, Copy, Default)]
+pub struct Counters {
+    memory_kills: u64,
+    undelivered: u64,
+}
+
+/// For a worker whose network is its own, and has only loopback.
+pub fn watch_network() {
+    NETWORK.get_or_init(|| File::open("/proc/net/snmp").ok());
+}
+
+impl Counters {
+    pub fn now() -> Self {
+        Self { memory_kills: memory_kills(), undelivered: undelivered() }
+    }
+
+    pub fn has_killed_for_memory(&self) -> bool {
+        memory_kills() > self.memory_kills
+    }
+
+    pub fn has_missed_proxy(&self) -> bool {
+        undelivered() > self.undelivered
+    }
+}
+
+/// How many processes the kernel has killed for lack of memory since it booted.
+fn memory_kills() -> u64 {
+    let count = |text: &str| text.split_once("\noom_kill ")?.1.lines().next()?.parse().ok();
+    with_text(MEMORY.as_ref(), count).unwrap_or(0)
+}
+
+/// Packets for an address outside, and those for a name server on loopback, where there is none.
+fn undelivered() -> u64 {
+    let count = |text: &str, protocol: &str, name: &str| {
+        let mut rows = text.lines().filter_map(|line| line.strip_prefix(protocol)).map(str::split_whitespace);
+        rows.next()?.zip(rows.next()?).find(|(column, _)| *column == name)?.1.parse::<u64>().ok()
+    };
+    let both = |text: &str| Some(count(text, "Ip:", "OutNoRoutes")? + count(text, "Udp:", "NoPorts")?);
+    with_text(NETWORK.get().and_then(Option::as_ref), both).unwrap_or(0)
+}
+
+fn with_text(file: Option<&File>, parse: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+    let (file, mut text, mut length) = (file?, [0; 16 << 10], 0);
+    // One read gives a page at most, and the file can be longer.
+    while let Ok(count @ 1..) = file.read_at(text.split_at_mut(length).1, length as u64) {
+        length += count;
+    }
+    parse(str::from_utf8(text.split_at(length).0).ok()?)
+}

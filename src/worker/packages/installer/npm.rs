@@ -1,0 +1,48 @@
+//! Makes a set of npm's packages, without their install scripts.
+
+use serde_json::{Map, Value, json};
+
+use super::cache;
+use crate::base::json::text;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::packages::{Ecosystem, SetId};
+use crate::worker::jobs::Task;
+use crate::worker::packages::interpreter::npm;
+use crate::worker::packages::tree::cannot_store;
+
+const OPTIONS: [&str; 3] = ["--ignore-scripts", "--git=false", "--fetch-retries=1"];
+
+/// Returns what to log.
+pub async fn make(task: &Task, packages: &[String], set: &SetId) -> Result<String> {
+    let project = cache::scratch()?;
+    let parts = packages.iter().map(|package| Ecosystem::Node.split(package));
+    let dependencies: Map<String, Value> =
+        parts.map(|(name, version)| (name.into(), version.strip_prefix('@').unwrap_or("latest").into())).collect();
+    let manifest = json!({ "private": true, "dependencies": dependencies });
+    std::fs::write(project.path().join("package.json"), manifest.to_string()).map_err(cannot_store)?;
+
+    let mut resolve = npm("install", project.path())?;
+    resolve.args(OPTIONS).args(["--package-lock-only", "--prefer-online"]);
+    task.step(resolve).await?;
+    let lock = std::fs::read(project.path().join("package-lock.json")).map_err(cannot_store)?;
+    refuse_other_sources(&serde_json::from_slice(&lock).map_err(|error| cannot_store(error.into()))?)?;
+
+    let mut install = npm("ci", project.path())?;
+    install.args(OPTIONS);
+    let output = task.step(install).await?;
+    cache::publish(set, project.path(), Vec::new()).await?;
+    Ok(output)
+}
+
+/// Before version 11, npm runs the `prepare` script of such a dependency whatever it is told.
+fn refuse_other_sources(lock: &Value) -> Result<()> {
+    let is_other = |package: &Value| {
+        package.get("link").is_some() || ["git", "file"].iter().any(|kind| text(package, "/resolved").starts_with(kind))
+    };
+    match lock.get("packages").and_then(Value::as_object).into_iter().flatten().find(|(_, package)| is_other(package)) {
+        Some((path, _)) => Err(Error::invalid(format!(
+            "The dependency {path} is not from the registry. Run npm yourself, in a sandbox with network."
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,14 @@
+//! Packages: a sandbox's lists and their environments, and the installer that fetches them into the cache.
+
+mod environment;
+mod installer;
+mod interpreter;
+mod list;
+mod node;
+mod python;
+mod request;
+mod tree;
+
+pub use environment::{Environment, Environments};
+pub use installer::Installer;
+pub use interpreter::{Interpreter, home};

@@ -1,0 +1,78 @@
+//! Makes one tree of packages out of others, and names what goes wrong on the disk.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::base::remove_tree::remove_tree;
+use crate::protocol::error::{Error, Result};
+use crate::worker::files;
+
+/// A directory that is removed when this is dropped, unless it has been kept.
+pub struct Scratch(Option<PathBuf>);
+
+impl Scratch {
+    pub fn new(parent: &Path, prefix: &str) -> Result<Self> {
+        std::fs::create_dir_all(parent).map_err(cannot_store)?;
+        Ok(Self(Some(tempfile::Builder::new().prefix(prefix).tempdir_in(parent).map_err(cannot_store)?.keep())))
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.as_deref().unwrap_or("".as_ref())
+    }
+
+    pub fn keep(mut self) -> PathBuf {
+        self.0.take().unwrap_or_default()
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Some(path) = self.0.take() {
+            // What stays is removed with the next leftovers.
+            tokio::task::spawn_blocking(move || remove_tree(&path));
+        }
+    }
+}
+
+pub async fn copy(from: PathBuf, to: PathBuf) -> Result<()> {
+    on_disk(move || merge(&from, &to, |from, to| std::fs::copy(from, to).map(drop))).await
+}
+
+/// The same with hard links, which is only for trees that no sandbox can write.
+pub async fn link(from: PathBuf, to: PathBuf) -> Result<()> {
+    on_disk(move || merge(&from, &to, |from, to| std::fs::hard_link(from, to))).await
+}
+
+pub async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
+    files::blocking(|| work().map_err(cannot_store)).await
+}
+
+/// Its kind is not `Invalid`, which would blame the packages.
+pub fn cannot_store(error: io::Error) -> Error {
+    Error::unavailable(format!("The packages cannot be stored: {error}."))
+}
+
+/// What `to` has already stays.
+fn merge(from: &Path, to: &Path, add_file: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
+    let mut waiting = vec![(from.to_owned(), to.to_owned())];
+    while let Some((from, to)) = waiting.pop() {
+        if to.is_symlink() {
+            return Err(io::Error::other(format!("{} is a link", to.display())));
+        }
+        std::fs::create_dir_all(&to)?;
+        for entry in from.read_dir()? {
+            let entry = entry?;
+            let (kind, from, to) = (entry.file_type()?, entry.path(), to.join(entry.file_name()));
+            if kind.is_dir() {
+                waiting.push((from, to));
+            } else if to.symlink_metadata().is_ok() {
+                continue;
+            } else if kind.is_symlink() {
+                std::os::unix::fs::symlink(from.read_link()?, to)?;
+            } else {
+                add_file(&from, &to)?;
+            }
+        }
+    }
+    Ok(())
+}
