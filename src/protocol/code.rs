@@ -53,8 +53,10 @@ pub struct Outcome {
     /// Of the last expression.
     pub value: Option<String>,
     pub made: Made,
-    /// The job that has the session's process, if this cell started that.
-    pub new_session: Option<JobId>,
+    /// This cell has started its session's process, which is a job of its own.
+    pub began_session: bool,
+    /// Of that job: the cell.
+    pub first_cell: Option<JobId>,
     pub notes: Vec<String>,
 }
 
@@ -66,8 +68,16 @@ pub enum Stage {
     /// Behind this cell.
     Queued(JobId),
     Installing,
-    /// Since this time on the clock of the file system, in seconds and nanoseconds.
-    Running(i64, i64),
+    Running {
+        since: FileTime,
+    },
+}
+
+/// On the clock of the file system.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Hash, Serialize, Deserialize)]
+pub struct FileTime {
+    pub seconds: i64,
+    pub nanoseconds: i64,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

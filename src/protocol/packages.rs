@@ -110,6 +110,12 @@ impl Ecosystem {
         Ok(())
     }
 
+    /// The same for all spellings of one package's name.
+    pub fn normal_name(self, package: &str) -> String {
+        let name = self.split(package).0;
+        if self == Self::Python { name.to_lowercase().replace(['_', '.'], "-") } else { name.into() }
+    }
+
     /// A package's name, and all that follows it.
     pub fn split(self, package: &str) -> (&str, &str) {
         let ends_name = |&(index, character): &(usize, char)| match self {

@@ -12,7 +12,7 @@ use super::worker::{Access, Reason};
 
 /// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
 /// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 requests! {
     /// The first message on a stream that the server opens.

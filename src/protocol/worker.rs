@@ -297,6 +297,8 @@ pub struct JobSummary {
     pub started_ms: i64,
     pub ending: Ending,
     pub background: Vec<Process>,
+    /// For a session's process: the cell that started it, and on whose account it runs.
+    pub first_cell: Option<JobId>,
 }
 
 impl JobSummary {

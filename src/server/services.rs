@@ -152,8 +152,9 @@ impl Services {
         let asked = now_ms();
         match all_jobs(&self.runner, true, Deadline::usual()).await {
             Ok(AllJobs { jobs, silent }) => {
+                let alive = jobs.into_iter().filter(|(_, job)| job.is_alive());
                 let alive: HashSet<_> =
-                    jobs.into_iter().filter(|(_, job)| job.is_alive()).map(|(name, _)| name).collect();
+                    alive.map(|(name, job)| name.workspace.job(job.first_cell.unwrap_or(name.id))).collect();
                 self.quotas.run_time.settle(&alive, &silent, asked);
             }
             Err(error) => tracing::warn!("running jobs are charged next time: {error}"),

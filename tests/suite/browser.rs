@@ -126,7 +126,7 @@ fn a_failed_action_says_which_one_and_why_and_shows_the_page() {
 
 #[test]
 fn a_session_keeps_its_cookies_and_size_until_it_is_idle() {
-    let server = serving("sandboxes.browser_idle_seconds = 8", FORM);
+    let server = serving("sandboxes.browser_idle_seconds = 12", FORM);
     server.refuses("sandbox_browse", json!({ "sandbox": "a" }), "`url` is missing");
     server.refuses("sandbox_browse", arguments("", &[]), "no page yet");
     let (look, first_line) = (

@@ -77,6 +77,7 @@ fn no_link_at_the_destination_is_followed_and_a_refusal_leaves_nothing() {
     for (from, to, reason) in [
         ("d", "d", "d/sub is a link, where the copy has a directory"),
         ("d", "top", "top is a link"),
+        ("d/file", "top", "end the path with /"),
         ("d", "outside/file", "is a file, where the copy has a directory"),
         ("d", "/usr/d", "Read-only file system"),
         ("shut", "new/shut", "shut/x: Permission denied"),
@@ -111,7 +112,7 @@ fn it_needs_the_scope_of_both() {
 fn a_long_copy_is_a_job_and_one_that_is_cut_off_leaves_nothing() {
     let server = Setup::new("limits.max_wait_seconds = 1").start();
     create(&server, "a");
-    sh(&server, "a", "mkdir d; echo small >d/small; truncate -s 4G d/big");
+    sh(&server, "a", "mkdir d; echo small >d/small; truncate -s 2G d/big");
     for status in ["killed", "exited"] {
         let job = server.facts("copy_files", copy(("a", "d"), ("", "d")))["job"].take();
         match status {
@@ -122,6 +123,6 @@ fn a_long_copy_is_a_job_and_one_that_is_cut_off_leaves_nothing() {
         assert_ne!(server.job(&job)["exit_code"], 0);
         assert_eq!(std::fs::read_dir(server.file("")).unwrap().count(), 0);
     }
-    sh(&server, "a", "truncate -s 15T d/big");
+    sh(&server, "a", "truncate -s $(($(df --output=size -B 1 . | tail -n 1) + 1)) d/big");
     server.refuses("copy_files", copy(("a", "d"), ("", "d")), "free. Nothing was copied");
 }

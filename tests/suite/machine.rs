@@ -151,6 +151,7 @@ fn git_and_ssh_reach_an_allowed_host_with_the_key_in_the_home_directory() {
         );
     }
     assert_eq!(host.git("log -2 --format=%an main"), "Agent\nAgent");
+    server.denied("a", "GIT_SSH=/no/such/ssh git ls-remote git@other.test:x", "/no/such/ssh");
     server.denied("a", "git ls-remote git@other.test:x", "Access to other.test:22 was refused");
 }
 
@@ -190,4 +191,13 @@ fn advice_on_the_network_goes_only_to_the_job_that_failed_for_it() {
         has(inside(&server, "open", &direct)["note"].str(), "only way out is the HTTP proxy");
         has(inside(&server, "none", &direct)["note"].str(), "this sandbox has none. sandbox_update");
     }
+}
+
+#[test]
+fn a_workspace_below_var_tmp_keeps_its_path() {
+    let place = tempfile::tempdir_in("/var/tmp").unwrap();
+    set_mode(place.path(), 0o755);
+    let (mut setup, workspace) = (Setup::new(""), place.path().join("work").display().to_string());
+    setup.config = setup.config.replace("\"workspace\"", &format!("{workspace:?}"));
+    assert_eq!(setup.start().sh("pwd -P; ls -A /tmp"), format!("{workspace}\n"));
 }

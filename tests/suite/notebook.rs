@@ -79,6 +79,16 @@ fn javascript_keeps_what_a_cell_declares_and_can_declare_it_again() {
                 "[URL, (await import('node:path')).sep, require('node:path').sep, `import x from 'y'\u{2028}`.length]",
                 "[ 'data:,hi', '/', '/', 18 ]",
             ),
+            (
+                "function f() { return 1 }; function g() { return f() }\n;({ g: g(), name: f.name })",
+                "{ g: 1, name: 'f' }",
+            ),
+            ("function f() { return 2 }\n(await g())", "2"),
+            (
+                "if (f) var q = 3; else q = 0\nfor (var i = 0, j; i < 2; i++) for (var [k] of [[i]]) var { z } = { z: k }",
+                "",
+            ),
+            ("[q, i, j, k, z]", "[ 3, 2, undefined, 1, 1 ]"),
             ("setTimeout(() => {}, 200)", ""),
         ] {
             assert_eq!(value(&server, "javascript", code), expected, "{code}");
@@ -92,7 +102,7 @@ fn javascript_keeps_what_a_cell_declares_and_can_declare_it_again() {
                 .str(),
             "Error: later",
         );
-        has(cell(&server, "javascript", "const ok = 1\nnull.x")["stderr"].str(), "<cell 11>:2");
+        has(cell(&server, "javascript", "const ok = 1\nnull.x")["stderr"].str(), "<cell 15>:2");
         has(cell(&server, "javascript", "import { nope } from 'node:fs'")["stderr"].str(), "export named 'nope'");
         has(cell(&server, "javascript", "let let = (")["stderr"].str(), "SyntaxError");
         assert_eq!(cell(&server, "javascript", "console.log('x'.repeat(2e6)); count")["cursor"], "2000001:0");
@@ -121,6 +131,7 @@ fn interrupt_each_kind_of_loop(server: Server) {
                 "for (;;);",
                 "await 0; for (;;);",
                 "for (;;) await 0",
+                "for await (const _ of require('timers/promises').setInterval(5)) console.log(1)",
                 "await new Promise((done) => setTimeout(done, 5)); for (;;);",
                 "await new Promise(() => setTimeout(() => { for (;;); }))",
                 "await new Promise(() => setImmediate(() => { for (;;); }))",
@@ -233,4 +244,22 @@ fn a_running_session_gets_further_packages() {
         });
         assert_eq!(results[1]["value"].str().to_lowercase(), "true", "{results:?}");
     }
+}
+
+#[test]
+fn a_session_keeps_the_versions_that_it_has_unless_the_list_needs_others_and_then_says_so() {
+    let server = started(Setup::new(""));
+    let with = |package, code| {
+        server.finished(
+            "run_code",
+            json!({ "sandbox": "a", "session": true, "language": "python", "packages": [package], "code": code }),
+        )
+    };
+    let version = "import importlib.metadata as m; m.version('idna')";
+    assert_eq!(with("idna==3.4", version)["value"], "'3.4'");
+    let loosened = with("idna>=3", version);
+    assert_eq!((&loosened["value"], &loosened["note"]), (&json!("'3.4'"), &Value::Null));
+    let replaced = with("idna==3.7", version);
+    assert_eq!(replaced["value"], "'3.7'");
+    has(replaced["note"].str(), "These have been replaced: idna==3.4.");
 }

@@ -216,3 +216,40 @@ fn an_install_that_dies_or_that_the_owner_ends_is_an_error_at_once_and_not_blame
         });
     }
 }
+
+#[test]
+fn the_installer_builds_no_dependency_that_is_given_by_its_url() {
+    let registry = Registry::start();
+    let url = format!("http://127.0.0.1:{}", registry.site.port);
+    registry.add_source("hidden", "open('/workspace/ran', 'w')");
+    registry.add_wheel("outer", &format!("hidden @ {url}/files/hidden-1.tar.gz"));
+    registry.add_npm("outer", "1.0.0", json!({ "dependencies": { "hidden": format!("git+{url}/hidden.git") } }));
+    let server = registry.setup("").start();
+    server.refuses(
+        "run_code",
+        json!({ "language": "python", "code": "", "packages": ["outer"] }),
+        "could not be installed",
+    );
+    has(&registry.site.seen.lock().unwrap().join("\n"), "GET /files/hidden-1.tar.gz");
+    assert!(!server.setup.path("state/runner/sandboxes/.installer/workspace/ran").exists());
+    server.refuses("run_code", json!({ "code": "", "packages": ["outer"] }), "not from the registry");
+}
+
+#[test]
+fn a_running_program_keeps_its_built_packages_when_the_list_changes() {
+    let registry = Registry::start();
+    registry.add_npm("scripted", "1.0.0", json!({ "scripts": { "install": "true" } }));
+    registry.add_npm("plain", "1.0.0", json!({}));
+    let server = registry.setup("").start();
+    create(&server, "a");
+    output(&server, "a", "javascript", &["scripted"], "");
+    let job = server.start_job(
+        "a",
+        "file=$(readlink -f /node_modules/scripted); touch seen; until [ -e go ]; do sleep 0.05; done; node $file",
+    );
+    sh(&server, "a", "until [ -e seen ]; do sleep 0.05; done");
+    output(&server, "a", "javascript", &["plain"], "require('fs').writeFileSync('go', '')");
+    assert_eq!(server.facts("read_job", json!({ "job": job }))["stdout"], "started\nscripted 1.0.0\n");
+    output(&server, "a", "javascript", &["plain@1"], "");
+    assert_eq!(sh(&server, "a", "ls ~/.local/share/mcp-sandbox/node | grep -c built"), "1\n");
+}

@@ -31,6 +31,8 @@ const MAX_SHARED: u64 = 2048;
 const MAX_LOOKUPS: usize = 4;
 const MAX_HEAD: usize = 32 << 10;
 const MAX_NOTICES: usize = 32;
+/// Refusals that follow each other within this time are kept as one.
+const REPEAT_MS: i64 = 1000;
 /// To read the request, resolve the name and connect.
 const SETUP: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(30);
@@ -76,7 +78,13 @@ impl Traffic {
         let notices = lock(&self.notices);
         let within =
             notices.iter().rev().filter(|(_, seen)| seen.end() >= times.start() && seen.start() <= times.end());
-        within.map(|(notice, _)| notice.clone()).collect()
+        let mut distinct: Vec<Notice> = Vec::new();
+        for (notice, _) in within {
+            if !distinct.contains(notice) {
+                distinct.push(notice.clone());
+            }
+        }
+        distinct
     }
 
     fn refuse(&self, Target { host, port, .. }: &Target, Refusal { why, hint }: Refusal) -> Failure {
@@ -86,7 +94,10 @@ impl Traffic {
 
     fn fail(&self, status: u16, notice: Notice) -> Failure {
         let (mut notices, now) = (lock(&self.notices), now_ms());
-        let earlier = notices.iter().position(|(other, _)| *other == notice).and_then(|index| notices.remove(index));
+        let earlier = notices
+            .iter()
+            .position(|(other, seen)| *other == notice && now - seen.end() < REPEAT_MS)
+            .and_then(|index| notices.remove(index));
         if notices.len() == MAX_NOTICES {
             notices.pop_front();
         }

@@ -7,7 +7,7 @@ const GIT: &str = r#"[user]
 name = Agent
 email = agent@localhost
 [core]
-sshCommand = ssh -F \"${GIT_CONFIG_SYSTEM%/*}/ssh_config\"
+sshCommand = \"${GIT_SSH:-ssh}\" -F \"${GIT_CONFIG_SYSTEM%/*}/ssh_config\"
 "#;
 /// What `git lfs install` would set. Without it, a clone has pointers in place of files.
 const GIT_LFS: &str = "[filter \"lfs\"]\nprocess = git-lfs filter-process\nrequired = true\n";

@@ -67,7 +67,7 @@ impl Tool for CopyFiles {
         let report = context.work(&destination, &ReadJob { job: job.id, cursor: None, wait }).await?;
         if report.ending.is_failure() {
             let killed =
-                || Error::unavailable(format!("Nothing was copied: its job {}.", job_text::state(&report.ending)));
+                || Error::unavailable(format!("The copy {}. Check what has arrived.", job_text::state(&report.ending)));
             return Err(report.outcome.clone().and_then(|outcome| outcome.failure).unwrap_or_else(killed));
         }
         let unfinished = (report.ending.status == Status::Running).then(|| job.to_string());

@@ -93,7 +93,7 @@ fn outcome_notes(job: &JobName, ending: &Ending, Outcome { stage, made, notes, .
         _ if ending.status != Status::Running => None,
         Stage::Queued(cell) => Some(format!("It waits for the session's earlier cell, {}.", job.workspace.job(*cell))),
         Stage::Installing => Some("Its packages are still being installed.".into()),
-        Stage::Starting | Stage::Running(..) => None,
+        Stage::Starting | Stage::Running { .. } => None,
     };
     let paths: Vec<String> =
         made.charts.iter().chain(made.files.iter().map(|(path, _)| path)).map(|path| one_line(path, 200)).collect();

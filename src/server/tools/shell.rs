@@ -185,11 +185,8 @@ pub async fn start(context: &Context, job: &JobName, run: &impl Work<Reply = Job
     services.check_run_time(&caller.client)?;
     let report = wait_for(context, job, run, None).await?;
     run_time.charge(&caller.client, now_ms() - began, began);
-    if report.is_alive() {
+    if report.is_alive() || report.outcome.as_ref().is_some_and(|outcome| outcome.began_session) {
         run_time.runs_on(job.clone(), &caller.client, now_ms());
-    }
-    if let Some(session) = report.outcome.as_ref().and_then(|outcome| outcome.new_session) {
-        run_time.runs_on(job.workspace.job(session), &caller.client, now_ms());
     }
     Ok(report)
 }

@@ -20,6 +20,7 @@ use crate::protocol::worker::{Pack, Packed};
 use crate::worker::files::{self, explain};
 
 const MAX_SURVEY: Duration = Duration::from_secs(30);
+const MAX_TIME: Duration = Duration::from_secs(3600);
 
 pub async fn pack(root: &Path, Pack { path, is_download }: Pack, mut stream: Stream) {
     let prepared = async {
@@ -38,7 +39,7 @@ pub async fn pack(root: &Path, Pack { path, is_download }: Pack, mut stream: Str
         let pieces =
             ReaderStream::with_capacity(archive, CHUNK).chain(failure.map(|error| Err(io::Error::other(error))));
         // The reader has gone, or sees the reset.
-        let _ = stream.writer.send_all(pieces).await;
+        let _ = tokio::time::timeout(MAX_TIME, stream.writer.send_all(pieces)).await;
     }
 }
 

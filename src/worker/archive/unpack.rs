@@ -79,6 +79,10 @@ fn target(root: &Path, path: &str, packed: &Packed) -> Result<PathBuf> {
     }
     // The name is another workspace's word.
     match Path::new(&packed.name).file_name() {
+        _ if !names_directory && packed.files > 0 && named.is_dir() => Err(Error::invalid(format!(
+            "{} is a link to a directory. To copy into that, end the path with /.",
+            named.display()
+        ))),
         _ if !names_directory => Ok(named),
         Some(name) => Ok(named.join(name)),
         None => Err(Error::invalid("The file has no name. Give its whole new path.")),

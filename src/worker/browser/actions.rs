@@ -97,7 +97,6 @@ async fn press(page: &mut Page, target: Option<&str>, key: &str) -> Result<()> {
     Ok(())
 }
 
-/// Scrolls the page, or what is under the middle of the screen if only that can, or within the target.
 async fn scroll(page: &mut Page, target: Option<&str>, distance: &str) -> Result<()> {
     let screen = f64::from(page.size.1) * 0.9;
     let pixels = match distance.trim().to_lowercase().as_str() {
@@ -109,14 +108,7 @@ async fn scroll(page: &mut Page, target: Option<&str>, distance: &str) -> Result
             Error::invalid("text is down, up, top, bottom or a number of pixels. Or give only a target, to bring it into view.")
         })?,
     };
-    let function = format!(
-        "function () {{ let box = this === window ? document.elementFromPoint(innerWidth / 2, innerHeight / 2) : this; \
-         const page = document.scrollingElement; \
-         if (this === window && page.scrollHeight > page.clientHeight) box = page; \
-         while (box && box !== page && !(box.scrollHeight > box.clientHeight && /auto|scroll/.test(getComputedStyle(box).overflowY))) box = box.parentElement; \
-         (box ?? page).scrollBy({{ top: {pixels}, behavior: 'instant' }}) }}"
-    );
-    call_on(page, target, &function).await.map(drop)
+    call_on(page, target, include_str!("scroll.js"), json!(pixels)).await.map(drop)
 }
 
 /// For a target to be visible, for text to be on the page or in the target, or for a number of seconds.
@@ -130,10 +122,12 @@ async fn wait(page: &mut Page, target: Option<&str>, text: Option<&str>) -> Resu
         }
         (_, text, _) => json!(text),
     };
-    let function =
-        format!("function () {{ return (this === window ? document.body : this).innerText.includes({wanted}) }}");
+    let function = "function (text) { return (this === window ? document.body : this).innerText.includes(text) }";
     // It fails for a moment when another page loads.
-    while !call_on(page, target, &function).await.is_ok_and(|found| found.get("value") == Some(&true.into())) {
+    while !call_on(page, target, function, wanted.clone())
+        .await
+        .is_ok_and(|found| found.get("value") == Some(&true.into()))
+    {
         if Instant::now() + POLL >= until.min(page.browser.deadline) {
             let number =
                 if seconds.is_some() && target.is_none() { " A pause is given in seconds, up to 15." } else { "" };
@@ -147,7 +141,7 @@ async fn wait(page: &mut Page, target: Option<&str>, text: Option<&str>) -> Resu
 /// As in the console: the last expression's value counts, and `await` works. A function is called, with the target.
 async fn evaluate(page: &mut Page, target: Option<&str>, script: &str) -> Result<String> {
     if target.is_some() {
-        call_on(page, target, "function () { window.element = this }").await?;
+        call_on(page, target, "function () { window.element = this }", Value::Null).await?;
     }
     let mut result = page
         .browser
@@ -164,7 +158,7 @@ async fn evaluate(page: &mut Page, target: Option<&str>, script: &str) -> Result
 }
 
 /// Calls a function in the page, on the target or else the window.
-async fn call_on(page: &mut Page, target: Option<&str>, function: &str) -> Result<Value> {
+async fn call_on(page: &mut Page, target: Option<&str>, function: &str, argument: Value) -> Result<Value> {
     let object = match target {
         Some(target) => find(page, target).await?.0.0,
         None => {
@@ -173,6 +167,9 @@ async fn call_on(page: &mut Page, target: Option<&str>, function: &str) -> Resul
         }
     };
     page.browser
-        .evaluate("Runtime.callFunctionOn", json!({ "objectId": object, "functionDeclaration": function }))
+        .evaluate(
+            "Runtime.callFunctionOn",
+            json!({ "objectId": object, "functionDeclaration": function, "arguments": [{ "value": argument }] }),
+        )
         .await
 }

@@ -1,7 +1,9 @@
 //! One Chromium process, and calls to it.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::process::Stdio;
+use std::sync::Once;
 use std::time::Duration;
 
 use command_fds::{CommandFdExt, FdMapping};
@@ -17,10 +19,11 @@ use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 use super::events::Events;
 use crate::base::json::{text, with};
+use crate::base::remove_tree::remove_tree;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::JobId;
-use crate::worker::processes;
+use crate::worker::{processes, scratch};
 
 const PROGRAMS: [&str; 3] = ["chromium", "chromium-browser", "google-chrome"];
 /// The sandbox is the confinement: it allows no namespaces, which Chromium's own would need. Without site isolation,
@@ -53,7 +56,7 @@ impl DevTools {
             )
         })?;
         let start = || {
-            let (mark, profile) = (JobId::random(), tempfile::tempdir()?);
+            let (mark, profile) = (JobId::random(), new_profile()?);
             let (near, far) = std::os::unix::net::UnixStream::pair()?;
             near.set_nonblocking(true)?;
             let pipe = FramedRead::new(
@@ -94,6 +97,10 @@ impl DevTools {
             let id = self.send(method, params).await?;
             loop {
                 let mut message = self.next().await?;
+                // A click can close its tab, which then answers nothing.
+                if !method.starts_with("Target.") && !self.events.tabs.contains(&self.events.tab) {
+                    return Ok(Value::Null);
+                }
                 if message.get("id") == Some(&id.into()) {
                     let refused = Error::invalid(format!(
                         "The browser says: {}.",
@@ -167,6 +174,16 @@ impl Drop for DevTools {
     fn drop(&mut self) {
         processes::signal(self.mark, Signal::SIGKILL);
     }
+}
+
+/// The first also removes those that an earlier worker left, with their cookies.
+fn new_profile() -> io::Result<TempDir> {
+    static CLEARED: Once = Once::new();
+    let profiles = scratch::path("profiles")?;
+    // What stays is never opened.
+    CLEARED.call_once(|| drop(remove_tree(&profiles)));
+    std::fs::create_dir_all(&profiles)?;
+    tempfile::tempdir_in(profiles)
 }
 
 /// A page's text can have half a surrogate pair, which no Rust string can hold. This replaces whole pairs too.

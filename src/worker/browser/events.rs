@@ -56,6 +56,7 @@ impl Events {
             "Target.targetCreated" if at("/targetInfo/type") == "page" && !at("/targetInfo/openerId").is_empty() => {
                 self.tabs.push(at("/targetInfo/targetId").into());
             }
+            "Target.detachedFromTarget" if at("/sessionId") == self.session => self.tabs.retain(|tab| *tab != self.tab),
             "Target.targetDestroyed" => self.tabs.retain(|tab| tab != at("/targetId")),
             _ if text(message, "/sessionId") != self.session && method != "Page.javascriptDialogOpening" => {}
             "Inspector.targetCrashed" => self.has_crashed = true,

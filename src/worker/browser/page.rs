@@ -89,7 +89,8 @@ impl Page {
         };
         let is_first = browser.events.tab.is_empty();
         if !is_first {
-            browser.send("Target.detachFromTarget", json!({ "sessionId": browser.events.session })).await?;
+            let session = std::mem::take(&mut browser.events.session);
+            browser.send("Target.detachFromTarget", json!({ "sessionId": session })).await?;
             let has_closed = !browser.events.tabs.contains(&browser.events.tab);
             browser
                 .events

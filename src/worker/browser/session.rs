@@ -104,6 +104,7 @@ async fn visit(page: &mut Page, root: &Path, request: &Browse, deadline: Instant
     }
 
     page.browser.deadline = deadline;
+    page.follow_tabs().await?;
     let failed_requests = page.browser.events.failed_requests.first.clone();
     let head = failure.iter().cloned().chain([results]).collect::<String>();
     let text = match report::text_of(page, head.clone()).await {

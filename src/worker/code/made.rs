@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::protocol::code::Made;
+use crate::protocol::code::{FileTime, Made};
 use crate::protocol::names::JobId;
 use crate::worker::{files, packages};
 
@@ -20,12 +20,9 @@ const MAX_SEARCH: Duration = Duration::from_secs(3);
 const MAX_KEPT_CHARTS: usize = 200;
 const SKIPPED: [&str; 2] = ["node_modules", "__pycache__"];
 
-/// Seconds and nanoseconds.
-type Time = (i64, i64);
-
 /// The workspace just before code runs.
 pub struct Baseline {
-    pub since: Time,
+    pub since: FileTime,
     /// File times move in ticks of milliseconds. These files were written earlier in the same tick.
     earlier: HashSet<Version>,
 }
@@ -34,18 +31,18 @@ pub struct Baseline {
 struct Version {
     path: PathBuf,
     size: u64,
-    changed: Time,
+    changed: FileTime,
 }
 
 impl Baseline {
     pub async fn take(root: &Arc<Path>) -> Self {
         let now = clock_gettime(ClockId::RealtimeCoarse);
-        let (root, since) = (root.clone(), (now.tv_sec, now.tv_nsec));
+        let (root, since) = (root.clone(), FileTime { seconds: now.tv_sec, nanoseconds: now.tv_nsec });
         let earlier = files::blocking(move || Ok(changed_since(&root, since).0)).await.unwrap_or_default();
         Self { since, earlier: earlier.into_iter().collect() }
     }
 
-    pub fn at(since: Time) -> Self {
+    pub fn at(since: FileTime) -> Self {
         Self { since, earlier: HashSet::new() }
     }
 
@@ -80,7 +77,7 @@ pub fn charts_prefix(job: JobId) -> PathBuf {
 }
 
 /// Also says whether it has seen all. Hidden files and those of packages are left out.
-fn changed_since(root: &Path, since: Time) -> (Vec<Version>, bool) {
+fn changed_since(root: &Path, since: FileTime) -> (Vec<Version>, bool) {
     let (mut waiting, mut found, began) = (vec![root.to_owned()], Vec::new(), Instant::now());
     while let Some(directory) = waiting.pop() {
         for entry in directory.read_dir().into_iter().flatten().flatten() {
@@ -92,7 +89,7 @@ fn changed_since(root: &Path, since: Time) -> (Vec<Version>, bool) {
                 continue;
             }
             let Ok(metadata) = entry.metadata() else { continue };
-            let changed = (metadata.ctime(), metadata.ctime_nsec());
+            let changed = FileTime { seconds: metadata.ctime(), nanoseconds: metadata.ctime_nsec() };
             if metadata.is_dir() {
                 waiting.push(entry.path());
             } else if metadata.is_file() && changed >= since {

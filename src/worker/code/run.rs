@@ -75,9 +75,9 @@ impl Code {
     async fn report(&self, job: JobId, wait_ms: u64) -> Result<JobReport> {
         let mut report = self.jobs.wait(job, wait_ms).await?;
         if let (Status::Running, Some(outcome)) = (report.ending.status, &mut report.outcome)
-            && let Stage::Running(seconds, nanoseconds) = outcome.stage
+            && let Stage::Running { since } = outcome.stage
         {
-            outcome.made = Baseline::at((seconds, nanoseconds)).made(&self.root, job).await;
+            outcome.made = Baseline::at(since).made(&self.root, job).await;
         }
         Ok(report)
     }
@@ -94,13 +94,13 @@ impl Code {
         };
         let session = if ecosystem == Ecosystem::Node { &self.node } else { &self.python };
         let mut turn = if request.session { Some(session.turn(task).await?) } else { None };
-        let packages = self.environments.prepare(task, &interpreter, &request.packages, session.is_alive()).await?;
+        let packages = self.environments.prepare(task, &interpreter, &request.packages).await?;
 
         let (file, charts) = (self.root.join(format!(".run-{id}")), charts_prefix(id));
         let cell =
             Cell { id: id.to_string(), language: request.language, code: &request.code, file, charts, packages, env };
         let baseline = Baseline::take(&self.root).await;
-        task.update(|outcome| outcome.stage = Stage::Running(baseline.since.0, baseline.since.1));
+        task.update(|outcome| outcome.stage = Stage::Running { since: baseline.since });
         if let Some(ms) = request.timeout_ms {
             task.limit(Duration::from_millis(ms));
         }

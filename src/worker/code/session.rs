@@ -30,11 +30,9 @@ pub struct Session {
     /// Held by the cell whose turn it is. It leads to the interpreter, if one has been started.
     turn: Mutex<Option<mpsc::Sender<Request>>>,
     latest_cell: std::sync::Mutex<Option<JobId>>,
-    /// The same way to the interpreter, for a look without a turn.
-    interpreter: std::sync::Mutex<Option<mpsc::WeakSender<Request>>>,
 }
 
-pub struct Turn<'a>(&'a Session, MutexGuard<'a, Option<mpsc::Sender<Request>>>);
+pub struct Turn<'a>(MutexGuard<'a, Option<mpsc::Sender<Request>>>);
 
 struct Request {
     task: Arc<Task>,
@@ -50,10 +48,6 @@ enum Ending {
 }
 
 impl Session {
-    pub fn is_alive(&self) -> bool {
-        lock(&self.interpreter).as_ref().and_then(mpsc::WeakSender::upgrade).is_some_and(|cells| !cells.is_closed())
-    }
-
     /// Cells run in the order in which they came.
     pub async fn turn(&self, task: &Task) -> Result<Turn<'_>> {
         if let (Err(_), Some(cell)) = (self.turn.try_lock(), *lock(&self.latest_cell)) {
@@ -62,7 +56,7 @@ impl Session {
         let turn = task.unless_ended(self.turn.lock()).await?;
         task.update(|outcome| outcome.stage = Stage::Starting);
         *lock(&self.latest_cell) = Some(task.id());
-        Ok(Turn(self, turn))
+        Ok(Turn(turn))
     }
 }
 
@@ -75,13 +69,10 @@ impl Turn<'_> {
         root: &Path,
         cell: &Cell<'_>,
     ) -> Result<Option<ExitStatus>> {
-        let cells = match self.1.as_ref().filter(|cells| !cells.is_closed()) {
+        task.unless_ended(async {}).await?;
+        let cells = match self.0.as_ref().filter(|cells| !cells.is_closed()) {
             Some(cells) => cells,
-            None => {
-                let cells = start(jobs, task, interpreter, root)?;
-                *lock(&self.0.interpreter) = Some(cells.downgrade());
-                self.1.insert(cells)
-            }
+            None => self.0.insert(start(jobs, task, interpreter, root)?),
         };
         let (done, ended) = oneshot::channel();
         let sent = cells.send(Request { task: task.clone(), line: cell.encode()?, done }).await;
@@ -102,7 +93,8 @@ fn start(jobs: &Arc<Jobs>, cell: &Task, interpreter: &Interpreter, root: &Path) 
     }
     // Without it, only that note is lost.
     let _ = std::fs::File::create_new(&marker);
-    cell.update(|outcome| outcome.new_session = Some(own.id()));
+    cell.update(|outcome| outcome.began_session = true);
+    own.update(|outcome| outcome.first_cell = Some(cell.id()));
     let (sender, cells) = mpsc::channel(1);
     tokio::spawn(serve(own, driver, cells));
     Ok(sender)

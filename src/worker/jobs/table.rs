@@ -123,6 +123,7 @@ impl Jobs {
                 started_ms: state.record.started_ms,
                 ending: state.record.ending.clone(),
                 background: pids.map(|pids| processes::describe(pids)).unwrap_or_default(),
+                first_cell: state.record.outcome.as_ref().and_then(|outcome| outcome.first_cell),
             })
         });
         summaries.collect()
@@ -183,7 +184,7 @@ impl Jobs {
         }
     }
 
-    fn with_processes(&self) -> Vec<Arc<Job>> {
+    pub(super) fn with_processes(&self) -> Vec<Arc<Job>> {
         let table = lock(&self.table);
         let alive = if table.is_empty() { Default::default() } else { processes::by_job() };
         table.iter().filter(|job| job.state().running() || alive.contains_key(&job.id)).cloned().collect()

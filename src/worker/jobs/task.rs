@@ -54,6 +54,11 @@ impl Task {
         self.job.id
     }
 
+    /// Whether no other job runs, or has left a process.
+    pub fn is_alone(&self) -> bool {
+        self.jobs.running() == 1 && self.jobs.with_processes().len() == 1
+    }
+
     pub fn update(&self, change: impl FnOnce(&mut Outcome)) {
         change(self.job.state().record.outcome.get_or_insert_default());
     }

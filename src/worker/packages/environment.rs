@@ -49,14 +49,7 @@ impl Environments {
     }
 
     /// Adds packages to the list. If they cannot be installed, the list and its environment stay as they were.
-    /// `is_in_use` says that a session may yet load files from the environment as it is now.
-    pub async fn prepare(
-        &self,
-        task: &Task,
-        interpreter: &Interpreter,
-        asked: &[String],
-        is_in_use: bool,
-    ) -> Result<Environment> {
+    pub async fn prepare(&self, task: &Task, interpreter: &Interpreter, asked: &[String]) -> Result<Environment> {
         let ecosystem = interpreter.ecosystem;
         let is_ready =
             |list: &List| list.with(ecosystem, asked) == list.packages && list.is_installed_for(&interpreter.id);
@@ -67,9 +60,9 @@ impl Environments {
             let _changing = task.unless_ended(lock.lock()).await?;
             list = List::load(&directory(ecosystem))?;
             if !is_ready(&list) {
-                match self.replace(task, interpreter, &list, asked, is_in_use).await {
+                match self.replace(task, interpreter, &list, asked).await {
                     Ok(new) => return Ok(Environment::of(ecosystem, &new)),
-                    Err(error) if asked.is_empty() => {
+                    Err(error) if asked.is_empty() && task.signals.borrow().is_none() => {
                         let why = clip(&error.message, 1000);
                         task.note(format!("The sandbox's packages had to be installed again, which failed: {why}"));
                     }
@@ -86,7 +79,7 @@ impl Environments {
     /// Gives the project in `root` a `node_modules` of its own, which its npm can change.
     pub async fn install_project(&self, task: &Task, root: &Path, packages: &[String]) -> Result<()> {
         task.update(|outcome| outcome.stage = Stage::Installing);
-        let interpreter = Interpreter::find(Ecosystem::Node)?;
+        let (interpreter, _changing) = (Interpreter::find(Ecosystem::Node)?, self.node.lock().await);
         let install = Install { task, runner: &self.runner, interpreter: &interpreter, in_use: None };
         let installed = in_time(task, node::install_project(&install, root, packages)).await;
         installed.map_err(|error| error.prefix("Its packages could not be installed."))
@@ -97,31 +90,23 @@ impl Environments {
         remove_built(ecosystem, None).await;
     }
 
-    async fn replace(
-        &self,
-        task: &Task,
-        interpreter: &Interpreter,
-        old: &List,
-        asked: &[String],
-        is_in_use: bool,
-    ) -> Result<List> {
+    async fn replace(&self, task: &Task, interpreter: &Interpreter, old: &List, asked: &[String]) -> Result<List> {
         let ecosystem = interpreter.ecosystem;
         let (packages, directory) = (old.with(ecosystem, asked), directory(ecosystem));
         ecosystem.check(&packages)?;
         std::fs::create_dir_all(&directory).map_err(cannot_store)?;
-        let install = Install { task, runner: &self.runner, interpreter, in_use: old.set.clone() };
-        let (set, built) = match ecosystem {
+        let install = Install { task, runner: &self.runner, interpreter, in_use: old.parts.set.clone() };
+        let parts = match ecosystem {
             Ecosystem::Node => in_time(task, node::install(&install, &directory, &packages)).await?,
-            Ecosystem::Python => in_time(task, python::install(&install, &directory, &packages)).await?,
+            Ecosystem::Python => in_time(task, python::install(&install, &directory, &packages, &old.parts)).await?,
         };
-        let list = List { packages, interpreter: interpreter.id.clone(), set, built };
+        let list = List { packages, interpreter: interpreter.id.clone(), parts };
         let linked =
             links(ecosystem, &list).into_iter().try_for_each(|(name, target)| relink(&directory.join(name), target));
         linked.and_then(|()| list.save(&directory)).map_err(cannot_store)?;
-        if !is_in_use {
-            remove_built(ecosystem, list.built.clone()).await;
-        } else if !old.packages.is_empty() {
-            task.note("What the session has imported already keeps its version, until the session ends.");
+        // Node goes on loading files from where a link once led.
+        if task.is_alone() {
+            remove_built(ecosystem, list.parts.built.clone()).await;
         }
         Ok(list)
     }
@@ -139,7 +124,7 @@ impl Environment {
         Self {
             names: list.packages.iter().map(|package| ecosystem.split(package).0.into()).collect(),
             directories: directories.collect(),
-            version: format!("{:?} {:?}", list.set, list.built),
+            version: format!("{:?}", list.parts),
         }
     }
 }
@@ -150,7 +135,7 @@ fn directory(ecosystem: Ecosystem) -> PathBuf {
 
 /// The names that `PROGRAM_DIRECTORIES`, `NODE_MODULES` and `usercustomize.py` go by, and where each leads.
 fn links(ecosystem: Ecosystem, list: &List) -> Vec<(&'static str, Option<PathBuf>)> {
-    let (shared, built) = (list.set.as_ref().map(|set| set.directory()), list.built.clone());
+    let (shared, built) = (list.parts.set.as_ref().map(|set| set.directory()), list.parts.built.clone());
     match ecosystem {
         Ecosystem::Node => vec![("node_modules", built.or(shared).map(|project| project.join("node_modules")))],
         Ecosystem::Python => vec![("built", built), ("shared", shared)],

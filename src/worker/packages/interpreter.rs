@@ -29,8 +29,13 @@ impl Interpreter {
     }
 
     pub fn pip(&self, subcommand: &str, directory: &Path) -> Command {
+        self.pip_by(["-m", "pip"], subcommand, directory)
+    }
+
+    /// `start` is what has Python run pip.
+    pub fn pip_by(&self, start: [&str; 2], subcommand: &str, directory: &Path) -> Command {
         let mut command = Command::new(&self.program);
-        command.args(["-I", "-m", "pip", subcommand, "--retries=1", "--progress-bar=off"]).current_dir(directory);
+        command.arg("-I").args(start).args([subcommand, "--retries=1", "--progress-bar=off"]).current_dir(directory);
         command
     }
 }

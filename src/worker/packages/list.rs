@@ -18,10 +18,22 @@ pub struct List {
     /// Sorted.
     pub packages: Vec<String>,
     pub interpreter: String,
-    /// The part that the cache has.
+    pub parts: Parts,
+}
+
+/// Where a list's packages are.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Parts {
+    /// In the cache.
     pub set: Option<SetId>,
-    /// The part that was built in this sandbox.
+    /// Built in this sandbox.
     pub built: Option<PathBuf>,
+}
+
+impl Parts {
+    pub fn directories(&self) -> impl Iterator<Item = PathBuf> {
+        self.set.iter().map(SetId::directory).chain(self.built.clone())
+    }
 }
 
 impl List {
@@ -43,16 +55,13 @@ impl List {
 
     /// Whether its environment is still there, and fits this interpreter.
     pub fn is_installed_for(&self, interpreter: &str) -> bool {
-        let mut parts = self.set.iter().map(SetId::directory).chain(self.built.clone());
-        self.packages.is_empty() || (self.interpreter == interpreter && parts.all(|part| part.is_dir()))
+        self.packages.is_empty()
+            || (self.interpreter == interpreter && self.parts.directories().all(|part| part.is_dir()))
     }
 
     /// A package that is named again gets its new version. A name alone is content with what the list has.
     pub fn with(&self, ecosystem: Ecosystem, asked: &[String]) -> Vec<String> {
-        let name = |package: &String| match (ecosystem, ecosystem.split(package).0) {
-            (Ecosystem::Python, name) => name.to_lowercase().replace(['_', '.'], "-"),
-            (Ecosystem::Node, name) => name.to_owned(),
-        };
+        let name = |package: &str| ecosystem.normal_name(package);
         let is_in = |package: &String, others: &[&String]| others.iter().any(|other| name(other) == name(package));
         let (bare, exact): (Vec<_>, Vec<_>) = asked.iter().partition(|package| ecosystem.split(package).1.is_empty());
         let mut all: Vec<_> = self.packages.iter().filter(|package| !is_in(package, &exact)).collect();

@@ -1,11 +1,12 @@
 //! npm's packages in a sandbox. A set that has install scripts is copied, and they run in the copy.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::Deserialize;
 
 use super::interpreter::npm;
+use super::list::Parts;
 use super::request::Install;
 use super::tree::{self, Scratch, cannot_store};
 use crate::base::text::list;
@@ -34,20 +35,15 @@ struct Scripts {
     optional: Vec<String>,
 }
 
-/// Returns the set, and the copy if one had to be built.
-pub async fn install(
-    install: &Install<'_>,
-    directory: &Path,
-    packages: &[String],
-) -> Result<(Option<SetId>, Option<PathBuf>)> {
+pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String]) -> Result<Parts> {
     let (set, scripts) = fetch(install, packages).await?;
     if scripts.required.is_empty() && scripts.optional.is_empty() {
-        return Ok((Some(set), None));
+        return Ok(Parts { set: Some(set), built: None });
     }
     let copy = Scratch::new(directory, "built-")?;
     tree::copy(set.directory(), copy.path().into()).await?;
     build(install, copy.path(), &scripts).await?;
-    Ok((None, Some(copy.keep())))
+    Ok(Parts { set: None, built: Some(copy.keep()) })
 }
 
 pub async fn install_project(install: &Install<'_>, root: &Path, packages: &[String]) -> Result<()> {

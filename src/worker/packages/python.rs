@@ -8,21 +8,50 @@ use tokio::net::TcpListener;
 use tokio::process::Command;
 
 use super::interpreter::{files_in, wheel_parts};
+use super::list::Parts;
 use super::request::Install;
 use super::tree::{Scratch, cannot_store};
-use crate::base::text::list;
+use crate::base::text::{clip, list};
 use crate::protocol::error::{Error, Kind, Result};
-use crate::protocol::packages::SetId;
+use crate::protocol::packages::Ecosystem;
 use crate::protocol::request::lost;
 use crate::protocol::worker::Outbound;
 use crate::worker::outbound;
 
-type Parts = (Option<SetId>, Option<PathBuf>);
+/// A Python that is running loads further modules from the new environment. So while one may be, the packages that are
+/// there keep their versions, if the new list allows that.
+pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String], old: &Parts) -> Result<Parts> {
+    let before = if install.task.is_alone() { Vec::new() } else { versions(old) };
+    if before.is_empty() {
+        return resolve(install, directory, packages).await;
+    }
+    let parts = match resolve(install, directory, &[packages, &before].concat()).await {
+        Err(error) if error.kind == Kind::Invalid => resolve(install, directory, packages).await?,
+        parts => parts?,
+    };
+    let after = versions(&parts);
+    let changed: Vec<_> = before.iter().filter(|version| !after.contains(version)).collect();
+    if !changed.is_empty() {
+        install.task.note(format!(
+            "These have been replaced: {}. A session or a program that has imported one would mix two versions, so stop its job.",
+            clip(&list(changed), 500)
+        ));
+    }
+    Ok(parts)
+}
 
-/// Returns the set with its wheels, and the directory with what had to be built.
-pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String]) -> Result<Parts> {
+/// Each as `name==version`.
+fn versions(parts: &Parts) -> Vec<String> {
+    let version = |entry: PathBuf| {
+        let (name, version) = entry.file_name()?.to_str()?.strip_suffix(".dist-info")?.rsplit_once('-')?;
+        Some(format!("{}=={version}", Ecosystem::Python.normal_name(name)))
+    };
+    parts.directories().flat_map(|directory| files_in(&directory).unwrap_or_default()).filter_map(version).collect()
+}
+
+async fn resolve(install: &Install<'_>, directory: &Path, packages: &[String]) -> Result<Parts> {
     let without_sources = match install.fetch(packages, false).await {
-        Ok(Some(set)) => return Ok((Some(set), None)),
+        Ok(Some(set)) => return Ok(Parts { set: Some(set), built: None }),
         Ok(None) => None,
         Err(error) if error.kind == Kind::Invalid => Some(error.message),
         Err(error) => return Err(error),
@@ -34,15 +63,9 @@ pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String
         _ = outbound::serve(listener, Outbound::Index, install.runner.clone()) => Err(lost()),
     };
     // If the registry cannot be reached, only the installer's pip has seen why.
-    built.map_err(|error| {
-        match without_sources
-            .as_deref()
-            .and_then(|output| output.lines().find(|line| line.starts_with("WARNING: Retrying")))
-        {
-            Some(line) => error.suffix(line),
-            None => error,
-        }
-    })
+    let cause =
+        without_sources.iter().flat_map(|output| output.lines()).find(|line| line.starts_with("WARNING: Retrying"));
+    built.map_err(|error| error.suffix(cause.unwrap_or_default()))
 }
 
 async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[String], index: &str) -> Result<Parts> {
@@ -65,7 +88,7 @@ async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[Strin
         files.retain(|file| wheel_parts(file).is_none());
     }
     if files.is_empty() {
-        return Ok((set, None));
+        return Ok(Parts { set, built: None });
     }
 
     let built = Scratch::new(directory, "built-")?;
@@ -74,5 +97,5 @@ async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[Strin
     install.task.step(build).await.map_err(|error: Error| error.prefix("Their build failed.\n"))?;
     let names = list(files.iter().filter_map(|file| file.file_name()?.to_str()));
     install.log(&format!("Installed in this sandbox: {names}.\n"));
-    Ok((set, Some(built.keep())))
+    Ok(Parts { set, built: Some(built.keep()) })
 }

@@ -55,6 +55,18 @@ impl Registry {
         files.insert(format!("/{name}"), ("application/json", document.to_string().into()));
     }
 
+    /// A wheel with nothing but this requirement.
+    pub fn add_wheel(&self, name: &str, requirement: &str) {
+        let script = "import sys, io, zipfile\nname, requirement = sys.argv[1:]\nout = io.BytesIO()\n\
+                      with zipfile.ZipFile(out, 'w') as wheel:\n \
+                      wheel.writestr(f'{name}-1.dist-info/METADATA', f'Metadata-Version: 2.1\\nName: {name}\\nVersion: 1\\nRequires-Dist: {requirement}\\n')\n \
+                      wheel.writestr(f'{name}-1.dist-info/WHEEL', 'Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n')\n \
+                      wheel.writestr(f'{name}-1.dist-info/RECORD', '')\n\
+                      sys.stdout.buffer.write(out.getvalue())";
+        let wheel = Command::new("python3").args(["-c", script, name, requirement]).output().unwrap().stdout;
+        self.add_to_index(name, &format!("{name}-1-py3-none-any.whl"), wheel);
+    }
+
     /// A source distribution with a build backend of its own, which runs `code` before it makes an empty module.
     pub fn add_source(&self, name: &str, code: &str) {
         let project = "[build-system]\nrequires = []\nbuild-backend = \"backend\"\nbackend-path = [\".\"]\n";
@@ -71,10 +83,14 @@ impl Registry {
         );
         let archive =
             tar_gz(&[(&format!("{name}-1/pyproject.toml"), project), (&format!("{name}-1/backend.py"), &backend)]);
-        let page = format!("<!DOCTYPE html><a href=\"../../files/{name}-1.tar.gz\">{name}-1.tar.gz</a>");
+        self.add_to_index(name, &format!("{name}-1.tar.gz"), archive);
+    }
+
+    fn add_to_index(&self, name: &str, file: &str, content: Vec<u8>) {
+        let page = format!("<!DOCTYPE html><a href=\"../../files/{file}\">{file}</a>");
         let mut files = self.files.lock().unwrap();
         files.insert(format!("/simple/{name}/"), ("text/html", page.into()));
-        files.insert(format!("/files/{name}-1.tar.gz"), ("application/octet-stream", archive));
+        files.insert(format!("/files/{file}"), ("application/octet-stream", content));
     }
 }
 

@@ -21,6 +21,7 @@ use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::runner::machine::{SETTINGS, User, Variables};
 
 const JOBS: &str = "/run/mcp-sandbox/jobs";
+const VAR_TMP: &str = "/var/tmp";
 /// As process 1, the worker takes no signal from its jobs, and they all end with it.
 const NAMESPACES: [&str; 6] =
     ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--new-session", "--die-with-parent"];
@@ -34,6 +35,8 @@ pub struct BubblewrapCommand {
     frozen: Vec<PathBuf>,
     /// The entries of `/tmp` that are mounts.
     mounted_in_tmp: Vec<PathBuf>,
+    /// Something of the host's is shown at `/var/tmp`, or above or below it.
+    shows_var_tmp: bool,
 }
 
 impl BubblewrapCommand {
@@ -46,6 +49,7 @@ impl BubblewrapCommand {
             tmp: tmp.into(),
             frozen: vec!["/".into()],
             mounted_in_tmp: Vec::new(),
+            shows_var_tmp: false,
         };
         // `--clearenv` would leave the launcher's variables in /proc.
         this.command.env_clear();
@@ -62,7 +66,6 @@ impl BubblewrapCommand {
         {
             this.show("--ro-bind-try", &resolver, &resolver)?;
         }
-        this.args(["--symlink", "/tmp", "/var/tmp"]);
         // Every local user can read a command line, and the values may be credentials.
         this.pass("--args", setenv_arguments(env)?);
         Ok(this)
@@ -80,6 +83,7 @@ impl BubblewrapCommand {
     /// Mounts at a path that the owner chose. Jobs can write to `/tmp`, so the first step of a path below it is a
     /// mount as well, which they can neither move nor change.
     pub fn show(&mut self, how: &str, source: &Path, target: &Path) -> io::Result<()> {
+        self.shows_var_tmp |= target.starts_with(VAR_TMP) || Path::new(VAR_TMP).starts_with(target);
         if let Some(first) = target.strip_prefix("/tmp").ok().and_then(|below| below.iter().next()) {
             let top = Path::new("/tmp").join(first);
             if matches!(source.try_exists(), Ok(false)) {
@@ -149,6 +153,9 @@ impl BubblewrapCommand {
     /// Ends the command line with a worker for `root`, which keeps its job output in `jobs`.
     pub fn worker(mut self, root: &Path, jobs: &Path) -> io::Result<Command> {
         self.mount("--bind", jobs, JOBS);
+        if !self.shows_var_tmp {
+            self.mount("--symlink", "/tmp", VAR_TMP);
+        }
         for path in &self.frozen {
             self.command.arg("--remount-ro").arg(path);
         }

@@ -1,4 +1,4 @@
-// Runs one program from a file of its own: as CommonJS if it can be that, and else as a module that also has `require`.
+// Runs one program from a file of its own: as CommonJS if it is written as that, and else as a module that also has `require`.
 // `../driver.rs` has the protocol.
 "use strict";
 
@@ -31,13 +31,17 @@ function attempt(work) {
 function run(cell, code) {
   const source = attempt(() => new Source(code));
   const wrapper = ["exports", "require", "module", "__filename", "__dirname"];
-  const isScript = source?.topLevelAwaits().length === 0 && attempt(() => compileFunction(code, wrapper));
+  const isScript =
+    source?.mentions("require", "module", "exports") &&
+    source.findAtTop(({ type }) => type === "AwaitExpression").length === 0 &&
+    attempt(() => compileFunction(code, wrapper));
   const [file, root] = [`${cell.file}.${isScript ? "cjs" : "mjs"}`, dirname(cell.file)];
 
   const last = source?.lastExpression();
   // A child process may run the file again, and has no hooks.
   if (last) source.wrap(last, "void (globalThis.__cell?.show ?? Object)((", "))");
-  hooks.show = show;
+  // To wait for a promise that the code has a name for would change how its rejection is handled.
+  hooks.show = (value) => (value instanceof Promise && last.type !== "Identifier" ? value.then(show) : show(value));
   if (cell.packages.names.some((name) => fs.existsSync(`${root}/node_modules/${name}`))) {
     const imports = require("./imports.cjs");
     imports.configure(file, cell.packages);
@@ -48,7 +52,7 @@ function run(cell, code) {
   }
 
   if (!isScript) Object.assign(globalThis, { require: Module.createRequire(file), __dirname: root, __filename: file });
-  if (!isScript && source?.find(({ type, name }) => type === "Identifier" && name === "module").length) {
+  if (!isScript && source?.mentions("module")) {
     globalThis.module = globalThis.require.main = { exports: {}, filename: file };
   }
   fs.writeFileSync(file, `${source ?? code}`);
@@ -58,7 +62,6 @@ function run(cell, code) {
 }
 
 function show(value) {
-  if (value instanceof Promise) return void value.then(show);
   attempt(() => fs.writeSync(CONTROL, `${JSON.stringify({ exit_code: 0, value: describe(value) })}\n`));
 }
 

@@ -35,42 +35,61 @@ function namesIn(pattern) {
   return parts.filter(Boolean).flatMap(namesIn);
 }
 
-/** Turns a declaration into an assignment. Returns its names. */
-function assign(source, statement) {
-  const { type, start, end, id, kind, declarations } = statement;
-  if (type === "ImportDeclaration") return source.assignImport(statement, "");
-  if (type === "ClassDeclaration") source.wrap(statement, `;${id.name} = `, ";");
-  if (id) return [id.name];
-  if (type !== "VariableDeclaration" || kind.includes("using")) return [];
-  source.replace(start, start + kind.length, ";");
-  source.replace(end, end, ";");
-  for (const declaration of declarations) {
-    source.wrap(declaration, "(", declaration.init || kind === "var" ? ")" : " = undefined)");
+/** Turns a declaration of variables into assignments. `loop` is the one whose head it is in. Returns their names. */
+function assignVariables(source, { start, end, kind, declarations }, loop) {
+  if (loop?.left) {
+    source.replace(start, start + kind.length, "");
+  } else {
+    source.replace(start, start + kind.length, "void ");
+    if (!loop && source.code[end - 1] !== ";") source.replace(end, end, ";");
+    for (const one of declarations) source.wrap(one, "(", one.init || kind === "var" ? ")" : " = undefined)");
   }
-  return declarations.flatMap((declaration) => namesIn(declaration.id));
+  return declarations.flatMap(({ id }) => namesIn(id));
 }
 
-/** Returns the code as an expression that gives an async function. */
+/** Turns each declaration that is to last into an assignment. Returns the statements that have to come first. */
+function assignAll(source) {
+  const first = [];
+  for (let statement of source.statements) {
+    if (statement.type === "ExportNamedDeclaration" && statement.declaration) {
+      source.replace(statement.start, statement.declaration.start, ";");
+      statement = statement.declaration;
+    }
+    const { type, id, kind } = statement;
+    if (type === "ImportDeclaration") source.assignImport(statement, "").forEach(declare);
+    if (kind === "let" || kind === "const") assignVariables(source, statement).forEach(declare);
+    if (type === "ClassDeclaration") source.wrap(statement, `;${id.name} = `, ";");
+    if (type === "FunctionDeclaration") {
+      // It is hoisted under another name, so that even the calls in its own cell go to the variable that lasts.
+      source.replace(id.end, id.end, "$");
+      first.push(`${id.name} = __cell.rename(${id.name}$, "${id.name}");`);
+    }
+    if (id) declare(id.name);
+  }
+  const loops = source.findAtTop(({ type }) => type.startsWith("For"));
+  for (const variables of source.findAtTop(({ kind }) => kind === "var")) {
+    const loop = loops.find(({ init, left }) => variables === (init ?? left));
+    assignVariables(source, variables, loop).forEach(declare);
+  }
+  return first;
+}
+
+/** Returns the code as an async function. Its argument wraps what it awaits, and never settles after an interrupt. */
 function rewrite(code) {
   const source = new Source(code.replace(/^#!/, "//"));
-  const statements = source.statements.map((statement) => {
-    const { type, start, declaration } = statement;
-    if (type !== "ExportNamedDeclaration" || !declaration) return statement;
-    source.replace(start, declaration.start, ";");
-    return declaration;
-  });
-  statements.flatMap((statement) => assign(source, statement)).forEach(declare);
+  for (const { body } of source.findAtTop((node) => node.type === "ForOfStatement" && node.await)) {
+    source.wrap(body, "{ await __unlessInterrupted(); ", " }");
+  }
+  const first = assignAll(source);
   const last = source.lastExpression();
   if (last) source.wrap(last, "return (", ")");
-  for (const { argument } of source.topLevelAwaits()) source.wrap(argument, " __unlessInterrupted((", "))");
+  for (const { argument } of source.findAtTop(({ type }) => type === "AwaitExpression")) {
+    source.wrap(argument, " __unlessInterrupted(", ")");
+  }
   source.redirectDynamicImports();
   for (const { start, end } of source.find(({ meta }) => meta?.name === "import")) source.replace(start, end, "__cell.meta");
-
-  // Functions are hoisted within the cell, and handed out from there.
-  const functions = statements.filter(({ type }) => type === "FunctionDeclaration").map(({ id }) => id.name);
   const scope = Object.keys(shadows).length ? "with (__cell.shadows) " : "";
-  const handOut = `(...values) => { [${functions}] = values }`;
-  return `${scope}((__handOut) => async (__unlessInterrupted) => { __handOut(${functions});\n${source}\n})(${handOut})`;
+  return `${scope}(async (__unlessInterrupted) => { ${first.join(" ")}\n${source}\n})`;
 }
 
 function run(cell) {
@@ -113,6 +132,7 @@ function report(error) {
   process.stderr.write(`${text.split("\n").filter(isOwn).join("\n")}\n`);
 }
 
+hooks.rename = (hoisted, name) => Object.defineProperty(hoisted, "name", { value: name });
 Object.assign(hooks, { shadows, meta: { url: `file://${file}`, dirname: root, filename: file } });
 Object.assign(globalThis, { require: createRequire(file), __dirname: root, __filename: file });
 process.on("uncaughtException", report).on("SIGINT", () => {});

@@ -7,7 +7,7 @@ const { inspect } = require("node:util");
 
 const { process } = globalThis;
 const MAX_VALUE = 6000;
-const FUNCTIONS = new Set(["FunctionDeclaration", "FunctionExpression", "ArrowFunctionExpression"]);
+const FUNCTIONS = new Set(["FunctionDeclaration", "FunctionExpression", "ArrowFunctionExpression", "StaticBlock"]);
 
 // The code's own children must not get the driver's options.
 process.execArgv = [];
@@ -49,6 +49,7 @@ class Source {
       allowHashBang: true,
       allowImportExportEverywhere: true,
       allowReturnOutsideFunction: true,
+      preserveParens: true,
     }).body;
   }
 
@@ -65,8 +66,13 @@ class Source {
     return found;
   }
 
-  topLevelAwaits() {
-    return this.find((node, isInFunction) => node.type === "AwaitExpression" && !isInFunction);
+  /** The same, outside all functions. */
+  findAtTop(test) {
+    return this.find((node, isInFunction) => !isInFunction && test(node));
+  }
+
+  mentions(...names) {
+    return this.find(({ type, name }) => type === "Identifier" && names.includes(name)).length > 0;
   }
 
   replace(start, end, text) {

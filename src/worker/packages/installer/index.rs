@@ -11,6 +11,7 @@ use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use percent_encoding::percent_decode_str;
 use regex::{Captures, Regex};
+use tokio::sync::Semaphore;
 use url::Url;
 
 use crate::base::crypto::use_ring_for_tls;
@@ -22,6 +23,7 @@ use crate::worker::jobs::{Jobs, Task, exited};
 use crate::worker::packages::interpreter::Interpreter;
 
 const MAX_PAGE: usize = 32 << 20;
+const MAX_PAGES: usize = 4;
 const STALL: Duration = Duration::from_secs(60);
 /// PEP 658 has a wheel's metadata beside it, under this ending.
 const METADATA: &str = ".metadata";
@@ -31,6 +33,8 @@ static LINK: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r#"href=["'](
 pub struct Index {
     client: reqwest::Client,
     url: String,
+    /// Each page is in memory while it is read.
+    pages: Semaphore,
 }
 
 impl Index {
@@ -42,7 +46,7 @@ impl Index {
         use_ring_for_tls();
         let client = reqwest::Client::builder().connect_timeout(STALL).read_timeout(STALL).build();
         let client = client.map_err(|error| Error::unavailable(format!("The registry cannot be reached: {error}")))?;
-        Ok(Arc::new(Self { client, url: url.trim_end_matches('/').into() }))
+        Ok(Arc::new(Self { client, url: url.trim_end_matches('/').into(), pages: Semaphore::new(MAX_PAGES) }))
     }
 
     pub async fn serve(self: Arc<Self>, mut stream: Stream) {
@@ -67,6 +71,7 @@ impl Index {
     async fn get(&self, path: &str) -> std::result::Result<Response<Body>, StatusCode> {
         let parts = path.strip_prefix('/').and_then(|path| path.split_once('/'));
         let (project, wanted) = parts.filter(|(project, _)| is_name(project, 200)).ok_or(StatusCode::NOT_FOUND)?;
+        let reading = self.pages.acquire().await;
         let page = self.request(&format!("{}/{project}/", self.url)).await?;
         let base = page.url().clone();
         let page = axum::body::to_bytes(Body::from_stream(page.bytes_stream()), MAX_PAGE).await;
@@ -86,6 +91,7 @@ impl Index {
         let is_wanted = |url: &Url| percent_decode_str(file_name(url)).eq(percent_decode_str(name));
         let found = link.captures_iter(&page).filter_map(|found| target(&found)).find(is_wanted);
         let mut url = found.ok_or(StatusCode::NOT_FOUND)?;
+        drop(reading);
         url.set_path(&format!("{}{ending}", url.path()));
         Ok(Response::new(Body::from_stream(self.request(url.as_str()).await?.bytes_stream())))
     }

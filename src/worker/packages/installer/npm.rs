@@ -3,14 +3,14 @@
 use serde_json::{Map, Value, json};
 
 use super::cache;
+use crate::base::fs::replace_file;
 use crate::base::json::text;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::packages::{Ecosystem, SetId};
 use crate::worker::jobs::Task;
 use crate::worker::packages::interpreter::npm;
 use crate::worker::packages::tree::cannot_store;
-
-const OPTIONS: [&str; 3] = ["--ignore-scripts", "--git=false", "--fetch-retries=1"];
+use crate::worker::scratch;
 
 /// Returns what to log.
 pub async fn make(task: &Task, packages: &[String], set: &SetId) -> Result<String> {
@@ -21,20 +21,28 @@ pub async fn make(task: &Task, packages: &[String], set: &SetId) -> Result<Strin
     let manifest = json!({ "private": true, "dependencies": dependencies });
     std::fs::write(project.path().join("package.json"), manifest.to_string()).map_err(cannot_store)?;
 
-    let mut resolve = npm("install", project.path())?;
-    resolve.args(OPTIONS).args(["--package-lock-only", "--prefer-online"]);
+    let alone = scratch::path("npm_alone.cjs").map_err(cannot_store)?;
+    replace_file(&alone, include_bytes!("npm_alone.cjs")).map_err(cannot_store)?;
+    let command = |subcommand| {
+        let mut command = npm(subcommand, project.path())?;
+        command
+            .args(["--ignore-scripts", "--fetch-retries=1"])
+            .env("NODE_OPTIONS", format!("--require={}", alone.display()));
+        Result::Ok(command)
+    };
+
+    let mut resolve = command("install")?;
+    resolve.args(["--package-lock-only", "--prefer-online"]);
     task.step(resolve).await?;
     let lock = std::fs::read(project.path().join("package-lock.json")).map_err(cannot_store)?;
     refuse_other_sources(&serde_json::from_slice(&lock).map_err(|error| cannot_store(error.into()))?)?;
 
-    let mut install = npm("ci", project.path())?;
-    install.args(OPTIONS);
-    let output = task.step(install).await?;
+    let output = task.step(command("ci")?).await?;
     cache::publish(set, project.path(), Vec::new()).await?;
     Ok(output)
 }
 
-/// Before version 11, npm runs the `prepare` script of such a dependency whatever it is told.
+/// A path would be one of the installer's, and a repository may have to be built.
 fn refuse_other_sources(lock: &Value) -> Result<()> {
     let is_other = |package: &Value| {
         package.get("link").is_some() || ["git", "file"].iter().any(|kind| text(package, "/resolved").starts_with(kind))

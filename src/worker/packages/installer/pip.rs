@@ -17,7 +17,7 @@ use crate::worker::packages::tree::{self, cannot_store, on_disk};
 pub async fn make(task: &Task, interpreter: &Interpreter, request: &Fetch, set: &SetId) -> Result<String> {
     let scratch = cache::scratch()?;
     let pip = |subcommand| {
-        let mut pip = interpreter.pip(subcommand, scratch.path());
+        let mut pip = interpreter.pip_by(["-c", include_str!("pip_alone.py")], subcommand, scratch.path());
         pip.args(["--quiet", "--only-binary=:all:"]).env("TMPDIR", scratch.path());
         pip
     };
