@@ -100,7 +100,7 @@ impl Ecosystem {
             let example = if self == Self::Node { "lodash or lodash@4" } else { "numpy or numpy==2.1.0" };
             return Err(Error::invalid(format!(
                 "`{}` is not a package from the registry. Write it like {example}. \
-                 For a URL or a path, run the installer yourself, in a sandbox with network.",
+                 For a URL, a path or an alias, run the installer yourself, in a sandbox with network.",
                 one_line(odd, 100)
             )));
         }

@@ -97,7 +97,16 @@ const frameworks = {
     await create({}, { "app.py": app("fastapi_app.py"), "page.html": app("page.html"), "static/style.css": "h1 { color: green }" });
     await install("fastapi", "uvicorn", "websockets", "jinja2", "python-multipart");
     await run("uvicorn app:app", "Uvicorn running");
-    await visit(8000, usePythonApp);
+    await visit(8000, async (page, url) => {
+      await usePythonApp(page, url);
+      // What a page reads and saves again reaches the application without the link.
+      const readAndSave = async () => {
+        const body = await (await fetch("/settings")).text();
+        const saved = await fetch("/settings", { method: "PUT", body, headers: { "content-type": "application/json" } });
+        return [JSON.parse(body).hook, await saved.json()];
+      };
+      assert.deepEqual(await page.evaluate(readAndSave), [`${url}hook`, "localhost:8000"]);
+    });
   },
 
   async flask() {

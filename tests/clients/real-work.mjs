@@ -38,6 +38,8 @@ const jobs = {
 
     assert.equal(images(await cell("totals.plot.line()")).length, 1);
     assert.equal(images(await cell("plt.show()")).length, 0);
+    assert.equal(images(await cell("plt.plot([1]); plt.savefig('first.png')")).length, 1);
+    assert.equal((await cell("plt.plot([2])\nlen(plt.gca().lines)")).structuredContent.value, "1");
     const alone = "import matplotlib; matplotlib.use('Agg')\nimport matplotlib.pyplot as plt, PIL.Image\nplt.plot([1]); plt.show(); PIL.Image.new('L', (9, 9)).show()";
     assert.equal(images(await cell(alone, false)).length, 2);
   },

@@ -14,12 +14,14 @@ const FORM: &str = r##"<!doctype html><title>Form</title><meta name=viewport con
   <label>Photo <input type=file name=f></label>
   <button>Send</button>
 </form>
+<input id=keys onkeyup="log(`key ${event.key}`)"><input id=slider type=range max=10 onkeyup="log(`slid to ${value}`)">
+<label><input id=styled type=checkbox style="width: 0; height: 0; margin: 0" onchange="log('styled')"> Styled</label>
 <button id=off disabled>Off</button>
 <div style="position: relative"><button id=under>Under</button><div class=veil style="position: absolute; inset: 0"></div></div>
 <button id=ask onclick="confirm('Sure?') && setTimeout(log, 700, 'late')">Ask</button>
 <a href="other.html" target=_blank>Other</a>
 <iframe srcdoc="<button onclick='parent.log(`framed`)'>Inner</button>"></iframe>
-<pre id=out></pre><div style="height: 3000px"></div><button id=far onclick="log('far')">Far</button>
+<pre id=out></pre><div style="height: 3000px"></div><button id=far ontouchstart="log('touched')" onclick="log('far')">Far</button>
 <script>function log(text) { out.append(text + "\n") }; document.cookie ||= "visit=" + Math.random()</script>"##;
 
 fn serving(config: &str, page: &str) -> Server {
@@ -93,8 +95,19 @@ fn a_form_is_filled_in_by_the_outlines_references() {
     has(&page, &format!("[{gift}] checked"));
     assert!(!json!(server.trail(&[])).to_string().contains("hunter2"));
 
-    has(&act(&server, "", &[["click", "a", ""]]), "Title: Other");
-    has(&act(&server, "", &[["click", "button", ""]]), "Title: Form");
+    let more = [
+        ["type", "#keys", "a+"],
+        ["type", "#slider", "7"],
+        ["click", "#styled", ""],
+        ["eval", "", "return keys.value"],
+    ];
+    let page = act(&server, "", &more);
+    has(&page, "key a\nkey +\nslid to 7\nstyled\n");
+    has(&page, "Action 4 gave: a+");
+    for _ in 0..5 {
+        has(&act(&server, "", &[["click", "a", ""]]), "Title: Other");
+        has(&act(&server, "", &[["click", "button", ""]]), "Title: Form");
+    }
 }
 
 #[test]
@@ -130,7 +143,7 @@ fn a_session_keeps_its_cookies_and_size_until_it_is_idle() {
     server.refuses("sandbox_browse", json!({ "sandbox": "a" }), "`url` is missing");
     server.refuses("sandbox_browse", arguments("", &[]), "no page yet");
     let (look, first_line) = (
-        [["click", "#far", ""], ["eval", "", "[innerWidth, 'ontouchstart' in window, document.cookie]"]],
+        [["click", "#far", ""], ["eval", "", "[innerWidth, /Mobile/.test(navigator.userAgent), document.cookie]"]],
         |text: &str| text.lines().next().unwrap().to_owned(),
     );
     let mut alone = arguments("localhost:8000", &look);
@@ -143,6 +156,7 @@ fn a_session_keeps_its_cookies_and_size_until_it_is_idle() {
     let result = server.call("sandbox_browse", phone);
     let first = first_line(result["content"][0]["text"].str());
     has(&first, "[390,true,\"visit=");
+    has(result["content"][0]["text"].str(), "touched\nfar\n");
     let png = base64::Engine::decode(&base64::prelude::BASE64_STANDARD, result["content"][1]["data"].str()).unwrap();
     assert_eq!(image::load_from_memory(&png).unwrap().to_rgb8().dimensions(), (390, 844));
     assert_eq!(first_line(&act(&server, "localhost:8000/?again", &look)), first);

@@ -87,7 +87,9 @@ fn no_link_at_the_destination_is_followed_and_a_refusal_leaves_nothing() {
         server.refuses("copy_files", copy(("a", from), ("", to)), reason);
         assert_eq!(server.sh("find . | sort"), before);
     }
-    server.sh("rm d/sub");
+    server.sh("rm d/sub; mkdir -m 555 d/sub");
+    server.refuses("copy_files", copy(("a", "d"), ("", "d")), "Nothing was copied");
+    assert_eq!(server.sh("ls d; rmdir d/sub"), "file\nsub\n");
     server.facts("copy_files", copy(("a", "d"), ("", "d")));
     assert_eq!(server.sh("cat d/file outside/file"), "new\nold\n");
 }

@@ -68,6 +68,8 @@ fn a_sandbox_sees_its_own_limits_and_nothing_else_of_sys() {
         sh(&server, "a", "node -p 'process.constrainedMemory() / 2 ** 20'; ls /sys /sys/devices"),
         "512\n/sys:\ndevices\nfs\n\n/sys/devices:\nsystem\n"
     );
+    let heap = "java -XX:+PrintFlagsFinal -version 2>/dev/null | awk '/ MaxHeapSize/ { print $4 / 2 ^ 20 }'";
+    assert_eq!(sh(&server, "a", heap), "128\n");
     server.denied("a", "echo max | tee $(find /sys/fs/cgroup -name pids.max)", "Read-only file system");
     assert_eq!(sh(&server, "a", "find /sys/fs/cgroup -name 'sandbox-*'"), "");
 }

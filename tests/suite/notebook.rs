@@ -52,7 +52,8 @@ fn python_keeps_its_variables_through_errors_and_each_cell_has_its_own_output_an
             (1, &json!(format!("f{number}")))
         );
     }
-    assert_eq!(value(&server, "python", "x"), "0");
+    assert_eq!(value(&server, "python", "%matplotlib inline\nx"), "0");
+    has(cell(&server, "python", "!pip list")["stderr"].str(), "without IPython's");
     has(
         server.facts("run_code", json!({ "sandbox": "a", "language": "python", "code": "x" }))["stderr"].str(),
         "NameError",
@@ -89,6 +90,11 @@ fn javascript_keeps_what_a_cell_declares_and_can_declare_it_again() {
                 "",
             ),
             ("[q, i, j, k, z]", "[ 3, 2, undefined, 1, 1 ]"),
+            (
+                "export default function main() { return 3 }\nif (require.main === module) module.exports = { m: main() }",
+                "",
+            ),
+            ("{ m: module.exports.m, b }", "{ m: 3, b: 2 }"),
             ("setTimeout(() => {}, 200)", ""),
         ] {
             assert_eq!(value(&server, "javascript", code), expected, "{code}");
@@ -102,7 +108,7 @@ fn javascript_keeps_what_a_cell_declares_and_can_declare_it_again() {
                 .str(),
             "Error: later",
         );
-        has(cell(&server, "javascript", "const ok = 1\nnull.x")["stderr"].str(), "<cell 15>:2");
+        has(cell(&server, "javascript", "const ok = 1\nnull.x")["stderr"].str(), "<cell 17>:2");
         has(cell(&server, "javascript", "import { nope } from 'node:fs'")["stderr"].str(), "export named 'nope'");
         has(cell(&server, "javascript", "let let = (")["stderr"].str(), "SyntaxError");
         assert_eq!(cell(&server, "javascript", "console.log('x'.repeat(2e6)); count")["cursor"], "2000001:0");

@@ -122,6 +122,13 @@ fn a_native_module_builds_without_network_and_a_throwaway_keeps_only_what_it_mad
     assert_eq!(result["stdout"], "function\n", "{result}");
     let sandbox = result["job"].str().split('.').next().unwrap();
     assert!(kilobytes(server.setup.path("state/runner/sandboxes").join(sandbox)) < 300);
+
+    create(&server, "a");
+    let built = "console.log(require('unix-dgram') && require('fs').readFileSync('/node_modules/unix-dgram/build/Makefile', 'utf8').match(/built-\\w+/)[0])";
+    assert_eq!(
+        output(&server, "a", "javascript", &["unix-dgram@2.0.7"], built),
+        output(&server, "a", "javascript", &["is-odd@3"], built)
+    );
 }
 
 #[test]

@@ -205,6 +205,11 @@ fn a_program_runs_as_it_would_from_a_file_and_its_last_value_stays_out_of_its_ou
         3
     );
     assert_eq!(server.facts("run_code", json!({ "code": "Promise.reject(new Error('late'))" }))["exit_code"], 1);
+    let failed = server.facts("run_code", json!({ "code": "const o = {} // none\nmissing(o.x)" }));
+    assert!(
+        failed["stderr"].str().contains(".mjs:2\nprocess.lastValue = (missing(o.x))\n") && failed["note"].is_null(),
+        "{failed}"
+    );
     for code in ["import os\nprint(os.name)", "print('hi')"] {
         has(server.facts("run_code", json!({ "code": code }))["note"].str(), "For Python, give language=python");
     }

@@ -90,6 +90,7 @@ fn write_tar<W: Write>(root: &Path, top: &Path, output: W) -> Result<W> {
         let name: PathBuf = top.iter().chain(path.strip_prefix(root).unwrap_or(path)).collect();
         let mut header = Header::new_gnu();
         header.set_metadata(metadata);
+        header.set_mtime(metadata.mtime().max(0) as u64);
         header.set_mode(metadata.mode() & 0o777);
         let appended = if metadata.is_symlink() {
             path.read_link().and_then(|target| archive.append_link(&mut header, name, target))

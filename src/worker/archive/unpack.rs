@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use rustix::fs::Access;
 use tokio::io::AsyncWriteExt;
 
 use super::thread::{self, CHUNK, Pipe, STAGING, TOP};
@@ -134,7 +135,7 @@ impl Drop for Staging {
     }
 }
 
-/// The renames that merge `from` into `to`, unless a directory stands where something else is to go, or the reverse.
+/// The renames that merge `from` into `to`, if none of them is bound to fail.
 fn plan(from: PathBuf, to: PathBuf) -> Result<Vec<(PathBuf, PathBuf)>> {
     let (mut waiting, mut moves) = (vec![(from, to)], Vec::new());
     while let Some((from, to)) = waiting.pop() {
@@ -152,7 +153,11 @@ fn plan(from: PathBuf, to: PathBuf) -> Result<Vec<(PathBuf, PathBuf)>> {
                 let reason = format!("{} is a {kind}, where the copy has {new}. Remove or rename it.", to.display());
                 return Err(Error::invalid(reason));
             }
-            _ => moves.push((from, to)),
+            _ => {
+                let directory = to.ancestors().skip(1).find(|above| above.exists()).unwrap_or(&to);
+                rustix::fs::access(directory, Access::WRITE_OK).map_err(|error| fail(error.into()))?;
+                moves.push((from, to));
+            }
         }
     }
     Ok(moves)

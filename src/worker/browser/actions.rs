@@ -20,10 +20,12 @@ use crate::worker::files;
 const PATIENCE: Duration = Duration::from_secs(4);
 const WAIT_TIME: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(100);
+const MAX_TYPED: usize = 100;
 const MAX_RESULT: usize = 4000;
 
 /// Returns what a script gave.
 pub async fn perform(page: &mut Page, root: &Path, Action { kind, target, text }: &Action) -> Result<Option<String>> {
+    page.follow_tabs().await?;
     let earlier_requests: Vec<String> = page.browser.events.requests.keys().cloned().collect();
     let mut result = None;
     match (kind, target.as_deref(), text.as_deref()) {
@@ -50,6 +52,12 @@ async fn click(page: &mut Page, target: &str) -> Result<()> {
     // Its frame may have to come into view too.
     page.browser.call("DOM.scrollIntoViewIfNeeded", json!({ "objectId": element.0 })).await?;
     let (x, y) = middle(page, &element).await?;
+    if page.is_phone() {
+        for (kind, points) in [("touchStart", json!([{ "x": x, "y": y }])), ("touchEnd", json!([]))] {
+            page.browser.call("Input.dispatchTouchEvent", json!({ "type": kind, "touchPoints": points })).await?;
+        }
+        return Ok(());
+    }
     for (kind, button) in [("mouseMoved", "none"), ("mousePressed", "left"), ("mouseReleased", "left")] {
         let event = json!({ "type": kind, "x": x, "y": y, "button": button, "clickCount": 1 });
         page.browser.call("Input.dispatchMouseEvent", event).await?;
@@ -69,6 +77,7 @@ async fn fill(page: &mut Page, root: &Path, target: &str, text: &str) -> Result<
                 .await
                 .map(drop)
         }
+        Some(key @ ("ArrowUp" | "ArrowDown")) => press(page, None, key).await,
         Some(_) if text.is_empty() => press(page, None, "Delete").await,
         Some(_) => insert(page, text).await,
         None => Ok(()),
@@ -81,7 +90,17 @@ async fn insert(page: &mut Page, text: &str) -> Result<()> {
     {
         return Err(Error::invalid("No field has the focus. Give a target."));
     }
-    page.browser.call("Input.insertText", json!({ "text": text })).await.map(drop)
+    // Pages listen for keys. But each takes a moment, so the start of a long text is pasted.
+    let (pasted, typed) = text.split_at(text.ceil_char_boundary(text.len().saturating_sub(MAX_TYPED)));
+    for piece in [pasted].into_iter().filter(|pasted| !pasted.is_empty()).chain(typed.split_inclusive(|_| true)) {
+        if matches!(piece.as_bytes(), [b' '..=b'~']) {
+            press(page, None, piece).await?;
+        } else {
+            page.browser.call("Input.insertText", json!({ "text": piece })).await?;
+        }
+    }
+    // Another script's letters have no key here, and a page may still wait for one.
+    if text.ends_with(|last: char| !last.is_ascii()) { press(page, None, "End").await } else { Ok(()) }
 }
 
 async fn press(page: &mut Page, target: Option<&str>, key: &str) -> Result<()> {
@@ -143,10 +162,14 @@ async fn evaluate(page: &mut Page, target: Option<&str>, script: &str) -> Result
     if target.is_some() {
         call_on(page, target, "function () { window.element = this }", Value::Null).await?;
     }
-    let mut result = page
-        .browser
-        .evaluate("Runtime.evaluate", json!({ "expression": script, "replMode": true, "userGesture": true }))
-        .await?;
+    let run = |script| json!({ "expression": script, "replMode": true, "userGesture": true });
+    let mut result = match page.browser.evaluate("Runtime.evaluate", run(script.to_owned())).await {
+        // The protocol has no other way to tell this.
+        Err(error) if error.message == "SyntaxError: Illegal return statement" => {
+            page.browser.evaluate("Runtime.evaluate", run(format!("async () => {{ {script}\n}}"))).await?
+        }
+        result => result?,
+    };
     if let Some(object) = result.get("objectId") {
         let function = "function () { return typeof this === 'function' ? this(window.element) : this }";
         result = page

@@ -33,6 +33,8 @@ const FLAGS: &str = "--headless --no-sandbox --remote-debugging-pipe --disable-g
                      --disable-sync --disable-crash-reporter --disable-quic --allow-insecure-localhost \
                      --disable-site-isolation-trials --disable-back-forward-cache --password-store=basic \
                      --disable-features=IsolateSandboxedIframes,PasswordLeakDetection,AutofillServerCommunication";
+/// The error's code for a tab that has gone.
+const NO_SUCH_SESSION: i32 = -32_001;
 const MAX_MESSAGE: usize = 32 << 20;
 
 /// Dropping it ends Chromium and all its helpers.
@@ -97,8 +99,13 @@ impl DevTools {
             let id = self.send(method, params).await?;
             loop {
                 let mut message = self.next().await?;
+                if message.pointer("/error/code") == Some(&NO_SUCH_SESSION.into())
+                    && message.get("id") == Some(&id.into())
+                {
+                    self.events.tabs.retain(|tab| *tab != self.events.tab);
+                }
                 // A click can close its tab, which then answers nothing.
-                if !method.starts_with("Target.") && !self.events.tabs.contains(&self.events.tab) {
+                if !method.starts_with("Target.") && self.events.has_tab_closed() {
                     return Ok(Value::Null);
                 }
                 if message.get("id") == Some(&id.into()) {

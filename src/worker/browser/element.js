@@ -17,6 +17,8 @@ function act(step, text) {
   if (field.matches(":disabled, [aria-disabled=true]")) throw `${describe(field)} is disabled.`;
 
   if (step === "aim") {
+    // A styled checkbox is often hidden behind its label.
+    if (this.labels?.length && this.getBoundingClientRect().width <= 1) return act.call(this.labels[0], "aim");
     act.call(this, "see");
     this.scrollIntoViewIfNeeded();
     const view = this.ownerDocument.defaultView;
@@ -25,7 +27,7 @@ function act(step, text) {
     const hit = this.getRootNode().elementFromPoint(middle(left, right, view.innerWidth), middle(top, bottom, view.innerHeight));
     const isOwn = hit && (this.contains(hit) || hit.closest("label")?.control === this || hit.contains(this.getRootNode().host));
     if (!isOwn) throw `${describe(this)} is ${hit ? `covered by ${describe(hit)}` : "outside the screen"}.`;
-    return;
+    return this;
   }
 
   if (step === "select") {
@@ -46,9 +48,19 @@ function act(step, text) {
   field.focus();
   if (["date", "time", "datetime-local", "month", "week", "color", "range"].includes(field.type)) {
     // React takes no notice of a value that is set on the element itself.
-    Object.getOwnPropertyDescriptor(Object.getPrototypeOf(field), "value").set.call(field, text);
-    if (field.value.toLowerCase() !== text.toLowerCase()) throw `A field of type ${field.type} does not take that. Write a date like 2030-12-31, and a time like 23:59.`;
-    return announce(field);
+    const { set } = Object.getOwnPropertyDescriptor(Object.getPrototypeOf(field), "value");
+    const before = field.value;
+    set.call(field, text);
+    if (field.type === "range" ? Number(field.value) !== Number(text) : field.value !== text.toLowerCase() && field.value !== text) {
+      set.call(field, before);
+      const examples = { date: "2030-12-31", time: "23:59", "datetime-local": "2030-12-31T23:59", month: "2030-12", week: "2030-W52", color: "#ff8800" };
+      throw `It takes a value like ${examples[field.type] ?? `${field.min || 0} to ${field.max || 100}, in steps of ${field.step || 1}`}.`;
+    }
+    // A slider may report only when a key or a button is let go. So a key makes its last step.
+    const key = field.type === "range" && field.step !== "any" && (Number(text) > Number(field.min || 0) ? "ArrowUp" : "ArrowDown");
+    if (key) field.stepUp(key === "ArrowUp" ? -1 : 1);
+    announce(field);
+    return key || undefined;
   }
   if (field.type === "number" && Number.isNaN(Number(text))) throw "That field takes only a number.";
   if (field.getRootNode().activeElement !== field && !field.isContentEditable) throw `${describe(field)} cannot get the focus. A dialog may be open.`;

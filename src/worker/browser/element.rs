@@ -18,7 +18,8 @@ const QUERY: &str = "(selector => { const all = [...document.querySelectorAll(se
 /// The protocol's id of an element.
 pub struct Element(pub String);
 
-/// Does a step of `element.js`, and tries again for `patience` while the page is not ready for it. Returns its answer.
+/// Does a step of `element.js`, and tries again for `patience` while the page is not ready for it. Returns the element, or
+/// the one that the step gave in its place, and the step's answer.
 pub async fn act(
     page: &mut Page,
     target: &str,
@@ -36,6 +37,7 @@ pub async fn act(
             if count > 1 && step != "see" {
                 page.browser.events.notes.add(format!("{count} elements match {target}, and the first was taken."));
             }
+            let element = answer.get("objectId").and_then(Value::as_str).map_or(element, |other| Element(other.into()));
             Result::Ok((element, answer.get("value").cloned().unwrap_or_default()))
         };
         match attempt.await {

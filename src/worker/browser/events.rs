@@ -47,6 +47,10 @@ impl<T> Kept<T> {
 }
 
 impl Events {
+    pub fn has_tab_closed(&self) -> bool {
+        !self.tabs.contains(&self.tab)
+    }
+
     /// Returns the answer to a dialog, if that is what the message is about.
     pub fn take(&mut self, message: &Value) -> Option<Value> {
         let (method, params) = (text(message, "/method"), message.get("params")?);

@@ -18,6 +18,8 @@ const SETTLE_TIME: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(100);
 /// A narrower screen is a phone's, with touch and the page's own viewport.
 const TABLET_WIDTH: u16 = 768;
+const PHONE_AGENT: &str =
+    "Mozilla/5.0 (Linux; Android 10; K) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Mobile Safari/537.36";
 
 pub struct Page {
     pub browser: DevTools,
@@ -34,9 +36,16 @@ impl Page {
         Ok(page)
     }
 
+    pub fn is_phone(&self) -> bool {
+        self.size.0 < TABLET_WIDTH
+    }
+
     pub async fn resize(&mut self, size: (u16, u16)) -> Result<()> {
         self.size = size;
-        let is_phone = size.0 < TABLET_WIDTH;
+        let is_phone = self.is_phone();
+        // An empty one is the browser's own.
+        let agent = if is_phone { PHONE_AGENT } else { "" };
+        self.browser.call("Emulation.setUserAgentOverride", json!({ "userAgent": agent })).await?;
         let metrics = json!({ "width": size.0, "height": size.1, "deviceScaleFactor": 1, "mobile": is_phone });
         self.browser.call("Emulation.setDeviceMetricsOverride", metrics).await?;
         self.browser.call("Emulation.setTouchEmulationEnabled", json!({ "enabled": is_phone })).await.map(drop)
@@ -91,7 +100,7 @@ impl Page {
         if !is_first {
             let session = std::mem::take(&mut browser.events.session);
             browser.send("Target.detachFromTarget", json!({ "sessionId": session })).await?;
-            let has_closed = !browser.events.tabs.contains(&browser.events.tab);
+            let has_closed = browser.events.has_tab_closed();
             browser
                 .events
                 .notes

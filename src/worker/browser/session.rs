@@ -107,12 +107,14 @@ async fn visit(page: &mut Page, root: &Path, request: &Browse, deadline: Instant
     page.follow_tabs().await?;
     let failed_requests = page.browser.events.failed_requests.first.clone();
     let head = failure.iter().cloned().chain([results]).collect::<String>();
-    let text = match report::text_of(page, head.clone()).await {
-        Ok(text) => text,
-        Err(error) if head.is_empty() => return Err(error),
-        Err(error) => return Err(error.prefix(&head)),
+    let (text, screenshot) = loop {
+        let shown = (report::text_of(page, head.clone()).await, report::screenshot(&mut page.browser).await);
+        if !page.browser.events.has_tab_closed() {
+            break shown;
+        }
+        page.follow_tabs().await?;
     };
-    let screenshot = report::screenshot(&mut page.browser).await;
+    let text = text.map_err(|error| if head.is_empty() { error } else { error.prefix(&head) })?;
     let missing = screenshot.as_ref().err().map(|error| format!("\n[There is no screenshot. {error}]"));
     Ok(Browsed {
         text: text + &missing.unwrap_or_default(),

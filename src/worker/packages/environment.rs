@@ -97,7 +97,7 @@ impl Environments {
         std::fs::create_dir_all(&directory).map_err(cannot_store)?;
         let install = Install { task, runner: &self.runner, interpreter, in_use: old.parts.set.clone() };
         let parts = match ecosystem {
-            Ecosystem::Node => in_time(task, node::install(&install, &directory, &packages)).await?,
+            Ecosystem::Node => in_time(task, node::install(&install, &directory, &packages, old)).await?,
             Ecosystem::Python => in_time(task, python::install(&install, &directory, &packages, &old.parts)).await?,
         };
         let list = List { packages, interpreter: interpreter.id.clone(), parts };
@@ -107,6 +107,8 @@ impl Environments {
         // Node goes on loading files from where a link once led.
         if task.is_alone() {
             remove_built(ecosystem, list.parts.built.clone()).await;
+        } else if ecosystem == Ecosystem::Node && old.packages.iter().any(|package| !list.packages.contains(package)) {
+            task.note("A session or a program that has imported the earlier version would mix two, so stop its job.");
         }
         Ok(list)
     }

@@ -59,13 +59,16 @@ impl List {
             || (self.interpreter == interpreter && self.parts.directories().all(|part| part.is_dir()))
     }
 
-    /// A package that is named again gets its new version. A name alone is content with what the list has.
+    /// A package that is named again gets its new version, and keeps its extras. A name alone is content with what the list has.
     pub fn with(&self, ecosystem: Ecosystem, asked: &[String]) -> Vec<String> {
         let name = |package: &str| ecosystem.normal_name(package);
         let is_in = |package: &String, others: &[&String]| others.iter().any(|other| name(other) == name(package));
         let (bare, exact): (Vec<_>, Vec<_>) = asked.iter().partition(|package| ecosystem.split(package).1.is_empty());
-        let mut all: Vec<_> = self.packages.iter().filter(|package| !is_in(package, &exact)).collect();
-        all.extend(exact);
+        let (replaced, mut all): (Vec<_>, Vec<_>) = self.packages.iter().partition(|package| is_in(package, &exact));
+        let dropped = replaced.iter().filter(|package| !asked.contains(package));
+        let extras: Vec<String> =
+            dropped.filter_map(|package| Some(package.split_once(']')?.0.to_owned() + "]")).collect();
+        all.extend(exact.into_iter().chain(&extras));
         for package in bare {
             if !is_in(package, &all) {
                 all.push(package);
@@ -88,6 +91,7 @@ mod tests {
             (Ecosystem::Python, "Zope.Event==5 six", "zope_event>=6 zope-event<7", "six zope-event<7 zope_event>=6"),
             (Ecosystem::Python, "numpy==1.26.4", "NumPy six six", "numpy==1.26.4 six"),
             (Ecosystem::Python, "uvicorn", "uvicorn[standard]", "uvicorn[standard]"),
+            (Ecosystem::Python, "requests[socks]==2.30", "requests==2.31", "requests==2.31 requests[socks]"),
             (Ecosystem::Node, "@a/b@1 a.b c@2", "@a/b@2 a-b c", "@a/b@2 a-b a.b c@2"),
         ] {
             let list = List { packages: words(before), ..List::default() };

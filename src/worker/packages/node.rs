@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::interpreter::npm;
-use super::list::Parts;
+use super::list::{List, Parts};
 use super::request::Install;
 use super::tree::{self, Scratch, cannot_store};
 use crate::base::text::list;
@@ -19,57 +19,75 @@ struct Lock {
     packages: BTreeMap<String, Locked>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Locked {
+    version: Option<String>,
     #[serde(default)]
     has_install_script: bool,
     #[serde(default)]
     optional: bool,
 }
 
-/// The names of the packages that have something to build.
-#[derive(Default)]
-struct Scripts {
-    required: Vec<String>,
-    optional: Vec<String>,
+impl Lock {
+    fn of(project: &Path) -> Result<Self> {
+        let lock = std::fs::read(project.join("node_modules/.package-lock.json")).map_err(cannot_store)?;
+        serde_json::from_slice(&lock).map_err(|error| cannot_store(error.into()))
+    }
+
+    fn with_scripts(&self, project: &Path) -> impl Iterator<Item = (&String, &Locked)> {
+        self.packages.iter().filter(move |(path, package)| package.has_install_script || is_native(project, path))
+    }
+
+    /// The paths of the native packages that `other` has too, with the same packages below them.
+    fn native_as_in(&self, other: &Self, project: &Path) -> Vec<String> {
+        let is_same = |path: &&String| self.below(path).eq(other.below(path));
+        self.packages.keys().filter(|path| is_native(project, path)).filter(is_same).cloned().collect()
+    }
+
+    fn below(&self, path: &str) -> impl Iterator<Item = (&String, &Locked)> {
+        self.packages.iter().filter(move |(other, _)| Path::new(other).starts_with(path))
+    }
 }
 
-pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String]) -> Result<Parts> {
-    let (set, scripts) = fetch(install, packages).await?;
-    if scripts.required.is_empty() && scripts.optional.is_empty() {
+fn is_native(project: &Path, path: &str) -> bool {
+    project.join(path).join("binding.gyp").exists()
+}
+
+pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String], old: &List) -> Result<Parts> {
+    let set = fetch(install, packages).await?;
+    let (source, mut lock) = (set.directory(), Lock::of(&set.directory())?);
+    if lock.with_scripts(&source).next().is_none() {
         return Ok(Parts { set: Some(set), built: None });
     }
     let copy = Scratch::new(directory, "built-")?;
-    tree::copy(set.directory(), copy.path().into()).await?;
-    build(install, copy.path(), &scripts).await?;
+    // Native code takes minutes to build, and stays within its package.
+    if let Some(built) = old.parts.built.as_ref().filter(|_| old.interpreter == install.interpreter.id) {
+        for path in Lock::of(built).map(|old| lock.native_as_in(&old, &source)).unwrap_or_default() {
+            tree::copy(built.join(&path), copy.path().join(&path)).await?;
+            lock.packages.retain(|other, _| !Path::new(other).starts_with(&path));
+        }
+    }
+    tree::copy(source, copy.path().into()).await?;
+    build(install, copy.path(), &lock).await?;
     Ok(Parts { set: None, built: Some(copy.keep()) })
 }
 
 pub async fn install_project(install: &Install<'_>, root: &Path, packages: &[String]) -> Result<()> {
-    let (set, scripts) = fetch(install, packages).await?;
-    tree::copy(set.directory().join("node_modules"), root.join("node_modules")).await?;
-    build(install, root, &scripts).await
+    let source = fetch(install, packages).await?.directory();
+    tree::copy(source.join("node_modules"), root.join("node_modules")).await?;
+    build(install, root, &Lock::of(&source)?).await
 }
 
-async fn fetch(install: &Install<'_>, packages: &[String]) -> Result<(SetId, Scripts)> {
-    let set = install.fetch(packages, false).await?.ok_or_else(|| Error::internal("The installer sent nothing."))?;
-    let directory = set.directory();
-    let lock = std::fs::read(directory.join("node_modules/.package-lock.json")).map_err(cannot_store)?;
-    let lock: Lock = serde_json::from_slice(&lock).map_err(|error| cannot_store(error.into()))?;
-    let mut scripts = Scripts::default();
-    for (path, package) in lock.packages {
-        if package.has_install_script || directory.join(&path).join("binding.gyp").exists() {
-            let names = if package.optional { &mut scripts.optional } else { &mut scripts.required };
-            names.push(path.rsplit("node_modules/").next().unwrap_or_default().into());
-        }
-    }
-    Ok((set, scripts))
+async fn fetch(install: &Install<'_>, packages: &[String]) -> Result<SetId> {
+    install.fetch(packages, false).await?.ok_or_else(|| Error::internal("The installer sent nothing."))
 }
 
 /// As in `npm install`, an optional package may fail.
-async fn build(install: &Install<'_>, project: &Path, scripts: &Scripts) -> Result<()> {
-    for (names, is_required) in [(&scripts.optional, false), (&scripts.required, true)] {
+async fn build(install: &Install<'_>, project: &Path, lock: &Lock) -> Result<()> {
+    for is_required in [false, true] {
+        let packages = lock.with_scripts(project).filter(|(_, package)| package.optional != is_required);
+        let names: Vec<&str> = packages.filter_map(|(path, _)| path.rsplit("node_modules/").next()).collect();
         if names.is_empty() {
             continue;
         }
@@ -77,7 +95,7 @@ async fn build(install: &Install<'_>, project: &Path, scripts: &Scripts) -> Resu
         // npm 12 runs no script that it is not told to. Any version takes an unknown setting from a variable.
         rebuild
             .args(["--ignore-scripts=false", "--"])
-            .args(names)
+            .args(&names)
             .env("npm_config_dangerously_allow_all_scripts", "true");
         // Otherwise node-gyp downloads the headers.
         let prefix = install.interpreter.file.ancestors().nth(2);

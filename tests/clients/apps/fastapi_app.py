@@ -29,6 +29,16 @@ def send(request: Request, name: Annotated[str, Form()]):
     return response
 
 
+@app.get("/settings")
+def settings(request: Request):
+    return {"hook": f"{request.base_url}hook"}
+
+
+@app.put("/settings")
+def save_settings(settings: dict):
+    return settings["hook"].split("/")[2]
+
+
 @app.websocket("/echo")
 async def echo(socket: WebSocket):
     await socket.accept()

@@ -136,10 +136,15 @@ impl Cgroup {
     }
 
     /// Each group, and where a program in the sandbox looks for it.
-    pub fn mounts(&self) -> Vec<(&Path, PathBuf)> {
+    pub fn mounts(&self) -> Vec<(PathBuf, PathBuf)> {
         let target = |controller| if is_unified() { MOUNT.into() } else { Path::new(MOUNT).join(controller) };
-        let mut mounts: Vec<_> = self.0.0.iter().map(|(name, group)| (group.as_path(), target(name))).collect();
+        let mut mounts: Vec<_> = self.0.0.iter().map(|(name, group)| (group.clone(), target(name))).collect();
         mounts.dedup();
+        // In v1, Java ignores all limits unless it sees a mount of this controller too.
+        if !is_unified() && !mounts.is_empty() {
+            let processors = Path::new(MOUNT).join("cpuset/cpuset.cpus");
+            mounts.push((processors.clone(), processors));
+        }
         mounts
     }
 

@@ -73,7 +73,7 @@ impl Previews {
             format!("http://{token}{path}").parse().map_err(|_| Error::invalid("That is not a path."))?;
 
         let origins = Origins { is_https: self.server.public.url.scheme() == "https", host: host.into(), port };
-        origins.translate_request(request.headers_mut());
+        let mut request = origins.translate_request(request).await?;
 
         let visitor = hyper::upgrade::on(&mut request);
         let no_answer =

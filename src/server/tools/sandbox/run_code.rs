@@ -14,7 +14,7 @@ use crate::base::encoding::hex;
 use crate::base::json::with;
 use crate::base::text::one_line;
 use crate::protocol::code::{self, Language, Outcome, Stage};
-use crate::protocol::error::{Error, Kind, Result};
+use crate::protocol::error::{Error, Result};
 use crate::protocol::names::{JobId, SandboxName};
 use crate::protocol::runner::{Delete, Describe, Network, Spec, Stop};
 use crate::protocol::worker::{Block, Reason, Status};
@@ -99,8 +99,17 @@ impl RunCode {
             || !(self.domains.is_empty() || self.domains == spec.domains)
     }
 
+    /// `words` are how Node or npm take what was meant for Python. They decide only on advice.
+    fn language_hint(&self, output: &str, words: &[&str]) -> Option<&'static str> {
+        let may_be_python = self.language.is_none() && self.package_json.as_deref().is_none_or(str::is_empty);
+        (may_be_python && words.iter().any(|word| output.contains(word))).then_some(LANGUAGE_HINT)
+    }
+
     fn with_language_hint(&self, error: Error) -> Error {
-        if self.language.is_none() && error.kind == Kind::Invalid { error.suffix(LANGUAGE_HINT) } else { error }
+        match self.language_hint(&error.message, &["==", "E404"]) {
+            Some(hint) => error.suffix(hint),
+            None => error,
+        }
     }
 
     async fn in_a_throwaway(&self, program: Program<'_>, context: &Context) -> Result<Reply> {
@@ -181,10 +190,8 @@ impl<'a> Program<'a> {
         }
         let (made, log) = (std::mem::take(&mut outcome.made), std::mem::take(&mut outcome.install_log));
 
-        let is_unread = ["SyntaxError", "ReferenceError"].iter().any(|kind| report.stderr.contains(kind));
-        notes.extend(
-            (arguments.language.is_none() && report.ending.is_failure() && is_unread).then(|| LANGUAGE_HINT.into()),
-        );
+        let hint = arguments.language_hint(&report.stderr, &["SyntaxError", "print is not defined"]);
+        notes.extend(hint.filter(|_| report.ending.is_failure()).map(String::from));
         if made.has_more {
             notes.push(format!("Not all of its files are listed. The rest are in the sandbox {sandbox}."));
         }

@@ -52,7 +52,9 @@ pub fn network(config: &Config, network: Option<Network>, domains: &[String]) ->
     let network = network.unwrap_or(if domains.is_empty() { Network::None } else { Network::Domains });
     let domains: Vec<String> = domains.iter().map(|domain| domain.trim().to_lowercase()).collect();
     if (network == Network::Domains) == domains.is_empty() {
-        return Err(Error::invalid("network=domains and domains go together."));
+        return Err(Error::invalid(
+            "network=domains and domains go together: give both, or another network without domains.",
+        ));
     }
     if let Some(odd) = domains.iter().find(|domain| !is_domain(domain)) {
         return Err(Error::invalid(format!(

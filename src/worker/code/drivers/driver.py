@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import ast
+import binascii
 import builtins
 import contextlib
+import functools
 import importlib
 import importlib.machinery
 import json
 import linecache
 import os
+import re
 import signal
 import site
 import sys
 import types
+import weakref
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +38,7 @@ class Charts:
     def __init__(self) -> None:
         self.prefix = ""
         self.count = 0
+        self.saved: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def begin(self, prefix: str) -> None:
         self.prefix, self.count = prefix, 0
@@ -59,32 +64,61 @@ class Charts:
     def show(self, value: Any) -> bool:
         """Says whether the value is a picture, or a part of a chart, as what `plot` returns is."""
         figure = figure_of(value)
-        picture = getattr(type(value), "_repr_png_", None) if figure is None else None
-        png = picture(value) if picture else None
         if figure is not None:
             self.show_figure(figure)
-        elif isinstance(png, bytes):
-            self.save(lambda path: write_file(path, png))
-        return figure is not None or isinstance(png, bytes)
+            return True
+        picture = getattr(type(value), "_repr_png_", None)
+        data = picture(value) if picture else None
+        data = data[0] if isinstance(data, tuple) else data
+        if data:
+            self.save(lambda path: write_file(path, binascii.a2b_base64(data) if isinstance(data, str) else data))
+        return bool(data)
+
+    def close_saved_figures(self) -> None:
+        """The next cell would draw onto them."""
+        for figure in list(self.saved):
+            if "matplotlib.pyplot" in sys.modules:
+                sys.modules["matplotlib.pyplot"].close(figure)
+        self.saved.clear()
+
+    def adapt_pyplot(self, pyplot: Any) -> None:
+        savefig = pyplot.Figure.savefig
+
+        @functools.wraps(savefig)
+        def save_and_remember(figure: Any, *positional: object, **named: object) -> object:
+            self.saved.add(figure)
+            return savefig(figure, *positional, **named)
+
+        pyplot.show = lambda *_, **__: self.show_all_figures()
+        pyplot.Figure.show = lambda figure, *_, **__: self.show_figure(figure)
+        pyplot.Figure.savefig = save_and_remember
+
+
+class Adapters:
+    """As a finder of modules, it replaces the functions that would open a window or speak to Jupyter."""
+
+    def __init__(self, charts: Charts, display: Callable[..., None]) -> None:
+        plotly = "[plotly's figures are not shown. Save one with write_html, and open or share that file.]"
+        self.by_module: dict[str, Callable[[Any], None]] = {
+            "matplotlib.pyplot": charts.adapt_pyplot,
+            "PIL.Image": lambda module: setattr(module.Image, "show", lambda image, *_, **__: display(image)),
+            "IPython.core.display_functions": lambda module: setattr(module, "display", display),
+            "plotly.basedatatypes": lambda module: setattr(
+                module.BaseFigure, "show", lambda *_, **__: print(plotly, file=sys.stderr)
+            ),
+        }
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        """As a finder of modules, it replaces the functions that would open a window, whichever backend is set."""
-        if name not in ("matplotlib.pyplot", "PIL.Image"):
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in self.by_module else None
         if spec is None:
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_replace(module: Any) -> None:
+        def execute_and_adapt(module: types.ModuleType) -> None:
             execute(module)
-            if name == "PIL.Image":
-                module.Image.show = lambda image, *_, **__: self.show(image) and None
-            else:
-                module.show = lambda *_, **__: self.show_all_figures()
-                module.Figure.show = lambda figure, *_, **__: self.show_figure(figure)
+            self.by_module[name](module)
 
-        spec.loader.exec_module = execute_and_replace
+        spec.loader.exec_module = execute_and_adapt
         return spec
 
 
@@ -125,11 +159,11 @@ class Interpreter:
         sys.modules["__main__"] = self.main
         self.main.__dict__["__builtins__"] = builtins
         sys.path[0] = os.getcwd()
-        finder: Any = self.charts
+        finder: Any = Adapters(self.charts, self.display)
         sys.meta_path.insert(0, finder)
         builtins.__dict__["display"] = self.display
 
-    def display(self, *values: object) -> None:
+    def display(self, *values: object, **_: object) -> None:
         for value in values:
             text = self.describe(value)
             if text is not None:
@@ -142,8 +176,8 @@ class Interpreter:
         if not hasattr(pandas, "option_context"):
             return repr(value)
         # Without a terminal, pandas would leave out most columns.
-        columns = pandas.get_option("display.max_columns") or 40
-        with pandas.option_context("display.max_columns", columns, "display.width", 200):
+        columns = pandas.get_option("display.max_columns")
+        with pandas.option_context("display.max_columns", 40 if columns == 0 else columns, "display.width", 200):
             return repr(value)
 
     def prepare(self, cell: dict[str, Any]) -> None:
@@ -164,7 +198,7 @@ class Interpreter:
 
     def run(self, code: str, name: str) -> str | None:
         """Returns the last expression's value. As in a notebook, a semicolon after it withholds that."""
-        tree: Any = compile(code, name, "exec", ast.PyCF_ONLY_AST | ALLOW_AWAIT, dont_inherit=True)
+        tree: Any = parse(code, name)
         has_value = tree.body and isinstance(tree.body[-1], ast.Expr) and not code.rstrip().endswith(";")
         parts = [(ast.Expression(tree.body.pop().value), "eval")] if has_value else []
         compiled = [
@@ -215,6 +249,7 @@ class Interpreter:
     def run_cell(self, cell: dict[str, Any], number: int) -> None:
         name, code = f"<cell {number}>", cell["code"]
         linecache.cache[name] = (len(code), None, (code + "\n").splitlines(keepends=True), name)
+        self.charts.close_saved_figures()
         self.prepare(cell)
         try:
             try:
@@ -240,6 +275,19 @@ class Interpreter:
     def interrupt(self, *_: object) -> None:
         if self.is_in_cell:
             raise KeyboardInterrupt
+
+
+def parse(code: str, name: str) -> object:
+    try:
+        return compile(code, name, "exec", ast.PyCF_ONLY_AST | ALLOW_AWAIT, dont_inherit=True)
+    except SyntaxError as error:
+        line = (error.text or "").strip()
+        without = re.sub(r"(?m)^( *)%matplotlib.*", r"\1pass", code)
+        if line.startswith("%matplotlib") and without != code:
+            return parse(without, name)
+        if line.startswith(("!", "%")):
+            error.msg += ". This is plain Python, without IPython's ! and % commands"
+        raise
 
 
 def own_frames(error: BaseException, name: str) -> types.TracebackType | None:

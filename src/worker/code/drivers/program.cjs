@@ -6,7 +6,7 @@ const fs = require("node:fs");
 const Module = require("node:module");
 const { dirname } = require("node:path");
 const { compileFunction } = require("node:vm");
-const { Source, describe, hooks, withoutTypes } = require("./source.cjs");
+const { Source, attempt, describe, withoutTypes } = require("./source.cjs");
 
 const CONTROL = 3;
 
@@ -19,16 +19,8 @@ function readCell() {
   return JSON.parse(Buffer.concat(pieces));
 }
 
-/** Code that cannot be parsed runs as it is, so that Node's own error names the fault. */
-function attempt(work) {
-  try {
-    return work();
-  } catch {
-    return null;
-  }
-}
-
 function run(cell, code) {
+  // Code that cannot be parsed runs as it is, so that Node's own error names the fault.
   const source = attempt(() => new Source(code));
   const wrapper = ["exports", "require", "module", "__filename", "__dirname"];
   const isScript =
@@ -38,10 +30,11 @@ function run(cell, code) {
   const [file, root] = [`${cell.file}.${isScript ? "cjs" : "mjs"}`, dirname(cell.file)];
 
   const last = source?.lastExpression();
-  // A child process may run the file again, and has no hooks.
-  if (last) source.wrap(last, "void (globalThis.__cell?.show ?? Object)((", "))");
+  // An error quotes its line as it is here. In a child process that runs the file, this sets a plain property.
+  if (last) source.wrap(last, `${source.mentions("process") ? "globalThis." : ""}process.lastValue = (`, ")");
   // To wait for a promise that the code has a name for would change how its rejection is handled.
-  hooks.show = (value) => (value instanceof Promise && last.type !== "Identifier" ? value.then(show) : show(value));
+  const set = (value) => (value instanceof Promise && last.type !== "Identifier" ? value.then(show) : show(value));
+  Object.defineProperty(process, "lastValue", { set });
   if (cell.packages.names.some((name) => fs.existsSync(`${root}/node_modules/${name}`))) {
     const imports = require("./imports.cjs");
     imports.configure(file, cell.packages);

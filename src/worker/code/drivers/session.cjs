@@ -8,7 +8,7 @@ const { inspect } = require("node:util");
 const { runInThisContext } = require("node:vm");
 const { Worker } = require("node:worker_threads");
 const imports = require("./imports.cjs");
-const { Source, describe, hooks, withoutTypes } = require("./source.cjs");
+const { Source, attempt, describe, hooks, withoutTypes } = require("./source.cjs");
 
 const { process } = globalThis;
 const control = new Socket({ fd: 3 });
@@ -51,20 +51,21 @@ function assignVariables(source, { start, end, kind, declarations }, loop) {
 function assignAll(source) {
   const first = [];
   for (let statement of source.statements) {
-    if (statement.type === "ExportNamedDeclaration" && statement.declaration) {
+    if (statement.type.startsWith("Export") && statement.declaration) {
       source.replace(statement.start, statement.declaration.start, ";");
       statement = statement.declaration;
+      if (statement.id === null) source.wrap(statement, "(", ");");
     }
     const { type, id, kind } = statement;
     if (type === "ImportDeclaration") source.assignImport(statement, "").forEach(declare);
     if (kind === "let" || kind === "const") assignVariables(source, statement).forEach(declare);
-    if (type === "ClassDeclaration") source.wrap(statement, `;${id.name} = `, ";");
-    if (type === "FunctionDeclaration") {
+    if (type === "ClassDeclaration" && id) source.wrap(statement, `;${id.name} = `, ";");
+    if (type === "FunctionDeclaration" && id) {
       // It is hoisted under another name, so that even the calls in its own cell go to the variable that lasts.
       source.replace(id.end, id.end, "$");
       first.push(`${id.name} = __cell.rename(${id.name}$, "${id.name}");`);
     }
-    if (id) declare(id.name);
+    if (id && type.endsWith("Declaration")) declare(id.name);
   }
   const loops = source.findAtTop(({ type }) => type.startsWith("For"));
   for (const variables of source.findAtTop(({ kind }) => kind === "var")) {
@@ -76,7 +77,13 @@ function assignAll(source) {
 
 /** Returns the code as an async function. Its argument wraps what it awaits, and never settles after an interrupt. */
 function rewrite(code) {
-  const source = new Source(code.replace(/^#!/, "//"));
+  // As in a console, a cell that can be an object is not a block.
+  const isBraced = /^\s*\{/.test(code) && /\}\s*$/.test(code);
+  const source = (isBraced && attempt(() => new Source(`(${code})`))) || new Source(code.replace(/^#!/, "//"));
+  if (source.mentions("module", "exports") && !declared.has("module")) {
+    ["module", "exports"].forEach(declare);
+    shadows.module = globalThis.require.main = { exports: (shadows.exports ??= {}), filename: file };
+  }
   for (const { body } of source.findAtTop((node) => node.type === "ForOfStatement" && node.await)) {
     source.wrap(body, "{ await __unlessInterrupted(); ", " }");
   }

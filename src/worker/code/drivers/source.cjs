@@ -118,6 +118,14 @@ class Source {
   }
 }
 
+function attempt(work) {
+  try {
+    return work();
+  } catch {
+    return null;
+  }
+}
+
 function byPlace(one, other) {
   return one.start - other.start || one.end - other.end;
 }
@@ -128,4 +136,4 @@ function describe(value) {
   return inspect(value, { depth: 4, maxStringLength: MAX_VALUE }).slice(0, MAX_VALUE + 1).replace(/\p{Surrogate}/gu, "\ufffd");
 }
 
-module.exports = { Source, describe, hooks, withoutTypes };
+module.exports = { Source, attempt, describe, hooks, withoutTypes };
