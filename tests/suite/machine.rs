@@ -53,7 +53,9 @@ fn the_user_has_a_name_and_a_home_which_ssh_and_maven_go_by() {
             has(&sh(&server, sandbox, ssh), "hostname long.example\n");
         }
         let project = "<project><modelVersion>4.0.0</modelVersion><groupId>a</groupId><artifactId>a</artifactId><version>1</version></project>";
-        sh(&server, "a", &format!("echo '{project}' >pom.xml && mvn -q -o validate && test -d ~/.m2"));
+        for sandbox in ["", "a"] {
+            sh(&server, sandbox, &format!("echo '{project}' >pom.xml && mvn -q -o validate && test -d ~/.m2"));
+        }
         assert_eq!(sh(&server, "a", "cat /etc/hostname; hostname -i"), "sandbox\n127.0.0.1\n");
     }
 }

@@ -260,3 +260,14 @@ fn a_running_program_keeps_its_built_packages_when_the_list_changes() {
     output(&server, "a", "javascript", &["plain@1"], "");
     assert_eq!(sh(&server, "a", "ls ~/.local/share/mcp-sandbox/node | grep -c built"), "1\n");
 }
+
+#[test]
+fn a_registry_that_is_down_is_not_blamed_on_the_names() {
+    let url = format!("http://127.0.0.1:{}", free_port());
+    let server = Setup::new(&format!("sandboxes.pip_index = \"{url}\"")).start();
+    server.refuses(
+        "run_code",
+        json!({ "language": "python", "code": "", "packages": ["six"] }),
+        "registry cannot be used",
+    );
+}

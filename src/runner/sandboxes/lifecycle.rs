@@ -1,5 +1,8 @@
 //! One sandbox: when it starts, stops and is deleted. The time is always an argument.
 
+mod sweep;
+mod update;
+
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -15,8 +18,8 @@ use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::{SandboxId, SandboxName};
-use crate::protocol::runner::{Limits, Notice, Spec, State, Update};
-use crate::protocol::worker::{Access, MeasureActivity, Ping, Reason, WhenStopped};
+use crate::protocol::runner::{Notice, Spec, State};
+use crate::protocol::worker::{Access, Ping, Reason, WhenStopped};
 use crate::runner::backend::{Backend, Launch, Started};
 use crate::runner::egress::{Capacity, Policy, Proxy, Traffic};
 use crate::runner::git::GitServers;
@@ -26,9 +29,6 @@ use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 
 /// The installer's name and directory. No other sandbox's can start with a dot.
 pub const INSTALLER: &str = ".installer";
-const DAY: Time = 86_400;
-/// How long a borrowed worker stays for a further request.
-const BORROW_SECONDS: Time = 2;
 
 /// What all sandboxes have in common.
 pub struct Shared {
@@ -86,13 +86,6 @@ pub enum Cause {
     NotCommitted,
     Unused { days: i64 },
     TooManyThrowaways,
-}
-
-/// What the passing of time asks for.
-#[derive(Clone, Copy)]
-enum Due {
-    Stop,
-    Delete(Cause),
 }
 
 impl Sandbox {
@@ -182,34 +175,6 @@ impl Sandbox {
         notices
     }
 
-    /// Saves the change, and gives it to the running worker. Says whether that had to be stopped for it.
-    pub async fn update(&self, update: &Update, now: Time) -> Result<bool> {
-        let current = self.sound_spec()?;
-        let mut control = self.supervisor.control().await;
-        if self.is_deleted() {
-            return Err(self.deleted());
-        }
-        let spec = update.apply(&current.borrow());
-        self.shared.backend.check(&spec)?;
-        let (directory, id, saved) = (self.directory(), self.id.clone(), spec.clone());
-        save(move || record::replace(&directory, &id, &saved)).await?;
-        let old = current.send_replace(spec.clone());
-        lock(&self.status).last_use = now;
-        tracing::info!("updated sandbox {}", self.name);
-
-        let Some(worker) = self.supervisor.worker() else { return Ok(false) };
-        // Under less memory, the kernel would choose which jobs to kill, and /dev/shm could hold more than the limit.
-        let grow = |limits: Limits| limits.memory_mb >= old.limits.memory_mb && worker.instance.grow(limits).is_ok();
-        if (spec.limits == old.limits || grow(spec.limits))
-            && (spec.repositories == old.repositories || worker.ask(&GiveRepositories(spec.repositories)).await.is_ok())
-        {
-            return Ok(false);
-        }
-        let was_running = matches!(self.phase(), Phase::Running { .. });
-        self.stop_with(&mut control, Some(Reason::Stopped)).await;
-        Ok(was_running)
-    }
-
     /// Returns a worker for one request, which is started if need be and if `access` allows it.
     pub async fn lease(&self, access: Access, now: Time) -> Result<Lease> {
         let (name, spec) = (&self.name, self.sound_spec()?);
@@ -280,64 +245,6 @@ impl Sandbox {
     /// Returns once the name is free again. Await [`Removal::finish`] for its files.
     pub async fn delete(&self, cause: Cause) -> Result<Removal> {
         self.delete_with(&mut self.supervisor.control().await, cause).await
-    }
-
-    /// Stops the sandbox if it is idle, and deletes it if it is old.
-    pub async fn sweep(&self, now: Time) -> Option<Removal> {
-        self.observe(now).await;
-        self.save_last_use();
-        self.due(now)?;
-        let mut control = self.supervisor.control().await;
-        // A request may have come while this waited.
-        match self.due(now)? {
-            Due::Stop => {
-                self.stop_with(&mut control, Some(Reason::Idle)).await;
-                None
-            }
-            Due::Delete(cause) => self.delete_with(&mut control, cause).await.ok(),
-        }
-    }
-
-    /// Counts requests that are under way, and work without any request, as use.
-    async fn observe(&self, now: Time) {
-        if Arc::strong_count(&self.uses) > 1 {
-            lock(&self.status).last_use = now;
-        }
-        let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
-        let (earlier, idle_seconds) = (lock(&self.status).sample, spec.borrow().idle_seconds);
-        let is_running = matches!(self.phase(), Phase::Running { .. });
-        if !is_running || !(earlier.is_due(idle_seconds, now) || self.due(now).is_some()) {
-            return;
-        }
-        // A worker that does not answer shows no work of its own.
-        let activity = worker.ask(&MeasureActivity).await.unwrap_or(earlier.activity);
-        let sample = Sample { time: now, activity, network_bytes: self.traffic.bytes() };
-        let mut status = lock(&self.status);
-        if sample.shows_work_since(&earlier) {
-            status.last_use = status.last_use.max(now);
-        }
-        status.sample = sample;
-    }
-
-    fn due(&self, now: Time) -> Option<Due> {
-        // Nothing is known of a broken sandbox's use, so it waits for a person.
-        let spec = self.spec.as_ref().ok()?.borrow();
-        let max_age_days = match self.shared.settings.get() {
-            _ if spec.throwaway => Some(1),
-            Ok(settings) if self.name != INSTALLER => settings.sandboxes.max_age_days,
-            _ => None,
-        };
-        let status = lock(&self.status);
-        if status.pending || Arc::strong_count(&self.uses) > 1 {
-            return None;
-        }
-        let idle = now - status.last_use;
-        match (status.phase, max_age_days) {
-            (Phase::Running { .. }, _) if idle > spec.idle_seconds => Some(Due::Stop),
-            (Phase::Borrowed, _) if idle > BORROW_SECONDS => Some(Due::Stop),
-            (Phase::Stopped, Some(days)) if idle > days * DAY => Some(Due::Delete(Cause::Unused { days })),
-            _ => None,
-        }
     }
 
     async fn launch(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {

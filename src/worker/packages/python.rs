@@ -50,22 +50,18 @@ fn versions(parts: &Parts) -> Vec<String> {
 }
 
 async fn resolve(install: &Install<'_>, directory: &Path, packages: &[String]) -> Result<Parts> {
-    let without_sources = match install.fetch(packages, false).await {
+    match install.fetch(packages, false).await {
         Ok(Some(set)) => return Ok(Parts { set: Some(set), built: None }),
-        Ok(None) => None,
-        Err(error) if error.kind == Kind::Invalid => Some(error.message),
-        Err(error) => return Err(error),
-    };
+        Err(error) if error.kind != Kind::Invalid => return Err(error),
+        // If the list itself is at fault, pip says so again below.
+        Ok(None) | Err(_) => {}
+    }
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(cannot_store)?;
     let index = format!("http://{}/", listener.local_addr().map_err(cannot_store)?);
-    let built = tokio::select! {
+    tokio::select! {
         built = from_sources(install, directory, packages, &index) => built,
         _ = outbound::serve(listener, Outbound::Index, install.runner.clone()) => Err(lost()),
-    };
-    // If the registry cannot be reached, only the installer's pip has seen why.
-    let cause =
-        without_sources.iter().flat_map(|output| output.lines()).find(|line| line.starts_with("WARNING: Retrying"));
-    built.map_err(|error| error.suffix(cause.unwrap_or_default()))
+    }
 }
 
 async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[String], index: &str) -> Result<Parts> {

@@ -10,7 +10,7 @@ use super::index::Index;
 use super::{cache, npm, pip};
 use crate::base::sync::lock;
 use crate::base::time::now;
-use crate::protocol::error::{Error, Result};
+use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::packages::{Ecosystem, Fetch, Fetched, ServeIndex, SetId, TidyCache};
 use crate::protocol::stream::Stream;
 use crate::worker::jobs::{Jobs, Task, exited};
@@ -75,7 +75,7 @@ impl Installer {
     }
 
     pub async fn serve_index(&self, mut stream: Stream) {
-        match self.index.get_or_try_init(|| Index::find(&self.jobs)).await {
+        match self.index().await {
             Ok(index) if stream.proceed::<ServeIndex>(()).is_ok() => index.clone().serve(stream).await,
             Ok(_) => {}
             Err(error) => stream.refuse(error),
@@ -110,6 +110,10 @@ impl Installer {
         Ok(Some((making, self.running.acquire().await.map_err(|_| full())?)))
     }
 
+    async fn index(&self) -> Result<&Arc<Index>> {
+        self.index.get_or_try_init(|| Index::find(&self.jobs)).await
+    }
+
     fn making(&self, set: &SetId) -> Arc<tokio::sync::Mutex<()>> {
         let mut all = lock(&self.making);
         all.retain(|_, making| making.strong_count() > 0);
@@ -127,6 +131,11 @@ impl Installer {
             Ecosystem::Python => pip::make(&task, interpreter, request, set).await,
         };
         task.end(exited(log.is_err().into()));
+        if let (Err(Error { kind: Kind::Invalid, .. }), Ecosystem::Python, Some(package)) =
+            (&log, request.ecosystem, request.packages.first())
+        {
+            self.index().await?.check(&Ecosystem::Python.normal_name(package)).await?;
+        }
         log
     }
 }

@@ -67,6 +67,18 @@ impl Index {
         stream.linger().await;
     }
 
+    /// Fails if the registry does not say whether it has a project. pip would only say that it has found no version.
+    pub async fn check(&self, project: &str) -> Result<()> {
+        let answer = self.client.get(format!("{}/{project}/", self.url)).send().await;
+        match answer.and_then(reqwest::Response::error_for_status) {
+            Err(error) if error.status() != Some(StatusCode::NOT_FOUND) => Err(Error::unavailable(format!(
+                "PyPI's registry cannot be used: {:#}. Try again, or have the owner check sandboxes.pip_index.",
+                anyhow::Error::from(error.without_url())
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// `/PROJECT/` is the page, with each link as `FILE`. `/PROJECT/FILE` is what that link was to.
     async fn get(&self, path: &str) -> std::result::Result<Response<Body>, StatusCode> {
         let parts = path.strip_prefix('/').and_then(|path| path.split_once('/'));

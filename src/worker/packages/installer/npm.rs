@@ -33,11 +33,11 @@ pub async fn make(task: &Task, packages: &[String], set: &SetId) -> Result<Strin
 
     let mut resolve = command("install")?;
     resolve.args(["--package-lock-only", "--prefer-online"]);
-    task.step(resolve).await?;
+    task.step(resolve).await.map_err(without_log_file)?;
     let lock = std::fs::read(project.path().join("package-lock.json")).map_err(cannot_store)?;
     refuse_other_sources(&serde_json::from_slice(&lock).map_err(|error| cannot_store(error.into()))?)?;
 
-    let output = task.step(command("ci")?).await?;
+    let output = task.step(command("ci")?).await.map_err(without_log_file)?;
     cache::publish(set, project.path(), Vec::new()).await?;
     Ok(output)
 }
@@ -53,4 +53,10 @@ fn refuse_other_sources(lock: &Value) -> Result<()> {
         ))),
         None => Ok(()),
     }
+}
+
+/// That file is in the installer's home, where nobody can read it.
+fn without_log_file(error: Error) -> Error {
+    let lines: Vec<&str> = error.message.lines().filter(|line| !line.contains("/_logs/")).collect();
+    Error::new(error.kind, lines.join("\n"))
 }

@@ -1,0 +1,81 @@
+//! What the passing of time does to a sandbox.
+
+use std::sync::Arc;
+
+use super::{Cause, INSTALLER, Phase, Sandbox};
+use crate::base::sync::lock;
+use crate::base::time::Time;
+use crate::protocol::worker::{MeasureActivity, Reason};
+use crate::runner::sandboxes::activity::Sample;
+use crate::runner::sandboxes::removal::Removal;
+
+const DAY: Time = 86_400;
+/// How long a borrowed worker stays for a further request.
+const BORROW_SECONDS: Time = 2;
+
+/// What the passing of time asks for.
+#[derive(Clone, Copy)]
+enum Due {
+    Stop,
+    Delete(Cause),
+}
+
+impl Sandbox {
+    /// Stops the sandbox if it is idle, and deletes it if it is old.
+    pub async fn sweep(&self, now: Time) -> Option<Removal> {
+        self.observe(now).await;
+        self.save_last_use();
+        self.due(now)?;
+        let mut control = self.supervisor.control().await;
+        // A request may have come while this waited.
+        match self.due(now)? {
+            Due::Stop => {
+                self.stop_with(&mut control, Some(Reason::Idle)).await;
+                None
+            }
+            Due::Delete(cause) => self.delete_with(&mut control, cause).await.ok(),
+        }
+    }
+
+    /// Counts requests that are under way, and work without any request, as use.
+    async fn observe(&self, now: Time) {
+        if Arc::strong_count(&self.uses) > 1 {
+            lock(&self.status).last_use = now;
+        }
+        let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
+        let (earlier, idle_seconds) = (lock(&self.status).sample, spec.borrow().idle_seconds);
+        let is_running = matches!(self.phase(), Phase::Running { .. });
+        if !is_running || !(earlier.is_due(idle_seconds, now) || self.due(now).is_some()) {
+            return;
+        }
+        // A worker that does not answer shows no work of its own.
+        let activity = worker.ask(&MeasureActivity).await.unwrap_or(earlier.activity);
+        let sample = Sample { time: now, activity, network_bytes: self.traffic.bytes() };
+        let mut status = lock(&self.status);
+        if sample.shows_work_since(&earlier) {
+            status.last_use = status.last_use.max(now);
+        }
+        status.sample = sample;
+    }
+
+    fn due(&self, now: Time) -> Option<Due> {
+        // Nothing is known of a broken sandbox's use, so it waits for a person.
+        let spec = self.spec.as_ref().ok()?.borrow();
+        let max_age_days = match self.shared.settings.get() {
+            _ if spec.throwaway => Some(1),
+            Ok(settings) if self.name != INSTALLER => settings.sandboxes.max_age_days,
+            _ => None,
+        };
+        let status = lock(&self.status);
+        if status.pending || Arc::strong_count(&self.uses) > 1 {
+            return None;
+        }
+        let idle = now - status.last_use;
+        match (status.phase, max_age_days) {
+            (Phase::Running { .. }, _) if idle > spec.idle_seconds => Some(Due::Stop),
+            (Phase::Borrowed, _) if idle > BORROW_SECONDS => Some(Due::Stop),
+            (Phase::Stopped, Some(days)) if idle > days * DAY => Some(Due::Delete(Cause::Unused { days })),
+            _ => None,
+        }
+    }
+}
