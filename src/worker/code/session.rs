@@ -69,7 +69,7 @@ impl Turn<'_> {
         root: &Path,
         cell: &Cell<'_>,
     ) -> Result<Option<ExitStatus>> {
-        task.unless_ended(async {}).await?;
+        task.check_not_ended()?;
         let cells = match self.0.as_ref().filter(|cells| !cells.is_closed()) {
             Some(cells) => cells,
             None => self.0.insert(start(jobs, task, interpreter, root)?),

@@ -81,6 +81,14 @@ impl Task {
         tokio::spawn(self.job.clone().enforce(time));
     }
 
+    /// Fails if a signal has asked the job to end.
+    pub fn check_not_ended(&self) -> Result<()> {
+        if self.signals.borrow().is_some() {
+            return Err(self.ended_early());
+        }
+        Ok(())
+    }
+
     /// Drops `work` if a signal asks the job to end.
     pub async fn unless_ended<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let mut signals = self.signals.clone();
@@ -94,9 +102,7 @@ impl Task {
 
     /// Starts a program as the job's own. [`Self::follow`] or [`Self::drain`] must see it end.
     pub fn spawn(&self, mut command: Command) -> Result<Shell> {
-        if self.signals.borrow().is_some() {
-            return Err(self.ended_early());
-        }
+        self.check_not_ended()?;
         let name = command.stdin(Stdio::null()).as_std().get_program().to_string_lossy().into_owned();
         let started = processes::marked(self.id(), || with_pipes(command));
         let (program, _) = started.map_err(|error| cannot_start(&name, &error))?;
@@ -116,8 +122,8 @@ impl Task {
         };
         let status = self.jobs.until_exit(&self.job, &mut program, keep).await;
         let output = String::from_utf8_lossy(&output).into_owned();
+        self.check_not_ended()?;
         match status.and_then(|status| status.code()) {
-            _ if self.signals.borrow().is_some() => Err(self.ended_early()),
             Some(0) => Ok(output),
             Some(_) => Err(Error::invalid(output)),
             None if self.job.state().counters.has_killed_for_memory() => {
