@@ -112,6 +112,8 @@ fn a_rollback_finds_a_commit_that_was_force_pushed_away_and_is_not_doubled() {
         server.facts("prod_deploy", app());
         commit
     });
+    // The gate's own tidying would clear this git's temporary files away.
+    production.rest();
     production
         .git("cd ../state/ledgers/app/repository.git && git reflog expire --all --expire=now && git gc -q --prune=now");
     let job = server.facts("prod_rollback", app());
