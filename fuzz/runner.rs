@@ -2,8 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
 
+use crate::base::proxy_request;
 use crate::fuzz::Target;
-use crate::runner::egress::request;
 
 pub const TARGETS: &[Target] = &[PROXY];
 
@@ -18,7 +18,7 @@ const PROXY: Target = Target {
 
 /// The name that is checked is a plain one, and a server gets one request, with nothing meant for the proxy.
 fn proxy_request(input: &[u8]) -> bool {
-    let Some(target) = request::Target::parse(input) else { return false };
+    let Some(target) = proxy_request::Target::parse(input) else { return false };
     assert!(
         target
             .host

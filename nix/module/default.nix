@@ -6,6 +6,7 @@
     ./agent.nix
     ./repositories.nix
     ./sandboxes.nix
+    ./storage.nix
     ./proxy.nix
     ./gate-options.nix
     ./gate.nix

@@ -33,6 +33,11 @@ pub fn is_public(address: IpAddr) -> bool {
     }
 }
 
+/// Transparent proxies and package caches give out addresses from these ranges.
+pub fn is_for_documentation(address: IpAddr) -> bool {
+    matches!(address.to_canonical(), IpAddr::V4(v4) if v4.is_documentation())
+}
+
 /// A lookup cannot be cancelled, and holds a thread. So its permit from `lookups` is held until it has really ended.
 pub async fn resolve(host: &str, port: u16, lookups: &Arc<Semaphore>) -> io::Result<Vec<SocketAddr>> {
     let host = host.trim_matches(['[', ']']).to_owned();

@@ -11,6 +11,8 @@ pub mod json;
 pub mod logging;
 pub mod privilege;
 pub mod process;
+#[cfg(feature = "server")]
+pub mod proxy_request;
 pub mod remove_tree;
 #[cfg(feature = "server")]
 pub mod sync;

@@ -43,6 +43,8 @@ pub enum Hint {
     DeleteSandbox,
     MoreNetwork,
     LargerSize,
+    FreeDisk,
+    DeleteSnapshot,
 }
 
 impl Error {

@@ -12,6 +12,8 @@ pub mod gate;
 #[cfg(feature = "server")]
 pub mod git;
 #[cfg(feature = "server")]
+pub mod image;
+#[cfg(feature = "server")]
 pub mod names;
 #[cfg(feature = "server")]
 pub mod packages;

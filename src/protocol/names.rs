@@ -44,6 +44,31 @@ impl fmt::Display for SandboxName {
     }
 }
 
+/// Safe as a part of a file's name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct SnapshotName(String);
+
+impl TryFrom<String> for SnapshotName {
+    type Error = Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        if !is_name(&name.replace('.', "-"), 40) {
+            return Err(Error::invalid(format!(
+                "`{}` cannot be a snapshot's name. Use up to 40 letters, digits, dots, - and _, starting with a letter or digit.",
+                one_line(&name, 64)
+            )));
+        }
+        Ok(Self(name))
+    }
+}
+
+impl fmt::Display for SnapshotName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 /// One sandbox, and no later one of the same name: 16 hexadecimal digits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]

@@ -24,6 +24,8 @@ pub const ENVIRONMENTS: &str = ".local/share/mcp-sandbox";
 /// Below that.
 pub const NODE_MODULES: &str = "node/node_modules";
 pub const PROGRAM_DIRECTORIES: [&str; 3] = ["python/built/bin", "python/shared/bin", "node/node_modules/.bin"];
+/// Starts the path of npm's registry at the installer's index. No project of PyPI's has such a name.
+pub const NPM_INDEX: &str = "-npm";
 
 /// In a list, or in what it was resolved to.
 const MAX_PACKAGES: usize = 1000;
@@ -57,8 +59,9 @@ pub struct Fetch {
     pub packages: Vec<String>,
     /// Their dependencies are not wanted.
     pub is_resolved: bool,
-    /// Tells one build of an interpreter from another.
-    pub interpreter: String,
+    /// Tells one build of an interpreter from another. A sandbox that does not see the cache names none. Its reply is
+    /// `None`, once the registry has answered.
+    pub interpreter: Option<String>,
     /// The set that the sandbox has now. It stays in the cache, as the new one does, while the sandbox exists.
     pub in_use: Option<SetId>,
 }
@@ -70,7 +73,7 @@ pub struct Fetched {
     pub log: Option<String>,
 }
 
-/// After the reply, the installer serves PyPI's pages and files on the stream, by HTTP, and nothing else.
+/// After the reply, the installer serves the registries' pages and files on the stream, by HTTP, and nothing else.
 #[derive(Serialize, Deserialize)]
 pub struct ServeIndex;
 

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::error::Hint;
-use super::names::{SandboxId, SandboxName};
+use super::image::{FindImage, Image, ImportImage};
+use super::names::{JobId, SandboxId, SandboxName, SnapshotName};
 use super::request::requests;
 use super::worker::{Access, Reason};
 
 /// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
 /// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 requests! {
     /// The first message on a stream that the server opens.
@@ -20,15 +21,20 @@ requests! {
         Hello(_) -> Welcome { repeatable: true }
         Configure(_) -> Configured { repeatable: true }
         Forward(_) -> () { repeatable: false }
-        Create(_) -> SandboxInfo { repeatable: false }
+        Create(_) -> Changed { repeatable: false }
         Commit(_) -> SandboxInfo { repeatable: false }
+        NotCreated(_) -> () { repeatable: true }
         Describe(_) -> SandboxInfo { repeatable: true }
         List(_) -> Vec<SandboxInfo> { repeatable: true }
+        Survey(_) -> Surveyed { repeatable: true }
         Update(_) -> Updated { repeatable: true }
+        Snapshot(_) -> Changed { repeatable: false }
         Notices(_) -> Vec<Notice> { repeatable: false }
         Stop(_) -> () { repeatable: true }
         StopAll(_) -> () { repeatable: true }
         Delete(_) -> () { repeatable: false }
+        FindImage(_) -> Option<Image> { repeatable: true }
+        ImportImage(_) -> bool { repeatable: true }
     }
 }
 
@@ -96,22 +102,76 @@ pub enum SandboxRef {
     Id(SandboxId),
 }
 
-/// Starts an empty sandbox, which can be filled by its id. It is deleted again unless [`Commit`] follows on the same
-/// stream, so a server that dies leaves nothing half made. The stream's last reply comes once either has happened.
+/// Starts a sandbox, which can be filled by its id. It is deleted again unless [`Commit`] follows on the same stream, so
+/// a server that dies leaves nothing half made. The stream's last reply comes once either has happened. One whose image
+/// is not stored yet is started by the first request after that.
 #[derive(Serialize, Deserialize)]
 pub struct Create {
     pub name: SandboxName,
     pub spec: Spec,
+    pub from: Option<Source>,
+}
+
+/// What a fork gets its files from.
+#[derive(Serialize, Deserialize)]
+pub struct Source {
+    pub sandbox: SandboxId,
+    /// Without one, its files as they are now.
+    pub snapshot: Option<SnapshotName>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Commit;
+
+/// A creation has failed after its caller's reply. Whoever next asks for that sandbox is told why.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NotCreated {
+    pub name: SandboxName,
+    pub reason: String,
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Describe(pub SandboxName);
 
 #[derive(Serialize, Deserialize)]
 pub struct List;
+
+/// As [`List`], but first measures the disk use of those that may have changed.
+#[derive(Serialize, Deserialize)]
+pub struct Survey;
+
+#[derive(Serialize, Deserialize)]
+pub struct Surveyed {
+    pub sandboxes: Vec<SandboxInfo>,
+    pub not_created: Vec<NotCreated>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Snapshot {
+    pub sandbox: SandboxRef,
+    pub name: SnapshotName,
+    pub action: SnapshotAction,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum SnapshotAction {
+    Save,
+    Restore,
+    Delete,
+}
+
+/// The jobs that had to end for a change, each with its command.
+pub type Ended = Vec<(JobId, String)>;
+
+/// A sandbox after its creation, or after a [`Snapshot`].
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Changed {
+    pub info: SandboxInfo,
+    /// For a fork, they are its source's.
+    pub ended: Ended,
+    /// Its files had to be copied, since this host has no overlays.
+    pub was_copied: bool,
+}
 
 /// Changes what is given, and keeps the rest. The owner's settings have been applied already.
 #[derive(Serialize, Deserialize)]
@@ -189,6 +249,13 @@ pub struct SandboxSettings {
     pub allow_documentation_addresses: bool,
     /// As `host:port`. The installer may reach them wherever they are.
     pub registries: Vec<String>,
+    /// By size. A size that is not here has no limit.
+    pub disk_mb: BTreeMap<String, u64>,
+    /// Without it, the floor of free space goes by the disk's size.
+    pub min_free_mb: Option<u64>,
+    /// Unpacked.
+    pub max_image_mb: u64,
+    pub unused_image_seconds: i64,
 }
 
 /// What a sandbox is, with the owner's settings already applied. An unknown field is refused: it may ask for a
@@ -211,6 +278,9 @@ pub struct Spec {
     /// The listed repositories that its jobs may use, by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub repositories: Vec<String>,
+    /// Without one, it has the host's system.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<Image>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -241,6 +311,24 @@ pub struct SandboxInfo {
     pub running_jobs: usize,
     /// The limits that this host cannot enforce.
     pub unenforced: Vec<String>,
+    pub disk: Disk,
+    /// The oldest first.
+    pub snapshots: Vec<SnapshotInfo>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Disk {
+    /// When it was last measured.
+    pub bytes: Option<u64>,
+    pub limit_mb: Option<u64>,
+    /// The file system refuses a write past the limit. Otherwise, the sandbox is stopped soon after one.
+    pub is_hard: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotInfo {
+    pub name: SnapshotName,
+    pub created: i64,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -264,6 +352,13 @@ impl Spec {
     pub fn has_network_of(&self, other: &Self) -> bool {
         self.network > other.network
             || (self.network == other.network && other.domains.iter().all(|domain| self.domains.contains(domain)))
+    }
+}
+
+impl SandboxSettings {
+    /// Bytes that sandboxes and images must leave free, of a disk of this size.
+    pub fn floor(&self, disk_bytes: u64) -> u64 {
+        self.min_free_mb.map_or((disk_bytes / 20).min(2 << 30), |mb| mb << 20)
     }
 }
 

@@ -41,6 +41,7 @@ macro_rules! work {
 work! {
     Ping(_) -> Pong { repeatable: true, access: Access::POLL }
     MeasureActivity(_) -> Activity { repeatable: true, access: Access::POLL }
+    MeasureDeleted(_) -> u64 { repeatable: true, access: Access::POLL }
     KillAll(_) -> () { repeatable: true, access: Access::POLL }
     Probe(_) -> Vec<PathBuf> { repeatable: true, access: Access::USE }
     GiveRepositories(_) -> () { repeatable: true, access: Access::POLL }
@@ -111,7 +112,7 @@ pub enum Outbound {
     Git,
     /// What follows is a [`Fetch`], for the installer.
     Fetch,
-    /// What follows is an HTTP connection from pip, for the installer. See [`ServeIndex`].
+    /// What follows is an HTTP connection from pip or npm, for the installer. See [`ServeIndex`].
     Index,
 }
 
@@ -133,6 +134,10 @@ pub struct Activity {
     pub output_bytes: u64,
     pub cpu_ms: u64,
 }
+
+/// The bytes on disk of files that have no name any more, and that a job still has open.
+#[derive(Serialize, Deserialize)]
+pub struct MeasureDeleted;
 
 /// Ends every job and transfer. The reply comes once the jobs' records have the reason.
 #[derive(Serialize, Deserialize)]
@@ -247,6 +252,8 @@ pub enum Reason {
     Stopped,
     /// The owner stopped it or its sandbox, or paused all access.
     Owner,
+    /// Its sandbox was stopped for the disk space that it took.
+    Disk,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -125,14 +125,16 @@ impl Host {
             Some(source) => {
                 usable_directory(Path::new(TMP), 0o755)?;
                 let env = self.environment(settings, SETTINGS.as_ref());
-                let mut command = BubblewrapCommand::new(TMP.as_ref(), &env)?;
+                let mut command = BubblewrapCommand::new(&env)?;
+                command.mount("--bind", TMP, "/tmp");
+                command.use_host_system(TMP.as_ref())?;
                 command.set_up_machine(&env, &machine::host_files(&env), &machine::ssh_defaults(false))?;
                 command.mount("--ro-bind-try", "/sys", "/sys");
                 for path in &settings.read_only {
                     command.show("--ro-bind-try", path, path)?;
                 }
                 command.show("--bind", source, &self.workspace)?;
-                command.worker(&self.workspace, JOBS.as_ref())?
+                command.worker(None, &self.workspace, JOBS.as_ref())?
             }
         };
         Process::spawn(command).map(|(process, pipes)| pipes.lead_to(process))

@@ -6,6 +6,7 @@
 mod backend;
 mod egress;
 mod git;
+mod helper;
 mod host;
 mod machine;
 mod mounts;
@@ -35,7 +36,7 @@ use crate::base::fs::lock_directory;
 use crate::base::logging;
 use crate::base::privilege::{become_user, is_root};
 use crate::base::time::now;
-use backend::bubblewrap::{Bubblewrap, Cgroups};
+use backend::bubblewrap::{Bubblewrap, Cgroups, Images, Layers};
 use git::GitServers;
 use host::Host;
 use outbound::ForInstaller;
@@ -44,6 +45,9 @@ use session::Runner;
 use settings::SharedSettings;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+const DISK_INTERVAL: Duration = Duration::from_millis(250);
+/// In the data directory.
+const SANDBOXES: &str = "sandboxes";
 /// Each sandbox can hold four with slow name lookups. Hundreds that do must leave some for saving and deleting.
 const MAX_THREADS: usize = 2048;
 
@@ -67,6 +71,9 @@ struct Options {
 
 /// The listening socket comes from systemd, or else on standard input from the server.
 pub fn main() -> anyhow::Result<()> {
+    if std::env::args_os().nth(2).is_some_and(|argument| argument == "helper") {
+        return helper::main();
+    }
     let options = Options::parse_from(std::env::args_os().skip(1));
     logging::init();
     if options.clean_up {
@@ -107,24 +114,23 @@ pub fn main() -> anyhow::Result<()> {
 
     let settings = SharedSettings::default();
     let cgroups = if permanent { Cgroups::delegated() } else { cgroups };
-    let backend = Bubblewrap::new(cgroups, options.workspace.clone(), data);
+    let layers = Layers::new(SANDBOXES.into(), settings.clone());
+    let images = Arc::new(Images::load(layers.clone()));
+    let backend = Box::new(Bubblewrap::new(cgroups, options.workspace.clone(), data, layers.clone(), images.clone()));
     let egress = egress::Capacity::for_descriptors(getrlimit(Resource::Nofile).current);
     let git = GitServers::default();
     let (installer, for_installer) = mpsc::channel(1);
-    let shared = Shared {
-        backend: Box::new(backend),
-        settings: settings.clone(),
-        egress,
-        git: git.clone(),
-        installer,
-        root: "sandboxes".into(),
-    };
+    let shared = Shared::new(backend, settings.clone(), egress, git.clone(), installer, SANDBOXES.into());
     let host = Host::new(options.workspace, options.isolate.then_some(source), settings.clone(), git.clone());
 
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_THREADS).enable_all().build()?;
     runtime.block_on(async {
-        let runner = Arc::new(Runner { host, sandboxes: Registry::load(shared, now()).await?, settings, git });
+        let sandboxes = Registry::load(shared, now()).await?;
+        let runner = Arc::new(Runner { host, sandboxes, images, settings, git });
+        // What a crash has left.
+        layers.collect_later();
+        tokio::spawn(watch_disk(runner.clone()));
         tokio::spawn(sweep(runner.clone()));
         tokio::spawn(serve_packages(runner.clone(), for_installer));
         serve(runner, UnixListener::from_std(listener)?, permanent).await;
@@ -138,6 +144,18 @@ async fn sweep(runner: Arc<Runner>) {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         runner.sandboxes.sweep(now()).await;
+        if let Ok(settings) = runner.settings.get() {
+            let specs = || runner.sandboxes.all().into_iter().filter_map(|(_, sandbox)| sandbox.spec());
+            let in_use = || specs().filter_map(|spec| Some(spec.image?.id)).collect();
+            runner.images.tidy(in_use, &settings.sandboxes, now());
+        }
+    }
+}
+
+async fn watch_disk(runner: Arc<Runner>) {
+    loop {
+        tokio::time::sleep(DISK_INTERVAL).await;
+        runner.sandboxes.watch_disk();
     }
 }
 

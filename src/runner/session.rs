@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::net::UnixStream;
 
+use super::backend::bubblewrap::Images;
 use super::git::GitServers;
 use super::host::Host;
 use super::sandboxes::{Cause, Registry};
@@ -15,19 +16,23 @@ use crate::base::sync::lock;
 use crate::base::time::now;
 use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
+use crate::protocol::image::FindImage;
 use crate::protocol::request::{MAX_REQUEST, broken, lost};
 use crate::protocol::runner::{
-    Commit, Configure, Configured, Create, Delete, Describe, Destination, Forward, Hello, List, Notices, RunnerRequest,
-    SandboxRef, Stop, StopAll, Update, VERSION, Welcome,
+    Commit, Configure, Configured, Create, Delete, Describe, Destination, Forward, Hello, List, NotCreated, Notices,
+    RunnerRequest, SandboxRef, Snapshot, Stop, StopAll, Survey, Update, VERSION, Welcome,
 };
 use crate::protocol::stream::{Message, Stream};
 
 /// Longer than any call, so only a server that hangs runs into it.
 const COMMIT_TIME: Duration = Duration::from_secs(120);
+/// The same for a sandbox whose image may have to be pulled first.
+const IMAGE_COMMIT_TIME: Duration = Duration::from_secs(2 * 3600);
 
 pub struct Runner {
     pub host: Host,
     pub sandboxes: Registry,
+    pub images: Arc<Images>,
     pub settings: SharedSettings,
     pub git: GitServers,
 }
@@ -63,8 +68,16 @@ impl Runner {
             RunnerRequest::Forward(forward) => self.forward(forward, stream).await,
             RunnerRequest::Create(create) => Box::pin(self.create(create, stream)).await,
             RunnerRequest::Commit(Commit) => stream.refuse(Error::invalid("Nothing is being created on this stream.")),
+            RunnerRequest::NotCreated(failed) => {
+                sandboxes.remember(failed);
+                stream.answer::<NotCreated>(Ok(()));
+            }
             RunnerRequest::Describe(Describe(name)) => stream.answer::<Describe>(sandboxes.describe(name, now()).await),
             RunnerRequest::List(List) => stream.answer::<List>(Ok(sandboxes.list(now()).await)),
+            RunnerRequest::Survey(Survey) => stream.answer::<Survey>(Ok(Box::pin(sandboxes.survey(now())).await)),
+            RunnerRequest::Snapshot(snapshot) => {
+                stream.answer::<Snapshot>(Box::pin(sandboxes.snapshot(&snapshot, now())).await);
+            }
             RunnerRequest::Update(update) => stream.answer::<Update>(Box::pin(sandboxes.update(&update, now())).await),
             RunnerRequest::Notices(Notices { sandbox, from_ms, to_ms }) => {
                 stream.answer::<Notices>(sandboxes.get(&sandbox).map(|sandbox| sandbox.notices(from_ms..=to_ms)));
@@ -73,12 +86,18 @@ impl Runner {
                 stream.answer::<Stop>(Box::pin(sandboxes.stop(&sandbox, reason)).await)
             }
             RunnerRequest::StopAll(StopAll) => {
+                self.images.cancel_imports();
                 let both = async { tokio::join!(self.host.kill_jobs(), sandboxes.stop_all()) };
                 stream.answer::<StopAll>(Box::pin(both).await.0);
             }
             RunnerRequest::Delete(Delete(sandbox)) => {
                 stream.answer::<Delete>(Box::pin(sandboxes.delete(&sandbox, Cause::Requested)).await);
             }
+            RunnerRequest::FindImage(FindImage(name)) => stream.answer::<FindImage>(Ok(self.images.find(&name, now()))),
+            RunnerRequest::ImportImage(import) => match self.settings.get() {
+                Ok(settings) => Box::pin(self.images.import(import, &settings.sandboxes, stream)).await,
+                Err(error) => stream.refuse(error),
+            },
         }
     }
 
@@ -144,17 +163,18 @@ impl Runner {
         Ok((lease, reply, inner))
     }
 
-    async fn create(&self, Create { name, spec }: Create, mut stream: Stream) {
-        let info = match self.sandboxes.create(name, spec, now()).await {
-            Ok(info) => info,
+    async fn create(&self, create: Create, mut stream: Stream) {
+        let patience = if create.spec.image.is_some() { IMAGE_COMMIT_TIME } else { COMMIT_TIME };
+        let created = match self.sandboxes.create(create, now()).await {
+            Ok(created) => created,
             Err(error) => return stream.refuse(error),
         };
-        let sandbox = SandboxRef::Id(info.id.clone());
+        let sandbox = SandboxRef::Id(created.info.id.clone());
         let next = async {
-            stream.proceed::<Create>(info).map_err(broken)?;
+            stream.proceed::<Create>(created).map_err(broken)?;
             stream.request().await
         };
-        let committed = match tokio::time::timeout(COMMIT_TIME, next).await {
+        let committed = match tokio::time::timeout(patience, next).await {
             Ok(Ok(RunnerRequest::Commit(Commit))) => self.sandboxes.commit(&sandbox, now()).await,
             _ => Err(Error::invalid("The sandbox was not completed.")),
         };

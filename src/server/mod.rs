@@ -14,6 +14,7 @@ mod git_service;
 mod github;
 mod http;
 mod http_client;
+mod images;
 mod limits;
 mod links;
 mod mcp;

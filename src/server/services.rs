@@ -15,6 +15,7 @@ use crate::server::deadline::Deadline;
 use crate::server::gate_client::Gateway;
 use crate::server::git::{Repositories, Tickets};
 use crate::server::github::GitHub;
+use crate::server::images::Images;
 use crate::server::limits::quota::Quotas;
 use crate::server::redact::Redactor;
 use crate::server::runner_client::{AllJobs, Role, Runner, all_jobs, check_isolation};
@@ -24,7 +25,8 @@ pub struct Services {
     pub config: Arc<Config>,
     pub store: Store,
     pub audit: Audit,
-    pub runner: Runner,
+    pub runner: Arc<Runner>,
+    pub images: Arc<Images>,
     pub gateways: BTreeMap<String, Arc<Gateway>>,
     pub repositories: Repositories,
     pub tickets: Tickets,
@@ -62,9 +64,11 @@ impl Services {
             redactor.add(&key.text);
             gateways.insert(name.0.clone(), Arc::new(Gateway::new(&name.0, gateway, key, &store)));
         }
+        let runner = Arc::new(Runner::new(config.clone(), role));
         let services = Arc::new(Self {
             audit: Audit::start(&store, config.audit.keep_records.0)?,
-            runner: Runner::new(config.clone(), role),
+            images: Images::open(config.clone(), runner.clone(), &mut redactor)?,
+            runner,
             repositories: Repositories::open(&config, &mut redactor)?,
             tickets: Tickets::open(&store, config.has_repositories()).await?,
             github: GitHub::open(&config)?,

@@ -10,7 +10,7 @@ use super::git::Git;
 use super::jobs::Jobs;
 use super::packages::Installer;
 use super::transfers::{self, Transfers};
-use super::{archive, files};
+use super::{archive, files, processes};
 use crate::protocol::browser::Browse;
 use crate::protocol::code::{InstallProject, RunCode};
 use crate::protocol::connection::Connection;
@@ -20,8 +20,8 @@ use crate::protocol::packages::TidyCache;
 use crate::protocol::request::Request;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{
-    ControlJob, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, Ping, Pong, ReadJob, Run,
-    WorkerRequest,
+    ControlJob, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, MeasureDeleted, Ping, Pong,
+    ReadJob, Run, WorkerRequest,
 };
 
 pub struct Handler {
@@ -58,6 +58,9 @@ impl Handler {
         match request {
             WorkerRequest::Ping(Ping) => stream.answer::<Ping>(Ok(Pong { running_jobs: jobs.running() })),
             WorkerRequest::MeasureActivity(MeasureActivity) => stream.answer::<MeasureActivity>(Ok(jobs.activity())),
+            WorkerRequest::MeasureDeleted(measure) => {
+                self.on_files(stream, measure, |_, MeasureDeleted| Ok(processes::deleted_bytes())).await;
+            }
             WorkerRequest::KillAll(KillAll { reason, is_final }) => {
                 transfers.end_all();
                 jobs.stop_all(reason, is_final).await;

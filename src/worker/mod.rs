@@ -45,11 +45,17 @@ struct Options {
     /// Be an HTTP proxy at this address, by way of the runner
     #[arg(long)]
     proxy: Option<SocketAddr>,
+    /// A variable that jobs get and the worker must not have, as NAME=value
+    #[arg(long)]
+    job_variable: Vec<String>,
 }
 
 pub fn main() -> anyhow::Result<()> {
     let options = Options::parse_from(std::env::args_os().skip(1));
     close_inherited_descriptors()?;
+    // By this, a runner knows when the worker that an earlier one started has gone.
+    let _lock = std::fs::File::open(".").ok().filter(|directory| directory.try_lock_shared().is_ok());
+    jobs::set_variables(&options.job_variable);
     if let Err(error) = oom_score::init() {
         eprintln!("when memory runs out, the worker may be killed in place of a job: {error}");
     }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -36,6 +37,18 @@ pub fn cpu_ms() -> u64 {
         times.filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>()
     };
     all().map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second()
+}
+
+/// Of the files on disk that have been deleted, and that a process in sight has open.
+pub fn deleted_bytes() -> u64 {
+    let descriptors =
+        all().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten());
+    let deleted = descriptors.filter_map(|descriptor| {
+        let file = std::fs::metadata(descriptor.path()).ok().filter(|file| file.is_file() && file.nlink() == 0)?;
+        let is_in_memory = rustix::fs::statfs(descriptor.path()).ok()?.f_type == libc::TMPFS_MAGIC;
+        (!is_in_memory).then(|| ((file.dev(), file.ino()), file.blocks() * 512))
+    });
+    deleted.collect::<HashMap<_, _>>().values().sum()
 }
 
 /// The living processes of every job.

@@ -25,7 +25,7 @@ fn all_pages(server: &Server, job: &Value, mut cursor: Value) -> String {
 }
 
 #[test]
-fn output_and_exit_code_come_in_the_first_reply_in_both_forms() {
+pub fn output_and_exit_code_come_in_the_first_reply_in_both_forms() {
     let server = Server::start();
     let result = server.call("run_command", json!({ "command": "echo hi; echo b >&2; exit 7" }));
     let (facts, text) = (&result["structuredContent"], result["content"][0]["text"].str());
@@ -41,7 +41,7 @@ fn output_and_exit_code_come_in_the_first_reply_in_both_forms() {
 }
 
 #[test]
-fn each_command_is_a_fresh_shell_with_closed_stdin_and_no_blocklist() {
+pub fn each_command_is_a_fresh_shell_with_closed_stdin_and_no_blocklist() {
     let server = Server::start();
     assert_eq!(server.run("mkdir d; cd d; X=1; exit 42")["exit_code"], 42);
     assert_eq!(server.sh("echo ok$X; wc -c; basename $PWD"), "ok\n0\nworkspace\n");
@@ -62,7 +62,7 @@ fn each_command_is_a_fresh_shell_with_closed_stdin_and_no_blocklist() {
 }
 
 #[test]
-fn large_input_to_a_command_that_ignores_or_echoes_it_does_not_hang() {
+pub fn large_input_to_a_command_that_ignores_or_echoes_it_does_not_hang() {
     let server = Server::start();
     for command in ["true", "cat"] {
         assert_eq!(
@@ -73,7 +73,7 @@ fn large_input_to_a_command_that_ignores_or_echoes_it_does_not_hang() {
 }
 
 #[test]
-fn a_build_that_outlasts_the_cap_on_waiting_is_followed_over_several_calls() {
+pub fn a_build_that_outlasts_the_cap_on_waiting_is_followed_over_several_calls() {
     let server = Setup::new("limits.max_wait_seconds = 1").start();
     let build = "echo 1; until [ -e go ]; do sleep 0.05; done; echo 2";
     let job = start(&server, json!({ "command": build, "wait_seconds": 300 }));
@@ -101,10 +101,10 @@ fn a_job_outlives_a_client_that_gave_up_and_another_client_reads_it() {
 }
 
 #[test]
-fn background_processes_stay_alive_are_listed_and_can_be_stopped() {
+pub fn background_processes_stay_alive_are_listed_and_can_be_stopped() {
     let server = Server::start();
     for command in
-        ["sleep 1000 &", "nohup sleep 1000 >/dev/null 2>&1 &", "(setsid env -i sleep 1000 >/dev/null 2>&1 &)"]
+        ["env sleep 1000 &", "nohup sleep 1000 >/dev/null 2>&1 &", "(setsid env -i sleep 1000 >/dev/null 2>&1 &)"]
     {
         let result = server.run(command);
         assert_eq!(result["exit_code"], 0);
@@ -118,7 +118,7 @@ fn background_processes_stay_alive_are_listed_and_can_be_stopped() {
 }
 
 #[test]
-fn what_the_background_prints_later_is_kept() {
+pub fn what_the_background_prints_later_is_kept() {
     let server = Server::start();
     let result = server.run("(until [ -e go ]; do sleep 0.05; done; echo later) & echo now");
     has(result["note"].str(), "Still running");
@@ -130,7 +130,7 @@ fn what_the_background_prints_later_is_kept() {
 }
 
 #[test]
-fn a_signal_reaches_the_whole_tree_and_no_other_job() {
+pub fn a_signal_reaches_the_whole_tree_and_no_other_job() {
     let server = Server::start();
     let bystander = start(&server, json!({ "command": "sleep 999", "wait_seconds": 0 }));
     let job =
@@ -144,7 +144,7 @@ fn a_signal_reaches_the_whole_tree_and_no_other_job() {
 }
 
 #[test]
-fn a_job_that_ignores_a_signal_is_not_reported_as_stopped() {
+pub fn a_job_that_ignores_a_signal_is_not_reported_as_stopped() {
     let server = Server::start();
     let job = start(&server, json!({ "command": "trap '' TERM; echo up; sleep 500", "wait_for": "up" }));
     assert_eq!(server.facts("control_job", json!({ "job": job, "signal": "TERM" }))["status"], "running");
@@ -152,7 +152,7 @@ fn a_job_that_ignores_a_signal_is_not_reported_as_stopped() {
 }
 
 #[test]
-fn a_timeout_ends_everything_and_is_named() {
+pub fn a_timeout_ends_everything_and_is_named() {
     let server = Server::start();
     let result = server.facts(
         "run_command",
@@ -164,7 +164,7 @@ fn a_timeout_ends_everything_and_is_named() {
 }
 
 #[test]
-fn a_lost_worker_is_named_and_the_output_so_far_is_kept() {
+pub fn a_lost_worker_is_named_and_the_output_so_far_is_kept() {
     let mut server = Server::start();
     let finished = server.run("echo done; exit 5");
     let job = start(&server, json!({ "command": "echo so far; sleep 502", "wait_for": "so far" }));
@@ -198,7 +198,7 @@ fn wait_for_returns_when_a_dev_server_is_ready() {
 }
 
 #[test]
-fn a_terminal_serves_a_repl_a_prompt_and_ctrl_c() {
+fn a_terminal_serves_a_repl_and_ctrl_c() {
     let server = Server::start();
     let answer = |job: &Value, input: &str, expected: &str| {
         let cursor = server.facts("read_job", json!({ "job": job, "wait_seconds": 0 }))["cursor"].clone();
@@ -217,18 +217,22 @@ fn a_terminal_serves_a_repl_a_prompt_and_ctrl_c() {
     answer(&python, "2 ** 10\n", "1024");
     server.facts("control_job", json!({ "job": python, "eof": true }));
     assert_eq!(server.facts("read_job", json!({ "job": python }))["exit_code"], 0);
+}
 
+#[test]
+pub fn a_terminal_serves_a_prompt() {
+    let server = Server::start();
     let prompt = start(
         &server,
         json!({ "command": "read -p 'Name? ' name; echo \"Hi $name\"", "tty": true, "wait_for": "Name?" }),
     );
-    answer(&prompt, "Zoë\n", "Hi");
+    server.facts("control_job", json!({ "job": prompt, "input": "Zoë\n" }));
     assert_eq!(server.facts("read_job", json!({ "job": prompt }))["stdout"], "Name? Zoë\nHi Zoë\n");
     server.refuses("control_job", json!({ "job": prompt, "input": "x" }), "takes no input");
 }
 
 #[test]
-fn a_pipe_can_be_typed_into_and_closed() {
+pub fn a_pipe_can_be_typed_into_and_closed() {
     let server = Server::start();
     let job = start(&server, json!({ "command": "sort", "stdin": "", "wait_seconds": 0 }));
     server.facts("control_job", json!({ "job": job, "input": "b\na\n", "eof": true }));
@@ -238,7 +242,7 @@ fn a_pipe_can_be_typed_into_and_closed() {
 }
 
 #[test]
-fn colours_and_progress_bars_come_back_as_plain_text() {
+pub fn colours_and_progress_bars_come_back_as_plain_text() {
     let server = Server::start();
     for tty in [true, false] {
         let command = r"printf '\e[32mgreen\e[0m\n'; printf '%s%%\r' 10 50; printf '100%%\n\xff\n'";
@@ -250,7 +254,7 @@ fn colours_and_progress_bars_come_back_as_plain_text() {
 }
 
 #[test]
-fn the_middle_of_long_output_can_be_read_without_a_rerun() {
+pub fn the_middle_of_long_output_can_be_read_without_a_rerun() {
     let server = Server::start();
     let result = server.run("seq 50000 | sed 's/^25000$/error here/'; echo warning >&2");
     let (head, tail) =
@@ -265,7 +269,7 @@ fn the_middle_of_long_output_can_be_read_without_a_rerun() {
 }
 
 #[test]
-fn a_hundred_thousand_cjk_characters_are_never_split() {
+pub fn a_hundred_thousand_cjk_characters_are_never_split() {
     let server = Server::start();
     let result = server.run("printf '語%.0s' $(seq 100000)");
     assert!(!result["stdout"].str().contains('\u{fffd}'));

@@ -41,6 +41,7 @@ fn a_sound_setup_passes_and_nothing_is_left_behind() {
             "tool call",
             "isolation",
             "sandboxes",
+            "disk",
             "gateway prod",
             "gateway prod, app",
             "gateway prod, app"

@@ -22,13 +22,15 @@ fn png(picture: &RgbImage) -> Vec<u8> {
 }
 
 #[test]
-fn what_is_written_reads_back_exactly() {
+pub fn what_is_written_reads_back_exactly() {
     let server = Server::start();
     for text in ["a\r\nb\n\ttab \n", "no newline", "日本語 🦀\n", "\x1b[31m$(x)`y`\n"] {
         server.texts("write_file", json!({ "path": "new/parents/a b.txt", "content": text }));
         assert_eq!(read(server.file("new/parents/a b.txt")), text);
-        assert_eq!(server.texts("read_file", json!({ "path": "~/new/parents/a b.txt" })), [text]);
+        assert_eq!(server.texts("read_file", json!({ "path": "new/parents/a b.txt" })), [text]);
     }
+    server.sh("echo at home >~/note");
+    assert_eq!(server.texts("read_file", json!({ "path": "~/note" })), ["at home\n"]);
     server.texts("write_file", json!({ "path": "bin", "content": "AAH/\nAA", "encoding": "base64" }));
     server.texts("write_file", json!({ "path": "bin", "content": "x", "append": true }));
     assert_eq!(std::fs::read(server.file("bin")).unwrap(), b"\0\x01\xff\0x");
@@ -40,7 +42,8 @@ fn what_is_written_reads_back_exactly() {
     );
     server.texts("write_file", json!({ "path": "empty", "content": "" }));
     assert_eq!(server.texts("read_file", json!({ "path": "empty" })), ["", "[The file is empty.]"]);
-    assert_eq!(server.texts("read_file", json!({ "path": "/sys/class/net/lo/address" })), ["00:00:00:00:00:00\n"]);
+    let processors = "/sys/devices/system/cpu/possible";
+    assert_eq!(server.texts("read_file", json!({ "path": processors })), [read(processors)]);
     has(&server.texts("read_file", json!({ "path": "/proc/self/status", "offset": -1 }))[0], ":");
 }
 
@@ -60,7 +63,7 @@ fn a_write_keeps_the_mode_and_the_link_and_respects_read_only() {
 }
 
 #[test]
-fn a_reader_never_sees_half_a_write() {
+pub fn a_reader_never_sees_half_a_write() {
     let server = Server::start();
     let path = server.put("big", "a".repeat(1 << 20));
     parallel(2, |role| match role {
@@ -76,7 +79,7 @@ fn a_reader_never_sees_half_a_write() {
 }
 
 #[test]
-fn an_edit_changes_no_other_byte() {
+pub fn an_edit_changes_no_other_byte() {
     let server = Server::start();
     for (before, old, new, after) in [
         (b"a\r\nb\r\n".to_vec(), "b", "B\nC", b"a\r\nB\r\nC\r\n".to_vec()),
@@ -95,7 +98,7 @@ fn an_edit_changes_no_other_byte() {
 }
 
 #[test]
-fn other_encodings_read_as_clean_text_and_refuse_what_they_cannot_hold() {
+pub fn other_encodings_read_as_clean_text_and_refuse_what_they_cannot_hold() {
     let server = Server::start();
     server.put("wide", utf16("\u{feff}één\r\ntwo\r\n"));
     assert_eq!(
@@ -114,7 +117,7 @@ fn other_encodings_read_as_clean_text_and_refuse_what_they_cannot_hold() {
 }
 
 #[test]
-fn edits_apply_all_or_none_and_say_why_not() {
+pub fn edits_apply_all_or_none_and_say_why_not() {
     let server = Server::start();
     let (original, path) = ("one\n\tif x:\ntwo\none\n", server.put("a", ""));
     server.put("a", original);
@@ -139,7 +142,7 @@ fn edits_apply_all_or_none_and_say_why_not() {
 }
 
 #[test]
-fn parallel_edits_of_one_file_all_apply() {
+pub fn parallel_edits_of_one_file_all_apply() {
     let server = Server::start();
     let path = server.put("a", (0..20).map(|line| format!("<{line}>\n")).collect::<String>());
     parallel(20, |line| server.texts("edit_file", edit("a", &format!("<{line}>"), "done")));
@@ -147,7 +150,7 @@ fn parallel_edits_of_one_file_all_apply() {
 }
 
 #[test]
-fn a_huge_log_gives_exactly_the_lines_asked_for() {
+pub fn a_huge_log_gives_exactly_the_lines_asked_for() {
     let server = Server::start();
     let line = |number: u32| format!("{number} {}\n", "x".repeat(92));
     server.sh(&format!("seq 2100000 | sed 's/$/ {}/' >log", "x".repeat(92)));
@@ -170,7 +173,7 @@ fn a_huge_log_gives_exactly_the_lines_asked_for() {
 }
 
 #[test]
-fn following_the_notices_reads_a_whole_file_with_very_long_lines() {
+pub fn following_the_notices_reads_a_whole_file_with_very_long_lines() {
     let server = Setup::new("limits.calls_per_minute = 0").start();
     let whole = format!("first\n{}\n{}last", "é語".repeat(1 << 20), "short\n".repeat(9000));
     server.put("a", &whole);
@@ -186,7 +189,7 @@ fn following_the_notices_reads_a_whole_file_with_very_long_lines() {
 }
 
 #[test]
-fn images_come_back_as_images_scaled_down_when_large() {
+pub fn images_come_back_as_images_scaled_down_when_large() {
     let server = Server::start();
     let shown = |path: &str| {
         let content = server.call("read_file", json!({ "path": path }))["content"].clone();
@@ -216,7 +219,7 @@ fn images_come_back_as_images_scaled_down_when_large() {
 }
 
 #[test]
-fn a_bad_path_gets_a_quick_error_that_names_the_cause() {
+pub fn a_bad_path_gets_a_quick_error_that_names_the_cause() {
     let server = Server::start();
     server.sh("mkdir dir; mkfifo pipe; ln -s loop loop; echo x >file");
     for (path, reason) in
@@ -249,7 +252,7 @@ fn a_full_disk_leaves_the_file_as_it_was() {
 }
 
 #[test]
-fn a_listing_shows_type_and_size_and_honours_gitignore_when_it_recurses() {
+pub fn a_listing_shows_type_and_size_and_honours_gitignore_when_it_recurses() {
     let server = Server::start();
     server.sh("mkdir -p src/deep node_modules/x .git; echo node_modules >.gitignore; printf abc >src/deep/a.rs; \
                ln -s src link; touch .git/HEAD $'odd\\nname'");
@@ -272,7 +275,7 @@ fn a_listing_shows_type_and_size_and_honours_gitignore_when_it_recurses() {
 }
 
 #[test]
-fn source_code_with_a_nul_in_a_string_is_read_and_edited() {
+pub fn source_code_with_a_nul_in_a_string_is_read_and_edited() {
     let server = Server::start();
     server.put("a.js", "const separator = \"\0\"; // é\n");
     assert_eq!(server.texts("read_file", json!({ "path": "a.js" }))[0], "const separator = \"\0\"; // é\n");
@@ -284,7 +287,7 @@ fn source_code_with_a_nul_in_a_string_is_read_and_edited() {
 }
 
 #[test]
-fn a_name_that_is_nearly_right_is_shown() {
+pub fn a_name_that_is_nearly_right_is_shown() {
     let server = Server::start();
     for name in ["Shot 9.41\u{202f}AM.png", "cafe\u{301}/menu", "Readme.md"] {
         server.put(name, "x");
@@ -301,7 +304,7 @@ fn a_name_that_is_nearly_right_is_shown() {
 }
 
 #[test]
-fn a_very_long_line_can_be_passed_over() {
+pub fn a_very_long_line_can_be_passed_over() {
     let server = Server::start();
     server.put("book.ipynb", format!("{{\n\"png\": \"{}\",\n\"last\": 1\n}}\n", "A".repeat(150_000)));
     let page = |arguments: Value| {
@@ -319,7 +322,7 @@ fn a_very_long_line_can_be_passed_over() {
 }
 
 #[test]
-fn a_small_photograph_is_turned_upright() {
+pub fn a_small_photograph_is_turned_upright() {
     let server = Server::start();
     let mut jpeg = Vec::new();
     let mut encoder = image::codecs::jpeg::JpegEncoder::new(&mut jpeg);

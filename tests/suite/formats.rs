@@ -28,6 +28,14 @@ fn the_servers_state_of_format_1_opens() {
     assert_eq!(server.texts("read_file", json!({ "sandbox": "kept", "path": "file" })), ["kept"]);
     let job = server.facts("read_job", json!({ "job": server.facts("read_job", json!({}))["jobs"][0]["job"] }));
     assert_eq!((&job["stdout"], &job["exit_code"]), (&json!("out\n"), &json!(3)));
+    for (tool, arguments) in [
+        ("sandbox_snapshot", json!({ "sandbox": "kept", "name": "before" })),
+        ("write_file", json!({ "sandbox": "kept", "path": "file", "content": "changed" })),
+        ("sandbox_restore", json!({ "sandbox": "kept", "name": "before" })),
+    ] {
+        server.texts(tool, arguments);
+    }
+    assert_eq!(server.texts("read_file", json!({ "sandbox": "kept", "path": "file" })), ["kept"]);
     assert_eq!(server.trail(&["--event", "call"])[1]["detail"]["arguments"]["command"], "echo out; exit 3");
     server.setup.cli(&["audit", "verify"]).ok();
 }

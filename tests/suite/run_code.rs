@@ -86,7 +86,7 @@ fn a_missing_interpreter_or_browser_is_named() {
     let server = Setup { config: format!("{}\nenv.PATH = {:?}", setup.config, setup.path("bin")), ..setup }
         .for_ordinary_user()
         .start();
-    has(server.facts("run_code", json!({ "code": "" }))["stderr"].str(), "node is not installed on this host");
+    has(server.facts("run_code", json!({ "code": "" }))["stderr"].str(), "node is not installed here");
     create(&server, "a");
     server.refuses("sandbox_browse", json!({ "sandbox": "a", "url": "localhost:1" }), "Chromium is not installed");
 }

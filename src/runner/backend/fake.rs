@@ -8,11 +8,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use async_trait::async_trait;
 
 use super::{Backend, Instance, Launch, Started, Volume};
+use crate::base::time::Time;
 use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::names::SandboxId;
-use crate::protocol::runner::{Spec, Usage};
+use crate::protocol::names::{SandboxId, SnapshotName};
+use crate::protocol::runner::{SnapshotInfo, Spec, Usage};
 use crate::protocol::worker::{Activity, KillAll, MeasureActivity, Ping, Pong, Reason, WorkerRequest};
+use crate::runner::helper::Measured;
 
 #[derive(Clone, Default)]
 pub struct Fake(Arc<Mutex<World>>);
@@ -72,6 +74,10 @@ impl Backend for Fake {
         Vec::new()
     }
 
+    async fn copies_files(&self) -> bool {
+        false
+    }
+
     fn volume(&self, id: &SandboxId, _: &Path) -> Box<dyn Volume> {
         Box::new(FakeVolume(self.clone(), id.to_string()))
     }
@@ -93,7 +99,7 @@ impl Backend for Fake {
 
 #[async_trait]
 impl Volume for FakeVolume {
-    async fn prepare(&self) -> io::Result<()> {
+    async fn prepare(&self, _: &Spec) -> Result<()> {
         self.0.world().volumes.insert(self.1.clone());
         Ok(())
     }
@@ -104,6 +110,38 @@ impl Volume for FakeVolume {
         }
         self.0.world().volumes.remove(&self.1);
         Ok(())
+    }
+
+    fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        Ok(Vec::new())
+    }
+
+    async fn save_snapshot(&self, _: &SnapshotName, _: Time) -> Result<()> {
+        Err(no_files())
+    }
+
+    async fn restore_snapshot(&self, _: &SnapshotName) -> Result<()> {
+        Err(no_files())
+    }
+
+    async fn delete_snapshot(&self, _: &SnapshotName) -> Result<()> {
+        Err(no_files())
+    }
+
+    async fn fork(&self, _: Option<&SnapshotName>, _: &Path) -> Result<()> {
+        Err(no_files())
+    }
+
+    async fn measure(&self) -> Result<Measured> {
+        Err(no_files())
+    }
+
+    async fn reclaim(&self) -> Result<()> {
+        Err(no_files())
+    }
+
+    fn has_hard_limit(&self, _: u64) -> bool {
+        false
     }
 }
 
@@ -117,4 +155,8 @@ impl Instance for Fake {
         self.world().stops += 1;
         String::new()
     }
+}
+
+fn no_files() -> Error {
+    Error::invalid("This volume has no files.")
 }

@@ -12,9 +12,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use crate::base::time::Time;
 use crate::protocol::error::Result;
-use crate::protocol::names::SandboxId;
-use crate::protocol::runner::{Limits, Settings, Spec, Usage};
+use crate::protocol::names::{SandboxId, SnapshotName};
+use crate::protocol::runner::{Limits, Settings, SnapshotInfo, Spec, Usage};
+use crate::runner::helper::Measured;
 
 #[async_trait]
 pub trait Backend: Send + Sync {
@@ -23,6 +25,14 @@ pub trait Backend: Send + Sync {
 
     /// The names of the limits that it cannot enforce on this host.
     fn unenforced_limits(&self) -> Vec<String>;
+
+    /// While a new sandbox cannot start for lack of its image: how far that is.
+    fn progress(&self, _: &Spec) -> Option<String> {
+        None
+    }
+
+    /// Whether images, snapshots and forks are copies here, which take time and space.
+    async fn copies_files(&self) -> bool;
 
     /// `directory` is the one in which the runner keeps the sandbox's record.
     fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume>;
@@ -34,14 +44,38 @@ pub trait Backend: Send + Sync {
     async fn find(&self, id: &SandboxId) -> Option<Started>;
 }
 
-/// A sandbox's files: its workspace, home and `/tmp`, without its record and its jobs' output.
+/// A sandbox's files and their snapshots, without its record and its jobs' output.
+///
+/// The sandbox is stopped for each call that saves, restores or reclaims its files, and for a fork of them as they are.
+/// A crash in any call leaves the state before it or after it.
 #[async_trait]
 pub trait Volume: Send + Sync {
     /// Makes it, or makes an existing one ready for a start.
-    async fn prepare(&self) -> io::Result<()>;
+    async fn prepare(&self, spec: &Spec) -> Result<()>;
 
     /// It may be called again after a crash, or for a volume that was never made.
     async fn delete(&self) -> io::Result<()>;
+
+    /// The oldest first.
+    fn snapshots(&self) -> Result<Vec<SnapshotInfo>>;
+
+    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<()>;
+
+    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<()>;
+
+    async fn delete_snapshot(&self, name: &SnapshotName) -> Result<()>;
+
+    /// Gives the new sandbox whose record is in `directory` these files, for good.
+    async fn fork(&self, snapshot: Option<&SnapshotName>, directory: &Path) -> Result<()>;
+
+    /// With its snapshots and its jobs' output.
+    async fn measure(&self) -> Result<Measured>;
+
+    /// Frees the space of hidden files that no other sandbox needs.
+    async fn reclaim(&self) -> Result<()>;
+
+    /// Whether a write past this limit would fail.
+    fn has_hard_limit(&self, limit_mb: u64) -> bool;
 }
 
 /// One run of a worker, with all that it has started.

@@ -2,7 +2,6 @@
 
 mod policy;
 mod proxy;
-pub mod request;
 
 pub use policy::Policy;
 pub use proxy::{Capacity, Proxy, Traffic};

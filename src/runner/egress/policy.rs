@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::base::address::is_public;
+use crate::base::address::{is_for_documentation, is_public};
 use crate::base::text::wildcard;
 use crate::protocol::error::Hint;
 use crate::protocol::runner::{Network, SandboxSettings, Spec};
@@ -69,9 +69,7 @@ impl Policy {
     pub fn check_address(&self, host: &str, port: u16, address: IpAddr, own: &[IpAddr]) -> Result<(), Refusal> {
         let address = address.to_canonical();
         let names = [host.to_owned(), format!("{host}:{port}")];
-        // Transparent proxies and package caches give out addresses from the documentation ranges.
-        let is_stand_in =
-            self.allow_documentation_addresses && matches!(address, IpAddr::V4(v4) if v4.is_documentation());
+        let is_stand_in = self.allow_documentation_addresses && is_for_documentation(address);
         let reachable = !own.contains(&address) && (is_public(address) || is_stand_in);
         if reachable || self.private_hosts.iter().any(|listed| names.contains(listed)) {
             return Ok(());

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::{TryStreamExt, stream};
+use futures_util::stream;
 use rustix::net::sockopt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -15,8 +15,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::policy::{Policy, Refusal};
-use super::request::Target;
 use crate::base::address::resolve;
+use crate::base::proxy_request::Target;
 use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::base::time::now_ms;
@@ -29,7 +29,6 @@ const GUARANTEED: usize = 4;
 const MAX_SHARED: u64 = 2048;
 /// All sandboxes share the threads that look names up.
 const MAX_LOOKUPS: usize = 4;
-const MAX_HEAD: usize = 32 << 10;
 const MAX_NOTICES: usize = 32;
 /// Refusals that follow each other within this time are kept as one.
 const REPEAT_MS: i64 = 1000;
@@ -139,7 +138,7 @@ impl Proxy {
     async fn open(&self, client: &mut Stream, policy: &Policy) -> Result<(TcpStream, OwnedSemaphorePermit), Failure> {
         let malformed =
             || Failure(400, "This is an HTTP proxy. Send CONNECT, or a request with a full http URL.".into());
-        let target = read_request(client).await.ok_or_else(malformed)?;
+        let target = Target::read(client).await.ok_or_else(malformed)?;
         let Target { host, port, .. } = &target;
         let refused = |refusal| self.traffic.refuse(&target, refusal);
         policy.check_name(host).map_err(refused)?;
@@ -164,17 +163,6 @@ impl Proxy {
         }
         Ok((server, permit))
     }
-}
-
-async fn read_request(client: &mut Stream) -> Option<Target> {
-    let mut received = Vec::new();
-    while memchr::memmem::find(&received, b"\r\n\r\n").is_none() {
-        if received.len() > MAX_HEAD {
-            return None;
-        }
-        received.extend(client.reader.try_next().await.ok()??);
-    }
-    Target::parse(&received)
 }
 
 /// Without keep-alive probes, a connection whose far end has vanished would count against the limits for good.

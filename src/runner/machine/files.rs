@@ -1,7 +1,10 @@
 //! The settings that cannot be given as variables. They are defaults: the host's and the agent's own win.
 
+use std::path::{Path, PathBuf};
+
 use super::user::HOSTNAME;
 use super::variables::{PROXY, SETTINGS, Variables};
+use crate::protocol::packages::{ENVIRONMENTS, NODE_MODULES};
 
 const GIT: &str = r#"[user]
 name = Agent
@@ -18,12 +21,18 @@ pub fn host_files(env: &Variables) -> Vec<(&'static str, String)> {
 }
 
 pub fn sandbox_files(env: &Variables) -> Vec<(&'static str, String)> {
+    let home = env.get("HOME").map_or("", String::as_str);
     let scripts = [
-        ("tunnel", include_str!("tunnel.sh")),
-        ("node.cjs", include_str!("node.cjs")),
-        ("usercustomize.py", include_str!("usercustomize.py")),
+        ("tunnel", include_str!("tunnel.sh").into()),
+        ("node.cjs", include_str!("node.cjs").into()),
+        ("usercustomize.py", include_str!("usercustomize.py").replace("@HOME@", home)),
     ];
-    common(env, true).into_iter().chain(scripts.map(|(name, text)| (name, text.into()))).collect()
+    common(env, true).into_iter().chain(scripts).collect()
+}
+
+/// A link, and its target: the sandbox's list of npm's packages. Node looks there last, so a project's own win.
+pub fn node_modules(home: &str) -> (PathBuf, PathBuf) {
+    ("/node_modules".into(), Path::new(home).join(ENVIRONMENTS).join(NODE_MODULES))
 }
 
 /// Goes at the end of ssh's configuration, where the first value counts. Nobody is there to confirm a new host's key.

@@ -12,8 +12,9 @@ def lend() -> None:
     known = len(sys.path)
     # The last is where sandboxes of format 1 have their packages.
     for name in (".local/share/mcp-sandbox/python/built", ".local/share/mcp-sandbox/python/shared", ".packages"):
-        if os.path.isdir(f"/home/agent/{name}"):
-            site.addsitedir(f"/home/agent/{name}")
+        directory = os.path.join("@HOME@", name)
+        if os.path.isdir(directory):
+            site.addsitedir(directory)
     sys.path[place:] = sys.path[known:] + sys.path[place:known]
 
 

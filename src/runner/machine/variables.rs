@@ -46,37 +46,43 @@ pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_i
     for value in owners.values_mut() {
         *value = value.replace(&*host_workspace.to_string_lossy(), SANDBOX_HOME);
     }
-    let lent = PROGRAM_DIRECTORIES.map(|directory| format!("{SANDBOX_HOME}/{ENVIRONMENTS}/{directory}"));
     let of_format_1 = format!("{SANDBOX_HOME}/.packages/bin");
-    let first = [spec.path.clone(), installed(SANDBOX_HOME), lent.into(), vec![of_format_1]].concat();
+    let first = [first_programs(spec, SANDBOX_HOME), vec![of_format_1]].concat();
     let mut env = complete(defaults(settings, user::NAME, SANDBOX_HOME, SETTINGS.as_ref(), true), owners, first);
+    env.extend(lending());
+    env.extend(behind_proxy(is_installer));
+    env
+}
+
+/// What goes in front of a sandbox's `PATH`.
+pub(super) fn first_programs(spec: &Spec, home: &str) -> Vec<String> {
+    let lent = PROGRAM_DIRECTORIES.map(|directory| format!("{home}/{ENVIRONMENTS}/{directory}"));
+    [spec.path.clone(), installed(home), lent.into()].concat()
+}
+
+/// These have Python and Node load the sandbox's files of settings.
+pub(super) fn lending() -> Variables {
+    variables([("PYTHONPATH", SETTINGS), ("NODE_OPTIONS", &format!("--require={SETTINGS}/node.cjs"))])
+}
+
+pub(super) fn behind_proxy(is_installer: bool) -> Variables {
+    // The installer has no server of its own, and a registry may be on the host's loopback.
+    let mut env = proxy_variables(if is_installer { &[] } else { &OWN_NAMES });
+    // These would only be refused by the proxy.
     env.extend(variables([
-        ("PYTHONPATH", SETTINGS),
-        ("NODE_OPTIONS", &format!("--require={SETTINGS}/node.cjs")),
-        // These would only be refused by the proxy.
         ("NPM_CONFIG_UPDATE_NOTIFIER", "false"),
         ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),
         ("NEXT_TELEMETRY_DISABLED", "1"),
     ]));
-    // The installer has no server of its own, and a registry may be on the host's loopback.
-    env.extend(proxy_variables(if is_installer { &[] } else { &OWN_NAMES }));
     env
 }
 
-fn defaults(settings: &Settings, user: &str, home: &str, files: &Path, isolated: bool) -> Variables {
-    let is_shown = |path: &Path| {
-        SYSTEM_DIRECTORIES.iter().any(|shown| path.starts_with(shown))
-            || settings.read_only.iter().any(|shown| path.starts_with(shown))
-    };
-    let path = search_path(&settings.path, |directory| !isolated || is_shown(directory));
-    // Without it, each bash would look the user up, and might find a shell such as nologin.
-    let shell = which::which_in("bash", Some(&path), "/").unwrap_or("bash".into());
-    let mut env = variables([
+/// What every workspace has, whatever its system. `files` is the directory with the files of settings.
+pub(super) fn basics(user: &str, home: &str, files: &Path) -> Variables {
+    variables([
         ("USER", user),
         ("LOGNAME", user),
         ("HOME", home),
-        ("PATH", &path),
-        ("SHELL", &shell.to_string_lossy()),
         ("LANG", "C.UTF-8"),
         ("PYTHONUNBUFFERED", "1"),
         // Nothing may wait for a person: no pager, no password prompt.
@@ -84,16 +90,34 @@ fn defaults(settings: &Settings, user: &str, home: &str, files: &Path, isolated:
         ("PAGER", "cat"),
         ("GIT_TERMINAL_PROMPT", "0"),
         ("GIT_CONFIG_SYSTEM", &files.join("gitconfig").to_string_lossy()),
-        ("NPM_CONFIG_PREFIX", &format!("{home}/.local")),
-        // pip then finds the system's directory read-only, and installs for the user.
+        // Where the system's directory is read-only, pip then installs for the user.
         ("PIP_BREAK_SYSTEM_PACKAGES", "1"),
-    ]);
+    ])
+}
+
+/// Whether an isolated workspace sees this path of the host's.
+pub(super) fn is_shown(settings: &Settings, path: &Path) -> bool {
+    SYSTEM_DIRECTORIES.iter().any(|shown| path.starts_with(shown))
+        || settings.read_only.iter().any(|shown| path.starts_with(shown))
+}
+
+fn defaults(settings: &Settings, user: &str, home: &str, files: &Path, isolated: bool) -> Variables {
+    let is_shown = |path: &Path| is_shown(settings, path);
+    let path = search_path(&settings.path, |directory| !isolated || is_shown(directory));
+    // Without it, each bash would look the user up, and might find a shell such as nologin.
+    let shell = which::which_in("bash", Some(&path), "/").unwrap_or("bash".into());
+    let mut env = basics(user, home, files);
+    env.extend(variables([
+        ("PATH", &path),
+        ("SHELL", &shell.to_string_lossy()),
+        ("NPM_CONFIG_PREFIX", &format!("{home}/.local")),
+    ]));
     env.extend(settings.certificate_files.clone().into_iter().filter(|(_, file)| is_shown(Path::new(file))));
     env
 }
 
 /// Lets the owner's variables win, adds those that follow from others, and puts `first` in front of `PATH`.
-fn complete(mut env: Variables, owners: Variables, mut first: Vec<String>) -> Variables {
+pub(super) fn complete(mut env: Variables, owners: Variables, mut first: Vec<String>) -> Variables {
     env.extend(owners);
     let certificates = CERTIFICATE_FILES.map(|name| (name, "SSL_CERT_FILE"));
     for (name, source) in certificates.into_iter().chain([("UV_DEFAULT_INDEX", "PIP_INDEX_URL")]) {
@@ -126,6 +150,6 @@ fn proxy_variables(direct: &[&str]) -> Variables {
     env
 }
 
-fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Variables {
+pub(super) fn variables<const N: usize>(pairs: [(&str, &str); N]) -> Variables {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }

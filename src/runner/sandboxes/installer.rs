@@ -1,15 +1,13 @@
 //! Passes sandboxes' requests for packages on to the installer, and remembers which sets each sandbox uses.
 
-use std::io::{self, Read};
-use std::path::PathBuf;
+use std::collections::HashSet;
 
 use super::lifecycle::Sandbox;
-use super::record;
 use super::registry::Registry;
-use crate::base::fs::replace_file;
+use super::sets::Sets;
 use crate::base::time::now;
 use crate::protocol::error::{Error, Kind, Result};
-use crate::protocol::packages::{Ecosystem, Fetch, Fetched, ServeIndex, SetId, TidyCache};
+use crate::protocol::packages::{Fetch, Fetched, ServeIndex, SetId, TidyCache};
 use crate::protocol::request::{Request, lost};
 use crate::protocol::runner::{SandboxRef, State};
 use crate::protocol::stream::Stream;
@@ -40,9 +38,7 @@ async fn fetch(registry: &Registry, sandbox: &Sandbox, stream: &mut Stream) -> R
         () = stream.writer.abandoned() => return Err(lost()),
     };
     if let Some(Fetched { set, .. }) = &fetched {
-        let sets = serde_json::to_vec(&[Some(set), request.in_use.as_ref()]).map_err(io::Error::from);
-        sets.and_then(|sets| replace_file(&sets_file(sandbox, request.ecosystem), &sets))
-            .map_err(record::cannot_save)?;
+        Sets::of(&sandbox.directory(), None).save(request.ecosystem, &[Some(set.clone()), request.in_use.clone()])?;
     }
     Ok(fetched)
 }
@@ -68,17 +64,8 @@ async fn relay_index(registry: &Registry, stream: Stream) -> Result<()> {
 
 /// A throw-away sandbox that has stopped is kept only for its files.
 fn sets_in_use(registry: &Registry) -> Vec<SetId> {
-    let mut sets = Vec::new();
-    for (_, sandbox) in registry.all() {
-        if !sandbox.is_throwaway() || sandbox.state(now()) != State::Stopped {
-            let files = Ecosystem::ALL.into_iter().filter_map(|kind| record::open(&sets_file(&sandbox, kind)).ok());
-            let lists = files.filter_map(|file| serde_json::from_reader::<_, [Option<SetId>; 2]>(file.take(1024)).ok());
-            sets.extend(lists.flatten().flatten());
-        }
-    }
-    sets
-}
-
-fn sets_file(sandbox: &Sandbox, ecosystem: Ecosystem) -> PathBuf {
-    sandbox.directory().join(format!("{}-sets.json", ecosystem.name()))
+    let mut all = registry.all();
+    all.retain(|(_, sandbox)| !sandbox.is_throwaway() || sandbox.state(now()) != State::Stopped);
+    let sets: HashSet<SetId> = all.iter().flat_map(|(_, sandbox)| Sets::all_of(&sandbox.directory())).collect();
+    sets.into_iter().collect()
 }

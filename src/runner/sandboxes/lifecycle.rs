@@ -1,5 +1,7 @@
 //! One sandbox: when it starts, stops and is deleted. The time is always an argument.
 
+mod disk;
+mod snapshots;
 mod sweep;
 mod update;
 
@@ -8,11 +10,13 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
 use super::activity::Sample;
+use super::meter::Meter;
 use super::record;
 use super::removal::Removal;
+use super::shared::Shared;
 use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
@@ -20,26 +24,13 @@ use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::{SandboxId, SandboxName};
 use crate::protocol::runner::{Notice, Spec, State};
 use crate::protocol::worker::{Access, Ping, Reason, WhenStopped};
-use crate::runner::backend::{Backend, Launch, Started};
-use crate::runner::egress::{Capacity, Policy, Proxy, Traffic};
-use crate::runner::git::GitServers;
-use crate::runner::outbound::{self, ForInstaller, Routes, SandboxRoutes};
-use crate::runner::settings::SharedSettings;
+use crate::runner::backend::{Launch, Started, Volume};
+use crate::runner::egress::{Policy, Proxy, Traffic};
+use crate::runner::outbound::{self, Routes, SandboxRoutes};
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 
 /// The installer's name and directory. No other sandbox's can start with a dot.
 pub const INSTALLER: &str = ".installer";
-
-/// What all sandboxes have in common.
-pub struct Shared {
-    pub backend: Box<dyn Backend>,
-    pub settings: SharedSettings,
-    pub egress: Capacity,
-    pub git: GitServers,
-    pub installer: mpsc::Sender<ForInstaller>,
-    /// Has a directory for each sandbox.
-    pub root: PathBuf,
-}
 
 pub struct Sandbox {
     pub id: SandboxId,
@@ -53,6 +44,8 @@ pub struct Sandbox {
     /// Each request under way that counts as use holds a clone.
     uses: Arc<()>,
     traffic: Arc<Traffic>,
+    /// Held while its files are measured, and until that has been acted on.
+    measuring: tokio::sync::Mutex<()>,
 }
 
 struct Status {
@@ -64,6 +57,11 @@ struct Status {
     saved_use: Time,
     sample: Sample,
     reported_task_limit_hits: u64,
+    meter: Meter,
+    /// Rises whenever its files move between layers. A walk across that would be wrong.
+    layout: u64,
+    /// When it was last stopped for the disk, in milliseconds, and why.
+    disk_stop: Option<(i64, String)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -103,6 +101,9 @@ impl Sandbox {
             saved_use: last_use,
             sample: Sample::default(),
             reported_task_limit_hits: 0,
+            meter: Meter::default(),
+            layout: 0,
+            disk_stop: None,
         };
         Self {
             id,
@@ -113,11 +114,13 @@ impl Sandbox {
             status: Mutex::new(status),
             uses: Arc::default(),
             traffic: Arc::default(),
+            measuring: Default::default(),
         }
     }
 
     pub fn pending(self) -> Self {
         lock(&self.status).pending = true;
+        lock(&self.status).meter = Meter::empty(self.shared.look_at_disk());
         self
     }
 
@@ -146,7 +149,9 @@ impl Sandbox {
         match (&self.spec, self.phase()) {
             (Err(problem), _) => State::Broken { problem: problem.clone() },
             (_, Phase::Starting) => State::Starting { progress: "starting its worker".into() },
-            _ if self.is_pending() => State::Starting { progress: "getting its first files".into() },
+            (Ok(spec), _) if self.is_pending() => State::Starting {
+                progress: self.shared.backend.progress(&spec.borrow()).unwrap_or("getting its first files".into()),
+            },
             (_, Phase::Running { since }) => State::Running {
                 uptime_seconds: now - since,
                 usage: self.supervisor.worker().map(|worker| worker.instance.usage()).unwrap_or_default(),
@@ -163,7 +168,8 @@ impl Sandbox {
 
     /// What the sandbox has run into between these times.
     pub fn notices(&self, times_ms: RangeInclusive<i64>) -> Vec<Notice> {
-        let mut notices = self.traffic.notices(times_ms);
+        let mut notices: Vec<Notice> = self.disk_notice(&times_ms).into_iter().collect();
+        notices.extend(self.traffic.notices(times_ms));
         if let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) {
             let hits = worker.instance.usage().task_limit_hits;
             if hits > std::mem::replace(&mut lock(&self.status).reported_task_limit_hits, hits) {
@@ -252,7 +258,7 @@ impl Sandbox {
         let Shared { backend, settings, .. } = &*self.shared;
         let settings = settings.get().map_err(io::Error::other)?;
         let directory = self.directory();
-        backend.volume(&self.id, &directory).prepare().await?;
+        self.volume().prepare(spec).await.map_err(io::Error::other)?;
         let is_installer = self.name == INSTALLER;
         let launch =
             Launch { id: &self.id, name: &self.name, directory: &directory, spec, settings: &settings, is_installer };
@@ -315,6 +321,7 @@ impl Sandbox {
             let why = match reason {
                 Some(Reason::Idle) => "it was idle",
                 Some(Reason::Owner) => "the owner stopped it",
+                Some(Reason::Disk) => "it took too much disk",
                 Some(_) => "a client asked for that",
                 None => "the runner is ending",
             };
@@ -361,6 +368,10 @@ impl Sandbox {
 
     pub fn directory(&self) -> PathBuf {
         self.shared.root.join(&self.name)
+    }
+
+    fn volume(&self) -> Box<dyn Volume> {
+        self.shared.backend.volume(&self.id, &self.directory())
     }
 
     fn phase(&self) -> Phase {

@@ -3,11 +3,15 @@
 mod activity;
 pub mod installer;
 mod lifecycle;
+mod meter;
 mod record;
 mod registry;
 mod removal;
+mod sets;
+mod shared;
 #[cfg(test)]
 mod tests;
 
-pub use lifecycle::{Cause, Shared};
+pub use lifecycle::Cause;
 pub use registry::Registry;
+pub use shared::Shared;

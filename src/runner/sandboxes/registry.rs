@@ -1,28 +1,38 @@
 //! Which sandboxes there are. A name leads to one at a time, and clean-up goes by the id.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::join_all;
 
-use super::lifecycle::{Cause, INSTALLER, Sandbox, Shared};
+use super::lifecycle::{Cause, INSTALLER, Sandbox};
 use super::record::{self, cannot_save};
 use super::removal::{DELETED, Removal};
+use super::shared::Shared;
 use crate::base::sync::lock;
 use crate::base::text::{list, one_line};
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::{SandboxId, SandboxName};
-use crate::protocol::runner::{Limits, SandboxInfo, SandboxRef, Spec, Update, Updated};
+use crate::protocol::runner::{
+    Changed, Create, Ended, Limits, NotCreated, SandboxInfo, SandboxRef, Snapshot, SnapshotAction, Source, Spec,
+    Surveyed, Update, Updated,
+};
 use crate::protocol::worker::{Access, Reason};
 
 const MAX_THROWAWAYS: usize = 200;
+const MAX_NOT_CREATED: usize = 10;
+/// After this long, a list shows the earlier measures of the rest.
+const SURVEY_TIME: Duration = Duration::from_secs(3);
 
 pub struct Registry {
     named: Mutex<BTreeMap<SandboxName, Arc<Sandbox>>>,
     installer: Sandbox,
+    /// The latest last.
+    not_created: Mutex<VecDeque<NotCreated>>,
     shared: Arc<Shared>,
 }
 
@@ -33,7 +43,7 @@ impl Registry {
         let limits = Limits { memory_mb: 2048, cpus: 2.0, tasks: 512 };
         let spec = Spec { limits, idle_seconds: 900, ..Spec::default() };
         let installer = Sandbox::new(&shared, SandboxId::from_name(INSTALLER), INSTALLER, Ok(spec), now);
-        let registry = Self { named: Mutex::default(), installer, shared };
+        let registry = Self { named: Mutex::default(), installer, not_created: Mutex::default(), shared };
         let entries = match std::fs::read_dir(&registry.shared.root) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(registry),
             entries => {
@@ -56,7 +66,8 @@ impl Registry {
             return;
         }
         let Ok(name) = SandboxName::parse(entry) else {
-            if entry != INSTALLER {
+            // The installer's, or the backend's own.
+            if !entry.starts_with('.') {
                 tracing::warn!("{} is no sandbox, and is left alone", directory.display());
             }
             return;
@@ -98,6 +109,9 @@ impl Registry {
                 found.cloned().ok_or_else(|| Error::not_found("The sandbox has been deleted meanwhile."))
             }
             SandboxRef::Name(name) => named.get(name).cloned().ok_or_else(|| {
+                if let Some(failed) = lock(&self.not_created).iter().find(|failed| failed.name == *name) {
+                    return Error::not_found(format!("There is no sandbox `{name}`. {}", failed.reason));
+                }
                 let listed =
                     list(named.values().filter(|sandbox| !sandbox.is_throwaway()).map(|sandbox| &sandbox.name));
                 Error::not_found(format!("There is no sandbox `{name}`. The sandboxes are: {listed}."))
@@ -110,14 +124,17 @@ impl Registry {
     pub fn ready(&self, wanted: &SandboxRef) -> Result<Arc<Sandbox>> {
         let sandbox = self.get(wanted)?;
         if matches!(wanted, SandboxRef::Name(_)) && sandbox.is_pending() {
-            let reason = format!("The sandbox {} is still being created. Try again in a moment.", sandbox.name);
+            let progress = sandbox.spec().and_then(|spec| self.shared.backend.progress(&spec));
+            let progress = progress.map(|progress| format!(", and is {progress}")).unwrap_or_default();
+            let reason =
+                format!("The sandbox {} is still being created{progress}. Try again in a moment.", sandbox.name);
             return Err(Error::unavailable(reason));
         }
         Ok(sandbox)
     }
 
-    /// Either the sandbox runs afterwards, and waits for its commit, or nothing of it is left.
-    pub async fn create(&self, name: SandboxName, spec: Spec, now: Time) -> Result<SandboxInfo> {
+    /// Either the sandbox waits for its commit afterwards, or nothing of it is left.
+    pub async fn create(&self, Create { name, spec, from }: Create, now: Time) -> Result<Changed> {
         self.shared.backend.check(&spec)?;
         while spec.throwaway
             && let Some(oldest) = self.surplus_throwaway()
@@ -132,14 +149,48 @@ impl Registry {
             let file = record::write_pending(&directory, &sandbox.id, &spec).map_err(cannot_save)?;
             // The wait for the disk is hidden behind the start.
             let file = tokio::fs::File::from_std(file);
-            let (synced, lease) = tokio::join!(file.sync_all(), sandbox.lease(Access::USE, now));
-            lease.and(synced.map_err(cannot_save))
+            let (synced, ended) = tokio::join!(file.sync_all(), self.start(&sandbox, &spec, from.as_ref(), now));
+            synced.map_err(cannot_save).and(ended)
         };
-        if let Err(error) = started.await {
-            self.discard(&SandboxRef::Id(sandbox.id.clone()), Cause::NotCommitted).await;
-            return Err(error);
+        match started.await {
+            Ok(ended) => {
+                let was_copied = (from.is_some() || spec.image.is_some()) && self.shared.backend.copies_files().await;
+                Ok(Changed { info: self.info(name, &sandbox, 0, now), ended, was_copied })
+            }
+            Err(error) => {
+                self.discard(&SandboxRef::Id(sandbox.id.clone()), Cause::NotCommitted).await;
+                Err(error)
+            }
         }
-        Ok(self.info(name, &sandbox, 0, now))
+    }
+
+    async fn start(&self, new: &Sandbox, spec: &Spec, from: Option<&Source>, now: Time) -> Result<Ended> {
+        let ended = match from {
+            Some(Source { sandbox, snapshot }) => {
+                let source = SandboxName::parse(&self.get(&SandboxRef::Id(sandbox.clone()))?.name)?;
+                Box::pin(self.ready(&SandboxRef::Name(source))?.fork(snapshot.as_ref(), new, now)).await?
+            }
+            None if self.shared.backend.progress(spec).is_some() => return Ok(Ended::new()),
+            None => Ended::new(),
+        };
+        new.lease(Access::USE, now).await?;
+        Ok(ended)
+    }
+
+    pub fn remember(&self, failed: NotCreated) {
+        let mut all = lock(&self.not_created);
+        all.retain(|other| other.name != failed.name);
+        if all.len() == MAX_NOT_CREATED {
+            all.pop_front();
+        }
+        all.push_back(failed);
+    }
+
+    pub async fn snapshot(&self, Snapshot { sandbox, name, action }: &Snapshot, now: Time) -> Result<Changed> {
+        let sandbox = self.ready(sandbox)?;
+        let ended = sandbox.snapshot(name, *action, now).await?;
+        let was_copied = *action != SnapshotAction::Delete && self.shared.backend.copies_files().await;
+        Ok(Changed { info: self.describe(SandboxName::parse(&sandbox.name)?, now).await?, ended, was_copied })
     }
 
     pub async fn commit(&self, sandbox: &SandboxRef, now: Time) -> Result<SandboxInfo> {
@@ -163,6 +214,27 @@ impl Registry {
         let all = self.all();
         let running_jobs = join_all(all.iter().map(|(_, sandbox)| sandbox.running_jobs())).await;
         all.into_iter().zip(running_jobs).map(|((name, sandbox), jobs)| self.info(name, &sandbox, jobs, now)).collect()
+    }
+
+    pub async fn survey(&self, now: Time) -> Surveyed {
+        self.shared.look_at_disk();
+        let listed = self.all().into_iter().filter(|(_, sandbox)| !sandbox.is_throwaway() && !sandbox.is_pending());
+        let checks = listed.map(|(_, sandbox)| tokio::spawn(async move { sandbox.check_disk().await }));
+        // Those that are late go on.
+        let _ = tokio::time::timeout(SURVEY_TIME, join_all(checks)).await;
+        Surveyed { sandboxes: self.list(now).await, not_created: lock(&self.not_created).iter().cloned().collect() }
+    }
+
+    /// Begins the measures that are due.
+    pub fn watch_disk(&self) {
+        let all = self.all();
+        if all.is_empty() || self.shared.settings.get().is_err() {
+            return;
+        }
+        self.shared.look_at_disk();
+        for (_, sandbox) in all.into_iter().filter(|(_, sandbox)| sandbox.is_measure_due()) {
+            tokio::spawn(async move { sandbox.check_disk().await });
+        }
     }
 
     pub async fn stop(&self, sandbox: &SandboxRef, reason: Reason) -> Result<()> {
@@ -234,6 +306,7 @@ impl Registry {
         }
         let sandbox = Arc::new(Sandbox::new(&self.shared, SandboxId::random(), name.as_str(), Ok(spec), now).pending());
         named.insert(name.clone(), sandbox.clone());
+        lock(&self.not_created).retain(|failed| failed.name != *name);
         Ok(sandbox)
     }
 
@@ -263,6 +336,8 @@ impl Registry {
             state: sandbox.state(now),
             running_jobs,
             unenforced: self.shared.backend.unenforced_limits(),
+            disk: sandbox.disk(),
+            snapshots: sandbox.snapshots(),
         }
     }
 }

@@ -3,12 +3,13 @@
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::lifecycle::{Cause, Shared};
+use super::lifecycle::Cause;
 use super::registry::Registry;
+use super::shared::Shared;
 use crate::base::time::{Time, now};
 use crate::protocol::error::Kind;
 use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{RunnerRequest, SandboxRef, SandboxSettings, Settings, Spec, State};
+use crate::protocol::runner::{Create, RunnerRequest, SandboxRef, SandboxSettings, Settings, Spec, State};
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::fake::Fake;
 use crate::runner::egress::Capacity;
@@ -41,19 +42,13 @@ async fn load(backend: &Fake, root: &TempDir, max_age_days: Option<i64>, now: Ti
     let sandboxes = SandboxSettings { max: 3, max_age_days, ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
     let egress = Capacity::for_descriptors(None);
-    Registry::load(
-        Shared {
-            backend: Box::new(backend.clone()),
-            settings,
-            egress,
-            git: Default::default(),
-            installer: tokio::sync::mpsc::channel(1).0,
-            root: root.path().into(),
-        },
-        now,
-    )
-    .await
-    .unwrap()
+    let (backend, installer) = (Box::new(backend.clone()), tokio::sync::mpsc::channel(1).0);
+    let shared = Shared::new(backend, settings, egress, Default::default(), installer, root.path().into());
+    Registry::load(shared, now).await.unwrap()
+}
+
+fn creation(text: &str, spec: Spec) -> Create {
+    Create { name: name(text), spec, from: None }
 }
 
 impl Rig {
@@ -67,7 +62,7 @@ impl Rig {
     }
 
     async fn create(&self, text: &str, spec: Spec, time: Time) -> SandboxRef {
-        SandboxRef::Id(self.registry.create(name(text), spec, self.zero + time).await.unwrap().id)
+        SandboxRef::Id(self.registry.create(creation(text, spec), self.zero + time).await.unwrap().info.id)
     }
 
     async fn restart(&mut self, max_age_days: Option<i64>) {
@@ -181,7 +176,7 @@ async fn what_is_not_committed_goes_at_a_restart_at_a_pause_and_when_it_cannot_s
 
     rig.backend.world().fails_to_start = true;
     for (size, cause) in [("small", "there is no room"), ("unsupported", "is not supported")] {
-        let refusal = rig.registry.create(name("a"), Spec { size: size.into(), ..spec() }, 0).await.unwrap_err();
+        let refusal = rig.registry.create(creation("a", Spec { size: size.into(), ..spec() }), 0).await.unwrap_err();
         assert!(refusal.message.contains(cause), "{refusal}");
         rig.until_nothing_is_stored().await;
     }
@@ -219,7 +214,7 @@ async fn an_instance_that_outlived_its_runner_is_taken_over() {
 #[tokio::test]
 async fn throwaway_sandboxes_have_a_limit_and_an_age_of_their_own() {
     let rig = Rig::with(&["a", "b", "c"]).await;
-    let refusal = rig.registry.create(name("d"), spec(), 0).await.unwrap_err();
+    let refusal = rig.registry.create(creation("d", spec()), 0).await.unwrap_err();
     assert_eq!(refusal.kind, Kind::Limit { retry_after_seconds: None });
     for number in 0..=200 {
         let sandbox = rig.create(&format!("run-{number}"), Spec { throwaway: true, ..spec() }, number).await;

@@ -166,6 +166,7 @@ pub fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
     if !is_static {
         check_read_only(config)?;
         crate::server::git::Repositories::open(config, &mut Default::default())?;
+        crate::server::images::read_passwords(config, &mut Default::default())?;
         config.admin_password_file.as_deref().map(password::read_file).transpose()?;
         config
             .gateways

@@ -2,6 +2,7 @@
 
 mod git;
 mod git_url;
+mod image_name;
 mod sandboxes;
 mod values;
 
@@ -19,7 +20,8 @@ use crate::server::ssh::{HostKey, Key, Login};
 
 pub use git::{GitRepository, WorkflowPath};
 pub use git_url::GitUrl;
-pub use sandboxes::Template;
+pub use image_name::ImageName;
+pub use sandboxes::{Sandboxes, Size, Template};
 #[cfg(any(test, feature = "fuzz"))]
 pub use values::RepositoryName;
 pub use values::{Address, Domain, GatewayName, Listen, Origin, PublicUrl, is_loopback};
@@ -44,7 +46,7 @@ pub struct Config {
     /// Each preview gets a name below it.
     pub preview_domain: Option<Domain>,
     pub agent: Agent,
-    pub sandboxes: sandboxes::Sandboxes,
+    pub sandboxes: Sandboxes,
     pub oauth: OAuth,
     pub limits: Limits,
     pub audit: Audit,
@@ -155,11 +157,13 @@ impl Config {
             [&mut config.state_dir, &mut config.workspace, &mut config.admin_password_file, &mut config.runner_socket];
         let templates = config.sandboxes.templates.values_mut().map(|template| &mut template.directory);
         let git = config.git.repos.values_mut().flat_map(|listed| [&mut listed.token_file, &mut listed.key_file]);
+        let registries = config.sandboxes.registries.values_mut().map(|registry| &mut registry.auth_file);
         for path in own
             .into_iter()
             .chain(keys)
             .chain(templates)
             .chain(git)
+            .chain(registries)
             .flatten()
             .chain(&mut config.agent.read_only)
             .chain(config.github.repos.values_mut().map(|repository| &mut repository.token_file))
@@ -229,6 +233,7 @@ impl Config {
         let keys = self.gateways.values().map(|gateway| self.key_file(Some(gateway)));
         keys.chain([self.state_dir().join(DATABASE_FILE)])
             .chain(self.admin_password_file.clone())
+            .chain(self.sandboxes.registries.values().filter_map(|registry| registry.auth_file.clone()))
             .chain(self.github.repos.values().map(|repository| repository.token_file.clone()))
             .chain(self.git.repos.values().flat_map(|listed| listed.token_file.iter().chain(&listed.key_file).cloned()))
             .collect()

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use url::Url;
 
+use super::image_name::{ImageName, ImagePattern, RegistryName};
 use crate::base::toml::{Bounded, read_text};
 use crate::protocol::runner::{Limits, Network};
 
@@ -26,15 +28,50 @@ pub struct Sandboxes {
     pub npm_registry: Option<Url>,
     pub pip_index: Option<Url>,
     pub sizes: Sizes,
+    pub min_free_mb: Option<Megabytes>,
+    pub images: Vec<ImagePattern>,
+    pub registries: BTreeMap<RegistryName, Registry>,
+    pub max_image_mb: Bounded<1, 1_000_000>,
+    pub unused_image_seconds: Bounded<1, 315_360_000>,
     pub templates: BTreeMap<String, Template>,
 }
 
-#[derive(Deserialize)]
+type Megabytes = Bounded<0, 1_000_000_000>;
+
+#[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sizes {
-    pub small: Limits,
-    pub medium: Limits,
-    pub large: Limits,
+    small: Changes,
+    medium: Changes,
+    large: Changes,
+}
+
+/// What the owner has changed of one size.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Changes {
+    memory_mb: Option<u64>,
+    cpus: Option<f64>,
+    tasks: Option<u64>,
+    disk_mb: Option<Megabytes>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Size {
+    Small,
+    #[default]
+    Medium,
+    Large,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Registry {
+    /// Has `user:password`.
+    pub auth_file: Option<PathBuf>,
+    /// Where else it may send a pull, as `host` or `host:port`, although that is a private address.
+    pub private_hosts: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -43,6 +80,7 @@ pub struct Template {
     /// Copied into each new sandbox.
     pub directory: Option<PathBuf>,
     pub path: Vec<String>,
+    pub image: Option<ImageName>,
     /// Tells the agent how to start it.
     pub instructions: String,
 }
@@ -61,22 +99,41 @@ impl Default for Sandboxes {
             npm_registry: None,
             pip_index: None,
             sizes: Sizes::default(),
+            min_free_mb: None,
+            images: vec![ImagePattern::official()],
+            registries: BTreeMap::new(),
+            max_image_mb: Bounded(8192),
+            unused_image_seconds: Bounded(86_400),
             templates: BTreeMap::new(),
         }
     }
 }
 
-impl Default for Sizes {
-    fn default() -> Self {
+impl Size {
+    pub const ALL: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
+}
+
+impl Sizes {
+    /// Its limits, and that on disk in megabytes, where 0 is none. `nix/module/storage.nix` has the latter's defaults too.
+    pub fn of(&self, size: Size) -> (Limits, u64) {
         // A dev server and a browser fit in `medium`.
-        let size = |memory_mb, cpus, tasks| Limits { memory_mb, cpus, tasks };
-        Self { small: size(512, 1.0, 256), medium: size(2048, 2.0, 512), large: size(4096, 4.0, 1024) }
+        let (changes, memory_mb, cpus, tasks, disk_mb) = match size {
+            Size::Small => (&self.small, 512, 1.0, 256, 2048),
+            Size::Medium => (&self.medium, 2048, 2.0, 512, 8192),
+            Size::Large => (&self.large, 4096, 4.0, 1024, 20_480),
+        };
+        let limits = Limits {
+            memory_mb: changes.memory_mb.unwrap_or(memory_mb),
+            cpus: changes.cpus.unwrap_or(cpus),
+            tasks: changes.tasks.unwrap_or(tasks),
+        };
+        (limits, changes.disk_mb.map_or(disk_mb, |mb| mb.0 as u64))
     }
 }
 
 impl Sandboxes {
     /// The variables that point npm and pip where the host's own would go. A URL with a password stays with the host.
-    pub fn registries(&self) -> Vec<(&'static str, Url)> {
+    pub fn package_registries(&self) -> Vec<(&'static str, Url)> {
         let home = std::env::home_dir().unwrap_or_default();
         let npm = || host_setting("NPM_CONFIG_REGISTRY", "registry", &[&home.join(".npmrc"), "/etc/npmrc".as_ref()]);
         let pip = || {

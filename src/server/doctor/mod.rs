@@ -5,8 +5,9 @@ mod client;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::base::json::text;
 use crate::base::text::{list, one_line};
 use crate::base::time::now;
 use crate::protocol::gate::{Checkup, Feature, Level};
@@ -116,7 +117,10 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
     step("tool call", client.call("list_directory", json!({})).await.map(|_| "list_directory answered".into()))?;
     step("isolation", isolation(client, config).await);
     if config.sandboxes.max.0 > 0 {
-        step("sandboxes", sandboxes(client).await);
+        match try_sandbox(client).await {
+            Ok(facts) => step("sandboxes", Ok(limits(&facts))).and(step("disk", Ok(disk(&facts)))),
+            Err(error) => step("sandboxes", Err(error)),
+        };
     }
     Some(())
 }
@@ -145,17 +149,36 @@ async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<Strin
     Ok("the agent can neither read the server's secrets nor change its configuration".into())
 }
 
-async fn sandboxes(client: &TestClient) -> anyhow::Result<String> {
+/// Makes one, saves it and deletes it. Returns what the snapshot's reply says of it.
+async fn try_sandbox(client: &TestClient) -> anyhow::Result<Value> {
     let name = format!("doctor-{}", crate::base::encoding::hex(&crate::base::crypto::random::<4>()));
-    let created = client.call("sandbox_create", json!({ "name": name })).await?;
+    client.call("sandbox_create", json!({ "name": name })).await?;
+    let saved = client.call("sandbox_snapshot", json!({ "sandbox": name, "name": "doctor" })).await;
     client.call("sandbox_stop", json!({ "sandbox": name, "delete": true })).await?;
-    Ok(match created.pointer("/structuredContent/unenforced_limits") {
+    saved?.get("structuredContent").cloned().context("the snapshot's reply has no facts")
+}
+
+fn limits(sandbox: &Value) -> String {
+    match sandbox.get("unenforced_limits") {
         Some(limits) => format!(
             "they start, but the limits {limits} are NOT enforced. That needs cgroups: use the NixOS module, \
              or start the server as root"
         ),
         None => "they start, with limits on memory, CPU and tasks".into(),
-    })
+    }
+}
+
+fn disk(sandbox: &Value) -> String {
+    let limits = match text(sandbox, "/disk_limit") {
+        "hard" => "sandboxes' limits are hard",
+        "soft" => "sandboxes' limits are soft: one is stopped soon after it passes its limit",
+        _ => "a medium sandbox has no limit",
+    };
+    let layers = match sandbox.get("copied") {
+        Some(_) => "images and snapshots are COPIED. Overlays need bubblewrap 0.11, and a disk such as ext4 or XFS",
+        None => "images and snapshots are overlays",
+    };
+    format!("{limits}; {layers}")
 }
 
 async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {

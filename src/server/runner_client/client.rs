@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, mpsc};
 use super::session::{Role, Session};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::request::{MAX_REPLY, Request, broken, lost};
-use crate::protocol::runner::{Commit, Create, Destination, Forward, Hello, SandboxInfo, SandboxRef};
+use crate::protocol::runner::{Changed, Commit, Create, Destination, Forward, Hello, SandboxInfo, SandboxRef};
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::Work;
 use crate::server::config::Config;
@@ -34,7 +34,7 @@ pub struct Runner {
 
 /// A sandbox that only its creator can use, and that is deleted again if this is dropped.
 pub struct NewSandbox {
-    pub info: SandboxInfo,
+    pub created: Changed,
     stream: Stream,
 }
 
@@ -73,8 +73,13 @@ impl Runner {
     }
 
     pub async fn create(&self, create: &Create, deadline: Deadline) -> Result<NewSandbox> {
-        let (info, stream) = self.exchange(None, create, true, deadline).await?;
-        Ok(NewSandbox { info, stream })
+        let (created, stream) = self.begin(create, deadline).await?;
+        Ok(NewSandbox { created, stream })
+    }
+
+    /// Asks the runner itself, and returns the stream too, on which more follows.
+    pub async fn begin<R: Request>(&self, request: &R, deadline: Deadline) -> Result<(R::Reply, Stream)> {
+        self.exchange(None, request, true, deadline).await
     }
 
     /// Whether one runner after another has died soon after its start, and the present one is still young.
@@ -189,7 +194,7 @@ impl Runner {
 impl NewSandbox {
     /// This very sandbox, whatever has its name later.
     pub fn reference(&self) -> SandboxRef {
-        SandboxRef::Id(self.info.id.clone())
+        SandboxRef::Id(self.created.info.id.clone())
     }
 
     /// Makes it permanent, and lets others use it.

@@ -5,7 +5,9 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::base::fs::space;
 
 const SIZE: u64 = 32 << 20;
 /// Small, because a job that is still writing competes for whatever is given up.
@@ -21,8 +23,8 @@ impl Reserve {
 
     /// Takes its space, or takes it back, if there is plenty.
     pub fn refill(&self) {
-        let disk = self.0.parent().and_then(|directory| statvfs(directory).ok());
-        if disk.is_some_and(|disk| disk.f_bavail * disk.f_frsize > 2 * SIZE)
+        let disk = self.0.parent().and_then(|directory| space(directory).ok());
+        if disk.is_some_and(|disk| disk.free > 2 * SIZE)
             && let Ok(file) = File::options().mode(0o600).write(true).create(true).truncate(false).open(&self.0)
             && let Err(error) = fallocate(&file, FallocateFlags::empty(), 0, SIZE)
         {

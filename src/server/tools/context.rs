@@ -14,6 +14,7 @@ use crate::server::services::Services;
 /// What is left of a call's time after its longest wait, for the reply to be made.
 const MARGIN: Duration = Duration::from_secs(3);
 
+#[derive(Clone)]
 pub struct Context {
     pub services: Arc<Services>,
     pub caller: Caller,

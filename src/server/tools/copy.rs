@@ -22,7 +22,7 @@ use crate::server::workspace::Workspace;
 /// A workspace that has been frozen must not hold the other's stream for good.
 const MAX_TIME: Duration = Duration::from_secs(3600);
 
-/// Copy a file or directory between the host (the default) and sandboxes. A directory is merged into the path in to.
+/// Copy a file or directory between the host (the default) and sandboxes. Directories are merged.
 #[derive(Deserialize, JsonSchema)]
 pub struct CopyFiles {
     from: String,

@@ -23,7 +23,7 @@ pub struct ReadFile {
     limit: Option<u64>,
     /// To read on in a very long line
     byte_offset: Option<u64>,
-    /// Default: the host
+    /// Or the host
     #[serde(default)]
     sandbox: String,
 }
@@ -47,7 +47,7 @@ impl Tool for ReadFile {
     }
 }
 
-/// Create or replace a file. Missing directories are made. To change a part, use edit_file.
+/// Create or replace a file. Makes missing directories. For a part, use edit_file.
 #[derive(Deserialize, JsonSchema)]
 pub struct WriteFile {
     /// From the workspace
@@ -57,7 +57,7 @@ pub struct WriteFile {
     encoding: Option<Encoding>,
     #[serde(default)]
     append: bool,
-    /// Default: the host
+    /// Or the host
     #[serde(default)]
     sandbox: String,
 }
@@ -95,7 +95,7 @@ pub struct EditFile {
     path: String,
     #[schemars(length(max = 200))]
     edits: Vec<Edit>,
-    /// Default: the host
+    /// Or the host
     #[serde(default)]
     sandbox: String,
 }
@@ -128,7 +128,7 @@ impl Tool for EditFile {
     }
 }
 
-/// List a directory: type, size in bytes and name. When it recurses, .git and what .gitignore names are left out.
+/// List a directory: type, size in bytes and name. Recursion skips .git and what .gitignore names.
 #[derive(Deserialize, JsonSchema)]
 pub struct ListDirectory {
     path: Option<String>,
@@ -138,7 +138,7 @@ pub struct ListDirectory {
     /// Such as *.py or src/**/*.ts
     #[serde(default)]
     glob: String,
-    /// Default: the host
+    /// Or the host
     #[serde(default)]
     sandbox: String,
 }

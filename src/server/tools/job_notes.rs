@@ -13,6 +13,10 @@ use crate::server::workspace::JobName;
 const MAX_NOTICES: usize = 3;
 const MISSED_PROXY: &str = "A program tried to reach the network by itself, but a sandbox's only way out is the HTTP proxy \
                             in $http_proxy. Set that as the program's proxy, or use one that takes it, such as curl.";
+const NO_SPACE: [&str; 2] = ["No space left on device", "ENOSPC"];
+const CROSS_DEVICE: [&str; 2] = ["ross-device link", "EXDEV"];
+const OLD_DIRECTORY: &str = "A directory from an image, a snapshot or a fork cannot be renamed in one step. mv copies it \
+                             instead, and after that it can be. For git mv, use mv and git add.";
 
 /// The job's own result is worth more than these, so it is not failed for them.
 pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<String> {
@@ -34,10 +38,11 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
             .collect();
     }
 
-    let spec = match sandbox {
-        Some(name) => context.ask_runner(&Describe(name.clone())).await.ok().and_then(|info| info.spec),
+    let info = match sandbox {
+        Some(name) => context.ask_runner(&Describe(name.clone())).await.ok(),
         None => None,
     };
+    let (spec, disk) = info.map(|info| (info.spec, info.disk)).unwrap_or_default();
     let mut notes: Vec<String> = notices.iter().map(|notice| notice.text.clone()).collect();
     let mut hints: Vec<Hint> = notices.iter().filter_map(|notice| notice.hint).collect();
     if let Some(spec) = &spec {
@@ -55,6 +60,13 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
                 (has_none && context.services.config.sandboxes.network != Network::None).then_some(Hint::MoreNetwork),
             );
         }
+        let said =
+            |words: &[&str]| words.iter().any(|word| report.stderr.contains(word) || report.stdout.contains(word));
+        if let Some(limit) = disk.limit_mb.filter(|_| disk.is_hard && said(&NO_SPACE)) {
+            notes.push(format!("The sandbox may have reached its limit of {limit} MB of disk."));
+            hints.push(Hint::FreeDisk);
+        }
+        notes.extend(said(&CROSS_DEVICE).then(|| OLD_DIRECTORY.into()));
         hints.extend((report.ending.reason == Some(Reason::Memory)).then_some(Hint::LargerSize));
         hints.dedup();
         notes.extend(hints.into_iter().map(|hint| cure(hint, spec).into()));
@@ -77,7 +89,7 @@ async fn notices(context: &Context, sandbox: &SandboxName, report: &JobReport) -
 fn cure(hint: Hint, spec: &Spec) -> &'static str {
     match hint {
         Hint::MoreNetwork if spec.throwaway => "Give run_code network=public, or that name in domains.",
-        Hint::LargerSize if spec.throwaway => "sandbox_create can make a larger sandbox to run it in.",
+        Hint::LargerSize | Hint::FreeDisk if spec.throwaway => "sandbox_create can make a larger sandbox to run it in.",
         hint => advice(hint),
     }
 }

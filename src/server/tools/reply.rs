@@ -99,5 +99,9 @@ pub fn advice(hint: Hint) -> &'static str {
         Hint::DeleteSandbox => "To remove a sandbox and its files, call sandbox_stop with delete=true.",
         Hint::MoreNetwork => "sandbox_update can give it network=public, or network=domains with that name in domains.",
         Hint::LargerSize => "sandbox_update can give the sandbox a larger size.",
+        Hint::FreeDisk => {
+            "Its files are kept. Delete files or snapshots, which it still can, or give it a larger size with sandbox_update."
+        }
+        Hint::DeleteSnapshot => "To remove a snapshot, call sandbox_snapshot with delete=true.",
     }
 }

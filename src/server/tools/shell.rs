@@ -40,7 +40,7 @@ pub struct RunCommand {
     tty: bool,
     /// Default and most: {max_wait_seconds}
     wait_seconds: Option<f64>,
-    /// Return once the output has this text or regex
+    /// Return at this text or regex in the output
     wait_for: Option<String>,
     /// Then it is killed. Default: never
     timeout_seconds: Option<f64>,
@@ -108,7 +108,7 @@ pub struct ReadJob {
     cursor: String,
     /// Default and most: {max_wait_seconds}
     wait_seconds: Option<f64>,
-    /// Return once the output has this text or regex
+    /// Return at this text or regex in the output
     wait_for: Option<String>,
 }
 

@@ -160,19 +160,17 @@ impl Entry {
     }
 
     /// The tool as `tools/list` shows it. `idempotentHint` is left to its default, which is right for every tool that writes.
+    /// Neither it nor `destructiveHint` has a meaning for one that only reads.
     pub fn definition(&self, with_output_schema: bool) -> Value {
         let reads = self.effect == Effect::Reads;
+        let destroys = !matches!(self.effect, Effect::Adds | Effect::Withdraws);
+        let hints = json!({ "title": self.title, "readOnlyHint": reads, "openWorldHint": self.effect == Effect::Runs });
         let definition = json!({
             "name": self.name,
             "title": self.title,
             "description": self.description,
             "inputSchema": params::schema(&self.params),
-            "annotations": {
-                "title": self.title,
-                "readOnlyHint": reads,
-                "destructiveHint": !matches!(self.effect, Effect::Reads | Effect::Adds | Effect::Withdraws),
-                "openWorldHint": self.effect == Effect::Runs,
-            },
+            "annotations": with(hints, json!({ "destructiveHint": (!reads).then_some(destroys) })),
         });
         let flags =
             [("anthropic/alwaysLoad", self.always_loaded), ("anthropic/requiresUserInteraction", self.needs_user)];

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::sandbox::{browse, create, manage, run_code, templates, update};
+use super::sandbox::{browse, create, manage, run_code, snapshots, templates, update};
 use super::tool::{Entry, Tool};
 use super::{copy, files, gateway, git, github, share, shell};
 use crate::base::text::{list, one_line};
@@ -48,6 +48,8 @@ impl Toolbox {
             Entry::of::<manage::SandboxList>(placeholders),
             Entry::of::<manage::SandboxStatus>(placeholders),
             Entry::of::<manage::SandboxStop>(placeholders),
+            Entry::of::<snapshots::SandboxSnapshot>(placeholders),
+            Entry::of::<snapshots::SandboxRestore>(placeholders),
             Entry::of::<browse::SandboxBrowse>(placeholders),
             Entry::of::<run_code::RunCode>(placeholders),
             Entry::of::<share::Share>(placeholders),

@@ -11,6 +11,7 @@ use rustix::fs::Access;
 use tokio::io::AsyncWriteExt;
 
 use super::thread::{self, CHUNK, Pipe, STAGING, TOP};
+use crate::base::fs::space;
 use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::stream::Stream;
@@ -95,8 +96,7 @@ impl Staging {
         let fail = |error| explain("write", target, &error);
         let is_place = |path: &&Path| if *path == target { is_directory(path) } else { path.exists() };
         let place = target.ancestors().find(is_place).unwrap_or(target);
-        let disk = rustix::fs::statvfs(place).map_err(|error| fail(error.into()))?;
-        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        let free = space(place).map_err(fail)?.free;
         if bytes > free {
             return Err(Error::limit(format!(
                 "That is {bytes} bytes, and the disk of {} has {free} free.",

@@ -9,6 +9,6 @@ mod table;
 mod task;
 pub mod terminal;
 
-pub use spawn::{Event, Shell};
+pub use spawn::{Event, Shell, set_variables};
 pub use table::Jobs;
 pub use task::{Task, exited, killed};

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::pin::{Pin, pin};
 use std::process::{ExitStatus, Stdio};
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -26,8 +26,8 @@ use crate::worker::{files, processes};
 /// Linux refuses a single argument of 128 KiB. Longer commands are read from a file.
 const MAX_ARGUMENT: usize = 120 << 10;
 
-/// Looked up once, in the worker's own `PATH`, so that a job's `env` cannot lose it.
-static BASH: LazyLock<PathBuf> = LazyLock::new(|| which::which("bash").unwrap_or("bash".into()));
+/// What every job gets beside the worker's own variables.
+static VARIABLES: OnceLock<Vec<(String, String)>> = OnceLock::new();
 
 pub type Input = Pin<Box<dyn AsyncWrite + Send>>;
 
@@ -56,6 +56,12 @@ pub enum Event {
     Closed,
 }
 
+/// Each is `NAME=value`.
+pub fn set_variables(variables: &[String]) {
+    let pairs = variables.iter().filter_map(|variable| variable.split_once('='));
+    VARIABLES.get_or_init(|| pairs.map(|(name, value)| (name.into(), value.into())).collect());
+}
+
 pub fn spawn(root: &Path, run: &Run) -> Result<(Shell, Option<Input>)> {
     let cwd = files::resolve(root, run.cwd.as_deref().unwrap_or_default());
     if run.cwd.is_some() && !cwd.is_dir() {
@@ -70,12 +76,13 @@ pub fn spawn(root: &Path, run: &Run) -> Result<(Shell, Option<Input>)> {
     if run.command.contains('\0') || run.env.values().any(|value| value.contains('\0')) {
         return Err(Error::invalid("A command or variable cannot hold a NUL character. Use printf '\\0' to make one."));
     }
-    let started = arguments(run).and_then(|(arguments, script)| {
+    let program = find_shell()?;
+    let started = arguments(run, &program).and_then(|(arguments, script)| {
         let start = if run.tty { on_terminal } else { on_pipes };
-        let (shell, input) = processes::marked(run.job, || start(run, &cwd, arguments))?;
+        let (shell, input) = processes::marked(run.job, || start(run, &cwd, &program, arguments))?;
         Ok((Shell { script, ..shell }, input))
     });
-    started.map_err(|error| cannot_start(&format!("{} in {}", BASH.display(), cwd.display()), &error))
+    started.map_err(|error| cannot_start(&format!("{} in {}", program.display(), cwd.display()), &error))
 }
 
 pub fn cannot_start(what: &str, error: &io::Error) -> Error {
@@ -85,35 +92,55 @@ pub fn cannot_start(what: &str, error: &io::Error) -> Error {
     }
 }
 
-fn arguments(run: &Run) -> io::Result<(Vec<OsString>, Option<TempPath>)> {
+/// It is looked up in the worker's own `PATH`, so that a job's `env` cannot lose it. An image may have only `sh`, and
+/// may get bash later.
+fn find_shell() -> Result<PathBuf> {
+    static BASH: OnceLock<PathBuf> = OnceLock::new();
+    match BASH.get() {
+        Some(bash) => Ok(bash.clone()),
+        None => which::which("bash")
+            .map(|bash| BASH.get_or_init(|| bash).clone())
+            .or_else(|_| which::which("sh"))
+            .map_err(|_| Error::invalid("No command can run here, since there is neither bash nor sh on the PATH.")),
+    }
+}
+
+fn arguments(run: &Run, program: &Path) -> io::Result<(Vec<OsString>, Option<TempPath>)> {
     if run.command.len() <= MAX_ARGUMENT {
-        return Ok((["--norc", "-c", "--", &run.command].map(Into::into).into(), None));
+        let options = program.ends_with("bash").then_some("--norc").into_iter();
+        return Ok((options.chain(["-c", "--", &run.command]).map(Into::into).collect(), None));
     }
     let script = TempPath::try_from_path(record::file(run.job, "sh"))?;
     std::fs::write(&script, &run.command)?;
     Ok((vec![script.as_os_str().into()], Some(script)))
 }
 
-fn on_pipes(run: &Run, cwd: &Path, arguments: Vec<OsString>) -> io::Result<(Shell, Option<Input>)> {
-    let mut command = Command::new(&*BASH);
-    command.arg0("bash").args(arguments).current_dir(cwd).envs(&run.env);
+fn on_pipes(run: &Run, cwd: &Path, program: &Path, arguments: Vec<OsString>) -> io::Result<(Shell, Option<Input>)> {
+    let mut command = Command::new(program);
+    command.arg0(program.file_name().unwrap_or_default()).args(arguments).current_dir(cwd).envs(&run.env);
     command.stdin(if run.stdin.is_some() { Stdio::piped() } else { Stdio::null() });
     with_pipes(command)
 }
 
 /// Starts any program in place of a shell.
 pub fn with_pipes(mut command: Command) -> io::Result<(Shell, Option<Input>)> {
+    for (name, value) in VARIABLES.get().into_iter().flatten() {
+        if command.as_std().get_envs().all(|(given, _)| given != name.as_str()) {
+            command.env(name, value);
+        }
+    }
     let mut child = command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let input = child.stdin.take().map(|stdin| Box::pin(stdin) as Input);
     Ok((Shell::new(child.id(), Source::Pipes(Box::new(child.into()))), input))
 }
 
-fn on_terminal(run: &Run, cwd: &Path, arguments: Vec<OsString>) -> io::Result<(Shell, Option<Input>)> {
+fn on_terminal(run: &Run, cwd: &Path, program: &Path, arguments: Vec<OsString>) -> io::Result<(Shell, Option<Input>)> {
     let (terminal, far_end) = pty_process::open().map_err(io::Error::other)?;
     terminal.resize(pty_process::Size::new(50, 200)).map_err(io::Error::other)?;
     // Python 3.13's own prompt repaints the screen at every key.
     let defaults = [("TERM", "xterm"), ("PYTHON_BASIC_REPL", "1")];
-    let command = pty_process::Command::new(&*BASH).arg0("bash").args(arguments).current_dir(cwd);
+    let command = pty_process::Command::new(program).arg0(program.file_name().unwrap_or_default());
+    let command = command.args(arguments).current_dir(cwd).envs(VARIABLES.get().into_iter().flatten().cloned());
     let child = command.envs(defaults).envs(&run.env).spawn(far_end).map_err(io::Error::other)?;
     let (output, input) = terminal.into_split();
     Ok((Shell::new(child.id(), Source::Terminal(Box::new(child), ReaderStream::new(output))), Some(Box::pin(input))))

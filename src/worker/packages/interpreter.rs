@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use serde_json::{Map, Value, json};
 use tokio::process::Command;
 
 use crate::protocol::error::{Error, Result};
@@ -46,6 +47,14 @@ pub fn npm(subcommand: &str, directory: &Path) -> Result<Command> {
     Ok(command)
 }
 
+/// A `package.json` that asks for these.
+pub fn manifest(packages: &[String]) -> String {
+    let parts = packages.iter().map(|package| Ecosystem::Node.split(package));
+    let dependencies: Map<String, Value> =
+        parts.map(|(name, version)| (name.into(), version.strip_prefix('@').unwrap_or("latest").into())).collect();
+    json!({ "private": true, "dependencies": dependencies }).to_string()
+}
+
 /// Where the sandbox keeps its lists, and what belongs to them.
 pub fn home() -> PathBuf {
     Path::new(&std::env::var_os("HOME").unwrap_or_default()).join(ENVIRONMENTS)
@@ -68,5 +77,10 @@ pub fn files_in(directory: &Path) -> io::Result<Vec<PathBuf>> {
 fn find_program(name: &str) -> Result<PathBuf> {
     let lent = home();
     let found = which::which_all(name).ok().and_then(|mut all| all.find(|program| !program.starts_with(&lent)));
-    found.ok_or_else(|| Error::not_found(format!("{name} is not installed on this host. The owner can add it.")))
+    found.ok_or_else(|| {
+        Error::not_found(format!(
+            "{name} is not installed here. Use an image that has it, such as python:3.12-slim or node:22-slim, \
+             or have the owner add it to the host."
+        ))
+    })
 }

@@ -1,17 +1,19 @@
-//! npm's packages in a sandbox. A set that has install scripts is copied, and they run in the copy.
+//! npm's packages in a sandbox. A set that has install scripts is copied, and they run in the copy. Where there is
+//! no cache, as in an image, the sandbox's own npm installs them, with the installer as its registry.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
 
-use super::interpreter::npm;
+use super::interpreter::{manifest, npm};
 use super::list::{List, Parts};
 use super::request::Install;
 use super::tree::{self, Scratch, cannot_store};
+use crate::base::remove_tree::remove_tree;
 use crate::base::text::list;
-use crate::protocol::error::{Error, Kind, Result};
-use crate::protocol::packages::SetId;
+use crate::protocol::error::{Kind, Result};
+use crate::protocol::packages::NPM_INDEX;
 
 #[derive(Deserialize)]
 struct Lock {
@@ -55,7 +57,12 @@ fn is_native(project: &Path, path: &str) -> bool {
 }
 
 pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String], old: &List) -> Result<Parts> {
-    let set = fetch(install, packages).await?;
+    let Some(set) = install.fetch(packages, false).await? else {
+        let built = Scratch::new(directory, "built-")?;
+        std::fs::write(built.path().join("package.json"), manifest(packages)).map_err(cannot_store)?;
+        without_cache(install, built.path()).await?;
+        return Ok(Parts { set: None, built: Some(built.keep()) });
+    };
     let (source, mut lock) = (set.directory(), Lock::of(&set.directory())?);
     if lock.with_scripts(&source).next().is_none() {
         return Ok(Parts { set: Some(set), built: None });
@@ -74,13 +81,25 @@ pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String
 }
 
 pub async fn install_project(install: &Install<'_>, root: &Path, packages: &[String]) -> Result<()> {
-    let source = fetch(install, packages).await?.directory();
+    let Some(set) = install.fetch(packages, false).await? else { return without_cache(install, root).await };
+    let source = set.directory();
     tree::copy(source.join("node_modules"), root.join("node_modules")).await?;
     build(install, root, &Lock::of(&source)?).await
 }
 
-async fn fetch(install: &Install<'_>, packages: &[String]) -> Result<SetId> {
-    install.fetch(packages, false).await?.ok_or_else(|| Error::internal("The installer sent nothing."))
+/// No lock file is written, since it would name the loopback port.
+async fn without_cache(install: &Install<'_>, project: &Path) -> Result<()> {
+    let download = |index: String| async move {
+        let mut download = npm("install", project)?;
+        download.args(["--ignore-scripts", "--no-package-lock", "--include=dev", "--fetch-retries=1"]);
+        download.arg(format!("--registry={index}{NPM_INDEX}/")).arg("--cache").arg(project.join(".npm-cache"));
+        install.task.step(download).await
+    };
+    let log = install.with_index(download).await;
+    let cache = project.join(".npm-cache");
+    tree::on_disk(move || remove_tree(&cache)).await?;
+    install.log(&log?);
+    build(install, project, &Lock::of(project)?).await
 }
 
 /// As in `npm install`, an optional package may fail.

@@ -1,10 +1,8 @@
 //! PyPI's packages in a sandbox. The installer takes only wheels, since even to resolve a source distribution is to
 //! run its code. A list that needs one is resolved here, with the installer as pip's index.
 
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
-use tokio::net::TcpListener;
 use tokio::process::Command;
 
 use super::interpreter::{files_in, wheel_parts};
@@ -14,9 +12,6 @@ use super::tree::{Scratch, cannot_store};
 use crate::base::text::{clip, list};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::packages::Ecosystem;
-use crate::protocol::request::lost;
-use crate::protocol::worker::Outbound;
-use crate::worker::outbound;
 
 /// A Python that is running loads further modules from the new environment. So while one may be, the packages that are
 /// there keep their versions, if the new list allows that.
@@ -56,20 +51,15 @@ async fn resolve(install: &Install<'_>, directory: &Path, packages: &[String]) -
         // If the list itself is at fault, pip says so again below.
         Ok(None) | Err(_) => {}
     }
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(cannot_store)?;
-    let index = format!("http://{}/", listener.local_addr().map_err(cannot_store)?);
-    tokio::select! {
-        built = from_sources(install, directory, packages, &index) => built,
-        _ = outbound::serve(listener, Outbound::Index, install.runner.clone()) => Err(lost()),
-    }
+    install.with_index(|index| from_sources(install, directory, packages, index)).await
 }
 
-async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[String], index: &str) -> Result<Parts> {
+async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[String], index: String) -> Result<Parts> {
     let downloads = Scratch::new(directory, "downloads-")?;
     let pip = |subcommand| -> Command {
         let mut pip = install.interpreter.pip(subcommand, downloads.path());
         pip.args(["--quiet", "--use-pep517", "--prefer-binary", "--no-cache-dir"]);
-        pip.env("PIP_INDEX_URL", index).env("PIP_CONFIG_FILE", "/dev/null").env("TMPDIR", downloads.path());
+        pip.env("PIP_INDEX_URL", &index).env("PIP_CONFIG_FILE", "/dev/null").env("TMPDIR", downloads.path());
         pip
     };
     let mut download = pip("download");

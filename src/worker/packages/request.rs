@@ -1,15 +1,21 @@
 //! How a sandbox's worker asks the installer for a set of packages.
 
+use std::net::Ipv4Addr;
+use std::path::Path;
 use std::sync::Arc;
 
+use tokio::net::TcpListener;
+
 use super::interpreter::Interpreter;
+use super::tree::cannot_store;
 use crate::protocol::connection::Connection;
 use crate::protocol::error::Result;
-use crate::protocol::packages::{Fetch, Fetched, SetId};
-use crate::protocol::request::broken;
+use crate::protocol::packages::{CACHE, Fetch, Fetched, SETS, SetId};
+use crate::protocol::request::{broken, lost};
 use crate::protocol::stream::Message;
 use crate::protocol::worker::Outbound;
 use crate::worker::jobs::Task;
+use crate::worker::outbound;
 
 pub const CACHED: &str = "Taken from the cache.\n";
 
@@ -23,14 +29,14 @@ pub struct Install<'a> {
 }
 
 impl Install<'_> {
-    /// Adds to the job's log of the install.
+    /// `None` if the cache has nothing for this workspace, as for an image. Adds to the job's log of the install.
     pub async fn fetch(&self, packages: &[String], is_resolved: bool) -> Result<Option<SetId>> {
         let Interpreter { ecosystem, id, .. } = self.interpreter;
         let request = Fetch {
             ecosystem: *ecosystem,
             packages: packages.into(),
             is_resolved,
-            interpreter: id.clone(),
+            interpreter: Path::new(CACHE).join(SETS).exists().then(|| id.clone()),
             in_use: self.in_use.clone(),
         };
         let exchange = async {
@@ -44,6 +50,16 @@ impl Install<'_> {
         let Some(Fetched { set, log }) = self.task.unless_ended(exchange).await?? else { return Ok(None) };
         self.log(log.as_deref().unwrap_or(CACHED));
         Ok(Some(set))
+    }
+
+    /// Runs `work` with the URL of a loopback port, at which the installer serves the registries.
+    pub async fn with_index<T, F: Future<Output = Result<T>>>(&self, work: impl FnOnce(String) -> F) -> Result<T> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(cannot_store)?;
+        let index = format!("http://{}/", listener.local_addr().map_err(cannot_store)?);
+        tokio::select! {
+            done = work(index) => done,
+            _ = outbound::serve(listener, Outbound::Index, self.runner.clone()) => Err(lost()),
+        }
     }
 
     pub fn log(&self, text: &str) {

@@ -2,6 +2,7 @@
 
 pub mod flow;
 pub mod git_host;
+pub mod images;
 pub mod mixed;
 pub mod passkey;
 pub mod production;

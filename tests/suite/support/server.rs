@@ -1,5 +1,6 @@
 //! The built server on loopback, and calls to it.
 
+use std::cell::Cell;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -32,6 +33,13 @@ pub struct Server {
     pub url: String,
     pub token: String,
     pub http: Client,
+    /// The sandbox that stands in for the host workspace, by its name and its directory.
+    stand_in: Option<(&'static str, PathBuf)>,
+}
+
+thread_local! {
+    /// While it is set, this thread's servers do in a busybox image what they are asked to do in the host workspace.
+    pub static IN_BUSYBOX: Cell<bool> = const { Cell::new(false) };
 }
 
 pub struct Answer {
@@ -125,6 +133,21 @@ impl Setup {
     }
 
     pub fn start(self) -> Server {
+        if !IN_BUSYBOX.get() {
+            return self.start_server();
+        }
+        let registry = images::ImageRegistry::private();
+        let image = registry.push("busybox", &[images::busybox().gzip()]);
+        let mut server = registry.allow(self).start_server();
+        server.facts("sandbox_create", json!({ "name": "box", "image": image }));
+        eventually("it runs", || server.facts("sandbox_list", json!({}))["sandboxes"][0]["state"] == "running");
+        let sandboxes = server.setup.path("state/runner/sandboxes");
+        let stack: Value = serde_json::from_str(&read(sandboxes.join("box/layers.json"))).unwrap();
+        server.stand_in = Some(("box", sandboxes.join(".layers").join(stack["upper"].str()).join("workspace")));
+        server
+    }
+
+    fn start_server(self) -> Server {
         #[expect(deprecated)]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let http = Client::builder()
@@ -140,6 +163,7 @@ impl Setup {
             process: None,
             token: String::new(),
             http,
+            stand_in: None,
         };
         server.launch();
         server.token = server.new_token(&["--all-scopes"]);
@@ -198,7 +222,7 @@ impl Server {
     }
 
     pub fn file(&self, name: &str) -> PathBuf {
-        self.setup.path("workspace").join(name)
+        self.stand_in.as_ref().map_or(self.setup.path("workspace"), |(_, directory)| directory.clone()).join(name)
     }
 
     /// Puts a file in the workspace, as the agent's.
@@ -241,7 +265,12 @@ impl Server {
         request.json(&json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }))
     }
 
-    pub fn call_as(&self, token: &str, tool: &str, arguments: Value) -> Answer {
+    pub fn call_as(&self, token: &str, tool: &str, mut arguments: Value) -> Answer {
+        if let Some((sandbox, _)) = self.stand_in
+            && ["run_command", "read_file", "write_file", "edit_file", "list_directory", "share"].contains(&tool)
+        {
+            arguments["sandbox"] = sandbox.into();
+        }
         send(self.request("tools/call", json!({ "name": tool, "arguments": arguments })).bearer_auth(token))
     }
 

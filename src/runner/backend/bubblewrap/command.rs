@@ -1,4 +1,4 @@
-//! Builds a bubblewrap command line that shows the system, read-only, and nothing else.
+//! Builds a bubblewrap command line that shows the system, read-only, or an image, and nothing else.
 //!
 //! No mount point may lie where a job can swap it for a link, since old bubblewraps would follow that out.
 
@@ -29,46 +29,74 @@ const NAMESPACES: [&str; 6] =
 pub struct BubblewrapCommand {
     command: Command,
     descriptors: Vec<FdMapping>,
-    /// The directory that is shown as `/tmp`.
+    /// Where what is written to `/tmp` goes.
     tmp: PathBuf,
     /// Mounts that are made read-only once all that lies below them is in place.
     frozen: Vec<PathBuf>,
     /// The entries of `/tmp` that are mounts.
     mounted_in_tmp: Vec<PathBuf>,
-    /// Something of the host's is shown at `/var/tmp`, or above or below it.
-    shows_var_tmp: bool,
+    /// The root is built here, and nothing of the host's is shown at `/var/tmp`, or above or below it.
+    lacks_var_tmp: bool,
 }
 
 impl BubblewrapCommand {
-    pub fn new(tmp: &Path, env: &Variables) -> io::Result<Self> {
+    /// It shows nothing yet.
+    pub fn new(env: &Variables) -> io::Result<Self> {
         let program =
             which::which("bwrap").map_err(|_| io::Error::other("bwrap is not on the PATH. Install bubblewrap"))?;
         let mut this = Self {
             command: Command::new(program),
             descriptors: Vec::new(),
-            tmp: tmp.into(),
-            frozen: vec!["/".into()],
+            tmp: PathBuf::new(),
+            frozen: Vec::new(),
             mounted_in_tmp: Vec::new(),
-            shows_var_tmp: false,
+            lacks_var_tmp: false,
         };
         // `--clearenv` would leave the launcher's variables in /proc.
         this.command.env_clear();
         this.args(NAMESPACES);
-        this.args(["--proc", "/proc", "--dev", "/dev"]);
-        this.mount("--bind", tmp, "/tmp");
-        // The root is built from this list. Binding `/` would show the launching user's own files.
+        // Every local user can read a command line, and the values may be credentials.
+        this.pass("--args", setenv_arguments(env)?);
+        Ok(this)
+    }
+
+    /// The root is built from a list. Binding `/` would show the launching user's own files.
+    pub fn show_system(&mut self) {
         for directory in SYSTEM_DIRECTORIES.map(Path::new) {
-            this.mirror(directory);
+            self.mirror(directory);
         }
+    }
+
+    /// Gives a workspace the host's system. Its `/tmp` has been mounted, and what is written there goes to `tmp`.
+    pub fn use_host_system(&mut self, tmp: &Path) -> io::Result<()> {
+        (self.tmp, self.lacks_var_tmp) = (tmp.into(), true);
+        self.frozen.push("/".into());
+        self.args(["--proc", "/proc", "--dev", "/dev"]);
+        self.show_system();
         // Often a link into /run, which stays hidden because it holds sockets and secrets.
         if let Ok(resolver) = Path::new("/etc/resolv.conf").canonicalize()
             && !SYSTEM_DIRECTORIES.iter().any(|shown| resolver.starts_with(shown))
         {
-            this.show("--ro-bind-try", &resolver, &resolver)?;
+            self.show("--ro-bind-try", &resolver, &resolver)?;
         }
-        // Every local user can read a command line, and the values may be credentials.
-        this.pass("--args", setenv_arguments(env)?);
-        Ok(this)
+        Ok(())
+    }
+
+    /// Root of its own user namespace, whom no mode of the runner's own files stops. Other users' files are as closed
+    /// to it as they are to the runner.
+    pub fn become_root(&mut self, more_capabilities: &[&str]) {
+        self.args(["--uid", "0", "--gid", "0", "--cap-drop", "ALL"]);
+        for capability in ["CAP_DAC_OVERRIDE", "CAP_FOWNER"].iter().chain(more_capabilities) {
+            self.args(["--cap-add", capability]);
+        }
+    }
+
+    /// `lower` has the lowest layer first.
+    pub fn overlay(&mut self, lower: &[PathBuf], upper: &Path, work: &Path, target: &str) {
+        for layer in lower {
+            self.args(["--overlay-src".as_ref(), layer.as_path()]);
+        }
+        self.args(["--overlay".as_ref(), upper, work, target.as_ref()]);
     }
 
     pub fn args(&mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) {
@@ -83,7 +111,7 @@ impl BubblewrapCommand {
     /// Mounts at a path that the owner chose. Jobs can write to `/tmp`, so the first step of a path below it is a
     /// mount as well, which they can neither move nor change.
     pub fn show(&mut self, how: &str, source: &Path, target: &Path) -> io::Result<()> {
-        self.shows_var_tmp |= target.starts_with(VAR_TMP) || Path::new(VAR_TMP).starts_with(target);
+        self.lacks_var_tmp &= !target.starts_with(VAR_TMP) && !Path::new(VAR_TMP).starts_with(target);
         if let Some(first) = target.strip_prefix("/tmp").ok().and_then(|below| below.iter().next()) {
             let top = Path::new("/tmp").join(first);
             if matches!(source.try_exists(), Ok(false)) {
@@ -116,10 +144,12 @@ impl BubblewrapCommand {
         for (path, text) in user.files(variable("HOME").as_ref(), variable("SHELL")) {
             self.replace_file(path.as_ref(), &text)?;
         }
-        for (name, text) in settings {
-            self.add_file("--file", &Path::new(SETTINGS).join(name), text)?;
-        }
+        self.add_settings(settings)?;
         self.replace_ssh_config(ssh_defaults)
+    }
+
+    pub fn add_settings(&mut self, settings: &[(&str, String)]) -> io::Result<()> {
+        settings.iter().try_for_each(|(name, text)| self.add_file("--file", &Path::new(SETTINGS).join(name), text))
     }
 
     /// Shows `text` in place of one of the system's files, if there is that file. On NixOS, it is a link into the store.
@@ -150,20 +180,33 @@ impl BubblewrapCommand {
         self.args([option, &number.to_string()]);
     }
 
-    /// Ends the command line with a worker for `root`, which keeps its job output in `jobs`.
-    pub fn worker(mut self, root: &Path, jobs: &Path) -> io::Result<Command> {
+    /// Ends the command line with a worker for `root`, which keeps its job output in `jobs`. `program` is what starts
+    /// this program in there, if its own file cannot.
+    pub fn worker(mut self, program: Option<&[String]>, root: &Path, jobs: &Path) -> io::Result<Command> {
         self.mount("--bind", jobs, JOBS);
-        if !self.shows_var_tmp {
+        if self.lacks_var_tmp {
             self.mount("--symlink", "/tmp", VAR_TMP);
         }
         for path in &self.frozen {
             self.command.arg("--remount-ro").arg(path);
         }
         self.args(["--chdir", JOBS, "--unsetenv", "PWD"]);
-        // Started through a descriptor, the program needs no path that the workspace can see.
+        let mut command = match program {
+            Some(program) => self.ending_with(program)?,
+            None => self.own_program()?,
+        };
+        command.arg("worker").arg(root);
+        Ok(command)
+    }
+
+    /// Ends the command line with this program. Started through a descriptor, it needs no path that is shown.
+    pub fn own_program(mut self) -> io::Result<Command> {
         let program = self.inherit(File::open("/proc/self/exe")?);
-        self.args([format!("/proc/self/fd/{program}"), "worker".into()]);
-        self.command.arg(root).fd_mappings(self.descriptors).map_err(io::Error::other)?;
+        self.ending_with(&[format!("/proc/self/fd/{program}")])
+    }
+
+    fn ending_with(mut self, program: &[String]) -> io::Result<Command> {
+        self.command.args(program).fd_mappings(self.descriptors).map_err(io::Error::other)?;
         Ok(self.command)
     }
 

@@ -2,28 +2,33 @@
 
 mod cgroup;
 mod command;
+mod portable;
 mod seccomp;
 mod ssh_config;
-mod volume;
+mod storage;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::process::Command;
+use tokio::sync::OnceCell;
 
 use super::process::{Process, usable_directory};
 use super::{Backend, Instance, Launch, Started, Volume};
 use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::protocol::error::{Error, Result};
+use crate::protocol::image::Image;
 use crate::protocol::names::SandboxId;
-use crate::protocol::packages::{CACHE, ENVIRONMENTS, NODE_MODULES, SETS};
+use crate::protocol::packages::{CACHE, SETS};
 use crate::protocol::runner::{Limits, Spec, Usage};
-use crate::runner::machine::{self, HOSTNAME, PROXY, SANDBOX_HOME};
+use crate::runner::machine::{self, HOSTNAME, PROXY, SANDBOX_HOME, SETTINGS};
 use cgroup::Cgroup;
 pub use cgroup::Cgroups;
 pub use command::{BubblewrapCommand, is_unusable};
-use volume::Directories;
+pub use storage::{Images, Layers};
+use storage::{LocalVolume, Part};
 
 /// The cache of packages, in the runner's data directory.
 const PACKAGES: &str = "packages";
@@ -34,6 +39,10 @@ pub struct Bubblewrap {
     host_workspace: PathBuf,
     /// Nor this, the runner's data directory, which has all the other sandboxes.
     data: PathBuf,
+    layers: Arc<Layers>,
+    images: Arc<Images>,
+    /// What starts the worker in an image.
+    portable: OnceCell<Vec<String>>,
 }
 
 struct Confined {
@@ -42,24 +51,33 @@ struct Confined {
 }
 
 impl Bubblewrap {
-    pub fn new(cgroups: Cgroups, host_workspace: PathBuf, data: PathBuf) -> Self {
+    pub fn new(
+        cgroups: Cgroups,
+        host_workspace: PathBuf,
+        data: PathBuf,
+        layers: Arc<Layers>,
+        images: Arc<Images>,
+    ) -> Self {
         cgroups.remove_empty();
-        Self { cgroups, host_workspace, data }
+        Self { cgroups, host_workspace, data, layers, images, portable: OnceCell::new() }
     }
 
-    /// What a sandbox sees: the system read-only, its own directories, and no network. bubblewrap reads `barrier` to
-    /// its end before it forks.
-    fn command(&self, launch: &Launch<'_>, cgroup: &Cgroup, barrier: io::PipeReader) -> io::Result<Command> {
-        let Launch { spec, settings, is_installer, .. } = *launch;
-        let volume = Directories::of(launch.directory);
-        let env = machine::for_sandbox(settings, spec, &self.host_workspace, is_installer);
-        let mut command = BubblewrapCommand::new(&volume.tmp, &env)?;
+    /// What a sandbox sees: a system, its own directories, and no network. bubblewrap reads `barrier` to its end before
+    /// it forks.
+    async fn command(&self, launch: &Launch<'_>, cgroup: &Cgroup, barrier: io::PipeReader) -> io::Result<Command> {
+        let spec = launch.spec;
+        let parts = self.local_volume(launch.directory).parts(spec)?;
+        let (mut command, program, for_jobs) = match &spec.image {
+            None => (self.on_host_system(launch, &parts)?, None, Vec::new()),
+            Some(image) => {
+                let install = async || tokio::task::spawn_blocking(portable::install).await?;
+                let program = self.portable.get_or_try_init(install).await?;
+                let (command, for_jobs) = in_image(launch, image, &parts)?;
+                (command, Some(program.as_slice()), for_jobs)
+            }
+        };
         command.args(["--unshare-net", "--unshare-uts", "--unshare-cgroup-try", "--disable-userns"]);
         command.args(["--hostname", HOSTNAME]);
-        command.set_up_machine(&env, &machine::sandbox_files(&env), &machine::ssh_defaults(true))?;
-        for (path, text) in machine::network_files() {
-            command.replace_file(path.as_ref(), &text)?;
-        }
         // The processors, and its own limits, by which runtimes size themselves. The rest of /sys tells of the host.
         command.mount("--ro-bind-try", "/sys/devices/system", "/sys/devices/system");
         for (group, target) in cgroup.mounts() {
@@ -67,9 +85,32 @@ impl Bubblewrap {
         }
         // Files in memory count against the sandbox's limit, and no process can be killed to free them.
         command.shared_memory(spec.limits.memory_mb.saturating_mul(1 << 19).clamp(1 << 20, 1 << 50));
+        if let Some(template) = &spec.template_dir {
+            command.mount("--ro-bind-try", template, "/template");
+        }
+        command.pass("--add-seccomp-fd", seccomp::filter()?);
+        command.pass("--args", barrier);
+        let mut command = command.worker(program, "/workspace".as_ref(), &launch.directory.join("jobs"))?;
+        command.args(["--proxy", PROXY]).args(for_jobs.iter().map(|variable| format!("--job-variable={variable}")));
+        Ok(command)
+    }
 
-        // /nix/var has the Nix daemon's socket.
+    fn on_host_system(&self, launch: &Launch<'_>, parts: &[Part]) -> io::Result<BubblewrapCommand> {
+        let Launch { spec, settings, is_installer, .. } = *launch;
+        let (tmp, others) = parts.split_first().ok_or(io::ErrorKind::NotFound)?;
+        let env = machine::for_sandbox(settings, spec, &self.host_workspace, is_installer);
+        let mut command = BubblewrapCommand::new(&env)?;
+        mount(&mut command, tmp);
+        command.use_host_system(&tmp.upper)?;
+        command.set_up_machine(&env, &machine::sandbox_files(&env), &machine::ssh_defaults(true))?;
+        for (path, text) in machine::network_files() {
+            command.replace_file(path.as_ref(), &text)?;
+        }
+
+        // /nix/var has the Nix daemon's socket. The sandboxes may lie outside the data directory, behind a link.
+        let elsewhere = self.layers.root.read_link().ok();
         let hidden = [self.host_workspace.as_path(), &self.data, Path::new("/nix/var")];
+        let hidden: Vec<&Path> = hidden.into_iter().chain(elsewhere.as_deref()).collect();
         let mut shown: Vec<&Path> = SYSTEM_DIRECTORIES.iter().map(Path::new).collect();
         for path in settings.read_only.iter().filter(|path| !hidden.iter().any(|hidden| path.starts_with(hidden))) {
             command.show("--ro-bind-try", path, path)?;
@@ -82,23 +123,55 @@ impl Bubblewrap {
             }
         }
 
-        command.mount("--bind", &volume.workspace, "/workspace");
-        command.mount("--bind", &volume.home, SANDBOX_HOME);
+        others.iter().for_each(|part| mount(&mut command, part));
         if is_installer {
             command.mount("--bind", PACKAGES, CACHE);
         } else {
             command.mount("--ro-bind", Path::new(PACKAGES).join(SETS), Path::new(CACHE).join(SETS));
         }
-        // Node looks there last, so a project's own packages win.
-        command.mount("--symlink", Path::new(SANDBOX_HOME).join(ENVIRONMENTS).join(NODE_MODULES), "/node_modules");
-        if let Some(template) = &spec.template_dir {
-            command.mount("--ro-bind-try", template, "/template");
-        }
-        command.pass("--seccomp", seccomp::filter()?);
-        command.pass("--args", barrier);
-        let mut command = command.worker("/workspace".as_ref(), &launch.directory.join("jobs"))?;
-        command.args(["--proxy", PROXY]);
+        let (link, target) = machine::node_modules(SANDBOX_HOME);
+        command.mount("--symlink", target, link);
         Ok(command)
+    }
+
+    fn local_volume(&self, directory: &Path) -> LocalVolume {
+        LocalVolume { layers: self.layers.clone(), directory: directory.into() }
+    }
+}
+
+/// Its jobs can write anywhere in the root. So each mount point lies at the top, where they cannot move it, or on a file
+/// system that is new at each start. It gets no cache of packages, since as root it could list that.
+///
+/// Also returns the variables that only its jobs get.
+fn in_image(launch: &Launch<'_>, image: &Image, parts: &[Part]) -> io::Result<(BubblewrapCommand, Vec<String>)> {
+    let Launch { spec, settings, .. } = *launch;
+    let certificates = machine::certificates(settings);
+    let (env, for_jobs) = machine::for_image(settings, spec, image, certificates.is_some());
+    let mut command = BubblewrapCommand::new(&env)?;
+    parts.iter().for_each(|part| mount(&mut command, part));
+    command.args(["--proc", "/proc", "--dev", "/dev"]);
+    command.cover("/sys".as_ref());
+    let run_bytes = spec.limits.memory_mb.saturating_mul(1 << 17).clamp(1 << 20, 64 << 20);
+    command.args(["--size", &run_bytes.to_string(), "--tmpfs", "/run", "--perms", "1777", "--dir", "/run/lock"]);
+    if spec.template_dir.is_some() {
+        // It is a mount point even while the template's directory is missing.
+        command.args(["--size", "4096", "--tmpfs", "/template"]);
+    }
+    command.mount("--ro-bind", portable::DIRECTORY, portable::TARGET);
+    command.add_settings(&machine::image_files())?;
+    if let Some(file) = certificates {
+        command.mount("--ro-bind", file, Path::new(SETTINGS).join(machine::CERTIFICATES));
+    }
+    command.become_root(&[]);
+    command.pass("--add-seccomp-fd", seccomp::ignore_changes_of_owner()?);
+    Ok((command, for_jobs))
+}
+
+fn mount(command: &mut BubblewrapCommand, part: &Part) {
+    if part.lower.is_empty() {
+        command.mount("--bind", &part.upper, part.target);
+    } else {
+        command.overlay(&part.lower, &part.upper, &part.work(), part.target);
     }
 }
 
@@ -117,8 +190,16 @@ impl Backend for Bubblewrap {
         self.cgroups.unenforced()
     }
 
+    fn progress(&self, spec: &Spec) -> Option<String> {
+        self.images.progress(spec.image.as_ref()?)
+    }
+
+    async fn copies_files(&self) -> bool {
+        self.layers.has_overlays().await.is_ok_and(|has_overlays| !has_overlays)
+    }
+
     fn volume(&self, _: &SandboxId, directory: &Path) -> Box<dyn Volume> {
-        Box::new(Directories::of(directory))
+        Box::new(self.local_volume(directory))
     }
 
     async fn start(&self, launch: Launch<'_>) -> io::Result<Started> {
@@ -128,7 +209,7 @@ impl Backend for Bubblewrap {
         usable_directory(&Path::new(PACKAGES).join(SETS), 0o311)?;
         let (barrier, hold) = io::pipe()?;
         let cgroup = self.cgroups.child(&format!("{}-{}", launch.name, launch.id));
-        let (process, pipes) = Process::spawn(self.command(&launch, &cgroup, barrier)?)?;
+        let (process, pipes) = Process::spawn(self.command(&launch, &cgroup, barrier).await?)?;
         let confined = Confined { process, cgroup };
         if let Err(error) = confined.cgroup.confine(confined.process.pid, launch.spec.limits) {
             // It still waits at the barrier, and must never get past it without its limits.

@@ -6,7 +6,8 @@ use std::io;
 use std::sync::LazyLock;
 
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
 };
 
 use super::command::memory_file;
@@ -49,27 +50,50 @@ const REFUSED: [libc::c_long; 33] = [
 /// On x86_64, each call has a twin with this bit set.
 const X32: libc::c_long = 0x4000_0000;
 
-static PROGRAM: LazyLock<Result<Vec<u8>, String>> = LazyLock::new(|| compile().map_err(|error| error.to_string()));
+/// In a user namespace with one user, these would fail for any other owner, and so would most installs of a package.
+#[cfg(target_arch = "x86_64")]
+const CHANGES_OF_OWNER: &[libc::c_long] = &[libc::SYS_fchown, libc::SYS_fchownat, libc::SYS_chown, libc::SYS_lchown];
+#[cfg(not(target_arch = "x86_64"))]
+const CHANGES_OF_OWNER: &[libc::c_long] = &[libc::SYS_fchown, libc::SYS_fchownat];
+
+type Rules = BTreeMap<libc::c_long, Vec<SeccompRule>>;
+type Program = LazyLock<Result<Vec<u8>, BackendError>>;
 
 /// The filter, as bubblewrap reads it.
 pub fn filter() -> io::Result<File> {
-    memory_file(PROGRAM.as_ref().map_err(|error| io::Error::other(error.clone()))?)
+    static PROGRAM: Program = LazyLock::new(|| compile(refused()?, libc::EPERM));
+    file(&PROGRAM)
 }
 
-fn compile() -> Result<Vec<u8>, seccompiler::BackendError> {
-    let mut rules: BTreeMap<_, _> = REFUSED.into_iter().map(|call| (call, Vec::new())).collect();
+/// A second filter, for an image. A change of a file's owner succeeds, and does nothing.
+pub fn ignore_changes_of_owner() -> io::Result<File> {
+    static PROGRAM: Program =
+        LazyLock::new(|| compile(CHANGES_OF_OWNER.iter().map(|&call| (call, Vec::new())).collect(), 0));
+    file(&PROGRAM)
+}
+
+fn file(program: &Program) -> io::Result<File> {
+    memory_file(program.as_ref().map_err(|error| io::Error::other(error.to_string()))?)
+}
+
+fn refused() -> Result<Rules, BackendError> {
+    let mut rules: Rules = REFUSED.into_iter().map(|call| (call, Vec::new())).collect();
     // A network namespace does not confine other families, such as vsock, which reaches the hypervisor.
     let usual = [libc::AF_UNIX, libc::AF_INET, libc::AF_INET6, libc::AF_NETLINK];
     let unusual =
         usual.map(|family| SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Ne, family as u64));
     rules.insert(libc::SYS_socket, vec![SeccompRule::new(unusual.into_iter().collect::<Result<_, _>>()?)?]);
+    Ok(rules)
+}
+
+fn compile(mut rules: Rules, errno: i32) -> Result<Vec<u8>, BackendError> {
     if cfg!(target_arch = "x86_64") {
         rules.extend(rules.clone().into_iter().map(|(call, rules)| (call | X32, rules)));
     }
     let filter = SeccompFilter::new(
         rules,
         SeccompAction::Allow,
-        SeccompAction::Errno(libc::EPERM as u32),
+        SeccompAction::Errno(errno as u32),
         std::env::consts::ARCH.try_into()?,
     )?;
     let bytes = |step: seccompiler::sock_filter| {

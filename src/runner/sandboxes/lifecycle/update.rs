@@ -17,7 +17,7 @@ impl Sandbox {
         if self.is_deleted() {
             return Err(self.deleted());
         }
-        let spec = update.apply(&current.borrow());
+        let (spec, has_hard_limit) = (update.apply(&current.borrow()), self.disk().is_hard);
         self.shared.backend.check(&spec)?;
         let (directory, id, saved) = (self.directory(), self.id.clone(), spec.clone());
         save(move || record::replace(&directory, &id, &saved)).await?;
@@ -28,7 +28,9 @@ impl Sandbox {
         let Some(worker) = self.supervisor.worker() else { return Ok(false) };
         // Under less memory, the kernel would choose which jobs to kill, and /dev/shm could hold more than the limit.
         let grow = |limits: Limits| limits.memory_mb >= old.limits.memory_mb && worker.instance.grow(limits).is_ok();
-        if (spec.limits == old.limits || grow(spec.limits))
+        // A hard limit on disk is set at a start.
+        if (spec.size == old.size || !has_hard_limit)
+            && (spec.limits == old.limits || grow(spec.limits))
             && (spec.repositories == old.repositories || worker.ask(&GiveRepositories(spec.repositories)).await.is_ok())
         {
             return Ok(false);

@@ -87,7 +87,7 @@ impl GateTool for Logs {
     }
 }
 
-/// List the commits and files that deploying a ref would change, and the live commits that it would drop.
+/// List the commits and files that deploying a ref would change, and the commits it would drop.
 #[derive(Deserialize, JsonSchema)]
 struct Changes {
     project: String,
@@ -105,7 +105,7 @@ impl GateTool for Changes {
     }
 }
 
-/// Read a file, or list a directory, in the part of a production project that its owner made readable.
+/// Read a file, or list a directory, in the readable part of a production project.
 #[derive(Deserialize, JsonSchema)]
 struct ReadFile {
     project: String,
@@ -184,7 +184,7 @@ impl GateTool for Restart {
     }
 }
 
-/// Put a production project back to the revision before the live one. Returns a job.
+/// Put a production project back to its previous revision. Returns a job.
 #[derive(Deserialize, JsonSchema)]
 struct Rollback {
     project: String,

@@ -28,7 +28,7 @@ pub struct CheckoutGithubRepo {
     /// New or empty. Default: its name
     #[serde(default)]
     path: String,
-    /// Default: the host
+    /// Or the host
     #[serde(default)]
     sandbox: String,
 }

@@ -41,7 +41,7 @@ pub struct CommitAndPushToGithub {
     create_pr: bool,
     #[serde(default)]
     pr_title: String,
-    /// Default: the host
+    /// Or the host
     #[serde(default)]
     sandbox: String,
 }

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=sh
 # Describes the checkout in the working directory, and the files that standard input names, one on each line.
 top=$(git rev-parse --show-toplevel) || exit 0
 echo "top $top"
@@ -10,12 +10,12 @@ index=0
 while IFS= read -r path; do
   # Attributes can make what git stores differ from the file, as with line endings.
   attributes=$(git check-attr --all -- "$path")
-  if [[ ! -f $path ]]; then
+  if [ ! -f "$path" ]; then
     :
-  elif [[ $attributes == *': filter: lfs'* ]]; then
+  elif [ "${attributes#*: filter: lfs}" != "$attributes" ]; then
     echo "lfs $index"
-  elif [[ -n $attributes ]] && stored=$(git hash-object -w -- "$path") &&
-    [[ $stored != "$(git hash-object --no-filters -- "$path")" ]]; then
+  elif [ -n "$attributes" ] && stored=$(git hash-object -w -- "$path") &&
+    [ "$stored" != "$(git hash-object --no-filters -- "$path")" ]; then
     mkdir -p "$CONVERTED" && git cat-file blob "$stored" >"$CONVERTED/$index" || exit
     echo "converted $index"
   fi

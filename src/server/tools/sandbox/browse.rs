@@ -20,14 +20,13 @@ use crate::server::workspace::Workspace;
 /// What is left of the call's time once the browser has answered.
 const MARGIN_MS: u64 = 3000;
 
-/// Open a URL in Chromium inside a sandbox, where localhost is its own, and act on it. Returns text, errors, a screenshot
-/// and an outline of the controls.
+/// Open a URL in Chromium inside a sandbox, where localhost is its own, and act on it. Returns text, errors, a screenshot and the controls.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxBrowse {
     sandbox: String,
     #[serde(default)]
     url: String,
-    /// Keep the page and cookies, so that later calls need no url
+    /// Keep the page and cookies for later calls
     #[serde(default)]
     session: bool,
     #[serde(default)]

@@ -1,43 +1,57 @@
 //! `sandbox_create`: a sandbox with its first files, or nothing at all.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
+use tokio::sync::oneshot;
 
+use super::fill::fill;
 use super::manage::{describe, unenforced};
-use super::packages;
-use super::spec::{self, Size};
+use super::snapshots::consequences;
+use super::spec;
 use super::templates::{self, Template};
 use crate::base::json::with;
 use crate::base::text::{is_name, one_line};
-use crate::protocol::code::InstallProject;
 use crate::protocol::error::{Error, Kind, Result};
-use crate::protocol::names::{JobId, SandboxName};
-use crate::protocol::runner::{Destination, Network};
-use crate::protocol::worker::{JobReport, Run, Status, Work, WriteFile};
+use crate::protocol::names::{SandboxName, SnapshotName};
+use crate::protocol::runner::{Create, Describe, Destination, Network, NotCreated, Source, Spec};
+use crate::protocol::worker::Exists;
+use crate::server::config::{Config, Size};
 use crate::server::deadline::Deadline;
+use crate::server::images::Wanted;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::files::InlineFile;
-use crate::server::tools::job_text;
 use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 use crate::server::workspace::Workspace;
 
 /// How long a template's files and packages are waited for.
-const SETUP_TIME: std::time::Duration = std::time::Duration::from_secs(40);
+const SETUP_TIME: Duration = Duration::from_secs(40);
+/// The least of that, after a slow pull.
+const MIN_SETUP_TIME: Duration = Duration::from_secs(20);
+/// For a creation that outlasts its call. It is longer than a pull may take.
+const BACKGROUND_TIME: Duration = Duration::from_secs(5400);
+const NOT_CREATED: &str = "The sandbox was not created.";
 
-/// Create an isolated place for untrusted code or an experiment. Then pass its name as sandbox to the shell and file
-/// tools. It has the host's programs, but none of its files.
+/// Create an isolated place for untrusted code or an experiment, with the host's programs or an image's. Then pass its
+/// name as sandbox to the shell and file tools.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxCreate {
     name: String,
-    /// A starter that runs: {templates}
+    /// To be root in, such as python:3.12-slim
+    #[serde(default)]
+    image: String,
+    /// Fork SANDBOX, ending its jobs, or SANDBOX@SNAPSHOT
+    #[serde(default)]
+    from: String,
+    /// A starter: {templates}
     #[serde(default)]
     template: String,
     /// Default: medium
-    #[serde(default)]
-    size: Size,
+    size: Option<Size>,
     /// Default: none
     #[schemars(with = "Option<String>", extend("enum" = ["none", "public", "domains"]))]
     network: Option<Network>,
@@ -45,7 +59,7 @@ pub struct SandboxCreate {
     #[serde(default)]
     #[schemars(length(max = 100))]
     domains: Vec<String>,
-    /// From git_repositories, for its git
+    /// From git_repositories
     #[serde(default)]
     #[schemars(length(max = 100))]
     repositories: Vec<String>,
@@ -75,37 +89,146 @@ impl Tool for SandboxCreate {
     }
 
     async fn run(self, name: SandboxName, context: &Context) -> Result<Reply> {
-        let config = &context.services.config;
         let until = context.deadline.within(SETUP_TIME);
+        let creation = self.plan(name.clone(), context).await?;
+        if creation.image.is_none() && creation.request.from.is_none() {
+            return creation.carry_out(context, until).await;
+        }
+        // A pull or a copy can take longer than a client waits.
+        let (sender, mut receiver) = oneshot::channel();
+        let background = Context { deadline: Deadline::after(BACKGROUND_TIME), ..context.clone() };
+        tokio::spawn(async move {
+            let name = creation.request.name.clone();
+            if let Err(Err(error)) = sender.send(creation.carry_out(&background, until).await)
+                && let Err(error) = background.ask_runner(&NotCreated { name, reason: error.message }).await
+            {
+                tracing::warn!("the reason for which a sandbox was not created is lost: {error}");
+            }
+        });
+        if let Some(Ok(outcome)) = Deadline::after(context.wait(None)).limit(&mut receiver).await {
+            return outcome;
+        }
+        let info = context.ask_runner(&Describe(name.clone())).await;
+        receiver.close();
+        if let Ok(outcome) = receiver.try_recv() {
+            return outcome;
+        }
+        let facts = describe(&info?);
+        let progress = facts.get("progress").and_then(|progress| progress.as_str()).unwrap_or("nearly ready");
+        let note = format!(
+            "The sandbox {name} is still being created, and is {progress}. \
+             That goes on. sandbox_list shows when it is running, or why it has failed."
+        );
+        Ok(Reply::both(note.clone(), with(facts, json!({ "note": note }))))
+    }
+}
+
+/// What has been checked, and has yet to be done.
+struct Creation {
+    request: Create,
+    image: Option<Wanted>,
+    /// The sandbox that it is a fork of.
+    source: Option<SandboxName>,
+    template: String,
+    files: Vec<InlineFile>,
+}
+
+impl SandboxCreate {
+    async fn plan(self, name: SandboxName, context: &Context) -> Result<Creation> {
+        let (config, images) = (&context.services.config, &context.services.images);
         let template = templates::find(config, &self.template)?;
-        let mut spec = spec::spec(config, self.size, self.network, &self.domains)?;
+        let (mut spec, from, source) = match self.from.trim() {
+            "" => (spec::spec(config, Size::default(), None, &[])?, None, None),
+            _ if !self.image.is_empty() || template.is_some() => {
+                return Err(Error::invalid("A fork has its source's files and image. Leave out image and template."));
+            }
+            from => source(context, from).await.map(|(spec, from, name)| (spec, Some(from), Some(name)))?,
+        };
+        self.apply_settings(&mut spec, config)?;
+        if !self.repositories.is_empty() {
+            spec.repositories = spec::repositories(context, &self.repositories)?;
+        }
+        let mut image = if self.image.trim().is_empty() { None } else { Some(images.allowed(&self.image)?) };
+        if template.is_some() {
+            spec.template = Some(self.template.clone());
+        }
+        if let Some(Template::Owners(template)) = template {
+            (spec.template_dir, spec.path) = (template.directory.clone(), template.path.clone());
+            image = image.or(template.image.clone());
+        }
+        let image = match image {
+            Some(name) => Some(images.find(&name, context.deadline).await?),
+            None => None,
+        };
+        spec.image = image.as_ref().map(|wanted| wanted.image.clone()).or(spec.image);
+        Ok(Creation { request: Create { name, spec, from }, image, source, template: self.template, files: self.files })
+    }
+
+    fn apply_settings(&self, spec: &mut Spec, config: &Config) -> Result<()> {
+        if self.network.is_some() || !self.domains.is_empty() {
+            (spec.network, spec.domains) = spec::network(config, self.network, &self.domains)?;
+        }
+        if let Some(size) = self.size {
+            (spec.size, spec.limits) = spec::size(config, size);
+        }
         if let Some(minutes) = self.auto_stop_minutes {
             spec.idle_seconds = 60 * minutes;
         }
-        spec.repositories = spec::repositories(context, &self.repositories)?;
-        spec.template = template.as_ref().map(|_| self.template.clone());
-        if let Some(Template::Owners(template)) = template {
-            spec.template_dir = template.directory.clone();
-            spec.path = template.path.clone();
-        }
-        let summary = format!("Created the sandbox {name} ({}, network {}).", spec.size, json!(spec.network));
+        Ok(())
+    }
+}
 
-        let new = spec::begin(context, name.clone(), spec).await?;
-        let installing = match fill(context, Destination::Sandbox(new.reference()), template, self.files, until).await {
+/// What `from` names. A fork starts with its settings.
+async fn source(context: &Context, from: &str) -> Result<(Spec, Source, SandboxName)> {
+    let (sandbox, snapshot) = from.split_once('@').map_or((from, None), |(sandbox, name)| (sandbox, Some(name)));
+    let snapshot = snapshot.map(|name| SnapshotName::try_from(name.to_owned())).transpose()?;
+    let info = context.ask_runner(&Describe(SandboxName::parse(sandbox)?)).await?;
+    // The runner refuses a broken one, with the reason.
+    let spec = match info.spec {
+        Some(spec) => Spec { throwaway: false, ..spec },
+        None => spec::spec(&context.services.config, Size::default(), None, &[])?,
+    };
+    Ok((spec, Source { sandbox: info.id, snapshot }, info.name))
+}
+
+impl Creation {
+    async fn carry_out(self, context: &Context, until: Deadline) -> Result<Reply> {
+        let Self { request, mut image, source, template, files } = self;
+        let Create { name, spec, .. } = &request;
+        let template = templates::find(&context.services.config, &template)?;
+        let mut notes = vec![format!("Pass sandbox={name} to the shell and file tools. Its files are in /workspace.")];
+        notes.extend(image.as_mut().and_then(|wanted| wanted.note.take()));
+
+        let new = spec::begin(context, &request).await?;
+        let sandbox = Destination::Sandbox(new.reference());
+        let complete = async {
+            let mut until = until;
+            if let Some(wanted) = image {
+                context.services.images.pull(wanted).await?;
+                context.services.check_not_paused()?;
+                let has_bash = context.work(sandbox.clone(), &Exists("/bin/bash".into())).await?;
+                notes.push(format!("You are root in it{}.", if has_bash { "" } else { ", and commands run in sh" }));
+                until = Deadline::after(until.remaining().max(MIN_SETUP_TIME));
+            }
+            fill(context, sandbox, template, files, until).await
+        };
+        let installing = match complete.await {
             Ok(installing) => installing,
             Err(error) => {
                 new.discard(context.deadline).await;
-                return Err(error.prefix("The sandbox was not created."));
+                return Err(error.prefix(NOT_CREATED));
             }
         };
+        let (facts, consequences) = consequences(source.as_ref().unwrap_or(name), &new.created);
         let info = new.commit(context.deadline).await.map_err(|error| match error.kind {
             Kind::OutcomeUnknown => error.suffix("sandbox_list shows whether it was created."),
-            _ => error.prefix("The sandbox was not created."),
+            _ => error.prefix(NOT_CREATED),
         })?;
 
-        let mut notes = vec![format!("Pass sandbox={name} to the shell and file tools. Its files are in /workspace.")];
+        notes.extend(source.as_ref().map(|source| format!("It has the files of {source}, and none of its processes.")));
+        notes.extend(consequences);
         if let Some(job) = installing {
-            let job = Workspace::Sandbox(name).job(job);
+            let job = Workspace::Sandbox(name.clone()).job(job);
             notes.push(format!(
                 "Its packages are still being installed: first wait for that with read_job and job={job}."
             ));
@@ -113,57 +236,9 @@ impl Tool for SandboxCreate {
         notes.extend(template.map(Template::instructions));
         notes.extend(unenforced(&info));
         let note = notes.join(" ");
-        Ok(Reply::both(format!("{summary} {note}"), with(describe(&info), json!({ "note": note }))))
-    }
-}
-
-/// Gives a new sandbox its files and packages. Returns the job that installs them, if that is still running.
-async fn fill(
-    context: &Context,
-    sandbox: Destination,
-    template: Option<Template<'_>>,
-    given: Vec<InlineFile>,
-    until: Deadline,
-) -> Result<Option<JobId>> {
-    let mut files: Vec<WriteFile> = Vec::new();
-    match template {
-        Some(Template::Owners(template)) if template.directory.is_some() => {
-            let copy = Run::script("cp -R /template/. . && chmod -R u+w .", until.remaining());
-            if run(context, &sandbox, &copy).await? == Status::Running {
-                return Err(Error::unavailable("The template's files took too long to copy."));
-            }
-        }
-        Some(Template::BuiltIn(starter)) => files.extend(starter.files.iter().map(|(path, content)| WriteFile {
-            path: (*path).into(),
-            content: (*content).into(),
-            is_base64: false,
-            append: false,
-        })),
-        _ => {}
-    }
-    files.extend(given.into_iter().map(WriteFile::from));
-    for file in &files {
-        context.work(sandbox.clone(), file).await?;
-    }
-
-    let Some(Template::BuiltIn(_)) = template else { return Ok(None) };
-    let manifest = files.iter().rfind(|file| file.path == "package.json" && !file.is_base64);
-    let packages = packages::npm(&[], manifest.map(|file| file.content.as_str()))?;
-    if packages.is_empty() {
-        return Ok(None);
-    }
-    let install = InstallProject { job: JobId::random(), packages, wait_ms: until.remaining().as_millis() as u64 };
-    Ok((run(context, &sandbox, &install).await? == Status::Running).then_some(install.job))
-}
-
-async fn run(context: &Context, sandbox: &Destination, work: &impl Work<Reply = JobReport>) -> Result<Status> {
-    let report = context.work(sandbox.clone(), work).await?;
-    match report.outcome.and_then(|outcome| outcome.failure) {
-        Some(failure) => Err(failure),
-        None if report.ending.status == Status::Killed => {
-            Err(Error::unavailable(format!("The job that set it up {}.", job_text::state(&report.ending))))
-        }
-        None if report.ending.is_failure() => Err(Error::invalid(report.stderr)),
-        None => Ok(report.ending.status),
+        let image = spec.image.as_ref().map(|image| format!(", image {} at {}", image.name, image.digest));
+        let settings = format!("{}, network {}{}", spec.size, json!(spec.network), image.unwrap_or_default());
+        let more = with(json!({ "note": note }), facts);
+        Ok(Reply::both(format!("Created the sandbox {name} ({settings}). {note}"), with(describe(&info), more)))
     }
 }

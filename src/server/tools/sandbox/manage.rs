@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 use crate::base::json::with;
 use crate::base::text::{clip, list};
+use crate::base::time::timestamp;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{Delete, Describe, List, SandboxInfo, SandboxRef, State, Stop};
+use crate::protocol::runner::{Delete, Describe, Disk, SandboxInfo, SandboxRef, State, Stop, Survey, Surveyed};
 use crate::protocol::worker::{LatestOutput, Reason};
 use crate::server::links;
 use crate::server::oauth::scope::Scope;
@@ -17,7 +18,7 @@ use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 use crate::server::workspace::Workspace;
 
-/// List the sandboxes, with their state and use.
+/// List the sandboxes: state, use and snapshots.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxList {}
 
@@ -33,12 +34,15 @@ impl Tool for SandboxList {
     }
 
     async fn run(self, (): (), context: &Context) -> Result<Reply> {
-        let mut all = context.ask_runner(&List).await?;
+        let Surveyed { sandboxes: mut all, not_created } = context.ask_runner(&Survey).await?;
         all.retain(|info| !info.is_throwaway() || info.running_jobs > 0);
         let facts: Vec<Value> = all.iter().map(describe).collect();
-        let lines: Vec<String> = facts.iter().map(Value::to_string).chain(all.first().and_then(unenforced)).collect();
-        let text = if all.is_empty() { "There are no sandboxes.".into() } else { lines.join("\n") };
-        Ok(Reply::both(text, json!({ "sandboxes": facts })))
+        let mut lines: Vec<String> =
+            facts.iter().map(Value::to_string).chain(all.first().and_then(unenforced)).collect();
+        lines.extend(all.is_empty().then(|| "There are no sandboxes.".into()));
+        lines.extend(not_created.iter().map(|failed| format!("{}: {}", failed.name, failed.reason)));
+        let not_created = (!not_created.is_empty()).then_some(not_created);
+        Ok(Reply::both(lines.join("\n"), with(json!({ "sandboxes": facts }), json!({ "not_created": not_created }))))
     }
 }
 
@@ -130,6 +134,8 @@ pub fn describe(info: &SandboxInfo) -> Value {
             "domains": domains,
             "auto_stop_minutes": spec.idle_seconds / 60,
             "template": spec.template,
+            "image": spec.image.as_ref().map(|image| &image.name),
+            "digest": spec.image.as_ref().map(|image| &image.digest),
             "repositories": repositories,
         })
     });
@@ -142,9 +148,15 @@ pub fn describe(info: &SandboxInfo) -> Value {
         State::Broken { problem } => json!({ "problem": problem }),
     };
     let unenforced = (!info.unenforced.is_empty()).then_some(&info.unenforced);
+    let Disk { bytes, limit_mb, is_hard } = info.disk;
+    let kind = limit_mb.map(|_| if is_hard { "hard" } else { "soft" });
+    let snapshots =
+        info.snapshots.iter().map(|saved| json!({ "name": saved.name, "created": timestamp(saved.created) }));
+    let snapshots = Some(snapshots.collect::<Vec<_>>()).filter(|all| !all.is_empty());
     let parts = [
         spec.unwrap_or_default(),
         state,
+        json!({ "disk_bytes": bytes, "disk_mb": limit_mb, "disk_limit": kind, "snapshots": snapshots }),
         json!({ "running_jobs": info.running_jobs, "unenforced_limits": unenforced }),
     ];
     parts.into_iter().fold(json!({ "name": info.name, "state": info.state.name() }), with)

@@ -7,8 +7,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::manage::unenforced;
-use super::spec::{self, Size};
-use super::{made, packages};
+use super::{made, packages, spec};
 use crate::base::crypto::random;
 use crate::base::encoding::hex;
 use crate::base::json::with;
@@ -16,10 +15,12 @@ use crate::base::text::one_line;
 use crate::protocol::code::{self, Language, Outcome, Stage};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::{JobId, SandboxName};
-use crate::protocol::runner::{Delete, Describe, Network, Spec, Stop};
+use crate::protocol::runner::{Create, Delete, Describe, Network, Spec, State, Stop};
 use crate::protocol::worker::{Block, Reason, Status};
+use crate::server::config::{ImageName, Size};
 use crate::server::deadline::Deadline;
 use crate::server::git_service;
+use crate::server::images::Wanted;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
@@ -32,7 +33,7 @@ const WAIT_SECONDS: f64 = 40.0;
 const LANGUAGE_HINT: &str = "It was taken as JavaScript, the default. For Python, give language=python.";
 
 /// Run code in a sandbox, with packages installed on the fly, even without network. Returns the output, the last
-/// expression's value, shown charts, and links to the files that it wrote. Code that keeps running becomes a job.
+/// expression's value, charts, and links to new files. Code that keeps running becomes a job.
 #[derive(Deserialize, JsonSchema)]
 pub struct RunCode {
     code: String,
@@ -46,7 +47,10 @@ pub struct RunCode {
     /// Default: a throw-away one
     #[serde(default)]
     sandbox: String,
-    /// Keep variables between calls, as a notebook does. Needs sandbox
+    /// For the throw-away one
+    #[serde(default)]
+    image: String,
+    /// Keep variables between calls. Needs sandbox
     #[serde(default)]
     session: bool,
     /// Default: none
@@ -81,22 +85,30 @@ impl Tool for RunCode {
     async fn run(self, sandbox: Option<SandboxName>, context: &Context) -> Result<Reply> {
         let program = Program::of(&self, context)?;
         let Some(name) = sandbox else { return self.in_a_throwaway(program, context).await };
-        if self.network.is_some() || !self.domains.is_empty() {
-            let info = context.ask_runner(&Describe(name.clone())).await?;
-            if info.spec.is_some_and(|spec| self.asks_for_other_network_than(&spec)) {
-                return Err(Error::invalid(
-                    "A named sandbox has a network of its own. Change that with sandbox_update, and leave out network and domains here.",
-                ));
-            }
+        if self.network.is_some() || !self.domains.is_empty() || !self.image.is_empty() {
+            let spec = context.ask_runner(&Describe(name.clone())).await?.spec;
+            spec.map_or(Ok(()), |spec| self.check_fits(&spec))?;
         }
         Ok(program.run(context, &name, Vec::new()).await?.0)
     }
 }
 
 impl RunCode {
-    fn asks_for_other_network_than(&self, spec: &Spec) -> bool {
-        self.network.is_some_and(|network| network != spec.network)
+    fn check_fits(&self, spec: &Spec) -> Result<()> {
+        if self.network.is_some_and(|network| network != spec.network)
             || !(self.domains.is_empty() || self.domains == spec.domains)
+        {
+            return Err(Error::invalid(
+                "A named sandbox has a network of its own. Change that with sandbox_update, and leave out network and domains here.",
+            ));
+        }
+        let asked = ImageName::try_from(self.image.clone()).ok().map(|name| name.to_string());
+        if !self.image.is_empty() && (asked.is_none() || asked != spec.image.as_ref().map(|image| image.name.clone())) {
+            return Err(Error::invalid(
+                "A named sandbox keeps the system that it was made with. Leave out image, or leave out sandbox.",
+            ));
+        }
+        Ok(())
     }
 
     /// `words` are how Node or npm take what was meant for Python. They decide only on advice.
@@ -119,14 +131,24 @@ impl RunCode {
             ));
         }
         let name = SandboxName::parse(&format!("run-{}", hex(&random::<6>())))?;
-        let spec = Spec {
-            throwaway: true,
-            ..spec::spec(&context.services.config, Size::Medium, self.network, &self.domains)?
+        let spec = spec::spec(&context.services.config, Size::Medium, self.network, &self.domains)?;
+        let images = &context.services.images;
+        let mut wanted = match self.image.trim() {
+            "" => None,
+            image => Some(images.find(&images.allowed(image)?, context.deadline).await?),
         };
-        let new = spec::begin(context, name.clone(), spec).await?;
+        let spec = Spec { throwaway: true, image: wanted.as_ref().map(|wanted| wanted.image.clone()), ..spec };
+        let mut notes: Vec<String> = wanted.as_mut().and_then(|wanted| wanted.note.take()).into_iter().collect();
+        let new = spec::begin(context, &Create { name: name.clone(), spec, from: None }).await?;
+        if let Some(wanted) = wanted
+            && let Err(error) = pull(context, &name, wanted, program.until).await
+        {
+            new.discard(context.deadline).await;
+            return Err(error);
+        }
         let sandbox = new.reference();
-        let info = new.commit(context.deadline).await?;
-        let outcome = program.run(context, &name, unenforced(&info).into_iter().collect()).await;
+        notes.extend(unenforced(&new.commit(context.deadline).await?));
+        let outcome = program.run(context, &name, notes).await;
         let cleared = match &outcome {
             Ok((_, Left::Processes)) => Ok(()),
             Ok((_, Left::Files)) => context.ask_runner(&Stop { sandbox, reason: Reason::Stopped }).await,
@@ -137,6 +159,20 @@ impl RunCode {
         }
         Ok(outcome?.0)
     }
+}
+
+/// A pull that takes too long goes on, for the next call.
+async fn pull(context: &Context, sandbox: &SandboxName, wanted: Wanted, until: Deadline) -> Result<()> {
+    if let Some(pulled) = until.limit(context.services.images.pull(wanted)).await {
+        return pulled;
+    }
+    let progress = match context.ask_runner(&Describe(sandbox.clone())).await?.state {
+        State::Starting { progress } => progress,
+        _ => "pulling its image".into(),
+    };
+    Err(Error::unavailable(format!(
+        "Nothing ran, since the sandbox is still {progress}. That goes on: call this again."
+    )))
 }
 
 struct Program<'a> {

@@ -2,46 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
 use crate::base::json::unquoted;
 use crate::base::text::{is_name, list, one_line, wildcard};
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Create, Limits, Network, Spec};
-use crate::server::config::Config;
+use crate::server::config::{Config, Size};
 use crate::server::links;
 use crate::server::oauth::scope::Scope;
 use crate::server::runner_client::NewSandbox;
 use crate::server::tools::context::Context;
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Size {
-    Small,
-    #[default]
-    Medium,
-    Large,
-}
-
-impl Size {
-    /// Its name, and the owner's limits for it.
-    pub fn of(self, config: &Config) -> (String, Limits) {
-        let sizes = &config.sandboxes.sizes;
-        let limits = match self {
-            Self::Small => sizes.small,
-            Self::Medium => sizes.medium,
-            Self::Large => sizes.large,
-        };
-        (unquoted(self), limits)
-    }
+/// Its name, and the owner's limits for it.
+pub fn size(config: &Config, size: Size) -> (String, Limits) {
+    (unquoted(size), config.sandboxes.sizes.of(size).0)
 }
 
 /// A sandbox with the default idle time, and no template.
 pub fn spec(config: &Config, size: Size, asked: Option<Network>, domains: &[String]) -> Result<Spec> {
-    let ((network, domains), (size, limits)) = (network(config, asked, domains)?, size.of(config));
+    let ((network, domains), (size, limits)) = (network(config, asked, domains)?, self::size(config, size));
     let idle_seconds = 60 * config.sandboxes.auto_stop_minutes.0;
     Ok(Spec { size, limits, network, domains, idle_seconds, ..Spec::default() })
 }
@@ -86,15 +65,15 @@ pub fn repositories(context: &Context, names: &[String]) -> Result<Vec<String>> 
     Ok(found.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
 }
 
-/// Has the runner start an empty sandbox, on the caller's quota.
-pub async fn begin(context: &Context, name: SandboxName, spec: Spec) -> Result<NewSandbox> {
+/// Has the runner start a sandbox, on the caller's quota.
+pub async fn begin(context: &Context, create: &Create) -> Result<NewSandbox> {
     let Context { services, caller, deadline } = context;
     services.quotas.sandboxes.take(&caller.client, now_ms()).map_err(|seconds| {
         let limit = services.config.limits.sandboxes_per_hour;
         Error::retry_after(seconds, format!("This client is over its {limit} new sandboxes an hour."))
     })?;
-    let new = services.runner.create(&Create { name, spec }, *deadline).await?;
-    links::forget(services, &new.info.name).await?;
+    let new = services.runner.create(create, *deadline).await?;
+    links::forget(services, &create.name).await?;
     Ok(new)
 }
 

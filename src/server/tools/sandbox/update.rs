@@ -5,17 +5,18 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::manage::{describe, required_name, unenforced};
-use super::spec::{self, Size};
+use super::spec;
 use crate::base::json::with;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Describe, Network, SandboxRef, Update, Updated};
+use crate::server::config::Size;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 
-/// Change these settings of a sandbox, as in sandbox_create. Its files stay. A list replaces the old one.
+/// Change settings of sandbox_create. Files stay. A list replaces the old one.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxUpdate {
     sandbox: String,
@@ -54,7 +55,7 @@ impl Tool for SandboxUpdate {
         let update = Update {
             sandbox: SandboxRef::Id(info.id),
             network: changes_network.then(|| spec::network(config, network, &domains)).transpose()?,
-            size: size.map(|size| size.of(config)),
+            size: size.map(|size| spec::size(config, size)),
             idle_seconds: auto_stop_minutes.map(|minutes| 60 * minutes),
             repositories: repositories.map(|names| with_repositories(context, &old.repositories, names)).transpose()?,
         };

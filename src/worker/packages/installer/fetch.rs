@@ -51,8 +51,9 @@ impl Installer {
         let fetched = async {
             request.ecosystem.check(&request.packages)?;
             request.packages.sort();
+            let Some(theirs) = &request.interpreter else { return self.check_registry(&request).await.map(|()| None) };
             let interpreter = Interpreter::find(request.ecosystem)?;
-            if request.ecosystem == Ecosystem::Python && interpreter.id != request.interpreter {
+            if request.ecosystem == Ecosystem::Python && interpreter.id != *theirs {
                 return Ok(None);
             }
             self.opened.get_or_try_init(async || cache::open().map_err(cannot_store)).await?;
@@ -111,7 +112,12 @@ impl Installer {
     }
 
     async fn index(&self) -> Result<&Arc<Index>> {
-        self.index.get_or_try_init(|| Index::find(&self.jobs)).await
+        self.index.get_or_try_init(async || Index::new(self.jobs.clone())).await
+    }
+
+    async fn check_registry(&self, Fetch { ecosystem, packages, .. }: &Fetch) -> Result<()> {
+        let Some(package) = packages.first() else { return Ok(()) };
+        self.index().await?.check(*ecosystem, &ecosystem.normal_name(package)).await
     }
 
     fn making(&self, set: &SetId) -> Arc<tokio::sync::Mutex<()>> {
@@ -131,10 +137,8 @@ impl Installer {
             Ecosystem::Python => pip::make(&task, interpreter, request, set).await,
         };
         task.end(exited(log.is_err().into()));
-        if let (Err(Error { kind: Kind::Invalid, .. }), Ecosystem::Python, Some(package)) =
-            (&log, request.ecosystem, request.packages.first())
-        {
-            self.index().await?.check(&Ecosystem::Python.normal_name(package)).await?;
+        if request.ecosystem == Ecosystem::Python && log.as_ref().is_err_and(|error| error.kind == Kind::Invalid) {
+            self.check_registry(request).await?;
         }
         log
     }

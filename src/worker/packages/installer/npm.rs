@@ -1,25 +1,21 @@
 //! Makes a set of npm's packages, without their install scripts.
 
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
 use super::cache;
 use crate::base::fs::replace_file;
 use crate::base::json::text;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::packages::{Ecosystem, SetId};
+use crate::protocol::packages::SetId;
 use crate::worker::jobs::Task;
-use crate::worker::packages::interpreter::npm;
+use crate::worker::packages::interpreter::{manifest, npm};
 use crate::worker::packages::tree::cannot_store;
 use crate::worker::scratch;
 
 /// Returns what to log.
 pub async fn make(task: &Task, packages: &[String], set: &SetId) -> Result<String> {
     let project = cache::scratch()?;
-    let parts = packages.iter().map(|package| Ecosystem::Node.split(package));
-    let dependencies: Map<String, Value> =
-        parts.map(|(name, version)| (name.into(), version.strip_prefix('@').unwrap_or("latest").into())).collect();
-    let manifest = json!({ "private": true, "dependencies": dependencies });
-    std::fs::write(project.path().join("package.json"), manifest.to_string()).map_err(cannot_store)?;
+    std::fs::write(project.path().join("package.json"), manifest(packages)).map_err(cannot_store)?;
 
     let alone = scratch::path("npm_alone.cjs").map_err(cannot_store)?;
     replace_file(&alone, include_bytes!("npm_alone.cjs")).map_err(cannot_store)?;

@@ -1,6 +1,9 @@
-//! Parses a request to the proxy.
+//! Parses a request to an HTTP proxy.
 
+use tokio::io::{AsyncRead, AsyncReadExt};
 use url::Url;
+
+const MAX_HEAD: usize = 32 << 10;
 
 pub struct Target {
     pub host: String,
@@ -11,6 +14,16 @@ pub struct Target {
 }
 
 impl Target {
+    pub async fn read(client: &mut (impl AsyncRead + Unpin)) -> Option<Self> {
+        let mut received = Vec::with_capacity(1024);
+        while memchr::memmem::find(&received, b"\r\n\r\n").is_none() {
+            if received.len() > MAX_HEAD || client.read_buf(&mut received).await.ok()? == 0 {
+                return None;
+            }
+        }
+        Self::parse(&received)
+    }
+
     pub fn parse(received: &[u8]) -> Option<Self> {
         let mut headers = [httparse::EMPTY_HEADER; 100];
         let mut request = httparse::Request::new(&mut headers);

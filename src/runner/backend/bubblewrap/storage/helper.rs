@@ -1,0 +1,60 @@
+//! Starts the runner's helper, and has it carry out one order.
+
+use std::io;
+use std::path::Path;
+use std::process::Stdio;
+
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+use tokio::process::{Child, ChildStdin};
+
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Result};
+use crate::runner::backend::bubblewrap::command::BubblewrapCommand;
+use crate::runner::helper::Order;
+
+const DIRECTORY: &str = "/files";
+
+/// It is killed if this is dropped.
+pub struct Helper(Child);
+
+impl Helper {
+    /// What it sees: the system read-only, and `directory`.
+    pub fn command(directory: &Path) -> Result<BubblewrapCommand> {
+        let mut command = BubblewrapCommand::new(&Default::default()).map_err(cannot_start)?;
+        command.show_system();
+        command.args(["--proc", "/proc", "--unshare-net", "--chdir", DIRECTORY]);
+        command.become_root(&["CAP_SYS_CHROOT"]);
+        command.mount("--bind", directory, DIRECTORY);
+        Ok(command)
+    }
+
+    /// Returns its input too, on which more may follow.
+    pub async fn start(command: BubblewrapCommand, order: &Order) -> Result<(Self, ChildStdin)> {
+        let mut line = serde_json::to_vec(order).map_err(|error| cannot_start(error.into()))?;
+        line.push(b'\n');
+        let mut command = command.own_program().map_err(cannot_start)?;
+        command.args(["runner", "helper"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.kill_on_drop(true).spawn().map_err(cannot_start)?;
+        let mut input = child.stdin.take().ok_or_else(|| cannot_start(io::ErrorKind::BrokenPipe.into()))?;
+        // If it has not read this, what it prints says why.
+        let _ = input.write_all(&line).await;
+        Ok((Self(child), input))
+    }
+
+    pub async fn result<T: DeserializeOwned>(self) -> Result<T> {
+        let output = self.0.wait_with_output().await.map_err(cannot_start)?;
+        serde_json::from_slice(&output.stdout).unwrap_or_else(|_| {
+            let printed = one_line(String::from_utf8_lossy(&output.stderr).trim(), 500);
+            Err(Error::unavailable(format!("The runner's helper failed, with {}. {printed}", output.status)))
+        })
+    }
+}
+
+pub async fn run<T: DeserializeOwned>(command: BubblewrapCommand, order: &Order) -> Result<T> {
+    Helper::start(command, order).await?.0.result().await
+}
+
+fn cannot_start(error: io::Error) -> Error {
+    Error::unavailable(format!("The runner's helper cannot be started: {error}."))
+}

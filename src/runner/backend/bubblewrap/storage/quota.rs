@@ -1,0 +1,131 @@
+//! Hard limits on disk, by the file system's project quotas.
+//!
+//! Only root can set a project's limit, so it does that once, for a range of projects for each size. The runner gives
+//! each sandbox one that holds no file. From its user namespace, a sandbox cannot change that.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use serde::{Deserialize, Serialize};
+
+use super::stack::read_json;
+use crate::base::crypto::random;
+use crate::base::fs::{space, write_private};
+use crate::base::remove_tree::remove_tree;
+use crate::runner::backend::process::usable_directory;
+
+/// Root's list of the ranges, at the top of the file system that `nix/module/storage.nix` makes.
+const RANGES: &str = "../../quotas.json";
+/// In a sandbox's directory.
+const FILE: &str = "project.json";
+/// There too, and in the sandbox's project. An overlay needs some room to be mounted, or it is read-only, and nothing
+/// could be deleted from it. So each start at the limit gives up one of these files.
+pub const RESERVE: &str = "reserve";
+const RESERVE_FILES: u64 = 8;
+const RESERVE_BYTES: u64 = 512 << 10;
+const ATTEMPTS: usize = 50;
+
+#[derive(Clone, Copy, Deserialize)]
+struct Range {
+    first: u32,
+    count: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Project {
+    size: String,
+    id: u32,
+}
+
+/// One sandbox's.
+pub struct Quota {
+    directory: PathBuf,
+    size: String,
+    range: Range,
+}
+
+impl Quota {
+    /// `None` unless `root` is a link into that file system, and root has set limits for this size.
+    pub fn of(root: &Path, sandbox: &Path, size: &str) -> io::Result<Option<Self>> {
+        if !root.is_symlink() {
+            return Ok(None);
+        }
+        let ranges: BTreeMap<String, Range> = read_json(&root.join(RANGES))?.unwrap_or_default();
+        Ok(ranges.get(size).map(|&range| Self { directory: sandbox.into(), size: size.into(), range }))
+    }
+
+    /// Whether the file system holds this sandbox to that limit. In a project, it reports the limit as its own size.
+    pub fn is_enforced(sandbox: &Path, limit_mb: u64) -> bool {
+        space(&sandbox.join(RESERVE)).is_ok_and(|project| project.total == limit_mb << 20)
+    }
+
+    /// `None` if it has none yet, or one for another size.
+    pub fn project(&self) -> io::Result<Option<u32>> {
+        let project: Option<Project> = read_json(&self.directory.join(FILE))?;
+        Ok(project.filter(|project| project.size == self.size).map(|project| project.id))
+    }
+
+    /// Its jobs' output gets a project of its own, so that a sandbox at its limit can still run a command.
+    pub async fn assign(&self) -> io::Result<u32> {
+        let (reserve, jobs) = (self.directory.join(RESERVE), self.directory.join("jobs"));
+        remove_tree(&reserve)?;
+        let id = self.claim(&reserve).await?;
+        self.claim(&jobs).await?;
+        write_private(&self.directory.join(FILE), &serde_json::to_vec(&Project { size: self.size.clone(), id })?)?;
+        Ok(id)
+    }
+
+    pub fn is_nearly_full(&self) -> bool {
+        space(&self.directory.join(RESERVE)).is_ok_and(|project| project.free < project.total / 10)
+    }
+
+    /// Gives up a part of the reserve if the project is full, and takes all of it back if there is plenty of room.
+    pub fn balance_reserve(&self) -> io::Result<()> {
+        let reserve = self.directory.join(RESERVE);
+        let mut files = (0..RESERVE_FILES).map(|number| reserve.join(number.to_string()));
+        let free = space(&reserve)?.free;
+        if free < RESERVE_BYTES {
+            files.find(|file| file.exists()).map_or(Ok(()), std::fs::remove_file)
+        } else if free > 2 * RESERVE_FILES * RESERVE_BYTES {
+            files.try_for_each(|file| {
+                let file = File::options().append(true).create(true).open(file)?;
+                Ok(fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)?)
+            })
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn claim(&self, directory: &Path) -> io::Result<u32> {
+        usable_directory(directory, 0o755)?;
+        let mut failure = io::Error::other("every project of its size is taken. Delete sandboxes");
+        for _ in 0..ATTEMPTS {
+            let id = self.range.first + u32::from_be_bytes(random()) % self.range.count.max(1);
+            // It fails for a project that is full.
+            if let Err(error) = set_project(id, &[directory.into()]).await {
+                failure = error;
+                continue;
+            }
+            let project = statvfs(directory)?;
+            if project.f_files - project.f_ffree == 1 {
+                return Ok(id);
+            }
+        }
+        Err(failure)
+    }
+}
+
+/// What is made in these directories from now on counts against the project.
+pub async fn set_project(id: u32, directories: &[PathBuf]) -> io::Result<()> {
+    let mut chattr = tokio::process::Command::new("chattr");
+    let output = chattr.args(["-p", &id.to_string(), "+P"]).args(directories).output().await;
+    let failed = |cause: &str| io::Error::other(format!("its disk limit cannot be set with chattr: {}", cause.trim()));
+    match output {
+        Ok(output) if output.status.success() => Ok(()),
+        Ok(output) => Err(failed(&String::from_utf8_lossy(&output.stderr))),
+        Err(error) => Err(failed(&error.to_string())),
+    }
+}

@@ -1,0 +1,106 @@
+//! `layers.json`: the layers that a sandbox and its snapshots are made of.
+//!
+//! To save, restore or fork is to replace this one file. So a crash leaves the old state or the new.
+
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::base::crypto::random;
+use crate::base::encoding::hex;
+use crate::base::time::Time;
+use crate::protocol::image::ImageId;
+use crate::protocol::names::SnapshotName;
+
+pub const FILE: &str = "layers.json";
+const MAX_BYTES: u64 = 32 << 20;
+
+/// The name of a layer's directory: 16 hexadecimal digits, or an image's 64.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct LayerId(String);
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Stack {
+    /// Read-only, and perhaps shared. The lowest first.
+    pub lower: Vec<LayerId>,
+    /// What the sandbox writes to. It is made when the sandbox starts.
+    pub upper: LayerId,
+    /// The layer that the sandbox's plain directories become. They are moved after this file has been saved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first: Option<LayerId>,
+    pub snapshots: Vec<Saved>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Saved {
+    pub name: SnapshotName,
+    pub created: Time,
+    pub layers: Vec<LayerId>,
+}
+
+impl Stack {
+    pub fn on(lower: Vec<LayerId>) -> Self {
+        Self { lower, upper: LayerId::random(), first: None, snapshots: Vec::new() }
+    }
+
+    /// `None` for a sandbox that has plain directories.
+    pub fn read(sandbox: &Path) -> io::Result<Option<Self>> {
+        read_json(&sandbox.join(FILE))
+    }
+
+    /// What the sandbox shows, with the lowest layer first.
+    pub fn current(&self) -> Vec<LayerId> {
+        self.lower.iter().chain([&self.upper]).cloned().collect()
+    }
+
+    /// Some may come twice.
+    pub fn all_layers(&self) -> impl Iterator<Item = &LayerId> {
+        self.lower.iter().chain([&self.upper]).chain(self.snapshots.iter().flat_map(|saved| &saved.layers))
+    }
+}
+
+/// `None` if there is no such file. A FIFO in its place does not block the runner.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    let mut bytes = Vec::new();
+    match std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        file => file?.take(MAX_BYTES).read_to_end(&mut bytes)?,
+    };
+    serde_json::from_slice(&bytes)
+        .map_err(|error| io::Error::other(format!("{} is damaged, or from a newer release ({error})", path.display())))
+}
+
+impl LayerId {
+    pub fn random() -> Self {
+        Self(hex(&random::<8>()))
+    }
+
+    pub fn of_image(image: &ImageId) -> Self {
+        Self(image.to_string())
+    }
+
+    pub fn is_image(&self) -> bool {
+        self.0.len() == 64
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for LayerId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let is_id = matches!(text.len(), 16 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if is_id { Ok(Self(text)) } else { Err("that is not the id of a layer") }
+    }
+}

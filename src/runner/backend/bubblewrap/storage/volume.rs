@@ -1,0 +1,318 @@
+//! One sandbox's files, and its snapshots.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::task::spawn_blocking;
+
+use super::helper::{self, Helper};
+use super::layers::{Hold, Layers, cannot_store};
+use super::quota::{self, Quota};
+use super::stack::{self, LayerId, Saved, Stack};
+use crate::base::fs::{lock_directory, space};
+use crate::base::remove_tree::remove_tree;
+use crate::base::time::Time;
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::SnapshotName;
+use crate::protocol::runner::{SnapshotInfo, Spec};
+use crate::runner::backend::Volume;
+use crate::runner::backend::process::usable_directory;
+use crate::runner::helper::{Measure, Measured, Order};
+use crate::runner::machine::SANDBOX_HOME;
+
+/// The directories of a layer, and where a sandbox has each.
+const PLAIN: [(&str, &str); 3] = [("tmp", "/tmp"), ("workspace", "/workspace"), ("home", SANDBOX_HOME)];
+const ON_IMAGE: [(&str, &str); 2] = [("root", "/"), ("workspace", "/workspace")];
+const ALL_PARTS: [&str; 4] = ["root", "tmp", "workspace", "home"];
+/// Ends the name of the directory that an overlay needs beside its upper one.
+const WORK: &str = "work";
+const EXIT_TIME: Duration = Duration::from_secs(20);
+
+pub struct LocalVolume {
+    pub layers: Arc<Layers>,
+    /// The sandbox's own. Until it needs layers, it has its files there.
+    pub directory: PathBuf,
+}
+
+/// One mount.
+pub struct Part {
+    pub target: &'static str,
+    pub upper: PathBuf,
+    /// The lowest first. Without any, it is no overlay.
+    pub lower: Vec<PathBuf>,
+}
+
+impl Part {
+    pub fn work(&self) -> PathBuf {
+        self.upper.with_extension(WORK)
+    }
+}
+
+impl LocalVolume {
+    /// In the order in which they are mounted.
+    pub fn parts(&self, spec: &Spec) -> io::Result<Vec<Part>> {
+        let (upper, lower) = match self.open()? {
+            Some(stack) => {
+                (self.layers.path(&stack.upper), stack.lower.iter().map(|id| self.layers.path(id)).collect())
+            }
+            None => (self.directory.clone(), Vec::new()),
+        };
+        if let Some(missing) = lower.iter().find(|layer| !layer.exists()) {
+            return Err(io::Error::other(format!("its layer {} is missing", missing.display())));
+        }
+        let part = |&(name, target): &(&str, &'static str)| {
+            let lower = lower.iter().map(|layer| layer.join(name)).filter(|directory| directory.exists());
+            Part { target, upper: upper.join(name), lower: lower.collect() }
+        };
+        Ok(if spec.image.is_some() { &ON_IMAGE[..] } else { &PLAIN }.iter().map(part).collect())
+    }
+
+    /// Reads the stack, and finishes the move of the plain directories into their layer.
+    fn open(&self) -> io::Result<Option<Stack>> {
+        let Some(mut stack) = Stack::read(&self.directory)? else { return Ok(None) };
+        if let Some(first) = stack.first.take().map(|id| self.layers.path(&id)) {
+            for (name, _) in PLAIN.into_iter().filter(|(name, _)| self.directory.join(name).exists()) {
+                std::fs::create_dir_all(&first)?;
+                // Moving a directory needs the right to write to it.
+                usable_directory(&self.directory.join(name), 0o755)?;
+                std::fs::rename(self.directory.join(name), first.join(name))?;
+            }
+        }
+        Ok(Some(stack))
+    }
+
+    /// The stack to change, once no process has its layers mounted. A plain sandbox gets one, which is not saved yet.
+    async fn for_change(&self) -> io::Result<Stack> {
+        self.wait_for_exit().await?;
+        Ok(self.open()?.unwrap_or_else(|| {
+            let stack = Stack::on(Vec::new());
+            Stack { first: Some(stack.upper.clone()), ..stack }
+        }))
+    }
+
+    /// A worker holds a lock on its jobs' directory. After a crash of the runner, the last one may still be dying, and the
+    /// kernel would let its upper layer be mounted twice.
+    async fn wait_for_exit(&self) -> io::Result<()> {
+        let jobs = self.directory.join("jobs");
+        usable_directory(&jobs, 0o755)?;
+        let locked = spawn_blocking(move || lock_directory(&jobs, EXIT_TIME).map(drop)).await?;
+        locked.map_err(|error| io::Error::other(format!("its earlier processes have not ended ({error})")))
+    }
+
+    async fn save(&self, stack: &mut Stack) -> io::Result<()> {
+        self.layers.save(&self.directory, stack).await?;
+        if stack.first.take().is_some() {
+            self.open()?;
+        }
+        Ok(())
+    }
+
+    /// Makes the upper layer a lower one, unless it is empty.
+    async fn freeze(&self, stack: &mut Stack) -> Result<Option<Hold>> {
+        let upper = if stack.first.is_some() { self.directory.clone() } else { self.layers.path(&stack.upper) };
+        let is_empty = |part| match upper.join(part).read_dir() {
+            Ok(mut entries) => entries.next().is_none(),
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        };
+        if !ALL_PARTS.into_iter().all(is_empty) {
+            stack.lower.push(std::mem::replace(&mut stack.upper, LayerId::random()));
+        }
+        if stack.lower.len() <= self.layers.max_depth() {
+            return Ok(None);
+        }
+        let (image, own): (Vec<_>, Vec<_>) = stack.lower.iter().cloned().partition(LayerId::is_image);
+        let flat = self.layers.flatten(&own, &ALL_PARTS, true, !image.is_empty()).await?;
+        stack.lower = [image, vec![flat.id.clone()]].concat();
+        Ok(Some(flat))
+    }
+
+    async fn copy(&self, layers: &[LayerId]) -> Result<Hold> {
+        self.layers.flatten(layers, &ALL_PARTS, false, false).await
+    }
+
+    /// Saves a stack that shows these layers, and can be written to.
+    async fn save_on(&self, mut stack: Stack, layers: Vec<LayerId>) -> Result<()> {
+        let has_overlays = self.layers.has_overlays().await.map_err(cannot_store)?;
+        let copy = if has_overlays { None } else { Some(self.copy(&layers).await?) };
+        (stack.lower, stack.upper) = match &copy {
+            None => (layers, LayerId::random()),
+            Some(copy) => (Vec::new(), copy.id.clone()),
+        };
+        self.save(&mut stack).await.map_err(cannot_store)
+    }
+
+    /// What the sandbox has written so far stays in the project that it is in.
+    async fn change_project(&self, quota: &Quota) -> Result<u32> {
+        let mut stack = self.for_change().await.map_err(cannot_store)?;
+        let before = stack.upper.clone();
+        let _flat = self.freeze(&mut stack).await?;
+        if stack.upper != before {
+            self.save(&mut stack).await.map_err(cannot_store)?;
+        }
+        quota.assign().await.map_err(cannot_store)
+    }
+
+    async fn walk(&self, prunes: bool) -> Result<Measured> {
+        let own = PathBuf::from(self.directory.file_name().unwrap_or_default());
+        let mut measure = Measure { layers: vec![own], stacks: vec![vec![0]], prune: BTreeSet::new() };
+        if let Some(stack) = Stack::read(&self.directory).map_err(cannot_store)? {
+            // An image is stored once for all, and counts against none.
+            let ids: BTreeSet<&LayerId> = stack.all_layers().filter(|id| !id.is_image()).collect();
+            let number = |wanted: &LayerId| Some(1 + ids.iter().position(|id| *id == wanted)?);
+            measure.layers.extend(ids.iter().copied().map(Layers::below_root));
+            for layers in stack.snapshots.iter().map(|saved| &saved.layers).chain([&stack.current()]) {
+                measure.stacks.push(layers.iter().rev().filter_map(number).collect());
+            }
+            if prunes {
+                let (layers, directory) = (self.layers.clone(), self.directory.clone());
+                let shared = spawn_blocking(move || layers.used_by_others(Some(&directory))).await;
+                let shared = shared.unwrap_or_else(|panic| Err(panic.into())).map_err(cannot_store)?;
+                measure.prune = ids.iter().filter(|id| !shared.contains(id)).filter_map(|id| number(id)).collect();
+            }
+        }
+        helper::run(Helper::command(&self.layers.root)?, &Order::Measure(measure)).await
+    }
+}
+
+#[async_trait]
+impl Volume for LocalVolume {
+    async fn prepare(&self, spec: &Spec) -> Result<()> {
+        match (self.open().map_err(cannot_store)?, &spec.image) {
+            (None, None) => {}
+            (None, Some(image)) => {
+                let image = LayerId::of_image(&image.id);
+                if !self.layers.path(&image).exists() {
+                    return Err(Error::unavailable("Its image is not stored. Create the sandbox again."));
+                }
+                self.save_on(Stack::on(Vec::new()), vec![image]).await?;
+            }
+            (Some(stack), _) => {
+                self.wait_for_exit().await.map_err(cannot_store)?;
+                // On a full disk, no overlay can be tried, and one may still be mounted.
+                if !stack.lower.is_empty() && !self.layers.has_overlays().await.unwrap_or(true) {
+                    self.save_on(stack.clone(), stack.current()).await?;
+                    self.layers.collect_later();
+                }
+            }
+        }
+
+        let quota = Quota::of(&self.layers.root, &self.directory, &spec.size).map_err(cannot_store)?;
+        let mut project = None;
+        if let Some(quota) = &quota {
+            project = match quota.project().map_err(cannot_store)? {
+                Some(project) => Some(project),
+                None => Some(self.change_project(quota).await?),
+            };
+            if quota.is_nearly_full() && self.directory.join(stack::FILE).exists() {
+                self.reclaim().await?;
+            }
+            quota.balance_reserve().map_err(cannot_store)?;
+        }
+        let mut directories = Vec::new();
+        for part in self.parts(spec).map_err(cannot_store)? {
+            directories.extend((!part.lower.is_empty()).then(|| part.work()));
+            directories.push(part.upper);
+        }
+        directories.iter().try_for_each(|directory| usable_directory(directory, 0o755)).map_err(cannot_store)?;
+        if let Some(project) = project {
+            quota::set_project(project, &directories).await.map_err(cannot_store)?;
+        }
+        Ok(())
+    }
+
+    async fn delete(&self) -> io::Result<()> {
+        let (directory, has_layers) = (self.directory.clone(), self.directory.join(stack::FILE).exists());
+        let names = PLAIN.map(|(name, _)| name).into_iter().chain([stack::FILE]);
+        spawn_blocking(move || names.into_iter().try_for_each(|name| remove_tree(&directory.join(name)))).await??;
+        if has_layers {
+            self.layers.collect().await;
+        }
+        Ok(())
+    }
+
+    fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+        let saved = Stack::read(&self.directory).map_err(cannot_store)?.into_iter().flat_map(|stack| stack.snapshots);
+        Ok(saved.map(|Saved { name, created, .. }| SnapshotInfo { name, created }).collect())
+    }
+
+    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<()> {
+        let mut stack = self.for_change().await.map_err(cannot_store)?;
+        let has_overlays = self.layers.has_overlays().await.map_err(cannot_store)?;
+        let (new, layers) = if has_overlays {
+            (self.freeze(&mut stack).await?, stack.lower.clone())
+        } else {
+            self.save(&mut stack).await.map_err(cannot_store)?;
+            let copy = self.copy(&stack.current()).await?;
+            let layers = vec![copy.id.clone()];
+            (Some(copy), layers)
+        };
+        stack.snapshots.push(Saved { name: name.clone(), created: now, layers });
+        self.save(&mut stack).await.map_err(cannot_store)?;
+        if new.is_some() {
+            self.layers.collect_later();
+        }
+        Ok(())
+    }
+
+    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<()> {
+        let stack = self.for_change().await.map_err(cannot_store)?;
+        let layers = layers_of(&stack, name)?;
+        self.save_on(stack, layers).await?;
+        // Under a hard limit, the next start may need the room.
+        if space(&self.directory.join(quota::RESERVE)).is_ok() {
+            self.layers.collect().await;
+        } else {
+            self.layers.collect_later();
+        }
+        Ok(())
+    }
+
+    async fn delete_snapshot(&self, name: &SnapshotName) -> Result<()> {
+        let Some(mut stack) = self.open().map_err(cannot_store)? else { return Ok(()) };
+        stack.snapshots.retain(|saved| saved.name != *name);
+        self.save(&mut stack).await.map_err(cannot_store)?;
+        self.layers.collect_later();
+        Ok(())
+    }
+
+    async fn fork(&self, snapshot: Option<&SnapshotName>, directory: &Path) -> Result<()> {
+        let layers = match snapshot {
+            Some(name) => layers_of(&self.open().map_err(cannot_store)?.unwrap_or(Stack::on(Vec::new())), name)?,
+            None => {
+                let mut stack = self.for_change().await.map_err(cannot_store)?;
+                let (before, has_overlays) = (stack.current(), self.layers.has_overlays().await.map_err(cannot_store)?);
+                let _flat = if has_overlays { self.freeze(&mut stack).await? } else { None };
+                if stack.current() != before || stack.first.is_some() {
+                    self.save(&mut stack).await.map_err(cannot_store)?;
+                }
+                if has_overlays { stack.lower } else { before }
+            }
+        };
+        Self { layers: self.layers.clone(), directory: directory.into() }.save_on(Stack::on(Vec::new()), layers).await
+    }
+
+    async fn measure(&self) -> Result<Measured> {
+        let reserve = self.directory.join(quota::RESERVE).read_dir().into_iter().flatten().flatten();
+        let reserved: u64 = reserve.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum();
+        let measured = self.walk(false).await?;
+        Ok(Measured { bytes: measured.bytes.saturating_sub(reserved), ..measured })
+    }
+
+    async fn reclaim(&self) -> Result<()> {
+        self.wait_for_exit().await.map_err(cannot_store)?;
+        self.walk(true).await.map(drop)
+    }
+
+    fn has_hard_limit(&self, limit_mb: u64) -> bool {
+        Quota::is_enforced(&self.directory, limit_mb)
+    }
+}
+
+fn layers_of(stack: &Stack, name: &SnapshotName) -> Result<Vec<LayerId>> {
+    let saved = stack.snapshots.iter().find(|saved| saved.name == *name);
+    saved.map(|saved| saved.layers.clone()).ok_or_else(|| Error::not_found(format!("There is no snapshot {name}.")))
+}

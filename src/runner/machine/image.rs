@@ -1,0 +1,68 @@
+//! What a sandbox gets where its system is an image's, and the agent is root.
+
+use std::path::PathBuf;
+
+use super::files::{node_modules, sandbox_files, ssh_defaults};
+use super::user::network_files;
+use super::variables::{
+    SETTINGS, Variables, basics, behind_proxy, complete, first_programs, is_shown, lending, variables,
+};
+use crate::protocol::image::Image;
+use crate::protocol::runner::{Settings, Spec};
+
+/// Among the files of settings.
+pub const CERTIFICATES: &str = "certificates.pem";
+const HOME: &str = "/root";
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// What it gets of the owner's variables. The others may be credentials, or name the host's files.
+const INHERITED: &str =
+    "TZ GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL NPM_CONFIG_REGISTRY PIP_INDEX_URL";
+/// apt downloads as a user of its own, and a sandbox has only root.
+const APT: &str = "APT::Sandbox::User \"root\";\n";
+
+/// Returns the worker's variables, and those that only its jobs get, each as `NAME=value`: the loader's would put the
+/// image's libraries into the worker.
+pub fn for_image(settings: &Settings, spec: &Spec, image: &Image, has_certificates: bool) -> (Variables, Vec<String>) {
+    let mut env = basics("root", HOME, SETTINGS.as_ref());
+    let apt = format!("{SETTINGS}/apt.conf");
+    env.extend(variables([("PATH", PATH), ("APT_CONFIG", &apt), ("DEBIAN_FRONTEND", "noninteractive")]));
+    env.extend(has_certificates.then(|| ("SSL_CERT_FILE".into(), format!("{SETTINGS}/{CERTIFICATES}"))));
+    let (for_jobs, own): (Vec<_>, Vec<_>) = image.env.iter().cloned().partition(|variable| variable.starts_with("LD_"));
+    let own = own.iter().filter_map(|variable| variable.split_once('='));
+    // The image's home is that of the user which it would run as.
+    env.extend(own.filter(|(name, _)| !["", "HOME"].contains(name)).map(|(name, value)| (name.into(), value.into())));
+
+    let mut owners = settings.env.clone();
+    owners.retain(|name, _| INHERITED.split_whitespace().any(|inherited| inherited == name));
+    let mut env = complete(env, owners, first_programs(spec, HOME));
+    for (name, value) in lending() {
+        let separator = if name == "PYTHONPATH" { ":" } else { " " };
+        env.entry(name).and_modify(|own| *own += &format!("{separator}{value}")).or_insert(value);
+    }
+    env.extend(behind_proxy(false));
+    (env, for_jobs)
+}
+
+/// The host's file of certificates, if the owner or the server names one that a workspace would see.
+pub fn certificates(settings: &Settings) -> Option<PathBuf> {
+    let file = PathBuf::from(settings.env.get("SSL_CERT_FILE").or(settings.certificate_files.get("SSL_CERT_FILE"))?);
+    file.canonicalize().ok().filter(|real| is_shown(settings, real) && real.is_file())
+}
+
+/// The files of settings, each with its content.
+pub fn image_files() -> Vec<(&'static str, String)> {
+    let mut files = sandbox_files(&variables([("HOME", HOME)]));
+    files.push(("apt.conf", APT.into()));
+    files
+}
+
+/// These are written into an image when it is stored, since no mount point may lie in a sandbox's `/etc`.
+pub fn files_for_images() -> Vec<(PathBuf, String)> {
+    let ssh = ("/etc/ssh/ssh_config.d/mcp-sandbox.conf", ssh_defaults(true));
+    let files = network_files().into_iter().chain([("/etc/resolv.conf", String::new()), ssh]);
+    files.map(|(path, text)| (path.into(), text)).collect()
+}
+
+pub fn links_for_images() -> Vec<(PathBuf, PathBuf)> {
+    vec![node_modules(HOME)]
+}

@@ -1,0 +1,137 @@
+//! What a sandbox's use of the disk does to it.
+
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use super::{Phase, Sandbox};
+use crate::base::sync::lock;
+use crate::base::time::now_ms;
+use crate::protocol::error::Hint;
+use crate::protocol::runner::{Disk, Notice};
+use crate::protocol::worker::{MeasureDeleted, Reason};
+use crate::runner::sandboxes::meter::{Fault, Meter};
+
+/// Less is not worth a second walk.
+const MIN_RECLAIMED: u64 = 1 << 20;
+
+impl Sandbox {
+    pub fn disk(&self) -> Disk {
+        let limit_mb = self.disk_limit_mb();
+        Disk {
+            bytes: lock(&self.status).meter.measured().map(|measured| measured.bytes),
+            limit_mb,
+            is_hard: limit_mb.is_some_and(|limit| self.volume().has_hard_limit(limit)),
+        }
+    }
+
+    pub fn is_measure_due(&self) -> bool {
+        let (limit, is_running) = (self.disk_limit(), self.supervisor.worker().is_some());
+        // A throw-away one that has stopped is kept only for its files' links.
+        let is_watched = self.spec.is_ok() && (is_running || !(self.is_throwaway() || self.is_pending()));
+        let status = lock(&self.status);
+        is_watched
+            && self.measuring.try_lock().is_ok()
+            && status.meter.is_due(self.shared.disk(), limit, status.last_use, is_running)
+    }
+
+    /// Measures it if it may have changed, and stops it if it is at fault.
+    pub async fn check_disk(&self) {
+        let _measuring = self.measuring.lock().await;
+        let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
+        if self.spec.is_err() || !lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running) {
+            return;
+        }
+        if let Some(fault) = self.measure().await
+            && self.supervisor.worker().is_some()
+        {
+            let text = self.explain(fault);
+            let mut control = self.supervisor.control().await;
+            lock(&self.status).disk_stop = Some((now_ms(), text));
+            self.stop_with(&mut control, Some(Reason::Disk)).await;
+            // What it has now is its baseline, so that it can start again and delete files.
+            self.forget_measure();
+            self.measure().await;
+        }
+        let hidden = lock(&self.status).meter.measured().map_or(0, |measured| measured.hidden_bytes);
+        if hidden >= MIN_RECLAIMED && self.phase() == Phase::Stopped {
+            let _control = self.supervisor.control().await;
+            if self.phase() == Phase::Stopped
+                && let Err(error) = self.volume().reclaim().await
+            {
+                tracing::warn!("sandbox {} keeps the space of its deleted files: {error}", self.name);
+            }
+        }
+    }
+
+    /// Why it was stopped between these times, or else that it is over its limit.
+    pub(super) fn disk_notice(&self, times_ms: &RangeInclusive<i64>) -> Option<Notice> {
+        let (stop, measured) = {
+            let status = lock(&self.status);
+            (status.disk_stop.clone(), status.meter.measured())
+        };
+        let text = match stop {
+            Some((time, text)) if times_ms.contains(&time) || times_ms.end().abs_diff(time) < 100 => text,
+            _ if measured?.bytes > self.disk_limit() => {
+                format!("When last measured, {}. It is stopped whenever it grows further.", self.use_and_limit())
+            }
+            _ => return None,
+        };
+        Some(Notice { refused: None, text, hint: Some(Hint::FreeDisk) })
+    }
+
+    /// For when its files are other ones. A walk that is under way no longer counts.
+    pub(super) fn forget_measure(&self) {
+        let mut status = lock(&self.status);
+        status.meter = Meter::default();
+        status.layout += 1;
+    }
+
+    async fn measure(&self) -> Option<Fault> {
+        let _permit = self.shared.walks.acquire().await;
+        let (began, layout, timer) = (self.shared.look_at_disk(), lock(&self.status).layout, Instant::now());
+        let measured = self.volume().measure().await;
+        let deleted = match self.supervisor.worker() {
+            Some(worker) => worker.ask(&MeasureDeleted).await.unwrap_or(0),
+            None => 0,
+        };
+        let (limit, mut status) = (self.disk_limit(), lock(&self.status));
+        match measured {
+            Ok(_) if status.layout != layout => None,
+            Ok(mut measured) => {
+                status.meter.rest(now_ms() + 2 * timer.elapsed().as_millis() as i64);
+                measured.bytes = measured.bytes.saturating_add(deleted.min(1 << 60));
+                status.meter.record(measured, began, limit)
+            }
+            Err(error) => {
+                status.meter.rest(now_ms() + 30_000);
+                tracing::warn!("the disk use of sandbox {} is not known: {error}", self.name);
+                None
+            }
+        }
+    }
+
+    fn explain(&self, fault: Fault) -> String {
+        match fault {
+            Fault::OverLimit => format!("It was stopped because {}.", self.use_and_limit()),
+            Fault::BelowFloor => format!(
+                "It was stopped for writing while the host's disk had under {} MB free, which is the owner's floor.",
+                self.shared.disk().floor >> 20
+            ),
+            Fault::TooDeep => "It was stopped because it has a tree of directories that is too deep to measure.".into(),
+        }
+    }
+
+    fn use_and_limit(&self) -> String {
+        let bytes = lock(&self.status).meter.measured().map_or(0, |measured| measured.bytes);
+        format!("the sandbox used {} MB of disk, and its limit is {}", bytes.div_ceil(1 << 20), self.disk_limit() >> 20)
+    }
+
+    fn disk_limit_mb(&self) -> Option<u64> {
+        let settings = self.shared.settings.get().ok()?;
+        settings.sandboxes.disk_mb.get(&self.spec.as_ref().ok()?.borrow().size).copied()
+    }
+
+    fn disk_limit(&self) -> u64 {
+        self.disk_limit_mb().map_or(u64::MAX, |mb| mb << 20)
+    }
+}

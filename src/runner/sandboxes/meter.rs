@@ -1,0 +1,151 @@
+//! When to measure a sandbox's files, and when it is at fault for what they take. These are pure functions.
+//!
+//! A walk is slow, and the disk's free space is known at once. So a sandbox is measured when all writers together have
+//! taken more than it had left, and otherwise only now and then.
+
+use crate::base::time::Time;
+use crate::runner::helper::Measured;
+
+/// What a sandbox may add while it is past a limit, so that it can run the commands that delete files.
+const SLACK: u64 = 2 << 20;
+/// Deletions elsewhere can hide its growth. So one that is in use is measured at least this often.
+const INTERVAL_MS: i64 = 30_000;
+
+/// The disk that all sandboxes share, at one time. Sizes are in bytes.
+#[derive(Clone, Copy, Default)]
+pub struct Conditions {
+    pub time_ms: i64,
+    pub free: u64,
+    /// What must stay free.
+    pub floor: u64,
+    /// The sum of all falls in free space so far.
+    pub written: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    OverLimit,
+    BelowFloor,
+    TooDeep,
+}
+
+#[derive(Clone, Default)]
+pub struct Meter {
+    last: Option<(Measured, Conditions)>,
+    /// The least that it has used since its baseline was set. It is not at fault for that much.
+    lowest: Option<u64>,
+    /// The same since the disk has been below its floor.
+    lowest_below_floor: Option<u64>,
+    /// While it has a tree that is too deep: what had been written to the disk before that.
+    too_deep_since: Option<u64>,
+    /// After a walk, twice its time passes before the next.
+    rests_until_ms: i64,
+}
+
+impl Conditions {
+    pub fn next(self, time_ms: i64, free: u64, floor: u64) -> Self {
+        Self { time_ms, free, floor, written: self.written + self.free.saturating_sub(free) }
+    }
+}
+
+impl Meter {
+    /// For a sandbox that has no files.
+    pub fn empty(now: Conditions) -> Self {
+        Self { last: Some((Measured::default(), now)), lowest: Some(0), ..Self::default() }
+    }
+
+    pub fn measured(&self) -> Option<Measured> {
+        self.last.map(|(measured, _)| measured)
+    }
+
+    /// Whether its files may have changed since they were measured.
+    pub fn is_stale(&self, now: Conditions, last_use: Time, is_running: bool) -> bool {
+        self.last.is_none_or(|(_, then)| {
+            last_use >= then.time_ms / 1000 || (is_running && now.written - then.written.min(now.written) > SLACK)
+        })
+    }
+
+    pub fn is_due(&self, now: Conditions, limit: u64, last_use: Time, is_running: bool) -> bool {
+        let Some((Measured { bytes, .. }, then)) = self.last else { return now.time_ms >= self.rests_until_ms };
+        let room = limit.saturating_sub(bytes).min(then.free.saturating_sub(now.floor)).max(SLACK);
+        // One that is over is told so until a measure shows that it is not.
+        let interval_ms = if bytes > limit { 0 } else { INTERVAL_MS };
+        now.time_ms >= self.rests_until_ms
+            && ((is_running && now.written.saturating_sub(then.written) > room)
+                || (now.time_ms - then.time_ms >= interval_ms && self.is_stale(now, last_use, is_running)))
+    }
+
+    /// `began` is from before the walk.
+    pub fn record(&mut self, measured: Measured, began: Conditions, limit: u64) -> Option<Fault> {
+        let bytes = measured.bytes;
+        let grew_from = |lowest: Option<u64>| lowest.is_some_and(|lowest| bytes > lowest + SLACK);
+        // When the floor is first passed, others may have taken most of the space.
+        let took_most = self.lowest.and(self.last).is_some_and(|(before, then)| {
+            grew_from(Some(before.bytes)) && 2 * (bytes - before.bytes) >= began.written.saturating_sub(then.written)
+        });
+        let is_below_floor = began.free < began.floor;
+        let before = self.last.map_or(began.written, |(_, then)| then.written);
+        self.too_deep_since = measured.is_too_deep.then(|| self.too_deep_since.unwrap_or(before));
+        // All that the disk has lost since then may be in that tree.
+        let unseen = self.too_deep_since.map_or(0, |since| began.written.saturating_sub(since));
+        let fault = if unseen > SLACK && (unseen.saturating_add(bytes) > limit || is_below_floor) {
+            Some(Fault::TooDeep)
+        } else if bytes > limit && grew_from(self.lowest) {
+            Some(Fault::OverLimit)
+        } else {
+            (is_below_floor && (took_most || grew_from(self.lowest_below_floor))).then_some(Fault::BelowFloor)
+        };
+        let lower = |lowest: Option<u64>| lowest.map_or(bytes, |lowest| lowest.min(bytes));
+        self.lowest = Some(lower(self.lowest));
+        self.lowest_below_floor = is_below_floor.then(|| lower(self.lowest_below_floor));
+        self.last = Some((measured, began));
+        fault
+    }
+
+    pub fn rest(&mut self, until_ms: i64) {
+        self.rests_until_ms = until_ms;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MB: u64 = 1 << 20;
+
+    /// The faults of a sandbox with a limit of 100 MB. Each step is its use, and the disk's free space above a floor of 50.
+    fn faults(mut meter: Meter, steps: &[(u64, u64)]) -> Vec<Option<Fault>> {
+        let mut now = Conditions::default().next(0, 1000 * MB, 50 * MB);
+        let step = |&(used, free): &(u64, u64)| {
+            now = now.next(0, free * MB, 50 * MB);
+            meter.record(Measured { bytes: used * MB, ..Measured::default() }, now, 100 * MB)
+        };
+        steps.iter().map(step).collect()
+    }
+
+    #[test]
+    fn a_sandbox_is_at_fault_only_for_what_it_adds() {
+        let (new, over) = (Meter::empty(Conditions::default()), Some(Fault::OverLimit));
+        assert_eq!(faults(new.clone(), &[(100, 900), (101, 900)]), [None, over]);
+        // One that was over when it was first measured may stay so, and may not take back what it frees.
+        let steps = [(500, 900), (501, 900), (300, 900), (310, 900)];
+        assert_eq!(faults(Meter::default(), &steps), [None, None, None, over]);
+        assert_eq!(faults(Meter::default(), &[(500, 900), (10, 900), (99, 900)]), [None; 3]);
+
+        let floor = Some(Fault::BelowFloor);
+        assert_eq!(faults(new.clone(), &[(0, 120), (80, 40)]), [None, floor]);
+        assert_eq!(faults(new, &[(0, 900), (10, 40), (11, 30), (14, 20)]), [None, None, None, floor]);
+    }
+
+    #[test]
+    fn a_walk_is_due_when_the_disk_has_lost_more_than_the_sandbox_had_left() {
+        let start = Conditions::default().next(10_000, 1000 * MB, 50 * MB);
+        let meter = Meter::empty(start);
+        let is_due = |seconds: i64, free: u64, limit: u64, last_use, is_running| {
+            meter.is_due(start.next(10_000 + seconds * 1000, free * MB, 50 * MB), limit * MB, last_use, is_running)
+        };
+        assert!(!is_due(1, 901, 100, 10, true) && is_due(1, 899, 100, 10, true) && !is_due(1, 899, 100, 10, false));
+        assert!(!is_due(1, 51, 5000, 10, true) && is_due(1, 49, 5000, 10, true));
+        assert!(is_due(30, 1000, 100, 10, false) && !is_due(3000, 1000, 100, 9, true));
+    }
+}

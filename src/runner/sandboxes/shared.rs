@@ -1,0 +1,66 @@
+//! What all sandboxes have in common.
+
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use tokio::sync::{Semaphore, mpsc};
+
+use super::meter::Conditions;
+use crate::base::fs::space;
+use crate::base::sync::lock;
+use crate::base::time::now_ms;
+use crate::runner::backend::Backend;
+use crate::runner::egress::Capacity;
+use crate::runner::git::GitServers;
+use crate::runner::outbound::ForInstaller;
+use crate::runner::settings::SharedSettings;
+
+const MAX_WALKS: usize = 3;
+
+pub struct Shared {
+    pub backend: Box<dyn Backend>,
+    pub settings: SharedSettings,
+    pub egress: Capacity,
+    pub git: GitServers,
+    pub installer: mpsc::Sender<ForInstaller>,
+    /// Has a directory for each sandbox.
+    pub root: PathBuf,
+    /// Each measure of a sandbox's files takes one.
+    pub(super) walks: Semaphore,
+    disk: Mutex<Conditions>,
+}
+
+impl Shared {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        settings: SharedSettings,
+        egress: Capacity,
+        git: GitServers,
+        installer: mpsc::Sender<ForInstaller>,
+        root: PathBuf,
+    ) -> Self {
+        Self {
+            backend,
+            settings,
+            egress,
+            git,
+            installer,
+            root,
+            walks: Semaphore::new(MAX_WALKS),
+            disk: Mutex::default(),
+        }
+    }
+
+    /// As it was at the last look.
+    pub(super) fn disk(&self) -> Conditions {
+        *lock(&self.disk)
+    }
+
+    pub(super) fn look_at_disk(&self) -> Conditions {
+        let mut disk = lock(&self.disk);
+        if let (Ok(space), Ok(settings)) = (space(&self.root), self.settings.get()) {
+            *disk = disk.next(now_ms(), space.free, settings.sandboxes.floor(space.total));
+        }
+        *disk
+    }
+}

@@ -1,0 +1,30 @@
+//! Reads the registries' passwords.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Context;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use oci_client::secrets::RegistryAuth;
+
+use crate::base::toml::read_text;
+use crate::server::config::Config;
+use crate::server::redact::Redactor;
+
+/// By registry.
+pub fn read_passwords(config: &Config, redactor: &mut Redactor) -> anyhow::Result<BTreeMap<String, RegistryAuth>> {
+    let files =
+        config.sandboxes.registries.iter().filter_map(|(name, listed)| Some((name, listed.auth_file.as_ref()?)));
+    files.map(|(name, file)| Ok((name.0.clone(), read_password(file, redactor)?))).collect()
+}
+
+fn read_password(file: &Path, redactor: &mut Redactor) -> anyhow::Result<RegistryAuth> {
+    let text = read_text(file)?;
+    let parts = text.trim().split_once(':').filter(|_| !text.trim().contains(char::is_control));
+    let parts = parts.filter(|(user, password)| !user.is_empty() && !password.is_empty() && !user.starts_with('{'));
+    let (user, password) = parts.with_context(|| format!("{} must hold user:password, on one line", file.display()))?;
+    redactor.add(password);
+    redactor.add(&STANDARD.encode(text.trim()));
+    Ok(RegistryAuth::Basic(user.into(), password.into()))
+}

@@ -1,0 +1,111 @@
+//! The soft limit on a sandbox's disk, and the floor of free space. The VM tests have the hard limit.
+
+use crate::sandboxes::{create, inside, listed, sh};
+use crate::snapshots::{forget, save};
+use crate::support::images::*;
+use crate::support::*;
+
+fn megabytes(server: &Server, sandbox: &str) -> u64 {
+    listed(server).iter().find(|found| found["name"] == sandbox).unwrap()["disk_bytes"].as_u64().unwrap() >> 20
+}
+
+/// Runs a command that takes disk, and returns its job once the sandbox has been stopped for that.
+#[track_caller]
+fn is_stopped_for(server: &Server, sandbox: &str, command: &str) -> Value {
+    let job = inside(server, sandbox, &format!("{command}; sleep 600"));
+    assert_eq!([&job["status"], &job["reason"]], ["killed", "disk"], "{job}");
+    job
+}
+
+#[test]
+fn a_sandbox_past_its_limit_is_stopped_alone_and_can_still_delete_files() {
+    let server = Setup::new("sandboxes.sizes.medium.disk_mb = 20").start();
+    create(&server, "b");
+    let made = create(&server, "a");
+    assert_eq!((&made["disk_mb"], &made["disk_limit"]), (&json!(20), &json!("soft")));
+    let bystander = server.start_job("b", "sleep 650");
+    sh(&server, "a", "head -c 5M /dev/zero | tee one ~/two >/tmp/three; ln one same; truncate -s 1T sparse");
+    assert_eq!(megabytes(&server, "a"), 15);
+
+    let job =
+        is_stopped_for(&server, "a", "mkdir locked; exec 3>locked/big; chmod 0 locked; head -c 100M /dev/zero >&3");
+    has(job["note"].str(), "MB of disk, and its limit is 20. Its files are kept. Delete files");
+    assert_eq!(server.job(&bystander)["status"], "running");
+    let still_over = inside(&server, "a", "sleep 2");
+    assert_eq!(still_over["exit_code"], 0);
+    has(still_over["note"].str(), "It is stopped whenever it grows further");
+    is_stopped_for(&server, "a", "fallocate -l 100M more");
+    sh(&server, "a", "chmod 700 locked; rm -r locked more");
+    assert_eq!(megabytes(&server, "a"), 15);
+    assert!(inside(&server, "a", "true")["note"].is_null());
+
+    is_stopped_for(&server, "a", "exec 3>open; rm open; head -c 100M /dev/zero >&3");
+    is_stopped_for(&server, "a", "fallocate -l 100M /run/mcp-sandbox/jobs/hidden");
+    server.facts("sandbox_update", json!({ "sandbox": "a", "size": "large" }));
+    assert_eq!(inside(&server, "a", "fallocate -l 100M more; sleep 2")["exit_code"], 0);
+}
+
+#[test]
+fn a_sandbox_that_is_over_when_the_limit_comes_keeps_its_files_and_runs() {
+    let mut server = Server::start();
+    create(&server, "a");
+    sh(&server, "a", "head -c 30M /dev/zero >big");
+    server.setup.config += "sandboxes.sizes.medium.disk_mb = 10";
+    server.restart();
+    assert_eq!(megabytes(&server, "a"), 30);
+    assert_eq!(sh(&server, "a", "echo small >file; sleep 2; wc -c <big"), format!("{}\n", 30 << 20));
+    is_stopped_for(&server, "a", "fallocate -l 100M more");
+}
+
+#[test]
+fn snapshots_count_until_they_are_deleted_and_their_space_then_comes_back() {
+    let server = Server::start();
+    let on_disk = || {
+        let mut du = std::process::Command::new("du");
+        let printed = run(du.arg("-sm").arg(server.setup.path("state/runner/sandboxes"))).stdout;
+        printed.split('\t').next().unwrap().parse::<u64>().unwrap()
+    };
+    create(&server, "a");
+    sh(&server, "a", "mkdir tree; head -c 10M /dev/zero | tee tree/old >kept");
+    save(&server, "a", "one");
+    sh(&server, "a", "rm -r tree; head -c 10M /dev/zero >new");
+    save(&server, "a", "two");
+    assert_eq!(megabytes(&server, "a"), 30);
+    server.facts("sandbox_create", json!({ "name": "b", "from": "a@one" }));
+    forget(&server, "a", "one");
+    assert_eq!([megabytes(&server, "a"), megabytes(&server, "b")], [20, 20]);
+    assert_eq!(sh(&server, "b", "wc -c <tree/old"), format!("{}\n", 10 << 20));
+
+    server.facts("sandbox_stop", json!({ "sandbox": "b", "delete": true }));
+    sh(&server, "a", "true");
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    eventually("the space is back", || megabytes(&server, "a") == 20 && on_disk() < 22);
+    server.facts("sandbox_restore", json!({ "sandbox": "a", "name": "two" }));
+    assert_eq!(sh(&server, "a", "ls; cat kept new | wc -c"), format!("kept\nnew\n{}\n", 20 << 20));
+}
+
+#[test]
+fn below_the_floor_the_sandbox_that_writes_is_stopped_and_no_image_is_stored() {
+    let registry = ImageRegistry::open();
+    let image = registry.push("busybox", &[busybox()]);
+    let setup = Setup::new("sandboxes.min_free_mb = 100").with_small_disk("state/runner", 200 << 20);
+    let server = registry.allow(setup).start();
+    create(&server, "quiet");
+    create(&server, "a");
+    let bystander = server.start_job("quiet", "head -c 5M /dev/zero >file; sleep 651");
+    eventually("it has written", || megabytes(&server, "quiet") == 5);
+    has(is_stopped_for(&server, "a", "fallocate -l 120M big")["note"].str(), "had under 100 MB free");
+    server.refuses("sandbox_create", json!({ "name": "b", "image": image }), "The host's disk has no room for it");
+    is_stopped_for(&server, "a", "fallocate -l 20M more");
+    sh(&server, "a", "sleep 1; rm big more");
+    assert_eq!(server.job(&bystander)["status"], "running");
+}
+
+#[test]
+fn a_tree_too_deep_to_measure_hides_nothing() {
+    let server = Setup::new("sandboxes.sizes.medium.disk_mb = 20").with_small_disk("state/runner", 200 << 20).start();
+    create(&server, "a");
+    let deep = "python3 -c 'import os\nfor _ in range(1100): os.mkdir(\"d\"); os.chdir(\"d\")\nos.system(\"fallocate -l 100M big\")'";
+    has(is_stopped_for(&server, "a", deep)["note"].str(), "too deep to measure");
+    sh(&server, "a", "rm -r d");
+}
