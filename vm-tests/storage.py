@@ -97,7 +97,13 @@ with subtest("a full overlay starts again and can be emptied, and a snapshot cou
     agent.sh("sleep 2", "image")
     assert 24 <= fill("image") < 30
     agent.call("sandbox_restore", sandbox="image", name="one")
-    agent.sh("sleep 2; head -c 20M /dev/zero >big", "image")
+    agent.sh("sleep 2; fallocate -l 20M big", "image")
+
+with subtest("an overlay that has used up its inodes starts again and can be emptied"):
+    files = "mkdir many; cd many; seq 9000 | xargs touch 2>&1 | tail -n 1"
+    assert "No space left on device" in agent.run(f"rm /workspace/big; {files}", "image")["stdout"]
+    agent.call("sandbox_stop", sandbox="image")
+    agent.sh("rm -r many", "image")
 
 with subtest("a larger size has a larger hard limit, and the file system grows while jobs run"):
     agent.call("sandbox_update", sandbox="plain", size="medium")

@@ -43,7 +43,6 @@ pub fn main() {
     server.launch();
     a_gigabyte(&server);
     links(&server);
-    sandboxes(&server);
 
     let target = Target::new(server.setup.port, &server.token);
     let warm = latency_ms(&target, 200, &call("prod_status", json!({ "project": "app" })));
@@ -112,31 +111,8 @@ fn a_gigabyte(server: &Server) {
     println!("| Peak memory while printing 1 GiB, MiB | {peak:.1} | | |");
 }
 
-fn sandboxes(server: &Server) {
-    let idle = pss_mib(server.pid());
-    let mut names = (0..).map(|number| format!("s{number}"));
-    let mut bare = Command::new("bwrap");
-    bare.args("--unshare-all --ro-bind / / --proc /proc --dev /dev".split(' '));
-    bare.args(["bash", "-c", "echo hi"]).env("SHLVL", "2");
-    let first_output = alternately(99, |which| {
-        // Sandboxes are seldom made back to back, and the kernel moves a process into a cgroup faster when they are.
-        sleep(0.05);
-        let began = Instant::now();
-        if which == 0 {
-            let name = names.next().unwrap();
-            server.facts("sandbox_create", json!({ "name": name }));
-            server.facts("run_command", json!({ "sandbox": name, "command": "echo hi" }));
-        } else {
-            assert_eq!(bare.output().unwrap().stdout, b"hi\n");
-        }
-        began.elapsed().as_secs_f64() * 1000.0
-    });
-    row("New sandbox to first output, ms", "bare bubblewrap", first_output);
-    println!("| Each of 100 idle sandboxes, MiB | {:.1} | | |", (pss_mib(server.pid()) - idle) / 100.0);
-}
-
 /// Of a process and all below it.
-fn pss_mib(pid: u32) -> f64 {
+pub fn pss_mib(pid: u32) -> f64 {
     descendants(pid)
         .into_iter()
         .map(|(pid, _)| pid)

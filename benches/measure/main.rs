@@ -8,6 +8,7 @@ mod compare;
 mod git;
 mod links;
 mod load;
+mod sandboxes;
 mod scale;
 mod soak;
 #[path = "../../tests/suite/support/mod.rs"]
@@ -19,15 +20,17 @@ fn main() {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] | ["compare"] => {
             compare::main();
+            sandboxes::main();
             code::main();
             git::main();
         }
         ["code"] => code::main(),
         ["git"] => git::main(),
         ["links"] => compare::links(&support::Server::start()),
+        ["sandboxes"] => sandboxes::main(),
         ["scale"] => scale::main(),
         ["soak"] => soak::main(10),
         ["soak", minutes] => soak::main(minutes.parse().unwrap()),
-        _ => panic!("name one of: compare, code, git, links, scale, soak [MINUTES]"),
+        _ => panic!("name one of: compare, code, git, links, sandboxes, scale, soak [MINUTES]"),
     }
 }

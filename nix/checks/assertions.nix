@@ -161,6 +161,23 @@ verdict "assertions" (
           github.repos."owner/repo" = { };
         };
       })
+  ++
+    check
+      [
+        "templates.go has an image"
+        ''storage.size is "200M"''
+        "authFile would put a secret in the Nix store"
+      ]
+      (server {
+        services.mcp-sandbox.sandboxes = {
+          storage.size = "200M";
+          registries."registry.example.com".authFile = ./assertions.nix;
+          templates.go = {
+            image = "golang";
+            packages = [ pkgs.hello ];
+          };
+        };
+      })
   ++ lib.concatMap (size: check [ ''memoryMax is "${size}"'' ] (withMemory size)) [
     "4GB"
     "4g"

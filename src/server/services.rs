@@ -19,7 +19,7 @@ use crate::server::images::Images;
 use crate::server::limits::quota::Quotas;
 use crate::server::redact::Redactor;
 use crate::server::runner_client::{AllJobs, Role, Runner, all_jobs, check_isolation};
-use crate::server::store::{self, Store};
+use crate::server::store::Store;
 
 pub struct Services {
     pub config: Arc<Config>,
@@ -67,7 +67,7 @@ impl Services {
         let runner = Arc::new(Runner::new(config.clone(), role));
         let services = Arc::new(Self {
             audit: Audit::start(&store, config.audit.keep_records.0)?,
-            images: Images::open(config.clone(), runner.clone(), &mut redactor)?,
+            images: Images::open(config.clone(), runner.clone(), store.clone(), &mut redactor)?,
             runner,
             repositories: Repositories::open(&config, &mut redactor)?,
             tickets: Tickets::open(&store, config.has_repositories()).await?,
@@ -106,14 +106,8 @@ impl Services {
         Ok(services)
     }
 
-    /// It is in the store, so that it binds `stdio` too, and outlasts a restart. If that cannot be read, assume so.
-    pub fn is_paused(&self) -> bool {
-        let setting = self.store.read(|db| store::setting(db, store::PAUSED));
-        setting.map_or(true, |paused| paused.is_some_and(|paused| paused == "yes"))
-    }
-
     pub fn check_not_paused(&self) -> Result<(), Error> {
-        if self.is_paused() {
+        if self.store.is_paused() {
             return Err(Error::unavailable("The owner has paused all agent access. Stop, and tell the user."));
         }
         Ok(())

@@ -103,16 +103,16 @@ fn a_job_outlives_a_client_that_gave_up_and_another_client_reads_it() {
 #[test]
 pub fn background_processes_stay_alive_are_listed_and_can_be_stopped() {
     let server = Server::start();
-    for command in
-        ["env sleep 1000 &", "nohup sleep 1000 >/dev/null 2>&1 &", "(setsid env -i sleep 1000 >/dev/null 2>&1 &)"]
-    {
-        let result = server.run(command);
+    // Given only its name, busybox would run it without an exec.
+    let sleep = "/bin/sleep 1000";
+    for command in ["# &", "nohup # >/dev/null 2>&1 &", "(setsid env -i # >/dev/null 2>&1 &)"] {
+        let result = server.run(&command.replace('#', sleep));
         assert_eq!(result["exit_code"], 0);
-        eventually("it runs", || server.pids("sleep 1000").len() == 1);
+        eventually("it runs", || server.pids(sleep).len() == 1);
         let listed = &server.facts("read_job", json!({}))["jobs"][0];
-        assert_eq!((&listed["job"], &listed["background"][0]["command"]), (&result["job"], &json!("sleep 1000")));
+        assert_eq!((&listed["job"], &listed["background"][0]["command"]), (&result["job"], &json!(sleep)));
         assert!(server.facts("control_job", json!({ "job": result["job"], "signal": "TERM" }))["background"].is_null());
-        assert_eq!(server.pids("sleep 1000"), [0; 0]);
+        assert_eq!(server.pids(sleep), [0; 0]);
     }
     assert_eq!(server.sh("cat /proc/[0-9]*/stat | grep -c ') Z ' || true"), "0\n");
 }

@@ -76,10 +76,12 @@ fn snapshots_count_until_they_are_deleted_and_their_space_then_comes_back() {
     assert_eq!([megabytes(&server, "a"), megabytes(&server, "b")], [20, 20]);
     assert_eq!(sh(&server, "b", "wc -c <tree/old"), format!("{}\n", 10 << 20));
 
-    server.facts("sandbox_stop", json!({ "sandbox": "b", "delete": true }));
-    sh(&server, "a", "true");
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
-    eventually("the space is back", || megabytes(&server, "a") == 20 && on_disk() < 22);
+    sleep(1.5);
+    assert_eq!(megabytes(&server, "a"), 20);
+    server.facts("sandbox_stop", json!({ "sandbox": "b", "delete": true }));
+    // The runner keeps 4 MB in reserve.
+    eventually("the space is back", || on_disk() < 26);
     server.facts("sandbox_restore", json!({ "sandbox": "a", "name": "two" }));
     assert_eq!(sh(&server, "a", "ls; cat kept new | wc -c"), format!("kept\nnew\n{}\n", 20 << 20));
 }
@@ -108,4 +110,29 @@ fn a_tree_too_deep_to_measure_hides_nothing() {
     let deep = "python3 -c 'import os\nfor _ in range(1100): os.mkdir(\"d\"); os.chdir(\"d\")\nos.system(\"fallocate -l 100M big\")'";
     has(is_stopped_for(&server, "a", deep)["note"].str(), "too deep to measure");
     sh(&server, "a", "rm -r d");
+}
+
+#[test]
+fn a_smaller_size_does_not_stop_a_sandbox_for_what_it_has_already() {
+    let server = Setup::new("sandboxes.sizes.small.disk_mb = 10").start();
+    create(&server, "a");
+    sh(&server, "a", "head -c 30M /dev/zero >big");
+    server.facts("sandbox_update", json!({ "sandbox": "a", "size": "small" }));
+    let job = server.start_job("a", "sleep 652");
+    assert_eq!((megabytes(&server, "a"), &server.job(&job)["status"]), (30, &json!("running")));
+}
+
+#[test]
+fn an_overlay_that_has_filled_the_disk_can_delete_files_and_be_restored() {
+    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 100 << 20).start();
+    create(&server, "a");
+    sh(&server, "a", "echo 1 >old");
+    save(&server, "a", "one");
+    let fill = "for size in 64 32 16 8 4 2 1; do fallocate -l ${size}M big$size; done 2>&-; cat /dev/zero >rest";
+    is_stopped_for(&server, "a", fill);
+    sh(&server, "a", "rm big* rest");
+    assert_eq!(megabytes(&server, "a"), 0);
+    is_stopped_for(&server, "a", fill);
+    server.facts("sandbox_restore", json!({ "sandbox": "a", "name": "one" }));
+    assert_eq!(sh(&server, "a", "ls"), "old\n");
 }

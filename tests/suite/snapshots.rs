@@ -166,7 +166,7 @@ fn any_number_of_snapshots_can_follow_each_other_and_what_was_deleted_stays_so()
     create_from(&server, "a", &image);
     sh(&server, "a", &format!("{FIRST}; rm /bin/vi; rm -r /etc; mkdir /etc"));
     save(&server, "a", "first");
-    sh(&server, "a", SECOND);
+    sh(&server, "a", &format!("{SECOND}; rm tree/sub/a"));
     let before = contents(&server, "a");
     for round in 0..70 {
         sh(&server, "a", &format!("echo {round} >>/count; rm -f /last*; touch /last{round}"));

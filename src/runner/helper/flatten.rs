@@ -27,7 +27,7 @@ pub struct Flatten {
     pub target: PathBuf,
     /// Files are linked and not copied, so the new layer must never be written to.
     pub links: bool,
-    /// The new layer will lie on another, whose files it must go on hiding.
+    /// The last layer is not taken. The new one will lie on it, and must go on hiding its files.
     pub has_base: bool,
     /// Bytes that a copy must leave free.
     pub floor: u64,
@@ -40,10 +40,12 @@ impl Flatten {
     pub fn run(&self) -> io::Result<()> {
         std::fs::create_dir(&self.target)?;
         let (top, target) = (Level::top(&self.layers)?, File::open(&self.target)?.into());
-        let (stack, mut copies): (Vec<usize>, _) = ((0..self.layers.len()).collect(), Copies::new());
+        let taken = self.layers.len().saturating_sub(self.has_base.into());
+        let (stack, mut copies): (Vec<usize>, _) = ((0..taken).collect(), Copies::new());
         for (name, layers) in top.names()? {
             if self.parts.iter().any(|part| part.as_bytes() == name.as_bytes()) {
-                let place = Place { directory: &target, path: &self.target, depth: 0 };
+                let place =
+                    Place { directory: &target, path: &self.target, depth: 0, base: self.has_base.then_some(taken) };
                 self.add(&top, &name, &top.find(&name, &layers)?, &stack, &place, &mut copies)?;
             }
         }
@@ -64,6 +66,7 @@ impl Flatten {
         let top = shown.directories.first().copied().or(shown.last);
         let Some((layer, stat)) = top.and_then(|layer| found.entries.get_key_value(&layer)) else { return Ok(()) };
         let (from, to, path) = (level.directory(*layer)?, place.directory, place.join(name));
+        let hides_base = place.base.is_some_and(|base| found.entries.contains_key(&base));
         match kind(stat) {
             FileType::Directory if place.depth == MAX_DEPTH => {
                 return Err(io::Error::other(format!("a tree is over {MAX_DEPTH} directories deep. Remove it")));
@@ -72,16 +75,18 @@ impl Flatten {
                 mkdirat(to, name, Mode::RWXU)?;
                 let directory = tree::open(to, name)?.ok_or(io::ErrorKind::NotFound)?;
                 copy_attributes(found.below.directory(*layer)?, &directory)?;
-                if shown.is_opaque && self.has_base {
+                if shown.is_opaque && hides_base {
                     fsetxattr(&directory, OPAQUE, b"y", XattrFlags::empty())?;
                 }
-                let inside = Place { directory: &directory, path: &path, depth: place.depth + 1 };
+                let base = place.base.filter(|_| !shown.is_opaque);
+                let inside = Place { directory: &directory, path: &path, depth: place.depth + 1, base };
                 for (name, layers) in found.below.names()? {
                     let entry = found.below.find(&name, &layers)?;
                     self.add(&found.below, &name, &entry, &shown.directories, &inside, copies)?;
                 }
             }
-            _ if is_whiteout(stat) && !self.has_base => return Ok(()),
+            // In a directory that only one layer has, the kernel would list it.
+            _ if is_whiteout(stat) && !hides_base => return Ok(()),
             // A file can have only so many names. Past that, it is copied.
             _ if self.links && linkat(from, name, to, name, AtFlags::empty()).is_ok() => return Ok(()),
             FileType::RegularFile => {
@@ -126,6 +131,8 @@ struct Place<'a> {
     directory: &'a OwnedFd,
     path: &'a Path,
     depth: usize,
+    /// The base's number, if its files would show here.
+    base: Option<usize>,
 }
 
 impl Place<'_> {

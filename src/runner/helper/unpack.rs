@@ -82,7 +82,10 @@ impl Unpack {
                 None => write(&mut entry, &path),
             };
             done.map_err(|error| cannot_unpack(error).suffix(&format!("That was at {}.", shown(&name))))?;
+            // The directories above it need no entries of their own.
+            let known = own.len();
             own.extend(path.ancestors().map(Path::to_owned));
+            *bytes += (own.len() - known).saturating_sub(1) as u64 * MIN_BYTES;
         }
         Ok(())
     }

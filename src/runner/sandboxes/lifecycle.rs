@@ -8,6 +8,7 @@ mod update;
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::watch;
@@ -60,6 +61,8 @@ struct Status {
     meter: Meter,
     /// Rises whenever its files move between layers. A walk across that would be wrong.
     layout: u64,
+    /// How many sandboxes had been deleted when its hidden files were last removed. A new measure clears this.
+    reclaimed: Option<u64>,
     /// When it was last stopped for the disk, in milliseconds, and why.
     disk_stop: Option<(i64, String)>,
 }
@@ -103,6 +106,7 @@ impl Sandbox {
             reported_task_limit_hits: 0,
             meter: Meter::default(),
             layout: 0,
+            reclaimed: None,
             disk_stop: None,
         };
         Self {
@@ -120,7 +124,7 @@ impl Sandbox {
 
     pub fn pending(self) -> Self {
         lock(&self.status).pending = true;
-        lock(&self.status).meter = Meter::empty(self.shared.look_at_disk());
+        lock(&self.status).meter = Meter::empty(self.shared.look_at_disk(), self.disk_limit());
         self
     }
 
@@ -342,7 +346,9 @@ impl Sandbox {
             Cause::TooManyThrowaways => "it was the oldest of too many throw-away ones".into(),
         };
         tracing::info!("deleted sandbox {}: {why}", self.name);
-        Ok(Removal::start(&*self.shared.backend, &self.id, &self.directory()))
+        let removal = Removal::start(&*self.shared.backend, &self.id, &self.directory());
+        self.shared.deletions.fetch_add((!self.is_throwaway()).into(), Relaxed);
+        Ok(removal)
     }
 
     fn save_last_use(&self) {

@@ -34,7 +34,9 @@ pub struct Meter {
     last: Option<(Measured, Conditions)>,
     /// The least that it has used since its baseline was set. It is not at fault for that much.
     lowest: Option<u64>,
-    /// The same since the disk has been below its floor.
+    /// When it was last measured.
+    limit: u64,
+    /// The same as `lowest`, since the disk has been below its floor.
     lowest_below_floor: Option<u64>,
     /// While it has a tree that is too deep: what had been written to the disk before that.
     too_deep_since: Option<u64>,
@@ -50,8 +52,8 @@ impl Conditions {
 
 impl Meter {
     /// For a sandbox that has no files.
-    pub fn empty(now: Conditions) -> Self {
-        Self { last: Some((Measured::default(), now)), lowest: Some(0), ..Self::default() }
+    pub fn empty(now: Conditions, limit: u64) -> Self {
+        Self { last: Some((Measured::default(), now)), lowest: Some(0), limit, ..Self::default() }
     }
 
     pub fn measured(&self) -> Option<Measured> {
@@ -68,8 +70,8 @@ impl Meter {
     pub fn is_due(&self, now: Conditions, limit: u64, last_use: Time, is_running: bool) -> bool {
         let Some((Measured { bytes, .. }, then)) = self.last else { return now.time_ms >= self.rests_until_ms };
         let room = limit.saturating_sub(bytes).min(then.free.saturating_sub(now.floor)).max(SLACK);
-        // One that is over is told so until a measure shows that it is not.
-        let interval_ms = if bytes > limit { 0 } else { INTERVAL_MS };
+        // Past a limit, it is told so until a measure shows otherwise, and must not take back what it frees.
+        let interval_ms = if bytes > limit || then.free < then.floor { 0 } else { INTERVAL_MS };
         now.time_ms >= self.rests_until_ms
             && ((is_running && now.written.saturating_sub(then.written) > room)
                 || (now.time_ms - then.time_ms >= interval_ms && self.is_stale(now, last_use, is_running)))
@@ -78,6 +80,10 @@ impl Meter {
     /// `began` is from before the walk.
     pub fn record(&mut self, measured: Measured, began: Conditions, limit: u64) -> Option<Fault> {
         let bytes = measured.bytes;
+        // It is not at fault for what it wrote under a higher limit.
+        if limit < std::mem::replace(&mut self.limit, limit) {
+            self.lowest = None;
+        }
         let grew_from = |lowest: Option<u64>| lowest.is_some_and(|lowest| bytes > lowest + SLACK);
         // When the floor is first passed, others may have taken most of the space.
         let took_most = self.lowest.and(self.last).is_some_and(|(before, then)| {
@@ -125,7 +131,7 @@ mod tests {
 
     #[test]
     fn a_sandbox_is_at_fault_only_for_what_it_adds() {
-        let (new, over) = (Meter::empty(Conditions::default()), Some(Fault::OverLimit));
+        let (new, over) = (Meter::empty(Conditions::default(), 100 * MB), Some(Fault::OverLimit));
         assert_eq!(faults(new.clone(), &[(100, 900), (101, 900)]), [None, over]);
         // One that was over when it was first measured may stay so, and may not take back what it frees.
         let steps = [(500, 900), (501, 900), (300, 900), (310, 900)];
@@ -140,7 +146,7 @@ mod tests {
     #[test]
     fn a_walk_is_due_when_the_disk_has_lost_more_than_the_sandbox_had_left() {
         let start = Conditions::default().next(10_000, 1000 * MB, 50 * MB);
-        let meter = Meter::empty(start);
+        let meter = Meter::empty(start, 100 * MB);
         let is_due = |seconds: i64, free: u64, limit: u64, last_use, is_running| {
             meter.is_due(start.next(10_000 + seconds * 1000, free * MB, 50 * MB), limit * MB, last_use, is_running)
         };

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
 
 use tokio::sync::{Semaphore, mpsc};
 
@@ -27,6 +28,8 @@ pub struct Shared {
     pub root: PathBuf,
     /// Each measure of a sandbox's files takes one.
     pub(super) walks: Semaphore,
+    /// Of named sandboxes. Each may have been the last to need some of another's hidden files.
+    pub(super) deletions: AtomicU64,
     disk: Mutex<Conditions>,
 }
 
@@ -47,6 +50,7 @@ impl Shared {
             installer,
             root,
             walks: Semaphore::new(MAX_WALKS),
+            deletions: AtomicU64::default(),
             disk: Mutex::default(),
         }
     }

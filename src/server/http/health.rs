@@ -63,7 +63,7 @@ pub async fn metrics(State(server): Shared, request: Request) -> Result<Response
         services.runner.work(Destination::Host, &Ping, Deadline::usual()).await.map_or(0, |pong| pong.running_jobs);
     for (name, help, value) in [
         ("uptime_seconds", "Time since the server started", server.started.elapsed().as_secs()),
-        ("paused", "Whether the owner has paused agent access", services.is_paused().into()),
+        ("paused", "Whether the owner has paused agent access", services.store.is_paused().into()),
         (
             "jobs_running",
             "Jobs whose shell is running",

@@ -23,6 +23,7 @@ use crate::server::config::{Config, ImageName};
 use crate::server::deadline::Deadline;
 use crate::server::redact::Redactor;
 use crate::server::runner_client::Runner;
+use crate::server::store::Store;
 
 const MAX_AT_ONCE: usize = 2;
 const MAX_PULLS: usize = 10;
@@ -38,6 +39,7 @@ type Pull = Shared<BoxFuture<'static, Result<()>>>;
 pub struct Images {
     config: Arc<Config>,
     runner: Arc<Runner>,
+    store: Store,
     /// By registry.
     passwords: BTreeMap<String, RegistryAuth>,
     pulls: Mutex<HashMap<ImageId, Pull>>,
@@ -53,9 +55,21 @@ pub struct Wanted {
 }
 
 impl Images {
-    pub fn open(config: Arc<Config>, runner: Arc<Runner>, redactor: &mut Redactor) -> anyhow::Result<Arc<Self>> {
+    pub fn open(
+        config: Arc<Config>,
+        runner: Arc<Runner>,
+        store: Store,
+        redactor: &mut Redactor,
+    ) -> anyhow::Result<Arc<Self>> {
         let passwords = read_passwords(&config, redactor)?;
-        Ok(Arc::new(Self { config, runner, passwords, pulls: Mutex::default(), running: Semaphore::new(MAX_AT_ONCE) }))
+        Ok(Arc::new(Self {
+            config,
+            runner,
+            store,
+            passwords,
+            pulls: Mutex::default(),
+            running: Semaphore::new(MAX_AT_ONCE),
+        }))
     }
 
     /// A name from a client, if the owner allows it.
@@ -145,6 +159,9 @@ impl Images {
             )));
         }
         let _running = self.running.acquire().await;
+        if self.store.is_paused() {
+            return Err(Error::unavailable("The owner stopped that."));
+        }
         let (is_needed, mut stream) = self.runner.begin(import, Deadline::usual()).await?;
         if !is_needed {
             return Ok(());
@@ -184,6 +201,9 @@ async fn send_layers(registry: &Registry, import: &ImportImage, digests: &[Strin
         let (mut blob, mut held, mut has_ended) = (blob?, Bytes::new(), false);
         while !has_ended && let Some(next) = unless_abandoned(stream, blob.next()).await.transpose()? {
             has_ended = next.is_none();
+            if next.as_ref().is_some_and(Bytes::is_empty) {
+                continue;
+            }
             if stream.writer.write(std::mem::replace(&mut held, next.unwrap_or_default())).await.is_err() {
                 break;
             }

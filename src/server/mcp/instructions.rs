@@ -7,7 +7,7 @@ use crate::server::config::Config;
 const WORKSPACE: &str = "\
 A shell, files and sandboxes on another machine, a Linux host: its files and processes are not your local ones.
 Work there with run_command, read_file, write_file and edit_file. Files and jobs outlast this conversation.
-Run untrusted code in a sandbox: run_code makes a throw-away one, and sandbox_create one that lasts.
+Run untrusted code in a sandbox: run_code makes a throw-away one, and sandbox_create one that lasts, from any container image too.
 The user cannot open that machine's paths or localhost. Give them a link from share.";
 
 pub fn text(config: &Config) -> String {

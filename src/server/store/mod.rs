@@ -91,6 +91,11 @@ impl Store {
         self.read(|db| setting(db, PUBLIC_URL)).ok()??.parse().ok()
     }
 
+    /// The switch is here so that it binds `stdio` too, and outlasts a restart. If it cannot be read, assume so.
+    pub fn is_paused(&self) -> bool {
+        self.read(|db| setting(db, PAUSED)).map_or(true, |paused| paused.is_some_and(|paused| paused == "yes"))
+    }
+
     /// Runs `change` in a transaction, which is on disk when this returns. `Err` rolls it back.
     pub async fn write<T: Send + 'static>(
         &self,

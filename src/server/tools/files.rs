@@ -18,7 +18,6 @@ pub struct ReadFile {
     path: String,
     /// First line, from 1. Negative: from the end
     offset: Option<i64>,
-    /// Lines
     #[schemars(range(min = 1))]
     limit: Option<u64>,
     /// To read on in a very long line
@@ -50,7 +49,6 @@ impl Tool for ReadFile {
 /// Create or replace a file. Makes missing directories. For a part, use edit_file.
 #[derive(Deserialize, JsonSchema)]
 pub struct WriteFile {
-    /// From the workspace
     path: String,
     #[schemars(extend("x-audit" = "digest"))]
     content: String,
@@ -91,7 +89,6 @@ impl Tool for WriteFile {
 /// Replace exact text in a file and get a diff. Edits apply in order, all or none.
 #[derive(Deserialize, JsonSchema)]
 pub struct EditFile {
-    /// From the workspace
     path: String,
     #[schemars(length(max = 200))]
     edits: Vec<Edit>,
@@ -128,7 +125,7 @@ impl Tool for EditFile {
     }
 }
 
-/// List a directory: type, size in bytes and name. Recursion skips .git and what .gitignore names.
+/// List a directory, with sizes in bytes. Recursion skips .git and what .gitignore names.
 #[derive(Deserialize, JsonSchema)]
 pub struct ListDirectory {
     path: Option<String>,

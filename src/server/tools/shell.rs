@@ -38,7 +38,7 @@ pub struct RunCommand {
     /// For prompts: set wait_for, then type with control_job
     #[serde(default)]
     tty: bool,
-    /// Default and most: {max_wait_seconds}
+    /// At most {max_wait_seconds}
     wait_seconds: Option<f64>,
     /// Return at this text or regex in the output
     wait_for: Option<String>,
@@ -106,7 +106,7 @@ pub struct ReadJob {
     /// From an earlier reply, or 0, to page from there
     #[serde(default)]
     cursor: String,
-    /// Default and most: {max_wait_seconds}
+    /// At most {max_wait_seconds}
     wait_seconds: Option<f64>,
     /// Return at this text or regex in the output
     wait_for: Option<String>,
@@ -146,7 +146,7 @@ pub struct ControlJob {
     input: Option<String>,
     #[serde(default)]
     eof: bool,
-    /// Such as TERM to stop it, or KILL
+    /// Such as TERM or KILL
     #[serde(default)]
     signal: String,
 }

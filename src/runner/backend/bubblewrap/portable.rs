@@ -3,11 +3,11 @@
 //! It is started through a copy of its own loader, beside copies of its libraries. They are copies because the runner's
 //! user may not be able to reach the program's path, and an upgrade replaces what is there.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::process::Command;
 
 use crate::base::remove_tree::remove_tree;
 
@@ -16,6 +16,7 @@ pub const DIRECTORY: &str = "worker";
 /// Where a sandbox has it.
 pub const TARGET: &str = "/run/mcp-sandbox/worker";
 const PROGRAM: &str = "mcp-sandbox";
+const LOADER: &str = "ld.so";
 
 /// Makes the copy, and returns the command line that starts it in a sandbox.
 pub fn install() -> io::Result<Vec<String>> {
@@ -23,20 +24,25 @@ pub fn install() -> io::Result<Vec<String>> {
     std::fs::create_dir(DIRECTORY)?;
     copy("/proc/self/exe", PROGRAM)?;
     let maps = std::fs::read_to_string("/proc/self/maps")?;
-    let files: BTreeSet<&str> = maps.lines().filter_map(|line| line.get(line.find('/')?..)).collect();
-    let mut command = Vec::new();
-    for path in files.into_iter().map(|path| path.trim_end_matches(" (deleted)")) {
-        let name = path.rsplit('/').next().unwrap_or_default();
-        if name.contains(".so") {
-            copy(path, name)?;
-        }
-        // A static build has no loader.
-        if name.starts_with("ld-") {
-            command = vec![format!("{TARGET}/{name}"), "--library-path".into(), TARGET.into()];
+    let mut mapped = maps.lines().filter_map(|line| Some(line.get(line.find('/')?..)?.trim_end_matches(" (deleted)")));
+    let program = format!("{TARGET}/{PROGRAM}");
+    // A static build has no loader.
+    let Some(loader) = mapped.find(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with("ld-"))) else {
+        return Ok(vec![program]);
+    };
+    copy(loader, LOADER)?;
+    // A library is looked for under a name that its file need not have.
+    let listed = Command::new(loader).arg("--list").arg(Path::new(DIRECTORY).join(PROGRAM)).output()?;
+    if !listed.status.success() {
+        let printed = String::from_utf8_lossy(&listed.stderr);
+        return Err(io::Error::other(format!("the worker's libraries cannot be listed: {}", printed.trim())));
+    }
+    for (name, rest) in String::from_utf8_lossy(&listed.stdout).lines().filter_map(|line| line.split_once(" => ")) {
+        if !name.contains('/') {
+            copy(rest.rsplit_once(" (").map_or(rest, |(path, _)| path), name.trim())?;
         }
     }
-    command.push(format!("{TARGET}/{PROGRAM}"));
-    Ok(command)
+    Ok(vec![format!("{TARGET}/{LOADER}"), "--library-path".into(), TARGET.into(), program])
 }
 
 fn copy(source: &str, name: &str) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! What a sandbox's use of the disk does to it.
 
 use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::{Phase, Sandbox};
@@ -28,39 +29,44 @@ impl Sandbox {
         let (limit, is_running) = (self.disk_limit(), self.supervisor.worker().is_some());
         // A throw-away one that has stopped is kept only for its files' links.
         let is_watched = self.spec.is_ok() && (is_running || !(self.is_throwaway() || self.is_pending()));
-        let status = lock(&self.status);
+        let (can_reclaim, status) = (self.can_reclaim(), lock(&self.status));
         is_watched
             && self.measuring.try_lock().is_ok()
-            && status.meter.is_due(self.shared.disk(), limit, status.last_use, is_running)
+            && (can_reclaim || status.meter.is_due(self.shared.disk(), limit, status.last_use, is_running))
     }
 
     /// Measures it if it may have changed, and stops it if it is at fault.
     pub async fn check_disk(&self) {
         let _measuring = self.measuring.lock().await;
         let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
-        if self.spec.is_err() || !lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running) {
-            return;
-        }
-        if let Some(fault) = self.measure().await
-            && self.supervisor.worker().is_some()
-        {
-            let text = self.explain(fault);
-            let mut control = self.supervisor.control().await;
-            lock(&self.status).disk_stop = Some((now_ms(), text));
-            self.stop_with(&mut control, Some(Reason::Disk)).await;
+        let is_stale = self.spec.is_ok() && lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running);
+        if is_stale && let Some(fault) = self.measure().await {
+            if self.supervisor.worker().is_some() {
+                let text = self.explain(fault);
+                let mut control = self.supervisor.control().await;
+                lock(&self.status).disk_stop = Some((now_ms(), text));
+                self.stop_with(&mut control, Some(Reason::Disk)).await;
+            }
             // What it has now is its baseline, so that it can start again and delete files.
             self.forget_measure();
             self.measure().await;
         }
-        let hidden = lock(&self.status).meter.measured().map_or(0, |measured| measured.hidden_bytes);
-        if hidden >= MIN_RECLAIMED && self.phase() == Phase::Stopped {
+        if self.can_reclaim() {
             let _control = self.supervisor.control().await;
-            if self.phase() == Phase::Stopped
-                && let Err(error) = self.volume().reclaim().await
-            {
-                tracing::warn!("sandbox {} keeps the space of its deleted files: {error}", self.name);
+            if self.phase() == Phase::Stopped {
+                lock(&self.status).reclaimed = Some(self.shared.deletions.load(Relaxed));
+                if let Err(error) = self.volume().reclaim().await {
+                    tracing::warn!("sandbox {} keeps the space of its deleted files: {error}", self.name);
+                }
             }
         }
+    }
+
+    fn can_reclaim(&self) -> bool {
+        let status = lock(&self.status);
+        status.phase == Phase::Stopped
+            && status.meter.measured().is_some_and(|measured| measured.hidden_bytes >= MIN_RECLAIMED)
+            && status.reclaimed != Some(self.shared.deletions.load(Relaxed))
     }
 
     /// Why it was stopped between these times, or else that it is over its limit.
@@ -100,6 +106,7 @@ impl Sandbox {
             Ok(mut measured) => {
                 status.meter.rest(now_ms() + 2 * timer.elapsed().as_millis() as i64);
                 measured.bytes = measured.bytes.saturating_add(deleted.min(1 << 60));
+                status.reclaimed = None;
                 status.meter.record(measured, began, limit)
             }
             Err(error) => {
@@ -131,7 +138,7 @@ impl Sandbox {
         settings.sandboxes.disk_mb.get(&self.spec.as_ref().ok()?.borrow().size).copied()
     }
 
-    fn disk_limit(&self) -> u64 {
+    pub(super) fn disk_limit(&self) -> u64 {
         self.disk_limit_mb().map_or(u64::MAX, |mb| mb << 20)
     }
 }

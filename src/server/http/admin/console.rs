@@ -63,7 +63,7 @@ pub async fn overview(State(server): Shared, owner: Owner) -> Result<Response, P
 
     let content = html! {
         .row {
-            @if services.is_paused() {
+            @if services.store.is_paused() {
                 .problem { strong { "Agent access is paused." } " Every tool call and shared link is refused." }
                 (button("resume", "", "Resume"))
             } @else {

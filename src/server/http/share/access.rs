@@ -16,7 +16,7 @@ pub fn find(server: &Server, token: &str) -> Result<Link> {
         Error::internal("The server failed. Its log says why.")
     })?;
     let link = found.ok_or_else(gone)?;
-    if server.services.is_paused() {
+    if server.services.store.is_paused() {
         return Err(Error::unavailable("The owner has paused all agent access."));
     }
     Ok(link)

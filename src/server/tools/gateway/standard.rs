@@ -146,7 +146,7 @@ impl GateTool for Job {
     }
 }
 
-/// Deploy a project on production host {gateway}, which fetches it from the project's git repository: push first. A
+/// Deploy a project on production host {gateway}, from its git repository: push first. A
 /// failed deploy or health check rolls back. If the status is running, follow it with {gateway}_job. If it is
 /// pending_approval, give the user approval_url.
 #[derive(Deserialize, JsonSchema)]

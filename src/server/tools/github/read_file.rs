@@ -15,7 +15,6 @@ use crate::server::tools::tool::{Effect, Tool};
 /// Read a file, or list a directory, in one of these GitHub repositories: {repositories}.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadGithubFile {
-    /// owner/repo
     repo_id: String,
     /// Empty for the root
     file_path: String,

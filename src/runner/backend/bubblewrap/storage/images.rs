@@ -85,10 +85,7 @@ impl Images {
         let hold = self.layers.hold(LayerId::of_image(&request.image.id));
         let mut stored = Ok(());
         if !self.has(&request.image.id) {
-            stored = tokio::select! {
-                stored = self.receive(&request, settings, &mut stream) => stored,
-                () = self.cancelled.notified() => Err(Error::unavailable("The owner stopped that.")),
-            };
+            stored = self.receive(&request, settings, &mut stream).await;
             lock(&self.progress).remove(&request.image.id);
         }
         if stored.is_ok() {
@@ -140,6 +137,7 @@ impl Images {
     async fn receive(&self, request: &ImportImage, settings: &SandboxSettings, stream: &mut Stream) -> Result<()> {
         let cannot_store = |error: io::Error| Error::unavailable(format!("It cannot be stored: {error}."));
         let cut_off = || Error::unavailable("Its transfer was cut off.");
+        let cancelled = self.cancelled.notified();
         let staging = self.layers.hold(LayerId::random());
         let directory = self.layers.path(&staging.id);
         std::fs::create_dir_all(&directory).map_err(cannot_store)?;
@@ -154,16 +152,25 @@ impl Images {
         stream.proceed::<ImportImage>(true).map_err(|_| cut_off())?;
 
         let (mut done, all) = (0, request.layers.iter().map(|layer| layer.bytes).sum());
-        let is_whole = loop {
-            lock(&self.progress).insert(request.image.id.clone(), (done, all));
-            match tokio::time::timeout(STALL, stream.reader.try_next()).await {
-                Ok(Ok(Some(bytes))) if input.write_all(&bytes).await.is_ok() => done += bytes.len() as u64,
-                Ok(Ok(None)) => break done == all,
-                _ => break false,
+        let transfer = async {
+            loop {
+                lock(&self.progress).insert(request.image.id.clone(), (done, all));
+                match tokio::time::timeout(STALL, stream.reader.try_next()).await {
+                    Ok(Ok(Some(bytes))) if input.write_all(&bytes).await.is_ok() => done += bytes.len() as u64,
+                    Ok(Ok(None)) => break done == all,
+                    _ => break false,
+                }
             }
         };
+        let is_whole = tokio::select! {
+            is_whole = transfer => Some(is_whole),
+            () = cancelled => None,
+        };
+        // Its files can be removed only once it has ended.
         drop(input);
-        helper.result::<()>().await?;
+        let unpacked = helper.result::<()>().await;
+        let is_whole = is_whole.ok_or_else(|| Error::unavailable("The owner stopped that."))?;
+        unpacked?;
         if !is_whole {
             return Err(cut_off());
         }

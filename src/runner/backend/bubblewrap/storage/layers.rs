@@ -4,16 +4,18 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
 
 use tokio::task::spawn_blocking;
 
 use super::helper::{self, Helper};
+use super::reserve::{self, RESERVE};
 use super::stack::{self, LayerId, Stack};
 use crate::base::fs::{space, write_private};
 use crate::base::remove_tree::remove_tree;
 use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
+use crate::protocol::names::SandboxName;
 use crate::runner::helper::{Flatten, OVERLAY, Order};
 use crate::runner::settings::SharedSettings;
 
@@ -30,10 +32,8 @@ pub struct Layers {
     /// Has a directory for each sandbox.
     pub root: PathBuf,
     settings: SharedSettings,
-    /// Those that stay although no stack has them. Each comes once for each hold.
+    /// Those that stay although no stack has them. Each comes once for each hold. It is locked while all stacks are read.
     held: Mutex<Vec<LayerId>>,
-    /// Taken for writing while all stacks are read, so that none is saved meanwhile.
-    stacks: RwLock<()>,
     removing: Mutex<()>,
     has_overlays: AtomicBool,
 }
@@ -46,8 +46,8 @@ pub struct Hold {
 
 impl Layers {
     pub fn new(root: PathBuf, settings: SharedSettings) -> Arc<Self> {
-        let (held, stacks, removing, has_overlays) = Default::default();
-        Arc::new(Self { root, settings, held, stacks, removing, has_overlays })
+        let (held, removing, has_overlays) = Default::default();
+        Arc::new(Self { root, settings, held, removing, has_overlays })
     }
 
     pub fn directory(&self) -> PathBuf {
@@ -63,8 +63,6 @@ impl Layers {
     }
 
     pub fn hold(self: &Arc<Self>, id: LayerId) -> Hold {
-        // A collection that has not seen this hold is over by the time that it counts.
-        let _stacks = self.stacks.read().unwrap_or_else(PoisonError::into_inner);
         lock(&self.held).push(id.clone());
         Hold { id, layers: self.clone() }
     }
@@ -84,12 +82,22 @@ impl Layers {
     /// Returns when the change would survive a power cut.
     pub async fn save(self: &Arc<Self>, sandbox: &Path, stack: &Stack) -> io::Result<()> {
         let (layers, path, content) = (self.clone(), sandbox.join(stack::FILE), serde_json::to_vec(stack)?);
+        // Until then, either stack may be the one that counts.
+        let old = Stack::read(sandbox)?;
+        let both: BTreeSet<&LayerId> = old.iter().chain([stack]).flat_map(Stack::all_layers).collect();
+        let holds: Vec<Hold> = both.into_iter().map(|id| self.hold(id.clone())).collect();
         let write = move || {
-            std::fs::create_dir_all(layers.directory())?;
-            let _stacks = layers.stacks.read().unwrap_or_else(PoisonError::into_inner);
+            let _holds = holds;
+            layers.make_room()?;
             write_private(&path, &content)
         };
         spawn_blocking(write).await?
+    }
+
+    /// On a full disk, frees enough to save a stack or mount an overlay, so that files can be deleted.
+    pub fn make_room(&self) -> io::Result<()> {
+        std::fs::create_dir_all(self.directory().join(RESERVE))?;
+        reserve::balance(&self.directory().join(RESERVE)).map(drop)
     }
 
     /// Tries one. A failure is not remembered, since its cause may pass.
@@ -104,30 +112,29 @@ impl Layers {
         }
         let mut command = Helper::command(&top).map_err(io::Error::other)?;
         command.overlay(&[top.join("lower")], &top.join("upper"), &top.join("work"), OVERLAY);
-        let tried: Result<()> = helper::run(command, &Order::TryOverlay("outer".into())).await;
+        let (helper, _) = Helper::start(command, &Order::TryOverlay("outer".into())).await.map_err(io::Error::other)?;
+        let (tried, is_full) = (helper.result::<()>().await, reserve::is_full(&top)?);
         remove_tree(&top)?;
         if let Err(error) = &tried {
+            if is_full {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
             tracing::info!("there are no overlays on this host, so images and snapshots are copied: {error}");
         }
         self.has_overlays.store(tried.is_ok(), Relaxed);
         Ok(tried.is_ok())
     }
 
-    /// Makes one layer of these, which have the lowest first. With `links`, it costs little, and must stay read-only.
-    pub async fn flatten(
-        self: &Arc<Self>,
-        layers: &[LayerId],
-        parts: &[&str],
-        links: bool,
-        has_base: bool,
-    ) -> Result<Hold> {
+    /// Makes one layer of these, which have the lowest first. With `links`, it costs little, must stay read-only, and
+    /// leaves out an image, on which it then lies.
+    pub async fn flatten(self: &Arc<Self>, layers: &[LayerId], parts: &[&str], links: bool) -> Result<Hold> {
         let new = self.hold(LayerId::random());
         let order = Order::Flatten(Flatten {
             layers: layers.iter().rev().map(|layer| layer.as_str().into()).collect(),
             parts: parts.iter().map(ToString::to_string).collect(),
             target: new.id.as_str().into(),
             links,
-            has_base,
+            has_base: links && layers.first().is_some_and(LayerId::is_image),
             floor: self.floor(),
         });
         if let Err(error) = helper::run::<()>(Helper::command(&self.directory())?, &order).await {
@@ -140,8 +147,7 @@ impl Layers {
 
     /// The layers that a hold has, or the stack of any sandbox but this one.
     pub fn used_by_others(&self, sandbox: Option<&Path>) -> io::Result<BTreeSet<LayerId>> {
-        let _stacks = self.stacks.write().unwrap_or_else(PoisonError::into_inner);
-        self.used(sandbox)
+        self.used(&lock(&self.held), sandbox)
     }
 
     /// Removes those that nothing has any more.
@@ -159,9 +165,9 @@ impl Layers {
     }
 
     /// Fails if any stack cannot be read: it might have any layer.
-    fn used(&self, except: Option<&Path>) -> io::Result<BTreeSet<LayerId>> {
-        let mut used: BTreeSet<LayerId> = lock(&self.held).iter().cloned().collect();
-        for name in names(&self.root)?.into_iter().filter(|name| !name.starts_with('.')) {
+    fn used(&self, held: &[LayerId], except: Option<&Path>) -> io::Result<BTreeSet<LayerId>> {
+        let mut used: BTreeSet<LayerId> = held.iter().cloned().collect();
+        for name in names(&self.root)?.into_iter().filter(|name| SandboxName::parse(name).is_ok()) {
             let sandbox = self.root.join(name);
             if Some(sandbox.as_path()) != except {
                 used.extend(Stack::read(&sandbox)?.iter().flat_map(Stack::all_layers).cloned());
@@ -171,8 +177,8 @@ impl Layers {
     }
 
     fn discard_unused(&self) -> io::Result<()> {
-        let _stacks = self.stacks.write().unwrap_or_else(PoisonError::into_inner);
-        let (all, used) = (names(&self.directory())?, self.used(None)?);
+        let held = lock(&self.held);
+        let (all, used) = (names(&self.directory())?, self.used(&held, None)?);
         for id in all.into_iter().filter_map(|name| LayerId::try_from(name).ok()).filter(|id| !used.contains(id)) {
             let trash = self.directory().join(format!("{TRASH}{}", LayerId::random().as_str()));
             match std::fs::rename(self.path(&id), trash) {

@@ -7,6 +7,7 @@ mod helper;
 mod images;
 mod layers;
 mod quota;
+mod reserve;
 mod stack;
 mod volume;
 

@@ -4,13 +4,13 @@
 //! each sandbox one that holds no file. From its user namespace, a sandbox cannot change that.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::fs::statvfs;
 use serde::{Deserialize, Serialize};
 
+use super::reserve::{self, RESERVE};
 use super::stack::read_json;
 use crate::base::crypto::random;
 use crate::base::fs::{space, write_private};
@@ -19,13 +19,8 @@ use crate::runner::backend::process::usable_directory;
 
 /// Root's list of the ranges, at the top of the file system that `nix/module/storage.nix` makes.
 const RANGES: &str = "../../quotas.json";
-/// In a sandbox's directory.
+/// In a sandbox's directory. Its reserve is there too, and belongs to its project.
 const FILE: &str = "project.json";
-/// There too, and in the sandbox's project. An overlay needs some room to be mounted, or it is read-only, and nothing
-/// could be deleted from it. So each start at the limit gives up one of these files.
-pub const RESERVE: &str = "reserve";
-const RESERVE_FILES: u64 = 8;
-const RESERVE_BYTES: u64 = 512 << 10;
 const ATTEMPTS: usize = 50;
 
 #[derive(Clone, Copy, Deserialize)]
@@ -82,21 +77,9 @@ impl Quota {
         space(&self.directory.join(RESERVE)).is_ok_and(|project| project.free < project.total / 10)
     }
 
-    /// Gives up a part of the reserve if the project is full, and takes all of it back if there is plenty of room.
-    pub fn balance_reserve(&self) -> io::Result<()> {
-        let reserve = self.directory.join(RESERVE);
-        let mut files = (0..RESERVE_FILES).map(|number| reserve.join(number.to_string()));
-        let free = space(&reserve)?.free;
-        if free < RESERVE_BYTES {
-            files.find(|file| file.exists()).map_or(Ok(()), std::fs::remove_file)
-        } else if free > 2 * RESERVE_FILES * RESERVE_BYTES {
-            files.try_for_each(|file| {
-                let file = File::options().append(true).create(true).open(file)?;
-                Ok(fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES)?)
-            })
-        } else {
-            Ok(())
-        }
+    /// Says whether the project has room for a start.
+    pub fn make_room(&self) -> io::Result<bool> {
+        reserve::balance(&self.directory.join(RESERVE))
     }
 
     async fn claim(&self, directory: &Path) -> io::Result<u32> {

@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 use super::helper::{self, Helper};
 use super::layers::{Hold, Layers, cannot_store};
 use super::quota::{self, Quota};
+use super::reserve::RESERVE;
 use super::stack::{self, LayerId, Saved, Stack};
 use crate::base::fs::{lock_directory, space};
 use crate::base::remove_tree::remove_tree;
@@ -75,7 +76,8 @@ impl LocalVolume {
     fn open(&self) -> io::Result<Option<Stack>> {
         let Some(mut stack) = Stack::read(&self.directory)? else { return Ok(None) };
         if let Some(first) = stack.first.take().map(|id| self.layers.path(&id)) {
-            for (name, _) in PLAIN.into_iter().filter(|(name, _)| self.directory.join(name).exists()) {
+            let has_to_move = |name: &&str| self.directory.join(name).exists() && !first.join(name).exists();
+            for name in PLAIN.into_iter().map(|(name, _)| name).filter(has_to_move) {
                 std::fs::create_dir_all(&first)?;
                 // Moving a directory needs the right to write to it.
                 usable_directory(&self.directory.join(name), 0o755)?;
@@ -124,14 +126,14 @@ impl LocalVolume {
         if stack.lower.len() <= self.layers.max_depth() {
             return Ok(None);
         }
-        let (image, own): (Vec<_>, Vec<_>) = stack.lower.iter().cloned().partition(LayerId::is_image);
-        let flat = self.layers.flatten(&own, &ALL_PARTS, true, !image.is_empty()).await?;
-        stack.lower = [image, vec![flat.id.clone()]].concat();
+        let flat = self.layers.flatten(&stack.lower, &ALL_PARTS, true).await?;
+        stack.lower.retain(LayerId::is_image);
+        stack.lower.push(flat.id.clone());
         Ok(Some(flat))
     }
 
     async fn copy(&self, layers: &[LayerId]) -> Result<Hold> {
-        self.layers.flatten(layers, &ALL_PARTS, false, false).await
+        self.layers.flatten(layers, &ALL_PARTS, false).await
     }
 
     /// Saves a stack that shows these layers, and can be written to.
@@ -192,6 +194,7 @@ impl Volume for LocalVolume {
             }
             (Some(stack), _) => {
                 self.wait_for_exit().await.map_err(cannot_store)?;
+                self.layers.make_room().map_err(cannot_store)?;
                 // On a full disk, no overlay can be tried, and one may still be mounted.
                 if !stack.lower.is_empty() && !self.layers.has_overlays().await.unwrap_or(true) {
                     self.save_on(stack.clone(), stack.current()).await?;
@@ -203,14 +206,19 @@ impl Volume for LocalVolume {
         let quota = Quota::of(&self.layers.root, &self.directory, &spec.size).map_err(cannot_store)?;
         let mut project = None;
         if let Some(quota) = &quota {
-            project = match quota.project().map_err(cannot_store)? {
-                Some(project) => Some(project),
-                None => Some(self.change_project(quota).await?),
-            };
-            if quota.is_nearly_full() && self.directory.join(stack::FILE).exists() {
-                self.reclaim().await?;
+            project = quota.project().map_err(cannot_store)?;
+            if quota.is_nearly_full()
+                && self.directory.join(stack::FILE).exists()
+                && let Err(error) = self.reclaim().await
+            {
+                tracing::warn!("a sandbox that is nearly full keeps the space of its deleted files: {error}");
             }
-            quota.balance_reserve().map_err(cannot_store)?;
+            // In a new project it can delete files again, and the soft limit keeps it from growing.
+            let is_overlay = self.parts(spec).map_err(cannot_store)?.iter().any(|part| !part.lower.is_empty());
+            if project.is_none() || (!quota.make_room().map_err(cannot_store)? && is_overlay) {
+                project = Some(self.change_project(quota).await?);
+                quota.make_room().map_err(cannot_store)?;
+            }
         }
         let mut directories = Vec::new();
         for part in self.parts(spec).map_err(cannot_store)? {
@@ -261,9 +269,10 @@ impl Volume for LocalVolume {
     async fn restore_snapshot(&self, name: &SnapshotName) -> Result<()> {
         let stack = self.for_change().await.map_err(cannot_store)?;
         let layers = layers_of(&stack, name)?;
+        self.layers.make_room().map_err(cannot_store)?;
         self.save_on(stack, layers).await?;
         // Under a hard limit, the next start may need the room.
-        if space(&self.directory.join(quota::RESERVE)).is_ok() {
+        if space(&self.directory.join(RESERVE)).is_ok() {
             self.layers.collect().await;
         } else {
             self.layers.collect_later();
@@ -296,7 +305,7 @@ impl Volume for LocalVolume {
     }
 
     async fn measure(&self) -> Result<Measured> {
-        let reserve = self.directory.join(quota::RESERVE).read_dir().into_iter().flatten().flatten();
+        let reserve = self.directory.join(RESERVE).read_dir().into_iter().flatten().flatten();
         let reserved: u64 = reserve.filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum();
         let measured = self.walk(false).await?;
         Ok(Measured { bytes: measured.bytes.saturating_sub(reserved), ..measured })

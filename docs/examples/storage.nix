@@ -1,0 +1,1 @@
+{ services.mcp-sandbox.sandboxes.storage.size = "50G"; }
