@@ -105,7 +105,7 @@ pub fn background_processes_stay_alive_are_listed_and_can_be_stopped() {
     let server = Server::start();
     // Given only its name, busybox would run it without an exec.
     let sleep = "/bin/sleep 1000";
-    for command in ["# &", "nohup # >/dev/null 2>&1 &", "(setsid env -i # >/dev/null 2>&1 &)"] {
+    for command in ["# &", "(trap '' HUP; exec # >/dev/null 2>&1) &", "(setsid env -i # >/dev/null 2>&1 &)"] {
         let result = server.run(&command.replace('#', sleep));
         assert_eq!(result["exit_code"], 0);
         eventually("it runs", || server.pids(sleep).len() == 1);
