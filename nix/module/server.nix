@@ -38,6 +38,8 @@ in
       A file with the admin password, or its Argon2 hash. Without one, a password is generated, and
       root can read it in `/var/lib/mcp-sandbox/initial-admin-password`.'';
 
+    notify.urlFile = secretOption "A file with the URL to which [messages for your phone](console.md#messages-to-your-phone) are sent.";
+
     gateways = mkOption {
       default = { };
       description = "Production hosts. Each name starts the names of its tools, as in `prod_deploy`.";
@@ -106,6 +108,10 @@ in
         option = "adminPasswordFile";
         file = cfg.adminPasswordFile;
       };
+      notify-url = {
+        option = "notify.urlFile";
+        file = cfg.notify.urlFile;
+      };
     }
     // lib.concatMapAttrs (name: gateway: {
       "gateway-${name}" = {
@@ -118,6 +124,7 @@ in
       listen = lib.mkDefault "127.0.0.1:8750";
       state_dir = "/var/lib/mcp-sandbox";
       admin_password_file = credential "admin-password";
+      notify.url_file = credential "notify-url";
       gateways = lib.mapAttrs (name: gateway: {
         inherit (gateway) address user;
         unattended = lib.mkIf gateway.unattended true;

@@ -15,6 +15,14 @@ pub fn clip(text: &str, max: usize) -> String {
     }
 }
 
+/// The same for its end.
+pub fn tail(text: &str, max: usize) -> String {
+    match text.get(text.ceil_char_boundary(text.len().saturating_sub(max))..) {
+        Some(end) if end.len() < text.len() => format!("…{end}"),
+        _ => text.to_owned(),
+    }
+}
+
 /// Someone else's text as one line that cannot move a terminal's cursor or reorder what is around it.
 pub fn one_line(text: &str, max: usize) -> String {
     let mut line = String::new();

@@ -10,7 +10,7 @@ use super::git::{self, Budget, Repository};
 use super::job::Job;
 use super::jobs;
 use super::ledger::Ledger;
-use super::passkey::Decision;
+use super::passkey::{Approver, Decision};
 use crate::base::encoding::base64url;
 use crate::base::time::timestamp;
 use crate::protocol::gate::{Approval, Diff, Passkey, Status};
@@ -18,15 +18,20 @@ use crate::protocol::gate::{Approval, Diff, Passkey, Status};
 const PAGE_LIMIT: Duration = Duration::from_secs(20);
 const TERMINAL_LIMIT: Duration = Duration::from_secs(300);
 
+pub fn passkeys(config: &Config) -> Vec<Passkey> {
+    let public = |Approver { origin, credential, label, .. }: &Approver| Passkey {
+        origin: origin.clone(),
+        credential: base64url(credential),
+        label: label.clone(),
+    };
+    config.approvers.iter().map(public).collect()
+}
+
 pub fn challenges(config: &Config, job: &Job) -> Approval {
-    let passkeys = config
-        .approvers
-        .iter()
-        .map(|approver| Passkey { origin: approver.origin.clone(), credential: base64url(&approver.credential) });
     Approval {
         approve: job.challenge(Decision::Approve),
         deny: job.challenge(Decision::Deny),
-        passkeys: passkeys.collect(),
+        passkeys: passkeys(config),
         command: Some(command(config)),
     }
 }

@@ -103,6 +103,7 @@ fn catalogue(config: &Config) -> Catalogue {
         actions: project.offered_names(),
         refs: project.refs.clone(),
         approval: project.approval,
+        has_health_check: project.health.is_some(),
     });
     let actions = config.actions.iter().map(|(name, action)| action_entry(name, action));
     let features =
@@ -113,6 +114,7 @@ fn catalogue(config: &Config) -> Catalogue {
         projects: projects.collect(),
         actions: actions.collect(),
         features: features.into(),
+        passkeys: Some(approval::passkeys(config)),
     }
 }
 
@@ -290,5 +292,7 @@ fn summary(job: &Job) -> JobSummary {
         params: job.params.clone(),
         requested: timestamp(job.requested),
         finished: job.finished.map(timestamp),
+        subject: job.subject.clone(),
+        decided_by: job.decided_by.clone(),
     }
 }

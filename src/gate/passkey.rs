@@ -39,7 +39,7 @@ pub struct Approver {
     pub credential: Vec<u8>,
     relying_party: String,
     key: UnparsedPublicKey<Vec<u8>>,
-    label: String,
+    pub label: String,
 }
 
 #[derive(Debug)]
@@ -113,7 +113,7 @@ impl TryFrom<String> for Approver {
                 label,
             })
         };
-        parse().ok_or("this is not a passkey. Paste the whole line that the server shows at /admin/passkeys")
+        parse().ok_or("this is not a passkey. Copy it, with its quotes, from /admin/passkeys")
     }
 }
 

@@ -167,6 +167,13 @@ fn built_in_request(config: &Config, request: BuiltIn, params: &mut Params) -> R
         BuiltIn::Cancel => Request::Cancel { id: params.job()? },
         BuiltIn::Diff => Request::Diff { id: params.job()? },
         BuiltIn::Check => Request::Check,
+        BuiltIn::Health => {
+            let target = params.require("project")?;
+            if find(config, &target)?.health.is_none() {
+                return Err(format!("The owner has not set up a health check for {target}."));
+            }
+            Request::Inspect { target, step: Step::Health { seconds: 10 } }
+        }
         BuiltIn::Passkey => passkey(params)?,
     })
 }

@@ -28,6 +28,7 @@ pub enum BuiltIn {
     Cancel,
     Diff,
     Check,
+    Health,
 }
 
 impl BuiltIn {
@@ -43,7 +44,7 @@ impl BuiltIn {
         Self::Passkey,
     ];
     /// An owner's action may have one of these names. So they are asked for as `gate.NAME`, which no action can have.
-    pub const OPTIONAL: [Self; 4] = [Self::Changes, Self::Cancel, Self::Diff, Self::Check];
+    pub const OPTIONAL: [Self; 5] = [Self::Changes, Self::Cancel, Self::Diff, Self::Check, Self::Health];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -59,6 +60,7 @@ impl BuiltIn {
             Self::Cancel => "cancel",
             Self::Diff => "diff",
             Self::Check => "check",
+            Self::Health => "health",
         }
     }
 
@@ -143,6 +145,8 @@ pub struct Catalogue {
     pub projects: Vec<ProjectEntry>,
     pub actions: Vec<ActionEntry>,
     pub features: Vec<Feature>,
+    /// Those that may approve. An older gate does not say.
+    pub passkeys: Option<Vec<Passkey>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -152,6 +156,8 @@ pub struct ProjectEntry {
     pub actions: Vec<String>,
     pub refs: Vec<String>,
     pub approval: bool,
+    /// It takes `gate.health`.
+    pub has_health_check: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -224,6 +230,10 @@ pub struct JobSummary {
     pub requested: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub decided_by: Option<String>,
 }
 
 /// The reply to `job`, to `passkey`, and to every request that starts a job.
@@ -277,9 +287,11 @@ pub struct Approval {
 pub struct Passkey {
     pub origin: String,
     pub credential: String,
+    #[serde(default)]
+    pub label: String,
 }
 
-/// The reply to `logs`, to `read_file`, and to a read-only action.
+/// The reply to `logs`, to `read_file`, to `gate.health`, and to a read-only action.
 #[derive(Serialize)]
 pub struct Inspection {
     #[serde(flatten)]

@@ -52,6 +52,8 @@ work! {
     LatestOutput(_) -> String { repeatable: true, access: Access::POLL }
     IsRunning(_) -> bool { repeatable: true, access: Access::WATCH }
     ListJobs(_) -> Vec<JobSummary> { repeatable: true, access: Access::POLL }
+    Endings(_) -> Vec<Option<Ending>> { repeatable: true, access: Access::PEEK }
+    PeekJob(_) -> Peeked { repeatable: true, access: Access::PEEK }
 
     RunCode(_) -> JobReport { repeatable: true, access: Access::USE }
     InstallProject(_) -> JobReport { repeatable: true, access: Access::USE }
@@ -99,6 +101,8 @@ impl Access {
     pub const STORED: Self = Self { when_stopped: WhenStopped::Borrow, ..Self::USE };
     pub const POLL: Self = Self { is_use: false, when_stopped: WhenStopped::Refuse, is_stream: false };
     pub const WATCH: Self = Self { is_use: true, ..Self::POLL };
+    /// For the owner, whose looking keeps no sandbox from stopping or from growing old.
+    const PEEK: Self = Self { is_use: false, ..Self::STORED };
     const TRANSFER: Self = Self { is_stream: true, ..Self::STORED };
     const PORT: Self = Self { when_stopped: WhenStopped::Refuse, ..Self::TRANSFER };
 }
@@ -165,6 +169,24 @@ pub struct IsRunning(pub JobId);
 /// Newest first.
 #[derive(Serialize, Deserialize)]
 pub struct ListJobs;
+
+/// One for each job. A job that is not known has none.
+#[derive(Serialize, Deserialize)]
+pub struct Endings(pub Vec<JobId>);
+
+/// As [`ReadJob`], without a wait.
+#[derive(Serialize, Deserialize)]
+pub struct PeekJob {
+    pub job: JobId,
+    pub cursor: Option<Cursor>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Peeked {
+    /// Its start, as lists show it.
+    pub command: String,
+    pub report: JobReport,
+}
 
 /// Byte offsets into standard output and standard error.
 pub type Cursor = [u64; 2];

@@ -48,7 +48,7 @@ pub struct Worker {
 /// A worker for one request.
 pub struct Lease {
     pub worker: Arc<Worker>,
-    /// A sandbox is in use while any of these is held.
+    /// By these, a sandbox counts the requests that are under way.
     pub _use: Option<Arc<()>>,
 }
 

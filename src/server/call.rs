@@ -9,10 +9,11 @@ use serde_json::{Map, Value, json};
 
 use crate::base::json::each_string;
 use crate::base::text::{clip, one_line};
-use crate::protocol::error::Error;
+use crate::protocol::error::{Error, Kind};
 use crate::protocol::worker::Block;
 use crate::server::audit::elapsed_ms;
 use crate::server::deadline::Deadline;
+use crate::server::job_watch;
 use crate::server::oauth::grant::Caller;
 use crate::server::oauth::scope::Scope;
 use crate::server::services::Services;
@@ -83,7 +84,9 @@ impl Dispatcher {
             Trail::Skip => None,
         };
 
-        let context = Context { services: services.clone(), caller: caller.clone(), deadline };
+        let _under_way = number.map(|number| services.jobs.begin_call(number));
+
+        let context = Context { services: services.clone(), caller: caller.clone(), deadline, call: number };
         let reply = match deadline.limit(AssertUnwindSafe(invocation.run(context)).catch_unwind()).await {
             Some(Ok(result)) => result.unwrap_or_else(Reply::from),
             Some(Err(_)) => Error::internal(
@@ -101,9 +104,22 @@ impl Dispatcher {
             services.metrics.answered(&tool.name, reply.failure.is_some(), began.elapsed().as_secs_f64());
             let outcome =
                 json!({ "call": number, "tool": tool.name, "ms": elapsed_ms(began), "outcome": reply.outcome() });
-            services.audit.note(&caller.client, "result", outcome).await;
+            self.record_outcome(caller, number, outcome, &reply).await;
         }
         Ok(reply)
+    }
+
+    /// With it goes the job that the call has started, or the news of one that it has read.
+    async fn record_outcome(&self, caller: &Caller, call: i64, outcome: Value, reply: &Reply) {
+        let (services, facts) = (&self.services, reply.structured.as_ref().unwrap_or(&Value::Null));
+        let may_have_run = facts.get("job").is_some() || reply.failure.is_none_or(|kind| kind == Kind::OutcomeUnknown);
+        let started = services.jobs.of_call_under_way(call).filter(|_| may_have_run);
+        let change = started.map(|job| job_watch::started(services, job, facts));
+        let is_start = change.is_some();
+        services.audit.note_with(&caller.client, "result", outcome, change).await;
+        if !is_start && facts.get("job").is_some() {
+            Box::pin(job_watch::seen(services, facts)).await;
+        }
     }
 
     /// What the trail keeps of a call. Of an unknown tool's arguments, that is only their names and sizes.

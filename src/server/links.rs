@@ -1,10 +1,11 @@
 //! Expiring, unguessable links to a file or a port in a workspace. Only their hashes are stored.
 
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::{Deserialize, Serialize};
 
 use crate::base::crypto::{random, sha256};
 use crate::base::encoding::hex;
+use crate::base::text::one_line;
 use crate::base::time::{Time, now};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
@@ -14,6 +15,7 @@ use crate::server::store;
 use crate::server::workspace::Workspace;
 
 const MAX_LINKS: i64 = 10_000;
+const ID: &str = "lower(hex(substr(hash, 1, 6)))";
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -29,6 +31,37 @@ pub struct Link {
     pub client: String,
     pub workspace: Workspace,
     pub target: Target,
+}
+
+pub struct Listed {
+    /// It does not open the link.
+    pub id: String,
+    pub link: Link,
+    pub expires: Time,
+}
+
+impl Link {
+    fn from_row(row: &Row<'_>) -> store::Result<Option<Self>> {
+        let (client, sandbox, target): (String, Option<String>, String) = (row.get(0)?, row.get(1)?, row.get(2)?);
+        let workspace = Workspace::sandbox_or_host(&sandbox.unwrap_or_default()).ok();
+        Ok(workspace.zip(serde_json::from_str(&target).ok()).map(|(workspace, target)| Self {
+            client,
+            workspace,
+            target,
+        }))
+    }
+}
+
+impl Target {
+    /// Its kind, and what it leads to.
+    pub fn describe(&self) -> (&'static str, String) {
+        match self {
+            Self::Download(path) => ("download", one_line(path, 300)),
+            Self::Archive(path) => ("archive", one_line(path, 300)),
+            Self::Upload(path) => ("upload", one_line(path, 300)),
+            Self::Preview(port) => ("preview", format!("port {port}")),
+        }
+    }
 }
 
 /// Returns the URL.
@@ -79,18 +112,23 @@ pub fn preview_domain<'a>(services: &'a Services, public: &PublicUrl) -> Option<
 
 pub fn find(db: &Connection, token: &str, now: Time) -> store::Result<Option<Link>> {
     let mut query = db.prepare_cached("SELECT client, sandbox, target FROM links WHERE hash = ? AND expires > ?")?;
-    let row: Option<(String, Option<String>, String)> =
-        query.query_row(params![sha256(token), now], |row| row.try_into()).optional()?;
-    Ok(row.and_then(|(client, sandbox, target)| {
-        Some(Link {
-            client,
-            workspace: match sandbox {
-                Some(name) => Workspace::Sandbox(SandboxName::parse(&name).ok()?),
-                None => Workspace::Host,
-            },
-            target: serde_json::from_str(&target).ok()?,
-        })
-    }))
+    Ok(query.query_row(params![sha256(token), now], Link::from_row).optional()?.flatten())
+}
+
+/// Those that have not expired, newest first.
+pub fn list(db: &Connection, now: Time) -> store::Result<Vec<Listed>> {
+    let query =
+        format!("SELECT client, sandbox, target, {ID}, expires FROM links WHERE expires > ? ORDER BY rowid DESC");
+    let listed = |row: &Row<'_>| {
+        let (id, expires) = (row.get(3)?, row.get(4)?);
+        Ok(Link::from_row(row)?.map(|link| Listed { id, link, expires }))
+    };
+    db.prepare(&query)?.query_map([now], listed)?.filter_map(store::Result::transpose).collect()
+}
+
+/// Says whether there was such a link.
+pub fn revoke(db: &Connection, id: &str) -> store::Result<bool> {
+    Ok(db.execute(&format!("DELETE FROM links WHERE {ID} = ?"), [id])? > 0)
 }
 
 pub fn spend(db: &Connection, token: &str) -> store::Result<()> {

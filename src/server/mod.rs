@@ -2,6 +2,7 @@
 //!
 //! It never opens a path or starts a command that the agent chose, and trusts no reply of a worker or a gate.
 
+mod activity;
 mod audit;
 mod call;
 mod cli;
@@ -15,10 +16,13 @@ mod github;
 mod http;
 mod http_client;
 mod images;
+mod job_table;
+mod job_watch;
 mod limits;
 mod links;
 mod mcp;
 mod metrics;
+mod notify;
 mod oauth;
 mod prompts;
 mod redact;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use crate::base::time::now_ms;
+use crate::base::time::{now, now_ms};
 use crate::protocol::error::Error;
 use crate::protocol::runner::Hello;
 use crate::server::audit::{self, Audit};
@@ -16,7 +16,10 @@ use crate::server::gate_client::Gateway;
 use crate::server::git::{Repositories, Tickets};
 use crate::server::github::GitHub;
 use crate::server::images::Images;
+use crate::server::job_table::JobTable;
 use crate::server::limits::quota::Quotas;
+use crate::server::notify::Notifier;
+use crate::server::oauth::client::Client;
 use crate::server::redact::Redactor;
 use crate::server::runner_client::{AllJobs, Role, Runner, all_jobs, check_isolation};
 use crate::server::store::Store;
@@ -25,6 +28,10 @@ pub struct Services {
     pub config: Arc<Config>,
     pub store: Store,
     pub audit: Audit,
+    pub jobs: JobTable,
+    /// Held while a job's new status is stored.
+    pub job_change: tokio::sync::Mutex<()>,
+    pub notifier: Notifier,
     pub runner: Arc<Runner>,
     pub images: Arc<Images>,
     pub gateways: BTreeMap<String, Arc<Gateway>>,
@@ -67,6 +74,9 @@ impl Services {
         let runner = Arc::new(Runner::new(config.clone(), role));
         let services = Arc::new(Self {
             audit: Audit::start(&store, config.audit.keep_records.0)?,
+            jobs: JobTable::open(&store)?,
+            job_change: Default::default(),
+            notifier: Notifier::open(&config, &store, &mut redactor)?,
             images: Images::open(config.clone(), runner.clone(), store.clone(), &mut redactor)?,
             runner,
             repositories: Repositories::open(&config, &mut redactor)?,
@@ -121,12 +131,15 @@ impl Services {
         })
     }
 
-    /// Where the HTTP server is, if it runs. From `stdio`, that is so if the runner has it for its owner.
+    /// Whether this is `stdio`, and the HTTP server runs too. That is so if the runner has it for its owner.
+    pub async fn is_beside_server(&self) -> bool {
+        matches!(self.transport, Transport::Stdio)
+            && self.runner.ask(&Hello, Deadline::usual()).await.is_ok_and(|runner| runner.has_owner)
+    }
+
+    /// Where the HTTP server is, if it runs.
     pub async fn running_public_url(&self) -> Option<PublicUrl> {
-        let runs = match self.transport {
-            Transport::Http => true,
-            Transport::Stdio => self.runner.ask(&Hello, Deadline::usual()).await.is_ok_and(|runner| runner.has_owner),
-        };
+        let runs = matches!(self.transport, Transport::Http) || self.is_beside_server().await;
         self.store.public_url().filter(|_| runs)
     }
 
@@ -139,7 +152,9 @@ impl Services {
 
     /// Records what a client is about to do. It must not be done if this fails.
     pub async fn record(&self, client: &str, event: &'static str, detail: Value) -> Result<i64, Error> {
-        let recorded = self.audit.record(client, event, detail).await;
+        let active = client.to_owned();
+        let change = Box::new(move |db: &_| Client::mark_active(db, &active, now()));
+        let recorded = self.audit.record_with(client, event, detail, Some(change)).await;
         recorded.map_err(|error| Error::unavailable(format!("Nothing was done, because {error}. Tell the owner.")))
     }
 

@@ -34,6 +34,11 @@ impl Workspace {
         }
     }
 
+    /// As the owner's pages name it.
+    pub fn label(&self) -> String {
+        self.sandbox().map_or("host workspace".into(), ToString::to_string)
+    }
+
     pub fn job(&self, id: JobId) -> JobName {
         JobName { workspace: self.clone(), id }
     }

@@ -20,8 +20,8 @@ use crate::protocol::packages::TidyCache;
 use crate::protocol::request::Request;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{
-    ControlJob, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, MeasureDeleted, Ping, Pong,
-    ReadJob, Run, WorkerRequest,
+    ControlJob, Endings, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, MeasureDeleted,
+    PeekJob, Ping, Pong, ReadJob, Run, WorkerRequest,
 };
 
 pub struct Handler {
@@ -78,6 +78,10 @@ impl Handler {
             WorkerRequest::LatestOutput(LatestOutput) => stream.answer::<LatestOutput>(jobs.latest_output().await),
             WorkerRequest::IsRunning(IsRunning(job)) => stream.answer::<IsRunning>(Ok(jobs.is_running(job))),
             WorkerRequest::ListJobs(ListJobs) => stream.answer::<ListJobs>(Ok(jobs.list())),
+            WorkerRequest::Endings(Endings(ids)) => {
+                stream.answer::<Endings>(Ok(ids.into_iter().map(|id| jobs.ending(id)).collect()));
+            }
+            WorkerRequest::PeekJob(peek) => stream.answer::<PeekJob>(jobs.peek(peek).await),
 
             WorkerRequest::RunCode(run) => stream.answer::<RunCode>(Box::pin(self.run_code(run)).await),
             WorkerRequest::InstallProject(install) => {

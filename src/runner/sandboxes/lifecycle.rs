@@ -44,6 +44,8 @@ pub struct Sandbox {
     status: Mutex<Status>,
     /// Each request under way that counts as use holds a clone.
     uses: Arc<()>,
+    /// Each other request does. It keeps only a borrowed worker from stopping.
+    looks: Arc<()>,
     traffic: Arc<Traffic>,
     /// Held while its files are measured, and until that has been acted on.
     measuring: tokio::sync::Mutex<()>,
@@ -117,6 +119,7 @@ impl Sandbox {
             supervisor: Supervisor::default(),
             status: Mutex::new(status),
             uses: Arc::default(),
+            looks: Arc::default(),
             traffic: Arc::default(),
             measuring: Default::default(),
         }
@@ -188,7 +191,7 @@ impl Sandbox {
     /// Returns a worker for one request, which is started if need be and if `access` allows it.
     pub async fn lease(&self, access: Access, now: Time) -> Result<Lease> {
         let (name, spec) = (&self.name, self.sound_spec()?);
-        let in_use = access.is_use.then(|| self.uses.clone());
+        let in_use = Some(if access.is_use { &self.uses } else { &self.looks }.clone());
         let mut control = self.supervisor.control().await;
         let before = self.phase();
         let after = match (before, access.when_stopped) {

@@ -13,7 +13,7 @@ use crate::server::store::{Result, set, setting};
 
 /// The setting that holds the last record removed by retention, where the chain now starts.
 const ANCHOR: &str = "audit_anchor";
-const COLUMNS: &str = "id, time_ms, client, event, detail, hash";
+pub(super) const COLUMNS: &str = "id, time_ms, client, event, detail, hash";
 const MATCHES: &str = "id >= ?1 AND id < ?2 AND (?3 IS NULL OR client = ?3) AND (?4 IS NULL OR event = ?4)
                        AND (?5 IS NULL OR instr(lower(client || ' ' || event || ' ' || detail), lower(?5)))";
 
@@ -157,7 +157,7 @@ impl std::str::FromStr for Head {
 }
 
 impl Record {
-    fn from_row(row: &Row<'_>) -> Result<Self> {
+    pub(super) fn from_row(row: &Row<'_>) -> Result<Self> {
         Ok(Self {
             id: row.get(0)?,
             time_ms: row.get(1)?,
@@ -168,14 +168,17 @@ impl Record {
         })
     }
 
+    pub fn parsed_detail(&self) -> Value {
+        serde_json::from_str(&self.detail).unwrap_or_default()
+    }
+
     pub fn to_json(&self) -> Value {
-        let detail: Value = serde_json::from_str(&self.detail).unwrap_or_default();
         json!({
             "id": self.id,
             "time_ms": self.time_ms,
             "client": self.client,
             "event": self.event,
-            "detail": detail,
+            "detail": self.parsed_detail(),
             "hash": hex(&self.hash),
         })
     }

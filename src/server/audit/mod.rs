@@ -1,6 +1,7 @@
 //! The audit trail: what each client did, written before it happens.
 
 pub mod chain;
+pub mod lookup;
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -8,20 +9,29 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
-
+use rusqlite::Connection;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::base::sync::lock;
 use crate::base::time::now_ms;
-use crate::server::store::Store;
+use crate::server::store::{self, Store};
 use chain::{Entry, Head};
 
 /// Limited events of one kind that a client can have recorded between two calls of [`Audit::tick`].
 const SINGLY: u64 = 20;
 
+/// A further change to the database, in the transaction of a record.
+pub type Change = Box<dyn Fn(&Connection) -> store::Result<()> + Send>;
+
+struct Queued {
+    entry: Entry,
+    change: Option<Change>,
+    done: oneshot::Sender<Result<i64, String>>,
+}
+
 pub struct Audit {
-    queue: mpsc::Sender<(Entry, oneshot::Sender<Result<i64, String>>)>,
+    queue: mpsc::Sender<Queued>,
     counts: Mutex<HashMap<(String, &'static str), u64>>,
     store: Store,
     logged: Mutex<i64>,
@@ -30,16 +40,18 @@ pub struct Audit {
 
 impl Audit {
     pub fn start(store: &Store, keep: i64) -> anyhow::Result<Self> {
-        let (queue, mut waiting) = mpsc::channel::<(Entry, oneshot::Sender<_>)>(1024);
+        let (queue, mut waiting) = mpsc::channel::<Queued>(1024);
         let writer = store.clone();
         // Whatever has queued up shares one transaction.
         std::thread::Builder::new().name("audit".into()).spawn(move || {
             let mut batch = Vec::new();
             while waiting.blocking_recv_many(&mut batch, 256) > 0 {
-                let entries = || batch.iter().map(|(entry, _)| entry);
-                let first = writer.write_unsynced(|db| chain::append(db, entries(), now_ms(), keep));
+                let first = writer.write_unsynced(|db| {
+                    batch.iter().filter_map(|queued| queued.change.as_ref()).try_for_each(|change| change(db))?;
+                    chain::append(db, batch.iter().map(|queued| &queued.entry), now_ms(), keep)
+                });
                 let first = first.map_err(|error| error.to_string());
-                for (index, (_, done)) in (0..).zip(batch.drain(..)) {
+                for (index, Queued { done, .. }) in (0..).zip(batch.drain(..)) {
                     // A caller that has gone needs no number.
                     let _ = done.send(first.clone().map(|first| first + index));
                 }
@@ -56,9 +68,19 @@ impl Audit {
 
     /// Returns the record's number once it would survive a crash of the server.
     pub async fn record(&self, client: &str, event: &'static str, detail: Value) -> anyhow::Result<i64> {
+        self.record_with(client, event, detail, None).await
+    }
+
+    pub async fn record_with(
+        &self,
+        client: &str,
+        event: &'static str,
+        detail: Value,
+        change: Option<Change>,
+    ) -> anyhow::Result<i64> {
         let (done, recorded) = oneshot::channel();
         let entry = Entry { client: client.to_owned(), event, detail: detail.to_string() };
-        self.queue.send((entry, done)).await.ok().context("the audit writer has stopped")?;
+        self.queue.send(Queued { entry, change, done }).await.ok().context("the audit writer has stopped")?;
         let recorded = recorded.await?;
         self.failing.store(recorded.is_err(), Relaxed);
         recorded.map_err(|cause| anyhow!("the audit trail cannot be written: {cause}"))
@@ -75,7 +97,11 @@ impl Audit {
 
     /// Records what has already happened, where a failure can only be logged.
     pub async fn note(&self, client: &str, event: &'static str, detail: Value) {
-        if let Err(error) = self.record(client, event, detail).await {
+        self.note_with(client, event, detail, None).await;
+    }
+
+    pub async fn note_with(&self, client: &str, event: &'static str, detail: Value, change: Option<Change>) {
+        if let Err(error) = self.record_with(client, event, detail, change).await {
             tracing::error!("{error:#}");
         }
     }

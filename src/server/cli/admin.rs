@@ -106,7 +106,9 @@ pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
                 "there is no client {id}. `mcp-sandbox clients list` shows the ids."
             );
             note(config, &store, &id, "revoke", json!({ "by": "owner" })).await?;
-            eprintln!("Revoked. Jobs that it started run on.");
+            eprintln!(
+                "Revoked. Jobs that it started run on, and its deploys can still be approved. /admin shows both."
+            );
         }
         Clients::Add { name, redirect_uri } => {
             if let Some(uri) = redirect_uri.iter().find(|uri| redirect::parse(uri).is_none()) {
@@ -168,6 +170,7 @@ pub fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
         crate::server::git::Repositories::open(config, &mut Default::default())?;
         crate::server::images::read_passwords(config, &mut Default::default())?;
         config.admin_password_file.as_deref().map(password::read_file).transpose()?;
+        config.notify.url_file.as_deref().map(crate::server::notify::read_url).transpose()?;
         config
             .gateways
             .values()
@@ -181,6 +184,12 @@ pub fn open(config: &Config) -> anyhow::Result<Store> {
     Store::open(&config.state_dir())
 }
 
-async fn note(config: &Config, store: &Store, client: &str, event: &'static str, detail: Value) -> anyhow::Result<()> {
+pub async fn note(
+    config: &Config,
+    store: &Store,
+    client: &str,
+    event: &'static str,
+    detail: Value,
+) -> anyhow::Result<()> {
     Audit::start(store, config.audit.keep_records.0)?.record(client, event, detail).await.map(drop)
 }

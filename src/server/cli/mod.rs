@@ -2,6 +2,7 @@
 
 mod admin;
 mod audit;
+mod links;
 mod serve;
 
 use std::path::PathBuf;
@@ -54,6 +55,9 @@ enum Command {
     /// List, add and revoke clients
     #[command(subcommand)]
     Clients(admin::Clients),
+    /// List and end the links that the agent has shared
+    #[command(subcommand)]
+    Links(links::Links),
     /// Change the admin password
     #[command(subcommand)]
     Password(admin::Password),
@@ -115,6 +119,7 @@ pub fn main() -> anyhow::Result<()> {
             Command::Stdio(_) => serve::stdio(config).await,
             Command::Token(command) => admin::token(&config, command).await,
             Command::Clients(command) => admin::clients(&config, command).await,
+            Command::Links(command) => links::links(&config, command).await,
             Command::Password(command) => admin::password(&config, command).await,
             Command::Gateway(command) => admin::gateway(&config, command),
             Command::Audit(command) => audit::audit(&config, command).await,

@@ -10,6 +10,7 @@ use crate::server::call::Dispatcher;
 use crate::server::config::Config;
 use crate::server::git_service;
 use crate::server::http::listen::{self, Listener};
+use crate::server::job_watch;
 use crate::server::mcp;
 use crate::server::oauth::grant::Caller;
 use crate::server::oauth::password::{INITIAL_FILE, Password};
@@ -101,6 +102,7 @@ async fn start(config: Config, transport: Transport) -> anyhow::Result<std::sync
         .context("cannot raise the limit on open files")?;
     let services = Services::start(config, transport).await?;
     tokio::spawn(git_service::serve(services.clone()));
+    tokio::spawn(job_watch::watch(services.clone()));
     Ok(services)
 }
 

@@ -50,6 +50,7 @@ pub struct Config {
     pub oauth: OAuth,
     pub limits: Limits,
     pub audit: Audit,
+    pub notify: Notify,
     pub gateways: BTreeMap<GatewayName, Gateway>,
     pub git: git::Git,
     pub github: git::GitHub,
@@ -122,6 +123,12 @@ impl Default for Audit {
     }
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Notify {
+    pub url_file: Option<PathBuf>,
+}
+
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Gateway {
@@ -153,8 +160,13 @@ impl Config {
         let mut config = Self { isolation: true, ..read_toml(file)? };
         let file = std::path::absolute(file)?;
         let keys = config.gateways.values_mut().map(|gateway| &mut gateway.key_file);
-        let own =
-            [&mut config.state_dir, &mut config.workspace, &mut config.admin_password_file, &mut config.runner_socket];
+        let own = [
+            &mut config.state_dir,
+            &mut config.workspace,
+            &mut config.admin_password_file,
+            &mut config.runner_socket,
+            &mut config.notify.url_file,
+        ];
         let templates = config.sandboxes.templates.values_mut().map(|template| &mut template.directory);
         let git = config.git.repos.values_mut().flat_map(|listed| [&mut listed.token_file, &mut listed.key_file]);
         let registries = config.sandboxes.registries.values_mut().map(|registry| &mut registry.auth_file);
@@ -233,6 +245,7 @@ impl Config {
         let keys = self.gateways.values().map(|gateway| self.key_file(Some(gateway)));
         keys.chain([self.state_dir().join(DATABASE_FILE)])
             .chain(self.admin_password_file.clone())
+            .chain(self.notify.url_file.clone())
             .chain(self.sandboxes.registries.values().filter_map(|registry| registry.auth_file.clone()))
             .chain(self.github.repos.values().map(|repository| repository.token_file.clone()))
             .chain(self.git.repos.values().flat_map(|listed| listed.token_file.iter().chain(&listed.key_file).cloned()))

@@ -16,6 +16,7 @@ use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
 use crate::server::git::{Repositories, Repository};
 use crate::server::github::GitHub;
+use crate::server::notify::{Message, Notifier};
 use crate::server::oauth::client::Client;
 use crate::server::oauth::password;
 use crate::server::runner_client::{Role, Runner};
@@ -102,6 +103,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         let branch = api.default_branch().await.map_err(anyhow::Error::from);
         let seen = branch.map(|branch| format!("the token works; the default branch is {branch}"));
         report.line(&format!("github {}", api.name), seen);
+    }
+    if config.notify.url_file.is_some() {
+        let test = Message { title: "A test", text: "mcp-sandbox doctor sent this.".into(), path: "/admin".into() };
+        let sent = async { Notifier::open(&config, &store, &mut Default::default())?.post(&test).await };
+        report
+            .line("notify", sent.await.map(|()| "a test message was taken. See that it has reached your phone".into()));
     }
     ensure!(report.failures == 0, "{} check(s) failed", report.failures);
     Ok(())

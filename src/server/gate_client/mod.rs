@@ -4,6 +4,7 @@
 
 mod request;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -40,6 +41,8 @@ pub struct Gateway {
     catalogue: Mutex<Arc<Catalogue>>,
     /// Held during a refresh. Says whether the last one worked.
     refreshing: Arc<tokio::sync::Mutex<bool>>,
+    /// Rises when one of its jobs is seen to start or change. An earlier status is then out of date.
+    pub changes: AtomicU64,
 }
 
 pub struct Answer {
@@ -85,6 +88,7 @@ impl Gateway {
             waits: Semaphore::new(4),
             catalogue: Mutex::new(Arc::new(catalogue)),
             refreshing: Arc::default(),
+            changes: AtomicU64::default(),
         }
     }
 
@@ -104,7 +108,11 @@ impl Gateway {
             tokio::spawn(async move { *current = gateway.refresh().await.is_ok() });
         }
         let current = timeout(CATALOGUE_WAIT, self.refreshing.lock()).await.is_ok_and(|current| *current);
-        (lock(&self.catalogue).clone(), current)
+        (self.last_catalogue(), current)
+    }
+
+    pub fn last_catalogue(&self) -> Arc<Catalogue> {
+        lock(&self.catalogue).clone()
     }
 
     /// By the catalogue last seen. A gate that has never answered is taken for a current one.

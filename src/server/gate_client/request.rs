@@ -49,6 +49,9 @@ pub enum Request {
         job: String,
     },
     Check,
+    Health {
+        project: String,
+    },
     /// `assertion` has the decision and the signature's parts, as the browser sent them.
     Passkey {
         job: String,
@@ -99,6 +102,7 @@ impl Request {
             Self::Cancel { job } => start(BuiltIn::Cancel).with("job", job),
             Self::Diff { job } => start(BuiltIn::Diff).with("job", job),
             Self::Check => start(BuiltIn::Check),
+            Self::Health { project } => start(BuiltIn::Health).with("project", project),
             Self::Passkey { job, assertion } => start(BuiltIn::Passkey).with("job", job).all(assertion),
             Self::Action { name, params } => Line(name.clone()).all(params).at_once(),
         };

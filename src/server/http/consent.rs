@@ -15,12 +15,14 @@ use super::forms;
 use super::listen::Peer;
 use super::oauth_reply::status_of;
 use super::page::{self, Problem};
+use super::rights;
 use super::state::{Server, Shared};
 use crate::base::time::{now, now_ms};
 use crate::server::config::is_loopback;
+use crate::server::notify::Message;
 use crate::server::oauth::authorize::{Callback, Request};
 use crate::server::oauth::client::Client;
-use crate::server::oauth::scope::{Scope, Scopes};
+use crate::server::oauth::scope::Scopes;
 use crate::server::oauth::{Code, Error, Params, document, grant, redirect};
 
 /// The parameters that the form carries over.
@@ -40,6 +42,8 @@ struct Asking {
     callback: Callback,
     request: Request,
     params: Params,
+    /// What the client's earlier sign-ins allow.
+    held: Scopes,
 }
 
 pub async fn show(
@@ -48,7 +52,7 @@ pub async fn show(
     RawQuery(query): RawQuery,
 ) -> Result<Response, Response> {
     let asking = check(&server, &peer, Params::parse(query.unwrap_or_default().as_bytes())).await?;
-    Ok(form(&server, &asking, asking.request.scopes, None))
+    Ok(form(&server, &asking, Scopes::all().within(asking.request.scopes), true, None))
 }
 
 pub async fn decide(
@@ -64,9 +68,9 @@ pub async fn decide(
         server.services.audit.refusal("-", json!({ "route": "/authorize", "client": id, "reason": "denied" })).await;
         return Ok(answer(Err(&Code::AccessDenied.because("The owner denied the request."))));
     }
-    let ticked: Scopes = asking.params.all("grant").filter_map(|name| name.parse().ok()).collect();
-    let scopes = ticked.within(asking.request.scopes);
-    let again = |problem| form(&server, &asking, scopes, Some(problem));
+    let scopes = rights::ticked(&asking.params).within(asking.request.scopes);
+    let narrows = !asking.params.first("narrow").is_empty();
+    let again = |problem| form(&server, &asking, scopes, narrows, Some(problem));
     if scopes.is_empty() {
         return Err(again(Problem(
             StatusCode::BAD_REQUEST,
@@ -79,14 +83,26 @@ pub async fn decide(
         "name": asking.client.name,
         "redirect_host": host,
         "scopes": scopes.to_string(),
+        "narrows_earlier": narrows,
         "source": peer.source,
     });
     server.services.audit.note(id, "consent", detail).await;
     let client = asking.client.clone();
     let request = asking.request.clone();
     let uri = asking.callback.uri.clone();
-    let code = server.services.store.write(move |db| grant::consent(db, &client, &request, scopes, &uri, now())).await;
-    Ok(answer(Ok(&code.map_err(|failure| dead_end(&failure.into(), None))?)))
+    let grant = move |db: &_| {
+        if narrows {
+            Client::narrow(db, &client.id, scopes)?;
+        }
+        grant::consent(db, &client, &request, scopes, &uri, now())
+    };
+    let code = server.services.store.write(grant).await.map_err(|failure| dead_end(&failure.into(), None))?;
+    if scopes.within(asking.held) != scopes {
+        let (name, rights) = (&asking.client.name, rights::titles(scopes));
+        let text = format!("“{name}” was let in to {}. Its rights: {rights}.", server.public.host());
+        server.services.notifier.send(Message { title: "A client was let in", text, path: "/admin/clients".into() });
+    }
+    Ok(answer(Ok(&code)))
 }
 
 async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Asking, Response> {
@@ -99,7 +115,11 @@ async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Asking, R
     };
     let (callback, client) = identified.await.map_err(|error| dead_end(&error, None))?;
     match Request::of(&params, &server.public) {
-        Ok(request) => Ok(Asking { client, callback, request, params }),
+        Ok(request) => {
+            let held = server.services.store.read(|db| Client::scopes(db, &client.id, now()));
+            let held = held.map_err(|failure| dead_end(&anyhow::Error::from(failure).into(), None))?;
+            Ok(Asking { client, callback, request, params, held })
+        }
         Err(error) => {
             let back = callback.with(Err(&error), &server.public);
             let trusted = client.authorized.is_some() || redirect::is_well_known(&callback.url);
@@ -125,11 +145,11 @@ fn dead_end(error: &Error, back: Option<&url::Url>) -> Response {
     page::render(status, "Sign-in failed", content)
 }
 
-fn form(server: &Server, asking: &Asking, ticked: Scopes, problem: Option<Problem>) -> Response {
-    let Asking { client, callback, request, params } = asking;
+fn form(server: &Server, asking: &Asking, ticked: Scopes, narrows: bool, problem: Option<Problem>) -> Response {
+    let Asking { client, callback, request, params, held } = asking;
     let publisher = document::url_of(&client.id).and_then(|url| url.host_str().map(str::to_owned));
     let caution = "Go on only if you have just started this sign-in yourself.";
-    let offered = Scopes::all().within(request.scopes);
+    let offered = rights::available(&server.services.config).within(request.scopes);
     let content = html! {
         p.quiet { (server.public.host()) }
         h1 { "Let " bdi { "“" (client.name) "”" } " in?" }
@@ -157,13 +177,17 @@ fn form(server: &Server, asking: &Asking, ticked: Scopes, problem: Option<Proble
             @for (name, value) in params.0.iter().filter(|(name, _)| CARRIED.contains(&name.as_str())) {
                 input type="hidden" name=(name) value=(value);
             }
-            fieldset {
-                legend { "It may" }
-                @for scope in offered.iter() {
-                    @let (title, meaning) = describe(scope);
+            @if offered.is_empty() {
+                p.problem { "It asks only for what is not set up on this server: " (rights::titles(request.scopes)) "." }
+            } @else {
+                (rights::choices("It may", offered, ticked))
+            }
+            @if !held.is_empty() {
+                .notice {
+                    "From an earlier sign-in, it may already: " (rights::titles(*held)) "."
                     label.choice {
-                        input type="checkbox" name="grant" value=(scope.name()) checked[ticked.allows(scope)];
-                        span { strong { (title) } " " code { (scope.name()) } small { (meaning) } }
+                        input type="checkbox" name="narrow" value="yes" checked[narrows];
+                        span { "Take away whatever is not ticked above, wherever this client is signed in" }
                     }
                 }
             }
@@ -175,19 +199,4 @@ fn form(server: &Server, asking: &Asking, ticked: Scopes, problem: Option<Proble
         }
     };
     page::render(problem.map_or(StatusCode::OK, |problem| problem.0), "Let a client in", content)
-}
-
-fn describe(scope: Scope) -> (&'static str, &'static str) {
-    match scope {
-        Scope::Host => {
-            ("Use the workspace", "A full shell and files on this host, with its network. Includes sandboxes.")
-        }
-        Scope::Sandbox => ("Use sandboxes", "Run code in isolated, throw-away places."),
-        Scope::Git => ("Use git", "Clone the repositories that you listed, and push to the branches that you allow."),
-        Scope::Github => ("Use GitHub", "Pull requests in the repositories that you listed. Includes git."),
-        Scope::ProdRead => ("Inspect production", "Status, logs and the files that you made readable."),
-        Scope::ProdWrite => {
-            ("Change production", "Deploy, restart, roll back and run your actions. Includes inspecting.")
-        }
-    }
 }

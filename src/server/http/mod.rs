@@ -13,10 +13,12 @@ mod metadata;
 mod oauth_reply;
 mod page;
 mod rest;
+mod rights;
 mod sessions;
 mod share;
 mod state;
 mod status;
+mod status_cache;
 mod token;
 
 use std::sync::Arc;

@@ -13,15 +13,17 @@ use crate::base::text::clip;
 use crate::protocol::error::Error;
 
 const STYLE: &str = include_str!("page.css");
+pub const CONSOLE_SCRIPT: &str = include_str!("admin/console.js");
 pub const PASSKEY_SCRIPT: &str = include_str!("admin/passkey.js");
 pub const UPLOAD_SCRIPT: &str = include_str!("share/upload.js");
 
 /// There is no `form-action`, as browsers apply it to the redirect back to the client.
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let [style, passkey, upload] = [STYLE, PASSKEY_SCRIPT, UPLOAD_SCRIPT]
+    let [style, console, passkey, upload] = [STYLE, CONSOLE_SCRIPT, PASSKEY_SCRIPT, UPLOAD_SCRIPT]
         .map(|text| base64::engine::general_purpose::STANDARD.encode(sha256(text)));
     format!(
-        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{passkey}' 'sha256-{upload}'; \
+        "default-src 'none'; style-src 'sha256-{style}'; \
+         script-src 'sha256-{console}' 'sha256-{passkey}' 'sha256-{upload}'; \
          connect-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'"
     )
 });
@@ -29,7 +31,12 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
 /// What went wrong, to show to a person.
 pub struct Problem(pub StatusCode, pub String);
 
+/// A page that is one card.
 pub fn render(status: StatusCode, title: &str, content: Markup) -> Response {
+    document(status, title, html! { main.card { (content) } })
+}
+
+pub fn document(status: StatusCode, title: &str, body: Markup) -> Response {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -40,7 +47,7 @@ pub fn render(status: StatusCode, title: &str, content: Markup) -> Response {
                 link rel="icon" href="/favicon.ico";
                 style { (PreEscaped(STYLE)) }
             }
-            body { main { (content) } }
+            body { (body) }
         }
     };
     let headers = [

@@ -16,6 +16,8 @@ pub struct Session {
     pub hash: Vec<u8>,
     pub expires: Time,
     pub password_version: Vec<u8>,
+    /// What the last action did, for the next page.
+    pub message: Option<String>,
 }
 
 impl Sessions {
@@ -29,6 +31,11 @@ impl Sessions {
         lock(&self.0).iter().any(|session| {
             session.hash == hash && session.expires > now && session.password_version == password_version
         })
+    }
+
+    /// Returns the earlier message.
+    pub fn replace_message(&self, hash: &[u8], message: Option<String>) -> Option<String> {
+        std::mem::replace(&mut lock(&self.0).iter_mut().find(|session| session.hash == hash)?.message, message)
     }
 
     pub fn remove(&self, hash: &[u8]) {

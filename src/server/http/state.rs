@@ -7,6 +7,7 @@ use axum::extract::State;
 
 use super::body::Budget;
 use super::sessions::Sessions;
+use super::status_cache::StatusCache;
 use crate::server::call::Dispatcher;
 use crate::server::config::PublicUrl;
 use crate::server::limits::semaphores::Semaphores;
@@ -29,6 +30,7 @@ pub struct Server {
     /// Registrations and document fetches, by source.
     pub newcomers: Throttle,
     pub sessions: Sessions,
+    pub production: StatusCache,
     pub started: Instant,
 }
 
@@ -45,6 +47,7 @@ impl Server {
             transfers: Semaphores::default(),
             newcomers: Throttle::new(300, 60),
             sessions: Sessions::default(),
+            production: StatusCache::default(),
             started: Instant::now(),
         }
     }

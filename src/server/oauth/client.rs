@@ -4,7 +4,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde_json::Value;
 use subtle::ConstantTimeEq;
 
-use super::scope::Scopes;
+use super::scope::{Scope, Scopes};
 use super::{Code, Error, new_secret, redirect};
 use crate::base::crypto::{random, sha256};
 use crate::base::encoding::hex;
@@ -16,7 +16,7 @@ use crate::server::store;
 /// Clients that the owner never let in. With the limits on each, they take under 30 MB.
 const MAX_UNAUTHORIZED: i64 = 5000;
 const MAX_URIS: usize = 10;
-const COLUMNS: &str = "id, kind, name, redirect_uris, secret_hash, fresh_until, authorized";
+const COLUMNS: &str = "id, kind, name, redirect_uris, secret_hash, fresh_until, authorized, last_active";
 
 pub const AUTH_METHODS: [&str; 3] = ["none", "client_secret_post", "client_secret_basic"];
 
@@ -35,13 +35,24 @@ pub struct Client {
     pub(super) secret_hash: Option<Vec<u8>>,
     pub fresh_until: Option<Time>,
     pub authorized: Option<Time>,
+    /// Of its last call, to the minute.
+    pub last_active: Option<Time>,
 }
 
 impl Client {
     pub fn new(kind: &str, name: &str, redirect_uris: Vec<String>) -> Self {
         let id = hex(&random::<10>());
         let name = one_line(&one_line(name.trim(), 80), 100);
-        Self { id, kind: kind.into(), name, redirect_uris, secret_hash: None, fresh_until: None, authorized: None }
+        Self {
+            id,
+            kind: kind.into(),
+            name,
+            redirect_uris,
+            secret_hash: None,
+            fresh_until: None,
+            authorized: None,
+            last_active: None,
+        }
     }
 
     /// The new client, and what it is told. What this server cannot do is narrowed, not refused (RFC 7591 §3.2.1).
@@ -118,7 +129,7 @@ impl Client {
     pub fn save(&self, db: &Connection, now: Time) -> store::Result<()> {
         let uris = Value::from(self.redirect_uris.clone()).to_string();
         db.execute(
-            "INSERT INTO clients VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+            "INSERT INTO clients VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, NULL)
              ON CONFLICT DO UPDATE SET name = ?3, redirect_uris = ?4, fresh_until = ?7,
                                        authorized = coalesce(?8, authorized)",
             params![self.id, self.kind, self.name, uris, self.secret_hash, now, self.fresh_until, self.authorized],
@@ -131,17 +142,55 @@ impl Client {
 
     /// Every client that was ever let in, with the scopes that it holds now.
     pub fn authorized(db: &Connection, now: Time) -> store::Result<Vec<(Self, Scopes)>> {
-        let mut query = db.prepare(&format!(
-            "SELECT {COLUMNS},
-                (SELECT group_concat(scopes, ' ') FROM grants WHERE client = clients.id AND revoked IS NULL
-                 AND EXISTS (SELECT 1 FROM tokens WHERE grant_id = grants.id AND used IS NULL AND expires > ?))
-             FROM clients WHERE authorized IS NOT NULL ORDER BY authorized DESC"
-        ))?;
-        query
-            .query_map([now], |row| {
-                Ok((Self::from_row(row)?, Scopes::parse(&row.get::<_, Option<String>>(7)?.unwrap_or_default())))
-            })?
-            .collect()
+        let query = format!("SELECT {COLUMNS} FROM clients WHERE authorized IS NOT NULL ORDER BY authorized DESC");
+        let clients: Vec<Self> = db.prepare(&query)?.query_map([], Self::from_row)?.collect::<Result<_, _>>()?;
+        clients.into_iter().map(|client| Self::scopes(db, &client.id, now).map(|scopes| (client, scopes))).collect()
+    }
+
+    /// What all its sign-ins together allow now.
+    pub fn scopes(db: &Connection, id: &str, now: Time) -> store::Result<Scopes> {
+        let mut query = db.prepare_cached(
+            "SELECT coalesce(group_concat(scopes, ' '), '') FROM grants WHERE client = ? AND revoked IS NULL
+             AND EXISTS (SELECT 1 FROM tokens WHERE grant_id = grants.id AND used IS NULL AND expires > ?)",
+        )?;
+        query.query_row(params![id, now], |row| Ok(Scopes::parse(&row.get::<_, String>(0)?)))
+    }
+
+    pub fn mark_active(db: &Connection, id: &str, now: Time) -> store::Result<()> {
+        let update = "UPDATE clients SET last_active = ?2 WHERE id = ?1 AND coalesce(last_active, 0) / 60 < ?2 / 60";
+        db.prepare_cached(update)?.execute(params![id, now]).map(drop)
+    }
+
+    /// Takes from its tokens and links whatever `kept` does not allow.
+    pub fn narrow(db: &Connection, id: &str, kept: Scopes) -> store::Result<()> {
+        let mut query = db.prepare(
+            "SELECT DISTINCT tokens.scopes FROM tokens JOIN grants ON grants.id = grant_id WHERE client = ?1
+             UNION SELECT scopes FROM grants WHERE client = ?1",
+        )?;
+        for old in query.query_map([id], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()? {
+            let scopes = Scopes::parse(&old);
+            if scopes.within(kept) != scopes {
+                let values = params![id, old, scopes.narrowed(kept).to_string()];
+                db.execute("UPDATE grants SET scopes = ?3 WHERE client = ?1 AND scopes = ?2", values)?;
+                let own = "grant_id IN (SELECT id FROM grants WHERE client = ?1)";
+                db.execute(&format!("UPDATE tokens SET scopes = ?3 WHERE scopes = ?2 AND {own}"), values)?;
+            }
+        }
+        db.execute(
+            "UPDATE grants SET revoked = 'the owner took its rights away' WHERE client = ? AND scopes = ''",
+            [id],
+        )?;
+        let links = "DELETE FROM links WHERE client = ?1 AND NOT iif(sandbox IS NULL, ?2, ?3)";
+        db.execute(links, params![id, kept.allows(Scope::Host), kept.allows(Scope::Sandbox)]).map(drop)
+    }
+
+    /// Makes a client without access a stranger again. Its name stays for the trail's sake, until it is evicted.
+    pub fn remove(db: &Connection, id: &str, now: Time) -> store::Result<bool> {
+        if !Self::scopes(db, id, now)?.is_empty() {
+            return Ok(false);
+        }
+        Self::revoke(db, id)?;
+        Ok(db.execute("UPDATE clients SET authorized = NULL WHERE id = ? AND authorized IS NOT NULL", [id])? > 0)
     }
 
     /// Ends all its access. Its id stays valid, so that it can ask the owner again.
@@ -165,6 +214,7 @@ impl Client {
             secret_hash: row.get(4)?,
             fresh_until: row.get(5)?,
             authorized: row.get(6)?,
+            last_active: row.get(7)?,
         })
     }
 }

@@ -27,7 +27,7 @@ impl Scope {
     }
 
     /// The narrower scope that this one includes.
-    fn implied(self) -> Option<Self> {
+    pub fn implied(self) -> Option<Self> {
         match self {
             Self::Host => Some(Self::Sandbox),
             Self::Github => Some(Self::Git),
@@ -67,6 +67,16 @@ impl Scopes {
 
     pub fn iter(self) -> impl Iterator<Item = Scope> {
         Scope::ALL.into_iter().filter(move |&scope| self.0 & (1 << scope as u8) != 0)
+    }
+
+    /// Whether it is named itself, and not only included in another.
+    pub fn contains(self, wanted: Scope) -> bool {
+        self.iter().any(|held| held == wanted)
+    }
+
+    /// All that both allow.
+    pub fn narrowed(self, other: Self) -> Self {
+        Self::all().within(self).within(other)
     }
 
     pub fn allows(self, wanted: Scope) -> bool {

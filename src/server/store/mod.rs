@@ -23,7 +23,7 @@ pub const PAUSED: &str = "paused";
 pub type Result<T> = rusqlite::Result<T>;
 
 /// Released migrations never change. Add a file.
-const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql"))];
+const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql")), M::up(include_str!("002.sql"))];
 
 #[derive(Clone)]
 pub struct Store {
@@ -76,9 +76,17 @@ impl Store {
         })
     }
 
-    /// A further connection, for a long read.
     pub fn connect(&self) -> Result<Connection> {
         connect(&self.path)
+    }
+
+    /// For a read that may take long. It gets a connection and a thread of its own.
+    pub async fn search<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let path = self.path.clone();
+        Ok(tokio::task::spawn_blocking(move || query(&connect(&path)?)).await??)
     }
 
     /// For short lookups, which in WAL mode never wait for a writer.

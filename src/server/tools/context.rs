@@ -8,6 +8,7 @@ use crate::protocol::request::Request;
 use crate::protocol::runner::Destination;
 use crate::protocol::worker::Work;
 use crate::server::deadline::Deadline;
+use crate::server::job_table::{Job, RUNNING};
 use crate::server::oauth::grant::Caller;
 use crate::server::services::Services;
 
@@ -20,6 +21,8 @@ pub struct Context {
     pub caller: Caller,
     /// For the whole call, whatever steps it takes.
     pub deadline: Deadline,
+    /// The number of its record in the audit trail, if it has one.
+    pub call: Option<i64>,
 }
 
 impl Context {
@@ -29,6 +32,14 @@ impl Context {
 
     pub async fn ask_runner<R: Request>(&self, request: &R) -> Result<R::Reply> {
         self.services.runner.ask(request, self.deadline).await
+    }
+
+    /// Names the job that this call starts, so that the owner's pages have it from now on.
+    pub fn starts_job(&self, name: &impl ToString, gateway: Option<&str>) {
+        if let Some(call) = self.call {
+            let (gateway, client) = (gateway.map(Into::into), self.caller.client.clone());
+            self.services.jobs.add(Job { call, name: name.to_string(), gateway, client, status: RUNNING.into() });
+        }
     }
 
     /// How long to wait for a job. A longer wait than the owner's limit or the deadline allows is shortened.

@@ -53,15 +53,7 @@ impl Reply {
 
     /// What the audit trail keeps of a reply.
     pub fn outcome(&self) -> Value {
-        let mut outcome = Map::new();
-        for name in ["job", "status", "exit_code", "reason", "revision", "live_revision", "commit"] {
-            if let Some(value) = self.structured.as_ref().and_then(|facts| facts.get(name))
-                && !value.is_null()
-                && value.to_string().len() < 200
-            {
-                outcome.insert(name.into(), value.clone());
-            }
-        }
+        let mut outcome = self.structured.as_ref().map(job_outcome).unwrap_or_default();
         outcome.insert("ok".into(), self.failure.is_none().into());
         // Only its first line: the rest may quote a file.
         if self.failure.is_some() {
@@ -69,6 +61,13 @@ impl Reply {
         }
         outcome.into()
     }
+}
+
+/// Those of a reply's facts that say how it went, and hold no output.
+pub fn job_outcome(facts: &Value) -> Map<String, Value> {
+    let names = ["job", "status", "exit_code", "reason", "signal", "revision", "live_revision", "commit"];
+    let fact = |name: &str| Some((name.to_owned(), facts.get(name)?.clone()));
+    names.into_iter().filter_map(fact).filter(|(_, value)| !value.is_null() && value.to_string().len() < 200).collect()
 }
 
 impl From<Content> for Reply {

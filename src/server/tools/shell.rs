@@ -183,6 +183,7 @@ pub async fn start(context: &Context, job: &JobName, run: &impl Work<Reply = Job
     }
     let (run_time, began) = (&services.quotas.run_time, now_ms());
     services.check_run_time(&caller.client)?;
+    context.starts_job(job, None);
     let report = wait_for(context, job, run, None).await?;
     run_time.charge(&caller.client, now_ms() - began, began);
     if report.is_alive() || report.outcome.as_ref().is_some_and(|outcome| outcome.began_session) {

@@ -20,7 +20,9 @@ use super::spawn::{Event, Shell, spawn};
 use crate::base::sync::lock;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::JobId;
-use crate::protocol::worker::{Activity, ControlJob, JobReport, JobSummary, ReadJob, Reason, Run, Wait};
+use crate::protocol::worker::{
+    Activity, ControlJob, Ending, JobReport, JobSummary, PeekJob, Peeked, ReadJob, Reason, Run, Wait,
+};
 use crate::worker::counters::Counters;
 use crate::worker::processes;
 
@@ -127,6 +129,15 @@ impl Jobs {
             })
         });
         summaries.collect()
+    }
+
+    pub async fn peek(&self, PeekJob { job, cursor }: PeekJob) -> Result<Peeked> {
+        let command = self.get(job)?.state().record.command.clone();
+        Ok(Peeked { command, report: self.read(ReadJob { job, cursor, wait: Wait::default() }).await? })
+    }
+
+    pub fn ending(&self, id: JobId) -> Option<Ending> {
+        self.find(id).map(|job| job.state().record.ending.clone())
     }
 
     pub fn is_running(&self, id: JobId) -> bool {

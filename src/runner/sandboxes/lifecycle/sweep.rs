@@ -73,7 +73,7 @@ impl Sandbox {
         let idle = now - status.last_use;
         match (status.phase, max_age_days) {
             (Phase::Running { .. }, _) if idle > spec.idle_seconds => Some(Due::Stop),
-            (Phase::Borrowed, _) if idle > BORROW_SECONDS => Some(Due::Stop),
+            (Phase::Borrowed, _) if idle > BORROW_SECONDS && Arc::strong_count(&self.looks) == 1 => Some(Due::Stop),
             (Phase::Stopped, Some(days)) if idle > days * DAY => Some(Due::Delete(Cause::Unused { days })),
             _ => None,
         }

@@ -1,75 +1,61 @@
-//! Enrolling a passkey, and approving a job with one. The server only carries the signature: the gate checks it.
+//! A production job's page, on which a passkey approves it. The server only carries the signature: the gate checks it.
 
 use std::time::Duration;
 
-use axum::extract::{Path, State};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
-use maud::{Markup, PreEscaped, html};
+use maud::{Markup, html};
 use serde_json::json;
 
-use super::diff;
-use super::layout::frame;
+use super::layout::{NOW_AND_THEN, Page, SOON, frame, problem};
+use super::production::{decision, title};
 use super::session::{Owner, OwnerForm};
+use super::widgets::{badge, gate_time, revision};
+use super::{diff, entries, job};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::gate::{Approval, Diff, JobReport, Status, is_job_id};
+use crate::server::activity::{Names, Outcome, Tone};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
-use crate::server::http::page::{PASSKEY_SCRIPT, Problem};
-use crate::server::http::state::{Server, Shared};
+use crate::server::http::page::Problem;
+use crate::server::http::state::Server;
+use crate::server::job_table::PENDING;
+use crate::server::job_watch;
 
 const ASSERTION: [&str; 5] = ["decision", "credential", "authenticator_data", "client_data", "signature"];
 
-pub async fn enrol(State(server): Shared, owner: Owner) -> Response {
-    let content = html! {
-        p {
-            "A project with " code { "approval = true" } " changes only when you approve with a passkey. "
-            "Production checks the signature itself, so it needs the passkey's public half."
-        }
-        @if server.public.url.domain().is_none() {
-            p.notice {
-                "Browsers make passkeys only for a host name. Set public_url to one, such as http://localhost:8750."
+pub async fn show(owner: Owner, Path((gateway, job)): Path<(String, String)>) -> Response {
+    let page = async { page(&owner, find(&owner.server, &gateway, &job)?, &job, None).await };
+    page.await.unwrap_or_else(|failure| problem(&owner, failure))
+}
+
+pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owner, form): OwnerForm) -> Response {
+    let decided = async {
+        let (gateway, services) = (find(&owner.server, &gateway, &job)?, &owner.server.services);
+        let value = |name| form.first(name).to_owned();
+        let assertion = ASSERTION.into_iter().map(|name| (name.to_owned(), value(name))).collect();
+        let detail = json!({ "gateway": gateway.name, "job": job, "decision": one_line(&value("decision"), 20) });
+        services.audit.record("owner", "approval", detail).await?;
+        let request = Request::Passkey { job: job.clone(), assertion };
+        match gateway.send(&request, Deadline::usual()).await.map_err(bad_gateway)?.parse::<JobReport>() {
+            Ok(report) => {
+                job_watch::seen(services, &json!(report)).await;
+                owner.say(if report.status == Status::Denied {
+                    "You denied it. Nothing ran."
+                } else {
+                    "You approved it."
+                });
+                Ok(Redirect::to(&format!("/admin/approve/{}/{job}", gateway.name)).into_response())
+            }
+            Err(Error { message: reason, .. }) => {
+                services.audit.refusal("owner", json!({ "gateway": gateway.name, "job": job, "reason": reason })).await;
+                page(&owner, gateway, &job, Some(&reason)).await
             }
         }
-        .buttons { button.primary #enrol type="button" { "Create a passkey" } }
-        #enrolled hidden {
-            p { "Add this line to " code { "approvers" } " in the gate's configuration on production:" }
-            pre #line {}
-            p.quiet { "This server keeps no copy, and the passkey does nothing until production lists it." }
-        }
-        (script())
     };
-    frame(&owner, StatusCode::OK, "Passkeys", content)
-}
-
-pub async fn show(
-    State(server): Shared,
-    Path((gateway, job)): Path<(String, String)>,
-    owner: Owner,
-) -> Result<Response, Problem> {
-    page(&server, find(&server, &gateway, &job)?, &job, &owner, None).await
-}
-
-pub async fn decide(
-    State(server): Shared,
-    Path((gateway, job)): Path<(String, String)>,
-    OwnerForm(owner, form): OwnerForm,
-) -> Result<Response, Problem> {
-    let gateway = find(&server, &gateway, &job)?;
-    let value = |name| form.first(name).to_owned();
-    let assertion = ASSERTION.into_iter().map(|name| (name.to_owned(), value(name))).collect();
-    let detail = json!({ "gateway": gateway.name, "job": job, "decision": one_line(&value("decision"), 20) });
-    server.services.audit.record("owner", "approval", detail).await?;
-    let answer = gateway
-        .send(&Request::Passkey { job: job.clone(), assertion }, Deadline::usual())
-        .await
-        .map_err(bad_gateway)?;
-    let Err(Error { message: reason, .. }) = answer.parse::<JobReport>() else {
-        return Ok(Redirect::to(&format!("/admin/approve/{}/{job}", gateway.name)).into_response());
-    };
-    server.services.audit.refusal("owner", json!({ "gateway": gateway.name, "job": job, "reason": reason })).await;
-    page(&server, gateway, &job, &owner, Some(&reason)).await
+    decided.await.unwrap_or_else(|failure| problem(&owner, failure))
 }
 
 fn find<'a>(server: &'a Server, gateway: &str, job: &str) -> Result<&'a Gateway, Problem> {
@@ -79,59 +65,88 @@ fn find<'a>(server: &'a Server, gateway: &str, job: &str) -> Result<&'a Gateway,
     }
 }
 
-/// Every fact comes from production now, and none from the link.
-async fn page(
-    server: &Server,
-    gateway: &Gateway,
-    job: &str,
-    owner: &Owner,
-    refusal: Option<&str>,
-) -> Result<Response, Problem> {
+/// Every fact about the change comes from production now, and none from the link.
+async fn page(owner: &Owner, gateway: &Gateway, job: &str, refusal: Option<&str>) -> Result<Response, Problem> {
+    let server = &owner.server;
     let answer = gateway.follow(job, Duration::ZERO, Deadline::usual()).await.map_err(bad_gateway)?;
     let report: JobReport = answer.parse().map_err(|error| match error.kind {
         Kind::Invalid => Problem(StatusCode::NOT_FOUND, error.message),
         _ => bad_gateway(error),
     })?;
-    let pending = report.status == Status::PendingApproval;
-    let diff = if pending && report.revision.is_some() { Some(diff_of(gateway, &report).await) } else { None };
-    let line = |text: &str| one_line(text, 500);
-    let action = Some(report.action.to_string());
+    job_watch::seen(&server.services, &json!(report)).await;
+    let is_pending = report.status == Status::PendingApproval;
+    // A diff is slow to make, and must not move while it is read.
+    if is_pending && owner.shown_state.as_deref() == Some(PENDING) {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    let diff = if is_pending && report.revision.is_some() { Some(diff_of(gateway, &report).await) } else { None };
+    let asker = server.services.jobs.find(job).map_err(anyhow::Error::from)?.map(|job| job.client);
+    let has_lost_access =
+        is_pending && !asker.as_ref().map_or(Ok(true), |client| entries::has_access(server, client))?;
+    let asker = asker.map(|client| server.services.store.read(|db| Names::new(db).of(&client)));
     let content = html! {
+        (facts(gateway, &report, asker))
+        div data-state=[is_pending.then_some(PENDING)] {
+            @if let Some(refusal) = refusal { p.problem role="alert" { "Production refused: " (refusal) } }
+            @if has_lost_access { p.problem { "The client that asked for this has since lost its access." } }
+            @for note in &report.notes { p.notice { (one_line(note, 500)) } }
+            @match &diff {
+                Some(Ok(diff)) => { (diff::warnings(diff)) (diff::render(diff)) }
+                Some(Err(reason)) => p.problem { "What this would change is NOT shown. " (reason) },
+                None => {}
+            }
+            @if let Some(approval) = &report.approval { (buttons(server, approval, job, owner)) } @else { (message(&report)) }
+        }
+        div { @if !report.output.is_empty() { (job::stream("Log", &report.output)) } }
+    };
+    let refresh = if report.status == Status::Running { SOON } else { NOW_AND_THEN.filter(|_| is_pending) };
+    let status = if refusal.is_some() { StatusCode::FORBIDDEN } else { StatusCode::OK };
+    let title = if is_pending { "Approve this change?" } else { "Production job" };
+    Ok(frame(owner, Page { status, title, refresh, content }))
+}
+
+fn facts(gateway: &Gateway, report: &JobReport, asker: Option<String>) -> Markup {
+    let line = |text: &str| one_line(text, 500);
+    html! {
         dl {
+            dt { "Status" } dd #status { (badge(&Outcome::of_status(&report.status.to_string()))) }
+            dt { "Action" }
+            dd { strong { (title(&report.action)) @if let Some(project) = &report.project { " of " (line(project)) } } }
             dt { "Host" } dd { strong { (gateway.name) } " (" (line(&report.host)) ")" }
-            @for (label, text) in [("Project", &report.project), ("Action", &action), ("Ref", &report.git_ref)] {
-                @if let Some(text) = text { dt { (label) } dd { strong { (line(text)) } } }
-            }
-            @for (name, value) in &report.params {
-                dt { (one_line(name, 40)) } dd { code { (one_line(value, 2000)) } }
-            }
-            @if let Some(revision) = &report.revision {
+            @if let Some(name) = &report.git_ref { dt { "Ref" } dd { strong { (line(name)) } } }
+            @for (name, value) in &report.params { dt { (one_line(name, 40)) } dd { code { (one_line(value, 2000)) } } }
+            @if let Some(name) = &report.revision {
                 dt { "Commit" }
-                dd { code { (line(revision)) } small { bdi { (line(report.subject.as_deref().unwrap_or_default())) } } }
+                dd { code { (line(name)) } small { bdi { (line(report.subject.as_deref().unwrap_or_default())) } } }
             }
             @if report.project.is_some() {
                 dt { "Live now" }
-                dd { @if let Some(live) = &report.live_revision { code { (line(live)) } } @else { "Not known" } }
+                dd {
+                    @match &report.live_revision {
+                        None => "Not known",
+                        Some(live) if report.revision.as_ref() == Some(live) => "This commit",
+                        Some(live) => (revision(live)),
+                    }
+                }
             }
-            dt { "Status" } dd #status { (report.status.to_string().replace('_', " ")) }
-            @if let Some(expires) = &report.expires { dt { "Expires" } dd { (line(expires)) } }
+            dt { "Asked" } dd { (gate_time(&report.requested)) @if let Some(asker) = asker { ", by " bdi { (asker) } } }
+            @if let Some(by) = &report.decided_by { dt { (decision(report.status)) } dd { "By " (line(by)) } }
+            @if let Some(expires) = &report.expires { dt { "Expires" } dd { (gate_time(expires)) } }
+            @if let Some(finished) = &report.finished { dt { "Ended" } dd { (gate_time(finished)) } }
         }
-        @if let Some(refusal) = refusal { p.problem role="alert" { "Production refused: " (refusal) } }
-        @for note in &report.notes { p.notice { (line(note)) } }
-        @match &diff {
-            Some(Ok(diff)) => { (diff::warnings(diff)) (diff::render(diff)) }
-            Some(Err(reason)) => p.problem { "What this would change is NOT shown. " (reason) },
-            None => {}
+    }
+}
+
+/// The gate wrote its message when the job ended, in the present tense.
+fn message(report: &JobReport) -> Markup {
+    let (text, tone) = (one_line(&report.message, 2000), Outcome::of_status(&report.status.to_string()).tone);
+    html! {
+        @if report.revision.as_ref().is_some_and(|name| text == format!("{name} is live.")) {
+            p { "It went live." @if report.live_revision != report.revision { " It has since been replaced." } }
+        } @else if !text.is_empty() {
+            p.problem[tone == Tone::Failed] { "At the time, production said: " q { (text) } }
         }
-        @if let Some(approval) = &report.approval {
-            (buttons(server, approval, job, owner))
-        } @else {
-            p { (line(&report.message)) " " a href="" { "Refresh" } }
-            @if !report.output.is_empty() { pre { (report.output) } }
-        }
-    };
-    let status = if refusal.is_some() { StatusCode::FORBIDDEN } else { StatusCode::OK };
-    Ok(frame(owner, status, if pending { "Approve this change?" } else { "Production job" }, content))
+    }
 }
 
 /// An error says why there is none.
@@ -172,7 +187,7 @@ fn buttons(server: &Server, approval: &Approval, job: &str, owner: &Owner) -> Ma
                     button type="button" value="deny" data-challenge=(approval.deny) { "Deny" }
                 }
             }
-            (script())
+            p.problem #problem role="alert" hidden {}
         }
         p.quiet {
             "Root on production can decide there instead. "
@@ -180,8 +195,4 @@ fn buttons(server: &Server, approval: &Approval, job: &str, owner: &Owner) -> Ma
             code #command { (command) " approve " (job) }
         }
     }
-}
-
-fn script() -> Markup {
-    html! { p.problem #problem role="alert" hidden {} script { (PreEscaped(PASSKEY_SCRIPT)) } }
 }

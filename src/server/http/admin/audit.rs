@@ -1,74 +1,93 @@
-//! The audit trail, newest first, with a search.
+//! `/admin/audit`: the trail's records as they are, newest first, with a search.
 
-use axum::extract::{RawQuery, State};
-use axum::http::StatusCode;
+use std::ops::ControlFlow;
+
+use axum::extract::RawQuery;
 use axum::response::Response;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::layout::frame;
+use super::activity::{MAX_READ, PAGE, older};
+use super::layout::{Page, framed};
 use super::session::Owner;
+use super::widgets::{list, time};
 use crate::base::json::{text, unquoted};
 use crate::base::text::one_line;
-use crate::base::time::timestamp;
-use crate::server::audit::chain::{self, Filter};
+use crate::server::activity::{Names, Search};
+use crate::server::audit::chain::Record;
+use crate::server::audit::lookup;
 use crate::server::http::page::Problem;
-use crate::server::http::state::Shared;
 use crate::server::oauth::Params;
 
-const PAGE: usize = 50;
-
-pub async fn show(State(server): Shared, RawQuery(raw): RawQuery, owner: Owner) -> Result<Response, Problem> {
-    let params = Params::parse(raw.unwrap_or_default().as_bytes());
-    let search = params.first("q");
-    let before = params.all("before").find_map(|id| id.parse().ok());
-    let store = server.services.store.clone();
-    let filter = Filter { text: Some(search.into()), ..Filter::default() };
-    // A search may read the whole trail, so it gets a connection and a thread of its own.
-    let found = tokio::task::spawn_blocking(move || {
-        let db = store.connect()?;
-        let range = chain::newest(&db, &filter, 0..before.unwrap_or(i64::MAX), PAGE as i64)?;
-        chain::search(&db, &filter, range, PAGE as i64)
-    })
-    .await;
-    let records = found.map_err(anyhow::Error::from)?.map_err(anyhow::Error::from)?;
-    let content = html! {
-        form.row role="search" {
-            input type="search" name="q" value=(search) aria-label="Search" placeholder="Any text";
-            button { "Search" }
-        }
-        @for record in records.iter().rev() {
-            .row { div {
-                @let detail: Value = serde_json::from_str(&record.detail).unwrap_or_default();
-                strong { (record.event) " " (one_line(text(&detail, "/tool"), 64)) }
-                div { (facts(&detail)) }
-                small { (timestamp(record.time_ms / 1000)) " · " (one_line(&record.client, 100)) " · #" (record.id) }
-            } }
-        }
-        @match records.first() {
-            None => p.quiet { "No record matches." },
-            Some(oldest) if records.len() == PAGE => p {
-                a href={ "?before=" (oldest.id) "&" (query(search)) } { "Older" }
-            },
-            Some(_) => {}
-        }
-    };
-    Ok(frame(&owner, StatusCode::OK, "Audit trail", content))
+/// A record as it is shown.
+struct Shown {
+    title: String,
+    facts: Vec<[String; 2]>,
+    origin: String,
 }
 
-pub fn query(search: &str) -> String {
-    url::form_urlencoded::Serializer::new(String::new()).append_pair("q", search).finish()
+pub async fn show(owner: Owner, RawQuery(raw): RawQuery) -> Response {
+    framed(&owner, page(&owner, Params::parse(raw.unwrap_or_default().as_bytes()))).await
 }
 
-/// A record's members in a row. The tool is in the heading, and its arguments and outcome are spread out.
-fn facts(detail: &Value) -> Markup {
-    html! {
-        @for (name, value) in detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "tool") {
-            @if matches!(name.as_str(), "arguments" | "outcome") && value.is_object() {
-                (facts(value))
-            } @else {
-                span.quiet { (one_line(name, 64)) } " " code { (one_line(&unquoted(value), 4000)) } " "
+async fn page(owner: &Owner, params: Params) -> Result<Page<'static>, Problem> {
+    let typed = params.first("q");
+    let (search, before) = (Search::new(typed), params.first("before").parse().unwrap_or(i64::MAX));
+    let query = move |db: &_| {
+        let (names, mut rows) = (Names::new(db), Vec::new());
+        let last = lookup::backwards(db, &(0..before), MAX_READ, |record| {
+            let shown = Shown::of(record, &names.of(&record.client));
+            if search.is_empty() || search.is_in(&shown.texts()) {
+                rows.push(shown.row(record));
             }
+            Ok(if rows.len() == PAGE { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+        })?;
+        Ok((rows, last))
+    };
+    let (rows, last) = owner.server.services.store.search(query).await?;
+    let content = html! {
+        form.filters role="search" { .search {
+            input type="search" name="q" value=(typed) aria-label="Search" placeholder="Any text";
+            button { "Search" }
+        } }
+        (list(&rows, if last.is_some() { "" } else { "No record matches." }))
+        @if let Some(last) = &last { (older("/admin/audit", &[("q", typed)], last, rows.len())) }
+    };
+    Ok(Page { title: "Raw trail", content, ..Page::default() })
+}
+
+impl Shown {
+    fn of(record: &Record, name: &str) -> Self {
+        let (detail, client) = (record.parsed_detail(), one_line(&record.client, 100));
+        let name = if name.is_empty() || name == client { String::new() } else { format!("{name} · ") };
+        Self {
+            title: format!("{} {}", record.event, one_line(text(&detail, "/tool"), 64)),
+            facts: facts(&detail),
+            origin: format!("{name}{client} · #{}", record.id),
         }
     }
+
+    fn texts(&self) -> Vec<String> {
+        [&self.title].into_iter().chain(self.facts.iter().flatten()).chain([&self.origin]).cloned().collect()
+    }
+
+    fn row(&self, record: &Record) -> Markup {
+        html! {
+            li { div {
+                strong { (self.title) }
+                div { @for [name, value] in &self.facts { span.quiet { (name) } " " code { (value) } " " } }
+                small data-seconds { (time(record.time_ms / 1000)) " · " bdi { (self.origin) } }
+            } }
+        }
+    }
+}
+
+/// A record's members. The tool is in the title, and its arguments and outcome are spread out.
+fn facts(detail: &Value) -> Vec<[String; 2]> {
+    let members = detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "tool");
+    let spread = |(name, value): (&String, &Value)| match name.as_str() {
+        "arguments" | "outcome" if value.is_object() => facts(value),
+        _ => vec![[one_line(name, 64), one_line(&unquoted(value), 4000)]],
+    };
+    members.flat_map(spread).collect()
 }

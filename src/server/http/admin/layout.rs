@@ -1,22 +1,89 @@
-//! The navigation around each of the owner's pages.
+//! What surrounds each of the owner's pages: the navigation, the pause switch, and what the last action did.
+
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use axum::response::Response;
-use maud::{Markup, html};
+use maud::{Markup, PreEscaped, html};
 
 use super::session::Owner;
-use crate::server::http::page;
+use crate::server::http::page::{self, CONSOLE_SCRIPT, PASSKEY_SCRIPT, Problem};
 
-pub fn frame(owner: &Owner, status: StatusCode, title: &str, content: Markup) -> Response {
-    let content = html! {
-        nav {
-            a href="/admin" { "Overview" }
-            a href="/admin/audit" { "Audit" }
-            a href="/admin/passkeys" { "Passkeys" }
-            form method="post" action="/admin/sign-out" { (owner.token_field()) button { "Sign out" } }
+/// For a page that shows what may change at any moment.
+pub const SOON: Option<Duration> = Some(Duration::from_secs(1));
+pub const NOW_AND_THEN: Option<Duration> = Some(Duration::from_secs(4));
+
+const TABS: [(&str, &str); 6] = [
+    ("/admin", "Overview"),
+    ("/admin/activity", "Activity"),
+    ("/admin/production", "Production"),
+    ("/admin/sandboxes", "Sandboxes"),
+    ("/admin/links", "Links"),
+    ("/admin/clients", "Clients"),
+];
+
+#[derive(Default)]
+pub struct Page<'a> {
+    pub status: StatusCode,
+    pub title: &'a str,
+    /// When the browser asks for it again, and replaces the parts that have changed.
+    pub refresh: Option<Duration>,
+    pub content: Markup,
+}
+
+pub fn frame(owner: &Owner, Page { status, title, refresh, content }: Page) -> Response {
+    let is_paused = owner.server.services.store.is_paused();
+    let body = html! {
+        a.skip href="#content" { "Skip to the page" }
+        header {
+            .brand { strong { "mcp-sandbox" } small { (owner.server.public.host()) } }
+            #switch data-live {
+                @if is_paused {
+                    a.button href="/admin/do/resume" { "Resume…" }
+                } @else {
+                    form method="post" action="/admin/do/pause" { (owner.token_field()) button.danger { "Pause" } }
+                }
+            }
+            nav aria-label="Pages" {
+                @for (path, name) in TABS { a href=(path) aria-current=[(name == title).then_some("page")] { (name) } }
+            }
         }
-        h1 { (title) }
-        (content)
+        main.console #content {
+            @if let Some(said) = owner.take_message() { p.said role="status" { (said) } }
+            p.notice #stale role="status" hidden { "The server does not answer, so this page may be out of date." }
+            #page data-live data-refresh=[refresh.map(|after| after.as_millis())] {
+                div {
+                    @if is_paused {
+                        p.problem { strong { "Agent access is paused." } " Every tool call and shared link is refused." }
+                    }
+                    h1 { (title) }
+                }
+                (content)
+            }
+        }
+        footer {
+            a href="/admin/audit" { "Raw trail" }
+            a href="/admin/passkeys" { "Passkeys" }
+            form method="post" action="/admin/sign-out" { (owner.token_field()) button.link { "Sign out" } }
+        }
+        script { (PreEscaped(CONSOLE_SCRIPT)) }
+        script { (PreEscaped(PASSKEY_SCRIPT)) }
     };
-    page::render(status, title, content)
+    page::document(status, title, body)
+}
+
+pub fn problem(owner: &Owner, Problem(status, text): Problem) -> Response {
+    let refresh = NOW_AND_THEN.filter(|_| status.is_server_error() && owner.is_looking);
+    frame(
+        owner,
+        Page { status, title: "That did not work", refresh, content: html! { p.problem role="alert" { (text) } } },
+    )
+}
+
+/// The page, or else what went wrong, with the navigation around either.
+pub async fn framed(owner: &Owner, page: impl Future<Output = Result<Page<'_>, Problem>>) -> Response {
+    match page.await {
+        Ok(page) => frame(owner, page),
+        Err(failure) => problem(owner, failure),
+    }
 }

@@ -1,26 +1,52 @@
 //! `/admin`: the owner's pages, rendered on the server.
 
+mod actions;
+mod activity;
 mod approval;
 mod audit;
-mod console;
+mod clients;
 mod diff;
+mod entries;
+mod job;
 mod layout;
+mod links;
+mod overview;
+mod passkeys;
+mod production;
+mod questions;
+mod sandboxes;
 mod session;
+mod widgets;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::routing::{get, post};
+use axum::http::StatusCode;
+use axum::response::Redirect;
+use axum::routing::{any, get, post};
 
+use super::page::Problem;
 use super::state::Server;
+use session::Owner;
 
 pub fn routes() -> Router<Arc<Server>> {
+    let home = async || Redirect::to("/admin");
+    let missing =
+        async |owner: Owner| layout::problem(&owner, Problem(StatusCode::NOT_FOUND, "There is no such page.".into()));
     Router::new()
-        .route("/admin", get(console::overview))
-        .route("/admin/do/{action}", post(console::act))
+        .route("/admin", get(overview::show))
+        .route("/admin/", get(home))
+        .route("/admin/activity", get(activity::show))
         .route("/admin/audit", get(audit::show))
-        .route("/admin/sign-in", post(session::sign_in))
-        .route("/admin/sign-out", post(session::sign_out))
-        .route("/admin/passkeys", get(approval::enrol))
+        .route("/admin/jobs/{job}", get(job::show))
+        .route("/admin/production", get(production::show))
         .route("/admin/approve/{gateway}/{job}", get(approval::show).post(approval::decide))
+        .route("/admin/sandboxes", get(sandboxes::show))
+        .route("/admin/links", get(links::show))
+        .route("/admin/clients", get(clients::show))
+        .route("/admin/passkeys", get(passkeys::show))
+        .route("/admin/do/{action}", get(questions::ask).post(actions::act))
+        .route("/admin/sign-in", get(session::return_to_page).post(session::sign_in))
+        .route("/admin/sign-out", post(session::sign_out).get(home))
+        .route("/admin/{*rest}", any(missing))
 }

@@ -7,20 +7,35 @@ const encode = (buffer) =>
 const decode = (text) => Uint8Array.from(atob(text.replaceAll("-", "+").replaceAll("_", "/")), (c) => c.charCodeAt(0));
 const random = (length) => crypto.getRandomValues(new Uint8Array(length));
 
+// The buttons can come with a refresh of the page.
 function onClick(selector, handle) {
-  for (const button of document.querySelectorAll(selector)) {
-    button.addEventListener("click", async () => {
-      const problem = document.getElementById("problem");
-      problem.hidden = true;
-      try {
-        await handle(button);
-      } catch (error) {
-        problem.textContent = `The passkey was not used: ${error.message}`;
-        problem.hidden = false;
-      }
-    });
-  }
+  document.addEventListener("click", async ({ target }) => {
+    const [button, problem] = [target.closest(selector), document.getElementById("problem")];
+    if (!button) return;
+    button.disabled = problem.hidden = true;
+    try {
+      await handle(button);
+    } catch (error) {
+      problem.textContent = `That did not work: ${error.message}`;
+      problem.hidden = false;
+    }
+    button.disabled = Boolean(button.form?.ariaBusy);
+  });
 }
+
+let enrolled;
+function showWhetherListed() {
+  if (!enrolled) return;
+  const isListed = Boolean(document.querySelector(`[data-credential="${enrolled}"]`));
+  document.getElementById("listed").hidden = !isListed;
+  document.getElementById("unlisted").hidden = isListed;
+}
+document.addEventListener("refreshed", showWhetherListed);
+
+onClick("[data-copy]", async (button) => {
+  await navigator.clipboard.writeText(document.getElementById(button.dataset.copy).textContent);
+  button.textContent = "Copied";
+});
 
 onClick("#enrol", async () => {
   const { rawId, response } = await navigator.credentials.create({
@@ -32,9 +47,14 @@ onClick("#enrol", async () => {
       authenticatorSelection: { userVerification: "required", residentKey: "preferred" },
     },
   });
-  const line = `passkey ${location.origin} ${encode(rawId)} ${encode(response.getPublicKey())}`;
-  document.getElementById("line").textContent = line;
+  // Nothing in the name may mean anything in a string of TOML or Nix.
+  const label = document.getElementById("label").value.replace(/[^\p{L}\p{N} .'-]/gu, "");
+  enrolled = encode(rawId);
+  const line = `passkey ${location.origin} ${enrolled} ${encode(response.getPublicKey())} ${label}`.trim();
+  document.getElementById("toml").textContent = `approvers = [\n  "${line}",\n]\n`;
+  document.getElementById("nix").textContent = `services.mcp-sandbox.gate.approvers = [\n  "${line}"\n];\n`;
   document.getElementById("enrolled").hidden = false;
+  showWhetherListed();
 });
 
 onClick("[data-challenge]", async ({ form, value, dataset }) => {
@@ -50,5 +70,5 @@ onClick("[data-challenge]", async ({ form, value, dataset }) => {
   form.elements.authenticator_data.value = encode(response.authenticatorData);
   form.elements.client_data.value = encode(response.clientDataJSON);
   form.elements.signature.value = encode(response.signature);
-  form.submit();
+  form.requestSubmit();
 });

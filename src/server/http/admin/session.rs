@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use axum::Extension;
 use axum::body::Body;
-use axum::extract::{FromRequest, FromRequestParts, Request, State};
+use axum::extract::{FromRequest, FromRequestParts, RawQuery, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 use serde_json::json;
 use subtle::ConstantTimeEq;
 
+use super::widgets::url;
 use crate::base::crypto::sha256;
 use crate::base::encoding::base64url;
 use crate::base::time::{Time, now};
 use crate::server::http::forms;
+use crate::server::http::headers::header_text;
 use crate::server::http::listen::Peer;
 use crate::server::http::page::{self, Problem};
 use crate::server::http::sessions::Session;
@@ -29,6 +31,11 @@ const LIFE: Time = 12 * 3600;
 
 /// Proof that the owner is signed in. Without it, a request gets the sign-in page.
 pub struct Owner {
+    pub server: Arc<Server>,
+    /// The request sends no form.
+    pub is_looking: bool,
+    /// Set if a page is refreshing itself: what that shows now.
+    pub shown_state: Option<String>,
     hash: Vec<u8>,
     form_token: String,
 }
@@ -40,6 +47,15 @@ impl Owner {
     /// Goes into every form.
     pub fn token_field(&self) -> Markup {
         html! { input type="hidden" name="token" value=(self.form_token); }
+    }
+
+    /// Has the next page say what an action did.
+    pub fn say(&self, message: impl Into<String>) {
+        self.server.sessions.replace_message(&self.hash, Some(message.into()));
+    }
+
+    pub fn take_message(&self) -> Option<String> {
+        if self.shown_state.is_some() { None } else { self.server.sessions.replace_message(&self.hash, None) }
     }
 }
 
@@ -54,11 +70,19 @@ impl FromRequestParts<Arc<Server>> for Owner {
             .find_map(|cookie| cookie.trim().strip_prefix(COOKIE)?.strip_prefix('='));
         let hash = sha256(secret.unwrap_or_default());
         if server.sessions.is_valid(&hash, &version, now()) {
-            return Ok(Self { hash, form_token: base64url(sha256(format!("form {}", secret.unwrap_or_default()))) });
+            return Ok(Self {
+                server: server.clone(),
+                is_looking: parts.method == "GET",
+                shown_state: header_text(&parts.headers, HeaderName::from_static("x-shown")).map(Into::into),
+                form_token: base64url(sha256(format!("form {}", secret.unwrap_or_default()))),
+                hash,
+            });
         }
         if parts.method != "GET" {
             let problem = Problem(StatusCode::UNAUTHORIZED, "You were signed out, so nothing was done.".into());
-            return Err(sign_in_page(server, "/admin", Some(problem)));
+            let from =
+                header_text(&parts.headers, header::REFERER).and_then(|url| url.strip_prefix(&server.public.origin));
+            return Err(sign_in_page(server, own_page(from), Some(problem)));
         }
         Err(sign_in_page(server, parts.uri.path_and_query().map_or("/admin", |here| here.as_str()), None))
     }
@@ -89,10 +113,7 @@ pub async fn sign_in(
     body: Body,
 ) -> Result<Response, Response> {
     let form = forms::read_form(&server, &headers, body).await?;
-    let next = form
-        .all("next")
-        .find(|next| next.starts_with("/admin") && next.bytes().all(|byte| byte.is_ascii_graphic()))
-        .unwrap_or("/admin");
+    let next = own_page(form.all("next").next());
     forms::check_password(&server, &peer, &form).await.map_err(|problem| sign_in_page(&server, next, Some(problem)))?;
     server.services.audit.note("owner", "sign-in", json!({ "source": peer.source })).await;
     let secret = new_secret("session");
@@ -100,10 +121,16 @@ pub async fn sign_in(
         hash: sha256(&secret),
         expires: now() + LIFE,
         password_version: server.password.version().map_err(Problem::from)?,
+        message: None,
     };
     server.sessions.add(session);
     let back = Redirect::to(&format!("{}{next}", server.public.origin));
     Ok(([(header::SET_COOKIE, format!("{COOKIE}={secret}; Max-Age={LIFE}; {ATTRIBUTES}"))], back).into_response())
+}
+
+/// After a wrong password, the browser is at the form's address.
+pub async fn return_to_page(RawQuery(raw): RawQuery) -> Redirect {
+    Redirect::to(own_page(Params::parse(raw.unwrap_or_default().as_bytes()).all("next").next()))
 }
 
 pub async fn sign_out(State(server): Shared, OwnerForm(owner, _): OwnerForm) -> Response {
@@ -111,11 +138,17 @@ pub async fn sign_out(State(server): Shared, OwnerForm(owner, _): OwnerForm) -> 
     ([(header::SET_COOKIE, format!("{COOKIE}=; Max-Age=0; {ATTRIBUTES}"))], Redirect::to("/admin")).into_response()
 }
 
+/// A path that is safe to go on to, or else the overview's.
+pub fn own_page(path: Option<&str>) -> &str {
+    path.filter(|path| path.starts_with("/admin") && path.bytes().all(|byte| byte.is_ascii_graphic()))
+        .unwrap_or("/admin")
+}
+
 fn sign_in_page(server: &Server, next: &str, problem: Option<Problem>) -> Response {
     let content = html! {
         p.quiet { (server.public.host()) }
         h1 { "Sign in as the owner" }
-        form method="post" action="/admin/sign-in" {
+        form method="post" action=(url("/admin/sign-in", &[("next", next)])) {
             input type="hidden" name="next" value=(next);
             (forms::password_field(problem.as_ref()))
             .buttons { button.primary { "Sign in" } }

@@ -30,6 +30,11 @@ pub async fn permit(server: &Server, holder: &str, permits: usize, wait: Duratio
     }
 }
 
+/// A workspace's error is for the agent, and may have a path of the host. The visitor gets `text` instead.
+pub fn for_visitor(error: Error, text: &str) -> Error {
+    Error::new(error.kind, text)
+}
+
 pub fn gone() -> Error {
-    Error::not_found("This link has expired, has been used, or never existed. Ask the agent for a new one.")
+    Error::not_found("This link has expired, has been used, or never existed. Ask whoever sent it for a new one.")
 }

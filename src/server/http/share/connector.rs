@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::access::{find, gone, permit};
+use super::access::{find, for_visitor, gone, permit};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::Connect;
@@ -54,7 +54,10 @@ impl tower::Service<Uri> for Connector {
 async fn connect(server: Arc<Server>, token: String) -> Result<TokioIo<PortConnection>> {
     let permit = permit(&server, &token, MAX_CONNECTIONS, QUEUE_TIME).await?;
     let Link { workspace, target: Target::Preview(port), .. } = find(&server, &token)? else { return Err(gone()) };
-    let ((), stream) = server.services.runner.open(&workspace, &Connect(port), Deadline::usual()).await?;
+    let opened = server.services.runner.open(&workspace, &Connect(port), Deadline::usual()).await;
+    let ((), stream) = opened.map_err(|error| {
+        for_visitor(error, "The application behind this link is not running. Ask whoever sent it to start that again.")
+    })?;
     let link_ended = async move {
         loop {
             tokio::time::sleep(RECHECK).await;

@@ -9,7 +9,7 @@ use futures_util::StreamExt;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use super::access::{gone, permit};
+use super::access::{for_visitor, gone, permit};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::stream::Stream;
@@ -46,9 +46,9 @@ pub async fn respond(
     let Opened { status, name, headers, stream } = opened.map_err(|error| match error.kind {
         // To a visitor, a file that cannot be read is not there. The names beside it are not theirs to see.
         Kind::Invalid | Kind::NotFound => {
-            Error::not_found("What this link leads to is gone, or cannot be read. Tell the agent.")
+            Error::not_found("What this link leads to is gone, or cannot be read. Ask whoever sent it for a new one.")
         }
-        _ => error,
+        _ => for_visitor(error, "This download is not available right now. Try again in a minute."),
     })?;
     let record = json!({ "path": one_line(path, 300), "sandbox": link.workspace.sandbox(), "source": peer.source });
     server.services.audit.limited(&link.client, "download", record).await;

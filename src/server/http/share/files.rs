@@ -11,10 +11,11 @@ use futures_util::StreamExt;
 use maud::{PreEscaped, html};
 use serde_json::json;
 
-use super::access::{find, gone, permit};
+use super::access::{find, for_visitor, gone, permit};
 use super::download;
 use crate::base::text::one_line;
-use crate::protocol::error::Error;
+use crate::protocol::error::{Error, Kind};
+use crate::protocol::worker::{Download, FileInfo};
 use crate::server::deadline::Deadline;
 use crate::server::http::listen::{Party, Peer};
 use crate::server::http::page::{self, Problem, UPLOAD_SCRIPT};
@@ -39,13 +40,25 @@ pub async fn get(
     let Target::Upload(path) = &link.target else {
         return download::respond(&server, &peer, &token, &link, &headers).await;
     };
+    let existing = Download::whole(path.clone());
+    let existing = server.services.runner.work(&link.workspace, &existing, Deadline::usual()).await.ok();
     let content = html! {
         h1 { "Upload a file" }
-        p { "The agent gets it as " code { (one_line(path, 300)) } ". This link takes one file, of up to 1 GiB." }
+        p {
+            "The agent gets it as " code { (one_line(path.rsplit('/').next().unwrap_or_default(), 300)) }
+            ". This link takes one file, of up to 1 GiB."
+        }
         form {
             label.field { "File" input type="file" name="file" required; }
+            @if let Some(FileInfo { size, .. }) = existing {
+                .notice {
+                    "There is a file of that name already, of " (size) " bytes."
+                    label.choice { input type="checkbox" required; span { "Replace it" } }
+                }
+            }
             .buttons { button.primary { "Upload" } }
         }
+        progress aria-label="Uploaded so far" hidden {}
         p #status role="status" {}
         script { (PreEscaped(UPLOAD_SCRIPT)) }
     };
@@ -77,14 +90,14 @@ async fn receive(server: &Server, peer: &Peer, token: String, body: Body) -> Res
     // More than one, since an upload whose network has gone holds its permit until it stalls.
     let _permit = permit(server, &token, 4, QUEUE_TIME).await?;
     let not_stored = |error: Error| error.suffix("Nothing was stored.");
-    let mut file =
-        Uploading::start(&services.runner, &workspace, &path, Deadline::usual()).await.map_err(not_stored)?;
+    let file = Uploading::start(&services.runner, &workspace, &path, Deadline::usual()).await;
+    let mut file = file.map_err(cannot_store).map_err(not_stored)?;
     let size = copy(body, &mut file).await.map_err(not_stored)?;
 
     // Of several uploads at once, the first to get here takes the link.
     let _last_step = permit(server, &format!("{token} last step"), 1, STALL).await?;
     find(server, &token)?;
-    file.finish(Deadline::usual()).await?;
+    file.finish(Deadline::usual()).await.map_err(cannot_store)?;
     let record =
         json!({ "path": one_line(&path, 300), "sandbox": workspace.sandbox(), "bytes": size, "source": peer.source });
     services.audit.note(&client, "upload", record).await;
@@ -105,7 +118,19 @@ async fn copy(body: Body, file: &mut Uploading) -> Result<usize, Error> {
         if size > MAX_UPLOAD {
             return Err(Error::limit(TOO_LARGE));
         }
-        file.write(piece, Deadline::after(STALL)).await?;
+        file.write(piece, Deadline::after(STALL)).await.map_err(cannot_store)?;
     }
     Ok(size)
+}
+
+fn cannot_store(error: Error) -> Error {
+    let text = match error.kind {
+        Kind::OutcomeUnknown => "It is not known whether the file has arrived. Ask whoever sent this link.",
+        Kind::Limit { retry_after_seconds: None } => "There is no room for the file. Tell whoever sent this link.",
+        Kind::Invalid | Kind::NotFound => {
+            "The file cannot be put where this link leads. Ask whoever sent it for a new one."
+        }
+        _ => "The file cannot be stored right now. Try again in a minute.",
+    };
+    for_visitor(error, text)
 }

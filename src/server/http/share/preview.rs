@@ -77,7 +77,7 @@ impl Previews {
 
         let visitor = hyper::upgrade::on(&mut request);
         let no_answer =
-            || Problem(StatusCode::BAD_GATEWAY, format!("What listens on port {port} gave no HTTP answer."));
+            || Problem(StatusCode::BAD_GATEWAY, "The application behind this link gave no HTTP answer.".into());
         let answered = tokio::time::timeout(FIRST_BYTE, self.send(request)).await.map_err(|_| no_answer())?;
         let mut response = answered.map_err(|error| cause(&error).unwrap_or_else(no_answer))?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {

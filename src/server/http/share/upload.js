@@ -1,12 +1,17 @@
-document.querySelector("form").addEventListener("submit", async (event) => {
+document.querySelector("form").addEventListener("submit", (event) => {
   event.preventDefault();
-  const status = document.getElementById("status");
+  const [form, request] = [event.target, new XMLHttpRequest()];
+  const [button, progress, status] = ["button", "progress", "#status"].map((selector) => document.querySelector(selector));
+  button.disabled = true;
+  progress.hidden = false;
   status.textContent = "Uploading…";
-  try {
-    const response = await fetch(location.href, { method: "PUT", body: event.target.elements.file.files[0] });
-    status.textContent = await response.text();
-    event.target.hidden = response.ok;
-  } catch (error) {
-    status.textContent = `The upload failed: ${error.message}`;
-  }
+  request.upload.addEventListener("progress", ({ loaded, total }) => (progress.value = loaded / (total || 1)));
+  request.addEventListener("loadend", () => {
+    form.hidden = button.disabled = request.status === 200;
+    progress.hidden = true;
+    status.className = request.status === 200 ? "said" : "problem";
+    status.textContent = request.responseText || "The connection broke off. Try again.";
+  });
+  request.open("PUT", location.href);
+  request.send(form.elements.file.files[0]);
 });

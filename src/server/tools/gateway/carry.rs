@@ -1,6 +1,7 @@
 //! Takes a request to the gate, waits for its job, and makes the reply.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
@@ -53,6 +54,11 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
 
     let job_of = |answer: &Answer| answer.parse::<JobReport>().ok();
     let repeated = job_of(&answer).is_some_and(|job| job.repeated);
+    let starts_job = !matches!(request, Request::Job { .. } | Request::Cancel { .. });
+    if let Some(report) = job_of(&answer).filter(|report| starts_job && is_job_id(&report.job)) {
+        context.starts_job(&report.job, Some(name));
+        gateway.changes.fetch_add(1, Relaxed);
+    }
     // Only the user can end a wait for approval, so the call that sees one begin returns the link at once.
     let has_link = matches!(request, Request::Job { .. })
         && job_of(&answer).is_some_and(|job| job.status == gate::Status::PendingApproval);

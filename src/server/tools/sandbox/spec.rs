@@ -67,7 +67,7 @@ pub fn repositories(context: &Context, names: &[String]) -> Result<Vec<String>> 
 
 /// Has the runner start a sandbox, on the caller's quota.
 pub async fn begin(context: &Context, create: &Create) -> Result<NewSandbox> {
-    let Context { services, caller, deadline } = context;
+    let Context { services, caller, deadline, .. } = context;
     services.quotas.sandboxes.take(&caller.client, now_ms()).map_err(|seconds| {
         let limit = services.config.limits.sandboxes_per_hour;
         Error::retry_after(seconds, format!("This client is over its {limit} new sandboxes an hour."))

@@ -1,0 +1,65 @@
+//! One thing that happened. All its text is as the page shows it, so a search finds what the owner has seen.
+
+use super::outcome::Outcome;
+use crate::base::text::one_line;
+use crate::server::workspace::Workspace;
+
+#[derive(Clone, Default)]
+pub struct Entry {
+    /// Of its first record.
+    pub id: i64,
+    pub time_ms: i64,
+    pub client: String,
+    /// Empty for the owner's own actions, whose titles say so.
+    pub client_name: String,
+    pub kind: Kind,
+    pub title: String,
+    /// The command, the files or the like. The agent may have written it.
+    pub subject: String,
+    pub workspaces: Vec<Workspace>,
+    pub outcome: Outcome,
+    pub job: Option<String>,
+    pub gateway: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Kind {
+    /// It changes nothing.
+    Read,
+    Command,
+    Files,
+    Push,
+    Deploy,
+    #[default]
+    Other,
+}
+
+impl Entry {
+    pub fn new(kind: Kind, title: impl AsRef<str>, subject: impl AsRef<str>) -> Self {
+        let lines = subject.as_ref().trim_end().lines().map(|line| one_line(&line.replace('\t', "    "), usize::MAX));
+        Self {
+            kind,
+            title: one_line(title.as_ref(), 300),
+            subject: lines.collect::<Vec<_>>().join("\n"),
+            ..Self::default()
+        }
+    }
+
+    pub fn with(self, outcome: Outcome) -> Self {
+        Self { outcome, ..self }
+    }
+
+    /// Of the page that has its output.
+    pub fn job_path(&self) -> Option<String> {
+        let job = self.job.as_ref()?;
+        Some(match &self.gateway {
+            Some(gateway) => format!("/admin/approve/{gateway}/{job}"),
+            None => format!("/admin/jobs/{job}?call={}", self.id),
+        })
+    }
+
+    pub fn texts(&self) -> Vec<String> {
+        let own = [&self.client_name, &self.title, &self.subject, &self.outcome.label, &self.outcome.detail];
+        own.into_iter().chain(&self.job).cloned().chain(self.workspaces.iter().map(Workspace::label)).collect()
+    }
+}

@@ -1,0 +1,111 @@
+//! What each record other than a call is called. Routine ones, such as a token's refresh, get no entry.
+
+use serde_json::Value;
+
+use super::calls;
+use super::entry::{Entry, Kind};
+use super::outcome::{Outcome, Tone};
+use crate::base::json::{text, unquoted};
+use crate::protocol::gate::is_job_id;
+use crate::server::workspace::{JobName, Workspace};
+
+/// `name_of` gives a client's name.
+pub fn describe(event: &str, detail: &Value, name_of: impl Fn(&str) -> String) -> Option<Entry> {
+    let at = |pointer| text(detail, pointer);
+    let other = |title: &str, subject: &str| Entry::new(Kind::Other, title, subject);
+    Some(match event {
+        "git" => git(detail)?,
+        "refusal" => refusal(detail)?,
+        "more" if at("/event") == "refusal" => {
+            let count = detail.get("count").map(unquoted).unwrap_or_default();
+            other(&format!("{count} more refusals in a minute"), "")
+        }
+        "consent" => other("Was let in", at("/scopes")),
+        "token" if !at("/name").is_empty() => other("Was given a token on the server", at("/scopes")),
+        "revoke" if at("/by") == "client" => other("Signed out", ""),
+        "revoke" => other("Was revoked on the server", ""),
+        "download" | "upload" => {
+            let (kind, title) = if event == "upload" {
+                (Kind::Files, "A visitor uploaded a file")
+            } else {
+                (Kind::Other, "A visitor downloaded a file")
+            };
+            let workspaces = Workspace::sandbox_or_host(at("/sandbox")).into_iter().collect();
+            Entry { workspaces, ..Entry::new(kind, title, at("/path")) }
+        }
+        "sign-in" => other("You signed in", at("/source")),
+        "password" => other("You changed the admin password", ""),
+        "approval" => {
+            let verb = if at("/decision") == "approve" { "approval" } else { "denial" };
+            let (job, gateway) = (Some(at("/job").into()), Some(at("/gateway").into()));
+            Entry { job, gateway, ..other(&format!("You sent your {verb} to {}", at("/gateway")), at("/job")) }
+        }
+        "console" => console(at("/action"), at("/id"), name_of)?,
+        _ => return None,
+    })
+}
+
+fn git(detail: &Value) -> Option<Entry> {
+    let (repository, operation) = (text(detail, "/repository"), text(detail, "/operation"));
+    let outcome = match (text(detail, "/refused"), text(detail, "/error")) {
+        ("", "") => Outcome::default(),
+        ("", error) => Outcome::failed(error),
+        (reason, _) => Outcome::refused(reason),
+    };
+    let items = |name: &str| detail.get(name).and_then(Value::as_array).map(Vec::as_slice).unwrap_or_default();
+    let entry = match (operation, outcome.tone) {
+        ("push", _) => {
+            let branch = |update: &Value| {
+                let (name, new) = (text(update, "/ref"), text(update, "/new"));
+                format!("{} → {}", name.trim_start_matches("refs/heads/"), new.get(..8).unwrap_or_default())
+            };
+            let branches: Vec<String> = items("refs").iter().map(branch).collect();
+            let title =
+                match detail.get("commits_in_all").and_then(Value::as_u64).unwrap_or(items("commits").len() as u64) {
+                    0 => format!("Push to {repository}"),
+                    1 => format!("Push of 1 commit to {repository}"),
+                    count => format!("Push of {count} commits to {repository}"),
+                };
+            Entry::new(Kind::Push, title, branches.join("\n"))
+        }
+        ("fetch", _) => Entry::new(Kind::Read, format!("Fetched {repository}"), ""),
+        ("push result", _) | (_, Tone::Plain) => return None,
+        _ => Entry::new(Kind::Read, format!("Tried to use {repository}"), operation),
+    };
+    let workspaces = JobName::parse(text(detail, "/job")).into_iter().map(|job| job.workspace).collect();
+    Some(Entry { workspaces, ..entry.with(outcome) })
+}
+
+fn refusal(detail: &Value) -> Option<Entry> {
+    let (reason, job) = (text(detail, "/reason"), text(detail, "/job"));
+    let entry = match (detail.get("call"), text(detail, "/route")) {
+        (Some(call), _) => calls::describe(call, false),
+        (_, "sign-in") => Entry::new(Kind::Other, "Tried to sign in", text(detail, "/source")),
+        _ if detail.get("git").is_some() => {
+            Entry::new(Kind::Other, format!("Tried to use {}", text(detail, "/git/repository")), "")
+        }
+        _ if is_job_id(job) => Entry::new(Kind::Other, "Production did not take your decision", job),
+        // Each client's token expires every hour.
+        _ => return None,
+    };
+    Some(entry.with(Outcome::refused(reason)))
+}
+
+fn console(action: &str, id: &str, name_of: impl Fn(&str) -> String) -> Option<Entry> {
+    let (title, subject) = match action {
+        "pause" => ("You paused all access", String::new()),
+        "resume" => ("You resumed access", String::new()),
+        "revoke" => ("You revoked a client", name_of(id)),
+        "narrow" => ("You narrowed a client's rights", name_of(id)),
+        "remove-client" => ("You removed a client", name_of(id)),
+        "stop-job" => ("You stopped a job", id.into()),
+        "stop-sandbox" => ("You stopped a sandbox", id.into()),
+        "delete-sandbox" => ("You deleted a sandbox", id.into()),
+        "end-link" => ("You ended a link", id.into()),
+        _ => return None,
+    };
+    let job = JobName::parse(id).ok().filter(|_| action == "stop-job");
+    let sandbox = Workspace::sandbox_or_host(id).ok().filter(|_| action.ends_with("-sandbox"));
+    let workspaces = job.iter().map(|job| job.workspace.clone()).chain(sandbox).collect();
+    Some(Entry { workspaces, job: job.map(|job| job.to_string()), ..Entry::new(Kind::Other, title, subject) })
+}

@@ -1,0 +1,177 @@
+//! Puts each call together with its outcome, and with the ending of its job.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::{ControlFlow, Range};
+
+use rusqlite::Connection;
+use serde_json::Value;
+
+use super::entry::{Entry, Kind};
+use super::outcome::{Outcome, Tone};
+use super::{calls, events};
+use crate::base::json::text;
+use crate::base::time::now_ms;
+use crate::protocol::gate::is_job_id;
+use crate::server::audit::chain::Record;
+use crate::server::audit::lookup;
+use crate::server::job_table::{JobTable, PENDING, RUNNING};
+use crate::server::oauth::client::Client;
+use crate::server::store::Result;
+use crate::server::workspace::JobName;
+
+/// No call takes longer.
+const CALL_MS: i64 = 60_000;
+
+pub struct Reader<'a> {
+    db: &'a Connection,
+    jobs: &'a JobTable,
+    names: Names<'a>,
+}
+
+/// The clients' names, each looked up once.
+pub struct Names<'a>(&'a Connection, RefCell<HashMap<String, String>>);
+
+impl<'a> Names<'a> {
+    pub fn new(db: &'a Connection) -> Self {
+        Self(db, RefCell::default())
+    }
+
+    pub fn of(&self, client: &str) -> String {
+        let find = || match client {
+            "owner" => String::new(),
+            "-" => "A stranger".into(),
+            "stdio" => "A client on stdio".into(),
+            id => Client::find(self.0, id).ok().flatten().map_or(id.into(), |client| client.name),
+        };
+        self.1.borrow_mut().entry(client.into()).or_insert_with(find).clone()
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(db: &'a Connection, jobs: &'a JobTable) -> Self {
+        Self { db, jobs, names: Names::new(db) }
+    }
+
+    /// The entry whose first record has this number.
+    pub fn entry(&self, id: i64) -> Result<Option<Entry>> {
+        lookup::by_number(self.db, id)?.map_or(Ok(None), |record| self.entry_of(&record, None))
+    }
+
+    /// Visits the entries in at most `limit` records, newest first. Returns the last record, unless the range has ended.
+    pub fn backwards(
+        &self,
+        range: &Range<i64>,
+        client: Option<&str>,
+        limit: usize,
+        mut visit: impl FnMut(Entry) -> ControlFlow<()>,
+    ) -> Result<Option<Record>> {
+        let mut outcomes: HashMap<i64, Value> = HashMap::new();
+        lookup::backwards(self.db, range, limit, |record| {
+            if client.is_some_and(|client| client != record.client) {
+                return Ok(ControlFlow::Continue(()));
+            }
+            let entry = match record.event.as_str() {
+                "result" => {
+                    let detail = record.parsed_detail();
+                    outcomes.insert(call_of(&detail), detail);
+                    None
+                }
+                // A job that fails within these times belongs to them, however early it began.
+                "job" => match call_of(&record.parsed_detail()) {
+                    call if call < range.start => self.entry(call)?.filter(|entry| entry.outcome.tone == Tone::Failed),
+                    _ => None,
+                },
+                _ => self.entry_of(record, outcomes.remove(&record.id))?,
+            };
+            Ok(entry.map_or(ControlFlow::Continue(()), &mut visit))
+        })
+    }
+
+    fn entry_of(&self, record: &Record, result: Option<Value>) -> Result<Option<Entry>> {
+        let detail = record.parsed_detail();
+        let later = || Result::Ok(lookup::outcome_of(self.db, record)?.map(|later| later.parsed_detail()));
+        let entry = if record.event == "call" {
+            Some(self.call(record, &detail, result.map_or_else(later, |result| Ok(Some(result)))?)?)
+        } else {
+            match events::describe(&record.event, &detail, |client| self.names.of(client)) {
+                Some(push) if push.kind == Kind::Push && push.outcome.tone == Tone::Plain => {
+                    Some(push.with(match later()? {
+                        Some(result) if text(&result, "/error").is_empty() => Outcome::new(Tone::Good, "Pushed", ""),
+                        Some(result) => Outcome::failed(text(&result, "/error")),
+                        None => unanswered(record),
+                    }))
+                }
+                other => other,
+            }
+        };
+        let (id, time_ms, client) = (record.id, record.time_ms, &record.client);
+        Ok(entry.map(|entry| Entry {
+            id,
+            time_ms,
+            client: client.clone(),
+            client_name: self.names.of(client),
+            ..entry
+        }))
+    }
+
+    fn call(&self, record: &Record, call: &Value, result: Option<Value>) -> Result<Entry> {
+        let Some(result) = result else {
+            let job = self.jobs.of_call_under_way(record.id).map(|job| job.name);
+            return Ok(with_job(calls::describe(call, true), job.as_deref()).with(unanswered(record)));
+        };
+        let facts = result.get("outcome").unwrap_or(&Value::Null);
+        let (job, is_ok) = (facts.get("job").and_then(Value::as_str), facts.get("ok") == Some(&Value::Bool(true)));
+        let entry = with_job(calls::describe(call, is_ok), job);
+        let outcome = match job {
+            None if is_ok => Outcome::default(),
+            None => Outcome::failed(text(facts, "/error").trim_start_matches("error: ")),
+            // How the job went is for the entry of the call that started it.
+            Some(_) if call.pointer("/arguments/job").is_some() => Outcome::default(),
+            Some(job) if ["", RUNNING, PENDING].contains(&text(facts, "/status")) => self.later_outcome(job)?,
+            Some(_) => ending(&result),
+        };
+        Ok(entry.with(outcome))
+    }
+
+    fn later_outcome(&self, job: &str) -> Result<Outcome> {
+        // In this order, a job that ends meanwhile is seen in one of the two.
+        let open = self.jobs.find(job)?.filter(|job| job.is_open());
+        Ok(match lookup::ending_of(self.db, job)? {
+            Some(record) => ending(&record.parsed_detail()),
+            None => Outcome::of_status(open.as_ref().map_or("", |job| &job.status)),
+        })
+    }
+}
+
+/// A name that a gate or the agent gave becomes a part of a link only if it is a job's.
+fn with_job(mut entry: Entry, job: Option<&str>) -> Entry {
+    match job.map(|job| (job, JobName::parse(job))) {
+        Some((job, _)) if entry.gateway.is_some() => entry.job = is_job_id(job).then(|| job.into()),
+        Some((_, Ok(job))) => {
+            entry.job = Some(job.to_string());
+            if entry.workspaces.is_empty() {
+                entry.workspaces.push(job.workspace);
+            }
+        }
+        _ => {}
+    }
+    entry
+}
+
+fn call_of(detail: &Value) -> i64 {
+    detail.get("call").and_then(Value::as_i64).unwrap_or_default()
+}
+
+/// From a record of a call's outcome or of a job's ending.
+fn ending(detail: &Value) -> Outcome {
+    Outcome::of_job(detail.get("outcome").unwrap_or(&Value::Null)).after(detail.get("ms").and_then(Value::as_i64))
+}
+
+fn unanswered(record: &Record) -> Outcome {
+    if now_ms() - record.time_ms < CALL_MS {
+        Outcome::of_status(RUNNING)
+    } else {
+        Outcome::new(Tone::Plain, "No outcome", "None has been recorded. The server may have stopped meanwhile.")
+    }
+}

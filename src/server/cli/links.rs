@@ -1,0 +1,45 @@
+//! `links list` and `links revoke`.
+
+use std::io::{Write, stdout};
+
+use anyhow::ensure;
+use clap::Subcommand;
+use serde_json::json;
+
+use super::admin::{note, open};
+use crate::base::time::{now, timestamp};
+use crate::server::config::Config;
+use crate::server::links::{self, Listed};
+use crate::server::oauth::client::Client;
+
+#[derive(Subcommand)]
+pub enum Links {
+    /// List the links that still work, newest first
+    List,
+    /// End one
+    Revoke { id: String },
+}
+
+pub async fn links(config: &Config, command: Links) -> anyhow::Result<()> {
+    let store = open(config)?;
+    match command {
+        Links::List => {
+            writeln!(stdout(), "{:12}  {:8}  {:20}  {:20}  TARGET", "ID", "KIND", "EXPIRES", "CLIENT")?;
+            for Listed { id, link, expires } in store.read(|db| links::list(db, now()))? {
+                let client = store.read(|db| Client::find(db, &link.client))?.map_or(link.client, |client| client.name);
+                let ((kind, target), expires) = (link.target.describe(), timestamp(expires));
+                writeln!(stdout(), "{id}  {kind:8}  {expires}  {client:20}  {target} in {}", link.workspace)?;
+            }
+        }
+        Links::Revoke { id } => {
+            let revoked = id.clone();
+            ensure!(
+                store.write(move |db| links::revoke(db, &revoked)).await?,
+                "there is no link {id}. `mcp-sandbox links list` shows the ids."
+            );
+            note(config, &store, "owner", "console", json!({ "action": "end-link", "id": id })).await?;
+            eprintln!("The link is ended.");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,239 @@
+//! What the owner's buttons do. Each can be sent twice, and says what it did.
+
+use std::time::Duration;
+
+use axum::extract::Path;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect, Response};
+use futures_util::future::join_all;
+use serde_json::json;
+
+use super::layout::problem;
+use super::session::OwnerForm;
+use super::widgets::count;
+use crate::base::json::with;
+use crate::base::text::one_line;
+use crate::base::time::now;
+use crate::protocol::error::{Error, Kind};
+use crate::protocol::gate::JobReport;
+use crate::protocol::names::SandboxName;
+use crate::protocol::runner::{Delete, Describe, SandboxRef, Stop, StopAll};
+use crate::protocol::worker::{ControlJob, PeekJob, Reason};
+use crate::server::deadline::Deadline;
+use crate::server::gate_client::Request;
+use crate::server::http::page::Problem;
+use crate::server::http::rights;
+use crate::server::http::state::Server;
+use crate::server::job_table::{Job, PENDING};
+use crate::server::oauth::Params;
+use crate::server::oauth::client::Client;
+use crate::server::oauth::scope::Scopes;
+use crate::server::runner_client::{AllJobs, all_jobs};
+use crate::server::services::Services;
+use crate::server::workspace::JobName;
+use crate::server::{job_watch, links, store};
+
+#[derive(Clone, Copy, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Pause,
+    Resume,
+    StopJob,
+    StopSandbox,
+    DeleteSandbox,
+    EndLink,
+    Narrow,
+    Revoke,
+    RemoveClient,
+}
+
+/// What a client has under way.
+pub struct Work {
+    /// Each with its own row, or that of the cell which started it.
+    pub jobs: Vec<(JobName, Job)>,
+    /// For approval.
+    pub waiting: Vec<Job>,
+    pub is_complete: bool,
+}
+
+impl Action {
+    pub fn parse(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+
+    /// Where the owner goes on.
+    pub fn page(self, id: &str) -> String {
+        match (self, JobName::parse(id)) {
+            (Self::StopJob, Ok(job)) => format!("/admin/jobs/{job}"),
+            (Self::Pause | Self::Resume | Self::StopJob, _) => "/admin".into(),
+            (Self::StopSandbox | Self::DeleteSandbox, _) => "/admin/sandboxes".into(),
+            (Self::EndLink, _) => "/admin/links".into(),
+            (Self::Narrow | Self::Revoke | Self::RemoveClient, _) => "/admin/clients".into(),
+        }
+    }
+}
+
+pub async fn act(Path(name): Path<String>, OwnerForm(owner, form): OwnerForm) -> Response {
+    let Some(action) = Action::parse(&name) else {
+        return problem(&owner, Error::invalid("There is no such action.").into());
+    };
+    // In a task of its own, it is completed even if the browser leaves.
+    let acted = tokio::spawn(async move {
+        let (server, id) = (&owner.server, form.first("id"));
+        let kept = (action == Action::Narrow).then(|| rights::ticked(&form).to_string());
+        let record = with(json!({ "action": name, "id": one_line(id, 200) }), json!({ "scopes": kept }));
+        server.services.audit.note("owner", "console", record).await;
+        match carry_out(server, action, &form).await {
+            Ok(said) => {
+                owner.say(said);
+                Redirect::to(&action.page(id)).into_response()
+            }
+            Err(failure) => problem(&owner, failure),
+        }
+    });
+    acted.await.unwrap_or_else(|panic| Problem::from(anyhow::Error::from(panic)).into_response())
+}
+
+async fn carry_out(server: &Server, action: Action, form: &Params) -> Result<String, Problem> {
+    let (services, deadline, id) = (&server.services, Deadline::usual(), form.first("id").to_owned());
+    Ok(match action {
+        Action::Pause => {
+            pause(services, deadline).await?;
+            "You paused agent access. All jobs and sandboxes were stopped. A deploy under way runs on.".into()
+        }
+        Action::Resume => {
+            services.store.write(|db| store::set(db, store::PAUSED, "no")).await?;
+            "Agent access is on again.".into()
+        }
+        Action::StopJob if stop_job(services, &JobName::parse(&id)?).await? => "The job was stopped.".into(),
+        Action::StopJob => "The job had ended already.".into(),
+        Action::StopSandbox => {
+            let stop = Stop { sandbox: SandboxRef::Name(SandboxName::parse(&id)?), reason: Reason::Owner };
+            services.runner.ask(&stop, deadline).await?;
+            format!("The sandbox {id} is stopped. Its files are kept.")
+        }
+        Action::DeleteSandbox => delete_sandbox(services, SandboxName::parse(&id)?, form.first("sandbox")).await?,
+        Action::EndLink => {
+            let was_open = services.store.write(move |db| links::revoke(db, &id)).await?;
+            if was_open { "The link was ended." } else { "The link had ended already." }.into()
+        }
+        Action::Narrow => {
+            let ((client, held), kept) = (find_client(server, &id)?, rights::ticked(form));
+            services.store.write(move |db| Client::narrow(db, &id, kept)).await?;
+            match held.narrowed(kept) {
+                left if left.is_empty() => format!("“{}” has no access now.", client.name),
+                left => format!("“{}” may now: {}.", client.name, rights::titles(left)),
+            }
+        }
+        Action::Revoke => revoke(server, id, !form.first("end").is_empty()).await?,
+        Action::RemoveClient => {
+            let (client, held) = find_client(server, &id)?;
+            if !held.is_empty() {
+                return Err(Error::invalid("This client has access. Revoke it first.").into());
+            }
+            services.store.write(move |db| Client::remove(db, &id, now())).await?;
+            format!("“{}” was removed.", client.name)
+        }
+    })
+}
+
+async fn pause(services: &Services, deadline: Deadline) -> Result<(), Problem> {
+    services.store.write(|db| store::set(db, store::PAUSED, "yes")).await?;
+    let first = services.runner.ask(&StopAll, deadline).await;
+    // Once more, for a call that was admitted just before the switch.
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    let second = services.runner.ask(&StopAll, deadline).await;
+    Ok(first.and(second).map_err(|error| error.prefix("Access is paused, but jobs may still run."))?)
+}
+
+/// Says whether it had any process.
+async fn stop_job(services: &Services, job: &JobName) -> Result<bool, Error> {
+    let (runner, deadline) = (&services.runner, Deadline::usual());
+    if !runner.work(&job.workspace, &PeekJob { job: job.id, cursor: None }, deadline).await?.report.is_alive() {
+        return Ok(false);
+    }
+    let kill = ControlJob { job: job.id, input: None, eof: false, signal: Some("KILL".into()), reason: Reason::Owner };
+    if runner.work(&job.workspace, &kill, deadline).await?.is_alive() {
+        return Err(Error::unavailable(
+            "The job was killed, but some of its processes are still there. Stop its sandbox, or pause.",
+        ));
+    }
+    Ok(true)
+}
+
+/// `shown` is the id of the sandbox that the owner was asked about.
+async fn delete_sandbox(services: &Services, name: SandboxName, shown: &str) -> Result<String, Error> {
+    let deleted = async {
+        let info = services.runner.ask(&Describe(name.clone()), Deadline::usual()).await?;
+        if !shown.is_empty() && info.id.to_string() != shown {
+            return Err(Error::invalid(format!("{name} is another sandbox by now, so nothing was deleted.")));
+        }
+        links::forget(services, &name).await?;
+        services
+            .runner
+            .ask(&Stop { sandbox: SandboxRef::Id(info.id.clone()), reason: Reason::Owner }, Deadline::usual())
+            .await?;
+        services.runner.ask(&Delete(SandboxRef::Id(info.id)), Deadline::usual()).await
+    };
+    match deleted.await {
+        Ok(()) => Ok(format!("The sandbox {name} was deleted.")),
+        Err(error) if error.kind == Kind::NotFound => Ok(format!("The sandbox {name} had been deleted already.")),
+        Err(error) => Err(error),
+    }
+}
+
+async fn revoke(server: &Server, id: String, ends_work: bool) -> Result<String, Problem> {
+    let (services, (client, _)) = (&server.services, find_client(server, &id)?);
+    services.store.write(move |db| Client::revoke(db, &id)).await?;
+    let mut said = format!("“{}” was revoked.", client.name);
+    let Work { jobs, waiting, is_complete } = work_of(server, &client.id).await?;
+    let (job_count, request_count) = (count(jobs.len(), "job", "jobs"), count(waiting.len(), "request", "requests"));
+    if jobs.is_empty() && waiting.is_empty() {
+        said += if is_complete { " It has nothing under way." } else { "" };
+    } else if ends_work {
+        let stopped = join_all(jobs.iter().map(|(name, _)| stop_job(services, name))).await;
+        let withdrawn = join_all(waiting.iter().map(|job| withdraw(services, job))).await;
+        said += &match stopped
+            .into_iter()
+            .filter_map(Result::err)
+            .chain(withdrawn.into_iter().filter_map(Result::err))
+            .next()
+        {
+            None => format!(" Stopped: {job_count}. Withdrawn: {request_count}."),
+            Some(error) => format!(" Not all of its work was ended, so see the overview. {error}"),
+        };
+    } else {
+        said += &format!(" Still running: {job_count}. Still waiting for approval: {request_count}.");
+    }
+    Ok(if is_complete { said } else { said + " A workspace did not answer, so it may have more jobs." })
+}
+
+async fn withdraw(services: &Services, job: &Job) -> Result<(), Error> {
+    let Some(gateway) = job.gateway.as_ref().and_then(|name| services.gateways.get(name)) else { return Ok(()) };
+    let report: JobReport =
+        gateway.send(&Request::Cancel { job: job.name.clone() }, Deadline::usual()).await?.parse()?;
+    job_watch::seen(services, &json!(report)).await;
+    Ok(())
+}
+
+pub fn find_client(server: &Server, id: &str) -> Result<(Client, Scopes), Problem> {
+    let found =
+        server.services.store.read(|db| store::Result::Ok((Client::find(db, id)?, Client::scopes(db, id, now())?)));
+    match found.map_err(anyhow::Error::from)? {
+        (Some(client), scopes) => Ok((client, scopes)),
+        (None, _) => Err(Problem(StatusCode::NOT_FOUND, "There is no such client.".into())),
+    }
+}
+
+pub async fn work_of(server: &Server, client: &str) -> anyhow::Result<Work> {
+    let table = &server.services.jobs;
+    let alive = all_jobs(&server.services.runner, true, Deadline::usual()).await;
+    let is_complete = alive.as_ref().is_ok_and(|all| all.silent.is_empty());
+    let mut jobs = Vec::new();
+    for (name, job) in alive.unwrap_or_else(|_| AllJobs::default()).jobs.into_iter().filter(|(_, job)| job.is_alive()) {
+        let started = table.find(&name.workspace.job(job.first_cell.unwrap_or(name.id)).to_string())?;
+        jobs.extend(started.filter(|started| started.client == client).map(|started| (name, started)));
+    }
+    let waiting = table.all_open()?.into_iter().filter(|job| job.client == client && job.status == PENDING).collect();
+    Ok(Work { jobs, waiting, is_complete })
+}

@@ -1,0 +1,59 @@
+//! An entry of the activity, as a list shows it.
+
+use maud::{Markup, html};
+
+use super::widgets::{badge, class, time, url};
+use crate::base::text::clip;
+use crate::base::time::now;
+use crate::server::activity::{Entry, Kind, Reader};
+use crate::server::http::page::Problem;
+use crate::server::http::state::Server;
+use crate::server::job_table::Job;
+use crate::server::oauth::client::Client;
+use crate::server::workspace::Workspace;
+
+/// Stands for the host workspace in a filter. No sandbox can have this name.
+pub const HOST: &str = "-";
+
+/// `button` goes beside it.
+pub fn row(entry: &Entry, button: Option<Markup>) -> Markup {
+    let Entry { id, client, client_name, title, subject, outcome, .. } = entry;
+    let record = format!("/admin/audit?before={}", id + 1);
+    html! {
+        li.(class(outcome.tone)).read[entry.kind == Kind::Read] {
+            div {
+                .head { a.title href=(entry.job_path().unwrap_or(record)) { (title) } (badge(outcome)) }
+                @if !subject.is_empty() { code.subject { (clip(subject, 2100)) } }
+                @if !outcome.detail.is_empty() { p.detail { (outcome.detail) } }
+                small.facts {
+                    span { (time(entry.time_ms / 1000)) }
+                    @if !client_name.is_empty() {
+                        a href=(url("/admin/activity", &[("client", client)])) { bdi { (client_name) } }
+                    }
+                    @for workspace in &entry.workspaces {
+                        a href=(url("/admin/activity", &[("sandbox", filter_of(workspace))])) { (workspace.label()) }
+                    }
+                }
+            }
+            @if let Some(button) = button { (button) }
+        }
+    }
+}
+
+pub fn filter_of(workspace: &Workspace) -> &str {
+    workspace.sandbox().map_or(HOST, |name| name.as_str())
+}
+
+/// The entry of the call that started a job, unless the trail has dropped it.
+pub fn of_job(server: &Server, job: &Job) -> Result<Option<Entry>, Problem> {
+    of_call(server, job.call)
+}
+
+pub fn of_call(server: &Server, call: i64) -> Result<Option<Entry>, Problem> {
+    let services = &server.services;
+    Ok(services.store.read(|db| Reader::new(db, &services.jobs).entry(call)).map_err(anyhow::Error::from)?)
+}
+
+pub fn has_access(server: &Server, client: &str) -> anyhow::Result<bool> {
+    Ok(client == "stdio" || !server.services.store.read(|db| Client::scopes(db, client, now()))?.is_empty())
+}

@@ -1,0 +1,136 @@
+//! `/admin/jobs/{job}`: a command, its ending and its output. Looking counts as no use of its sandbox.
+
+use std::time::Duration;
+
+use axum::extract::{Path, RawQuery};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect, Response};
+use maud::{Markup, html};
+
+use super::entries;
+use super::layout::{NOW_AND_THEN, Page, SOON, framed};
+use super::session::Owner;
+use super::widgets::{action, badge, time, url};
+use crate::base::text::one_line;
+use crate::protocol::error::{Error, Kind};
+use crate::protocol::worker::{Cursor, JobReport, PeekJob, Peeked};
+use crate::server::activity::{self, Entry, Outcome, duration};
+use crate::server::deadline::Deadline;
+use crate::server::http::page::Problem;
+use crate::server::http::state::Server;
+use crate::server::job_table::Job;
+use crate::server::job_watch;
+use crate::server::oauth::Params;
+use crate::server::workspace::JobName;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub async fn show(owner: Owner, Path(job): Path<String>, RawQuery(raw): RawQuery) -> Response {
+    let known = owner.server.services.jobs.find(&job).ok().flatten();
+    if let Some(Job { gateway: Some(gateway), name, .. }) = &known {
+        return Redirect::to(&format!("/admin/approve/{gateway}/{name}")).into_response();
+    }
+    framed(&owner, page(&owner.server, &job, known, Params::parse(raw.unwrap_or_default().as_bytes()))).await
+}
+
+async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -> Result<Page<'static>, Problem> {
+    let missing = || Problem(StatusCode::NOT_FOUND, "There is no such job. Old ones are removed.".into());
+    let (services, job) = (&server.services, JobName::parse(name).map_err(|_| missing())?);
+    let call = known.map(|known| known.call).or(params.first("call").parse().ok());
+    let entry = call.map(|call| entries::of_call(server, call)).transpose()?.flatten();
+    let entry = entry.filter(|entry| entry.job.as_deref() == Some(name) && !entry.subject.is_empty());
+    let offset = |name| params.first(name).parse().ok();
+    let cursor = offset("out").zip(offset("err")).map(Cursor::from);
+
+    let peek = PeekJob { job: job.id, cursor };
+    let (content, refresh) = match services.runner.work(&job.workspace, &peek, Deadline::after(PATIENCE)).await {
+        Ok(Peeked { command, mut report }) => {
+            let facts = job_watch::facts_of(&job, &report);
+            if cursor.is_none() {
+                job_watch::seen(services, &facts).await;
+            }
+            [&mut report.stdout, &mut report.stderr].into_iter().for_each(|text| services.redactor.text(text));
+            let entry = entry.unwrap_or_else(|| Entry::new(activity::Kind::Command, "", command));
+            let entry = Entry { time_ms: report.started_ms, ..entry.with(Outcome::of_job(&facts)) };
+            let content = html! { (facts_of(&job, &entry, Some(&report))) (output(&job, &report, cursor.is_some())) };
+            (content, SOON.filter(|_| report.is_alive() && cursor.is_none()))
+        }
+        Err(error) => match entry {
+            Some(entry) => {
+                let kept = services.jobs.output(name).map_err(anyhow::Error::from)?;
+                let content = html! { (facts_of(&job, &entry, None)) (kept_output(&error, kept)) };
+                (content, NOW_AND_THEN.filter(|_| error.kind != Kind::NotFound))
+            }
+            None if error.kind == Kind::NotFound => return Err(missing()),
+            None => return Err(error.into()),
+        },
+    };
+    Ok(Page { title: "Job", refresh, content, ..Page::default() })
+}
+
+fn facts_of(job: &JobName, entry: &Entry, report: Option<&JobReport>) -> Markup {
+    let is_alive = report.is_some_and(JobReport::is_alive);
+    html! {
+        pre.command aria-label="Command" { (entry.subject) }
+        dl {
+            dt { "Status" } dd #status { (badge(&entry.outcome)) " " (entry.outcome.detail) }
+            dt { "Started" }
+            dd {
+                (time(entry.time_ms / 1000))
+                @if let Some(report) = report.filter(|report| report.elapsed_ms > 0 && !is_alive) { ", and took " (duration(report.elapsed_ms)) }
+            }
+            dt { "In" }
+            dd { a href=(url("/admin/activity", &[("sandbox", entries::filter_of(&job.workspace))])) { (job.workspace) } }
+            @if !entry.client_name.is_empty() {
+                dt { "Client" } dd { a href=(url("/admin/activity", &[("client", &entry.client)])) { bdi { (entry.client_name) } } }
+            }
+            @for process in report.iter().flat_map(|report| &report.background).take(10) {
+                dt { "Still runs" } dd { code { (one_line(&process.command, 200)) } }
+            }
+        }
+        div { @if is_alive { (action("stop-job", &job.to_string(), "Stop")) } }
+    }
+}
+
+fn output(job: &JobName, report: &JobReport, is_paged: bool) -> Markup {
+    let from = |[out, err]: Cursor| format!("/admin/jobs/{job}?out={out}&err={err}");
+    let outcome = report.outcome.as_deref();
+    let streams = [
+        ("Install log", outcome.map_or("", |outcome| &outcome.install_log)),
+        ("Output", &report.stdout),
+        ("Standard error", &report.stderr),
+        ("Value", outcome.and_then(|outcome| outcome.value.as_deref()).unwrap_or_default()),
+    ];
+    html! {
+        @for (title, text) in streams { div { @if !text.is_empty() { (stream(title, text)) } } }
+        div {
+            @if streams.iter().all(|(_, text)| text.is_empty()) { p.empty { "It has printed nothing." } }
+            @if is_paged {
+                .buttons {
+                    @if report.remaining > 0 { a.button href=(from(report.cursor)) { "Next page" } }
+                    a.button href={ "/admin/jobs/" (job) } { "Its end" }
+                }
+            } @else if report.omitted.is_some() {
+                .buttons { a.button href=(from([0, 0])) { "Read all of it, page by page" } }
+            }
+        }
+    }
+}
+
+fn kept_output(error: &Error, kept: Option<String>) -> Markup {
+    html! {
+        p.notice {
+            @if error.kind == Kind::NotFound { "Its sandbox has been deleted, or has dropped this job." } @else { (error) }
+            @if kept.is_some() { " The server has kept the end of its output, as that was last read." }
+        }
+        @match kept.as_deref() {
+            Some("") => p.empty { "It printed nothing." },
+            Some(kept) => (stream("Output", kept)),
+            None => {}
+        }
+    }
+}
+
+pub fn stream(title: &str, text: &str) -> Markup {
+    html! { section aria-label=(title) { h2 { (title) } pre.output { (text) } } }
+}

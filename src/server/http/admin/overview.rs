@@ -1,0 +1,207 @@
+//! `/admin`: what needs the owner, what runs, what is live, and what has failed.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use axum::response::Response;
+use maud::{Markup, html};
+
+use super::entries;
+use super::layout::{NOW_AND_THEN, Page, SOON, framed};
+use super::production::{self, Host};
+use super::session::Owner;
+use super::widgets::{action, alarm, badge, count, gate_time, list, section, time};
+use crate::base::time::now_ms;
+use crate::protocol::error::Error;
+use crate::protocol::gate::{Status, is_job_id};
+use crate::protocol::runner::{List, State};
+use crate::server::activity::{Entry, Kind, Outcome, Reader, Tone};
+use crate::server::audit::lookup::first_at;
+use crate::server::deadline::Deadline;
+use crate::server::http::page::Problem;
+use crate::server::http::state::Server;
+use crate::server::job_table::{Job, PENDING};
+use crate::server::runner_client::{AllJobs, all_jobs};
+
+/// The page, and with it the pause switch, does not wait longer for the workspaces.
+const PATIENCE: Duration = Duration::from_secs(3);
+const DAY_MS: i64 = 86_400_000;
+const MAX_READ: usize = 5000;
+const MAX_SHOWN: usize = 4;
+const MAX_JOBS: usize = 30;
+
+/// The last day, or as much of it as [`MAX_READ`] records hold.
+#[derive(Default)]
+struct Recent {
+    /// Set if that is less than the day.
+    since_ms: Option<i64>,
+    commands: usize,
+    files: BTreeSet<String>,
+    pushes: usize,
+    deploys: usize,
+    failed: usize,
+    failures: Vec<Entry>,
+    changes: Vec<Entry>,
+}
+
+pub async fn show(owner: Owner) -> Response {
+    framed(&owner, page(&owner.server)).await
+}
+
+async fn page(server: &Server) -> Result<Page<'static>, Problem> {
+    let (services, deadline) = (&server.services, Deadline::after(PATIENCE));
+    let (jobs, sandboxes, hosts, recent) = tokio::join!(
+        all_jobs(&services.runner, true, deadline),
+        services.runner.ask(&List, deadline),
+        production::hosts(server),
+        recent(server)
+    );
+    let (recent, open) = (recent?, services.jobs.all_open().map_err(anyhow::Error::from)?);
+    let mut needs = approvals(server, &open, &hosts)?;
+    needs.extend(hosts.iter().flat_map(Host::alarms));
+    for info in sandboxes.iter().flatten().filter(|info| matches!(info.state, State::Broken { .. })) {
+        needs.push(alarm("/admin/sandboxes", &format!("The sandbox {} is broken", info.name), ""));
+    }
+    let unsent = services.notifier.failure();
+    needs.extend(unsent.map(|cause| alarm("", "A message to your phone was not sent", &cause)));
+    let unknown: Vec<String> = hosts.iter().filter(|host| !host.is_known()).map(|host| host.name.clone()).collect();
+    let caveat = html! {
+        @for name in &unknown { p.quiet { "Not known: whatever else waits on " (name) ", which has not answered in full." } }
+    };
+
+    let rows = |entries: &[Entry]| entries.iter().map(|entry| entries::row(entry, None)).collect::<Vec<_>>();
+    let all_failures = html! {
+        @if recent.failed > recent.failures.len() { p.more { a href="/admin/activity?show=failures" { "All failures" } } }
+    };
+    let all_activity = html! { p.more { a href="/admin/activity" { "All activity" } } };
+    let live: Vec<Markup> = hosts.iter().flat_map(Host::summaries).collect();
+    let content = html! {
+        (section("Needs you", &needs, if unknown.is_empty() { "Nothing." } else { "Nothing that is known." }, &caveat))
+        (running(server, jobs, &open)?)
+        @if !hosts.is_empty() { (section("Live", &live, "Production has no projects.", &html! {})) }
+        (section("Recent failures", &rows(&recent.failures), "None.", &all_failures))
+        section aria-label="Latest work" {
+            h2 { "Latest work" }
+            p.quiet { (recent.summary()) }
+            (list(&rows(&recent.changes), ""))
+            (all_activity)
+        }
+    };
+    let refresh = if hosts.iter().any(Host::is_awaited) { SOON } else { NOW_AND_THEN };
+    Ok(Page { title: "Overview", refresh, content, ..Page::default() })
+}
+
+/// The server knows those that it has asked for, however slow production is. Production may know of more.
+fn approvals(server: &Server, open: &[Job], hosts: &[Host]) -> Result<Vec<Markup>, Problem> {
+    let mut rows = Vec::new();
+    let mut listed = BTreeSet::new();
+    for job in open.iter().filter(|job| job.status == PENDING) {
+        let Some(mut entry) = entries::of_job(server, job)? else { continue };
+        if !entries::has_access(server, &job.client)? {
+            entry.outcome.detail = "The client that asked for this has since lost its access.".into();
+        }
+        let review = html! { a.button.primary href=[entry.job_path()] { "Review" } };
+        rows.push(entries::row(&entry, Some(review)));
+        listed.insert(&job.name);
+    }
+    for (host, project, job) in hosts.iter().flat_map(Host::jobs) {
+        let has_ended =
+            server.services.jobs.find_stored(&job.job).is_ok_and(|own| own.is_some_and(|own| own.status != PENDING));
+        if job.status == Status::PendingApproval && is_job_id(&job.job) && !listed.contains(&job.job) && !has_ended {
+            rows.push(html! {
+                li.waiting { div {
+                    .head {
+                        a.title href={ "/admin/approve/" (host) "/" (job.job) } {
+                            (production::title(&job.action)) " of " (project) " on " (host)
+                        }
+                        (badge(&Outcome::of_status(PENDING)))
+                    }
+                    small { (gate_time(&job.requested)) }
+                } }
+            });
+        }
+    }
+    Ok(rows)
+}
+
+fn running(server: &Server, jobs: Result<AllJobs, Error>, open: &[Job]) -> Result<Markup, Problem> {
+    let mut rows = Vec::new();
+    for job in open.iter().filter(|job| job.gateway.is_some() && job.status != PENDING) {
+        rows.extend(entries::of_job(server, job)?.map(|entry| entries::row(&entry, None)));
+    }
+    let (AllJobs { mut jobs, silent }, failure) = match jobs {
+        Ok(all) => (all, None),
+        Err(error) => (AllJobs::default(), Some(error)),
+    };
+    jobs.retain(|(_, job)| job.is_alive());
+    jobs.sort_by_key(|(_, job)| std::cmp::Reverse(job.started_ms));
+    for (name, job) in jobs.iter().take(MAX_JOBS) {
+        let own = server.services.jobs.find(&name.to_string()).map_err(anyhow::Error::from)?;
+        let entry = own.map(|own| entries::of_job(server, &own)).transpose()?.flatten().unwrap_or_else(|| Entry {
+            time_ms: job.started_ms,
+            workspaces: vec![name.workspace.clone()],
+            ..Entry::new(Kind::Command, "A job", &job.command)
+        });
+        let label = if job.background.is_empty() { "Running" } else { "In the background" };
+        let entry = Entry { job: Some(name.to_string()), ..entry.with(Outcome::new(Tone::Running, label, "")) };
+        rows.push(entries::row(&entry, Some(action("stop-job", &name.to_string(), "Stop"))));
+    }
+    let is_known = failure.is_none() && silent.is_empty();
+    let after = html! {
+        @if jobs.len() > MAX_JOBS { p.quiet { (count(jobs.len() - MAX_JOBS, "older job runs", "older jobs run")) " too." } }
+        @if let Some(failure) = failure { p.problem { "Which jobs run is not known. " (failure) } }
+        @for workspace in silent { p.problem { "The jobs of " (workspace) " are not known: it did not answer." } }
+    };
+    Ok(section("Running", &rows, if is_known { "Nothing." } else { "" }, &after))
+}
+
+async fn recent(server: &Server) -> anyhow::Result<Recent> {
+    let services = server.services.clone();
+    let query = move |db: &_| {
+        let (mut recent, range) = (Recent::default(), first_at(db, now_ms() - DAY_MS)?..i64::MAX);
+        let last = Reader::new(db, &services.jobs).backwards(&range, None, MAX_READ, |entry| {
+            recent.add(entry);
+            ControlFlow::Continue(())
+        })?;
+        Ok(Recent { since_ms: last.map(|record| record.time_ms), ..recent })
+    };
+    server.services.store.search(query).await
+}
+
+impl Recent {
+    fn add(&mut self, entry: Entry) {
+        let tone = entry.outcome.tone;
+        match (entry.kind, tone) {
+            (Kind::Command, _) => self.commands += 1,
+            (Kind::Files, Tone::Plain) => drop(self.files.insert(entry.subject.clone())),
+            (Kind::Push, Tone::Good) => self.pushes += 1,
+            (Kind::Deploy, Tone::Good) => self.deploys += 1,
+            _ => {}
+        }
+        self.failed += usize::from(tone == Tone::Failed);
+        let is_work = !matches!(entry.kind, Kind::Read) && !entry.client_name.is_empty();
+        match tone {
+            Tone::Failed if self.failures.len() < MAX_SHOWN => self.failures.push(entry),
+            Tone::Plain | Tone::Good if is_work && self.changes.len() < MAX_SHOWN => self.changes.push(entry),
+            _ => {}
+        }
+    }
+
+    fn summary(&self) -> Markup {
+        let counts = [
+            count(self.commands, "command", "commands"),
+            count(self.files.len(), "file written", "files written"),
+            count(self.pushes, "push", "pushes"),
+            count(self.deploys, "change to production", "changes to production"),
+            count(self.failed, "failure", "failures"),
+        ];
+        html! {
+            @match self.since_ms {
+                Some(since) => { "Since " (time(since / 1000)) },
+                None => "In the last 24 hours",
+            }
+            ": " (counts.join(", ")) "."
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! `/admin/production`: for each project, what is live, its health, and its deploys.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::Response;
+use futures_util::future::join_all;
+use maud::{Markup, html};
+
+use super::layout::{NOW_AND_THEN, Page, SOON, frame};
+use super::session::Owner;
+use super::widgets::{alarm, badge, class, gate_time, list, revision};
+use crate::base::text::{clip, one_line};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::gate::{Catalogue, JobKind, JobSummary, Output, ProjectEntry, ProjectStatus, Status, is_job_id};
+use crate::server::activity::{Outcome, Tone};
+use crate::server::deadline::Deadline;
+use crate::server::gate_client::{Gateway, Request};
+use crate::server::http::state::Server;
+
+/// What has not come by then is filled in at the page's next refresh.
+pub const PATIENCE: Duration = Duration::from_millis(400);
+const MAX_PROJECTS: usize = 100;
+
+/// One gateway. Each `None` is an answer that is still awaited.
+pub struct Host {
+    pub name: String,
+    reached: Option<Result<()>>,
+    projects: Vec<Project>,
+}
+
+struct Project {
+    name: String,
+    status: Option<Result<ProjectStatus>>,
+    has_health_check: bool,
+    health: Option<Result<Output>>,
+}
+
+pub async fn show(owner: Owner) -> Response {
+    let hosts = hosts(&owner.server).await;
+    let content = html! {
+        @if hosts.is_empty() { p.empty { "No production host is set up. Add one under " code { "gateways" } "." } }
+        @for host in &hosts {
+            div { (list(&host.unreached().into_iter().collect::<Vec<_>>(), "")) }
+            @for project in &host.projects { (project.section(&host.name)) }
+        }
+    };
+    let refresh = if hosts.iter().any(Host::is_awaited) { SOON } else { NOW_AND_THEN };
+    frame(&owner, Page { title: "Production", refresh, content, ..Page::default() })
+}
+
+pub async fn hosts(server: &Server) -> Vec<Host> {
+    let until = Deadline::after(PATIENCE);
+    join_all(server.services.gateways.values().map(|gateway| Host::ask(server, gateway, until))).await
+}
+
+pub fn title(action: &JobKind) -> String {
+    match action {
+        JobKind::Deploy => "Deploy".into(),
+        JobKind::Restart => "Restart".into(),
+        JobKind::Rollback => "Rollback".into(),
+        JobKind::Action(name) => format!("The action {}", one_line(name, 64)),
+    }
+}
+
+impl Host {
+    /// Each project is asked about by itself, so that a slow one hides no other.
+    async fn ask(server: &Server, gateway: &Arc<Gateway>, until: Deadline) -> Self {
+        let cache = &server.production;
+        let catalogue = cache.ask::<Catalogue>(gateway, Request::Catalogue, until).await;
+        let last = gateway.last_catalogue();
+        let entries = &catalogue.iter().flatten().next().unwrap_or(&last).projects;
+        let is_down = matches!(catalogue, Some(Err(_)));
+        let project = async |ProjectEntry { name, has_health_check, .. }: &ProjectEntry| {
+            let (mut status, mut health) = (Some(Err(Error::unavailable(""))), Some(Err(Error::unavailable(""))));
+            if !is_down {
+                let check = async {
+                    let request = Request::Health { project: name.clone() };
+                    if *has_health_check { cache.ask(gateway, request, until).await } else { health.take() }
+                };
+                (status, health) =
+                    tokio::join!(cache.ask(gateway, Request::Status { project: Some(name.clone()) }, until), check);
+            }
+            Project { name: one_line(name, 64), status, has_health_check: *has_health_check, health }
+        };
+        let projects = join_all(entries.iter().take(MAX_PROJECTS).map(project)).await;
+        Self { name: gateway.name.clone(), reached: catalogue.map(|catalogue| catalogue.map(drop)), projects }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.reached.is_none()
+            || self.projects.iter().any(|project| project.status.is_none() || project.health.is_none())
+    }
+
+    /// Whether all its projects' jobs are.
+    pub fn is_known(&self) -> bool {
+        matches!(self.reached, Some(Ok(()))) && self.projects.iter().all(|project| project.known().is_some())
+    }
+
+    /// Each with its gateway and its project.
+    pub fn jobs(&self) -> impl Iterator<Item = (&str, &str, &JobSummary)> {
+        self.projects
+            .iter()
+            .flat_map(move |project| project.jobs().iter().map(move |job| (&*self.name, &*project.name, job)))
+    }
+
+    /// What the owner must see to.
+    pub fn alarms(&self) -> Vec<Markup> {
+        let ill = self.projects.iter().filter(|project| project.health().tone == Tone::Failed);
+        let title = |project: &Project| format!("{} on {} fails its health check", project.name, self.name);
+        let ill = ill.map(|project| alarm("/admin/production", &title(project), &project.health().detail));
+        self.unreached().filter(|_| self.reached.is_some()).into_iter().chain(ill).collect()
+    }
+
+    pub fn summaries(&self) -> Vec<Markup> {
+        let awaited = self.unreached().filter(|_| self.projects.is_empty());
+        let summary = |project: &Project| {
+            let head = html! { a.title href="/admin/production" { (project.name) " on " (self.name) } };
+            project.summary(&head, 100)
+        };
+        awaited.into_iter().chain(self.projects.iter().map(summary)).collect()
+    }
+
+    fn unreached(&self) -> Option<Markup> {
+        match &self.reached {
+            Some(Ok(())) => None,
+            Some(Err(error)) => Some(alarm("", &format!("{} does not answer", self.name), &error.message)),
+            None => self.projects.is_empty().then(|| html! { li { p.quiet { "Asking " (self.name) "…" } } }),
+        }
+    }
+}
+
+impl Project {
+    fn known(&self) -> Option<&ProjectStatus> {
+        self.status.as_ref()?.as_ref().ok()
+    }
+
+    fn jobs(&self) -> &[JobSummary] {
+        self.known().map_or(&[], |status| &status.recent)
+    }
+
+    fn health(&self) -> Outcome {
+        match &self.health {
+            // A check may well fail between two revisions.
+            _ if self.jobs().iter().any(|job| job.status == Status::Running) => {
+                Outcome::new(Tone::Running, "Changing", "")
+            }
+            _ if !self.has_health_check => Outcome::new(Tone::Plain, "No health check", ""),
+            None => Outcome::new(Tone::Plain, "Checking…", ""),
+            Some(Err(error)) => Outcome::new(Tone::Plain, "Health not known", &error.message),
+            Some(Ok(Output { error: None, .. })) => Outcome::new(Tone::Good, "Healthy", ""),
+            Some(Ok(Output { error: Some(error), output, .. })) => {
+                let last_line = output.as_deref().and_then(|output| output.trim_end().lines().last());
+                Outcome::new(Tone::Failed, "Unhealthy", format!("{error} {}", last_line.unwrap_or_default()).trim_end())
+            }
+        }
+    }
+
+    /// `max_state` is in bytes.
+    fn summary(&self, head: &Markup, max_state: usize) -> Markup {
+        let health = self.health();
+        html! {
+            li.(class(health.tone)) { div {
+                .head { (head) (badge(&health)) }
+                @match &self.status {
+                    None => p.detail { "What is live is not known yet. Asking…" },
+                    Some(Err(error)) => p.detail { "What is live is not known. " (error) },
+                    Some(Ok(ProjectStatus { live_revision, live_subject, state, .. })) => {
+                        p.detail {
+                            @if let Some(live) = live_revision {
+                                (revision(live)) " " bdi { (one_line(live_subject.as_deref().unwrap_or_default(), 200)) }
+                            } @else {
+                                "Which revision is live is not known."
+                            }
+                        }
+                        @if let Some(state) = state { code.subject { (clip(state, max_state)) } }
+                    }
+                }
+                @if !health.detail.is_empty() { p.detail { (health.detail) } }
+            } }
+        }
+    }
+
+    fn section(&self, host: &str) -> Markup {
+        let name = format!("{} on {host}", self.name);
+        let jobs: Vec<Markup> =
+            self.jobs().iter().filter(|job| is_job_id(&job.job)).map(|job| job_row(host, job)).collect();
+        html! {
+            section aria-label=(name) {
+                h2 { (name) }
+                (list(&[self.summary(&html! { strong { "Live now" } }, 2000)], ""))
+                (list(&jobs, if self.known().is_some() { "It has no deploys yet." } else { "" }))
+            }
+        }
+    }
+}
+
+fn job_row(host: &str, job: &JobSummary) -> Markup {
+    let outcome = Outcome::of_status(&job.status.to_string());
+    html! {
+        li.(class(outcome.tone)) { div {
+            .head {
+                a.title href={ "/admin/approve/" (host) "/" (job.job) } {
+                    (title(&job.action))
+                    @if let Some(name) = &job.git_ref { " of " (one_line(name.trim_start_matches("refs/heads/"), 100)) }
+                }
+                (badge(&outcome))
+            }
+            @if let Some(name) = &job.revision {
+                p.detail { (revision(name)) " " bdi { (one_line(job.subject.as_deref().unwrap_or_default(), 200)) } }
+            }
+            small.facts {
+                span { (gate_time(&job.requested)) }
+                @if let Some(by) = &job.decided_by { span { (decision(job.status)) " by " (one_line(by, 100)) } }
+            }
+        } }
+    }
+}
+
+pub fn decision(status: Status) -> &'static str {
+    if status == Status::Denied { "Denied" } else { "Approved" }
+}

@@ -1,0 +1,148 @@
+//! The page that asks before an action, and says what it will do.
+
+use axum::extract::{Path, RawQuery};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect, Response};
+use maud::{Markup, html};
+
+use super::actions::{Action, Work, find_client, work_of};
+use super::layout::{Page, frame, problem};
+use super::session::Owner;
+use super::widgets::{count, list};
+use super::{entries, links};
+use crate::base::text::one_line;
+use crate::base::time::now;
+use crate::protocol::names::SandboxName;
+use crate::protocol::runner::Describe;
+use crate::protocol::worker::PeekJob;
+use crate::server::activity::Names;
+use crate::server::deadline::Deadline;
+use crate::server::http::page::Problem;
+use crate::server::http::rights;
+use crate::server::http::state::Server;
+use crate::server::oauth::Params;
+use crate::server::oauth::scope::Scopes;
+use crate::server::workspace::JobName;
+
+struct Question {
+    title: String,
+    /// It is a part of the form.
+    explanation: Markup,
+    button: &'static str,
+}
+
+pub async fn ask(owner: Owner, Path(action): Path<String>, RawQuery(raw): RawQuery) -> Response {
+    let params = Params::parse(raw.unwrap_or_default().as_bytes());
+    let (id, Some(known)) = (params.first("id"), Action::parse(&action)) else {
+        return Redirect::to("/admin").into_response();
+    };
+    let Question { title, explanation, button } = match question(&owner.server, known, id).await {
+        Ok(question) => question,
+        Err(failure) => return problem(&owner, failure),
+    };
+    let content = html! {
+        form.question method="post" action={ "/admin/do/" (action) } {
+            (owner.token_field())
+            input type="hidden" name="id" value=(id);
+            (explanation)
+            .buttons { a.button href=(known.page(id)) { "Cancel" } button.primary.danger[known != Action::Resume] { (button) } }
+        }
+    };
+    frame(&owner, Page { title: &title, content, ..Page::default() })
+}
+
+async fn question(server: &Server, action: Action, id: &str) -> Result<Question, Problem> {
+    let (services, deadline) = (&server.services, Deadline::usual());
+    let (title, explanation, button) = match action {
+        Action::Pause => {
+            let text = "This refuses every call, and ends all jobs and sandboxes. A deploy under way runs on.";
+            ("Pause agent access?".into(), html! { p { (text) } }, "Pause all")
+        }
+        Action::Resume => {
+            let text = "Clients can make calls again, and shared links work again. The jobs that were ended stay so.";
+            ("Resume agent access?".into(), html! { p { (text) } }, "Resume")
+        }
+        Action::StopJob => {
+            let job = JobName::parse(id)?;
+            let command =
+                services.runner.work(&job.workspace, &PeekJob { job: job.id, cursor: None }, deadline).await?.command;
+            let explanation = html! {
+                pre.command { (one_line(&command, 300)) }
+                p { "This kills all its processes in " (job.workspace) ". The agent is told to ask you before it starts it again." }
+            };
+            ("Stop this job?".into(), explanation, "Stop the job")
+        }
+        Action::StopSandbox | Action::DeleteSandbox => {
+            let info = services.runner.ask(&Describe(SandboxName::parse(id)?), deadline).await?;
+            let jobs =
+                html! { @if info.running_jobs > 0 { "This ends its " (count(info.running_jobs, "job", "jobs")) ". " } };
+            if action == Action::StopSandbox {
+                let explanation = html! { p { (jobs) "Its files stay, and the agent's next call starts it again." } };
+                (format!("Stop the sandbox {id}?"), explanation, "Stop the sandbox")
+            } else {
+                let explanation = html! {
+                    input type="hidden" name="sandbox" value=(info.id);
+                    p { (jobs) "Its files, its " (count(info.snapshots.len(), "snapshot", "snapshots")) " and its links go for good. Its forks stay." }
+                };
+                (format!("Delete the sandbox {id}?"), explanation, "Delete the sandbox")
+            }
+        }
+        Action::EndLink => {
+            let id = id.to_owned();
+            let find = move |db: &_| {
+                let listed = crate::server::links::list(db, now())?.into_iter().find(|listed| listed.id == id);
+                Ok(listed.map(|listed| links::row(&listed, &Names::new(db).of(&listed.link.client), None)))
+            };
+            let gone = || Problem(StatusCode::NOT_FOUND, "That link has ended already.".into());
+            let row = services.store.search(find).await?.ok_or_else(gone)?;
+            let explanation =
+                html! { (list(&[row], "")) p { "It stops working for everyone. The agent can share a new one." } };
+            ("End this link?".into(), explanation, "End the link")
+        }
+        Action::Narrow => {
+            let (client, held) = find_client(server, id)?;
+            let held = Scopes::all().within(held);
+            let explanation = html! {
+                (rights::choices("It may still", held, held))
+                p { "What you untick goes at once. Only a new sign-in brings it back. Its jobs run on." }
+            };
+            (format!("Narrow the rights of “{}”", client.name), explanation, "Keep only these")
+        }
+        Action::Revoke => {
+            let (client, _) = find_client(server, id)?;
+            (format!("Revoke “{}”?", client.name), revocation(server, work_of(server, id).await?)?, "Revoke")
+        }
+        Action::RemoveClient => {
+            let text =
+                "It leaves the list, and its activity stays. It can still ask to be let in, as any stranger can.";
+            (format!("Remove “{}”?", find_client(server, id)?.0.name), html! { p { (text) } }, "Remove")
+        }
+    };
+    Ok(Question { title, explanation, button })
+}
+
+fn revocation(server: &Server, Work { jobs, waiting, is_complete }: Work) -> Result<Markup, Problem> {
+    let mut rows = Vec::new();
+    for job in jobs.iter().map(|(_, job)| job).chain(&waiting).take(20) {
+        rows.extend(entries::of_job(server, job)?.map(|entry| entries::row(&entry, None)));
+    }
+    let has_work = !jobs.is_empty() || !waiting.is_empty();
+    Ok(html! {
+        p { "Its tokens and its links stop working at once. To come back, it must be let in again." }
+        @if !is_complete { p.problem { "A workspace did not answer, so it may have more jobs." } }
+        @if has_work {
+            p.notice { "By itself, that ends none of its jobs, and what it has asked for can still be approved." }
+            (list(&rows, ""))
+            label.choice {
+                input type="checkbox" name="end" value="yes" checked;
+                span {
+                    "Also stop its " (count(jobs.len(), "job", "jobs")) ", and withdraw its "
+                    (count(waiting.len(), "request", "requests")) " to production"
+                    small { "A deploy that has begun runs on." }
+                }
+            }
+        } @else {
+            p.quiet { "It has no job that runs, and nothing that waits for approval." }
+        }
+    })
+}

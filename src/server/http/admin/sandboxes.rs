@@ -1,0 +1,81 @@
+//! `/admin/sandboxes`: each one's state, image, snapshots and use.
+
+use std::time::Duration;
+
+use axum::response::Response;
+use maud::{Markup, html};
+
+use super::layout::{NOW_AND_THEN, Page, framed};
+use super::session::Owner;
+use super::widgets::{action, badge, count, list, time, url};
+use crate::base::json::unquoted;
+use crate::base::text::{self, one_line};
+use crate::protocol::runner::{Disk, SandboxInfo, State, Survey};
+use crate::server::activity::{Outcome, Tone};
+use crate::server::deadline::Deadline;
+
+pub async fn show(owner: Owner) -> Response {
+    let page = async {
+        let all = owner.server.services.runner.ask(&Survey, Deadline::after(Duration::from_secs(20))).await?.sandboxes;
+        let rows: Vec<Markup> = all.iter().filter(|info| !info.is_throwaway() || info.is_running()).map(row).collect();
+        let content = list(&rows, "There are no sandboxes.");
+        Ok(Page { title: "Sandboxes", refresh: NOW_AND_THEN, content, ..Page::default() })
+    };
+    framed(&owner, page).await
+}
+
+fn row(info: &SandboxInfo) -> Markup {
+    let (name, Disk { bytes, limit_mb, is_hard }) = (info.name.as_str(), info.disk);
+    let state = match &info.state {
+        State::Stopped => Outcome::new(Tone::Plain, "Stopped", ""),
+        State::Starting { progress } => Outcome::new(Tone::Running, "Starting", &format!("It is {progress}.")),
+        State::Running { .. } => Outcome::new(Tone::Good, "Running", ""),
+        State::Broken { problem } => Outcome::new(Tone::Failed, "Broken", problem),
+    };
+    html! {
+        li aria-label=(name) { div {
+            .head { a.title href=(url("/admin/activity", &[("sandbox", name)])) { (name) } (badge(&state)) }
+            @if !state.detail.is_empty() { p.detail { (state.detail) } }
+            dl {
+                @if let Some(spec) = &info.spec {
+                    dt { "System" }
+                    dd {
+                        @if let Some(image) = &spec.image {
+                            (one_line(&image.name, 200)) small { (text::clip(&image.digest, 19)) }
+                        } @else {
+                            "The host's"
+                        }
+                    }
+                    dt { "Size" } dd { (spec.size) }
+                    dt { "Network" } dd { @if spec.domains.is_empty() { (unquoted(spec.network)) } @else { (text::list(&spec.domains)) } }
+                    @if !spec.repositories.is_empty() { dt { "Git" } dd { (text::list(&spec.repositories)) } }
+                }
+                @if let State::Running { usage, .. } = &info.state {
+                    dt { "Jobs" } dd { (count(info.running_jobs, "runs", "run")) }
+                    @if let Some(bytes) = usage.memory_bytes {
+                        dt { "Memory" }
+                        dd { (bytes >> 20) @if let Some(spec) = &info.spec { " of " (spec.limits.memory_mb) } " MB" }
+                    }
+                }
+                dt { "Disk" }
+                dd {
+                    @match (bytes, limit_mb) {
+                        (None, _) => "Not measured yet",
+                        (Some(bytes), None) => { (bytes.div_ceil(1 << 20)) " MB" },
+                        (Some(bytes), Some(limit)) => {
+                            (bytes.div_ceil(1 << 20)) " of " (limit) " MB, a " (if is_hard { "hard" } else { "soft" }) " limit"
+                        },
+                    }
+                }
+                @if !info.snapshots.is_empty() {
+                    dt { "Snapshots" }
+                    dd { @for saved in info.snapshots.iter().rev() { div { (saved.name) " " span.quiet { (time(saved.created)) } } } }
+                }
+            }
+            .actions {
+                @if info.is_running() { (action("stop-sandbox", name, "Stop")) }
+                (action("delete-sandbox", name, "Delete"))
+            }
+        } }
+    }
+}

@@ -1,0 +1,101 @@
+//! Messages to the owner's phone: a plain POST, as ntfy takes it. Nothing waits for one to be sent.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use tokio::sync::Semaphore;
+use url::Url;
+
+use crate::base::sync::lock;
+use crate::base::toml::read_text;
+use crate::server::config::{Config, is_loopback};
+use crate::server::http_client::shared_client;
+use crate::server::redact::Redactor;
+use crate::server::store::Store;
+
+/// Those that are being sent, or wait for another try.
+const MAX_UNSENT: usize = 32;
+const SEND_TIME: Duration = Duration::from_secs(10);
+/// The seconds before each try.
+const PAUSES: [u64; 4] = [0, 2, 20, 120];
+
+/// It holds no secret and no output.
+pub struct Message {
+    pub title: &'static str,
+    pub text: String,
+    /// Of the owner's page that it links to.
+    pub path: String,
+}
+
+#[derive(Clone)]
+pub struct Notifier {
+    url: Option<Url>,
+    store: Store,
+    unsent: Arc<Semaphore>,
+    failure: Arc<Mutex<Option<String>>>,
+}
+
+impl Notifier {
+    pub fn open(config: &Config, store: &Store, redactor: &mut Redactor) -> anyhow::Result<Self> {
+        let url = config.notify.url_file.as_deref().map(read_url).transpose()?;
+        url.iter().for_each(|url| redactor.add(url.as_str()));
+        Ok(Self { url, store: store.clone(), unsent: Arc::new(Semaphore::new(MAX_UNSENT)), failure: Arc::default() })
+    }
+
+    /// Why the last try failed, if it did.
+    pub fn failure(&self) -> Option<String> {
+        lock(&self.failure).clone()
+    }
+
+    pub fn send(&self, message: Message) {
+        if self.url.is_none() {
+            return;
+        }
+        let Ok(permit) = self.unsent.clone().try_acquire_owned() else {
+            return tracing::warn!(
+                "{MAX_UNSENT} messages to the owner are unsent, so this one is dropped: {}",
+                message.text
+            );
+        };
+        let notifier = self.clone();
+        tokio::spawn(async move {
+            let _permit = permit;
+            for pause in PAUSES {
+                tokio::time::sleep(Duration::from_secs(pause)).await;
+                let failure = notifier.post(&message).await.err().map(|error| format!("{error:#}"));
+                lock(&notifier.failure).clone_from(&failure);
+                let Some(failure) = failure else { return };
+                tracing::warn!("a message to the owner was not sent: {failure}");
+            }
+        });
+    }
+
+    /// One try. Its error does not have the URL, which is a secret.
+    pub async fn post(&self, Message { title, text, path }: &Message) -> anyhow::Result<()> {
+        let url = self.url.clone().context("notify.url_file is not set")?;
+        let mut request = shared_client()?.post(url).timeout(SEND_TIME).header("title", *title);
+        let mut body = text.clone();
+        if let Some(public) = self.store.public_url() {
+            request = request.header("click", format!("{}{path}", public.origin));
+            body += &format!("\n{}{path}", public.origin);
+        }
+        let request = request.header("content-type", "text/plain; charset=utf-8").body(body);
+        let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
+        ensure!(status.is_success(), "the URL in notify.url_file answers {status}");
+        Ok(())
+    }
+}
+
+pub fn read_url(file: &Path) -> anyhow::Result<Url> {
+    let (text, file) = (read_text(file)?, file.display());
+    let url = Url::parse(text.trim()).ok().filter(|_| !text.trim().contains(char::is_whitespace));
+    match url {
+        Some(url) if url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url)) => Ok(url),
+        Some(url) if url.scheme() == "http" => {
+            bail!("{file} has a plain http URL, which only loopback may have. Use https.")
+        }
+        _ => bail!("{file} must hold one URL and nothing else, such as https://ntfy.example.com/TOPIC"),
+    }
+}
