@@ -117,14 +117,15 @@ with subtest("ssh in a sandbox reads NixOS's configuration, which includes a fil
     assert "systemd-ssh-proxy" in job["stdout"], job
 
 with subtest("cgroup v2 holds a sandbox to its size"):
-    limits = sandbox.succeed(f"cd {group}/sandbox-a-* && cat memory.max cpu.max pids.max")
+    own = sandbox.succeed(f"dirname $(grep -lx 536870912 {group}/sandbox-*/memory.max)").strip()
+    limits = sandbox.succeed(f"cd {own} && cat memory.max cpu.max pids.max")
     assert limits.split() == ["536870912", "100000", "100000", "256"], limits
     assert agent.run("python3 -c 'kept = bytearray(b\"x\") * 700_000_000'", "a")["reason"] == "memory"
     forks = agent.run("python3 -c 'import os, time\nwhile os.fork(): pass\ntime.sleep(600)'", "a")
     assert "reached its limit of 256 processes" in forks["note"], forks
     assert agent.sh("echo unharmed") == "unharmed"
     agent.call("sandbox_stop", sandbox="a", delete=True)
-    assert "sandbox-a" not in sandbox.succeed(f"ls {group}")
+    sandbox.fail(f"test -e {own}")
 
 with subtest("so does a standalone server that root starts"):
     sandbox.succeed("touch /root/empty.toml")

@@ -62,7 +62,7 @@ fn from_image(server: &Server, image: &str) {
         let mut command = Command::new("podman");
         command.uid(1).gid(1).current_dir(&home).env_clear().env("PATH", "/usr/bin:/bin").stderr(Stdio::null());
         command.env("HOME", home.path()).env("XDG_RUNTIME_DIR", home.path());
-        command.args(["--storage-driver=overlay", "--runtime=crun"]).args(arguments);
+        command.args(["--storage-driver=overlay", "--runtime=runc"]).args(arguments);
         command
     };
     assert!(podman(&["pull", "--tls-verify=false", image]).output().unwrap().status.success());

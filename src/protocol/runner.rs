@@ -323,6 +323,8 @@ pub struct Disk {
     pub limit_mb: Option<u64>,
     /// The file system refuses a write past the limit. Otherwise, the sandbox is stopped soon after one.
     pub is_hard: bool,
+    /// The disk that all sandboxes share is, so any that writes is stopped.
+    pub is_below_floor: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

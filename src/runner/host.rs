@@ -134,7 +134,7 @@ impl Host {
                     command.show("--ro-bind-try", path, path)?;
                 }
                 command.show("--bind", source, &self.workspace)?;
-                command.worker(None, &self.workspace, JOBS.as_ref())?
+                command.worker(None, &self.workspace, JOBS.as_ref())?.into_command()?
             }
         };
         Process::spawn(command).map(|(process, pipes)| pipes.lead_to(process))

@@ -71,8 +71,10 @@ struct Options {
 
 /// The listening socket comes from systemd, or else on standard input from the server.
 pub fn main() -> anyhow::Result<()> {
-    if std::env::args_os().nth(2).is_some_and(|argument| argument == "helper") {
-        return helper::main();
+    match std::env::args_os().nth(2) {
+        Some(role) if role == "helper" => return helper::main(),
+        Some(role) if role == "launch" => return backend::bubblewrap::launch(),
+        _ => {}
     }
     let options = Options::parse_from(std::env::args_os().skip(1));
     logging::init();

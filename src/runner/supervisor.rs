@@ -1,8 +1,7 @@
 //! Keeps one worker available: starts it on demand, and replaces it when it dies, hangs or talks nonsense.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -13,7 +12,7 @@ use tokio::time::timeout;
 use super::backend::{Instance, Started};
 use crate::base::sync::lock;
 use crate::protocol::connection::Connection;
-use crate::protocol::error::{Error, Result};
+use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::request::{MAX_REPLY, PATIENCE, Request, broken, lost};
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::{KillAll, Ping, Reason};
@@ -42,7 +41,7 @@ pub struct Worker {
     pub instance: Arc<dyn Instance>,
     /// Completes once the instance has gone, with what it printed.
     ended: Shared<BoxFuture<'static, String>>,
-    was_stopped: AtomicBool,
+    stopped_for: OnceLock<Option<Reason>>,
 }
 
 /// A worker for one request.
@@ -96,7 +95,7 @@ impl Control<'_> {
     /// Ends the worker and all its processes. Without a reason, its jobs end as having lost their worker.
     pub async fn stop(&mut self, reason: Option<Reason>) {
         let Some(worker) = lock(&self.supervisor.worker).take() else { return };
-        worker.was_stopped.store(true, Relaxed);
+        worker.stopped_for.get_or_init(|| reason);
         if let Some(reason) = reason
             && !worker.connection.is_closed()
             && let Err(error) = worker.ask(&KillAll { reason, is_final: true }).await
@@ -119,7 +118,7 @@ impl Worker {
             reaped.stop().await
         });
         let ended = ended.map(|printed| printed.unwrap_or_default()).boxed().shared();
-        let worker = Self { label: label.into(), connection, instance, ended, was_stopped: AtomicBool::new(false) };
+        let worker = Self { label: label.into(), connection, instance, ended, stopped_for: OnceLock::new() };
         if matches!(timeout(PATIENCE, worker.connection.call(&Ping)).await, Ok(Ok(_))) {
             return Ok(worker);
         }
@@ -156,9 +155,16 @@ impl Worker {
             },
             () = self.connection.unresponsive(&Ping, || self.instance.resume()) => "it does not answer".into(),
         };
-        if self.was_stopped.load(Relaxed) {
-            // The server repeats a request that was lost, which would start the sandbox again.
-            return Err(Error::unavailable(format!("The {} was stopped, which ended its jobs.", self.label)));
+        // The server repeats a request that was lost, which would start the sandbox again.
+        match self.stopped_for.get() {
+            Some(Some(Reason::Disk)) => {
+                let text = format!("The {} was stopped for taking too much disk. Check how far this got.", self.label);
+                return Err(Error::unavailable(text).hint(Hint::FreeDisk));
+            }
+            Some(_) => {
+                return Err(Error::unavailable(format!("The {} was stopped, which ended its jobs.", self.label)));
+            }
+            None => {}
         }
         tracing::warn!("giving up on the worker of {}: {cause}", self.label);
         self.connection.close();

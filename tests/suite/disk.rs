@@ -96,7 +96,8 @@ fn below_the_floor_the_sandbox_that_writes_is_stopped_and_no_image_is_stored() {
     create(&server, "a");
     let bystander = server.start_job("quiet", "head -c 5M /dev/zero >file; sleep 651");
     eventually("it has written", || megabytes(&server, "quiet") == 5);
-    has(is_stopped_for(&server, "a", "fallocate -l 120M big")["note"].str(), "had under 100 MB free");
+    has(is_stopped_for(&server, "a", "fallocate -l 120M big")["note"].str(), "100 MB free. Delete files or sandboxes");
+    server.setup.cli(&["doctor"]).fails("1 check(s) failed");
     server.refuses("sandbox_create", json!({ "name": "b", "image": image }), "The host's disk has no room for it");
     is_stopped_for(&server, "a", "fallocate -l 20M more");
     sh(&server, "a", "sleep 1; rm big more");
@@ -135,4 +136,18 @@ fn an_overlay_that_has_filled_the_disk_can_delete_files_and_be_restored() {
     is_stopped_for(&server, "a", fill);
     server.facts("sandbox_restore", json!({ "sandbox": "a", "name": "one" }));
     assert_eq!(sh(&server, "a", "ls"), "old\n");
+}
+
+#[test]
+fn a_sandbox_that_has_just_been_restored_or_forked_is_held_to_its_limit() {
+    let server = Setup::new("sandboxes.sizes.medium.disk_mb = 20").start();
+    create(&server, "a");
+    sh(&server, "a", "echo 1 >old");
+    save(&server, "a", "one");
+    for round in 0..4 {
+        server.facts("sandbox_restore", json!({ "sandbox": "a", "name": "one" }));
+        has(is_stopped_for(&server, "a", "fallocate -l 100M big")["note"].str(), "the sandbox and its snapshots used");
+        let fork = server.facts("sandbox_create", json!({ "name": format!("f{round}"), "from": "a@one" }));
+        is_stopped_for(&server, fork["name"].str(), "fallocate -l 100M big");
+    }
 }

@@ -90,6 +90,8 @@ fn an_index_gives_this_hosts_image_which_is_stored_once_and_kept_when_its_tag_mo
     assert_eq!(stored_layers(&server).iter().filter(|name| name.len() == 64).count(), 1);
 
     registry.push("app:1", &version("2"));
+    assert_eq!(create_from(&server, "soon", &image)["digest"], index);
+    server.setup.config += "sandboxes.image_check_seconds = 0";
     server.restart();
     assert_ne!(create_from(&server, "later", &image)["digest"], index);
     create_from(&server, "pinned", &registry.name(&format!("app@{}", index.str())));

@@ -98,6 +98,15 @@ fn an_images_links_redirect_no_mount_and_its_variables_are_for_jobs() {
 }
 
 #[test]
+fn what_root_cannot_do_in_an_image_is_explained() {
+    let (_registry, server, image) = with_busybox(Setup::new(""));
+    create_from(&server, "a", &image);
+    has(inside(&server, "a", "sudo id")["note"].str(), "you are root already");
+    has(inside(&server, "a", "httpd -f -p 80")["note"].str(), "a port from 1024 up");
+    server.refuses("sandbox_create", json!({ "name": "b", "from": "a:one" }), "SANDBOX@SNAPSHOT");
+}
+
+#[test]
 fn an_owners_template_names_an_image_that_no_client_could() {
     let registry = ImageRegistry::open();
     let image = registry.push("busybox", &[busybox()]);

@@ -234,8 +234,10 @@ fn two_hundred_rounds_leave_no_process_mount_cgroup_descriptor_or_file() {
             run(std::process::Command::new("find").arg(root).args(["-name", name])).stdout
         };
         let mounts = pids.map(|pid| read(format!("/proc/{pid}/mountinfo")).lines().count());
-        let left =
-            find("/sys/fs/cgroup".as_ref(), "sandbox-leak-check-*") + &find(&server.setup.path("state/runner"), "*");
+        let spare = read(format!("/proc/{}/cgroup", server.pids("launcher")[0]));
+        let own = regex::Regex::new("/mcp-sandbox-[0-9a-f]+/").unwrap().find(&spare).map_or("none", |own| own.as_str());
+        let groups = find("/sys/fs/cgroup".as_ref(), "sandbox-*").lines().filter(|group| group.contains(own)).count();
+        let left = (groups, find(&server.setup.path("state/runner"), "*"));
         (descendants(server.pid()).len(), mounts, pids.map(|pid| count(format!("/proc/{pid}/fd"))), left)
     };
     round();

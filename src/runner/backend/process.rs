@@ -32,7 +32,7 @@ pub struct Process {
 }
 
 /// The runner's end of a process's standard input and output.
-pub struct Pipes(UnixStream);
+pub struct Pipes(pub UnixStream);
 
 impl Process {
     pub fn spawn(mut command: Command) -> io::Result<(Self, Pipes)> {
@@ -43,6 +43,10 @@ impl Process {
         command.stdin(OwnedFd::from(far.try_clone()?)).stdout(OwnedFd::from(far)).stderr(Stdio::piped());
         let child = command.spawn()?;
         Ok((Self { pid: child.id().unwrap_or_default(), child: child.into() }, pipes))
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.child.try_lock().is_ok_and(|mut child| matches!(child.try_wait(), Ok(None)))
     }
 }
 

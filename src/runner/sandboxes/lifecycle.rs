@@ -66,7 +66,7 @@ struct Status {
     /// How many sandboxes had been deleted when its hidden files were last removed. A new measure clears this.
     reclaimed: Option<u64>,
     /// When it was last stopped for the disk, in milliseconds, and why.
-    disk_stop: Option<(i64, String)>,
+    disk_stop: Option<(i64, Notice)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

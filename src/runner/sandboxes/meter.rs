@@ -56,6 +56,11 @@ impl Meter {
         Self { last: Some((Measured::default(), now)), lowest: Some(0), limit, ..Self::default() }
     }
 
+    /// For files that have yet to be measured, and that are known to be within the limit.
+    pub fn within(limit: u64) -> Self {
+        Self { lowest: Some(0), limit, ..Self::default() }
+    }
+
     pub fn measured(&self) -> Option<Measured> {
         self.last.map(|(measured, _)| measured)
     }

@@ -91,7 +91,15 @@ impl TryFrom<String> for ImagePattern {
         let is_odd = |c: char| !c.is_ascii_alphanumeric() && !"*._-:/@".contains(c);
         let is_host =
             is_official && !text.contains('/') && rest.split(':').next().is_some_and(|name| name.contains('.'));
-        if rest.is_empty() || text.contains(is_odd) || text.contains("//") || text.ends_with('/') || is_host {
+        // Only a tag can have capitals.
+        let has_capitals = rest.split(':').next().is_some_and(|name| name.contains(char::is_uppercase));
+        if has_capitals
+            || rest.is_empty()
+            || text.contains(is_odd)
+            || text.contains("//")
+            || text.ends_with('/')
+            || is_host
+        {
             return Err(format!(
                 "`{text}` covers no image. Write it like python, docker.io/library/* or registry.example.com/team/*"
             ));
@@ -159,7 +167,7 @@ mod tests {
                 "{pattern} {image}"
             );
         }
-        for odd in ["", "https://example.com/*", "example.com", "example.com/", "a, b"] {
+        for odd in ["", "https://example.com/*", "example.com", "example.com/", "a, b", "example.com/Team/*"] {
             assert!(
                 ImagePattern::try_from(odd.to_owned()).is_err_and(|error| error.contains("covers no image")),
                 "{odd}"

@@ -180,6 +180,11 @@ impl Config {
             .chain(&mut config.agent.read_only)
             .chain(config.github.repos.values_mut().map(|repository| &mut repository.token_file))
         {
+            anyhow::ensure!(
+                !path.as_os_str().is_empty(),
+                "{}: a key that names a file or a directory is \"\". Give it a path, or remove it.",
+                file.display()
+            );
             *path = match (path.strip_prefix("~"), std::env::home_dir()) {
                 (Ok(rest), Some(home)) => home.join(rest),
                 _ => file.parent().unwrap_or(&file).join(&path),

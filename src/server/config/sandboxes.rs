@@ -32,6 +32,7 @@ pub struct Sandboxes {
     pub images: Vec<ImagePattern>,
     pub registries: BTreeMap<RegistryName, Registry>,
     pub max_image_mb: Bounded<1, 1_000_000>,
+    pub image_check_seconds: Bounded<0, 86_400>,
     pub unused_image_seconds: Bounded<1, 315_360_000>,
     pub templates: BTreeMap<String, Template>,
 }
@@ -103,6 +104,7 @@ impl Default for Sandboxes {
             images: vec![ImagePattern::official()],
             registries: BTreeMap::new(),
             max_image_mb: Bounded(8192),
+            image_check_seconds: Bounded(300),
             unused_image_seconds: Bounded(86_400),
             templates: BTreeMap::new(),
         }

@@ -125,7 +125,7 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
     step("isolation", isolation(client, config).await);
     if config.sandboxes.max.0 > 0 {
         match try_sandbox(client).await {
-            Ok(facts) => step("sandboxes", Ok(limits(&facts))).and(step("disk", Ok(disk(&facts)))),
+            Ok(facts) => step("sandboxes", Ok(limits(&facts))).and(step("disk", disk(&facts))),
             Err(error) => step("sandboxes", Err(error)),
         };
     }
@@ -175,7 +175,11 @@ fn limits(sandbox: &Value) -> String {
     }
 }
 
-fn disk(sandbox: &Value) -> String {
+fn disk(sandbox: &Value) -> anyhow::Result<String> {
+    ensure!(
+        sandbox.get("host_disk_full").is_none(),
+        "less is free than sandboxes.min_free_mb, so any sandbox that writes is stopped. Free space, or lower that"
+    );
     let limits = match text(sandbox, "/disk_limit") {
         "hard" => "sandboxes' limits are hard",
         "soft" => "sandboxes' limits are soft: one is stopped soon after it passes its limit",
@@ -185,7 +189,7 @@ fn disk(sandbox: &Value) -> String {
         Some(_) => "images and snapshots are COPIED. Overlays need bubblewrap 0.11, and a disk such as ext4 or XFS",
         None => "images and snapshots are overlays",
     };
-    format!("{limits}; {layers}")
+    Ok(format!("{limits}; {layers}"))
 }
 
 async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -44,6 +44,8 @@ pub struct Images {
     passwords: BTreeMap<String, RegistryAuth>,
     pulls: Mutex<HashMap<ImageId, Pull>>,
     running: Semaphore,
+    /// By name: the digest that its registry last gave, and when.
+    checked: Mutex<HashMap<String, (String, Instant)>>,
 }
 
 /// An image that is stored, or that can be pulled.
@@ -69,6 +71,7 @@ impl Images {
             passwords,
             pulls: Mutex::default(),
             running: Semaphore::new(MAX_AT_ONCE),
+            checked: Mutex::default(),
         }))
     }
 
@@ -85,11 +88,16 @@ impl Images {
         Ok(name)
     }
 
-    /// Asks the registry each time, unless the name has a digest and is stored.
+    /// Asks the registry, unless the image is stored, and its name has a digest or has just been asked about.
     pub async fn find(&self, name: &ImageName, deadline: Deadline) -> Result<Wanted> {
         let stored = self.runner.ask(&FindImage(name.to_string()), deadline).await?;
         let as_stored = |image, note| Wanted { image, note, source: None };
-        if let (Some(image), Some(_)) = (&stored, name.0.digest()) {
+        let max_age = Duration::from_secs(self.config.sandboxes.image_check_seconds.0 as u64);
+        lock(&self.checked).retain(|_, (_, time)| time.elapsed() < max_age);
+        let checked = lock(&self.checked).get(&name.to_string()).map(|(digest, _)| digest.clone());
+        if let Some(image) =
+            stored.as_ref().filter(|image| name.0.digest().is_some() || checked == Some(image.digest.clone()))
+        {
             return Ok(as_stored(image.clone(), None));
         }
         let check = async {
@@ -115,7 +123,11 @@ impl Images {
                 let note = format!("It has the stored copy of its image, which may be out of date: {error}");
                 Ok(as_stored(image, Some(note)))
             }
-            (found, _) => found.map_err(|error| not_pulled(&name.to_string(), error)),
+            (Err(error), _) => Err(not_pulled(&name.to_string(), error)),
+            (Ok(found), _) => {
+                lock(&self.checked).insert(name.to_string(), (found.image.digest.clone(), Instant::now()));
+                Ok(found)
+            }
         }
     }
 

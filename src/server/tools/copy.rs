@@ -66,8 +66,12 @@ impl Tool for CopyFiles {
         let wait = Wait { ms: context.wait(None).as_millis() as u64, pattern: None };
         let report = context.work(&destination, &ReadJob { job: job.id, cursor: None, wait }).await?;
         if report.ending.is_failure() {
-            let killed =
-                || Error::unavailable(format!("The copy {}. Check what has arrived.", job_text::state(&report.ending)));
+            let killed = || {
+                job_text::failure(
+                    &report.ending,
+                    format!("The copy into {destination} {}. Check what has arrived.", job_text::state(&report.ending)),
+                )
+            };
             return Err(report.outcome.clone().and_then(|outcome| outcome.failure).unwrap_or_else(killed));
         }
         let unfinished = (report.ending.status == Status::Running).then(|| job.to_string());

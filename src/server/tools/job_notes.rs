@@ -18,6 +18,11 @@ const CROSS_DEVICE: [&str; 2] = ["ross-device link", "EXDEV"];
 const OLD_DIRECTORY: &str = "A directory from an image, a snapshot or a fork cannot be renamed in one step. mv copies it \
                              instead, and after that it can be. For git mv, use mv and git add.";
 
+const OTHER_USER: [&str; 5] = ["setresuid(", "cannot set groups", "setgid(", "setuid(", "sudo: "];
+const ONE_USER: &str = "In an image you are root already, and there is no other user. Leave out sudo and su, and set a \
+                        server to run as root.";
+const LOW_PORT: &str = "A server in a sandbox needs a port from 1024 up, even as root.";
+
 /// The job's own result is worth more than these, so it is not failed for them.
 pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<String> {
     let sandbox = job.workspace.sandbox();
@@ -65,6 +70,10 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
         if let Some(limit) = disk.limit_mb.filter(|_| disk.is_hard && said(&NO_SPACE)) {
             notes.push(format!("The sandbox may have reached its limit of {limit} MB of disk."));
             hints.push(Hint::FreeDisk);
+        }
+        if spec.image.is_some() {
+            notes.extend(said(&OTHER_USER).then(|| ONE_USER.into()));
+            notes.extend((said(&["bind", "listen"]) && said(&["ermission denied"])).then(|| LOW_PORT.into()));
         }
         notes.extend(said(&CROSS_DEVICE).then(|| OLD_DIRECTORY.into()));
         hints.extend((report.ending.reason == Some(Reason::Memory)).then_some(Hint::LargerSize));

@@ -7,6 +7,7 @@ use crate::base::json::with;
 use crate::base::text::{list as join, one_line};
 use crate::base::time::timestamp;
 use crate::protocol::code::{Outcome, Stage};
+use crate::protocol::error::{Error, Hint};
 use crate::protocol::worker::{Cursor, Ending, JobReport, JobSummary, Process, Reason, Status};
 use crate::server::runner_client::AllJobs;
 use crate::server::workspace::JobName;
@@ -147,6 +148,12 @@ pub fn state(ending: &Ending) -> String {
         (_, Some(Reason::Disk)) => "was killed when its sandbox was stopped for taking too much disk".into(),
         (_, Some(Reason::Owner)) => "was stopped by the owner".into(),
     }
+}
+
+/// For a job that was a step of a call: `text`, and the cure if there is one.
+pub fn failure(ending: &Ending, text: String) -> Error {
+    let error = Error::unavailable(text);
+    if ending.reason == Some(Reason::Disk) { error.hint(Hint::FreeDisk) } else { error }
 }
 
 fn processes(processes: &[Process]) -> String {

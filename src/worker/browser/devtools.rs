@@ -54,7 +54,8 @@ impl DevTools {
     pub fn start(deadline: Instant) -> Result<Self> {
         let program = PROGRAMS.into_iter().find_map(|name| which::which(name).ok()).ok_or_else(|| {
             Error::invalid(
-                "Chromium is not installed on this host. The owner can install it, or on NixOS set sandboxes.browser.",
+                "Chromium is not installed here. In an image, install it. \
+                 Otherwise the owner can add it to the host, on NixOS with sandboxes.browser.",
             )
         })?;
         let start = || {

@@ -79,8 +79,8 @@ fn find_program(name: &str) -> Result<PathBuf> {
     let found = which::which_all(name).ok().and_then(|mut all| all.find(|program| !program.starts_with(&lent)));
     found.ok_or_else(|| {
         Error::not_found(format!(
-            "{name} is not installed here. Use an image that has it, such as python:3.12-slim or node:22-slim, \
-             or have the owner add it to the host."
+            "{name} is not installed here. In an image, install it, or use another image. \
+             Otherwise the owner can add it to the host."
         ))
     })
 }

@@ -19,6 +19,7 @@ const PERIOD: f64 = 100_000.0;
 pub struct Cgroups(Vec<(&'static str, PathBuf)>);
 
 /// One sandbox's groups.
+#[derive(Clone)]
 pub struct Cgroup(Cgroups);
 
 impl Cgroups {
@@ -114,17 +115,18 @@ impl Cgroups {
 
 impl Cgroup {
     /// Makes the groups, and moves a process into them.
-    pub fn confine(&self, pid: u32, limits: Limits) -> io::Result<()> {
-        self.limit(limits)?;
+    pub fn enter(&self, pid: u32) -> io::Result<()> {
         let mut directories: Vec<&PathBuf> = self.0.0.iter().map(|(_, directory)| directory).collect();
         directories.dedup();
-        directories.into_iter().try_for_each(|directory| fs::write(directory.join("cgroup.procs"), pid.to_string()))
+        directories.into_iter().try_for_each(|directory| {
+            fs::create_dir_all(directory)?;
+            fs::write(directory.join("cgroup.procs"), pid.to_string())
+        })
     }
 
     /// Sets the limits of new groups, or raises those of groups that are in use.
     pub fn limit(&self, limits: Limits) -> io::Result<()> {
         for (controller, directory) in &self.0.0 {
-            fs::create_dir_all(directory)?;
             match *controller {
                 "memory" => limit_memory(directory, limits.memory_mb.saturating_mul(1 << 20))?,
                 "cpu" => limit_cpu(directory, (limits.cpus * PERIOD).max(1000.0) as u64)?,

@@ -2,7 +2,7 @@
 //!
 //! No mount point may lie where a job can swap it for a link, since old bubblewraps would follow that out.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::OwnedFd;
@@ -21,6 +21,7 @@ use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::runner::machine::{SETTINGS, User, Variables};
 
 const JOBS: &str = "/run/mcp-sandbox/jobs";
+const FIRST_DESCRIPTOR: i32 = 3;
 const VAR_TMP: &str = "/var/tmp";
 /// As process 1, the worker takes no signal from its jobs, and they all end with it.
 const NAMESPACES: [&str; 6] =
@@ -28,7 +29,7 @@ const NAMESPACES: [&str; 6] =
 
 pub struct BubblewrapCommand {
     command: Command,
-    descriptors: Vec<FdMapping>,
+    descriptors: Vec<OwnedFd>,
     /// Where what is written to `/tmp` goes.
     tmp: PathBuf,
     /// Mounts that are made read-only once all that lies below them is in place.
@@ -182,7 +183,7 @@ impl BubblewrapCommand {
 
     /// Ends the command line with a worker for `root`, which keeps its job output in `jobs`. `program` is what starts
     /// this program in there, if its own file cannot.
-    pub fn worker(mut self, program: Option<&[String]>, root: &Path, jobs: &Path) -> io::Result<Command> {
+    pub fn worker(mut self, program: Option<&[String]>, root: &Path, jobs: &Path) -> io::Result<Self> {
         self.mount("--bind", jobs, JOBS);
         if self.lacks_var_tmp {
             self.mount("--symlink", "/tmp", VAR_TMP);
@@ -191,23 +192,30 @@ impl BubblewrapCommand {
             self.command.arg("--remount-ro").arg(path);
         }
         self.args(["--chdir", JOBS, "--unsetenv", "PWD"]);
-        let mut command = match program {
-            Some(program) => self.ending_with(program)?,
+        match program {
+            Some(program) => self.args(program),
             None => self.own_program()?,
-        };
-        command.arg("worker").arg(root);
-        Ok(command)
+        }
+        self.args(["worker".as_ref(), root]);
+        Ok(self)
     }
 
-    /// Ends the command line with this program. Started through a descriptor, it needs no path that is shown.
-    pub fn own_program(mut self) -> io::Result<Command> {
+    /// Ends the options with this program. Started through a descriptor, it needs no path that is shown.
+    pub fn own_program(&mut self) -> io::Result<()> {
         let program = self.inherit(File::open("/proc/self/exe")?);
-        self.ending_with(&[format!("/proc/self/fd/{program}")])
+        self.args([format!("/proc/self/fd/{program}")]);
+        Ok(())
     }
 
-    fn ending_with(mut self, program: &[String]) -> io::Result<Command> {
-        self.command.args(program).fd_mappings(self.descriptors).map_err(io::Error::other)?;
+    pub fn into_command(mut self) -> io::Result<Command> {
+        self.command.fd_mappings(numbered(self.descriptors)).map_err(io::Error::other)?;
         Ok(self.command)
+    }
+
+    /// The program with its arguments, and its descriptors, for another process to run.
+    pub fn into_parts(self) -> (Vec<OsString>, Vec<OwnedFd>) {
+        let command = self.command.as_std();
+        ([command.get_program()].into_iter().chain(command.get_args()).map(Into::into).collect(), self.descriptors)
     }
 
     /// Shows a path of the host's read-only. A link stays a link, and so leads only to what is shown.
@@ -236,10 +244,17 @@ impl BubblewrapCommand {
 
     /// Returns the descriptor's number in bubblewrap.
     fn inherit(&mut self, descriptor: impl Into<OwnedFd>) -> i32 {
-        let child_fd = 3 + self.descriptors.len() as i32;
-        self.descriptors.push(FdMapping { parent_fd: descriptor.into(), child_fd });
-        child_fd
+        self.descriptors.push(descriptor.into());
+        FIRST_DESCRIPTOR + self.descriptors.len() as i32 - 1
     }
+}
+
+pub fn numbered(descriptors: Vec<OwnedFd>) -> Vec<FdMapping> {
+    descriptors
+        .into_iter()
+        .zip(FIRST_DESCRIPTOR..)
+        .map(|(parent_fd, child_fd)| FdMapping { parent_fd, child_fd })
+        .collect()
 }
 
 /// Whether bubblewrap is missing, or fails whatever it is asked to run.

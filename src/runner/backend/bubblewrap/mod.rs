@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod command;
+mod launcher;
 mod portable;
 mod seccomp;
 mod ssh_config;
@@ -12,7 +13,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use tokio::process::Command;
 use tokio::sync::OnceCell;
 
 use super::process::{Process, usable_directory};
@@ -27,6 +27,8 @@ use crate::runner::machine::{self, HOSTNAME, PROXY, SANDBOX_HOME, SETTINGS};
 use cgroup::Cgroup;
 pub use cgroup::Cgroups;
 pub use command::{BubblewrapCommand, is_unusable};
+pub use launcher::launch;
+use launcher::{Launcher, Launchers};
 pub use storage::{Images, Layers};
 use storage::{LocalVolume, Part};
 
@@ -35,6 +37,7 @@ const PACKAGES: &str = "packages";
 
 pub struct Bubblewrap {
     cgroups: Cgroups,
+    launchers: Arc<Launchers>,
     /// No sandbox may see it.
     host_workspace: PathBuf,
     /// Nor this, the runner's data directory, which has all the other sandboxes.
@@ -59,12 +62,19 @@ impl Bubblewrap {
         images: Arc<Images>,
     ) -> Self {
         cgroups.remove_empty();
-        Self { cgroups, host_workspace, data, layers, images, portable: OnceCell::new() }
+        Self {
+            launchers: Launchers::new(cgroups.clone()),
+            cgroups,
+            host_workspace,
+            data,
+            layers,
+            images,
+            portable: OnceCell::new(),
+        }
     }
 
-    /// What a sandbox sees: a system, its own directories, and no network. bubblewrap reads `barrier` to its end before
-    /// it forks.
-    async fn command(&self, launch: &Launch<'_>, cgroup: &Cgroup, barrier: io::PipeReader) -> io::Result<Command> {
+    /// What a sandbox sees: a system, its own directories, and no network.
+    async fn command(&self, launch: &Launch<'_>, cgroup: &Cgroup) -> io::Result<BubblewrapCommand> {
         let spec = launch.spec;
         let parts = self.local_volume(launch.directory).parts(spec)?;
         let (mut command, program, for_jobs) = match &spec.image {
@@ -89,9 +99,9 @@ impl Bubblewrap {
             command.mount("--ro-bind-try", template, "/template");
         }
         command.pass("--add-seccomp-fd", seccomp::filter()?);
-        command.pass("--args", barrier);
         let mut command = command.worker(program, "/workspace".as_ref(), &launch.directory.join("jobs"))?;
-        command.args(["--proxy", PROXY]).args(for_jobs.iter().map(|variable| format!("--job-variable={variable}")));
+        command.args(["--proxy", PROXY]);
+        command.args(for_jobs.iter().map(|variable| format!("--job-variable={variable}")));
         Ok(command)
     }
 
@@ -207,17 +217,20 @@ impl Backend for Bubblewrap {
         usable_directory(PACKAGES.as_ref(), 0o755)?;
         // Sandboxes can pass through it to a set of packages that they know, but cannot list it.
         usable_directory(&Path::new(PACKAGES).join(SETS), 0o311)?;
-        let (barrier, hold) = io::pipe()?;
-        let cgroup = self.cgroups.child(&format!("{}-{}", launch.name, launch.id));
-        let (process, pipes) = Process::spawn(self.command(&launch, &cgroup, barrier).await?)?;
-        let confined = Confined { process, cgroup };
-        if let Err(error) = confined.cgroup.confine(confined.process.pid, launch.spec.limits) {
-            // It still waits at the barrier, and must never get past it without its limits.
-            confined.stop().await;
-            return Err(io::Error::other(format!("its limits cannot be set: {error}")));
+        let mut launcher = self.launchers.take().await?;
+        let launched = async {
+            let limited = launcher.cgroup.limit(launch.spec.limits);
+            limited.map_err(|error| io::Error::other(format!("its limits cannot be set: {error}")))?;
+            let command = self.command(&launch, &launcher.cgroup).await?;
+            launcher.launch(command).await
+        };
+        if let Err(error) = launched.await {
+            launcher.discard().await;
+            return Err(error);
         }
-        drop(hold);
-        Ok(pipes.lead_to(confined))
+        let Launcher { process, pipes, cgroup } = launcher;
+        tracing::debug!("sandbox {} ({}) is process {}", launch.name, launch.id, process.pid);
+        Ok(pipes.lead_to(Confined { process, cgroup }))
     }
 
     /// bubblewrap dies with its parent, so there is never one.

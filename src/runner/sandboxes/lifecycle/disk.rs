@@ -17,11 +17,12 @@ const MIN_RECLAIMED: u64 = 1 << 20;
 
 impl Sandbox {
     pub fn disk(&self) -> Disk {
-        let limit_mb = self.disk_limit_mb();
+        let (limit_mb, disk) = (self.disk_limit_mb(), self.shared.disk());
         Disk {
             bytes: lock(&self.status).meter.measured().map(|measured| measured.bytes),
             limit_mb,
             is_hard: limit_mb.is_some_and(|limit| self.volume().has_hard_limit(limit)),
+            is_below_floor: disk.free < disk.floor,
         }
     }
 
@@ -41,15 +42,13 @@ impl Sandbox {
         let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
         let is_stale = self.spec.is_ok() && lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running);
         if is_stale && let Some(fault) = self.measure().await {
+            let (notice, mut control) = (self.explain(fault), self.supervisor.control().await);
             if self.supervisor.worker().is_some() {
-                let text = self.explain(fault);
-                let mut control = self.supervisor.control().await;
-                lock(&self.status).disk_stop = Some((now_ms(), text));
+                lock(&self.status).disk_stop = Some((now_ms(), notice));
                 self.stop_with(&mut control, Some(Reason::Disk)).await;
             }
             // What it has now is its baseline, so that it can start again and delete files.
-            self.forget_measure();
-            self.measure().await;
+            self.measure_afresh(false).await;
         }
         if self.can_reclaim() {
             let _control = self.supervisor.control().await;
@@ -75,21 +74,34 @@ impl Sandbox {
             let status = lock(&self.status);
             (status.disk_stop.clone(), status.meter.measured())
         };
-        let text = match stop {
-            Some((time, text)) if times_ms.contains(&time) || times_ms.end().abs_diff(time) < 100 => text,
+        match stop {
+            Some((time, notice)) if times_ms.contains(&time) || times_ms.end().abs_diff(time) < 100 => Some(notice),
             _ if measured?.bytes > self.disk_limit() => {
-                format!("When last measured, {}. It is stopped whenever it grows further.", self.use_and_limit())
+                let text =
+                    format!("When last measured, {}. It is stopped whenever it grows further.", self.use_and_limit());
+                Some(Notice { refused: None, text, hint: Some(Hint::FreeDisk) })
             }
-            _ => return None,
-        };
-        Some(Notice { refused: None, text, hint: Some(Hint::FreeDisk) })
+            _ => None,
+        }
     }
 
-    /// For when its files are other ones. A walk that is under way no longer counts.
-    pub(super) fn forget_measure(&self) {
-        let mut status = lock(&self.status);
-        status.meter = Meter::default();
-        status.layout += 1;
+    /// Whether its files and snapshots are known to take no more than this.
+    pub(super) fn fits(&self, limit: u64) -> bool {
+        let measured = lock(&self.status).meter.measured();
+        self.disk_limit() <= limit && measured.is_some_and(|measured| measured.bytes <= self.disk_limit())
+    }
+
+    /// For when its files are other ones. Unless they `fit` its limit, it must not start before their size is known.
+    pub(super) async fn measure_afresh(&self, fit: bool) {
+        {
+            let (limit, mut status) = (self.disk_limit(), lock(&self.status));
+            status.meter = if fit { Meter::within(limit) } else { Meter::default() };
+            // A walk that is under way no longer counts.
+            status.layout += 1;
+        }
+        if !fit {
+            self.measure().await;
+        }
     }
 
     async fn measure(&self) -> Option<Fault> {
@@ -117,20 +129,23 @@ impl Sandbox {
         }
     }
 
-    fn explain(&self, fault: Fault) -> String {
-        match fault {
+    fn explain(&self, fault: Fault) -> Notice {
+        let text = match fault {
             Fault::OverLimit => format!("It was stopped because {}.", self.use_and_limit()),
             Fault::BelowFloor => format!(
-                "It was stopped for writing while the host's disk had under {} MB free, which is the owner's floor.",
+                "It was stopped for writing while the host's disk had under {} MB free. Delete files or sandboxes, \
+                 or ask the owner to free space or lower sandboxes.min_free_mb.",
                 self.shared.disk().floor >> 20
             ),
             Fault::TooDeep => "It was stopped because it has a tree of directories that is too deep to measure.".into(),
-        }
+        };
+        Notice { refused: None, text, hint: (fault != Fault::BelowFloor).then_some(Hint::FreeDisk) }
     }
 
     fn use_and_limit(&self) -> String {
         let bytes = lock(&self.status).meter.measured().map_or(0, |measured| measured.bytes);
-        format!("the sandbox used {} MB of disk, and its limit is {}", bytes.div_ceil(1 << 20), self.disk_limit() >> 20)
+        let what = if self.snapshots().is_empty() { "the sandbox" } else { "the sandbox and its snapshots" };
+        format!("{what} used {} MB of disk, and its limit is {}", bytes.div_ceil(1 << 20), self.disk_limit() >> 20)
     }
 
     fn disk_limit_mb(&self) -> Option<u64> {

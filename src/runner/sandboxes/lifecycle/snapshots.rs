@@ -38,7 +38,7 @@ impl Sandbox {
                 ended = self.stop_for_change(&mut control).await;
                 volume.restore_snapshot(name).await.map_err(|error| with_ended(error, &ended))?;
                 saved.copy_to(&current)?;
-                self.forget_measure();
+                self.measure_afresh(self.fits(self.disk_limit())).await;
             }
             SnapshotAction::Delete => {
                 self.check_exists(name)?;
@@ -60,7 +60,7 @@ impl Sandbox {
         let ended = if snapshot.is_none() { self.stop_for_change(&mut control).await } else { Vec::new() };
         self.volume().fork(snapshot, &new.directory()).await.map_err(|error| with_ended(error, &ended))?;
         lock(&self.status).layout += 1;
-        new.forget_measure();
+        new.measure_afresh(self.fits(new.disk_limit())).await;
         Ok(ended)
     }
 

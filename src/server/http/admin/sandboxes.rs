@@ -7,7 +7,7 @@ use maud::{Markup, html};
 
 use super::layout::{NOW_AND_THEN, Page, framed};
 use super::session::Owner;
-use super::widgets::{action, badge, count, list, time, url};
+use super::widgets::{action, badge, list, time, url};
 use crate::base::json::unquoted;
 use crate::base::text::{self, one_line};
 use crate::protocol::runner::{Disk, SandboxInfo, State, Survey};
@@ -25,7 +25,7 @@ pub async fn show(owner: Owner) -> Response {
 }
 
 fn row(info: &SandboxInfo) -> Markup {
-    let (name, Disk { bytes, limit_mb, is_hard }) = (info.name.as_str(), info.disk);
+    let (name, Disk { bytes, limit_mb, is_hard, .. }) = (info.name.as_str(), info.disk);
     let state = match &info.state {
         State::Stopped => Outcome::new(Tone::Plain, "Stopped", ""),
         State::Starting { progress } => Outcome::new(Tone::Running, "Starting", &format!("It is {progress}.")),
@@ -51,7 +51,7 @@ fn row(info: &SandboxInfo) -> Markup {
                     @if !spec.repositories.is_empty() { dt { "Git" } dd { (text::list(&spec.repositories)) } }
                 }
                 @if let State::Running { usage, .. } = &info.state {
-                    dt { "Jobs" } dd { (count(info.running_jobs, "runs", "run")) }
+                    dt { "Jobs" } dd { (info.running_jobs) " running" }
                     @if let Some(bytes) = usage.memory_bytes {
                         dt { "Memory" }
                         dd { (bytes >> 20) @if let Some(spec) = &info.spec { " of " (spec.limits.memory_mb) } " MB" }

@@ -181,6 +181,9 @@ impl SandboxCreate {
 /// What `from` names. A fork starts with its settings.
 async fn source(context: &Context, from: &str) -> Result<(Spec, Source, SandboxName)> {
     let (sandbox, snapshot) = from.split_once('@').map_or((from, None), |(sandbox, name)| (sandbox, Some(name)));
+    if !is_name(sandbox, 64) || snapshot == Some("") {
+        return Err(Error::invalid("from is SANDBOX, or SANDBOX@SNAPSHOT. sandbox_list shows both kinds of name."));
+    }
     let snapshot = snapshot.map(|name| SnapshotName::try_from(name.to_owned())).transpose()?;
     let info = context.ask_runner(&Describe(SandboxName::parse(sandbox)?)).await?;
     // The runner refuses a broken one, with the reason.

@@ -148,7 +148,7 @@ pub fn describe(info: &SandboxInfo) -> Value {
         State::Broken { problem } => json!({ "problem": problem }),
     };
     let unenforced = (!info.unenforced.is_empty()).then_some(&info.unenforced);
-    let Disk { bytes, limit_mb, is_hard } = info.disk;
+    let Disk { bytes, limit_mb, is_hard, is_below_floor } = info.disk;
     let kind = limit_mb.map(|_| if is_hard { "hard" } else { "soft" });
     let snapshots =
         info.snapshots.iter().map(|saved| json!({ "name": saved.name, "created": timestamp(saved.created) }));
@@ -157,6 +157,7 @@ pub fn describe(info: &SandboxInfo) -> Value {
         spec.unwrap_or_default(),
         state,
         json!({ "disk_bytes": bytes, "disk_mb": limit_mb, "disk_limit": kind, "snapshots": snapshots }),
+        json!({ "host_disk_full": is_below_floor.then_some(true) }),
         json!({ "running_jobs": info.running_jobs, "unenforced_limits": unenforced }),
     ];
     parts.into_iter().fold(json!({ "name": info.name, "state": info.state.name() }), with)

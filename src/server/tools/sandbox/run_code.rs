@@ -220,7 +220,10 @@ impl<'a> Program<'a> {
             Outcome { failure: Some(ref failure), .. } => return Err(arguments.with_language_hint(failure.clone())),
             Outcome { stage: Stage::Installing, .. } if report.ending.status == Status::Killed => {
                 let how = job_text::state(&report.ending);
-                return Err(Error::unavailable(format!("The job that fetched the packages {how}, so nothing ran.")));
+                return Err(job_text::failure(
+                    &report.ending,
+                    format!("The job that fetched the packages {how}, so nothing ran."),
+                ));
             }
             _ => {}
         }

@@ -19,7 +19,7 @@ Object.defineProperty(globalThis, "__cell", { value: hooks });
 function withoutTypes({ language, code }) {
   if (language !== "typescript") return code;
   if (!Module.stripTypeScriptTypes) {
-    throw `TypeScript needs Node 22.13 or later, and this is ${process.version}. Write JavaScript, or ask the owner for a newer Node.`;
+    throw `TypeScript needs Node 22.13 or later, and this is ${process.version}. Write JavaScript, or use an image with a newer Node.`;
   }
   const { emitWarning } = process;
   process.emitWarning = () => {};

@@ -30,10 +30,10 @@ impl Helper {
     }
 
     /// Returns its input too, on which more may follow.
-    pub async fn start(command: BubblewrapCommand, order: &Order) -> Result<(Self, ChildStdin)> {
+    pub async fn start(mut command: BubblewrapCommand, order: &Order) -> Result<(Self, ChildStdin)> {
         let mut line = serde_json::to_vec(order).map_err(|error| cannot_start(error.into()))?;
         line.push(b'\n');
-        let mut command = command.own_program().map_err(cannot_start)?;
+        let mut command = command.own_program().and_then(|()| command.into_command()).map_err(cannot_start)?;
         command.args(["runner", "helper"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.kill_on_drop(true).spawn().map_err(cannot_start)?;
         let mut input = child.stdin.take().ok_or_else(|| cannot_start(io::ErrorKind::BrokenPipe.into()))?;
