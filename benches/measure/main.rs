@@ -5,6 +5,7 @@
 
 mod code;
 mod compare;
+mod console;
 mod git;
 mod links;
 mod load;
@@ -25,12 +26,13 @@ fn main() {
             git::main();
         }
         ["code"] => code::main(),
+        ["console"] => console::main(),
         ["git"] => git::main(),
         ["links"] => compare::links(&support::Server::start()),
         ["sandboxes"] => sandboxes::main(),
         ["scale"] => scale::main(),
         ["soak"] => soak::main(10),
         ["soak", minutes] => soak::main(minutes.parse().unwrap()),
-        _ => panic!("name one of: compare, code, git, links, sandboxes, scale, soak [MINUTES]"),
+        _ => panic!("name one of: compare, code, console, git, links, sandboxes, scale, soak [MINUTES]"),
     }
 }

@@ -29,22 +29,28 @@ await withPage(async (page) => {
         create({ publicKey: { ...publicKey, pubKeyCredParams: publicKey.pubKeyCredParams.filter((p) => p.alg === only) } });
     }, alg);
     await page.getByRole("button", { name: "Create a passkey" }).click();
-    lines.push(await page.locator("#line:visible").textContent());
+    await page.getByText("does not list this passkey yet").waitFor();
+    await page.getByRole("button", { name: "Copy" }).first().click();
+    await page.getByRole("button", { name: "Copied" }).waitFor();
+    lines.push(await page.evaluate(() => navigator.clipboard.readText()));
   }
+  assert.match(await page.locator("#nix").textContent(), /^services.mcp-sandbox.gate.approvers = \[\n {2}"passkey [^"]* phone"\n\];\n$/);
   await look(page, "passkeys");
 
   const config = readFileSync(process.env.GATE_CONFIG, "utf8");
+  writeFileSync(process.env.GATE_CONFIG, lines[2] + config);
+  await page.getByText("Production lists this passkey.").waitFor();
   for (const [line, button, outcome] of [
     [lines[0], "Deny", "denied"],
     [lines[1], "Deny", "denied"],
     [lines[2], "Approve", "succeeded"],
   ]) {
-    writeFileSync(process.env.GATE_CONFIG, `approvers = ["${line}"]\n${config}`);
+    writeFileSync(process.env.GATE_CONFIG, line + config);
     const job = await call("prod_deploy", { project: "app" });
     assert.equal(job.status, "pending_approval");
     await page.goto(job.approval_url);
     const shown = await page.locator("dl").innerText();
-    for (const fact of ["prod", job.host, "app", "deploy", job.revision, "Live now"]) assert.ok(shown.includes(fact), fact);
+    for (const fact of ["prod", job.host, "Deploy of app", job.revision, "Live now"]) assert.ok(shown.includes(fact), fact);
     const added = await page.locator(".added").allInnerTexts();
     assert.ok(added.includes("+DROP TABLE users; -- ⟨U+202E⟩<b>"), added.join("\n"));
     await page.getByText("may not be what they seem").waitFor();
@@ -53,5 +59,8 @@ await withPage(async (page) => {
     await page.getByRole("heading", { name: "Production job" }).waitFor();
     assert.equal((await call("prod_job", { job: job.job })).status, outcome);
   }
-});
+  await page.getByText("It went live.").waitFor();
+  await page.getByRole("link", { name: "Production" }).click();
+  await page.getByText(/Approved by .*phone/).waitFor();
+}, { permissions: ["clipboard-read", "clipboard-write"] });
 await client.close();

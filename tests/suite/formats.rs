@@ -38,6 +38,13 @@ fn the_servers_state_of_format_1_opens() {
     assert_eq!(server.texts("read_file", json!({ "sandbox": "kept", "path": "file" })), ["kept"]);
     assert_eq!(server.trail(&["--event", "call"])[1]["detail"]["arguments"]["command"], "echo out; exit 3");
     server.setup.cli(&["audit", "verify"]).ok();
+    let signed_in =
+        crate::support::server::send(server.post("/admin/sign-in").form(&[("password", "fixture password")]));
+    let request = server.get("/admin/activity?show=failures");
+    let page = crate::support::server::send(
+        request.header("cookie", signed_in.header("set-cookie").split(';').next().unwrap()),
+    );
+    has(&crate::support::owner::text_of(&page.text), "Ran a command Exit code 3 echo out; exit 3");
 }
 
 #[test]

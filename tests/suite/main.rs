@@ -3,6 +3,7 @@
 #![cfg(test)]
 #![allow(clippy::string_slice, reason = "a test may panic")]
 
+mod activity;
 mod agent_programs;
 mod approval;
 mod audit;
@@ -12,6 +13,7 @@ mod client_cases;
 mod client_features;
 mod commands;
 mod configuration;
+mod console;
 mod copies;
 mod deploy_faults;
 mod deploys;
@@ -40,6 +42,7 @@ mod lifecycle;
 mod logs;
 mod machine;
 mod notebook;
+mod notify;
 mod oauth;
 mod official_clients;
 mod operation;

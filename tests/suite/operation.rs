@@ -1,23 +1,10 @@
-//! The console, quotas and metrics, and what survives a crash.
+//! Quotas and metrics, and what survives a crash.
 
 use std::sync::Mutex;
 
-use crate::official_clients::client;
 use crate::support::flow::{Flow, try_access};
 use crate::support::server::send;
 use crate::support::*;
-
-#[test]
-fn chromium_drives_the_console() {
-    let mut production = Production::new("", "approval = true");
-    production.push("one");
-    let server = production.with_server("");
-    run(&mut client("node", &server, &["console.mjs"])).ok();
-    let actions: Vec<Value> =
-        server.trail(&["--event", "console"]).iter().map(|record| record["detail"]["action"].clone()).collect();
-    assert_eq!(actions, ["stop-job", "pause", "resume", "revoke"]);
-    assert_eq!(send(server.post("/admin/do/pause")).status, 401);
-}
 
 #[test]
 fn metrics_need_a_token() {

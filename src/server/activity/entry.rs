@@ -59,7 +59,14 @@ impl Entry {
     }
 
     pub fn texts(&self) -> Vec<String> {
-        let own = [&self.client_name, &self.title, &self.subject, &self.outcome.label, &self.outcome.detail];
+        let own = [
+            &self.client_name,
+            &self.title,
+            &self.subject,
+            &self.outcome.label,
+            &self.outcome.detail,
+            &self.outcome.took,
+        ];
         own.into_iter().chain(&self.job).cloned().chain(self.workspaces.iter().map(Workspace::label)).collect()
     }
 }

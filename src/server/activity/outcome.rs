@@ -11,6 +11,8 @@ pub struct Outcome {
     /// Empty if all went as usual.
     pub label: String,
     pub detail: String,
+    /// How long it ran, if that was long enough to notice.
+    pub took: String,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -26,7 +28,7 @@ pub enum Tone {
 
 impl Outcome {
     pub fn new(tone: Tone, label: impl Into<String>, detail: &str) -> Self {
-        Self { tone, label: label.into(), detail: one_line(detail, 500) }
+        Self { tone, label: label.into(), detail: one_line(detail, 500), took: String::new() }
     }
 
     pub fn failed(detail: &str) -> Self {
@@ -81,12 +83,8 @@ impl Outcome {
         Self::new(tone, label, detail)
     }
 
-    /// Says how long it took, if that was long enough to notice.
-    pub fn after(mut self, ms: Option<i64>) -> Self {
-        if let Some(ms) = ms.filter(|ms| *ms >= 1000) {
-            self.detail = format!("{} Took {}.", self.detail, duration(ms)).trim().into();
-        }
-        self
+    pub fn after(self, ms: Option<i64>) -> Self {
+        Self { took: ms.filter(|ms| *ms >= 1000).map(duration).unwrap_or_default(), ..self }
     }
 }
 

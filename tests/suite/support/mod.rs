@@ -4,6 +4,7 @@ pub mod flow;
 pub mod git_host;
 pub mod images;
 pub mod mixed;
+pub mod owner;
 pub mod passkey;
 pub mod production;
 pub mod registry;

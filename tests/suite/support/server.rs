@@ -340,13 +340,7 @@ impl Server {
 
     /// Presses a button of the console, as the signed-in owner.
     pub fn press(&self, action: &str, id: &str) {
-        let signed_in = send(self.post("/admin/sign-in").form(&[("password", PASSWORD)]));
-        let cookie = signed_in.header("set-cookie").split(';').next().unwrap();
-        let page = send(self.get("/admin/passkeys").header("cookie", cookie));
-        let token = page.text.split("name=\"token\" value=\"").nth(1).unwrap().split('"').next().unwrap();
-        let request = self.post(&format!("/admin/do/{action}")).header("cookie", cookie);
-        let answer = send(request.form(&[("token", token), ("id", id)]));
-        assert_eq!(answer.status, 303, "{}", answer.text);
+        self.owner().press(action, &[("id", id)]);
     }
 
     /// Starts a command that must still be running, and returns its job.

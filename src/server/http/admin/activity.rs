@@ -115,11 +115,11 @@ fn form(params: &Params, mut clients: Vec<(String, String)>, sandboxes: BTreeSet
     html! {
         form.filters role="search" {
             .search {
-                input type="search" name="q" value=(params.first("q")) aria-label="Search" placeholder="A command, a file, a name";
+                input type="search" name="q" value=(params.first("q")) aria-label="Search" placeholder="Any text";
                 button name="show" value=(params.first("show")) { "Search" }
             }
             .tabs {
-                @for (value, label) in [("", "Everything"), ("changes", "Without reads"), ("failures", "Failures")] {
+                @for (value, label) in [("", "Everything"), ("changes", "No reads"), ("failures", "Failures")] {
                     button name="show" value=(value) aria-pressed=(value == params.first("show")) { (label) }
                 }
             }

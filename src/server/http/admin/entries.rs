@@ -27,6 +27,7 @@ pub fn row(entry: &Entry, button: Option<Markup>) -> Markup {
                 @if !outcome.detail.is_empty() { p.detail { (outcome.detail) } }
                 small.facts {
                     span { (time(entry.time_ms / 1000)) }
+                    @if !outcome.took.is_empty() { span { (outcome.took) } }
                     @if !client_name.is_empty() {
                         a href=(url("/admin/activity", &[("client", client)])) { bdi { (client_name) } }
                     }

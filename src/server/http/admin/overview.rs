@@ -143,7 +143,7 @@ fn running(server: &Server, jobs: Result<AllJobs, Error>, open: &[Job]) -> Resul
             workspaces: vec![name.workspace.clone()],
             ..Entry::new(Kind::Command, "A job", &job.command)
         });
-        let label = if job.background.is_empty() { "Running" } else { "In the background" };
+        let label = if job.background.is_empty() { "" } else { "Background" };
         let entry = Entry { job: Some(name.to_string()), ..entry.with(Outcome::new(Tone::Running, label, "")) };
         rows.push(entries::row(&entry, Some(action("stop-job", &name.to_string(), "Stop"))));
     }
@@ -196,12 +196,13 @@ impl Recent {
             count(self.deploys, "change to production", "changes to production"),
             count(self.failed, "failure", "failures"),
         ];
+        let counts: Vec<String> = counts.into_iter().filter(|count| !count.starts_with('0')).collect();
         html! {
             @match self.since_ms {
                 Some(since) => { "Since " (time(since / 1000)) },
                 None => "In the last 24 hours",
             }
-            ": " (counts.join(", ")) "."
+            ": " @if counts.is_empty() { "no change" } @else { (counts.join(", ")) } "."
         }
     }
 }

@@ -15,11 +15,12 @@ use crate::base::time::now;
 use crate::protocol::names::SandboxName;
 use crate::protocol::runner::Describe;
 use crate::protocol::worker::PeekJob;
-use crate::server::activity::Names;
+use crate::server::activity::{Names, Outcome};
 use crate::server::deadline::Deadline;
 use crate::server::http::page::Problem;
 use crate::server::http::rights;
 use crate::server::http::state::Server;
+use crate::server::job_table::{PENDING, RUNNING};
 use crate::server::oauth::Params;
 use crate::server::oauth::scope::Scopes;
 use crate::server::workspace::JobName;
@@ -124,7 +125,9 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
 fn revocation(server: &Server, Work { jobs, waiting, is_complete }: Work) -> Result<Markup, Problem> {
     let mut rows = Vec::new();
     for job in jobs.iter().map(|(_, job)| job).chain(&waiting).take(20) {
-        rows.extend(entries::of_job(server, job)?.map(|entry| entries::row(&entry, None)));
+        // A job that has left processes behind is still at work.
+        let outcome = Outcome::of_status(if job.status == PENDING { PENDING } else { RUNNING });
+        rows.extend(entries::of_job(server, job)?.map(|entry| entries::row(&entry.with(outcome), None)));
     }
     let has_work = !jobs.is_empty() || !waiting.is_empty();
     Ok(html! {

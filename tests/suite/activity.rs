@@ -1,0 +1,120 @@
+//! The trail in plain words, and the endings of jobs that outlast their calls.
+
+use crate::sandboxes::create;
+use crate::support::git_host::GitHost;
+use crate::support::*;
+
+fn search(server: &Server, path: &str, text: &str) -> Vec<String> {
+    server
+        .owner()
+        .rows(&format!("{path}?q={}", url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>()))
+}
+
+#[test]
+fn a_job_that_ends_after_its_call_has_its_ending_recorded_once_even_across_a_restart() {
+    let mut server = Server::start();
+    create(&server, "a");
+    let late = server.start_job("a", "until [ -e go ]; do sleep 0.05; done; exit 4");
+    let [stopped, lost] = ["sleep 606", "sleep 607"].map(|command| server.start_job("", command));
+    has(&search(&server, "/admin/activity", "exit 4")[0], "Ran a command Running");
+    server.texts("write_file", json!({ "sandbox": "a", "path": "go", "content": "" }));
+    eventually("it is recorded", || server.trail(&["--event", "job"]).len() == 1);
+    server.job(&late);
+    server.facts("control_job", json!({ "job": stopped, "signal": "TERM" }));
+    server.restart();
+    eventually("all are recorded", || server.trail(&["--event", "job"]).len() == 3);
+
+    let endings = server.trail(&["--event", "job"]);
+    let outcomes: Vec<&Value> = endings.iter().map(|record| &record["detail"]["outcome"]).collect();
+    assert_eq!([&outcomes[0]["job"], &outcomes[1]["job"], &outcomes[2]["job"]], [&late, &stopped, &lost]);
+    assert_eq!((&outcomes[0]["exit_code"], &outcomes[2]["reason"]), (&json!(4), &json!("worker_lost")));
+    let failures = server.owner().rows("/admin/activity?show=failures");
+    assert!(failures.len() == 2 && failures[0].contains("Lost") && failures[1].contains("Exit code 4"), "{failures:?}");
+    has(&search(&server, "/admin/activity", "sleep 606")[0], "Ran a command Stopped");
+    server.setup.cli(&["audit", "verify"]).ok();
+}
+
+#[test]
+fn a_call_that_is_still_waiting_leads_to_its_job() {
+    let server = Server::start();
+    parallel(2, |role| match role {
+        0 => drop(server.run("echo so far; until [ -e go ]; do sleep 0.05; done")),
+        _ => {
+            let owner = server.owner();
+            eventually("it is listed", || owner.html("/admin/activity").contains("/admin/jobs/"));
+            eventually("it has printed", || {
+                owner.text(&owner.link("/admin/activity", "Ran a command")).contains("Output so far")
+            });
+            server.put("go", "");
+        }
+    });
+}
+
+#[test]
+fn what_is_on_the_screen_is_found() {
+    let server = Server::start();
+    server.run("grep -c \"two words\" Überschrift.md || exit 2");
+    let other = server.setup.cli(&["token", "create", "--name", "Büro laptop", "--scope", "sandbox"]).ok();
+    server.call_as(&other, "run_command", json!({ "command": "id" }));
+    for path in ["/admin/activity", "/admin/audit"] {
+        for text in ["exit_code 2", "-c \"two words\"", "“two  words”", "überschrift", "U\u{308}berschrift"] {
+            assert_eq!(search(&server, path, text).len(), 1, "{path} {text}");
+        }
+        assert_eq!(search(&server, path, "büro LAPTOP").len(), 2, "{path}");
+        assert_eq!(search(&server, path, "%").len(), 0, "{path}");
+    }
+    has(
+        &search(&server, "/admin/activity", "büro")[0],
+        "Tried to run a command Refused id This token can work only in",
+    );
+}
+
+#[test]
+fn paging_and_the_filter_by_time_lose_no_entry_and_part_no_call_from_its_outcome() {
+    let server = Server::start();
+    parallel(8, |thread| {
+        (0..15).for_each(|number| drop(server.run(&format!("sleep 0.0{thread}; exit 1 # {thread}-{number}."))))
+    });
+    let (owner, mut page, mut rows) = (server.owner(), "/admin/activity?show=failures".to_owned(), Vec::new());
+    rows.extend(owner.rows(&page));
+    while owner.text(&page).contains("Older") {
+        page = owner.link(&page, "Older");
+        rows.extend(owner.rows(&page));
+    }
+    assert_eq!((rows.len(), rows.iter().collect::<std::collections::HashSet<_>>().len()), (120, 120));
+    assert!(rows.iter().all(|row| row.contains("Exit code 1")));
+
+    let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
+    let last_call = "(SELECT max(id) FROM audit WHERE event = 'call')";
+    let earlier = format!("UPDATE audit SET time_ms = time_ms - 7200000 WHERE id < {last_call}");
+    db.execute_batch(&format!("DROP TRIGGER audit_is_append_only; {earlier}")).unwrap();
+    assert_eq!(
+        ["1", "24"].map(|hours| owner.rows(&format!("/admin/activity?show=failures&hours={hours}")).len()),
+        [1, 50]
+    );
+}
+
+#[test]
+fn files_pushes_and_a_refused_push_are_named() {
+    let host = GitHost::start();
+    let server = host.setup("", "").start();
+    server.git("", &format!("git clone -q {} site", host.url("app.git")));
+    server.texts("write_file", json!({ "path": "site/new.txt", "content": "text" }));
+    server.call("edit_file", json!({ "path": "site/absent", "edits": [{ "old": "a", "new": "b" }] }));
+    server.git(
+        "",
+        "cd site; git add -A; git commit -qm New; git push -q origin HEAD:agent/new; git clone -q $(git remote get-url origin) ../copy 2>&-; ! git push -q origin HEAD:main",
+    );
+    let owner = server.owner();
+    let page = owner.text("/admin/activity?show=changes");
+    for part in [
+        "Wrote a file site/new.txt",
+        "Tried to edit a file Failed site/absent",
+        "Push of 1 commit to app Pushed agent/new →",
+        "Push to app Refused main →",
+    ] {
+        has(&page, part);
+    }
+    assert!(!page.contains("Fetched") && owner.text("/admin/activity").contains("Fetched app"));
+    has(&owner.text("/admin"), "2 commands, 1 file written, 1 push, 2 failures.");
+}
