@@ -15,10 +15,12 @@ in
     environment.etc = {
       "test/password" = private (hostPkgs.writeText "password" "the test's password\n");
       "test/key" = private keys.snakeOilPrivateKey;
+      "test/notify" = private (hostPkgs.writeText "notify" "http://127.0.0.1:9911/topic\n");
     };
     services.mcp-sandbox = {
       enable = true;
       adminPasswordFile = "/etc/test/password";
+      notify.urlFile = "/etc/test/notify";
       # A passkey needs a host name.
       settings.public_url = "http://localhost:8750";
       gateways.prod = {

@@ -103,8 +103,14 @@ with subtest("it fixes, tests and pushes, but not to main"):
     assert as_owner("git -C shop.git rev-parse agent/free main").split() == [fix, live]
 
 with subtest("the owner's page shows the diff, and after approval the service answers"):
+    phone = (
+        "http.createServer((q, a) => q.on('data', d => fs.appendFileSync('/run/phone', d)).on('end', () => a.end()))"
+    )
+    sandbox.succeed(shlex.join(["systemd-run", "/etc/mcp-sandbox/tools/bin/node", "-e", phone + ".listen(9911)"]))
+    sandbox.wait_for_open_port(9911, timeout=240)
     job = agent.finish("prod_job", agent.call("prod_deploy", project="shop", ref="agent/free"))
     assert job["status"] == "pending_approval", job
+    sandbox.wait_until_succeeds(f"grep -F {job['approval_url']} /run/phone", timeout=120)
     production.fail(free)
     path = job["approval_url"].removeprefix(agent.url)
     session = found("set-cookie: ([^;]*)", agent.form("/admin/sign-in", {"password": PASSWORD}, "-i"))
@@ -124,6 +130,7 @@ with subtest("the agent never had the key, and the trail has its push"):
     line = sandbox.succeed("sed -n 3p /etc/test/key").strip()
     sandbox.fail(f"grep -rF -- {shlex.quote(line)} /var/lib/mcp-sandbox /var/lib/mcp-sandbox-runner")
     agent.denied("cat /run/credentials/mcp-sandbox.service/git-key-shop")
+    agent.denied("cat /run/credentials/mcp-sandbox.service/notify-url")
     agent.denied("ls /var/lib/mcp-sandbox/git")
     assert fix in sandbox.succeed("mcp-sandbox audit tail --event git --grep agent/free")
     assert "ok    git shop: it can be read and written" in sandbox.succeed("mcp-sandbox doctor")

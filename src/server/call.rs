@@ -109,17 +109,13 @@ impl Dispatcher {
         Ok(reply)
     }
 
-    /// With it goes the job that the call has started, or the news of one that it has read.
+    /// With it goes the job that the call has started in a workspace.
     async fn record_outcome(&self, caller: &Caller, call: i64, outcome: Value, reply: &Reply) {
         let (services, facts) = (&self.services, reply.structured.as_ref().unwrap_or(&Value::Null));
         let may_have_run = facts.get("job").is_some() || reply.failure.is_none_or(|kind| kind == Kind::OutcomeUnknown);
         let started = services.jobs.of_call_under_way(call).filter(|_| may_have_run);
         let change = started.map(|job| job_watch::started(services, job, facts));
-        let is_start = change.is_some();
         services.audit.note_with(&caller.client, "result", outcome, change).await;
-        if !is_start && facts.get("job").is_some() {
-            Box::pin(job_watch::seen(services, facts)).await;
-        }
     }
 
     /// What the trail keeps of a call. Of an unknown tool's arguments, that is only their names and sizes.

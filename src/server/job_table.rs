@@ -29,7 +29,7 @@ pub struct Job {
 pub struct JobTable {
     /// Its own, since it is read in the midst of other reads.
     db: Mutex<Connection>,
-    /// Those whose calls have yet to return, by call. Each is stored with its call's outcome, which saves a write.
+    /// Those in workspaces whose calls have yet to return, by call. Each is stored with its call's outcome, which saves a write.
     under_way: Mutex<BTreeMap<i64, Job>>,
 }
 
@@ -52,6 +52,19 @@ impl JobTable {
 
     pub fn of_call_under_way(&self, call: i64) -> Option<Job> {
         lock(&self.under_way).get(&call).cloned()
+    }
+
+    /// The job that this call has started.
+    pub fn of_call(&self, call: i64) -> Result<Option<Job>> {
+        let under_way = self.of_call_under_way(call);
+        let query = format!("{SELECT} WHERE call = ?");
+        Ok(lock(&self.db).prepare_cached(&query)?.query_row([call], Job::from_row).optional()?.or(under_way))
+    }
+
+    /// Newest first.
+    pub fn of_gateway(&self, gateway: &str, limit: u32) -> Result<Vec<Job>> {
+        let query = format!("{SELECT} WHERE gateway = ? ORDER BY call DESC LIMIT ?");
+        lock(&self.db).prepare_cached(&query)?.query_map(params![gateway, limit], Job::from_row)?.collect()
     }
 
     pub fn find(&self, name: &str) -> Result<Option<Job>> {
@@ -98,7 +111,6 @@ impl Job {
         [RUNNING, PENDING].contains(&self.status.as_str())
     }
 
-    /// A repeated deploy stays with the call that first asked for it.
     pub fn save(&self, db: &Connection, output: Option<&str>) -> Result<()> {
         let mut save = db.prepare_cached(
             "INSERT INTO jobs VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE SET status = ?5, output = ?6",

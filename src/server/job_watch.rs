@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{join, join_all};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::base::json::text;
-use crate::base::text::{one_line, tail};
+use crate::base::text::{is_name, one_line, tail};
 use crate::protocol::error::{Kind, Result};
 use crate::protocol::gate::{JobReport, Status};
 use crate::protocol::worker::{self, Endings, PeekJob};
@@ -19,7 +19,6 @@ use crate::server::deadline::Deadline;
 use crate::server::job_table::{Job, PENDING, RUNNING, UNKNOWN};
 use crate::server::notify::Message;
 use crate::server::services::Services;
-use crate::server::tools::job_outcome;
 use crate::server::workspace::{JobName, Workspace};
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -35,39 +34,71 @@ pub async fn watch(services: Arc<Services>) {
     services.stopping.run_until_cancelled(all).await;
 }
 
-/// For the job that a call has started: tells the owner, and returns the change that stores it.
+/// The change that stores the job which a call has started in a workspace.
 pub fn started(services: &Services, mut job: Job, facts: &Value) -> Change {
     job.status = facts.get("status").and_then(Value::as_str).map_or(RUNNING.into(), |status| one_line(status, 40));
-    let known = job.gateway.as_ref().and_then(|_| services.jobs.find_stored(&job.name).ok().flatten());
-    if known.is_none_or(|known| known.status != job.status) {
-        announce(services, &job, facts);
-    }
     let output = kept_output(services, &job, facts);
     Box::new(move |db| job.save(db, output.as_deref()))
 }
 
-/// Takes note of a report on any job, from whoever has asked for one. `facts` is as a tool would return it.
-pub async fn seen(services: &Services, facts: &Value) {
+/// Stores it at once, so that it is followed whatever becomes of its call. A repeat stays with the first call.
+pub async fn started_on_production(services: &Services, job: Job, report: &JobReport) {
+    let _alone = services.job_change.lock().await;
+    if services.jobs.find_stored(&job.name).is_ok_and(|known| known.is_some()) {
+        return;
+    }
+    let (job, facts) = (Job { status: report.status.to_string(), ..job }, json!(report));
+    let stored = job.clone();
+    if let Err(error) = services.store.write(move |db| stored.save(db, None)).await {
+        tracing::warn!("the job {} is not stored, and will not be followed: {error:#}", job.name);
+    }
+    announce(services, &job, &facts);
+}
+
+/// Takes note of what a gateway has reported, to whoever has asked.
+pub async fn seen_on(services: &Services, gateway: &str, report: &JobReport) {
+    seen(services, Some(gateway), &json!(report)).await;
+}
+
+/// The same for a workspace. The report has the end of the output.
+pub async fn seen_in(services: &Services, job: &JobName, report: &worker::JobReport) {
+    seen(services, None, &facts_of(job, report)).await;
+}
+
+/// For a job that a call has found ended. What that call read may be only a part of the output.
+pub async fn found_ended(services: &Services, job: &JobName, report: &worker::JobReport, deadline: Deadline) {
+    if services.jobs.find_stored(&job.to_string()).is_ok_and(|known| known.is_some_and(|known| known.is_open())) {
+        let peeked = services.runner.work(&job.workspace, &PeekJob { job: job.id, cursor: None }, deadline).await;
+        seen_in(services, job, peeked.as_ref().map_or(report, |peeked| &peeked.report)).await;
+    }
+}
+
+/// A gateway is believed only about its own jobs. `facts` is as a tool would return it.
+async fn seen(services: &Services, gateway: Option<&str>, facts: &Value) {
     let (name, status) = (text(facts, "/job"), one_line(text(facts, "/status"), 40));
     let changed = || {
         let job = services.jobs.find_stored(name).ok()??;
-        (job.is_open() && job.status != status).then(|| Job { status: status.clone(), ..job })
+        let is_news = job.gateway.as_deref() == gateway && job.is_open() && job.status != status;
+        is_news.then(|| Job { status: status.clone(), ..job })
     };
-    if status.is_empty() || changed().is_none() {
+    if changed().is_none() {
         return;
     }
     // Several may have seen the same change.
     let _alone = services.job_change.lock().await;
     let Some(job) = changed() else { return };
-    announce(services, &job, facts);
-    let (client, call, is_open, output) =
-        (job.client.clone(), job.call, job.is_open(), kept_output(services, &job, facts));
-    let save = move |db: &_| job.save(db, output.as_deref());
-    if !is_open {
-        let detail = json!({ "job": name, "call": call, "ms": facts.get("elapsed_ms"), "outcome": job_outcome(facts) });
-        services.audit.note_with(&client, "job", detail, Some(Box::new(save))).await;
-    } else if let Err(error) = services.store.write(save).await {
-        tracing::warn!("the status of the job {name} is not stored: {error:#}");
+    let (stored, output) = (job.clone(), kept_output(services, &job, facts));
+    let save = move |db: &_| stored.save(db, output.as_deref());
+    let saved = if job.is_open() {
+        services.store.write(save).await
+    } else {
+        let (call, ms) = (job.call, facts.get("elapsed_ms"));
+        let detail = json!({ "job": name, "call": call, "ms": ms, "outcome": job_outcome(facts) });
+        services.audit.record_with(&job.client, "job", detail, Some(Box::new(save))).await.map(drop)
+    };
+    match saved {
+        Ok(()) => announce(services, &job, facts),
+        Err(error) => tracing::warn!("the status of the job {name} is not stored yet: {error:#}"),
     }
 }
 
@@ -101,10 +132,10 @@ async fn ask_production(services: &Services, gateway: &str, jobs: Vec<Job>) -> V
             Ok(report) => {
                 // A deploy can turn out to repeat another, under whose name it is then reported.
                 let status = report.status;
-                seen(services, &json!(JobReport { job: job.name.clone(), ..report })).await;
+                seen_on(services, &gateway.name, &JobReport { job: job.name.clone(), ..report }).await;
                 slow.extend((status != Status::Running).then_some(job.name));
             }
-            Err(error) if error.kind == Kind::Invalid => lost(services, &job.name).await,
+            Err(error) if error.kind == Kind::Invalid => lost(services, job.gateway.as_deref(), &job.name).await,
             Err(_) => slow.push(job.name),
         }
     }
@@ -117,7 +148,7 @@ async fn ask_workspaces(services: &Services, jobs: Vec<Job>) -> Vec<String> {
     for job in jobs {
         match JobName::parse(&job.name) {
             Ok(name) if job.gateway.is_none() => by_workspace.entry(name.workspace.clone()).or_default().push(name),
-            _ => lost(services, &job.name).await,
+            _ => lost(services, job.gateway.as_deref(), &job.name).await,
         }
     }
     let asked =
@@ -136,11 +167,11 @@ async fn ask_workspace(services: &Services, workspace: &Workspace, jobs: &[JobNa
     };
     for (job, ending) in jobs.iter().zip(endings) {
         match ending {
-            None => lost(services, &job.to_string()).await,
+            None => lost(services, None, &job.to_string()).await,
             Some(ending) if ending.status == worker::Status::Running => {}
             Some(_) => {
                 let peek = PeekJob { job: job.id, cursor: None };
-                seen(services, &facts_of(job, &services.runner.work(workspace, &peek, deadline).await?.report)).await;
+                seen_in(services, job, &services.runner.work(workspace, &peek, deadline).await?.report).await;
             }
         }
     }
@@ -148,13 +179,21 @@ async fn ask_workspace(services: &Services, workspace: &Workspace, jobs: &[JobNa
 }
 
 pub fn facts_of(job: &JobName, report: &worker::JobReport) -> Value {
-    let worker::JobReport { ending, stdout, stderr, elapsed_ms, .. } = report;
-    let more = json!({ "job": job.to_string(), "stdout": stdout, "stderr": stderr, "elapsed_ms": elapsed_ms });
+    let worker::JobReport { ending, stdout, stderr, elapsed_ms, outcome, .. } = report;
+    let (job, value) = (job.to_string(), outcome.as_ref().map(|outcome| &outcome.value));
+    let more = json!({ "job": job, "stdout": stdout, "stderr": stderr, "value": value, "elapsed_ms": elapsed_ms });
     crate::base::json::with(json!(ending), more)
 }
 
-async fn lost(services: &Services, name: &str) {
-    seen(services, &json!({ "job": name, "status": UNKNOWN })).await;
+/// Those of a reply's facts that say how it went, and hold no output.
+pub fn job_outcome(facts: &Value) -> Map<String, Value> {
+    let names = ["job", "status", "exit_code", "reason", "signal", "revision", "live_revision", "commit"];
+    let fact = |name: &str| Some((name.to_owned(), facts.get(name)?.clone()));
+    names.into_iter().filter_map(fact).filter(|(_, value)| !value.is_null() && value.to_string().len() < 200).collect()
+}
+
+async fn lost(services: &Services, gateway: Option<&str>, name: &str) {
+    seen(services, gateway, &json!({ "job": name, "status": UNKNOWN })).await;
 }
 
 /// A sandbox takes its jobs' output along when it is deleted, and a throw-away one does so at once.
@@ -179,10 +218,12 @@ fn announce(services: &Services, job: &Job, facts: &Value) {
         "rollback_failed" => ("Production may be down", "has failed, and so has going back"),
         _ => return,
     };
-    let action = one_line(text(facts, "/action"), 64);
-    let what = match text(facts, "/project") {
-        "" => format!("The action {action}"),
-        project => format!("The {action} of {}", one_line(project, 64)),
+    // A phone makes a link of whatever looks like one.
+    let name = |pointer| Some(text(facts, pointer)).filter(|name| is_name(name, 64));
+    let what = match (name("/action"), name("/project")) {
+        (Some(action), Some(project)) => format!("The {action} of {project}"),
+        (Some(action), None) => format!("The action {action}"),
+        (None, _) => "A job".into(),
     };
     services.notifier.send(Message {
         title,

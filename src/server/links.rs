@@ -10,6 +10,8 @@ use crate::base::time::{Time, now};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
 use crate::server::config::PublicUrl;
+use crate::server::oauth::client::Client;
+use crate::server::oauth::scope::Scope;
 use crate::server::services::Services;
 use crate::server::store;
 use crate::server::workspace::Workspace;
@@ -83,6 +85,11 @@ pub async fn create(services: &Services, link: Link, expires: Time) -> Result<St
         _ => format!("{}/share/{token}", public.origin),
     };
     let saved = services.store.write(move |db| {
+        // The owner may have revoked it while its call was under way.
+        let needed = if link.workspace == Workspace::Host { Scope::Host } else { Scope::Sandbox };
+        if !Client::may(db, &link.client, needed, now())? {
+            return Ok(None);
+        }
         db.execute("DELETE FROM links WHERE expires <= ?", [now()])?;
         let insert =
             "INSERT INTO links SELECT ?1, ?2, ?3, ?4, ?5 WHERE (SELECT count(*) FROM links WHERE client = ?2) < ?6";
@@ -97,9 +104,11 @@ pub async fn create(services: &Services, link: Link, expires: Time) -> Result<St
                 MAX_LINKS
             ],
         )
+        .map(Some)
     });
     match saved.await.map_err(|error| Error::internal(format!("The link cannot be saved: {error:#}")))? {
-        0 => Err(Error::limit(format!(
+        None => Err(Error::invalid("This client has lost its access, so no link was made.")),
+        Some(0) => Err(Error::limit(format!(
             "This client has {MAX_LINKS} links, which is the limit. Wait until some expire, or delete their sandbox."
         ))),
         _ => Ok(url),
@@ -126,9 +135,18 @@ pub fn list(db: &Connection, now: Time) -> store::Result<Vec<Listed>> {
     db.prepare(&query)?.query_map([now], listed)?.filter_map(store::Result::transpose).collect()
 }
 
-/// Says whether there was such a link.
-pub fn revoke(db: &Connection, id: &str) -> store::Result<bool> {
-    Ok(db.execute(&format!("DELETE FROM links WHERE {ID} = ?"), [id])? > 0)
+/// Takes its id or its URL. If there was such a link, says what was done.
+pub fn revoke(db: &Connection, name: &str) -> store::Result<Option<String>> {
+    let token = name.split(['/', '.']).find(|part| part.len() == 40);
+    let id = token.and_then(|token| hex(&sha256(token)).get(..12).map(String::from)).unwrap_or(name.into());
+    let delete = format!("DELETE FROM links WHERE {ID} = ? RETURNING client, sandbox, target");
+    let link = db.query_row(&delete, [id], Link::from_row).optional()?.flatten();
+    Ok(link.map(|link| format!("The link to {} in {} was ended.", link.target.describe().1, link.workspace)))
+}
+
+pub fn any_of(db: &Connection, client: &str, now: Time) -> store::Result<bool> {
+    let any = "SELECT EXISTS (SELECT 1 FROM links WHERE client = ? AND expires > ?)";
+    db.query_row(any, params![client, now], |row| row.get(0))
 }
 
 pub fn spend(db: &Connection, token: &str) -> store::Result<()> {

@@ -9,6 +9,7 @@ use tokio::sync::Semaphore;
 use url::Url;
 
 use crate::base::sync::lock;
+use crate::base::time::{Time, now};
 use crate::base::toml::read_text;
 use crate::server::config::{Config, is_loopback};
 use crate::server::http_client::shared_client;
@@ -34,19 +35,39 @@ pub struct Notifier {
     url: Option<Url>,
     store: Store,
     unsent: Arc<Semaphore>,
-    failure: Arc<Mutex<Option<String>>>,
+    trouble: Arc<Mutex<Trouble>>,
+}
+
+#[derive(Default)]
+struct Trouble {
+    /// Why the last try failed, if it did.
+    failure: Option<String>,
+    /// Messages that were given up, and when the last one was.
+    lost: usize,
+    last_lost: Time,
 }
 
 impl Notifier {
     pub fn open(config: &Config, store: &Store, redactor: &mut Redactor) -> anyhow::Result<Self> {
         let url = config.notify.url_file.as_deref().map(read_url).transpose()?;
         url.iter().for_each(|url| redactor.add(url.as_str()));
-        Ok(Self { url, store: store.clone(), unsent: Arc::new(Semaphore::new(MAX_UNSENT)), failure: Arc::default() })
+        Ok(Self { url, store: store.clone(), unsent: Arc::new(Semaphore::new(MAX_UNSENT)), trouble: Arc::default() })
     }
 
     /// Why the last try failed, if it did.
     pub fn failure(&self) -> Option<String> {
-        lock(&self.failure).clone()
+        lock(&self.trouble).failure.clone()
+    }
+
+    /// How many were given up, until a day has passed without one.
+    pub fn lost(&self, now: Time) -> usize {
+        lock(&self.trouble).lost(now)
+    }
+
+    fn give_up(&self, message: &Message) {
+        tracing::warn!("this message to the owner is given up: {}", message.text);
+        let (mut trouble, now) = (lock(&self.trouble), now());
+        (trouble.lost, trouble.last_lost) = (trouble.lost(now) + 1, now);
     }
 
     pub fn send(&self, message: Message) {
@@ -54,10 +75,7 @@ impl Notifier {
             return;
         }
         let Ok(permit) = self.unsent.clone().try_acquire_owned() else {
-            return tracing::warn!(
-                "{MAX_UNSENT} messages to the owner are unsent, so this one is dropped: {}",
-                message.text
-            );
+            return self.give_up(&message);
         };
         let notifier = self.clone();
         tokio::spawn(async move {
@@ -65,10 +83,11 @@ impl Notifier {
             for pause in PAUSES {
                 tokio::time::sleep(Duration::from_secs(pause)).await;
                 let failure = notifier.post(&message).await.err().map(|error| format!("{error:#}"));
-                lock(&notifier.failure).clone_from(&failure);
+                lock(&notifier.trouble).failure.clone_from(&failure);
                 let Some(failure) = failure else { return };
                 tracing::warn!("a message to the owner was not sent: {failure}");
             }
+            notifier.give_up(&message);
         });
     }
 
@@ -85,6 +104,12 @@ impl Notifier {
         let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
         ensure!(status.is_success(), "the URL in notify.url_file answers {status}");
         Ok(())
+    }
+}
+
+impl Trouble {
+    fn lost(&self, now: Time) -> usize {
+        if now - self.last_lost < 86_400 { self.lost } else { 0 }
     }
 }
 

@@ -49,7 +49,7 @@ const stories = {
     assert.match(await part("Recent failures").innerText(), /Exit code 2/);
     await look(page, "overview");
 
-    await link("Ran a command", part("Running")).click();
+    await link("Runs a command", part("Running")).click();
     await part("Output").getByText("one").waitFor();
     await result("write_file", { path: "go", content: "" });
     await part("Output").getByText("one\ntwo").waitFor();
@@ -174,6 +174,7 @@ const stories = {
     await page.getByRole("checkbox", { name: /^Use sandboxes/ }).uncheck();
     await sees("It has this anyway, as a part of “Use the workspace”.");
     await page.getByRole("checkbox", { name: /^Change production/ }).uncheck();
+    assert.ok(await page.getByText("as a part of “Change production”").isHidden());
     await look(page, "narrow");
     await button("Keep only these").click();
     await sees("may now");
@@ -221,8 +222,12 @@ const stories = {
     await part("Needs you").getByText("prod does not answer").waitFor();
     assert.match(await part("Live").innerText(), /What is live is not known/);
     await look(page, "down");
+    await open("Production");
+    await part("As this server last saw them on prod").getByText("Succeeded").waitFor();
     await page.goto(`${origin}/admin/jobs/${deploy.job}`);
     await sees("cannot be reached");
+    assert.doesNotMatch(await page.innerText("main"), /Nothing was sent/);
+    await part("As this server last saw it").getByText("Succeeded").waitFor();
     touch("start-sshd");
     await sees("It went live.");
   },

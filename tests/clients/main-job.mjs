@@ -5,7 +5,7 @@ import { StreamableHTTPClientTransport } from "@modelcontextprotocol/sdk/client/
 import { signIn } from "./support.mjs";
 
 const newClient = () => new Client({ name: "test", version: "1" });
-const { client, saved } = await signIn(newClient, StreamableHTTPClientTransport, ["git", "github"]);
+const { client, saved } = await signIn(newClient, StreamableHTTPClientTransport);
 assert.equal(saved.tokens.scope, "host sandbox prod:read prod:write");
 
 async function call(name, args) {

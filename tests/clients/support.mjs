@@ -52,11 +52,10 @@ export async function look(page, name) {
 }
 
 /** Fills in the consent page, and returns the URL that the browser ends up at. */
-export function consent(url, untick = []) {
+export function consent(url) {
   return withPage(async (page) => {
     await page.goto(String(url));
     await look(page, "consent");
-    for (const scope of untick) await page.locator(`input[value="${scope}"][type=checkbox]`).uncheck();
     await page.getByLabel("Admin password").fill(password);
     const arrival = page.waitForResponse((response) => new URL(response.url()).searchParams.has("code"));
     await page.getByLabel("Admin password").press("Enter");
@@ -72,7 +71,7 @@ export async function listen(handle) {
 }
 
 /** Connects one of the official SDK's clients, given only the URL. */
-export async function signIn(newClient, Transport, untick) {
+export async function signIn(newClient, Transport) {
   const redirectUrl = `${await listen((_, response) => response.end("Signed in"))}/callback`;
   const saved = {};
   const authProvider = {
@@ -92,7 +91,7 @@ export async function signIn(newClient, Transport, untick) {
     .catch((error) => {
       if (!saved.url) throw error;
     });
-  const { searchParams } = await consent(saved.url, untick);
+  const { searchParams } = await consent(saved.url);
   await first.finishAuth(searchParams.get("code"), searchParams.get("iss"));
   const client = newClient();
   await client.connect(new Transport(mcpUrl, { authProvider }));

@@ -16,7 +16,7 @@ fn a_job_that_ends_after_its_call_has_its_ending_recorded_once_even_across_a_res
     create(&server, "a");
     let late = server.start_job("a", "until [ -e go ]; do sleep 0.05; done; exit 4");
     let [stopped, lost] = ["sleep 606", "sleep 607"].map(|command| server.start_job("", command));
-    has(&search(&server, "/admin/activity", "exit 4")[0], "Ran a command Running");
+    has(&search(&server, "/admin/activity", "exit 4")[0], "Runs a command Running");
     server.texts("write_file", json!({ "sandbox": "a", "path": "go", "content": "" }));
     eventually("it is recorded", || server.trail(&["--event", "job"]).len() == 1);
     server.job(&late);
@@ -43,7 +43,7 @@ fn a_call_that_is_still_waiting_leads_to_its_job() {
             let owner = server.owner();
             eventually("it is listed", || owner.html("/admin/activity").contains("/admin/jobs/"));
             eventually("it has printed", || {
-                owner.text(&owner.link("/admin/activity", "Ran a command")).contains("Output so far")
+                owner.text(&owner.link("/admin/activity", "Runs a command")).contains("Output so far")
             });
             server.put("go", "");
         }
@@ -117,4 +117,42 @@ fn files_pushes_and_a_refused_push_are_named() {
     }
     assert!(!page.contains("Fetched") && owner.text("/admin/activity").contains("Fetched app"));
     has(&owner.text("/admin"), "2 commands, 1 file written, 1 push, 2 failures.");
+}
+
+#[test]
+fn an_entry_hides_nothing_that_changes_what_a_call_does() {
+    let server = Server::start();
+    create(&server, "a");
+    server.facts("sandbox_stop", json!({ "sandbox": "a", "delete": " True " }));
+    server
+        .facts("run_command", json!({ "command": "sh", "stdin": "true\n", "cwd": "/tmp", "env": { "KEY": "secret" } }));
+    let page = server.owner().text("/admin/activity");
+    has(&page, "Deleted a sandbox");
+    has(&page, "sh Directory: /tmp · Variables: KEY · Standard input: 5 bytes");
+}
+
+#[test]
+fn an_action_of_the_owners_is_shown_with_what_came_of_it() {
+    let server = Server::start();
+    server.put("report", "text");
+    let url = server.facts("share", json!({ "path": "report" }))["url"].take();
+    let owner = server.owner();
+    assert_eq!(owner.try_press("stop-sandbox", &[("id", "absent")]).status, 404);
+    owner.press("end-link", &[("id", url.str())]);
+    let rows = owner.rows("/admin/activity");
+    has(&rows[0], "You ended a link The link to report in the host workspace was ended.");
+    has(&rows[1], "You tried to stop a sandbox Failed");
+}
+
+#[test]
+fn the_overview_says_where_its_failures_stop_and_has_one_that_began_before_that() {
+    let server = Setup::new("limits.calls_per_minute = 0").start();
+    server.run("exit 5");
+    let late = server.start_job("", "until [ -e go ]; do sleep 0.05; done; exit 6");
+    parallel(4, |_| (0..650).for_each(|_| drop(server.call("list_directory", json!({})))));
+    server.put("go", "");
+    server.finished("read_job", json!({ "job": late }));
+    let page = server.owner().text("/admin");
+    ["Exit code 6", "That goes back only to", "All failures"].iter().for_each(|part| has(&page, part));
+    assert!(!page.contains("Exit code 5"));
 }

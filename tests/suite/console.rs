@@ -81,7 +81,7 @@ fn a_deploy_that_waits_is_listed_however_slow_production_is_and_one_slow_project
     let (deploy, owner) = (server.facts("prod_deploy", json!({ "project": "app" })), server.owner());
     eventually("the quick project is shown", || owner.text("/admin").contains("app on prod Healthy"));
     let page = owner.text("/admin");
-    for part in ["Deploy of app on prod Needs approval", "Not known: whatever else waits on prod", "is not known yet"] {
+    for part in ["Deploy of app on prod Needs approval", "prod has not answered in full", "is not known yet"] {
         has(&page, part);
     }
     production.signal_connections("STOP");
@@ -106,6 +106,50 @@ fn an_old_deploys_page_is_in_the_past_tense() {
     has(&first, "It went live. It has since been replaced.");
     has(&broken, "At the time, production said:");
     assert!(!first.contains("is live") && !last.contains("replaced"), "{first}\n{last}");
+}
+
+#[test]
+fn a_failed_rollback_needs_the_owner_until_a_deploy_succeeds_and_no_failed_command_hides_it() {
+    let mut production = Production::new("", "[actions.purge]\ndescription = \"\"\nargv = [\"true\"]");
+    let server = production.with_server("");
+    let deploy = |version| {
+        production.push(version);
+        server.call("prod_deploy", json!({ "project": "app" }))
+    };
+    deploy("good");
+    write(production.path("jammed"), "");
+    deploy("next");
+    (0..5).for_each(|_| drop(server.run("false")));
+    let (owner, alarm) = (server.owner(), "app on prod needs a deploy or a rollback");
+    eventually("it is shown", || owner.text("/admin").contains(alarm));
+    has(&owner.text("/admin"), "Recent failures Deploy of app on prod Rollback failed");
+
+    std::fs::remove_file(production.path("jammed")).unwrap();
+    deploy("mended");
+    server.facts("prod_deploy", json!({ "project": "app" }));
+    server.facts("prod_action_purge", json!({}));
+    eventually("it has gone", || owner.text("/admin").contains("Needs you Nothing."));
+    has(&owner.text("/admin"), "2 changes to production");
+    has(&owner.text("/admin/activity"), "Deploy of app on prod Repeated");
+    has(&owner.text("/admin/production"), "Actions on prod The action purge on prod Succeeded");
+}
+
+#[test]
+fn a_deploy_is_followed_even_if_the_server_dies_in_its_call() {
+    let mut production = Production::new("", "");
+    production.push("slow");
+    let mut server = production.with_server("");
+    let call = server.request("tools/call", json!({ "name": "prod_deploy", "arguments": { "project": "app" } }));
+    let call = call.bearer_auth(&server.token);
+    let call = std::thread::spawn(|| call.send().and_then(|answer| answer.text()).unwrap_or_default());
+    let owner = server.owner();
+    eventually("it is listed", || owner.html("/admin/activity").contains("/admin/approve/prod/"));
+    server.stop("KILL");
+    assert!(!call.join().unwrap().contains("succeeded"));
+    server.launch();
+    write(production.path("go"), "");
+    let owner = server.owner();
+    eventually("its ending is known", || owner.text("/admin/activity").contains("Deploy of app on prod Succeeded"));
 }
 
 #[test]
@@ -137,6 +181,12 @@ fn the_end_of_a_jobs_output_outlasts_its_sandbox() {
     for part in ["Exit code 1", "Its sandbox has been deleted", "Output so far", "ZeroDivisionError"] {
         has(&page, part);
     }
+
+    create(&server, "a");
+    let job = server.start_job("a", "sleep 0.3; echo first; seq 30000; echo last line");
+    eventually("it ends", || server.facts("read_job", json!({ "job": job, "cursor": "0" }))["status"] == "exited");
+    server.facts("sandbox_stop", json!({ "sandbox": "a", "delete": true }));
+    has(&owner.text(&format!("/admin/jobs/{}", job.str())), "30000 last line");
     has(&owner.text("/admin/jobs/0123456789ab"), "There is no such job");
 }
 
@@ -185,7 +235,7 @@ fn links_are_listed_and_ended_on_the_command_line_and_go_with_their_clients_righ
     assert!(lines[1].contains(" upload ") && lines[1].ends_with("in in the sandbox a") && lines.len() == 4, "{list}");
     assert!(urls.iter().all(|url| !url.contains(&lines[3][..12])));
     server.setup.cli(&["links", "revoke", &lines[3][..12]]).ok();
-    server.setup.cli(&["links", "revoke", &lines[3][..12]]).fails("there is no link");
+    server.setup.cli(&["links", "revoke", &lines[3][..12]]).fails("there is no such link");
     assert_eq!(statuses(), [404, 200, 200]);
 
     let client = server.trail(&["--event", "call"])[0]["client"].clone();

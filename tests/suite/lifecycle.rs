@@ -138,7 +138,7 @@ fn a_create_that_is_cut_off_leaves_the_sandbox_whole_or_gone() {
 
 #[test]
 fn a_sandbox_with_a_damaged_record_is_listed_as_broken_keeps_its_files_and_can_be_deleted() {
-    let cases = [("empty", "is damaged"), ("missing", "No such file"), ("locked", "denied"), ("newer", "`image`")];
+    let cases = [("empty", "is damaged"), ("missing", "No such file"), ("locked", "denied"), ("newer", "`gpu`")];
     let mut server = Server::start();
     for (name, _) in cases {
         create(&server, name);
@@ -149,7 +149,7 @@ fn a_sandbox_with_a_damaged_record_is_listed_as_broken_keeps_its_files_and_can_b
     last_used(&server, "empty", "400 days ago");
     std::fs::remove_file(record(&server, "missing")).unwrap();
     set_mode(record(&server, "locked"), 0);
-    edit_record(&server, "newer", "image", "python:3.12".into());
+    edit_record(&server, "newer", "gpu", "any".into());
     server.launch();
 
     for (name, cause) in cases {
@@ -225,7 +225,7 @@ fn what_the_owner_stops_says_so_and_stays_stopped() {
     assert_eq!([&waited[0]["reason"], &server.job(&job)["reason"]], ["owner", "owner"]);
     let refused = visit();
     assert_eq!((refused.status, state(&server, "a")), (503, json!("stopped")));
-    has(&refused.text, "is stopped");
+    has(&refused.text, "is not running");
 
     let job = server.start_job("a", "sleep 642");
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));

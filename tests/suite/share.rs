@@ -207,7 +207,7 @@ fn an_upload_that_is_cut_off_or_too_large_says_why() {
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
     uploader.write_all(b"rest").unwrap();
     let reply = std::io::read_to_string(uploader).unwrap();
-    assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("was stopped"), "{reply}");
+    assert!(reply.starts_with("HTTP/1.1 503") && reply.contains("Nothing was stored"), "{reply}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::entry::{Entry, Kind};
 use crate::base::json::{text, unquoted};
-use crate::base::text::{is_name, list};
+use crate::base::text::{is_name, list, one_line};
 use crate::protocol::names::SandboxName;
 use crate::server::workspace::{JobName, Workspace};
 
@@ -17,9 +17,12 @@ pub fn describe(call: &Value, was_done: bool) -> Entry {
     let (tool, arguments) = (text(call, "/tool"), call.get("arguments").unwrap_or(&Value::Null));
     let given = |name: &str| arguments.get(name).filter(|value| !value.is_null()).map(unquoted).unwrap_or_default();
     let is_set = |name: &str| given(name) == "true";
-    let paths = |name: &str| {
-        let items = arguments.get(name).and_then(Value::as_array).into_iter().flatten();
-        items.map(|item| unquoted(item.get("path").unwrap_or(item))).collect::<Vec<_>>().join("\n")
+    // The trail keeps a long list as text.
+    let paths = |name: &str| match arguments.get(name) {
+        Some(Value::Array(items)) => {
+            items.iter().map(|item| unquoted(item.get("path").unwrap_or(item))).collect::<Vec<_>>().join("\n")
+        }
+        _ => given(name),
     };
     let (kind, done, tried, what, subject) = match tool {
         "run_command" => (Kind::Command, "Ran", "run", "a command".into(), given("command")),
@@ -88,7 +91,33 @@ pub fn describe(call: &Value, was_done: bool) -> Entry {
     workspaces.extend(job.iter().map(|job| job.workspace.clone()));
     workspaces.extend(given("from").split('@').take(1).filter(|_| tool == "sandbox_create").filter_map(sandbox));
     workspaces.dedup();
-    Entry { workspaces, job: job.map(|job| job.to_string()), ..Entry::new(kind, title, subject) }
+    let inputs = if kind == Kind::Command { inputs(arguments) } else { String::new() };
+    Entry { workspaces, inputs, job: job.map(|job| job.to_string()), ..Entry::new(kind, title, subject) }
+}
+
+/// What else decides what a command does.
+fn inputs(arguments: &Value) -> String {
+    let input = |(name, label): (&str, &str)| {
+        let value = match arguments.get(name)? {
+            Value::Object(sizes) if name == "env" => list(sizes.keys()),
+            Value::Object(size) => format!("{} bytes", size.get("bytes")?),
+            Value::Array(items) => list(items.iter().map(unquoted)),
+            Value::Null => return None,
+            value => unquoted(value),
+        };
+        (!value.is_empty()).then(|| one_line(&format!("{label}: {value}"), 300))
+    };
+    let labels = [
+        ("cwd", "Directory"),
+        ("env", "Variables"),
+        ("stdin", "Standard input"),
+        ("image", "Image"),
+        ("packages", "Packages"),
+        ("package_json", "package.json"),
+        ("network", "Network"),
+        ("domains", "Domains"),
+    ];
+    labels.into_iter().filter_map(input).collect::<Vec<_>>().join(" · ")
 }
 
 /// A gateway's tools are named `GATEWAY_VERB` and `GATEWAY_action_NAME`.

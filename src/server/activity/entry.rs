@@ -1,6 +1,6 @@
 //! One thing that happened. All its text is as the page shows it, so a search finds what the owner has seen.
 
-use super::outcome::Outcome;
+use super::outcome::{Outcome, Tone};
 use crate::base::text::one_line;
 use crate::server::workspace::Workspace;
 
@@ -16,6 +16,8 @@ pub struct Entry {
     pub title: String,
     /// The command, the files or the like. The agent may have written it.
     pub subject: String,
+    /// What else it was given, such as a command's directory and standard input.
+    pub inputs: String,
     pub workspaces: Vec<Workspace>,
     pub outcome: Outcome,
     pub job: Option<String>,
@@ -46,7 +48,8 @@ impl Entry {
     }
 
     pub fn with(self, outcome: Outcome) -> Self {
-        Self { outcome, ..self }
+        let still_runs = self.title.strip_prefix("Ran ").filter(|_| outcome.tone == Tone::Running);
+        Self { title: still_runs.map_or(self.title.clone(), |what| format!("Runs {what}")), outcome, ..self }
     }
 
     /// Of the page that has its output.
@@ -63,6 +66,7 @@ impl Entry {
             &self.client_name,
             &self.title,
             &self.subject,
+            &self.inputs,
             &self.outcome.label,
             &self.outcome.detail,
             &self.outcome.took,

@@ -7,10 +7,10 @@ use super::entry::{Entry, Kind};
 use super::outcome::{Outcome, Tone};
 use crate::base::json::{text, unquoted};
 use crate::protocol::gate::is_job_id;
+use crate::server::oauth::scope::Scopes;
 use crate::server::workspace::{JobName, Workspace};
 
-/// `name_of` gives a client's name.
-pub fn describe(event: &str, detail: &Value, name_of: impl Fn(&str) -> String) -> Option<Entry> {
+pub fn describe(event: &str, detail: &Value) -> Option<Entry> {
     let at = |pointer| text(detail, pointer);
     let other = |title: &str, subject: &str| Entry::new(Kind::Other, title, subject);
     Some(match event {
@@ -20,8 +20,10 @@ pub fn describe(event: &str, detail: &Value, name_of: impl Fn(&str) -> String) -
             let count = detail.get("count").map(unquoted).unwrap_or_default();
             other(&format!("{count} more refusals in a minute"), "")
         }
-        "consent" => other("Was let in", at("/scopes")),
-        "token" if !at("/name").is_empty() => other("Was given a token on the server", at("/scopes")),
+        "consent" => other("Was let in", &Scopes::parse(at("/scopes")).titles()),
+        "token" if !at("/name").is_empty() => {
+            other("Was given a token on the server", &Scopes::parse(at("/scopes")).titles())
+        }
         "revoke" if at("/by") == "client" => other("Signed out", ""),
         "revoke" => other("Was revoked on the server", ""),
         "download" | "upload" => {
@@ -38,9 +40,8 @@ pub fn describe(event: &str, detail: &Value, name_of: impl Fn(&str) -> String) -
         "approval" => {
             let verb = if at("/decision") == "approve" { "approval" } else { "denial" };
             let (job, gateway) = (Some(at("/job").into()), Some(at("/gateway").into()));
-            Entry { job, gateway, ..other(&format!("You sent your {verb} to {}", at("/gateway")), at("/job")) }
+            Entry { job, gateway, ..other(&format!("You sent your {verb} to {}", at("/gateway")), "") }
         }
-        "console" => console(at("/action"), at("/id"), name_of)?,
         _ => return None,
     })
 }
@@ -91,21 +92,27 @@ fn refusal(detail: &Value) -> Option<Entry> {
     Some(entry.with(Outcome::refused(reason)))
 }
 
-fn console(action: &str, id: &str, name_of: impl Fn(&str) -> String) -> Option<Entry> {
-    let (title, subject) = match action {
-        "pause" => ("You paused all access", String::new()),
-        "resume" => ("You resumed access", String::new()),
-        "revoke" => ("You revoked a client", name_of(id)),
-        "narrow" => ("You narrowed a client's rights", name_of(id)),
-        "remove-client" => ("You removed a client", name_of(id)),
-        "stop-job" => ("You stopped a job", id.into()),
-        "stop-sandbox" => ("You stopped a sandbox", id.into()),
-        "delete-sandbox" => ("You deleted a sandbox", id.into()),
-        "end-link" => ("You ended a link", id.into()),
+/// One of the owner's actions. `result` has what it `said`, or its `error`.
+pub fn console(detail: &Value, result: &Value) -> Option<Entry> {
+    let (action, id) = (text(detail, "/action"), text(detail, "/id"));
+    let (done, tried, what) = match action {
+        "pause" => ("paused", "pause", "all access"),
+        "resume" => ("resumed", "resume", "access"),
+        "revoke" => ("revoked", "revoke", "a client"),
+        "narrow" => ("narrowed", "narrow", "a client's rights"),
+        "remove-client" => ("removed", "remove", "a client"),
+        "stop-job" => ("stopped", "stop", "a job"),
+        "stop-sandbox" => ("stopped", "stop", "a sandbox"),
+        "delete-sandbox" => ("deleted", "delete", "a sandbox"),
+        "end-link" => ("ended", "end", "a link"),
         _ => return None,
+    };
+    let (title, outcome) = match text(result, "/error") {
+        "" => (format!("You {done} {what}"), Outcome::new(Tone::Plain, "", text(result, "/said"))),
+        error => (format!("You tried to {tried} {what}"), Outcome::failed(error)),
     };
     let job = JobName::parse(id).ok().filter(|_| action == "stop-job");
     let sandbox = Workspace::sandbox_or_host(id).ok().filter(|_| action.ends_with("-sandbox"));
     let workspaces = job.iter().map(|job| job.workspace.clone()).chain(sandbox).collect();
-    Some(Entry { workspaces, job: job.map(|job| job.to_string()), ..Entry::new(Kind::Other, title, subject) })
+    Some(Entry { workspaces, outcome, job: job.map(|job| job.to_string()), ..Entry::new(Kind::Other, title, "") })
 }

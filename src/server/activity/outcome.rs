@@ -57,7 +57,7 @@ impl Outcome {
             "pending_approval" => (Tone::Waiting, "Needs approval", ""),
             "succeeded" => (Tone::Good, "Succeeded", ""),
             "denied" => (Tone::Plain, "Denied or withdrawn", ""),
-            "expired" => (Tone::Plain, "Expired", "Nothing ran."),
+            "expired" => (Tone::Failed, "Expired", "Nobody approved it in time, so nothing ran."),
             "failed" => (Tone::Failed, "Failed", ""),
             "rolled_back" => (Tone::Failed, "Rolled back", "It failed, and the revision before it was put back."),
             "rollback_failed" => (Tone::Failed, "Rollback failed", "It failed, and so did going back."),

@@ -40,7 +40,7 @@ impl<'a> Names<'a> {
     pub fn of(&self, client: &str) -> String {
         let find = || match client {
             "owner" => String::new(),
-            "-" => "A stranger".into(),
+            "-" => "Not signed in".into(),
             "stdio" => "A client on stdio".into(),
             id => Client::find(self.0, id).ok().flatten().map_or(id.into(), |client| client.name),
         };
@@ -93,8 +93,10 @@ impl<'a> Reader<'a> {
         let later = || Result::Ok(lookup::outcome_of(self.db, record)?.map(|later| later.parsed_detail()));
         let entry = if record.event == "call" {
             Some(self.call(record, &detail, result.map_or_else(later, |result| Ok(Some(result)))?)?)
+        } else if record.event == "console" {
+            events::console(&detail, later()?.as_ref().unwrap_or(&detail))
         } else {
-            match events::describe(&record.event, &detail, |client| self.names.of(client)) {
+            match events::describe(&record.event, &detail) {
                 Some(push) if push.kind == Kind::Push && push.outcome.tone == Tone::Plain => {
                     Some(push.with(match later()? {
                         Some(result) if text(&result, "/error").is_empty() => Outcome::new(Tone::Good, "Pushed", ""),
@@ -117,17 +119,26 @@ impl<'a> Reader<'a> {
 
     fn call(&self, record: &Record, call: &Value, result: Option<Value>) -> Result<Entry> {
         let Some(result) = result else {
-            let job = self.jobs.of_call_under_way(record.id).map(|job| job.name);
-            return Ok(with_job(calls::describe(call, true), job.as_deref()).with(unanswered(record)));
+            let job = self.jobs.of_call(record.id)?.map(|job| job.name);
+            let outcome = job.as_ref().map_or(Ok(unanswered(record)), |job| self.later_outcome(job))?;
+            return Ok(with_job(calls::describe(call, true), job.as_deref()).with(outcome));
         };
         let facts = result.get("outcome").unwrap_or(&Value::Null);
         let (job, is_ok) = (facts.get("job").and_then(Value::as_str), facts.get("ok") == Some(&Value::Bool(true)));
-        let entry = with_job(calls::describe(call, is_ok), job);
+        // A call that broke off does not name the job that it has left.
+        let left = if job.is_none() && !is_ok { self.jobs.of_call(record.id)? } else { None };
+        let job = job.or(left.as_ref().map(|job| job.name.as_str()));
+        let entry = with_job(calls::describe(call, is_ok || left.is_some()), job);
+        let first =
+            job.filter(|_| entry.gateway.is_some()).map(|job| self.jobs.find_stored(job)).transpose()?.flatten();
         let outcome = match job {
             None if is_ok => Outcome::default(),
             None => Outcome::failed(text(facts, "/error").trim_start_matches("error: ")),
             // How the job went is for the entry of the call that started it.
             Some(_) if call.pointer("/arguments/job").is_some() => Outcome::default(),
+            Some(_) if first.is_some_and(|first| first.call != record.id) => {
+                Outcome::new(Tone::Plain, "Repeated", "It had been asked for already, and did not run again.")
+            }
             Some(job) if ["", RUNNING, PENDING].contains(&text(facts, "/status")) => self.later_outcome(job)?,
             Some(_) => ending(&result),
         };

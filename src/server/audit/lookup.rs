@@ -31,9 +31,13 @@ pub fn first_at(db: &Connection, time_ms: i64) -> Result<i64> {
     Ok(low)
 }
 
-/// The later record that has the outcome of a call or a push.
+/// The later record that has the outcome of a call, a push or an action of the owner's.
 pub fn outcome_of(db: &Connection, record: &Record) -> Result<Option<Record>> {
-    let (event, member) = if record.event == "git" { ("git", "push") } else { ("result", "call") };
+    let (event, member) = match record.event.as_str() {
+        "git" => ("git", "push"),
+        "console" => ("console result", "console"),
+        _ => ("result", "call"),
+    };
     let mut query = db.prepare_cached(&format!(
         "SELECT {COLUMNS} FROM audit WHERE id > ?1 AND id < ?2 AND event = ?3 AND instr(detail, ?4) LIMIT 1"
     ))?;

@@ -2,7 +2,7 @@
 
 use std::io::{Write, stdout};
 
-use anyhow::ensure;
+use anyhow::Context;
 use clap::Subcommand;
 use serde_json::json;
 
@@ -16,7 +16,7 @@ use crate::server::oauth::client::Client;
 pub enum Links {
     /// List the links that still work, newest first
     List,
-    /// End one
+    /// End one, by its id or its URL
     Revoke { id: String },
 }
 
@@ -32,13 +32,10 @@ pub async fn links(config: &Config, command: Links) -> anyhow::Result<()> {
             }
         }
         Links::Revoke { id } => {
-            let revoked = id.clone();
-            ensure!(
-                store.write(move |db| links::revoke(db, &revoked)).await?,
-                "there is no link {id}. `mcp-sandbox links list` shows the ids."
-            );
-            note(config, &store, "owner", "console", json!({ "action": "end-link", "id": id })).await?;
-            eprintln!("The link is ended.");
+            let said = store.write(move |db| links::revoke(db, id.trim())).await?;
+            let said = said.context("there is no such link. `mcp-sandbox links list` shows the ids.")?;
+            note(config, &store, "owner", "console", json!({ "action": "end-link", "said": said })).await?;
+            eprintln!("{said}");
         }
     }
     Ok(())

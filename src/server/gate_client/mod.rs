@@ -28,6 +28,8 @@ const CONNECT: Duration = Duration::from_secs(10);
 const OPEN: Duration = Duration::from_secs(4);
 /// A tool list does not wait longer than this for production.
 const CATALOGUE_WAIT: Duration = Duration::from_secs(2);
+/// Ends the error for a request that never left.
+pub const UNSENT: &str = " Nothing was sent.";
 
 pub struct Gateway {
     pub name: String,
@@ -59,9 +61,10 @@ impl Answer {
         self.failed.then_some(if is_gates_own { Kind::Unavailable } else { Kind::Invalid })
     }
 
-    /// The reply as the type that was asked for, or else what the gate said instead.
+    /// The reply as the type that was asked for, or else what the gate said instead. A command that failed has a reply.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         if self.failed
+            && !self.fields.contains_key("output")
             && let Ok(Failure { error, refused }) = serde::Deserialize::deserialize(&self.fields)
         {
             let message = one_line(&error, 500);
@@ -122,8 +125,12 @@ impl Gateway {
     }
 
     pub async fn refresh(&self) -> Result<Arc<Catalogue>> {
+        self.keep_catalogue(&self.send(&Request::Catalogue, Deadline::after(CONNECT + OPEN * 2)).await?).await
+    }
+
+    /// For when production is down.
+    pub async fn keep_catalogue(&self, answer: &Answer) -> Result<Arc<Catalogue>> {
         let name = &self.name;
-        let answer = self.send(&Request::Catalogue, Deadline::after(CONNECT + OPEN * 2)).await?;
         let catalogue: Catalogue =
             answer.parse().map_err(|error| error.prefix(&format!("The gate on {name} failed:")))?;
         if catalogue.protocol != PROTOCOL {
@@ -133,7 +140,7 @@ impl Gateway {
         }
         let catalogue = Arc::new(catalogue);
         *lock(&self.catalogue) = catalogue.clone();
-        let (key, text) = (format!("catalogue:{name}"), Value::from(answer.fields).to_string());
+        let (key, text) = (format!("catalogue:{name}"), Value::from(answer.fields.clone()).to_string());
         if self.store.read(|db| store::setting(db, &key)).ok().flatten().as_ref() != Some(&text)
             && let Err(error) = self.store.write(move |db| store::set(db, &key, &text)).await
         {
@@ -163,9 +170,7 @@ impl Gateway {
         let (_permit, session) =
             ready.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer"))).map_err(|error| {
                 let (address, cause) = (&self.config.address, one_line(&error.to_string(), 400));
-                Error::unavailable(format!(
-                    "Production host {name} ({address}) cannot be reached: {cause}. Nothing was sent."
-                ))
+                Error::unavailable(format!("Production host {name} ({address}) cannot be reached: {cause}.{UNSENT}"))
             })?;
         // Closing the channel takes a moment too.
         let output =

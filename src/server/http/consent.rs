@@ -98,7 +98,8 @@ pub async fn decide(
     };
     let code = server.services.store.write(grant).await.map_err(|failure| dead_end(&failure.into(), None))?;
     if scopes.within(asking.held) != scopes {
-        let (name, rights) = (&asking.client.name, rights::titles(scopes));
+        // The client chose its name, and a phone makes a link of whatever looks like one.
+        let (name, rights) = (asking.client.name.replace(|c: char| !c.is_alphanumeric(), " "), scopes.titles());
         let text = format!("“{name}” was let in to {}. Its rights: {rights}.", server.public.host());
         server.services.notifier.send(Message { title: "A client was let in", text, path: "/admin/clients".into() });
     }
@@ -178,13 +179,13 @@ fn form(server: &Server, asking: &Asking, ticked: Scopes, narrows: bool, problem
                 input type="hidden" name=(name) value=(value);
             }
             @if offered.is_empty() {
-                p.problem { "It asks only for what is not set up on this server: " (rights::titles(request.scopes)) "." }
+                p.problem { "It asks only for what is not set up on this server: " (request.scopes.titles()) "." }
             } @else {
                 (rights::choices("It may", offered, ticked))
             }
             @if !held.is_empty() {
                 .notice {
-                    "From an earlier sign-in, it may already: " (rights::titles(*held)) "."
+                    "From an earlier sign-in, it may already: " (held.titles()) "."
                     label.choice {
                         input type="checkbox" name="narrow" value="yes" checked[narrows];
                         span { "Take away whatever is not ticked above, wherever this client is signed in" }

@@ -9,9 +9,9 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 
 use crate::base::sync::lock;
-use crate::protocol::error::Result;
+use crate::protocol::error::{Error, Result};
 use crate::server::deadline::Deadline;
-use crate::server::gate_client::{Answer, Gateway, Request};
+use crate::server::gate_client::{Answer, Gateway, Request, UNSENT};
 
 /// Production runs the project's commands for an answer, and logs each request.
 const REFRESH_AGE: Duration = Duration::from_secs(10);
@@ -55,7 +55,10 @@ impl StatusCache {
             let (gateway, slot) = (gateway.clone(), slot.clone());
             tokio::spawn(async move {
                 let _permit = channels.acquire().await;
-                let answer = gateway.send(&request, Deadline::after(Duration::from_secs(25))).await;
+                let mut answer = gateway.send(&request, Deadline::after(Duration::from_secs(25))).await;
+                if let (Request::Catalogue, Ok(catalogue)) = (&request, &answer) {
+                    answer = gateway.keep_catalogue(catalogue).await.and(answer);
+                }
                 slot.send_replace(Slot { last: Some((answer, Instant::now(), changes)), is_asking: false });
             });
         }
@@ -63,6 +66,11 @@ impl StatusCache {
         until.limit(async { drop(receiver.wait_for(|slot| !slot.is_asking).await) }).await;
         let slot = slot.borrow();
         let (answer, ..) = slot.last.as_ref().filter(|(_, time, seen)| time.elapsed() < MAX_AGE && *seen == changes)?;
-        Some(answer.as_ref().map_err(Clone::clone).and_then(Answer::parse))
+        Some(answer.as_ref().map_err(of_looking).and_then(Answer::parse))
     }
+}
+
+/// The owner who only looks has sent nothing, and would take that for news of a deploy.
+pub fn of_looking(error: &Error) -> Error {
+    Error { message: error.message.replace(UNSENT, ""), ..error.clone() }
 }

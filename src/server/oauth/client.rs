@@ -156,6 +156,11 @@ impl Client {
         query.query_row(params![id, now], |row| Ok(Scopes::parse(&row.get::<_, String>(0)?)))
     }
 
+    /// A client on `stdio` has no sign-in that could end.
+    pub fn may(db: &Connection, id: &str, scope: Scope, now: Time) -> store::Result<bool> {
+        Ok(id == "stdio" || Self::scopes(db, id, now)?.allows(scope))
+    }
+
     pub fn mark_active(db: &Connection, id: &str, now: Time) -> store::Result<()> {
         let update = "UPDATE clients SET last_active = ?2 WHERE id = ?1 AND coalesce(last_active, 0) / 60 < ?2 / 60";
         db.prepare_cached(update)?.execute(params![id, now]).map(drop)

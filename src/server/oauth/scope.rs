@@ -26,6 +26,24 @@ impl Scope {
         }
     }
 
+    /// For the owner: its title, and what it means.
+    pub fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Host => {
+                ("Use the workspace", "A full shell and files on this host, with its network. Includes sandboxes.")
+            }
+            Self::Sandbox => ("Use sandboxes", "Run code in isolated, throw-away places."),
+            Self::Git => {
+                ("Use git", "Clone the repositories that you listed, and push to the branches that you allow.")
+            }
+            Self::Github => ("Use GitHub", "Pull requests in the repositories that you listed. Includes git."),
+            Self::ProdRead => ("Inspect production", "Status, logs and the files that you made readable."),
+            Self::ProdWrite => {
+                ("Change production", "Deploy, restart, roll back and run your actions. Includes inspecting.")
+            }
+        }
+    }
+
     /// The narrower scope that this one includes.
     pub fn implied(self) -> Option<Self> {
         match self {
@@ -59,6 +77,11 @@ impl Scopes {
     /// Drops names that it does not know, such as `offline_access` and `openid`.
     pub fn parse(names: &str) -> Self {
         names.split_whitespace().filter_map(|name| name.parse().ok()).collect()
+    }
+
+    /// With the rights that these include.
+    pub fn titles(self) -> String {
+        Self::all().within(self).iter().map(|scope| scope.describe().0).collect::<Vec<_>>().join(" · ")
     }
 
     pub fn is_empty(self) -> bool {

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::error::Result;
+use crate::protocol::gate::JobReport;
 use crate::protocol::request::Request;
 use crate::protocol::runner::Destination;
 use crate::protocol::worker::Work;
 use crate::server::deadline::Deadline;
 use crate::server::job_table::{Job, RUNNING};
+use crate::server::job_watch;
 use crate::server::oauth::grant::Caller;
 use crate::server::services::Services;
 
@@ -35,11 +37,18 @@ impl Context {
     }
 
     /// Names the job that this call starts, so that the owner's pages have it from now on.
-    pub fn starts_job(&self, name: &impl ToString, gateway: Option<&str>) {
-        if let Some(call) = self.call {
-            let (gateway, client) = (gateway.map(Into::into), self.caller.client.clone());
-            self.services.jobs.add(Job { call, name: name.to_string(), gateway, client, status: RUNNING.into() });
+    pub fn starts_job(&self, name: &impl ToString) {
+        self.job(name.to_string(), None).into_iter().for_each(|job| self.services.jobs.add(job));
+    }
+
+    pub async fn started_on(&self, gateway: &str, report: &JobReport) {
+        if let Some(job) = self.job(report.job.clone(), Some(gateway.into())) {
+            job_watch::started_on_production(&self.services, job, report).await;
         }
+    }
+
+    fn job(&self, name: String, gateway: Option<String>) -> Option<Job> {
+        Some(Job { call: self.call?, name, gateway, client: self.caller.client.clone(), status: RUNNING.into() })
     }
 
     /// How long to wait for a job. A longer wait than the owner's limit or the deadline allows is shortened.

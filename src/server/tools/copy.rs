@@ -75,7 +75,7 @@ impl Tool for CopyFiles {
             return Err(report.outcome.clone().and_then(|outcome| outcome.failure).unwrap_or_else(killed));
         }
         let unfinished = (report.ending.status == Status::Running).then(|| job.to_string());
-        unfinished.iter().for_each(|job| context.starts_job(job, None));
+        unfinished.iter().for_each(|job| context.starts_job(job));
         let what = format!(
             "{files} file(s) of {bytes} bytes and {links} symbolic link(s) to {} in {destination}",
             one_line(&path.to_string_lossy(), 500)

@@ -20,6 +20,6 @@ mod tool;
 mod toolbox;
 
 pub use context::Context;
-pub use reply::{Job, Reply, Unfinished, job_outcome};
+pub use reply::{Job, Reply, Unfinished};
 pub use tool::Entry;
 pub use toolbox::{Refusal, Toolbox};

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::base::text::clip;
 use crate::protocol::error::{Error, Hint, Kind};
 use crate::protocol::worker::{Block, Content};
+use crate::server::job_watch::job_outcome;
 use crate::server::workspace::JobName;
 
 pub struct Reply {
@@ -61,13 +62,6 @@ impl Reply {
         }
         outcome.into()
     }
-}
-
-/// Those of a reply's facts that say how it went, and hold no output.
-pub fn job_outcome(facts: &Value) -> Map<String, Value> {
-    let names = ["job", "status", "exit_code", "reason", "signal", "revision", "live_revision", "commit"];
-    let fact = |name: &str| Some((name.to_owned(), facts.get(name)?.clone()));
-    names.into_iter().filter_map(fact).filter(|(_, value)| !value.is_null() && value.to_string().len() < 200).collect()
 }
 
 impl From<Content> for Reply {

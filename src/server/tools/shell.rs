@@ -14,10 +14,10 @@ use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
 use crate::protocol::worker::{self, Cursor, JobReport, Reason, Run, Wait, Work};
-use crate::server::git_service;
 use crate::server::oauth::scope::Scope;
 use crate::server::runner_client::all_jobs;
 use crate::server::workspace::{JobName, Workspace};
+use crate::server::{git_service, job_watch};
 
 /// Longer timeouts are as good as none, and would overflow a clock.
 const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 86_400.0;
@@ -132,7 +132,7 @@ impl Tool for ReadJob {
         };
         let read = worker::ReadJob { job: job.id, cursor, wait: wait(context, self.wait_seconds, self.wait_for) };
         let report = wait_for(context, &job, &read, cursor).await?;
-        Ok(reply(context, &job, report, Vec::new()).await)
+        Ok(later_reply(context, &job, report).await)
     }
 }
 
@@ -170,7 +170,7 @@ impl Tool for ControlJob {
         }
         let control = worker::ControlJob { job: job.id, input, eof, signal: non_empty(signal), reason: Reason::Signal };
         let report = context.work(&job.workspace, &control).await?;
-        Ok(reply(context, &job, report, Vec::new()).await)
+        Ok(later_reply(context, &job, report).await)
     }
 }
 
@@ -183,7 +183,7 @@ pub async fn start(context: &Context, job: &JobName, run: &impl Work<Reply = Job
     }
     let (run_time, began) = (&services.quotas.run_time, now_ms());
     services.check_run_time(&caller.client)?;
-    context.starts_job(job, None);
+    context.starts_job(job);
     let report = wait_for(context, job, run, None).await?;
     run_time.charge(&caller.client, now_ms() - began, began);
     if report.is_alive() || report.outcome.as_ref().is_some_and(|outcome| outcome.began_session) {
@@ -195,6 +195,14 @@ pub async fn start(context: &Context, job: &JobName, run: &impl Work<Reply = Job
 pub async fn reply(context: &Context, job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply {
     notes.extend(job_notes::notes(context, job, &report).await);
     job_text::report(job, report, notes)
+}
+
+/// For a job that an earlier call has started.
+async fn later_reply(context: &Context, job: &JobName, report: JobReport) -> Reply {
+    if report.ending.status != worker::Status::Running {
+        Box::pin(job_watch::found_ended(&context.services, job, &report, context.deadline)).await;
+    }
+    reply(context, job, report, Vec::new()).await
 }
 
 pub fn timeout_ms(seconds: Option<f64>) -> Option<u64> {

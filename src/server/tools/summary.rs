@@ -54,8 +54,8 @@ fn of_kind(kind: &Type, audit: Audit, value: &Value) -> Value {
         }
         (Type::Text, Audit::Value, Value::String(text)) => clip(text, MAX_TEXT).into(),
         (_, Audit::Value, Value::Number(_) | Value::Bool(_)) => value.clone(),
-        (_, Audit::Value, Value::String(text)) if text.len() < MAX_TEXT && kind.coerce(value.clone()).is_ok() => {
-            value.clone()
+        (_, Audit::Value, Value::String(text)) if text.len() < MAX_TEXT => {
+            kind.coerce(value.clone()).unwrap_or_else(|_| size(value))
         }
         _ => size(value),
     }

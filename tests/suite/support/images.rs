@@ -133,7 +133,8 @@ impl ImageRegistry {
 
     /// Where it keeps a blob.
     pub fn file(&self, digest: &str) -> PathBuf {
-        self.dir.path().join(format!("storage/docker/registry/v2/blobs/sha256/{}/{}/data", &digest[7..9], &digest[7..]))
+        let hash = digest.trim_start_matches("sha256:");
+        self.dir.path().join(format!("storage/docker/registry/v2/blobs/sha256/{hash:.2}/{hash}/data"))
     }
 
     fn put_manifest(&self, image: &str, kind: &str, manifest: &Value) -> Value {

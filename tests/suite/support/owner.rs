@@ -1,6 +1,6 @@
 //! The signed-in owner, without a browser.
 
-use super::server::send;
+use super::server::{Answer, send};
 use super::*;
 
 pub struct Owner<'a> {
@@ -41,12 +41,16 @@ impl Owner<'_> {
     /// Returns the page that follows.
     #[track_caller]
     pub fn press(&self, action: &str, fields: &[(&str, &str)]) -> String {
+        let answer = self.try_press(action, fields);
+        assert_eq!(answer.status, 303, "{}", answer.text);
+        answer.header("location").into()
+    }
+
+    pub fn try_press(&self, action: &str, fields: &[(&str, &str)]) -> Answer {
         let page = self.html("/admin/clients");
         let token = page.split("name=\"token\" value=\"").nth(1).unwrap().split('"').next().unwrap();
         let request = self.server.post(&format!("/admin/do/{action}")).header("cookie", &self.cookie);
-        let answer = send(request.form(&[fields, &[("token", token)]].concat()));
-        assert_eq!(answer.status, 303, "{}", answer.text);
-        answer.header("location").into()
+        send(request.form(&[fields, &[("token", token)]].concat()))
     }
 }
 

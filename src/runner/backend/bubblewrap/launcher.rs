@@ -17,6 +17,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     recvmsg, sendmsg,
 };
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::sync::Mutex;
@@ -107,6 +108,8 @@ impl Launcher {
 
 /// `mcp-sandbox runner launch`. It reads nothing past the command line, since what follows is for the worker.
 pub fn launch() -> anyhow::Result<()> {
+    // While it waits, the runner's user must not be able to attach to it.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let mut socket = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (mut length, mut space) = (0usize.to_ne_bytes(), [MaybeUninit::uninit(); SPACE]);
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -53,6 +53,8 @@ pub struct Work {
     pub jobs: Vec<(JobName, Job)>,
     /// For approval.
     pub waiting: Vec<Job>,
+    /// On production, where nothing can stop them.
+    pub begun: Vec<Job>,
     pub is_complete: bool,
 }
 
@@ -82,8 +84,13 @@ pub async fn act(Path(name): Path<String>, OwnerForm(owner, form): OwnerForm) ->
         let (server, id) = (&owner.server, form.first("id"));
         let kept = (action == Action::Narrow).then(|| rights::ticked(&form).to_string());
         let record = with(json!({ "action": name, "id": one_line(id, 200) }), json!({ "scopes": kept }));
-        server.services.audit.note("owner", "console", record).await;
-        match carry_out(server, action, &form).await {
+        // A trail that cannot be written must not keep the owner from stopping the agent.
+        let audit = &server.services.audit;
+        let number = audit.record("owner", "console", record).await.inspect_err(|error| tracing::error!("{error:#}"));
+        let done = carry_out(server, action, &form).await;
+        let (said, error) = (done.as_ref().ok(), done.as_ref().err().map(|Problem(_, text)| text));
+        audit.note("owner", "console result", json!({ "console": number.ok(), "said": said, "error": error })).await;
+        match done {
             Ok(said) => {
                 owner.say(said);
                 Redirect::to(&action.page(id)).into_response()
@@ -114,15 +121,15 @@ async fn carry_out(server: &Server, action: Action, form: &Params) -> Result<Str
         }
         Action::DeleteSandbox => delete_sandbox(services, SandboxName::parse(&id)?, form.first("sandbox")).await?,
         Action::EndLink => {
-            let was_open = services.store.write(move |db| links::revoke(db, &id)).await?;
-            if was_open { "The link was ended." } else { "The link had ended already." }.into()
+            let said = services.store.write(move |db| links::revoke(db, &id)).await?;
+            said.unwrap_or("The link had ended already.".into())
         }
         Action::Narrow => {
             let ((client, held), kept) = (find_client(server, &id)?, rights::ticked(form));
             services.store.write(move |db| Client::narrow(db, &id, kept)).await?;
             match held.narrowed(kept) {
                 left if left.is_empty() => format!("“{}” has no access now.", client.name),
-                left => format!("“{}” may now: {}.", client.name, rights::titles(left)),
+                left => format!("“{}” may now: {}.", client.name, left.titles()),
             }
         }
         Action::Revoke => revoke(server, id, !form.first("end").is_empty()).await?,
@@ -186,10 +193,10 @@ async fn revoke(server: &Server, id: String, ends_work: bool) -> Result<String, 
     let (services, (client, _)) = (&server.services, find_client(server, &id)?);
     services.store.write(move |db| Client::revoke(db, &id)).await?;
     let mut said = format!("“{}” was revoked.", client.name);
-    let Work { jobs, waiting, is_complete } = work_of(server, &client.id).await?;
+    let Work { jobs, waiting, begun, is_complete } = work_of(server, &client.id).await?;
     let (job_count, request_count) = (count(jobs.len(), "job", "jobs"), count(waiting.len(), "request", "requests"));
     if jobs.is_empty() && waiting.is_empty() {
-        said += if is_complete { " It has nothing under way." } else { "" };
+        said += if is_complete && begun.is_empty() { " It has nothing under way." } else { "" };
     } else if ends_work {
         let stopped = join_all(jobs.iter().map(|(name, _)| stop_job(services, name))).await;
         let withdrawn = join_all(waiting.iter().map(|job| withdraw(services, job))).await;
@@ -205,6 +212,9 @@ async fn revoke(server: &Server, id: String, ends_work: bool) -> Result<String, 
     } else {
         said += &format!(" Still running: {job_count}. Still waiting for approval: {request_count}.");
     }
+    if !begun.is_empty() {
+        said += &format!(" Under way on production, where it runs to its end: {}.", count(begun.len(), "job", "jobs"));
+    }
     Ok(if is_complete { said } else { said + " A workspace did not answer, so it may have more jobs." })
 }
 
@@ -212,7 +222,7 @@ async fn withdraw(services: &Services, job: &Job) -> Result<(), Error> {
     let Some(gateway) = job.gateway.as_ref().and_then(|name| services.gateways.get(name)) else { return Ok(()) };
     let report: JobReport =
         gateway.send(&Request::Cancel { job: job.name.clone() }, Deadline::usual()).await?.parse()?;
-    job_watch::seen(services, &json!(report)).await;
+    job_watch::seen_on(services, &gateway.name, &report).await;
     Ok(())
 }
 
@@ -234,6 +244,7 @@ pub async fn work_of(server: &Server, client: &str) -> anyhow::Result<Work> {
         let started = table.find(&name.workspace.job(job.first_cell.unwrap_or(name.id)).to_string())?;
         jobs.extend(started.filter(|started| started.client == client).map(|started| (name, started)));
     }
-    let waiting = table.all_open()?.into_iter().filter(|job| job.client == client && job.status == PENDING).collect();
-    Ok(Work { jobs, waiting, is_complete })
+    let on_production = table.open_stored()?.into_iter().filter(|job| job.client == client && job.gateway.is_some());
+    let (waiting, begun) = on_production.partition(|job| job.status == PENDING);
+    Ok(Work { jobs, waiting, begun, is_complete })
 }

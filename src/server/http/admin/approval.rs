@@ -11,7 +11,7 @@ use serde_json::json;
 use super::layout::{NOW_AND_THEN, Page, SOON, frame, problem};
 use super::production::{decision, title};
 use super::session::{Owner, OwnerForm};
-use super::widgets::{badge, gate_time, revision};
+use super::widgets::{badge, gate_time, revision, section};
 use super::{diff, entries, job};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind};
@@ -21,6 +21,7 @@ use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
+use crate::server::http::status_cache::of_looking;
 use crate::server::job_table::PENDING;
 use crate::server::job_watch;
 
@@ -41,7 +42,7 @@ pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owne
         let request = Request::Passkey { job: job.clone(), assertion };
         match gateway.send(&request, Deadline::usual()).await.map_err(bad_gateway)?.parse::<JobReport>() {
             Ok(report) => {
-                job_watch::seen(services, &json!(report)).await;
+                job_watch::seen_on(services, &gateway.name, &report).await;
                 owner.say(if report.status == Status::Denied {
                     "You denied it. Nothing ran."
                 } else {
@@ -68,12 +69,15 @@ fn find<'a>(server: &'a Server, gateway: &str, job: &str) -> Result<&'a Gateway,
 /// Every fact about the change comes from production now, and none from the link.
 async fn page(owner: &Owner, gateway: &Gateway, job: &str, refusal: Option<&str>) -> Result<Response, Problem> {
     let server = &owner.server;
-    let answer = gateway.follow(job, Duration::ZERO, Deadline::usual()).await.map_err(bad_gateway)?;
+    let answer = match gateway.follow(job, Duration::ZERO, Deadline::usual()).await {
+        Ok(answer) => answer,
+        Err(error) => return unreached(owner, job, &error),
+    };
     let report: JobReport = answer.parse().map_err(|error| match error.kind {
         Kind::Invalid => Problem(StatusCode::NOT_FOUND, error.message),
         _ => bad_gateway(error),
     })?;
-    job_watch::seen(&server.services, &json!(report)).await;
+    job_watch::seen_on(&server.services, &gateway.name, &report).await;
     let is_pending = report.status == Status::PendingApproval;
     // A diff is slow to make, and must not move while it is read.
     if is_pending && owner.shown_state.as_deref() == Some(PENDING) {
@@ -103,6 +107,16 @@ async fn page(owner: &Owner, gateway: &Gateway, job: &str, refusal: Option<&str>
     let status = if refusal.is_some() { StatusCode::FORBIDDEN } else { StatusCode::OK };
     let title = if is_pending { "Approve this change?" } else { "Production job" };
     Ok(frame(owner, Page { status, title, refresh, content }))
+}
+
+fn unreached(owner: &Owner, job: &str, error: &Error) -> Result<Response, Problem> {
+    let known = owner.server.services.jobs.find(job).map_err(anyhow::Error::from)?;
+    let entry = known.map(|job| entries::of_job(&owner.server, &job)).transpose()?.flatten();
+    let content = html! {
+        p.problem role="alert" { (of_looking(error)) }
+        @if let Some(entry) = entry { (section("As this server last saw it", &[entries::row(&entry, None)], "", &html! {})) }
+    };
+    Ok(frame(owner, Page { status: StatusCode::BAD_GATEWAY, title: "Production job", refresh: NOW_AND_THEN, content }))
 }
 
 fn facts(gateway: &Gateway, report: &JobReport, asker: Option<String>) -> Markup {
@@ -142,7 +156,7 @@ fn message(report: &JobReport) -> Markup {
     let (text, tone) = (one_line(&report.message, 2000), Outcome::of_status(&report.status.to_string()).tone);
     html! {
         @if report.revision.as_ref().is_some_and(|name| text == format!("{name} is live.")) {
-            p { "It went live." @if report.live_revision != report.revision { " It has since been replaced." } }
+            p { "It went live." @if report.live_revision.is_some() && report.live_revision != report.revision { " It has since been replaced." } }
         } @else if !text.is_empty() {
             p.problem[tone == Tone::Failed] { "At the time, production said: " q { (text) } }
         }

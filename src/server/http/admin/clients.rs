@@ -8,21 +8,30 @@ use super::session::Owner;
 use super::widgets::{action, badge, list, time, url};
 use crate::base::time::now;
 use crate::server::activity::{Outcome, Tone};
-use crate::server::http::rights;
 use crate::server::oauth::client::{Client, TOKEN};
 use crate::server::oauth::scope::Scopes;
+use crate::server::{links, store};
 
 pub async fn show(owner: Owner) -> Response {
     let page = async {
-        let mut clients = owner.server.services.store.search(|db| Client::authorized(db, now())).await?;
-        clients.sort_by_key(|(client, scopes)| (scopes.is_empty(), std::cmp::Reverse(client.last_active)));
-        let rows: Vec<Markup> = clients.iter().map(|(client, scopes)| row(client, *scopes)).collect();
+        let services = owner.server.services.clone();
+        let query = move |db: &_| {
+            let (mut clients, open) = (Client::authorized(db, now())?, services.jobs.all_open()?);
+            clients.sort_by_key(|(client, scopes)| (scopes.is_empty(), std::cmp::Reverse(client.last_active)));
+            let rows = clients.iter().map(|(client, scopes)| {
+                let has_jobs = open.iter().any(|job| job.client == client.id);
+                Ok(row(client, *scopes, has_jobs || links::any_of(db, &client.id, now())?))
+            });
+            rows.collect::<store::Result<Vec<Markup>>>()
+        };
+        let rows = owner.server.services.store.search(query).await?;
         Ok(Page { title: "Clients", content: list(&rows, "No client has been let in."), ..Page::default() })
     };
     framed(&owner, page).await
 }
 
-fn row(client: &Client, scopes: Scopes) -> Markup {
+/// A client that has signed out can have left links or jobs.
+fn row(client: &Client, scopes: Scopes, has_left_some: bool) -> Markup {
     let host = client.redirect_uris.first().and_then(|uri| url::Url::parse(uri).ok()?.host_str().map(str::to_owned));
     html! {
         li aria-label=(client.name) { div {
@@ -31,7 +40,7 @@ fn row(client: &Client, scopes: Scopes) -> Markup {
                 @if scopes.is_empty() { (badge(&Outcome::new(Tone::Plain, "No access", ""))) }
             }
             dl {
-                @if !scopes.is_empty() { dt { "May" } dd { (rights::titles(scopes)) } }
+                @if !scopes.is_empty() { dt { "May" } dd { (scopes.titles()) } }
                 dt { "Last call" } dd { @if let Some(last) = client.last_active { (time(last)) } @else { "None" } }
                 dt { "Let in" }
                 dd {
@@ -42,6 +51,7 @@ fn row(client: &Client, scopes: Scopes) -> Markup {
             }
             .actions {
                 @if scopes.is_empty() {
+                    @if has_left_some { (action("revoke", &client.id, "End its links and jobs")) }
                     (action("remove-client", &client.id, "Remove"))
                 } @else {
                     (action("narrow", &client.id, "Narrow rights")) (action("revoke", &client.id, "Revoke"))

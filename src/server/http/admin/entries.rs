@@ -10,6 +10,7 @@ use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
 use crate::server::job_table::Job;
 use crate::server::oauth::client::Client;
+use crate::server::oauth::scope::Scope;
 use crate::server::workspace::Workspace;
 
 /// Stands for the host workspace in a filter. No sandbox can have this name.
@@ -24,6 +25,7 @@ pub fn row(entry: &Entry, button: Option<Markup>) -> Markup {
             div {
                 .head { a.title href=(entry.job_path().unwrap_or(record)) { (title) } (badge(outcome)) }
                 @if !subject.is_empty() { code.subject { (clip(subject, 2100)) } }
+                @if !entry.inputs.is_empty() { small { (entry.inputs) } }
                 @if !outcome.detail.is_empty() { p.detail { (outcome.detail) } }
                 small.facts {
                     span { (time(entry.time_ms / 1000)) }
@@ -55,6 +57,7 @@ pub fn of_call(server: &Server, call: i64) -> Result<Option<Entry>, Problem> {
     Ok(services.store.read(|db| Reader::new(db, &services.jobs).entry(call)).map_err(anyhow::Error::from)?)
 }
 
+/// Whether the client may still change production.
 pub fn has_access(server: &Server, client: &str) -> anyhow::Result<bool> {
-    Ok(client == "stdio" || !server.services.store.read(|db| Client::scopes(db, client, now()))?.is_empty())
+    Ok(server.services.store.read(|db| Client::may(db, client, Scope::ProdWrite, now()))?)
 }

@@ -14,7 +14,7 @@ use super::widgets::{action, badge, time, url};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::worker::{Cursor, JobReport, PeekJob, Peeked};
-use crate::server::activity::{self, Entry, Outcome, duration};
+use crate::server::activity::{self, Entry, Outcome, Tone, duration};
 use crate::server::deadline::Deadline;
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
@@ -47,11 +47,14 @@ async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -
         Ok(Peeked { command, mut report }) => {
             let facts = job_watch::facts_of(&job, &report);
             if cursor.is_none() {
-                job_watch::seen(services, &facts).await;
+                job_watch::seen_in(services, &job, &report).await;
             }
             [&mut report.stdout, &mut report.stderr].into_iter().for_each(|text| services.redactor.text(text));
             let entry = entry.unwrap_or_else(|| Entry::new(activity::Kind::Command, "", command));
-            let entry = Entry { time_ms: report.started_ms, ..entry.with(Outcome::of_job(&facts)) };
+            // The agent can write to its workspace's record of a job, but not to the trail.
+            let is_recorded = matches!(entry.outcome.tone, Tone::Good | Tone::Failed);
+            let outcome = if is_recorded { entry.outcome.clone() } else { Outcome::of_job(&facts) };
+            let entry = Entry { time_ms: report.started_ms, outcome, ..entry };
             let content = html! { (facts_of(&job, &entry, Some(&report))) (output(&job, &report, cursor.is_some())) };
             (content, SOON.filter(|_| report.is_alive() && cursor.is_none()))
         }
@@ -71,7 +74,7 @@ async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -
 fn facts_of(job: &JobName, entry: &Entry, report: Option<&JobReport>) -> Markup {
     let is_alive = report.is_some_and(JobReport::is_alive);
     html! {
-        pre.command aria-label="Command" { (entry.subject) }
+        div { pre.command aria-label="Command" { (entry.subject) } small { (entry.inputs) } }
         dl {
             dt { "Status" } dd #status { (badge(&entry.outcome)) " " (entry.outcome.detail) }
             dt { "Started" }
@@ -95,12 +98,15 @@ fn facts_of(job: &JobName, entry: &Entry, report: Option<&JobReport>) -> Markup 
 fn output(job: &JobName, report: &JobReport, is_paged: bool) -> Markup {
     let from = |[out, err]: Cursor| format!("/admin/jobs/{job}?out={out}&err={err}");
     let outcome = report.outcome.as_deref();
-    let streams = [
+    let mut streams = [
         ("Install log", outcome.map_or("", |outcome| &outcome.install_log)),
         ("Output", &report.stdout),
         ("Standard error", &report.stderr),
         ("Value", outcome.and_then(|outcome| outcome.value.as_deref()).unwrap_or_default()),
     ];
+    if report.ending.is_failure() {
+        streams.swap(1, 2);
+    }
     html! {
         @for (title, text) in streams { div { @if !text.is_empty() { (stream(title, text)) } } }
         div {
@@ -132,5 +138,12 @@ fn kept_output(error: &Error, kept: Option<String>) -> Markup {
 }
 
 pub fn stream(title: &str, text: &str) -> Markup {
-    html! { section aria-label=(title) { h2 { (title) } pre.output { (text) } } }
+    let end = format!("end-of-{}", title.to_lowercase().replace(' ', "-"));
+    html! {
+        section aria-label=(title) {
+            .head { h2 { (title) } @if text.len() > 1000 || text.lines().count() > 25 { a.more href={ "#" (end) } { "Skip to its end" } } }
+            pre.output { (text) }
+            .end id=(end) {}
+        }
+    }
 }

@@ -12,12 +12,13 @@ use super::layout::{NOW_AND_THEN, Page, SOON, framed};
 use super::production::{self, Host};
 use super::session::Owner;
 use super::widgets::{action, alarm, badge, count, gate_time, list, section, time};
+use crate::base::text::one_line;
 use crate::base::time::now_ms;
 use crate::protocol::error::Error;
 use crate::protocol::gate::{Status, is_job_id};
 use crate::protocol::runner::{List, State};
 use crate::server::activity::{Entry, Kind, Outcome, Reader, Tone};
-use crate::server::audit::lookup::first_at;
+use crate::server::audit::lookup::{by_number, first_at};
 use crate::server::deadline::Deadline;
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
@@ -27,7 +28,7 @@ use crate::server::runner_client::{AllJobs, all_jobs};
 /// The page, and with it the pause switch, does not wait longer for the workspaces.
 const PATIENCE: Duration = Duration::from_secs(3);
 const DAY_MS: i64 = 86_400_000;
-const MAX_READ: usize = 5000;
+const MAX_READ: i64 = 5000;
 const MAX_SHOWN: usize = 4;
 const MAX_JOBS: usize = 30;
 
@@ -65,19 +66,23 @@ async fn page(server: &Server) -> Result<Page<'static>, Problem> {
     }
     let unsent = services.notifier.failure();
     needs.extend(unsent.map(|cause| alarm("", "A message to your phone was not sent", &cause)));
+    let lost = services.notifier.lost(now_ms() / 1000);
+    let title = format!("{} never reached your phone", count(lost, "message", "messages"));
+    needs.extend((lost > 0).then(|| alarm("/admin/activity", &title, "The server's log has their text.")));
     let unknown: Vec<String> = hosts.iter().filter(|host| !host.is_known()).map(|host| host.name.clone()).collect();
     let caveat = html! {
-        @for name in &unknown { p.quiet { "Not known: whatever else waits on " (name) ", which has not answered in full." } }
+        @for name in &unknown { p.quiet { (name) " has not answered in full, so more may be waiting there." } }
     };
 
     let rows = |entries: &[Entry]| entries.iter().map(|entry| entries::row(entry, None)).collect::<Vec<_>>();
     let all_failures = html! {
-        @if recent.failed > recent.failures.len() { p.more { a href="/admin/activity?show=failures" { "All failures" } } }
+        @if let Some(since) = recent.since_ms { p.quiet { "That goes back only to " (time(since / 1000)) "." } }
+        @if recent.failed > recent.failures.len() || recent.since_ms.is_some() { p.more { a href="/admin/activity?show=failures" { "All failures" } } }
     };
     let all_activity = html! { p.more { a href="/admin/activity" { "All activity" } } };
     let live: Vec<Markup> = hosts.iter().flat_map(Host::summaries).collect();
     let content = html! {
-        (section("Needs you", &needs, if unknown.is_empty() { "Nothing." } else { "Nothing that is known." }, &caveat))
+        (section("Needs you", &needs, if unknown.is_empty() { "Nothing." } else { "Nothing, as far as is known." }, &caveat))
         (running(server, jobs, &open)?)
         @if !hosts.is_empty() { (section("Live", &live, "Production has no projects.", &html! {})) }
         (section("Recent failures", &rows(&recent.failures), "None.", &all_failures))
@@ -98,6 +103,11 @@ fn approvals(server: &Server, open: &[Job], hosts: &[Host]) -> Result<Vec<Markup
     let mut listed = BTreeSet::new();
     for job in open.iter().filter(|job| job.status == PENDING) {
         let Some(mut entry) = entries::of_job(server, job)? else { continue };
+        let summary = hosts.iter().flat_map(Host::jobs).find(|(.., summary)| summary.job == job.name);
+        entry.inputs = summary
+            .and_then(|(.., summary)| summary.subject.as_deref())
+            .map(|subject| one_line(subject, 200))
+            .unwrap_or_default();
         if !entries::has_access(server, &job.client)? {
             entry.outcome.detail = "The client that asked for this has since lost its access.".into();
         }
@@ -137,12 +147,18 @@ fn running(server: &Server, jobs: Result<AllJobs, Error>, open: &[Job]) -> Resul
     jobs.retain(|(_, job)| job.is_alive());
     jobs.sort_by_key(|(_, job)| std::cmp::Reverse(job.started_ms));
     for (name, job) in jobs.iter().take(MAX_JOBS) {
-        let own = server.services.jobs.find(&name.to_string()).map_err(anyhow::Error::from)?;
-        let entry = own.map(|own| entries::of_job(server, &own)).transpose()?.flatten().unwrap_or_else(|| Entry {
-            time_ms: job.started_ms,
-            workspaces: vec![name.workspace.clone()],
-            ..Entry::new(Kind::Command, "A job", &job.command)
-        });
+        let find = |id| server.services.jobs.find(&name.workspace.job(id).to_string()).map_err(anyhow::Error::from);
+        let entry_of = |id| Ok::<_, Problem>(find(id)?.map(|own| entries::of_job(server, &own)).transpose()?.flatten());
+        let entry = match entry_of(name.id)? {
+            Some(entry) => entry,
+            // A session belongs to whoever ran its first cell.
+            None => {
+                let Entry { client, client_name, .. } =
+                    job.first_cell.map(entry_of).transpose()?.flatten().unwrap_or_default();
+                let (time_ms, workspaces) = (job.started_ms, vec![name.workspace.clone()]);
+                Entry { client, client_name, time_ms, workspaces, ..Entry::new(Kind::Command, "A job", &job.command) }
+            }
+        };
         let label = if job.background.is_empty() { "" } else { "Background" };
         let entry = Entry { job: Some(name.to_string()), ..entry.with(Outcome::new(Tone::Running, label, "")) };
         rows.push(entries::row(&entry, Some(action("stop-job", &name.to_string(), "Stop"))));
@@ -159,12 +175,14 @@ fn running(server: &Server, jobs: Result<AllJobs, Error>, open: &[Job]) -> Resul
 async fn recent(server: &Server) -> anyhow::Result<Recent> {
     let services = server.services.clone();
     let query = move |db: &_| {
-        let (mut recent, range) = (Recent::default(), first_at(db, now_ms() - DAY_MS)?..i64::MAX);
-        let last = Reader::new(db, &services.jobs).backwards(&range, None, MAX_READ, |entry| {
+        let (day, limit) = (first_at(db, now_ms() - DAY_MS)?, first_at(db, i64::MAX)? - MAX_READ);
+        let since_ms = if limit > day { by_number(db, limit)?.map(|record| record.time_ms) } else { None };
+        let mut recent = Recent { since_ms, ..Recent::default() };
+        Reader::new(db, &services.jobs).backwards(&(day.max(limit)..i64::MAX), None, usize::MAX, |entry| {
             recent.add(entry);
             ControlFlow::Continue(())
         })?;
-        Ok(Recent { since_ms: last.map(|record| record.time_ms), ..recent })
+        Ok(recent)
     };
     server.services.store.search(query).await
 }
@@ -182,7 +200,12 @@ impl Recent {
         self.failed += usize::from(tone == Tone::Failed);
         let is_work = !matches!(entry.kind, Kind::Read) && !entry.client_name.is_empty();
         match tone {
-            Tone::Failed if self.failures.len() < MAX_SHOWN => self.failures.push(entry),
+            Tone::Failed => {
+                // However many commands have failed since, production's come first.
+                self.failures.push(entry);
+                self.failures.sort_by_key(|entry| entry.gateway.is_none() || entry.job.is_none());
+                self.failures.truncate(MAX_SHOWN);
+            }
             Tone::Plain | Tone::Good if is_work && self.changes.len() < MAX_SHOWN => self.changes.push(entry),
             _ => {}
         }

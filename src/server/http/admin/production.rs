@@ -7,15 +7,17 @@ use axum::response::Response;
 use futures_util::future::join_all;
 use maud::{Markup, html};
 
-use super::layout::{NOW_AND_THEN, Page, SOON, frame};
+use super::entries;
+use super::layout::{NOW_AND_THEN, Page, SOON, framed};
 use super::session::Owner;
-use super::widgets::{alarm, badge, class, gate_time, list, revision};
+use super::widgets::{alarm, badge, class, gate_time, list, revision, section};
 use crate::base::text::{clip, one_line};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::gate::{Catalogue, JobKind, JobSummary, Output, ProjectEntry, ProjectStatus, Status, is_job_id};
-use crate::server::activity::{Outcome, Tone};
+use crate::server::activity::{Entry, Kind, Outcome, Tone};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
+use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
 
 /// What has not come by then is filled in at the page's next refresh.
@@ -37,16 +39,34 @@ struct Project {
 }
 
 pub async fn show(owner: Owner) -> Response {
-    let hosts = hosts(&owner.server).await;
-    let content = html! {
-        @if hosts.is_empty() { p.empty { "No production host is set up. Add one under " code { "gateways" } "." } }
-        @for host in &hosts {
-            div { (list(&host.unreached().into_iter().collect::<Vec<_>>(), "")) }
-            @for project in &host.projects { (project.section(&host.name)) }
-        }
+    let page = async {
+        let hosts = hosts(&owner.server).await;
+        let content = html! {
+            @if hosts.is_empty() { p.empty { "No production host is set up. Add one under " code { "gateways" } "." } }
+            @for host in &hosts {
+                div { (list(&host.unreached().into_iter().collect::<Vec<_>>(), "")) }
+                @for project in &host.projects { (project.section(&host.name)) }
+                div { (own_jobs(&owner.server, host)?) }
+            }
+        };
+        let refresh = if hosts.iter().any(Host::is_awaited) { SOON } else { NOW_AND_THEN };
+        Ok(Page { title: "Production", refresh, content, ..Page::default() })
     };
-    let refresh = if hosts.iter().any(Host::is_awaited) { SOON } else { NOW_AND_THEN };
-    frame(&owner, Page { title: "Production", refresh, content, ..Page::default() })
+    framed(&owner, page).await
+}
+
+/// What this server has asked for, and no project lists: actions, and everything while production is down.
+fn own_jobs(server: &Server, host: &Host) -> std::result::Result<Markup, Problem> {
+    let mut rows = Vec::new();
+    for job in server.services.jobs.of_gateway(&host.name, 30).map_err(anyhow::Error::from)? {
+        let is_listed = |entry: &Entry| entry.kind == Kind::Deploy && !host.has_failed();
+        rows.extend(
+            entries::of_job(server, &job)?.filter(|entry| !is_listed(entry)).map(|entry| entries::row(&entry, None)),
+        );
+    }
+    rows.truncate(10);
+    let title = if host.has_failed() { "As this server last saw them" } else { "Actions" };
+    Ok(html! { @if !rows.is_empty() { (section(&format!("{title} on {}", host.name), &rows, "", &html! {})) } })
 }
 
 pub async fn hosts(server: &Server) -> Vec<Host> {
@@ -97,6 +117,11 @@ impl Host {
         matches!(self.reached, Some(Ok(()))) && self.projects.iter().all(|project| project.known().is_some())
     }
 
+    fn has_failed(&self) -> bool {
+        matches!(self.reached, Some(Err(_)))
+            || self.projects.iter().any(|project| matches!(project.status, Some(Err(_))))
+    }
+
     /// Each with its gateway and its project.
     pub fn jobs(&self) -> impl Iterator<Item = (&str, &str, &JobSummary)> {
         self.projects
@@ -109,7 +134,14 @@ impl Host {
         let ill = self.projects.iter().filter(|project| project.health().tone == Tone::Failed);
         let title = |project: &Project| format!("{} on {} fails its health check", project.name, self.name);
         let ill = ill.map(|project| alarm("/admin/production", &title(project), &project.health().detail));
-        self.unreached().filter(|_| self.reached.is_some()).into_iter().chain(ill).collect()
+        let unsettled = self.projects.iter().filter_map(|project| {
+            let (job, outcome) =
+                project.unsettled().map(|job| (&job.job, Outcome::of_status(&job.status.to_string())))?;
+            let title = format!("{} on {} needs a deploy or a rollback", project.name, self.name);
+            let detail = format!("Its last change did not end well. {}", outcome.detail);
+            Some(alarm(&format!("/admin/approve/{}/{job}", self.name), &title, &detail))
+        });
+        self.unreached().filter(|_| self.reached.is_some()).into_iter().chain(unsettled).chain(ill).collect()
     }
 
     pub fn summaries(&self) -> Vec<Markup> {
@@ -137,6 +169,17 @@ impl Project {
 
     fn jobs(&self) -> &[JobSummary] {
         self.known().map_or(&[], |status| &status.recent)
+    }
+
+    /// The last job that ran, if it has left the project in no known state.
+    fn unsettled(&self) -> Option<&JobSummary> {
+        let has_run =
+            |job: &&JobSummary| ![Status::PendingApproval, Status::Denied, Status::Expired].contains(&job.status);
+        let job = self.jobs().iter().find(has_run).filter(|job| is_job_id(&job.job))?;
+        let is_lost = self.known()?.live_revision.is_none() && job.revision.is_some();
+        (job.status == Status::RollbackFailed
+            || (is_lost && matches!(job.status, Status::Failed | Status::Interrupted)))
+        .then_some(job)
     }
 
     fn health(&self) -> Outcome {

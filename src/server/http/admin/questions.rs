@@ -14,13 +14,13 @@ use crate::base::text::one_line;
 use crate::base::time::now;
 use crate::protocol::names::SandboxName;
 use crate::protocol::runner::Describe;
-use crate::protocol::worker::PeekJob;
-use crate::server::activity::{Names, Outcome};
+use crate::protocol::worker::{PeekJob, Peeked};
+use crate::server::activity::{Names, Outcome, Tone};
 use crate::server::deadline::Deadline;
 use crate::server::http::page::Problem;
 use crate::server::http::rights;
 use crate::server::http::state::Server;
-use crate::server::job_table::{PENDING, RUNNING};
+use crate::server::job_table::Job;
 use crate::server::oauth::Params;
 use crate::server::oauth::scope::Scopes;
 use crate::server::workspace::JobName;
@@ -65,8 +65,11 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
         }
         Action::StopJob => {
             let job = JobName::parse(id)?;
-            let command =
-                services.runner.work(&job.workspace, &PeekJob { job: job.id, cursor: None }, deadline).await?.command;
+            let Peeked { command, report } =
+                services.runner.work(&job.workspace, &PeekJob { job: job.id, cursor: None }, deadline).await?;
+            if !report.is_alive() {
+                return Err(Problem(StatusCode::CONFLICT, "That job has ended already.".into()));
+            }
             let explanation = html! {
                 pre.command { (one_line(&command, 300)) }
                 p { "This kills all its processes in " (job.workspace) ". The agent is told to ask you before it starts it again." }
@@ -105,7 +108,7 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
             let held = Scopes::all().within(held);
             let explanation = html! {
                 (rights::choices("It may still", held, held))
-                p { "What you untick goes at once. Only a new sign-in brings it back. Its jobs run on." }
+                p { "What you untick goes at once, and only a new sign-in brings it back. The links that needed it end, and its jobs run on." }
             };
             (format!("Narrow the rights of “{}”", client.name), explanation, "Keep only these")
         }
@@ -114,21 +117,26 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
             (format!("Revoke “{}”?", client.name), revocation(server, work_of(server, id).await?)?, "Revoke")
         }
         Action::RemoveClient => {
-            let text =
-                "It leaves the list, and its activity stays. It can still ask to be let in, as any stranger can.";
+            let text = "It leaves the list, its links end, and its activity stays. It can still ask to be let in.";
             (format!("Remove “{}”?", find_client(server, id)?.0.name), html! { p { (text) } }, "Remove")
         }
     };
     Ok(Question { title, explanation, button })
 }
 
-fn revocation(server: &Server, Work { jobs, waiting, is_complete }: Work) -> Result<Markup, Problem> {
-    let mut rows = Vec::new();
-    for job in jobs.iter().map(|(_, job)| job).chain(&waiting).take(20) {
-        // A job that has left processes behind is still at work.
-        let outcome = Outcome::of_status(if job.status == PENDING { PENDING } else { RUNNING });
-        rows.extend(entries::of_job(server, job)?.map(|entry| entries::row(&entry.with(outcome), None)));
-    }
+fn revocation(server: &Server, Work { jobs, waiting, begun, is_complete }: Work) -> Result<Markup, Problem> {
+    let row = |job: &Job| {
+        let mut entry = entries::of_job(server, job)?;
+        if !job.is_open() {
+            entry = entry.map(|entry| entry.with(Outcome::new(Tone::Waiting, "Has processes left", "")));
+        }
+        Ok(entry.map(|entry| entries::row(&entry, None)))
+    };
+    let rows = |jobs: Vec<&Job>| -> Result<Vec<Markup>, Problem> {
+        jobs.into_iter().take(20).map(row).filter_map(Result::transpose).collect()
+    };
+    let (rows, begun) =
+        (rows(jobs.iter().map(|(_, job)| job).chain(&waiting).collect())?, rows(begun.iter().collect())?);
     let has_work = !jobs.is_empty() || !waiting.is_empty();
     Ok(html! {
         p { "Its tokens and its links stop working at once. To come back, it must be let in again." }
@@ -141,11 +149,11 @@ fn revocation(server: &Server, Work { jobs, waiting, is_complete }: Work) -> Res
                 span {
                     "Also stop its " (count(jobs.len(), "job", "jobs")) ", and withdraw its "
                     (count(waiting.len(), "request", "requests")) " to production"
-                    small { "A deploy that has begun runs on." }
                 }
             }
-        } @else {
+        } @else if is_complete && begun.is_empty() {
             p.quiet { "It has no job that runs, and nothing that waits for approval." }
         }
+        @if !begun.is_empty() { p.notice { "What has begun on production runs to its end." } (list(&begun, "")) }
     })
 }

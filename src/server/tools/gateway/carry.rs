@@ -1,7 +1,6 @@
 //! Takes a request to the gate, waits for its job, and makes the reply.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
@@ -9,6 +8,7 @@ use serde_json::{Map, Value};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::gate::{self, JobReport, is_job_id};
 use crate::server::gate_client::{Answer, Gateway, Request};
+use crate::server::job_watch;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::reply::{self, Reply, Unfinished};
@@ -56,8 +56,7 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
     let repeated = job_of(&answer).is_some_and(|job| job.repeated);
     let starts_job = !matches!(request, Request::Job { .. } | Request::Cancel { .. });
     if let Some(report) = job_of(&answer).filter(|report| starts_job && is_job_id(&report.job)) {
-        context.starts_job(&report.job, Some(name));
-        gateway.changes.fetch_add(1, Relaxed);
+        context.started_on(name, &report).await;
     }
     // Only the user can end a wait for approval, so the call that sees one begin returns the link at once.
     let has_link = matches!(request, Request::Job { .. })
@@ -77,6 +76,9 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
         }
     }
 
+    if let Some(report) = job_of(&answer) {
+        job_watch::seen_on(&context.services, name, &report).await;
+    }
     let unfinished = job_of(&answer).and_then(|job| unfinished(context, gateway, request, job));
     let failure = answer.failure();
     let mut fields = answer.fields;
