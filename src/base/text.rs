@@ -16,6 +16,7 @@ pub fn clip(text: &str, max: usize) -> String {
 }
 
 /// The same for its end.
+#[cfg(feature = "server")]
 pub fn tail(text: &str, max: usize) -> String {
     match text.get(text.ceil_char_boundary(text.len().saturating_sub(max))..) {
         Some(end) if end.len() < text.len() => format!("…{end}"),
