@@ -227,7 +227,7 @@ with subtest("production's journal has every request, refusals too"):
 
 with subtest("doctor passes, but for GitHub, which these machines do not have"):
     *lines, git, github = sandbox.fail("SSL_CERT_FILE=/etc/test/ca.pem mcp-sandbox doctor").splitlines()
-    assert len(lines) == 15 and all(line.startswith("ok") for line in lines), lines
+    assert len(lines) == 16 and all(line.startswith("ok") for line in lines), lines
     assert "git owner/repo: The server's request to 127.0.0.1 for owner/repo failed: fatal: unable to" in git, git
     assert "github owner/repo: GitHub cannot be reached" in github, github
 

@@ -9,6 +9,8 @@ pub mod fs;
 pub mod json;
 #[cfg(feature = "server")]
 pub mod logging;
+#[cfg(feature = "server")]
+pub mod portable;
 pub mod privilege;
 pub mod process;
 #[cfg(feature = "server")]

@@ -8,14 +8,18 @@
 use std::io;
 use std::sync::LazyLock;
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 pub const MAX_MARK: u64 = (1 << 48) - 1;
 
 /// The limit that holds the mark, and its line in `/proc/PID/limits`. The hard limit must leave room for every mark.
 static MARK: LazyLock<Option<(Resource, &str)>> = LazyLock::new(|| {
     let unenforced = [(Resource::Locks, "Max file locks"), (Resource::Rss, "Max resident set")];
-    unenforced.into_iter().find(|(limit, _)| getrlimit(*limit).maximum.is_none_or(|maximum| maximum > MAX_MARK))
+    unenforced.into_iter().find(|&(resource, _)| {
+        let limit = getrlimit(resource);
+        // gVisor shows the first, and refuses to set it.
+        limit.maximum.is_none_or(|maximum| maximum > MAX_MARK) && setrlimit(resource, limit).is_ok()
+    })
 });
 
 /// Fails if jobs cannot be marked, and so could be neither timed out nor stopped.

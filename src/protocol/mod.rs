@@ -3,6 +3,8 @@
 #[cfg(feature = "server")]
 pub mod browser;
 #[cfg(feature = "server")]
+pub mod cluster;
+#[cfg(feature = "server")]
 pub mod code;
 #[cfg(feature = "server")]
 pub mod connection;

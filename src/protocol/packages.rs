@@ -23,6 +23,8 @@ pub const SETS: &str = "shared";
 pub const ENVIRONMENTS: &str = ".local/share/mcp-sandbox";
 /// Below that.
 pub const NODE_MODULES: &str = "node/node_modules";
+/// Where Node looks last. It is a link to those, or in a pod, whose root is read-only, a directory with a link to each.
+pub const LENT_MODULES: &str = "/node_modules";
 pub const PROGRAM_DIRECTORIES: [&str; 3] = ["python/built/bin", "python/shared/bin", "node/node_modules/.bin"];
 /// Starts the path of npm's registry at the installer's index. No project of PyPI's has such a name.
 pub const NPM_INDEX: &str = "-npm";

@@ -13,7 +13,7 @@ use super::worker::{Access, Reason};
 
 /// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
 /// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 requests! {
     /// The first message on a stream that the server opens.
@@ -48,6 +48,8 @@ pub struct Welcome {
     pub workspace: PathBuf,
     /// The runner confines the host workspace itself.
     pub isolated: bool,
+    /// It runs the host workspace in the cluster.
+    pub has_host_pod: bool,
     /// The runner's program file.
     pub program: PathBuf,
     /// The host workspace's worker was started before the settings changed.
@@ -64,11 +66,19 @@ pub struct Configure {
     /// The owner replaces the settings, and stays the only one that can until its connection ends. Anyone else's
     /// apply only if there are none yet.
     pub as_owner: bool,
-    /// This server accepts the streams that start with a [`GitOrigin`]. Of several that do, the owner gets them.
+    /// This server accepts the streams that start with [`Opening::Git`]. Of several that do, the owner gets them.
     pub serves_git: bool,
 }
 
-/// The first message on a stream that the runner opens. An HTTP connection from git follows.
+/// The first message on a stream that the runner opens.
+#[derive(Serialize, Deserialize)]
+pub enum Opening {
+    /// An HTTP connection from git follows.
+    Git(GitOrigin),
+    /// A request of [`super::cluster`] follows. It goes to a server whose settings have `has_cluster`.
+    Cluster,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub enum GitOrigin {
     Host,
@@ -169,7 +179,7 @@ pub struct Changed {
     pub info: SandboxInfo,
     /// For a fork, they are its source's.
     pub ended: Ended,
-    /// Its files had to be copied, since this host has no overlays.
+    /// Its files had to be copied, since this host has no overlays, or the cluster no cloning.
     pub was_copied: bool,
 }
 
@@ -256,6 +266,7 @@ pub struct SandboxSettings {
     /// Unpacked.
     pub max_image_mb: u64,
     pub unused_image_seconds: i64,
+    pub has_cluster: bool,
 }
 
 /// What a sandbox is, with the owner's settings already applied. An unknown field is refused: it may ask for a
@@ -281,6 +292,16 @@ pub struct Spec {
     /// Without one, it has the host's system.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<Image>,
+    /// With this, it runs in the cluster, which pulls its image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodSpec>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PodSpec {
+    /// Without one, the owner's default at each start.
+    pub image: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -350,6 +371,10 @@ pub struct Usage {
 }
 
 impl Spec {
+    pub fn image_name(&self) -> Option<&String> {
+        self.image.as_ref().map(|image| &image.name).or_else(|| self.pod.as_ref()?.image.as_ref())
+    }
+
     /// Whether it may reach all that `other` may.
     pub fn has_network_of(&self, other: &Self) -> bool {
         self.network > other.network
@@ -378,6 +403,10 @@ impl Update {
 impl SandboxInfo {
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running { .. })
+    }
+
+    pub fn is_pod(&self) -> bool {
+        self.spec.as_ref().is_some_and(|spec| spec.pod.is_some())
     }
 
     pub fn is_throwaway(&self) -> bool {

@@ -276,6 +276,8 @@ pub enum Reason {
     Owner,
     /// Its sandbox was stopped for the disk space that it took.
     Disk,
+    /// The cluster took its sandbox's pod away.
+    Evicted,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

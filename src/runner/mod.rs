@@ -12,6 +12,7 @@ mod machine;
 mod mounts;
 mod outbound;
 mod sandboxes;
+mod servers;
 mod session;
 mod settings;
 mod supervisor;
@@ -37,6 +38,7 @@ use crate::base::logging;
 use crate::base::privilege::{become_user, is_root};
 use crate::base::time::now;
 use backend::bubblewrap::{Bubblewrap, Cgroups, Images, Layers};
+use backend::kubernetes::Pods;
 use git::GitServers;
 use host::Host;
 use outbound::ForInstaller;
@@ -61,6 +63,9 @@ struct Options {
     /// Confine the host workspace, as nothing around the runner does
     #[arg(long)]
     isolate: bool,
+    /// Run the host workspace as a pod of this size
+    #[arg(long, value_name = "SIZE")]
+    host_pod: Option<String>,
     /// The user and group ids to take, when started as root
     #[arg(long, num_args = 2)]
     ids: Vec<u32>,
@@ -74,6 +79,7 @@ pub fn main() -> anyhow::Result<()> {
     match std::env::args_os().nth(2) {
         Some(role) if role == "helper" => return helper::main(),
         Some(role) if role == "launch" => return backend::bubblewrap::launch(),
+        Some(role) if role == "pod" => return backend::kubernetes::main(),
         _ => {}
     }
     let options = Options::parse_from(std::env::args_os().skip(1));
@@ -122,17 +128,20 @@ pub fn main() -> anyhow::Result<()> {
     let egress = egress::Capacity::for_descriptors(getrlimit(Resource::Nofile).current);
     let git = GitServers::default();
     let (installer, for_installer) = mpsc::channel(1);
-    let shared = Shared::new(backend, settings.clone(), egress, git.clone(), installer, SANDBOXES.into());
+    let pods = Pods::new(Default::default(), settings.clone());
+    let shared = Shared::new(backend, pods, settings.clone(), egress, git.clone(), installer, SANDBOXES.into());
     let host = Host::new(options.workspace, options.isolate.then_some(source), settings.clone(), git.clone());
 
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_THREADS).enable_all().build()?;
     runtime.block_on(async {
-        let sandboxes = Registry::load(shared, now()).await?;
+        let sandboxes = Registry::load(shared, options.host_pod, now())?;
         let runner = Arc::new(Runner { host, sandboxes, images, settings, git });
         // What a crash has left.
         layers.collect_later();
         tokio::spawn(watch_disk(runner.clone()));
+        let watched = runner.clone();
+        tokio::spawn(async move { sandboxes::pods::watch(&watched.sandboxes).await });
         tokio::spawn(sweep(runner.clone()));
         tokio::spawn(serve_packages(runner.clone(), for_installer));
         serve(runner, UnixListener::from_std(listener)?, permanent).await;

@@ -30,6 +30,8 @@ pub struct SandboxRoutes {
     pub id: SandboxId,
     /// The installer has none, and may use only its proxy.
     pub name: Option<SandboxName>,
+    /// It is the host workspace, as a pod.
+    pub is_host: bool,
     pub spec: watch::Receiver<Spec>,
     pub proxy: Proxy,
     pub installer: mpsc::Sender<ForInstaller>,
@@ -68,7 +70,9 @@ impl Routes {
     async fn follow(self: Arc<Self>, mut stream: Stream) {
         let Ok(Ok(opening)) = timeout(OPENING_TIME, stream.reader.receive(1024)).await else { return };
         match (opening.decode(), &self.sandbox) {
-            (Ok(Outbound::Git), None) => self.git.relay(&GitOrigin::Host, stream).await,
+            (Ok(Outbound::Git), None | Some(SandboxRoutes { is_host: true, .. })) => {
+                self.git.relay(GitOrigin::Host, stream).await
+            }
             (Ok(kind), Some(sandbox)) => sandbox.follow(kind, stream, &self.git).await,
             _ => {}
         }
@@ -86,7 +90,7 @@ impl SandboxRoutes {
             (Outbound::Git, Some(name)) => {
                 let origin = GitOrigin::Sandbox { name: name.clone(), repositories: before.repositories.clone() };
                 let has_all = |spec: &Spec| before.repositories.iter().all(|name| spec.repositories.contains(name));
-                self.while_kept(has_all, git.relay(&origin, stream)).await;
+                self.while_kept(has_all, git.relay(origin, stream)).await;
             }
             (kind @ (Outbound::Fetch | Outbound::Index), Some(_)) => {
                 let (_open, closed) = oneshot::channel();

@@ -23,6 +23,7 @@ use crate::protocol::runner::{
     RunnerRequest, SandboxRef, Snapshot, Stop, StopAll, Survey, Update, VERSION, Welcome,
 };
 use crate::protocol::stream::{Message, Stream};
+use crate::protocol::worker::Access;
 
 /// Longer than any call, so only a server that hangs runs into it.
 const COMMIT_TIME: Duration = Duration::from_secs(120);
@@ -87,8 +88,9 @@ impl Runner {
             }
             RunnerRequest::StopAll(StopAll) => {
                 self.images.cancel_imports();
-                let both = async { tokio::join!(self.host.kill_jobs(), sandboxes.stop_all()) };
-                stream.answer::<StopAll>(Box::pin(both).await.0);
+                let on_host = async { if sandboxes.host.is_none() { self.host.kill_jobs().await } else { Ok(()) } };
+                let (on_host, others) = Box::pin(async { tokio::join!(on_host, sandboxes.stop_all()) }).await;
+                stream.answer::<StopAll>(on_host.and(others));
             }
             RunnerRequest::Delete(Delete(sandbox)) => {
                 stream.answer::<Delete>(Box::pin(sandboxes.delete(&sandbox, Cause::Requested)).await);
@@ -106,6 +108,7 @@ impl Runner {
             version: VERSION,
             workspace: self.host.workspace.clone(),
             isolated: self.host.is_isolated(),
+            has_host_pod: self.sandboxes.host.is_some(),
             program: std::env::current_exe().unwrap_or_default(),
             outdated: self.host.is_outdated(),
             has_owner: self.settings.has_owner(),
@@ -115,6 +118,7 @@ impl Runner {
     async fn configure(&self, Configure { settings, as_owner, serves_git }: Configure, server: &Server) -> Configured {
         let mut unreachable = settings.read_only.clone();
         unreachable.retain(|path| path.metadata().is_err_and(|error| error.kind() == ErrorKind::PermissionDenied));
+        let has_cluster = settings.sandboxes.has_cluster;
         let applied = if as_owner {
             let claimed = self.settings.set_as_owner(settings).await;
             let applied = claimed.is_some();
@@ -124,7 +128,10 @@ impl Runner {
             self.settings.set_if_unset(settings)
         };
         if serves_git {
-            self.git.add(&server.connection, as_owner && applied);
+            self.git.0.add(&server.connection, as_owner && applied);
+        }
+        if has_cluster {
+            self.sandboxes.pods().cluster.servers.add(&server.connection, as_owner && applied);
         }
         Configured { applied, unreachable }
     }
@@ -150,9 +157,10 @@ impl Runner {
         stream: &mut Stream,
     ) -> Result<(Lease, Message, Stream)> {
         let request = stream.reader.receive(MAX_REQUEST).await.map_err(broken)?;
-        let lease = match to {
-            Destination::Host => self.host.lease().await?,
-            Destination::Sandbox(sandbox) => self.sandboxes.ready(sandbox)?.lease(*access, now()).await?,
+        let lease = match (to, &self.sandboxes.host) {
+            (Destination::Host, Some(pod)) => pod.lease(Access::USE, now()).await?,
+            (Destination::Host, None) => self.host.lease().await?,
+            (Destination::Sandbox(sandbox), _) => self.sandboxes.ready(sandbox)?.lease(*access, now()).await?,
         };
         // A worker that never answers must not make requests pile up here.
         let (reply, inner) = tokio::select! {

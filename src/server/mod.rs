@@ -6,6 +6,8 @@ mod activity;
 mod audit;
 mod call;
 mod cli;
+#[cfg(feature = "kubernetes")]
+mod cluster;
 mod config;
 mod deadline;
 mod doctor;

@@ -72,6 +72,10 @@ impl Services {
             gateways.insert(name.0.clone(), Arc::new(Gateway::new(&name.0, gateway, key, &store)));
         }
         let runner = Arc::new(Runner::new(config.clone(), role));
+        #[cfg(feature = "kubernetes")]
+        if let Some(cluster) = crate::server::cluster::Cluster::open(&config, &store).await? {
+            tokio::spawn(cluster.serve(runner.clone()));
+        }
         let services = Arc::new(Self {
             audit: Audit::start(&store, config.audit.keep_records.0)?,
             jobs: JobTable::open(&store)?,
@@ -91,7 +95,10 @@ impl Services {
             gateways,
             redactor,
         });
-        if services.config.isolation {
+        if services.config.host_pod().is_some() {
+            // None of the agent's code runs here, and the server must start while the cluster is down.
+            services.runner.session().await?;
+        } else if services.config.isolation {
             check_isolation(&services.runner, &services.config).await?;
         } else {
             tracing::warn!(

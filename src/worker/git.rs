@@ -7,17 +7,17 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 
+use super::runner::Runner;
 use super::{outbound, scratch};
 use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
 use crate::base::fs::write_private;
 use crate::base::sync::lock;
-use crate::protocol::connection::Connection;
 use crate::protocol::git::{GitRoute, Remote, SSH_MARK, TICKET_HEADER};
 use crate::protocol::worker::Outbound;
 
@@ -28,7 +28,7 @@ const COUNT: &str = "GIT_CONFIG_COUNT";
 const LONGER_NAMES: [&str; 4] = ["-", "_", ".", ".gith"];
 
 pub struct Git {
-    runner: Arc<Connection>,
+    runner: Runner,
     /// The port's URL. It is opened for the first job that has a use for it.
     url: OnceCell<String>,
     /// The repositories that its sandbox has.
@@ -36,7 +36,7 @@ pub struct Git {
 }
 
 impl Git {
-    pub fn new(runner: Arc<Connection>) -> Self {
+    pub fn new(runner: Runner) -> Self {
         Self { runner, url: OnceCell::new(), given: Mutex::default() }
     }
 

@@ -9,11 +9,11 @@ use super::code::Code;
 use super::git::Git;
 use super::jobs::Jobs;
 use super::packages::Installer;
+use super::runner::Runner;
 use super::transfers::{self, Transfers};
 use super::{archive, files, processes};
 use crate::protocol::browser::Browse;
 use crate::protocol::code::{InstallProject, RunCode};
-use crate::protocol::connection::Connection;
 use crate::protocol::error::Result;
 use crate::protocol::git::{GitRoute, GiveRepositories};
 use crate::protocol::packages::TidyCache;
@@ -37,7 +37,7 @@ pub struct Handler {
 }
 
 impl Handler {
-    pub fn new(root: Arc<Path>, jobs: Arc<Jobs>, runner: Arc<Connection>) -> Self {
+    pub fn new(root: Arc<Path>, jobs: Arc<Jobs>, runner: Runner) -> Self {
         Self {
             transfers: Transfers::default(),
             git: Git::new(runner.clone()),

@@ -1,7 +1,7 @@
 //! The worker: jobs, files, packages and the browser inside one workspace.
 //!
 //! It knows nothing of MCP, OAuth or SSH, nor of how it was started. It speaks on standard input and output, which
-//! can be any pair of pipes. Its working directory is where it keeps job output. It checks no path: what it can reach
+//! can be any pair of pipes, or on a socket. Its working directory is where it keeps job output. It checks no path: what it can reach
 //! is what the operating system lets it reach.
 
 mod archive;
@@ -16,6 +16,7 @@ mod oom_score;
 mod outbound;
 mod packages;
 mod processes;
+mod runner;
 mod scratch;
 mod transfers;
 
@@ -28,15 +29,19 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::Parser;
-use tokio::net::TcpListener;
 use tokio::net::unix::pipe;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::select;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::protocol::connection::Connection;
-use crate::protocol::worker::Outbound;
+use crate::protocol::worker::{Outbound, Reason};
 use handler::Handler;
 use jobs::Jobs;
+use runner::Runner;
 
 #[derive(Parser)]
 struct Options {
@@ -48,6 +53,12 @@ struct Options {
     /// A variable that jobs get and the worker must not have, as NAME=value
     #[arg(long)]
     job_variable: Vec<String>,
+    /// Take connections at this abstract socket, and keep the jobs when one ends
+    #[arg(long, value_name = "NAME")]
+    listen: Option<String>,
+    /// Why the worker before this one was lost
+    #[arg(long, value_parser = |reason: &str| serde_json::from_value::<Reason>(reason.into()))]
+    lost_for: Option<Reason>,
 }
 
 pub fn main() -> anyhow::Result<()> {
@@ -82,21 +93,47 @@ pub fn main() -> anyhow::Result<()> {
 
 async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Result<()> {
     let root: Arc<Path> = options.root.into();
-    let jobs = Arc::new(Jobs::load(root.clone()));
+    let jobs = Arc::new(Jobs::load(root.clone(), options.lost_for));
     tokio::spawn(jobs.clone().reap_orphans());
-    let (input, output) =
-        (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
-    let runner = Arc::new(Connection::server(input, output));
+    let runner = Runner::default();
     if let Some(address) = options.proxy {
         counters::watch_network();
         tokio::spawn(outbound::serve(TcpListener::bind(address).await?, Outbound::Proxy, runner.clone()));
     }
     let handler = Arc::new(Handler::new(root, jobs, runner.clone()));
-    while let Ok(stream) = runner.accept().await {
-        tokio::spawn(handler.clone().handle(stream));
+    if let Some(name) = options.listen {
+        return listen(&name, handler, runner).await;
     }
+    let (input, output) =
+        (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
+    answer(Connection::server(input, output), handler.clone(), runner).await;
     handler.jobs.kill_all();
     Ok(())
+}
+
+/// Returns at SIGTERM. A runner ends the jobs before it has that sent, so any that are left are being evicted.
+async fn listen(name: &str, handler: Arc<Handler>, runner: Runner) -> anyhow::Result<()> {
+    let (listener, mut terminate) = (UnixListener::bind(format!("\0{name}"))?, signal(SignalKind::terminate())?);
+    while let Some(accepted) = select! { accepted = listener.accept() => Some(accepted), _ = terminate.recv() => None }
+    {
+        match accepted.map(|(socket, _)| socket.into_split()) {
+            Ok((input, output)) => {
+                tokio::spawn(answer(Connection::server(input, output), handler.clone(), runner.clone()));
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+    handler.jobs.stop_all(Reason::Evicted, true).await;
+    Ok(())
+}
+
+/// Returns when the connection has ended.
+async fn answer(connection: Connection, handler: Arc<Handler>, runner: Runner) {
+    let connection = Arc::new(connection);
+    runner.connect(connection.clone());
+    while let Ok(stream) = connection.accept().await {
+        tokio::spawn(handler.clone().handle(stream));
+    }
 }
 
 /// Whatever was open in the program that started the server must not reach a job.

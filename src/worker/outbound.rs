@@ -1,17 +1,15 @@
 //! Ports whose connections leave the workspace. Each becomes a stream, and the runner decides where it may go.
 
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
 
-use crate::protocol::connection::Connection;
+use super::runner::Runner;
 use crate::protocol::stream::{Message, Peer};
 use crate::protocol::worker::Outbound;
 
-/// Returns when the connection to the runner has gone.
-pub async fn serve(listener: TcpListener, kind: Outbound, runner: Arc<Connection>) -> io::Result<()> {
+pub async fn serve(listener: TcpListener, kind: Outbound, runner: Runner) -> io::Result<()> {
     let opening = Message::encode(&kind)?;
     loop {
         let Ok((socket, _)) = listener.accept().await else {
@@ -19,7 +17,8 @@ pub async fn serve(listener: TcpListener, kind: Outbound, runner: Arc<Connection
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let mut stream = runner.open().await?;
+        // Without a runner, the client sees its connection end.
+        let Ok(mut stream) = runner.open().await else { continue };
         if socket.set_nodelay(true).and_then(|()| stream.writer.send(opening.clone())).is_ok() {
             tokio::spawn(stream.relay_socket(socket, Peer::Client, |_| {}));
         }

@@ -25,7 +25,7 @@ fn with_two_sandboxes() -> Server {
 }
 
 #[test]
-fn a_tree_travels_between_any_two_workspaces_with_its_modes_and_links() {
+pub fn a_tree_travels_between_any_two_workspaces_with_its_modes_and_links() {
     let server = with_two_sandboxes();
     let original = sh(&server, "a", &format!("{TREE} && {{ {LISTING}; }} && mkfifo pipe"));
     let route = [("a", "tree"), ("", "deep/er"), ("b", "."), ("b", "/tmp/again/"), ("a", "back")];

@@ -9,7 +9,7 @@ use crate::support::site::{Site, response};
 use crate::support::*;
 
 #[test]
-fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
+pub fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
     let page = |request: site::Request| response(200, "", request.path());
     let (listed, unlisted, tls) = (Site::start(&[], page), Site::start(&[], page), Site::start(&["localhost"], page));
     let server =

@@ -202,7 +202,7 @@ fn polling_is_no_use_and_a_job_that_the_idle_stop_ends_says_so() {
 }
 
 #[test]
-fn what_the_owner_stops_says_so_and_stays_stopped() {
+pub fn what_the_owner_stops_says_so_and_stays_stopped() {
     let server = Server::start();
     let job = server.start_job("", "sleep 642");
     server.press("stop-job", job.str());

@@ -4,6 +4,7 @@
 #![allow(clippy::string_slice, reason = "a test may panic")]
 
 mod activity;
+mod again;
 mod agent_programs;
 mod approval;
 mod audit;
@@ -35,7 +36,6 @@ mod github;
 mod host_setup;
 mod image_pulls;
 mod images;
-mod in_busybox;
 mod isolation;
 mod layout;
 mod lifecycle;
@@ -47,6 +47,8 @@ mod oauth;
 mod official_clients;
 mod operation;
 mod packages;
+mod pod_faults;
+mod pods;
 mod previews;
 mod protocol;
 mod pull_requests;

@@ -22,7 +22,7 @@ fn started(setup: Setup) -> Server {
 }
 
 #[test]
-fn python_keeps_its_variables_through_errors_and_each_cell_has_its_own_output_and_files() {
+pub fn python_keeps_its_variables_through_errors_and_each_cell_has_its_own_output_and_files() {
     let server = started(Setup::new(""));
     server.refuses("run_code", json!({ "session": true, "code": "1" }), "needs a named sandbox");
     assert_eq!(

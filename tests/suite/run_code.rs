@@ -122,14 +122,14 @@ fn each_template_runs_as_its_reply_says() {
 }
 
 #[test]
-fn the_owners_template_brings_its_files_and_programs() {
+pub fn the_owners_template_brings_its_files_and_programs() {
     let setup = Setup::new(
         "[sandboxes.templates.own]\ndirectory = \"own\"\npath = [\"/template/bin\"]\ninstructions = \"Run greet.\"",
     );
     write(setup.path("own/bin/greet"), "#!/bin/sh\ncat notes");
     write(setup.path("own/notes"), "hello");
     run(std::process::Command::new("chmod").arg("555").arg(setup.path("own/bin/greet"))).ok();
-    let server = setup.for_ordinary_user().start();
+    let server = if server::IN_CLUSTER.get() { setup } else { setup.for_ordinary_user() }.start();
     has(server.facts("sandbox_create", json!({ "name": "a", "template": "own" }))["note"].str(), "Run greet.");
     assert_eq!(sh(&server, "a", "echo ' you' >>notes; greet"), "hello you\n");
 }

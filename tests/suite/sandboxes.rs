@@ -24,7 +24,7 @@ pub fn listed(server: &Server) -> Vec<Value> {
 }
 
 #[test]
-fn stopping_ends_every_process_and_keeps_the_files_across_a_restart() {
+pub fn stopping_ends_every_process_and_keeps_the_files_across_a_restart() {
     let mut server = Server::start();
     server.facts(
         "sandbox_create",
@@ -49,7 +49,7 @@ fn stopping_ends_every_process_and_keeps_the_files_across_a_restart() {
 }
 
 #[test]
-fn bad_input_leaves_nothing_half_made() {
+pub fn bad_input_leaves_nothing_half_made() {
     let server = Setup::new(
         "limits.sandboxes_per_hour = 5\n[sandboxes]\nmax = 2\nnetwork = \"domains\"\ndomains = [\"*.example.com\"]",
     )
@@ -134,7 +134,7 @@ fn no_read_only_path_shows_one_sandbox_to_another() {
 }
 
 #[test]
-fn the_sandbox_scope_cannot_touch_the_host_workspace_or_its_jobs() {
+pub fn the_sandbox_scope_cannot_touch_the_host_workspace_or_its_jobs() {
     let server = Server::start();
     let (token, job) = (
         server.new_token(&["--scope", "sandbox"]),

@@ -7,7 +7,7 @@ use crate::support::server::send;
 use crate::support::*;
 
 #[test]
-fn twenty_megabytes_travel_each_way() {
+pub fn twenty_megabytes_travel_each_way() {
     let server = Server::start();
     create(&server, "a");
     let mut rng = fastrand::Rng::with_seed(1);
@@ -177,7 +177,7 @@ while True:
     threading.Thread(target=serve, args=[server.accept()[0]]).start()'"#;
 
 #[test]
-fn a_preview_works_when_the_application_closes_a_kept_connection() {
+pub fn a_preview_works_when_the_application_closes_a_kept_connection() {
     let server = Server::start();
     create(&server, "a");
     server.facts("run_command", json!({ "sandbox": "a", "command": ONE_REQUEST_EACH, "wait_for": "listening" }));

@@ -18,21 +18,21 @@ pub fn forget(server: &Server, sandbox: &str, name: &str) {
 }
 
 #[track_caller]
-fn restore(server: &Server, sandbox: &str, name: &str) -> Value {
+pub fn restore(server: &Server, sandbox: &str, name: &str) -> Value {
     server.facts("sandbox_restore", json!({ "sandbox": sandbox, "name": name }))
 }
 
 #[track_caller]
-fn fork(server: &Server, name: &str, from: &str) -> Value {
+pub fn fork(server: &Server, name: &str, from: &str) -> Value {
     server.facts("sandbox_create", json!({ "name": name, "from": from }))
 }
 
-fn delete(server: &Server, sandbox: &str) {
+pub fn delete(server: &Server, sandbox: &str) {
     server.facts("sandbox_stop", json!({ "sandbox": sandbox, "delete": true }));
 }
 
 /// Every name below its three directories, with its kind, mode, size, time and content.
-fn contents(server: &Server, sandbox: &str) -> String {
+pub fn contents(server: &Server, sandbox: &str) -> String {
     let list = "find /workspace /tmp ~ -mindepth 1 ! -path '*/locked/*' 2>&- | sort | while read -r path; do \
                 if [ -d \"$path\" ]; then stat -c '%n %a' \"$path\"; else stat -c '%N %F %a %s %Y' \"$path\"; fi; \
                 [ ! -f \"$path\" ] || head -c 20 \"$path\"; done";
@@ -85,7 +85,7 @@ fn a_snapshot_is_restored_and_forked_whole_and_outlives_its_parent_in_a_fork() {
 }
 
 #[test]
-fn the_reply_names_the_jobs_that_were_ended_and_a_refusal_ends_none() {
+pub fn the_reply_names_the_jobs_that_were_ended_and_a_refusal_ends_none() {
     let server = Server::start();
     server.facts("sandbox_create", json!({ "name": "a", "size": "small", "domains": ["example.com"] }));
     save(&server, "a", "empty");

@@ -11,7 +11,7 @@ fn update(server: &Server, mut changes: Value) -> Value {
 }
 
 #[test]
-fn network_is_given_to_running_jobs_and_taken_from_open_connections_and_outlasts_a_restart() {
+pub fn network_is_given_to_running_jobs_and_taken_from_open_connections_and_outlasts_a_restart() {
     let site = Site::start(&[], |_| response(200, "", "reached"));
     let mut server = Setup::new("sandboxes.private_hosts = [\"localhost\"]").start();
     server.facts("sandbox_create", json!({ "name": "a", "files": [{ "path": "kept", "content": "kept" }] }));
@@ -77,7 +77,7 @@ fn a_sandbox_grows_while_it_runs_and_is_stopped_to_shrink() {
 }
 
 #[test]
-fn repositories_are_given_with_the_scope_and_taken_from_running_jobs_without_it() {
+pub fn repositories_are_given_with_the_scope_and_taken_from_running_jobs_without_it() {
     let host = GitHost::start();
     host.owner.push("one");
     let server = host.setup("", "").start();

@@ -32,7 +32,7 @@ pub struct World {
     pub fails_to_start: bool,
     pub fails_to_delete: bool,
     /// Instances outlive their runner.
-    pub finds: bool,
+    pub is_left_running: bool,
 }
 
 struct FakeVolume(Fake, String);
@@ -70,7 +70,7 @@ impl Backend for Fake {
         if spec.size == "unsupported" { Err(Error::invalid("That size is not supported.")) } else { Ok(()) }
     }
 
-    fn unenforced_limits(&self) -> Vec<String> {
+    fn unenforced_limits(&self, _: &Path) -> Vec<String> {
         Vec::new()
     }
 
@@ -91,9 +91,8 @@ impl Backend for Fake {
         Ok(self.instance())
     }
 
-    async fn find(&self, _: &SandboxId) -> Option<Started> {
-        let finds = self.world().finds;
-        finds.then(|| self.instance())
+    fn is_left_running(&self, _: &Path) -> bool {
+        self.world().is_left_running
     }
 }
 
@@ -128,7 +127,7 @@ impl Volume for FakeVolume {
         Err(no_files())
     }
 
-    async fn fork(&self, _: Option<&SnapshotName>, _: &Path) -> Result<()> {
+    async fn fork(&self, _: Option<&SnapshotName>, _: &SandboxId, _: &Path) -> Result<()> {
         Err(no_files())
     }
 

@@ -3,6 +3,7 @@
 pub mod bubblewrap;
 #[cfg(test)]
 pub mod fake;
+pub mod kubernetes;
 pub mod process;
 
 use std::io;
@@ -15,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use crate::base::time::Time;
 use crate::protocol::error::Result;
 use crate::protocol::names::{SandboxId, SnapshotName};
-use crate::protocol::runner::{Limits, Settings, SnapshotInfo, Spec, Usage};
+use crate::protocol::runner::{Disk, Limits, Settings, SnapshotInfo, Spec, Usage};
 use crate::runner::helper::Measured;
 
 #[async_trait]
@@ -23,11 +24,11 @@ pub trait Backend: Send + Sync {
     /// Refuses a specification that it does not support, before anything is made.
     fn check(&self, spec: &Spec) -> Result<()>;
 
-    /// The names of the limits that it cannot enforce on this host.
-    fn unenforced_limits(&self) -> Vec<String>;
+    /// The names of the limits that it cannot enforce for the sandbox whose record is in this directory.
+    fn unenforced_limits(&self, directory: &Path) -> Vec<String>;
 
-    /// While a new sandbox cannot start for lack of its image: how far that is.
-    fn progress(&self, _: &Spec) -> Option<String> {
+    /// While a sandbox cannot start, as for lack of its image: how far that is.
+    fn progress(&self, _: &SandboxId, _: &Spec) -> Option<String> {
         None
     }
 
@@ -37,11 +38,18 @@ pub trait Backend: Send + Sync {
     /// `directory` is the one in which the runner keeps the sandbox's record.
     fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume>;
 
-    /// The sandbox's volume has been prepared, and no other instance of it runs.
+    /// The sandbox's volume has been prepared. If it has an instance that is left running, this connects to that.
     async fn start(&self, launch: Launch<'_>) -> io::Result<Started>;
 
-    /// Returns an instance that has outlived the runner which started it.
-    async fn find(&self, id: &SandboxId) -> Option<Started>;
+    /// Whether the sandbox with this directory has an instance that outlives its connection, and the runner too.
+    fn is_left_running(&self, _: &Path) -> bool {
+        false
+    }
+
+    /// Ends such an instance, or a start that is under way. After a failure, the backend goes on trying.
+    async fn end(&self, _: &SandboxId, _: &Path) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A sandbox's files and their snapshots, without its record and its jobs' output.
@@ -65,8 +73,13 @@ pub trait Volume: Send + Sync {
 
     async fn delete_snapshot(&self, name: &SnapshotName) -> Result<()>;
 
-    /// Gives the new sandbox whose record is in `directory` these files, for good.
-    async fn fork(&self, snapshot: Option<&SnapshotName>, directory: &Path) -> Result<()>;
+    /// Gives the new sandbox, whose record is in `directory`, these files for good.
+    async fn fork(&self, snapshot: Option<&SnapshotName>, id: &SandboxId, directory: &Path) -> Result<()>;
+
+    /// For a volume that is elsewhere than on the runner's disk, and so is never measured: what is known of it.
+    fn remote_disk(&self) -> Option<Disk> {
+        None
+    }
 
     /// With its snapshots and its jobs' output.
     async fn measure(&self) -> Result<Measured>;
@@ -92,6 +105,7 @@ pub trait Instance: Send + Sync {
     fn resume(&self) {}
 
     /// Called once, after the worker's pipes have been closed. Returns what it printed, when all of it has gone.
+    /// One that is left running does nothing here.
     async fn stop(&self) -> String;
 }
 
@@ -103,6 +117,10 @@ pub struct Launch<'a> {
     pub settings: &'a Settings,
     /// It may write the cache of packages.
     pub is_installer: bool,
+    /// It is the host workspace.
+    pub is_host: bool,
+    /// It is being created, and no call waits for that.
+    pub can_wait: bool,
 }
 
 /// An instance, and the two pipes to its worker.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::user::HOSTNAME;
 use super::variables::{PROXY, SETTINGS, Variables};
-use crate::protocol::packages::{ENVIRONMENTS, NODE_MODULES};
+use crate::protocol::packages::{ENVIRONMENTS, LENT_MODULES, NODE_MODULES};
 
 const GIT: &str = r#"[user]
 name = Agent
@@ -32,7 +32,7 @@ pub fn sandbox_files(env: &Variables) -> Vec<(&'static str, String)> {
 
 /// A link, and its target: the sandbox's list of npm's packages. Node looks there last, so a project's own win.
 pub fn node_modules(home: &str) -> (PathBuf, PathBuf) {
-    ("/node_modules".into(), Path::new(home).join(ENVIRONMENTS).join(NODE_MODULES))
+    (LENT_MODULES.into(), Path::new(home).join(ENVIRONMENTS).join(NODE_MODULES))
 }
 
 /// Goes at the end of ssh's configuration, where the first value counts. Nobody is there to confirm a new host's key.

@@ -24,22 +24,39 @@ const APT: &str = "APT::Sandbox::User \"root\";\n";
 /// image's libraries into the worker.
 pub fn for_image(settings: &Settings, spec: &Spec, image: &Image, has_certificates: bool) -> (Variables, Vec<String>) {
     let mut env = basics("root", HOME, SETTINGS.as_ref());
-    let apt = format!("{SETTINGS}/apt.conf");
-    env.extend(variables([("PATH", PATH), ("APT_CONFIG", &apt), ("DEBIAN_FRONTEND", "noninteractive")]));
+    env.extend(variables([("APT_CONFIG", &format!("{SETTINGS}/apt.conf")), ("DEBIAN_FRONTEND", "noninteractive")]));
+    let (mut env, for_jobs) =
+        with_image(env, &image.env, inherited(settings), first_programs(spec, HOME), has_certificates);
+    env.extend(behind_proxy(false));
+    (env, for_jobs)
+}
+
+pub(super) fn inherited(settings: &Settings) -> Variables {
+    let mut owners = settings.env.clone();
+    owners.retain(|name, _| INHERITED.split_whitespace().any(|inherited| inherited == name));
+    owners
+}
+
+/// Adds the image's variables to `env`, and then the owner's. Returns as [`for_image`] does.
+pub(super) fn with_image(
+    mut env: Variables,
+    image: &[String],
+    owners: Variables,
+    first: Vec<String>,
+    has_certificates: bool,
+) -> (Variables, Vec<String>) {
+    env.insert("PATH".into(), PATH.into());
     env.extend(has_certificates.then(|| ("SSL_CERT_FILE".into(), format!("{SETTINGS}/{CERTIFICATES}"))));
-    let (for_jobs, own): (Vec<_>, Vec<_>) = image.env.iter().cloned().partition(|variable| variable.starts_with("LD_"));
+    let (for_jobs, own): (Vec<_>, Vec<_>) = image.iter().cloned().partition(|variable| variable.starts_with("LD_"));
     let own = own.iter().filter_map(|variable| variable.split_once('='));
     // The image's home is that of the user which it would run as.
     env.extend(own.filter(|(name, _)| !["", "HOME"].contains(name)).map(|(name, value)| (name.into(), value.into())));
 
-    let mut owners = settings.env.clone();
-    owners.retain(|name, _| INHERITED.split_whitespace().any(|inherited| inherited == name));
-    let mut env = complete(env, owners, first_programs(spec, HOME));
+    let mut env = complete(env, owners, first);
     for (name, value) in lending() {
         let separator = if name == "PYTHONPATH" { ":" } else { " " };
         env.entry(name).and_modify(|own| *own += &format!("{separator}{value}")).or_insert(value);
     }
-    env.extend(behind_proxy(false));
     (env, for_jobs)
 }
 

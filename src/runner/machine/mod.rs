@@ -3,10 +3,12 @@
 
 mod files;
 mod image;
+mod pod;
 mod user;
 mod variables;
 
 pub use files::{host_files, node_modules, sandbox_files, ssh_defaults};
 pub use image::{CERTIFICATES, certificates, files_for_images, for_image, image_files, links_for_images};
+pub use pod::PodSetup;
 pub use user::{HOSTNAME, User, network_files};
 pub use variables::{PROXY, SANDBOX_HOME, SETTINGS, Variables, for_host, for_sandbox};

@@ -25,19 +25,23 @@ use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::{SandboxId, SandboxName};
 use crate::protocol::runner::{Notice, Spec, State};
 use crate::protocol::worker::{Access, Ping, Reason, WhenStopped};
-use crate::runner::backend::{Launch, Started, Volume};
+use crate::runner::backend::kubernetes::has_claims;
+use crate::runner::backend::{Backend, Launch, Started, Volume};
 use crate::runner::egress::{Policy, Proxy, Traffic};
 use crate::runner::outbound::{self, Routes, SandboxRoutes};
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 
 /// The installer's name and directory. No other sandbox's can start with a dot.
 pub const INSTALLER: &str = ".installer";
+/// The same for the host workspace, where that is a pod.
+pub const HOST: &str = ".host";
 
 pub struct Sandbox {
     pub id: SandboxId,
     pub name: String,
     /// For a broken sandbox, why there is none.
     spec: std::result::Result<watch::Sender<Spec>, String>,
+    pub is_pod: bool,
     shared: Arc<Shared>,
     /// Its control is held for every change of phase.
     supervisor: Supervisor,
@@ -114,6 +118,7 @@ impl Sandbox {
         Self {
             id,
             name: name.into(),
+            is_pod: spec.as_ref().map_or_else(|_| has_claims(&shared.root.join(name)), |spec| spec.pod.is_some()),
             spec: spec.map(watch::Sender::new),
             shared: shared.clone(),
             supervisor: Supervisor::default(),
@@ -153,18 +158,29 @@ impl Sandbox {
     }
 
     pub fn state(&self, now: Time) -> State {
+        let progress = |usual: &str| State::Starting { progress: self.progress().unwrap_or(usual.into()) };
         match (&self.spec, self.phase()) {
             (Err(problem), _) => State::Broken { problem: problem.clone() },
-            (_, Phase::Starting) => State::Starting { progress: "starting its worker".into() },
-            (Ok(spec), _) if self.is_pending() => State::Starting {
-                progress: self.shared.backend.progress(&spec.borrow()).unwrap_or("getting its first files".into()),
-            },
+            (_, Phase::Starting) => progress("starting its worker"),
+            _ if self.is_pending() || (self.is_cut_off() && self.progress().is_some()) => {
+                progress("getting its first files")
+            }
             (_, Phase::Running { since }) => State::Running {
                 uptime_seconds: now - since,
                 usage: self.supervisor.worker().map(|worker| worker.instance.usage()).unwrap_or_default(),
             },
             (_, Phase::Stopped | Phase::Borrowed | Phase::Deleted) => State::Stopped,
         }
+    }
+
+    /// While it cannot start: how far that is.
+    pub fn progress(&self) -> Option<String> {
+        self.backend().progress(&self.id, &self.spec.as_ref().ok()?.borrow())
+    }
+
+    /// Whether it has an instance that runs, and no connection to that.
+    pub fn is_cut_off(&self) -> bool {
+        self.is_pod && matches!(self.phase(), Phase::Running { .. }) && self.supervisor.worker().is_none()
     }
 
     /// Starts no worker to find out.
@@ -212,8 +228,16 @@ impl Sandbox {
             Some(worker) => worker,
             None => {
                 self.set_phase(if after == Phase::Borrowed { Phase::Stopped } else { Phase::Starting });
-                let started = Box::pin(self.start(&mut control, spec, self.launch(spec), now)).await;
-                started.inspect_err(|_| self.set_phase(Phase::Stopped))?
+                let started = Box::pin(self.start(&mut control, spec, now)).await;
+                started.inspect_err(|_| {
+                    let running =
+                        if matches!(before, Phase::Running { .. }) { before } else { Phase::Running { since: now } };
+                    self.set_phase(if self.backend().is_left_running(&self.directory()) {
+                        running
+                    } else {
+                        Phase::Stopped
+                    });
+                })?
             }
         };
         if after != before && after != Phase::Borrowed {
@@ -227,11 +251,8 @@ impl Sandbox {
     }
 
     /// Takes over an instance that an earlier runner started.
-    pub async fn adopt(&self, now: Time) {
-        let Ok(spec) = &self.spec else { return };
-        let Some(found) = self.shared.backend.find(&self.id).await else { return };
-        let mut control = self.supervisor.control().await;
-        if self.start(&mut control, spec, async { Ok(found) }, now).await.is_ok() {
+    pub fn adopt(&self, now: Time) {
+        if self.spec.is_ok() && self.backend().is_left_running(&self.directory()) {
             tracing::info!("found sandbox {} still running", self.name);
             lock(&self.status).last_use = now;
             self.set_phase(Phase::Running { since: now });
@@ -251,35 +272,50 @@ impl Sandbox {
     }
 
     /// Without a reason, the runner itself is ending.
-    pub async fn stop(&self, reason: Option<Reason>) {
-        self.stop_with(&mut self.supervisor.control().await, reason).await;
+    pub async fn stop(&self, reason: Option<Reason>) -> Result<()> {
+        let mut control = if reason.is_some() { self.control_to_end().await } else { self.supervisor.control().await };
+        self.stop_with(&mut control, reason).await
+    }
+
+    /// For a stop that could not reach the cluster.
+    pub async fn finish_stop(&self) -> Result<()> {
+        let _control = self.supervisor.control().await;
+        if self.phase() == Phase::Stopped { self.backend().end(&self.id, &self.directory()).await } else { Ok(()) }
+    }
+
+    /// Does not wait for a slow start to complete.
+    async fn control_to_end(&self) -> Control<'_> {
+        if self.progress().is_some() {
+            // The stop that follows tries again, and reports a failure.
+            let _ = self.backend().end(&self.id, &self.directory()).await;
+        }
+        self.supervisor.control().await
     }
 
     /// Returns once the name is free again. Await [`Removal::finish`] for its files.
     pub async fn delete(&self, cause: Cause) -> Result<Removal> {
-        self.delete_with(&mut self.supervisor.control().await, cause).await
+        self.delete_with(&mut self.control_to_end().await, cause).await
     }
 
     async fn launch(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
         let spec = &spec.borrow().clone();
-        let Shared { backend, settings, .. } = &*self.shared;
-        let settings = settings.get().map_err(io::Error::other)?;
-        let directory = self.directory();
+        let settings = self.shared.settings.get().map_err(io::Error::other)?;
         self.volume().prepare(spec).await.map_err(io::Error::other)?;
-        let is_installer = self.name == INSTALLER;
-        let launch =
-            Launch { id: &self.id, name: &self.name, directory: &directory, spec, settings: &settings, is_installer };
-        backend.start(launch).await
+        let launch = Launch {
+            id: &self.id,
+            name: &self.name,
+            directory: &self.directory(),
+            spec,
+            settings: &settings,
+            is_installer: self.name == INSTALLER,
+            is_host: self.name == HOST,
+            can_wait: self.is_pending() && !spec.throwaway,
+        };
+        self.backend().start(launch).await
     }
 
-    async fn start(
-        &self,
-        control: &mut Control<'_>,
-        spec: &watch::Sender<Spec>,
-        launch: impl Future<Output = io::Result<Started>>,
-        now: Time,
-    ) -> Result<Arc<Worker>> {
-        let worker = control.start(&format!("sandbox {}", self.name), launch).await?;
+    async fn start(&self, control: &mut Control<'_>, spec: &watch::Sender<Spec>, now: Time) -> Result<Arc<Worker>> {
+        let worker = control.start(&format!("sandbox {}", self.name), self.launch(spec)).await?;
         let repositories = spec.borrow().repositories.clone();
         if !repositories.is_empty()
             && let Err(error) = worker.ask(&GiveRepositories(repositories)).await
@@ -309,6 +345,7 @@ impl Sandbox {
         let sandbox = SandboxRoutes {
             id: self.id.clone(),
             name: SandboxName::parse(&self.name).ok(),
+            is_host: self.name == HOST,
             spec,
             proxy: Proxy::new(policy, egress.clone(), self.traffic.clone()),
             installer: installer.clone(),
@@ -316,15 +353,15 @@ impl Sandbox {
         Routes { git: git.clone(), sandbox: Some(sandbox) }
     }
 
-    async fn stop_with(&self, control: &mut Control<'_>, reason: Option<Reason>) {
+    async fn stop_with(&self, control: &mut Control<'_>, reason: Option<Reason>) -> Result<()> {
         let phase = self.phase();
-        if matches!(phase, Phase::Stopped | Phase::Deleted) {
-            return;
+        if phase == Phase::Deleted {
+            return Ok(());
         }
         control.stop(reason).await;
         self.set_phase(Phase::Stopped);
         self.save_last_use();
-        if phase != Phase::Borrowed {
+        if !matches!(phase, Phase::Stopped | Phase::Borrowed) {
             let why = match reason {
                 Some(Reason::Idle) => "it was idle",
                 Some(Reason::Owner) => "the owner stopped it",
@@ -333,6 +370,14 @@ impl Sandbox {
                 None => "the runner is ending",
             };
             tracing::info!("stopped sandbox {}: {why}", self.name);
+        }
+        self.backend().end(&self.id, &self.directory()).await
+    }
+
+    /// Where nobody waits to hear of a pod that has yet to end.
+    async fn stop_for(&self, control: &mut Control<'_>, reason: Reason) {
+        if let Err(error) = self.stop_with(control, Some(reason)).await {
+            tracing::warn!("sandbox {}: {error}", self.name);
         }
     }
 
@@ -349,14 +394,14 @@ impl Sandbox {
             Cause::TooManyThrowaways => "it was the oldest of too many throw-away ones".into(),
         };
         tracing::info!("deleted sandbox {}: {why}", self.name);
-        let removal = Removal::start(&*self.shared.backend, &self.id, &self.directory());
+        let removal = Removal::start(self.backend(), &self.id, &self.directory());
         self.shared.deletions.fetch_add((!self.is_throwaway()).into(), Relaxed);
         Ok(removal)
     }
 
     fn save_last_use(&self) {
         let mut status = lock(&self.status);
-        let has_record = self.name != INSTALLER && !status.pending && status.phase != Phase::Deleted;
+        let has_record = !self.name.starts_with('.') && !status.pending && status.phase != Phase::Deleted;
         if has_record && status.saved_use != status.last_use {
             status.saved_use = status.last_use;
             if let Err(error) = record::save_last_use(&self.directory(), status.last_use) {
@@ -379,8 +424,12 @@ impl Sandbox {
         self.shared.root.join(&self.name)
     }
 
+    pub fn backend(&self) -> &dyn Backend {
+        self.shared.backend(self.is_pod)
+    }
+
     fn volume(&self) -> Box<dyn Volume> {
-        self.shared.backend.volume(&self.id, &self.directory())
+        self.backend().volume(&self.id, &self.directory())
     }
 
     fn phase(&self) -> Phase {

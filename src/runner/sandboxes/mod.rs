@@ -4,6 +4,7 @@ mod activity;
 pub mod installer;
 mod lifecycle;
 mod meter;
+pub mod pods;
 mod record;
 mod registry;
 mod removal;

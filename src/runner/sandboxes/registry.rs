@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::future::join_all;
 
-use super::lifecycle::{Cause, INSTALLER, Sandbox};
+use super::lifecycle::{Cause, HOST, INSTALLER, Sandbox};
 use super::record::{self, cannot_save};
 use super::removal::{DELETED, Removal};
 use super::shared::Shared;
@@ -18,10 +18,11 @@ use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::{SandboxId, SandboxName};
 use crate::protocol::runner::{
-    Changed, Create, Ended, Limits, NotCreated, SandboxInfo, SandboxRef, Snapshot, SnapshotAction, Source, Spec,
-    Surveyed, Update, Updated,
+    Changed, Create, Ended, Limits, Network, NotCreated, PodSpec, SandboxInfo, SandboxRef, Snapshot, SnapshotAction,
+    Source, Spec, Surveyed, Update, Updated,
 };
 use crate::protocol::worker::{Access, Reason};
+use crate::runner::backend::kubernetes::{Pods, has_claims};
 
 const MAX_THROWAWAYS: usize = 200;
 const MAX_NOT_CREATED: usize = 10;
@@ -30,7 +31,9 @@ const SURVEY_TIME: Duration = Duration::from_secs(3);
 
 pub struct Registry {
     named: Mutex<BTreeMap<SandboxName, Arc<Sandbox>>>,
-    installer: Sandbox,
+    installer: Arc<Sandbox>,
+    /// The host workspace, where that is a pod.
+    pub host: Option<Arc<Sandbox>>,
     /// The latest last.
     not_created: Mutex<VecDeque<NotCreated>>,
     shared: Arc<Shared>,
@@ -38,12 +41,15 @@ pub struct Registry {
 
 impl Registry {
     /// Takes over what an earlier runner left. Nothing that a client was ever given is removed here.
-    pub async fn load(shared: Shared, now: Time) -> anyhow::Result<Self> {
-        let shared = Arc::new(shared);
+    /// `host_pod` is the size of the host workspace, if that is to be a pod. The installer then is one too.
+    pub fn load(shared: Shared, host_pod: Option<String>, now: Time) -> anyhow::Result<Self> {
+        let (shared, pod) = (Arc::new(shared), host_pod.as_ref().map(|_| PodSpec::default()));
+        let own = |name, spec| Arc::new(Sandbox::new(&shared, SandboxId::from_name(name), name, Ok(spec), now));
         let limits = Limits { memory_mb: 2048, cpus: 2.0, tasks: 512 };
-        let spec = Spec { limits, idle_seconds: 900, ..Spec::default() };
-        let installer = Sandbox::new(&shared, SandboxId::from_name(INSTALLER), INSTALLER, Ok(spec), now);
-        let registry = Self { named: Mutex::default(), installer, not_created: Mutex::default(), shared };
+        let spec = Spec { size: "small".into(), limits, idle_seconds: 900, pod, ..Spec::default() };
+        let host = host_pod.map(|size| own(HOST, Spec { size, network: Network::Public, ..spec.clone() }));
+        let installer = own(INSTALLER, spec);
+        let registry = Self { named: Mutex::default(), installer, host, not_created: Mutex::default(), shared };
         let entries = match std::fs::read_dir(&registry.shared.root) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(registry),
             entries => {
@@ -53,16 +59,14 @@ impl Registry {
         for entry in entries {
             registry.load_one(&entry.file_name().to_string_lossy(), now);
         }
-        let named = registry.all();
-        join_all(named.iter().map(|(_, sandbox)| sandbox.adopt(now))).await;
-        registry.installer.adopt(now).await;
+        registry.with_own().iter().for_each(|sandbox| sandbox.adopt(now));
         Ok(registry)
     }
 
     fn load_one(&self, entry: &str, now: Time) {
         let directory = self.shared.root.join(entry);
         if let Some(Ok(id)) = entry.strip_prefix(DELETED).map(|id| SandboxId::try_from(id.to_owned())) {
-            Removal::start(&*self.shared.backend, &id, &directory);
+            Removal::start(self.shared.backend(has_claims(&directory)), &id, &directory);
             return;
         }
         let Ok(name) = SandboxName::parse(entry) else {
@@ -79,7 +83,7 @@ impl Registry {
         if record::is_pending(&directory) {
             tracing::info!("deleted sandbox {name}: its creation was not completed");
             let id = record::pending_id(&directory).unwrap_or_else(SandboxId::random);
-            Removal::start(&*self.shared.backend, &id, &directory);
+            Removal::start(self.shared.backend(has_claims(&directory)), &id, &directory);
             return;
         }
         let (id, spec, last_use) = match record::read(&directory) {
@@ -124,8 +128,7 @@ impl Registry {
     pub fn ready(&self, wanted: &SandboxRef) -> Result<Arc<Sandbox>> {
         let sandbox = self.get(wanted)?;
         if matches!(wanted, SandboxRef::Name(_)) && sandbox.is_pending() {
-            let progress = sandbox.spec().and_then(|spec| self.shared.backend.progress(&spec));
-            let progress = progress.map(|progress| format!(", and is {progress}")).unwrap_or_default();
+            let progress = sandbox.progress().map(|progress| format!(", and is {progress}")).unwrap_or_default();
             let reason =
                 format!("The sandbox {} is still being created{progress}. Try again in a moment.", sandbox.name);
             return Err(Error::unavailable(reason));
@@ -135,7 +138,7 @@ impl Registry {
 
     /// Either the sandbox waits for its commit afterwards, or nothing of it is left.
     pub async fn create(&self, Create { name, spec, from }: Create, now: Time) -> Result<Changed> {
-        self.shared.backend.check(&spec)?;
+        self.shared.backend(spec.pod.is_some()).check(&spec)?;
         while spec.throwaway
             && let Some(oldest) = self.surplus_throwaway()
         {
@@ -149,12 +152,12 @@ impl Registry {
             let file = record::write_pending(&directory, &sandbox.id, &spec).map_err(cannot_save)?;
             // The wait for the disk is hidden behind the start.
             let file = tokio::fs::File::from_std(file);
-            let (synced, ended) = tokio::join!(file.sync_all(), self.start(&sandbox, &spec, from.as_ref(), now));
+            let (synced, ended) = tokio::join!(file.sync_all(), self.start(&sandbox, from.as_ref(), now));
             synced.map_err(cannot_save).and(ended)
         };
         match started.await {
             Ok(ended) => {
-                let was_copied = (from.is_some() || spec.image.is_some()) && self.shared.backend.copies_files().await;
+                let was_copied = (from.is_some() || spec.image.is_some()) && sandbox.backend().copies_files().await;
                 Ok(Changed { info: self.info(name, &sandbox, 0, now), ended, was_copied })
             }
             Err(error) => {
@@ -164,13 +167,13 @@ impl Registry {
         }
     }
 
-    async fn start(&self, new: &Sandbox, spec: &Spec, from: Option<&Source>, now: Time) -> Result<Ended> {
+    async fn start(&self, new: &Sandbox, from: Option<&Source>, now: Time) -> Result<Ended> {
         let ended = match from {
             Some(Source { sandbox, snapshot }) => {
                 let source = SandboxName::parse(&self.get(&SandboxRef::Id(sandbox.clone()))?.name)?;
                 Box::pin(self.ready(&SandboxRef::Name(source))?.fork(snapshot.as_ref(), new, now)).await?
             }
-            None if self.shared.backend.progress(spec).is_some() => return Ok(Ended::new()),
+            None if new.progress().is_some() => return Ok(Ended::new()),
             None => Ended::new(),
         };
         new.lease(Access::USE, now).await?;
@@ -189,7 +192,7 @@ impl Registry {
     pub async fn snapshot(&self, Snapshot { sandbox, name, action }: &Snapshot, now: Time) -> Result<Changed> {
         let sandbox = self.ready(sandbox)?;
         let ended = sandbox.snapshot(name, *action, now).await?;
-        let was_copied = *action != SnapshotAction::Delete && self.shared.backend.copies_files().await;
+        let was_copied = *action != SnapshotAction::Delete && sandbox.backend().copies_files().await;
         Ok(Changed { info: self.describe(SandboxName::parse(&sandbox.name)?, now).await?, ended, was_copied })
     }
 
@@ -238,8 +241,7 @@ impl Registry {
     }
 
     pub async fn stop(&self, sandbox: &SandboxRef, reason: Reason) -> Result<()> {
-        self.get(sandbox)?.stop(Some(reason)).await;
-        Ok(())
+        self.get(sandbox)?.stop(Some(reason)).await
     }
 
     pub async fn delete(&self, sandbox: &SandboxRef, cause: Cause) -> Result<()> {
@@ -255,20 +257,20 @@ impl Registry {
     }
 
     /// For the owner's Pause. A sandbox that is being created would be started again by its creator, so it goes.
-    pub async fn stop_all(&self) {
-        let all = self.all();
-        let stops = all.iter().map(|(_, sandbox)| async move {
+    pub async fn stop_all(&self) -> Result<()> {
+        let all = self.with_own();
+        let stops = all.iter().map(|sandbox| async move {
             if sandbox.is_pending() {
                 self.discard(&SandboxRef::Id(sandbox.id.clone()), Cause::NotCommitted).await;
             }
-            sandbox.stop(Some(Reason::Owner)).await;
+            sandbox.stop(Some(Reason::Owner)).await
         });
-        tokio::join!(join_all(stops), self.installer.stop(Some(Reason::Owner)));
+        join_all(stops).await.into_iter().collect()
     }
 
+    /// Pods are left running.
     pub async fn shut_down(&self) {
-        let all = self.all();
-        tokio::join!(join_all(all.iter().map(|(_, sandbox)| sandbox.stop(None))), self.installer.stop(None));
+        join_all(self.with_own().iter().filter(|sandbox| !sandbox.is_pod).map(|sandbox| sandbox.stop(None))).await;
     }
 
     /// Stops the idle, and deletes the old. Returns the removals that it has begun.
@@ -328,6 +330,15 @@ impl Registry {
         lock(&self.named).clone().into_iter().collect()
     }
 
+    /// With the installer and the host workspace's pod.
+    pub fn with_own(&self) -> Vec<Arc<Sandbox>> {
+        lock(&self.named).values().chain([&self.installer]).chain(&self.host).cloned().collect()
+    }
+
+    pub fn pods(&self) -> &Pods {
+        &self.shared.pods
+    }
+
     fn info(&self, name: SandboxName, sandbox: &Sandbox, running_jobs: usize, now: Time) -> SandboxInfo {
         SandboxInfo {
             id: sandbox.id.clone(),
@@ -335,7 +346,7 @@ impl Registry {
             spec: sandbox.spec(),
             state: sandbox.state(now),
             running_jobs,
-            unenforced: self.shared.backend.unenforced_limits(),
+            unenforced: sandbox.backend().unenforced_limits(&sandbox.directory()),
             disk: sandbox.disk(),
             snapshots: sandbox.snapshots(),
         }

@@ -11,6 +11,7 @@ use crate::base::fs::space;
 use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::runner::backend::Backend;
+use crate::runner::backend::kubernetes::Pods;
 use crate::runner::egress::Capacity;
 use crate::runner::git::GitServers;
 use crate::runner::outbound::ForInstaller;
@@ -19,7 +20,9 @@ use crate::runner::settings::SharedSettings;
 const MAX_WALKS: usize = 3;
 
 pub struct Shared {
-    pub backend: Box<dyn Backend>,
+    /// For the sandboxes on this host.
+    local: Box<dyn Backend>,
+    pub pods: Pods,
     pub settings: SharedSettings,
     pub egress: Capacity,
     pub git: GitServers,
@@ -35,7 +38,8 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(
-        backend: Box<dyn Backend>,
+        local: Box<dyn Backend>,
+        pods: Pods,
         settings: SharedSettings,
         egress: Capacity,
         git: GitServers,
@@ -43,7 +47,8 @@ impl Shared {
         root: PathBuf,
     ) -> Self {
         Self {
-            backend,
+            local,
+            pods,
             settings,
             egress,
             git,
@@ -53,6 +58,10 @@ impl Shared {
             deletions: AtomicU64::default(),
             disk: Mutex::default(),
         }
+    }
+
+    pub(super) fn backend(&self, is_pod: bool) -> &dyn Backend {
+        if is_pod { &self.pods } else { &*self.local }
     }
 
     /// As it was at the last look.

@@ -12,6 +12,7 @@ use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Create, RunnerRequest, SandboxRef, SandboxSettings, Settings, Spec, State};
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::fake::Fake;
+use crate::runner::backend::kubernetes::Pods;
 use crate::runner::egress::Capacity;
 use crate::runner::settings::SharedSettings;
 
@@ -37,14 +38,15 @@ fn spec() -> Spec {
     Spec { idle_seconds: 3600, ..Spec::default() }
 }
 
-async fn load(backend: &Fake, root: &TempDir, max_age_days: Option<i64>, now: Time) -> Registry {
+fn load(backend: &Fake, root: &TempDir, max_age_days: Option<i64>, now: Time) -> Registry {
     let settings = SharedSettings::default();
     let sandboxes = SandboxSettings { max: 3, max_age_days, ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
     let egress = Capacity::for_descriptors(None);
     let (backend, installer) = (Box::new(backend.clone()), tokio::sync::mpsc::channel(1).0);
-    let shared = Shared::new(backend, settings, egress, Default::default(), installer, root.path().into());
-    Registry::load(shared, now).await.unwrap()
+    let pods = Pods::new(Default::default(), settings.clone());
+    let shared = Shared::new(backend, pods, settings, egress, Default::default(), installer, root.path().into());
+    Registry::load(shared, None, now).unwrap()
 }
 
 fn creation(text: &str, spec: Spec) -> Create {
@@ -54,7 +56,7 @@ fn creation(text: &str, spec: Spec) -> Create {
 impl Rig {
     async fn with(names: &[&str]) -> Self {
         let (backend, root, zero) = (Fake::default(), tempfile::tempdir().unwrap(), now());
-        let rig = Self { registry: load(&backend, &root, Some(14), zero).await, backend, root, zero };
+        let rig = Self { registry: load(&backend, &root, Some(14), zero), backend, root, zero };
         for name in names {
             rig.registry.commit(&rig.create(name, spec(), 0).await, 0).await.unwrap();
         }
@@ -67,7 +69,7 @@ impl Rig {
 
     async fn restart(&mut self, max_age_days: Option<i64>) {
         self.registry.shut_down().await;
-        self.registry = load(&self.backend, &self.root, max_age_days, self.zero).await;
+        self.registry = load(&self.backend, &self.root, max_age_days, self.zero);
     }
 
     async fn call(&self, name: &str, access: Access, time: Time) -> Result<(), Kind> {
@@ -171,7 +173,7 @@ async fn what_is_not_committed_goes_at_a_restart_at_a_pause_and_when_it_cannot_s
     rig.until_nothing_is_stored().await;
 
     rig.create("a", spec(), 0).await;
-    rig.registry.stop_all().await;
+    rig.registry.stop_all().await.unwrap();
     rig.until_nothing_is_stored().await;
 
     rig.backend.world().fails_to_start = true;
@@ -204,11 +206,16 @@ async fn a_broken_sandbox_never_ages() {
 #[tokio::test]
 async fn an_instance_that_outlived_its_runner_is_taken_over() {
     let mut rig = Rig::with(&["a"]).await;
-    rig.backend.world().finds = true;
+    rig.backend.world().is_left_running = true;
     rig.restart(Some(14)).await;
     let info = rig.registry.describe(name("a"), rig.zero + 5).await.unwrap();
     assert!(matches!(info.state, State::Running { uptime_seconds: 5, .. }));
-    assert_eq!((info.running_jobs, rig.backend.world().starts), (1, 1));
+    // While it cannot be reached, it still counts as running, so that looking at it does not end in a stop.
+    rig.backend.world().fails_to_start = true;
+    assert_eq!(rig.call("a", Access::STORED, 6).await, Err(Kind::Unavailable));
+    rig.backend.world().fails_to_start = false;
+    assert_eq!(rig.call("a", Access::STORED, 7).await, Ok(()));
+    assert_eq!(rig.states_at(60).await, ["running"]);
 }
 
 #[tokio::test]

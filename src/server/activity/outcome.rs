@@ -74,6 +74,7 @@ impl Outcome {
             ("memory", _) => (Tone::Failed, "Out of memory", ""),
             ("disk", _) => (Tone::Failed, "Out of disk", "Its sandbox was stopped for that."),
             ("worker_lost", _) => (Tone::Failed, "Lost", "Its workspace crashed or was restarted."),
+            ("evicted", _) => (Tone::Failed, "Evicted", "The cluster took its pod away."),
             ("owner", _) => (Tone::Plain, "Stopped by you", ""),
             ("idle", _) => (Tone::Plain, "Stopped", "Its sandbox was idle."),
             ("stopped", _) => (Tone::Plain, "Stopped", "Its sandbox was stopped."),

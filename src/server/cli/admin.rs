@@ -161,12 +161,16 @@ pub fn gateway(config: &Config, Gateway::Key { gateway }: Gateway) -> anyhow::Re
     Ok(writeln!(stdout(), "{}", config.key(chosen.first().copied())?.public()?)?)
 }
 
-pub fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
+pub async fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()> {
     if let Some(warning) = config.public_url_at(config.listen.0)?.warning() {
         eprintln!("Warning: {warning}");
     }
     if !is_static {
         check_read_only(config)?;
+        #[cfg(feature = "kubernetes")]
+        if let Some(cluster) = &config.sandboxes.kubernetes {
+            crate::server::cluster::client(cluster).await?;
+        }
         crate::server::git::Repositories::open(config, &mut Default::default())?;
         crate::server::images::read_passwords(config, &mut Default::default())?;
         config.admin_password_file.as_deref().map(password::read_file).transpose()?;

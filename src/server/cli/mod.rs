@@ -123,7 +123,7 @@ pub fn main() -> anyhow::Result<()> {
             Command::Password(command) => admin::password(&config, command).await,
             Command::Gateway(command) => admin::gateway(&config, command),
             Command::Audit(command) => audit::audit(&config, command).await,
-            Command::CheckConfig { is_static } => admin::check_config(&config, is_static),
+            Command::CheckConfig { is_static } => admin::check_config(&config, is_static).await,
             Command::Doctor => doctor::run(config).await,
         }
     });

@@ -52,7 +52,8 @@ pub async fn http(config: Config, socket_activated: bool) -> anyhow::Result<()> 
         services.store.write(move |db| store::set(db, store::PUBLIC_URL, &origin)).await?;
     }
     let url = public.resource();
-    let workspace = services.runner.session().await?.welcome.workspace.clone();
+    let welcome = services.runner.session().await?.welcome.clone();
+    let workspace = if welcome.has_host_pod { "/workspace, in a pod".into() } else { welcome.workspace };
     tracing::info!("listening on {address}, as {url}");
     if !logging::to_journal() {
         let claude_ai = if public.is_local() {

@@ -3,7 +3,9 @@
 mod git;
 mod git_url;
 mod image_name;
+mod kubernetes;
 mod sandboxes;
+mod size;
 mod values;
 
 use std::collections::BTreeMap;
@@ -13,6 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::Deserialize;
 
+use crate::base::json::unquoted;
 use crate::base::privilege::is_root;
 use crate::base::system::search_path;
 use crate::base::toml::{Bounded, read_toml};
@@ -21,7 +24,10 @@ use crate::server::ssh::{HostKey, Key, Login};
 pub use git::{GitRepository, WorkflowPath};
 pub use git_url::GitUrl;
 pub use image_name::ImageName;
-pub use sandboxes::{Sandboxes, Size, Template};
+#[cfg(feature = "kubernetes")]
+pub use kubernetes::Kubernetes;
+pub use sandboxes::{Sandboxes, Template};
+pub use size::Size;
 #[cfg(any(test, feature = "fuzz"))]
 pub use values::RepositoryName;
 pub use values::{Address, Domain, GatewayName, Listen, Origin, PublicUrl, is_loopback};
@@ -176,6 +182,7 @@ impl Config {
             .chain(templates)
             .chain(git)
             .chain(registries)
+            .chain(config.sandboxes.kubernetes.iter_mut().map(|cluster| &mut cluster.kubeconfig_file))
             .flatten()
             .chain(&mut config.agent.read_only)
             .chain(config.github.repos.values_mut().map(|repository| &mut repository.token_file))
@@ -195,9 +202,41 @@ impl Config {
             "{}: agent.read_only cannot be /tmp, since each workspace has its own. Name a directory below it.",
             file.display()
         );
+        config.check_cluster().with_context(|| file.display().to_string())?;
         config.repositories().with_context(|| file.display().to_string())?;
         config.file = Some(file);
         Ok(config)
+    }
+
+    fn check_cluster(&self) -> anyhow::Result<()> {
+        let Some(cluster) = &self.sandboxes.kubernetes else { return Ok(()) };
+        anyhow::ensure!(
+            cfg!(feature = "kubernetes"),
+            "this build has no Kubernetes. Remove sandboxes.kubernetes, or build with --features kubernetes."
+        );
+        let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        anyhow::ensure!(
+            (1..64).contains(&cluster.namespace.len()) && cluster.namespace.chars().all(is_plain),
+            "sandboxes.kubernetes.namespace takes up to 63 small letters, digits and -."
+        );
+        anyhow::ensure!(
+            cluster.host_workspace.is_none() || self.runner_socket.is_none(),
+            "sandboxes.kubernetes.host_workspace is for a server that starts its own runner. Remove it or runner_socket."
+        );
+        for size in Size::ALL {
+            let (limits, _) = self.sandboxes.sizes.of(size);
+            anyhow::ensure!(
+                limits.memory_mb > 0 && limits.cpus >= 0.001,
+                "a pod needs limits, so sandboxes.sizes.{} cannot have 0 for memory_mb or cpus.",
+                unquoted(size)
+            );
+        }
+        Ok(())
+    }
+
+    /// Its size, if the host workspace is a pod.
+    pub fn host_pod(&self) -> Option<Size> {
+        self.sandboxes.kubernetes.as_ref()?.host_workspace
     }
 
     /// Those of `git.repos` and of `github.repos`, by name.
@@ -251,6 +290,7 @@ impl Config {
         keys.chain([self.state_dir().join(DATABASE_FILE)])
             .chain(self.admin_password_file.clone())
             .chain(self.notify.url_file.clone())
+            .chain(self.sandboxes.kubernetes.iter().flat_map(|cluster| cluster.secrets()))
             .chain(self.sandboxes.registries.values().filter_map(|registry| registry.auth_file.clone()))
             .chain(self.github.repos.values().map(|repository| repository.token_file.clone()))
             .chain(self.git.repos.values().flat_map(|listed| listed.token_file.iter().chain(&listed.key_file).cloned()))

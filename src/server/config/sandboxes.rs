@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use url::Url;
 
 use super::image_name::{ImageName, ImagePattern, RegistryName};
+use super::kubernetes::Kubernetes;
+use super::size::Size;
 use crate::base::toml::{Bounded, read_text};
 use crate::protocol::runner::{Limits, Network};
 
@@ -35,6 +36,8 @@ pub struct Sandboxes {
     pub image_check_seconds: Bounded<0, 86_400>,
     pub unused_image_seconds: Bounded<1, 315_360_000>,
     pub templates: BTreeMap<String, Template>,
+    /// With it, new sandboxes are pods.
+    pub kubernetes: Option<Kubernetes>,
 }
 
 type Megabytes = Bounded<0, 1_000_000_000>;
@@ -55,15 +58,6 @@ struct Changes {
     cpus: Option<f64>,
     tasks: Option<u64>,
     disk_mb: Option<Megabytes>,
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Size {
-    Small,
-    #[default]
-    Medium,
-    Large,
 }
 
 #[derive(Default, Deserialize)]
@@ -107,12 +101,9 @@ impl Default for Sandboxes {
             image_check_seconds: Bounded(300),
             unused_image_seconds: Bounded(86_400),
             templates: BTreeMap::new(),
+            kubernetes: None,
         }
     }
-}
-
-impl Size {
-    pub const ALL: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
 }
 
 impl Sizes {

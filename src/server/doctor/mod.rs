@@ -63,6 +63,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         public.warning().map_or_else(|| Ok(format!("{} is {reach}", public.origin)), |warning| Err(anyhow!(warning))),
     );
 
+    #[cfg(feature = "kubernetes")]
+    if let Some(cluster) = crate::server::cluster::Cluster::open(&config, &store).await? {
+        cluster_lines(&mut report, &cluster).await;
+    }
+
     let once = store.write(|db| password::one_time(db, now())).await?;
     let mut client = TestClient::new(public)?;
     let outcome = tokio::select! {
@@ -124,7 +129,11 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
     step("tool call", client.call("list_directory", json!({})).await.map(|_| "list_directory answered".into()))?;
     step("isolation", isolation(client, config).await);
     if config.sandboxes.max.0 > 0 {
-        match try_sandbox(client).await {
+        match try_sandbox(client, if config.sandboxes.kubernetes.is_some() { "small" } else { "medium" }).await {
+            Ok(facts) if facts.get("pod").is_some() => {
+                let policy = "a new pod started, and could not reach past the network policy";
+                step("sandboxes", Ok(policy.into())).and(step("storage", Ok(storage(&facts))))
+            }
             Ok(facts) => step("sandboxes", Ok(limits(&facts))).and(step("disk", disk(&facts))),
             Err(error) => step("sandboxes", Err(error)),
         };
@@ -142,6 +151,9 @@ async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<Strin
             .join("\n")
     };
     let command = include_str!("probe.sh");
+    if config.host_pod().is_some() {
+        return Ok("the host workspace is a pod, so none of the agent's code runs beside the server".into());
+    }
     let env = json!({ "SECRET": lines(config.secrets()), "TRUSTED": lines(config.trusted_files()) });
     let result = client.call("run_command", json!({ "command": command, "env": env })).await?;
     let reached = result
@@ -157,10 +169,13 @@ async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<Strin
 }
 
 /// Makes one, saves it and deletes it. Returns what the snapshot's reply says of it.
-async fn try_sandbox(client: &TestClient) -> anyhow::Result<Value> {
+async fn try_sandbox(client: &TestClient, size: &str) -> anyhow::Result<Value> {
     let name = format!("doctor-{}", crate::base::encoding::hex(&crate::base::crypto::random::<4>()));
-    client.call("sandbox_create", json!({ "name": name })).await?;
-    let saved = client.call("sandbox_snapshot", json!({ "sandbox": name, "name": "doctor" })).await;
+    let created = client.call("sandbox_create", json!({ "name": name, "size": size })).await?;
+    let saved = match text(&created, "/structuredContent/progress") {
+        "" => client.call("sandbox_snapshot", json!({ "sandbox": name, "name": "doctor" })).await,
+        progress => Err(anyhow!("a new one is still {progress}")),
+    };
     client.call("sandbox_stop", json!({ "sandbox": name, "delete": true })).await?;
     saved?.get("structuredContent").cloned().context("the snapshot's reply has no facts")
 }
@@ -190,6 +205,34 @@ fn disk(sandbox: &Value) -> anyhow::Result<String> {
         None => "images and snapshots are overlays",
     };
     Ok(format!("{limits}; {layers}"))
+}
+
+fn storage(sandbox: &Value) -> String {
+    let limit = if sandbox.get("disk_mb").is_some() {
+        "a claim's size is a hard limit"
+    } else {
+        "a claim's size is NOT enforced"
+    };
+    format!("{limit}; snapshots and forks are {}", if sandbox.get("copied").is_some() { "COPIED" } else { "cloned" })
+}
+
+#[cfg(feature = "kubernetes")]
+async fn cluster_lines(report: &mut Report, cluster: &crate::server::cluster::Cluster) {
+    match cluster.check_rights().await {
+        Ok(None) => report.print(Level::Ok, "cluster", "it answers, and the credential has the rights that it needs"),
+        Ok(Some(excess)) => {
+            report.print(Level::Warn, "cluster", &format!("the credential may even {excess}. A Role is enough"))
+        }
+        Err(error) => return report.print(Level::Fail, "cluster", &format!("{error:#}")),
+    }
+    let runner = Runner::new(cluster.config.clone(), Role::Observer);
+    if let Ok(sandboxes) = runner.ask(&crate::protocol::runner::List, Deadline::usual()).await
+        && let Ok(stray) = cluster.stray_claims(&sandboxes.into_iter().map(|info| info.id).collect::<Vec<_>>()).await
+        && !stray.is_empty()
+    {
+        let text = format!("these belong to no sandbox, and are kept until you delete them: {}", list(stray));
+        report.print(Level::Warn, "claims", &text);
+    }
 }
 
 async fn runner(config: &Arc<Config>) -> anyhow::Result<String> {

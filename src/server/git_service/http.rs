@@ -68,15 +68,13 @@ pub async fn serve(services: Arc<Services>) {
     let service = Arc::new(Service { services, requests, requests_by_client: Semaphores::default() });
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = connections.clone().acquire_owned().await
-        && let Some(stream) = service.services.runner.accept().await
+        && let Some((origin, stream)) = service.services.runner.git.accept().await
     {
-        tokio::spawn(serve_connection(service.clone(), stream, permit));
+        tokio::spawn(serve_connection(service.clone(), origin, stream, permit));
     }
 }
 
-async fn serve_connection(service: Arc<Service>, mut stream: Stream, _permit: OwnedSemaphorePermit) {
-    let Ok(Ok(opening)) = timeout(HEADER_TIME, stream.reader.receive(1 << 20)).await else { return };
-    let Ok(origin) = opening.decode() else { return };
+async fn serve_connection(service: Arc<Service>, origin: GitOrigin, mut stream: Stream, _permit: OwnedSemaphorePermit) {
     let connection = Connection { service, origin, last_fetch: LastFetch::default(), cut: CancellationToken::new() };
     let answer = hyper::service::service_fn(|request| async { Ok::<_, Infallible>(connection.answer(request).await) });
     let mut http = hyper::server::conn::http1::Builder::new();

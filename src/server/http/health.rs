@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use super::authentication;
 use super::state::Shared;
-use crate::protocol::runner::{Destination, List};
+use crate::protocol::runner::{Destination, Hello, List};
 use crate::protocol::worker::Ping;
 use crate::server::audit::chain::Head;
 use crate::server::deadline::Deadline;
@@ -33,8 +33,13 @@ struct Probe {
 }
 
 async fn probe(services: &Services) -> Probe {
-    let ping = services.runner.work(Destination::Host, &Ping, Deadline::after(PROBE_TIME)).await;
-    let runner = ping.is_ok() && !services.runner.keeps_dying().await;
+    let deadline = Deadline::after(PROBE_TIME);
+    // A server that was restarted for its cluster's faults would be no better.
+    let answers = match services.config.host_pod() {
+        Some(_) => services.runner.ask(&Hello, deadline).await.is_ok(),
+        None => services.runner.work(Destination::Host, &Ping, deadline).await.is_ok(),
+    };
+    let runner = answers && !services.runner.keeps_dying().await;
     let store = services.store.read(Head::of).is_ok() && services.audit.is_working().await;
     Probe { time: Instant::now(), runner, store }
 }

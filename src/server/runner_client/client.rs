@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, Semaphore, mpsc};
 
 use super::session::{Role, Session};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::request::{MAX_REPLY, Request, broken, lost};
-use crate::protocol::runner::{Changed, Commit, Create, Destination, Forward, Hello, SandboxInfo, SandboxRef};
+use crate::protocol::runner::{
+    Changed, Commit, Create, Destination, Forward, GitOrigin, Hello, Opening, SandboxInfo, SandboxRef,
+};
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::Work;
 use crate::server::config::Config;
@@ -22,6 +24,8 @@ const ATTEMPTS: usize = 3;
 const SOUND_AGE: Duration = Duration::from_secs(30);
 /// Runners in a row that did not, before that counts as a fault.
 const MAX_EARLY_DEATHS: u32 = 3;
+/// Streams of the runner's that no service has taken yet.
+const MAX_WAITING: usize = 1024;
 
 pub struct Runner {
     config: Arc<Config>,
@@ -29,7 +33,22 @@ pub struct Runner {
     session: Mutex<Option<Arc<Session>>>,
     early_deaths: Arc<AtomicU32>,
     /// The streams that a runner has opened, whichever runner that was.
-    opened: (mpsc::Sender<Stream>, Mutex<mpsc::Receiver<Stream>>),
+    pub git: Opened<(GitOrigin, Stream)>,
+    pub cluster: Opened<Stream>,
+}
+
+pub struct Opened<T>(mpsc::Sender<T>, Mutex<mpsc::Receiver<T>>);
+
+impl<T> Opened<T> {
+    fn new() -> Self {
+        let (sender, receiver) = mpsc::channel(1);
+        Self(sender, receiver.into())
+    }
+
+    /// This starts no runner.
+    pub async fn accept(&self) -> Option<T> {
+        self.1.lock().await.recv().await
+    }
 }
 
 /// A sandbox that only its creator can use, and that is deleted again if this is dropped.
@@ -40,14 +59,8 @@ pub struct NewSandbox {
 
 impl Runner {
     pub fn new(config: Arc<Config>, role: Role) -> Self {
-        let (sender, receiver) = mpsc::channel(1);
-        let opened = (sender, receiver.into());
-        Self { config, role, session: Mutex::default(), early_deaths: Arc::default(), opened }
-    }
-
-    /// Waits for a stream that the runner opens. This starts no runner.
-    pub async fn accept(&self) -> Option<Stream> {
-        self.opened.1.lock().await.recv().await
+        let (git, cluster) = (Opened::new(), Opened::new());
+        Self { config, role, session: Mutex::default(), early_deaths: Arc::default(), git, cluster }
     }
 
     /// Asks the runner itself.
@@ -123,13 +136,8 @@ impl Runner {
             }
         });
         let session = Arc::new(session);
-        if self.role != Role::Observer && self.config.has_repositories() {
-            let (session, opened) = (session.clone(), self.opened.0.clone());
-            tokio::spawn(async move {
-                while let Ok(stream) = session.connection.accept().await
-                    && opened.send(stream).await.is_ok()
-                {}
-            });
+        if self.role != Role::Observer {
+            tokio::spawn(sort_streams(session.clone(), self.git.0.clone(), self.cluster.0.clone()));
         }
         Ok(slot.insert(session).clone())
     }
@@ -208,6 +216,23 @@ impl NewSandbox {
         if self.stream.writer.finish().is_ok() {
             deadline.limit(self.stream.reply_to::<Commit>()).await;
         }
+    }
+}
+
+/// Hands each stream that the runner opens to its service.
+async fn sort_streams(session: Arc<Session>, git: mpsc::Sender<(GitOrigin, Stream)>, cluster: mpsc::Sender<Stream>) {
+    let waiting = Arc::new(Semaphore::new(MAX_WAITING));
+    while let Ok(permit) = waiting.clone().acquire_owned().await
+        && let Ok(mut stream) = session.connection.accept().await
+    {
+        let (git, cluster) = (git.clone(), cluster.clone());
+        tokio::spawn(async move {
+            let _permit = permit;
+            match Deadline::usual().limit(stream.reader.receive(1 << 20)).await?.ok()?.decode().ok()? {
+                Opening::Git(origin) => git.send((origin, stream)).await.ok(),
+                Opening::Cluster => cluster.send(stream).await.ok(),
+            }
+        });
     }
 }
 

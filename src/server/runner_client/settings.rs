@@ -36,6 +36,7 @@ pub fn settings_of(config: &Config) -> Settings {
             min_free_mb: owner.min_free_mb.map(|mb| mb.0 as u64),
             max_image_mb: owner.max_image_mb.0 as u64,
             unused_image_seconds: owner.unused_image_seconds.0,
+            has_cluster: owner.kubernetes.is_some(),
         },
     }
 }

@@ -19,6 +19,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::base::fs::lock_directory;
+use crate::base::json::unquoted;
 use crate::base::privilege::is_root;
 use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::protocol::runner::Welcome;
@@ -95,6 +96,10 @@ pub fn check_is_ours(config: &Config, runner: &Welcome) -> anyhow::Result<()> {
              Give both the same options, or use another --state-dir."
         );
     }
+    ensure!(
+        runner.has_host_pod == config.host_pod().is_some(),
+        "another mcp-sandbox uses this state directory, with another sandboxes.kubernetes.host_workspace. Stop it."
+    );
     Ok(())
 }
 
@@ -109,6 +114,7 @@ fn start(config: &Config, listener: UnixListener) -> anyhow::Result<OwnRunner> {
 
     let mut command = command(&data, &workspace);
     command.args(config.isolation.then_some("--isolate"));
+    command.args(config.host_pod().map(|size| format!("--host-pod={}", unquoted(size))));
     if is_root() {
         let user = agent_user(config)?;
         hand_over(&workspace, &user)?;

@@ -21,6 +21,9 @@ const OLD_DIRECTORY: &str = "A directory from an image, a snapshot or a fork can
 const OTHER_USER: [&str; 5] = ["setresuid(", "cannot set groups", "setgid(", "setuid(", "sudo: "];
 const ONE_USER: &str = "In an image you are root already, and there is no other user. Leave out sudo and su, and set a \
                         server to run as root.";
+const NEEDS_ROOT: [&str; 4] = ["Read-only file system", "sudo: ", "are you root?", "superuser privilege"];
+const NOT_ROOT: &str = "In a pod you are not root, and can write only in /workspace, ~ and /tmp. Install into those, or \
+                        make a sandbox from an image that has the program.";
 const LOW_PORT: &str = "A server in a sandbox needs a port from 1024 up, even as root.";
 
 /// The job's own result is worth more than these, so it is not failed for them.
@@ -75,6 +78,7 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
             notes.extend(said(&OTHER_USER).then(|| ONE_USER.into()));
             notes.extend((said(&["bind", "listen"]) && said(&["ermission denied"])).then(|| LOW_PORT.into()));
         }
+        notes.extend((spec.pod.is_some() && said(&NEEDS_ROOT)).then(|| NOT_ROOT.into()));
         notes.extend(said(&CROSS_DEVICE).then(|| OLD_DIRECTORY.into()));
         hints.extend((report.ending.reason == Some(Reason::Memory)).then_some(Hint::LargerSize));
         hints.dedup();

@@ -146,6 +146,7 @@ pub fn state(ending: &Ending) -> String {
         (_, Some(Reason::Idle)) => "was killed when its sandbox stopped for being idle".into(),
         (_, Some(Reason::Stopped)) => "was killed when its sandbox was stopped".into(),
         (_, Some(Reason::Disk)) => "was killed when its sandbox was stopped for taking too much disk".into(),
+        (_, Some(Reason::Evicted)) => "was killed when the cluster evicted its sandbox's pod".into(),
         (_, Some(Reason::Owner)) => "was stopped by the owner".into(),
     }
 }

@@ -10,7 +10,6 @@ use super::made::{Baseline, charts_prefix};
 use super::program;
 use super::session::Session;
 use crate::protocol::code::{InstallProject, RunCode, Stage};
-use crate::protocol::connection::Connection;
 use crate::protocol::error::Result;
 use crate::protocol::names::JobId;
 use crate::protocol::packages::Ecosystem;
@@ -18,6 +17,7 @@ use crate::protocol::worker::{JobReport, Status};
 use crate::worker::jobs::{Jobs, Task, exited};
 use crate::worker::packages::{Environments, Interpreter};
 use crate::worker::processes;
+use crate::worker::runner::Runner;
 
 /// As a shell has it.
 const NOT_FOUND: u8 = 127;
@@ -31,7 +31,7 @@ pub struct Code {
 }
 
 impl Code {
-    pub fn new(root: Arc<Path>, jobs: Arc<Jobs>, runner: Arc<Connection>) -> Self {
+    pub fn new(root: Arc<Path>, jobs: Arc<Jobs>, runner: Runner) -> Self {
         Self {
             root,
             jobs,

@@ -59,8 +59,8 @@ impl Job {
     }
 
     /// Opens the record that an earlier worker left.
-    pub fn load(id: JobId) -> Option<Self> {
-        let record = Record::load(id)?;
+    pub fn load(id: JobId, lost_for: Option<Reason>) -> Option<Self> {
+        let record = Record::load(id, lost_for)?;
         let open = if record.closed { Log::new } else { Log::recover };
         Some(Self::new(id, record, open, false))
     }

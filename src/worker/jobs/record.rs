@@ -49,7 +49,7 @@ impl Record {
     }
 
     /// Reads what an earlier worker left. A job that was still running has lost that worker.
-    pub fn load(id: JobId) -> Option<Self> {
+    pub fn load(id: JobId, lost_for: Option<Reason>) -> Option<Self> {
         // Only a very long command has such a file.
         let _ = std::fs::remove_file(file(id, "sh"));
         // Jobs can write to this directory, and what they leave must not keep a worker from starting.
@@ -58,7 +58,10 @@ impl Record {
         let mut record: Self =
             bytes.rsplit(|&byte| byte == b'\n').find_map(|line| serde_json::from_slice(line).ok())?;
         if record.ending.status == Status::Running {
-            record.ending = Ending { status: Status::Killed, reason: Some(Reason::WorkerLost), ..Ending::default() };
+            let reason = lost_for.or(Some(Reason::WorkerLost));
+            record.ending = Ending { status: Status::Killed, reason, ..Ending::default() };
+            // A later worker is told of another loss. On a full disk, this job then shares that one's reason.
+            let _ = record.append(id);
         }
         Some(record)
     }

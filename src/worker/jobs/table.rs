@@ -57,10 +57,11 @@ pub struct Jobs {
 
 impl Jobs {
     /// Takes over what an earlier worker left, and ends the processes that lost their worker.
-    pub fn load(root: Arc<Path>) -> Self {
+    pub fn load(root: Arc<Path>, lost_for: Option<Reason>) -> Self {
         let names = std::fs::read_dir(".").into_iter().flatten().flatten().map(|entry| entry.file_name());
-        let mut table: Vec<Job> =
-            names.filter_map(|name| Job::load(JobId::parse(name.to_str()?.strip_suffix(".json")?)?)).collect();
+        let mut table: Vec<Job> = names
+            .filter_map(|name| Job::load(JobId::parse(name.to_str()?.strip_suffix(".json")?)?, lost_for))
+            .collect();
         table.sort_by_key(|job| job.state().record.started_ms);
         let stored = AtomicU64::new(table.iter().map(|job| job.state().stored()).sum());
         let table = Mutex::new(table.into_iter().map(Arc::new).collect());

@@ -4,7 +4,6 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Mutex;
@@ -17,17 +16,17 @@ use super::{node, python};
 use crate::base::remove_tree::remove_tree;
 use crate::base::text::{clip, list as join};
 use crate::protocol::code::Stage;
-use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::packages::Ecosystem;
+use crate::protocol::packages::{Ecosystem, LENT_MODULES, NODE_MODULES};
 use crate::worker::jobs::Task;
+use crate::worker::runner::Runner;
 
 const NOT_INSTALLED: &str = "The packages could not be installed, so nothing ran.";
 /// With the wait for the installer, and what is built here.
 const INSTALL_TIME: Duration = Duration::from_secs(3600);
 
 pub struct Environments {
-    runner: Arc<Connection>,
+    runner: Runner,
     /// Held while a list changes.
     node: Mutex<()>,
     python: Mutex<()>,
@@ -44,7 +43,7 @@ pub struct Environment {
 }
 
 impl Environments {
-    pub fn new(runner: Arc<Connection>) -> Self {
+    pub fn new(runner: Runner) -> Self {
         Self { runner, node: Mutex::default(), python: Mutex::default() }
     }
 
@@ -103,7 +102,7 @@ impl Environments {
         let list = List { packages, interpreter: interpreter.id.clone(), parts };
         let linked =
             links(ecosystem, &list).into_iter().try_for_each(|(name, target)| relink(&directory.join(name), target));
-        linked.and_then(|()| list.save(&directory)).map_err(cannot_store)?;
+        linked.and_then(|()| lend_each()).and_then(|()| list.save(&directory)).map_err(cannot_store)?;
         // Node goes on loading files from where a link once led.
         if task.is_alone() {
             remove_built(ecosystem, list.parts.built.clone()).await;
@@ -146,10 +145,22 @@ fn links(ecosystem: Ecosystem, list: &List) -> Vec<(&'static str, Option<PathBuf
 
 fn relink(link: &Path, target: Option<PathBuf>) -> io::Result<()> {
     let Some(target) = target else { return remove_tree(link) };
-    let next = link.with_extension("next");
+    let next = link.with_added_extension("next");
     remove_tree(&next)?;
     std::os::unix::fs::symlink(target, &next)?;
     std::fs::rename(next, link)
+}
+
+/// A link to a package that has left the list leads nowhere, and so can stay.
+fn lend_each() -> io::Result<()> {
+    let lent = Path::new(LENT_MODULES);
+    if lent.is_symlink() || !lent.is_dir() {
+        return Ok(());
+    }
+    for package in files_in(&home().join(NODE_MODULES)).unwrap_or_default() {
+        relink(&lent.join(package.file_name().unwrap_or_default()), Some(package))?;
+    }
+    Ok(())
 }
 
 /// Every real directory there holds something that was built, or was to be.

@@ -2,13 +2,11 @@
 
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::sync::Arc;
 
 use tokio::net::TcpListener;
 
 use super::interpreter::Interpreter;
 use super::tree::cannot_store;
-use crate::protocol::connection::Connection;
 use crate::protocol::error::Result;
 use crate::protocol::packages::{CACHE, Fetch, Fetched, SETS, SetId};
 use crate::protocol::request::{broken, lost};
@@ -16,13 +14,14 @@ use crate::protocol::stream::Message;
 use crate::protocol::worker::Outbound;
 use crate::worker::jobs::Task;
 use crate::worker::outbound;
+use crate::worker::runner::Runner;
 
 pub const CACHED: &str = "Taken from the cache.\n";
 
 /// One attempt to install a list.
 pub struct Install<'a> {
     pub task: &'a Task,
-    pub runner: &'a Arc<Connection>,
+    pub runner: &'a Runner,
     pub interpreter: &'a Interpreter,
     /// The set that the sandbox goes on using if this fails.
     pub in_use: Option<SetId>,

@@ -1,5 +1,6 @@
 //! Real parts for the tests: the built server, an sshd with the gate behind it, and a TLS site.
 
+pub mod cluster;
 pub mod flow;
 pub mod git_host;
 pub mod images;

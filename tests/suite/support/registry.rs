@@ -43,7 +43,7 @@ impl Registry {
         let module = format!(
             "#!/usr/bin/env node\nmodule.exports = '{name} {version}'; if (require.main === module) console.log(module.exports)"
         );
-        let path = format!("/files/{name}-{version}.tgz");
+        let path = format!("/{name}/-/{name}-{version}.tgz");
         let archive = tar_gz(&[("package/package.json", &manifest.to_string()), ("package/index.js", &module)]);
         manifest["dist"] = json!({ "tarball": format!("http://127.0.0.1:{}{path}", self.site.port) });
         let mut files = self.files.lock().unwrap();

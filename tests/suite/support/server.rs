@@ -35,11 +35,16 @@ pub struct Server {
     pub http: Client,
     /// The sandbox that stands in for the host workspace, by its name and its directory.
     stand_in: Option<(&'static str, PathBuf)>,
+    /// What it needs for as long as it runs.
+    namespace: Option<cluster::Namespace>,
+    registry: Option<images::ImageRegistry>,
 }
 
 thread_local! {
     /// While it is set, this thread's servers do in a busybox image what they are asked to do in the host workspace.
     pub static IN_BUSYBOX: Cell<bool> = const { Cell::new(false) };
+    /// While it is set, their sandboxes are pods.
+    pub static IN_CLUSTER: Cell<bool> = const { Cell::new(false) };
 }
 
 pub struct Answer {
@@ -132,22 +137,42 @@ impl Setup {
         run(&mut self.command(args))
     }
 
-    pub fn start(self) -> Server {
-        if !IN_BUSYBOX.get() {
-            return self.start_server();
+    pub fn start(mut self) -> Server {
+        let namespace = IN_CLUSTER.get().then(cluster::Namespace::new);
+        // The cluster's node has no password for a registry.
+        let registry = if namespace.is_some() { images::ImageRegistry::open } else { images::ImageRegistry::private };
+        let registry = IN_BUSYBOX.get().then(registry);
+        if let Some(registry) = &registry {
+            self = registry.allow(self);
         }
-        let registry = images::ImageRegistry::private();
+        if let Some(namespace) = &namespace {
+            self = namespace.allow(self, "");
+        }
+        let mut server = self.start_server();
+        (server.namespace, server.registry) = (namespace, registry);
+        let Some(registry) = &server.registry else { return server };
         let image = registry.push("busybox", &[images::busybox().gzip()]);
-        let mut server = registry.allow(self).start_server();
         server.facts("sandbox_create", json!({ "name": "box", "image": image }));
         eventually("it runs", || server.facts("sandbox_list", json!({}))["sandboxes"][0]["state"] == "running");
         let sandboxes = server.setup.path("state/runner/sandboxes");
-        let stack: Value = serde_json::from_str(&read(sandboxes.join("box/layers.json"))).unwrap();
-        server.stand_in = Some(("box", sandboxes.join(".layers").join(stack["upper"].str()).join("workspace")));
+        let record = |name: &str| serde_json::from_str::<Value>(&read(sandboxes.join("box").join(name))).unwrap();
+        let files = match &server.namespace {
+            Some(namespace) => cluster::file("volumes").join(&namespace.names("pvc")[0]).join("files"),
+            None => sandboxes.join(".layers").join(record("layers.json")["upper"].str()),
+        };
+        server.stand_in = Some(("box", files.join("workspace")));
         server
     }
 
     fn start_server(self) -> Server {
+        let mut server = self.elsewhere();
+        server.launch();
+        server.token = server.new_token(&["--all-scopes"]);
+        server
+    }
+
+    /// For a server that something else runs at its port.
+    pub fn elsewhere(self) -> Server {
         #[expect(deprecated)]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let http = Client::builder()
@@ -157,17 +182,16 @@ impl Setup {
             .timeout(Duration::from_secs(60))
             .build()
             .unwrap();
-        let mut server = Server {
+        Server {
             url: format!("http://127.0.0.1:{}", self.port),
             setup: self,
             process: None,
             token: String::new(),
             http,
             stand_in: None,
-        };
-        server.launch();
-        server.token = server.new_token(&["--all-scopes"]);
-        server
+            namespace: None,
+            registry: None,
+        }
     }
 }
 
@@ -204,13 +228,22 @@ impl Server {
         self.process.as_ref().unwrap().0.id()
     }
 
-    /// The server's descendants whose command line starts so.
+    /// The server's descendants, and the processes of its pods, whose command line starts so.
     pub fn pids(&self, start: &str) -> Vec<u32> {
-        descendants(self.pid())
-            .into_iter()
-            .filter(|(_, command)| command.starts_with(start))
-            .map(|(pid, _)| pid)
-            .collect()
+        let mut all = descendants(self.pid());
+        if std::env::var_os("CLUSTER").is_some() {
+            let db = rusqlite::Connection::open(self.setup.path("state/state.db")).unwrap();
+            let id: String =
+                db.query_one("SELECT value FROM settings WHERE key = 'cluster_id'", [], |row| row.get(0)).unwrap();
+            let is_in_pod = |pid: &u32| {
+                read(format!("/proc/{pid}/mountinfo")).contains(&format!("/mcp-{id}-"))
+                    && read(format!("/proc/{pid}/cgroup")).contains("kubepods")
+            };
+            all.extend(
+                processes().into_iter().map(|(pid, _, command)| (pid, command)).filter(|(pid, _)| is_in_pod(pid)),
+            );
+        }
+        all.into_iter().filter(|(_, command)| command.starts_with(start)).map(|(pid, _)| pid).collect()
     }
 
     pub fn log(&self) -> String {

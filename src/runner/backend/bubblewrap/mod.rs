@@ -3,12 +3,13 @@
 mod cgroup;
 mod command;
 mod launcher;
-mod portable;
 mod seccomp;
 mod ssh_config;
 mod storage;
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,6 +18,8 @@ use tokio::sync::OnceCell;
 
 use super::process::{Process, usable_directory};
 use super::{Backend, Instance, Launch, Started, Volume};
+use crate::base::portable;
+use crate::base::remove_tree::remove_tree;
 use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::image::Image;
@@ -34,6 +37,8 @@ use storage::{LocalVolume, Part};
 
 /// The cache of packages, in the runner's data directory.
 const PACKAGES: &str = "packages";
+/// The worker for images, also there. It is a copy, since the runner's user may be unable to reach the program's path.
+const WORKER: &str = "worker";
 
 pub struct Bubblewrap {
     cgroups: Cgroups,
@@ -80,7 +85,7 @@ impl Bubblewrap {
         let (mut command, program, for_jobs) = match &spec.image {
             None => (self.on_host_system(launch, &parts)?, None, Vec::new()),
             Some(image) => {
-                let install = async || tokio::task::spawn_blocking(portable::install).await?;
+                let install = async || tokio::task::spawn_blocking(install_worker).await?;
                 let program = self.portable.get_or_try_init(install).await?;
                 let (command, for_jobs) = in_image(launch, image, &parts)?;
                 (command, Some(program.as_slice()), for_jobs)
@@ -167,7 +172,7 @@ fn in_image(launch: &Launch<'_>, image: &Image, parts: &[Part]) -> io::Result<(B
         // It is a mount point even while the template's directory is missing.
         command.args(["--size", "4096", "--tmpfs", "/template"]);
     }
-    command.mount("--ro-bind", portable::DIRECTORY, portable::TARGET);
+    command.mount("--ro-bind", WORKER, portable::DIRECTORY);
     command.add_settings(&machine::image_files())?;
     if let Some(file) = certificates {
         command.mount("--ro-bind", file, Path::new(SETTINGS).join(machine::CERTIFICATES));
@@ -175,6 +180,17 @@ fn in_image(launch: &Launch<'_>, image: &Image, parts: &[Part]) -> io::Result<(B
     command.become_root(&[]);
     command.pass("--add-seccomp-fd", seccomp::ignore_changes_of_owner()?);
     Ok((command, for_jobs))
+}
+
+/// Returns the command line that starts it in a sandbox.
+fn install_worker() -> io::Result<Vec<String>> {
+    remove_tree(WORKER.as_ref())?;
+    std::fs::create_dir(WORKER)?;
+    for (name, mut source) in portable::files()? {
+        let mut target = File::options().write(true).create_new(true).mode(0o555).open(Path::new(WORKER).join(name))?;
+        io::copy(&mut source, &mut target)?;
+    }
+    portable::command()
 }
 
 fn mount(command: &mut BubblewrapCommand, part: &Part) {
@@ -196,11 +212,11 @@ impl Backend for Bubblewrap {
         Ok(())
     }
 
-    fn unenforced_limits(&self) -> Vec<String> {
+    fn unenforced_limits(&self, _: &Path) -> Vec<String> {
         self.cgroups.unenforced()
     }
 
-    fn progress(&self, spec: &Spec) -> Option<String> {
+    fn progress(&self, _: &SandboxId, spec: &Spec) -> Option<String> {
         self.images.progress(spec.image.as_ref()?)
     }
 
@@ -231,11 +247,6 @@ impl Backend for Bubblewrap {
         let Launcher { process, pipes, cgroup } = launcher;
         tracing::debug!("sandbox {} ({}) is process {}", launch.name, launch.id, process.pid);
         Ok(pipes.lead_to(Confined { process, cgroup }))
-    }
-
-    /// bubblewrap dies with its parent, so there is never one.
-    async fn find(&self, _: &SandboxId) -> Option<Started> {
-        None
     }
 }
 

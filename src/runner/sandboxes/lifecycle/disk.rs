@@ -17,6 +17,9 @@ const MIN_RECLAIMED: u64 = 1 << 20;
 
 impl Sandbox {
     pub fn disk(&self) -> Disk {
+        if let Some(disk) = self.volume().remote_disk() {
+            return disk;
+        }
         let (limit_mb, disk) = (self.disk_limit_mb(), self.shared.disk());
         Disk {
             bytes: lock(&self.status).meter.measured().map(|measured| measured.bytes),
@@ -29,7 +32,8 @@ impl Sandbox {
     pub fn is_measure_due(&self) -> bool {
         let (limit, is_running) = (self.disk_limit(), self.supervisor.worker().is_some());
         // A throw-away one that has stopped is kept only for its files' links.
-        let is_watched = self.spec.is_ok() && (is_running || !(self.is_throwaway() || self.is_pending()));
+        let is_watched =
+            self.spec.is_ok() && !self.is_pod && (is_running || !(self.is_throwaway() || self.is_pending()));
         let (can_reclaim, status) = (self.can_reclaim(), lock(&self.status));
         is_watched
             && self.measuring.try_lock().is_ok()
@@ -40,12 +44,14 @@ impl Sandbox {
     pub async fn check_disk(&self) {
         let _measuring = self.measuring.lock().await;
         let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
-        let is_stale = self.spec.is_ok() && lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running);
+        let is_stale = self.spec.is_ok()
+            && !self.is_pod
+            && lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running);
         if is_stale && let Some(fault) = self.measure().await {
             let (notice, mut control) = (self.explain(fault), self.supervisor.control().await);
             if self.supervisor.worker().is_some() {
                 lock(&self.status).disk_stop = Some((now_ms(), notice));
-                self.stop_with(&mut control, Some(Reason::Disk)).await;
+                self.stop_for(&mut control, Reason::Disk).await;
             }
             // What it has now is its baseline, so that it can start again and delete files.
             self.measure_afresh(false).await;
@@ -99,7 +105,7 @@ impl Sandbox {
             // A walk that is under way no longer counts.
             status.layout += 1;
         }
-        if !fit {
+        if !fit && !self.is_pod {
             self.measure().await;
         }
     }

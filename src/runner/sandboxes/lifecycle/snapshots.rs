@@ -58,7 +58,7 @@ impl Sandbox {
         snapshot.map_or(Ok(()), |name| self.check_exists(name))?;
         Sets::of(&self.directory(), snapshot).copy_to(&Sets::of(&new.directory(), None))?;
         let ended = if snapshot.is_none() { self.stop_for_change(&mut control).await } else { Vec::new() };
-        self.volume().fork(snapshot, &new.directory()).await.map_err(|error| with_ended(error, &ended))?;
+        self.volume().fork(snapshot, &new.id, &new.directory()).await.map_err(|error| with_ended(error, &ended))?;
         lock(&self.status).layout += 1;
         new.measure_afresh(self.fits(new.disk_limit())).await;
         Ok(ended)
@@ -79,7 +79,7 @@ impl Sandbox {
             Some(worker) => worker.ask(&ListJobs).await.unwrap_or_default(),
             None => Vec::new(),
         };
-        self.stop_with(control, Some(Reason::Stopped)).await;
+        self.stop_for(control, Reason::Stopped).await;
         let alive = jobs.into_iter().filter(|job| job.is_alive()).take(MAX_ENDED);
         alive.map(|job| (job.job, one_line(&job.command, 60))).collect()
     }

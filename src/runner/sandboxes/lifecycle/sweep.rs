@@ -12,6 +12,8 @@ use crate::runner::sandboxes::removal::Removal;
 const DAY: Time = 86_400;
 /// How long a borrowed worker stays for a further request.
 const BORROW_SECONDS: Time = 2;
+/// A pod takes seconds to start.
+const BORROW_POD_SECONDS: Time = 30;
 
 /// What the passing of time asks for.
 #[derive(Clone, Copy)]
@@ -30,7 +32,7 @@ impl Sandbox {
         // A request may have come while this waited.
         match self.due(now)? {
             Due::Stop => {
-                self.stop_with(&mut control, Some(Reason::Idle)).await;
+                self.stop_for(&mut control, Reason::Idle).await;
                 None
             }
             Due::Delete(cause) => self.delete_with(&mut control, cause).await.ok(),
@@ -70,10 +72,11 @@ impl Sandbox {
         if status.pending || Arc::strong_count(&self.uses) > 1 {
             return None;
         }
-        let idle = now - status.last_use;
+        let (idle, borrow_seconds) =
+            (now - status.last_use, if self.is_pod { BORROW_POD_SECONDS } else { BORROW_SECONDS });
         match (status.phase, max_age_days) {
             (Phase::Running { .. }, _) if idle > spec.idle_seconds => Some(Due::Stop),
-            (Phase::Borrowed, _) if idle > BORROW_SECONDS && Arc::strong_count(&self.looks) == 1 => Some(Due::Stop),
+            (Phase::Borrowed, _) if idle > borrow_seconds && Arc::strong_count(&self.looks) == 1 => Some(Due::Stop),
             (Phase::Stopped, Some(days)) if idle > days * DAY => Some(Due::Delete(Cause::Unused { days })),
             _ => None,
         }

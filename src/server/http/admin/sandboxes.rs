@@ -42,6 +42,8 @@ fn row(info: &SandboxInfo) -> Markup {
                     dd {
                         @if let Some(image) = &spec.image {
                             (one_line(&image.name, 200)) small { (text::clip(&image.digest, 19)) }
+                        } @else if let Some(pod) = &spec.pod {
+                            (one_line(pod.image.as_deref().unwrap_or("The default image"), 200)) small { "In a pod" }
                         } @else {
                             "The host's"
                         }
@@ -60,6 +62,8 @@ fn row(info: &SandboxInfo) -> Markup {
                 dt { "Disk" }
                 dd {
                     @match (bytes, limit_mb) {
+                        (None, Some(limit)) if info.is_pod() => { "Up to " (limit) " MB" },
+                        (None, None) if info.is_pod() => "Not limited by the cluster's storage",
                         (None, _) => "Not measured yet",
                         (Some(bytes), None) => { (bytes.div_ceil(1 << 20)) " MB" },
                         (Some(bytes), Some(limit)) => {

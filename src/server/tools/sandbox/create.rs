@@ -35,6 +35,7 @@ const MIN_SETUP_TIME: Duration = Duration::from_secs(20);
 /// For a creation that outlasts its call. It is longer than a pull may take.
 const BACKGROUND_TIME: Duration = Duration::from_secs(5400);
 const NOT_CREATED: &str = "The sandbox was not created.";
+const IN_A_POD: &str = "It is a pod, in which you are not root, and can write only there, in ~ and in /tmp.";
 
 /// Create an isolated place for untrusted code or an experiment, with the host's programs or an image's. Then pass its
 /// name as sandbox to the shell and file tools.
@@ -91,10 +92,10 @@ impl Tool for SandboxCreate {
     async fn run(self, name: SandboxName, context: &Context) -> Result<Reply> {
         let until = context.deadline.within(SETUP_TIME);
         let creation = self.plan(name.clone(), context).await?;
-        if creation.image.is_none() && creation.request.from.is_none() {
+        if creation.image.is_none() && creation.request.from.is_none() && creation.request.spec.pod.is_none() {
             return creation.carry_out(context, until).await;
         }
-        // A pull or a copy can take longer than a client waits.
+        // A pull, a copy or a pod can take longer than a client waits.
         let (sender, mut receiver) = oneshot::channel();
         let background = Context { deadline: Deadline::after(BACKGROUND_TIME), ..context.clone() };
         tokio::spawn(async move {
@@ -156,11 +157,7 @@ impl SandboxCreate {
             (spec.template_dir, spec.path) = (template.directory.clone(), template.path.clone());
             image = image.or(template.image.clone());
         }
-        let image = match image {
-            Some(name) => Some(images.find(&name, context.deadline).await?),
-            None => None,
-        };
-        spec.image = image.as_ref().map(|wanted| wanted.image.clone()).or(spec.image);
+        let image = spec::give_image(context, &mut spec, image).await?;
         Ok(Creation { request: Create { name, spec, from }, image, source, template: self.template, files: self.files })
     }
 
@@ -205,14 +202,14 @@ impl Creation {
         let new = spec::begin(context, &request).await?;
         let sandbox = Destination::Sandbox(new.reference());
         let complete = async {
-            let mut until = until;
             if let Some(wanted) = image {
                 context.services.images.pull(wanted).await?;
                 context.services.check_not_paused()?;
                 let has_bash = context.work(sandbox.clone(), &Exists("/bin/bash".into())).await?;
                 notes.push(format!("You are root in it{}.", if has_bash { "" } else { ", and commands run in sh" }));
-                until = Deadline::after(until.remaining().max(MIN_SETUP_TIME));
             }
+            notes.extend(spec.pod.as_ref().map(|_| IN_A_POD.into()));
+            let until = Deadline::after(until.remaining().max(MIN_SETUP_TIME));
             fill(context, sandbox, template, files, until).await
         };
         let installing = match complete.await {
@@ -240,6 +237,7 @@ impl Creation {
         notes.extend(unenforced(&info));
         let note = notes.join(" ");
         let image = spec.image.as_ref().map(|image| format!(", image {} at {}", image.name, image.digest));
+        let image = image.or(spec.image_name().map(|name| format!(", image {name}")));
         let settings = format!("{}, network {}{}", spec.size, json!(spec.network), image.unwrap_or_default());
         let more = with(json!({ "note": note }), facts);
         Ok(Reply::both(format!("Created the sandbox {name} ({settings}). {note}"), with(describe(&info), more)))

@@ -134,7 +134,8 @@ pub fn describe(info: &SandboxInfo) -> Value {
             "domains": domains,
             "auto_stop_minutes": spec.idle_seconds / 60,
             "template": spec.template,
-            "image": spec.image.as_ref().map(|image| &image.name),
+            "pod": spec.pod.as_ref().map(|_| true),
+            "image": spec.image_name(),
             "digest": spec.image.as_ref().map(|image| &image.digest),
             "repositories": repositories,
         })
@@ -164,5 +165,6 @@ pub fn describe(info: &SandboxInfo) -> Value {
 }
 
 pub fn unenforced(info: &SandboxInfo) -> Option<String> {
-    (!info.unenforced.is_empty()).then(|| format!("This host cannot enforce the limits on {}.", list(&info.unenforced)))
+    let place = if info.is_pod() { "The cluster" } else { "This host" };
+    (!info.unenforced.is_empty()).then(|| format!("{place} cannot enforce the limits on {}.", list(&info.unenforced)))
 }

@@ -103,7 +103,7 @@ impl RunCode {
             ));
         }
         let asked = ImageName::try_from(self.image.clone()).ok().map(|name| name.to_string());
-        if !self.image.is_empty() && (asked.is_none() || asked != spec.image.as_ref().map(|image| image.name.clone())) {
+        if !self.image.is_empty() && (asked.is_none() || asked.as_ref() != spec.image_name()) {
             return Err(Error::invalid(
                 "A named sandbox keeps the system that it was made with. Leave out image, or leave out sandbox.",
             ));
@@ -132,12 +132,10 @@ impl RunCode {
         }
         let name = SandboxName::parse(&format!("run-{}", hex(&random::<6>())))?;
         let spec = spec::spec(&context.services.config, Size::Medium, self.network, &self.domains)?;
-        let images = &context.services.images;
-        let mut wanted = match self.image.trim() {
-            "" => None,
-            image => Some(images.find(&images.allowed(image)?, context.deadline).await?),
-        };
-        let spec = Spec { throwaway: true, image: wanted.as_ref().map(|wanted| wanted.image.clone()), ..spec };
+        let mut spec = Spec { throwaway: true, ..spec };
+        let image = Some(self.image.trim()).filter(|image| !image.is_empty());
+        let image = image.map(|image| context.services.images.allowed(image)).transpose()?;
+        let mut wanted = spec::give_image(context, &mut spec, image).await?;
         let mut notes: Vec<String> = wanted.as_mut().and_then(|wanted| wanted.note.take()).into_iter().collect();
         let new = spec::begin(context, &Create { name: name.clone(), spec, from: None }).await?;
         if let Some(wanted) = wanted

@@ -105,7 +105,9 @@ pub fn consequences(stopped: &SandboxName, changed: &Changed) -> (Value, Vec<Str
         ));
     }
     if changed.was_copied {
-        notes.push("This host has no overlays, so the files were copied, which takes time and disk.".into());
+        let lack =
+            if changed.info.is_pod() { "The cluster's storage does not clone" } else { "This host has no overlays" };
+        notes.push(format!("{lack}, so the files were copied, which takes time and disk."));
     }
     let jobs: Vec<String> = ended.into_iter().map(|(job, _)| job).collect();
     (json!({ "ended_jobs": jobs, "copied": changed.was_copied.then_some(true) }), notes)

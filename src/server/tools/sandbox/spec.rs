@@ -6,8 +6,9 @@ use crate::base::json::unquoted;
 use crate::base::text::{is_name, list, one_line, wildcard};
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::runner::{Create, Limits, Network, Spec};
-use crate::server::config::{Config, Size};
+use crate::protocol::runner::{Create, Limits, Network, PodSpec, Spec};
+use crate::server::config::{Config, ImageName, Size};
+use crate::server::images::Wanted;
 use crate::server::links;
 use crate::server::oauth::scope::Scope;
 use crate::server::runner_client::NewSandbox;
@@ -22,7 +23,20 @@ pub fn size(config: &Config, size: Size) -> (String, Limits) {
 pub fn spec(config: &Config, size: Size, asked: Option<Network>, domains: &[String]) -> Result<Spec> {
     let ((network, domains), (size, limits)) = (network(config, asked, domains)?, self::size(config, size));
     let idle_seconds = 60 * config.sandboxes.auto_stop_minutes.0;
-    Ok(Spec { size, limits, network, domains, idle_seconds, ..Spec::default() })
+    let pod = config.sandboxes.kubernetes.as_ref().map(|_| PodSpec::default());
+    Ok(Spec { size, limits, network, domains, idle_seconds, pod, ..Spec::default() })
+}
+
+/// Gives a new sandbox its image. Returns what the server has to pull, which for a pod is nothing.
+pub async fn give_image(context: &Context, spec: &mut Spec, name: Option<ImageName>) -> Result<Option<Wanted>> {
+    let Some(name) = name else { return Ok(None) };
+    if let Some(pod) = &mut spec.pod {
+        pod.image = Some(name.to_string());
+        return Ok(None);
+    }
+    let wanted = context.services.images.find(&name, context.deadline).await?;
+    spec.image = Some(wanted.image.clone());
+    Ok(Some(wanted))
 }
 
 /// What was asked for, if the owner allows it.

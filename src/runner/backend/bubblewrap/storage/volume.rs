@@ -18,7 +18,7 @@ use crate::base::fs::{lock_directory, space};
 use crate::base::remove_tree::remove_tree;
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::names::SnapshotName;
+use crate::protocol::names::{SandboxId, SnapshotName};
 use crate::protocol::runner::{SnapshotInfo, Spec};
 use crate::runner::backend::Volume;
 use crate::runner::backend::process::usable_directory;
@@ -288,7 +288,7 @@ impl Volume for LocalVolume {
         Ok(())
     }
 
-    async fn fork(&self, snapshot: Option<&SnapshotName>, directory: &Path) -> Result<()> {
+    async fn fork(&self, snapshot: Option<&SnapshotName>, _: &SandboxId, directory: &Path) -> Result<()> {
         let layers = match snapshot {
             Some(name) => layers_of(&self.open().map_err(cannot_store)?.unwrap_or(Stack::on(Vec::new())), name)?,
             None => {

@@ -1,0 +1,121 @@
+//! What a runner can ask of the server about pods. The server has the cluster's credential, and writes every manifest.
+
+use serde::{Deserialize, Serialize};
+
+use super::names::SandboxId;
+use super::packages::LENT_MODULES;
+use super::request::requests;
+
+/// In a pod: the worker, its files of settings and any template. Only the first container can write there.
+pub const SUPPLIES: &str = "/run/mcp-sandbox";
+/// Among those: [`StartPod::setup`].
+pub const SETUP: &str = "setup.json";
+/// Where the first container has the claim.
+pub const VOLUME: &str = "/volume";
+/// Where the sandbox's container has its jobs' records and output.
+pub const JOBS: &str = "/var/lib/mcp-sandbox-jobs";
+/// The claim's directories, and where the sandbox's container has each.
+pub const DIRECTORIES: [(&str, &str); 6] = [
+    ("files/workspace", "/workspace"),
+    ("files/home", "/home/agent"),
+    ("files/tmp", "/tmp"),
+    ("files/tmp", "/var/tmp"),
+    ("files/node_modules", LENT_MODULES),
+    ("jobs", JOBS),
+];
+/// Files of the image, in place of which a pod has those of the same path below [`SUPPLIES`].
+pub const USER_FILES: [&str; 2] = ["/etc/passwd", "/etc/group"];
+
+requests! {
+    ClusterRequest {
+        StartPod(_) -> PodNews { repeatable: true }
+        ListPods(_) -> Vec<ListedPod> { repeatable: true }
+        RemovePod(_) -> () { repeatable: true }
+        CopyClaim(_) -> bool { repeatable: false }
+        RemoveClaims(_) -> () { repeatable: true }
+    }
+}
+
+/// It is random, as a sandbox's is.
+pub type ClaimId = SandboxId;
+
+/// Connects to a sandbox's worker, in a new pod if it has none. Replies follow until one is not [`PodNews::Progress`].
+#[derive(Serialize, Deserialize)]
+pub struct StartPod {
+    pub sandbox: SandboxId,
+    /// Only for the owner to read.
+    pub name: String,
+    pub claim: ClaimId,
+    /// Otherwise a missing claim is a failure.
+    pub is_claim_new: bool,
+    /// A pod that it has is one that was to end.
+    pub is_fresh: bool,
+    /// Without one, the owner's default.
+    pub image: Option<String>,
+    pub digest: Option<String>,
+    pub size: String,
+    pub template: Option<String>,
+    /// For the runner's own code in the pod. The server passes it on unread.
+    pub setup: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum PodNews {
+    /// It completes "The sandbox is".
+    Progress(String),
+    /// The worker's connection follows.
+    Connected(PodFacts),
+    /// Unlike after an error, there is surely no pod.
+    Failed(String),
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct PodFacts {
+    /// Of its image.
+    pub digest: Option<String>,
+    /// The size of its claim, if a write past that fails.
+    pub disk_mb: Option<u64>,
+}
+
+/// The first container's last words.
+#[derive(Serialize, Deserialize)]
+pub struct Prepared {
+    /// Of the file system that the claim is on.
+    pub disk_bytes: u64,
+}
+
+/// This server's pods, in which a sandbox runs or ran.
+#[derive(Serialize, Deserialize)]
+pub struct ListPods;
+
+#[derive(Serialize, Deserialize)]
+pub struct ListedPod {
+    pub sandbox: SandboxId,
+    pub uid: String,
+}
+
+/// The reply comes once the cluster has begun that.
+#[derive(Serialize, Deserialize)]
+pub struct RemovePod {
+    pub sandbox: SandboxId,
+    /// Only this very pod, and no later one.
+    pub uid: Option<String>,
+}
+
+/// Makes a claim of `sandbox` with another's files. The reply says whether they had to be copied, and were not cloned.
+#[derive(Serialize, Deserialize)]
+pub struct CopyClaim {
+    pub sandbox: SandboxId,
+    pub name: String,
+    pub from: ClaimId,
+    pub to: ClaimId,
+    /// The claim whose jobs it gets.
+    pub jobs: Option<ClaimId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RemoveClaims {
+    pub sandbox: SandboxId,
+    /// Without one, all of them, and its pod.
+    pub claim: Option<ClaimId>,
+}

@@ -1,0 +1,122 @@
+//! `mcp-sandbox runner pod`: what runs in a pod before its worker, and beside it.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use clap::Parser;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use crate::base::fs::space;
+use crate::base::portable;
+use crate::protocol::cluster::{DIRECTORIES, JOBS, Prepared, SETUP, SUPPLIES, VOLUME};
+use crate::runner::machine::{PROXY, PodSetup};
+
+const SOCKET: &str = "mcp-sandbox-worker";
+/// For an answer from the node or the API server, which are near.
+const PROBE_TIME: Duration = Duration::from_millis(400);
+/// Some network plugins apply a policy only once the pod runs.
+const POLICY_TIME: Duration = Duration::from_secs(5);
+const WORKER_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Parser)]
+enum Step {
+    /// In the first container, whose image is the owner's: check the network policy, and make the directories and files
+    Prepare {
+        /// The address of the pod's node, if that must be out of reach too
+        #[arg(long)]
+        node: Option<IpAddr>,
+    },
+    /// Become the worker, with these further options
+    Start {
+        #[arg(allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+    /// Connect standard input and output to the worker. One byte, before the worker's, says that this has been done
+    Connect,
+}
+
+pub fn main() -> anyhow::Result<()> {
+    match Step::parse_from(std::env::args_os().skip(2)) {
+        Step::Prepare { node } => check_network(node).and_then(|()| prepare()),
+        Step::Start { options } => start(options),
+        Step::Connect => connect(),
+    }
+}
+
+/// Without a policy, every pod reaches the API server's service and its own node's kubelet.
+fn check_network(node: Option<IpAddr>) -> anyhow::Result<()> {
+    let variable = |name| std::env::var(format!("KUBERNETES_SERVICE_{name}"));
+    let api = SocketAddr::new(variable("HOST")?.parse()?, variable("PORT")?.parse()?);
+    let began = Instant::now();
+    let probe = |address: Option<SocketAddr>| address.filter(|to| TcpStream::connect_timeout(to, PROBE_TIME).is_ok());
+    loop {
+        let reached = std::thread::scope(|threads| {
+            let kubelet = threads.spawn(|| probe(node.map(|node| SocketAddr::new(node, 10250))));
+            (probe(Some(api)), kubelet.join().ok().flatten())
+        });
+        let cure = "The owner must give the cluster a network plugin that enforces policies";
+        match reached {
+            (None, None) => return Ok(()),
+            _ if began.elapsed() < POLICY_TIME => std::thread::sleep(PROBE_TIME),
+            (Some(api), _) => bail!("the cluster does not enforce the network policy: the pod reached {api}. {cure}."),
+            (None, Some(kubelet)) => bail!(
+                "the cluster does not enforce the network policy: the pod reached its node, at {kubelet}. {cure}. \
+                 For one that exempts only the node, there is sandboxes.kubernetes.allow_node_traffic."
+            ),
+        }
+    }
+}
+
+fn prepare() -> anyhow::Result<()> {
+    for (directory, _) in DIRECTORIES {
+        let made = std::fs::create_dir_all(Path::new(VOLUME).join(directory));
+        made.context("its claim cannot be written. The storage class must honour fsGroup, or let every user write")?;
+    }
+    for (path, text) in setup()?.files() {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, text))?;
+    }
+    let prepared = Prepared { disk_bytes: space(VOLUME.as_ref())?.total };
+    Ok(std::fs::write("/dev/termination-log", serde_json::to_vec(&prepared)?)?)
+}
+
+/// Its own variables are the image's.
+fn start(options: Vec<String>) -> anyhow::Result<()> {
+    let own = std::env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
+    let (env, for_jobs) = setup()?.variables(own.filter(|variable| !variable.starts_with("KUBERNETES_")).collect());
+    let line = portable::command()?;
+    let (program, arguments) = line.split_first().context("the command line is empty")?;
+    let mut worker = Command::new(program);
+    worker.args(arguments).args(["worker", "/workspace", "--proxy", PROXY, "--listen", SOCKET]).args(options);
+    worker.args(for_jobs.iter().map(|variable| format!("--job-variable={variable}")));
+    Err(worker.current_dir(JOBS).env_clear().envs(env).exec().into())
+}
+
+fn connect() -> anyhow::Result<()> {
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let (address, began) = (net::SocketAddr::from_abstract_name(SOCKET)?, Instant::now());
+    let mut worker = loop {
+        match UnixStream::connect_addr(&address) {
+            Err(_) if began.elapsed() < WORKER_TIME => std::thread::sleep(Duration::from_millis(10)),
+            connected => break connected?,
+        }
+    };
+    // As trait objects, they are not spliced. A splice that waits would keep the pipe from its reader.
+    let copy = |from: &mut dyn Read, to: &mut dyn Write| io::copy(from, to).map(drop);
+    let mut inward = worker.try_clone()?;
+    std::thread::spawn(move || copy(&mut io::stdin(), &mut inward).and(inward.shutdown(std::net::Shutdown::Both)));
+    let mut output = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    output.write_all(b"\n")?;
+    Ok(copy(&mut worker, &mut output)?)
+}
+
+fn setup() -> anyhow::Result<PodSetup> {
+    Ok(serde_json::from_slice(&std::fs::read(Path::new(SUPPLIES).join(SETUP))?)?)
+}

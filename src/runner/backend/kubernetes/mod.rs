@@ -1,0 +1,185 @@
+//! Sandboxes as pods. The runner keeps their records, and asks a server for each step in the cluster.
+
+mod cluster;
+mod inside;
+mod volume;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::{Backend, Instance, Launch, Started, Volume};
+use crate::base::sync::lock;
+use crate::protocol::cluster::{PodNews, RemovePod, StartPod};
+use crate::protocol::error::{Error, Result};
+use crate::protocol::names::SandboxId;
+use crate::protocol::runner::{Spec, Usage};
+use crate::protocol::stream::Stream;
+use crate::runner::machine::PodSetup;
+use crate::runner::servers::Servers;
+use crate::runner::settings::SharedSettings;
+use cluster::Cluster;
+pub use inside::main;
+pub use volume::has_claims;
+use volume::{Claims, PodVolume};
+
+/// While this file is beside a sandbox's record, its pod is to run.
+const RUNS: &str = "pod-runs";
+/// It has this name until the cluster has been told to end the pod.
+const ENDS: &str = "pod-ends";
+/// A call must be answered soon after this.
+const START_TIME: Duration = Duration::from_secs(35);
+/// A new sandbox may need a new node, and a large image.
+const FIRST_START_TIME: Duration = Duration::from_secs(600);
+
+pub struct Pods {
+    pub cluster: Cluster,
+    starts: Mutex<HashMap<SandboxId, Start>>,
+    /// As the last copy showed.
+    copies: Arc<AtomicBool>,
+}
+
+struct Start {
+    progress: String,
+    cancel: CancellationToken,
+}
+
+struct Pod;
+
+impl Pods {
+    pub fn new(servers: Servers, settings: SharedSettings) -> Self {
+        Self { cluster: Cluster { servers, settings }, starts: Mutex::default(), copies: Arc::default() }
+    }
+
+    /// Whether the sandbox with this directory has a pod that could not be ended yet.
+    pub fn is_ending(directory: &Path) -> bool {
+        directory.join(ENDS).exists()
+    }
+
+    /// Returns once there is more than progress to tell.
+    async fn follow(&self, request: &StartPod) -> Result<(PodNews, Stream)> {
+        let mut stream = self.cluster.send(request).await?;
+        loop {
+            match Cluster::reply::<StartPod>(&mut stream).await? {
+                PodNews::Progress(progress) => {
+                    lock(&self.starts).entry(request.sandbox.clone()).and_modify(|start| start.progress = progress);
+                }
+                news => return Ok((news, stream)),
+            }
+        }
+    }
+
+    async fn connect(&self, request: &StartPod, can_wait: bool) -> Result<(PodNews, Stream)> {
+        let (id, cancel) = (&request.sandbox, CancellationToken::new());
+        lock(&self.starts).insert(id.clone(), Start { progress: "asking the cluster".into(), cancel: cancel.clone() });
+        let patience = if can_wait { FIRST_START_TIME } else { START_TIME };
+        match cancel.run_until_cancelled(timeout(patience, self.follow(request))).await {
+            Some(Ok(connected)) => {
+                lock(&self.starts).remove(id);
+                connected
+            }
+            Some(Err(_)) => {
+                let progress = lock(&self.starts).get(id).map(|start| start.progress.clone()).unwrap_or_default();
+                let advice = if can_wait { "" } else { " Call again in a while." };
+                Err(Error::unavailable(format!("after {} s, it is still {progress}.{advice}", patience.as_secs())))
+            }
+            None => Err(Error::unavailable("it was stopped meanwhile.")),
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Pods {
+    fn check(&self, _: &Spec) -> Result<()> {
+        self.cluster.check()
+    }
+
+    fn unenforced_limits(&self, directory: &Path) -> Vec<String> {
+        let has_disk_limit = Claims::read(directory).is_ok_and(|claims| claims.facts.disk_mb.is_some());
+        ["tasks"].into_iter().chain((!has_disk_limit).then_some("disk")).map(Into::into).collect()
+    }
+
+    fn progress(&self, id: &SandboxId, _: &Spec) -> Option<String> {
+        lock(&self.starts).get(id).map(|start| start.progress.clone())
+    }
+
+    async fn copies_files(&self) -> bool {
+        self.copies.load(Relaxed)
+    }
+
+    fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume> {
+        let (cluster, copies) = (self.cluster.clone(), self.copies.clone());
+        Box::new(PodVolume { cluster, copies, id: id.clone(), directory: directory.into() })
+    }
+
+    async fn start(&self, launch: Launch<'_>) -> io::Result<Started> {
+        let Launch { id, name, directory, spec, settings, .. } = launch;
+        let mut claims = Claims::read(directory).map_err(io::Error::other)?;
+        let request = StartPod {
+            sandbox: id.clone(),
+            name: name.into(),
+            claim: claims.current.clone(),
+            is_claim_new: claims.is_new,
+            is_fresh: !self.is_left_running(directory),
+            image: spec.image_name().cloned(),
+            digest: claims.facts.digest.clone(),
+            size: spec.size.clone(),
+            template: spec.template.clone(),
+            setup: serde_json::to_string(&PodSetup::new(settings, spec, launch.is_host, launch.is_installer)?)?,
+        };
+        self.cluster.check().map_err(io::Error::other)?;
+        if request.is_fresh {
+            // A pod that is to end must have done so before a later start can take it for this one's.
+            self.end(id, directory).await.map_err(io::Error::other)?;
+            std::fs::write(directory.join(RUNS), "")?;
+        }
+        match self.connect(&request, launch.can_wait).await.map_err(io::Error::other)? {
+            (PodNews::Connected(facts), stream) => {
+                if claims.is_new || claims.facts != facts {
+                    (claims.is_new, claims.facts) = (false, facts);
+                    claims.save(directory).map_err(io::Error::other)?;
+                }
+                let (reader, writer) = tokio::io::split(stream);
+                Ok(Started { instance: Arc::new(Pod), reader: Box::new(reader), writer: Box::new(writer) })
+            }
+            (PodNews::Failed(why) | PodNews::Progress(why), _) => {
+                std::fs::remove_file(directory.join(RUNS))?;
+                Err(io::Error::other(why))
+            }
+        }
+    }
+
+    fn is_left_running(&self, directory: &Path) -> bool {
+        directory.join(RUNS).exists()
+    }
+
+    async fn end(&self, id: &SandboxId, directory: &Path) -> Result<()> {
+        lock(&self.starts).remove(id).inspect(|start| start.cancel.cancel());
+        let is_asked = std::fs::rename(directory.join(RUNS), directory.join(ENDS)).is_ok();
+        if is_asked || Self::is_ending(directory) {
+            let removed = self.cluster.ask(&RemovePod { sandbox: id.clone(), uid: None }).await;
+            removed.map_err(|error| error.prefix("A pod may still run, and is ended once the cluster answers."))?;
+            // If it stays, the pod is removed once more.
+            let _ = std::fs::remove_file(directory.join(ENDS));
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Instance for Pod {
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+
+    async fn stop(&self) -> String {
+        String::new()
+    }
+}

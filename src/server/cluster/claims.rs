@@ -1,0 +1,172 @@
+//! Makes, copies and removes the claims that hold sandboxes' files and snapshots.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim as Claim, Pod};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::ResourceExt;
+use kube::api::{ListParams, Patch, PatchParams};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::api::{Cluster, call, pause};
+use super::manifests::{CLONED, COPY_SECONDS};
+use super::stage::{self, Stage};
+use crate::base::sync::lock;
+use crate::protocol::cluster::{ClaimId, CopyClaim, RemoveClaims, StartPod};
+use crate::protocol::error::{Error, Result};
+use crate::server::config::Size;
+
+/// A claim must have a size, even where the owner has set no limit.
+const UNLIMITED_MB: u64 = 20_480;
+/// A claim that has it was made on demand. One that the owner made by hand cannot be cloned.
+const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
+/// For a pod to end, and for a copy's pod to start.
+const WAIT_TIME: Duration = Duration::from_secs(300);
+
+/// As the API server writes a size: a whole number, with or without a unit.
+pub fn megabytes(Quantity(text): &Quantity) -> Option<u64> {
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
+    let position = |units: [&str; 5]| units.iter().position(|known| *known == unit).map(|power| power as u32);
+    let binary = position(["", "Ki", "Mi", "Gi", "Ti"]).map(|power| 1024u64.pow(power));
+    let factor = binary.or(position(["", "k", "M", "G", "T"]).map(|power| 1000u64.pow(power)))?;
+    Some(text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(factor)?.div_ceil(1 << 20))
+}
+
+fn requested(claim: &Claim) -> Option<&Quantity> {
+    claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref()?.get("storage")
+}
+
+impl Cluster {
+    /// A claim grows with its sandbox's size where its storage class allows that, and never shrinks.
+    pub(super) async fn prepare_claim(&self, start: &StartPod, disk_mb: u64) -> Result<()> {
+        let disk_mb = if disk_mb == 0 { UNLIMITED_MB } else { disk_mb };
+        let size = format!("{disk_mb}Mi");
+        if start.is_claim_new {
+            let metadata = self.metadata(&start.claim, &start.sandbox, &start.name);
+            return self.create::<Claim>(self.claim(metadata, &size, None)).await;
+        }
+        let claim = self.existing(&start.claim).await?;
+        if requested(&claim).and_then(megabytes).is_some_and(|mb| mb < disk_mb) {
+            let larger = Patch::Merge(json!({ "spec": { "resources": { "requests": { "storage": size } } } }));
+            if let Err(error) =
+                call(self.api::<Claim>().patch(&claim.name_any(), &PatchParams::default(), &larger)).await
+            {
+                tracing::warn!("the claim of sandbox {} keeps its size. {error}", start.name);
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the files had to be copied. A Role cannot read storage classes, so cloning is simply tried.
+    pub(super) async fn copy_claim(&self, copy: &CopyClaim) -> Result<bool> {
+        let (source, name) = (self.existing(&copy.from).await?, self.name(&copy.to));
+        let size = requested(&source).map_or("1Gi", |size| &size.0);
+        let sources: Vec<String> = [&copy.from].into_iter().chain(&copy.jobs).map(|id| self.name(id)).collect();
+        self.until("the sandbox's pod has not ended", || async {
+            let pods = self.list::<Pod>(None).await?;
+            let volumes =
+                pods.into_iter().filter_map(|pod| pod.spec?.volumes).flatten().filter(|volume| volume.name == "claim");
+            Ok(volumes
+                .filter_map(|volume| volume.persistent_volume_claim)
+                .all(|used| !sources.contains(&used.claim_name)))
+        })
+        .await?;
+
+        lock(&self.copying).insert(name.clone());
+        let attempts = async {
+            let may_clone = source.annotations().contains_key(PROVISIONER);
+            for origin in may_clone.then(|| Some(source.name_any())).into_iter().chain([None]) {
+                let claim = self.claim(self.metadata(&copy.to, &copy.sandbox, &copy.name), size, origin.as_deref());
+                self.create::<Claim>(claim).await?;
+                let limits = self.config.sandboxes.sizes.of(Size::Small).0;
+                self.create::<Pod>(self.copy_pod(copy, origin.is_some(), limits)).await?;
+                if let Some(said) = self.follow_copy(&name, origin.is_some()).await? {
+                    return Ok(said != CLONED);
+                }
+                self.delete::<Pod>(&name, None).await?;
+                self.delete::<Claim>(&name, None).await?;
+                self.until("a claim that could not be cloned has not gone", || async {
+                    Ok(self.get::<Claim>(&name).await?.is_none() && self.get::<Pod>(&name).await?.is_none())
+                })
+                .await?;
+            }
+            Err(Error::internal("The claim was not made."))
+        };
+        let copied = attempts.await;
+        lock(&self.copying).remove(&name);
+        // If that fails, the pod goes with the next look for orphans.
+        let _ = self.delete::<Pod>(&name, None).await;
+        copied
+    }
+
+    /// Returns the pod's last words, or `None` if the storage refuses to clone.
+    async fn follow_copy(&self, name: &str, is_clone: bool) -> Result<Option<String>> {
+        let began = Instant::now();
+        let failure = |why: &str| Err(Error::unavailable(format!("The files could not be copied: {why}")));
+        loop {
+            match self.get::<Pod>(name).await?.as_ref().map(stage::of) {
+                None => return failure("the pod for that was deleted."),
+                Some(Stage::Succeeded(said)) => return Ok(Some(said)),
+                Some(Stage::Failed { why, .. }) => return failure(&why),
+                Some(Stage::Waiting(_)) if is_clone && self.provisioning_failed(name).await? => return Ok(None),
+                Some(Stage::Waiting(what)) if began.elapsed() > WAIT_TIME => {
+                    return failure(&format!("its pod is {what}."));
+                }
+                Some(_) if began.elapsed() > WAIT_TIME + Duration::from_secs(COPY_SECONDS) => {
+                    return failure("that took too long.");
+                }
+                Some(_) => pause(began).await,
+            }
+        }
+    }
+
+    async fn provisioning_failed(&self, claim: &str) -> Result<bool> {
+        let about = ListParams::default().fields(&format!("involvedObject.name={claim},reason=ProvisioningFailed"));
+        Ok(!call(self.api::<Event>().list(&about)).await?.items.is_empty())
+    }
+
+    pub(super) async fn remove_claims(&self, RemoveClaims { sandbox, claim }: &RemoveClaims) -> Result<()> {
+        let is_meant = |name: &String| claim.as_ref().is_none_or(|claim| *name == self.name(claim));
+        // A claim goes only once no pod has it. A copy's pod has its claim's name.
+        for pod in self.list::<Pod>(Some(sandbox)).await?.iter().map(Pod::name_any).filter(is_meant) {
+            self.delete::<Pod>(&pod, None).await?;
+        }
+        for claim in self.list::<Claim>(Some(sandbox)).await?.iter().map(Claim::name_any).filter(is_meant) {
+            self.delete::<Claim>(&claim, None).await?;
+        }
+        Ok(())
+    }
+
+    async fn existing(&self, id: &ClaimId) -> Result<Claim> {
+        let name = self.name(id);
+        self.get::<Claim>(&name).await?.filter(|claim| claim.metadata.deletion_timestamp.is_none()).ok_or_else(|| {
+            Error::invalid(format!(
+                "Its claim {name}, which has its files, is not in the namespace {}. The owner can put it back.",
+                self.settings.namespace
+            ))
+        })
+    }
+
+    async fn until<F: Future<Output = Result<bool>>>(&self, otherwise: &str, is_so: impl Fn() -> F) -> Result<()> {
+        let began = Instant::now();
+        while !is_so().await? {
+            if began.elapsed() > WAIT_TIME {
+                return Err(Error::unavailable(format!("The files could not be copied: {otherwise}.")));
+            }
+            pause(began).await;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_in_either_kind_of_unit() {
+        let sizes = ["2Gi", "30Mi", "1G", "1048577", "1e9", ""].map(|text| megabytes(&Quantity(text.into())));
+        assert_eq!(sizes, [Some(2048), Some(30), Some(954), Some(2), None, None]);
+    }
+}

@@ -1,0 +1,15 @@
+//! The cluster in which sandboxes run as pods. It is the only module, beside its configuration, that knows Kubernetes.
+//!
+//! The runner asks for each step. It may share its user with the agent, so it names only ids, a size and an allowed image.
+
+mod api;
+mod checks;
+mod claims;
+mod manifests;
+mod pods;
+mod policy;
+mod service;
+mod stage;
+mod supplies;
+
+pub use api::{Cluster, client};

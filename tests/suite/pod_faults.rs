@@ -1,0 +1,203 @@
+//! Pods in a cluster that does not enforce its policy, that loses its API server, or that ends or cannot start a pod.
+
+use crate::sandboxes::{create, inside, listed, sh};
+use crate::support::cluster::{self, Namespace, apply, kubectl, nft};
+use crate::support::*;
+
+const WAITS: &str = "until [ -e go ]; do sleep 0.1; done; echo done";
+
+fn with_sandbox(namespace: &Namespace, config: &str) -> Server {
+    let server = namespace.allow(Setup::new(config), "").start();
+    create(&server, "a");
+    server
+}
+
+#[track_caller]
+fn finishes(server: &Server, job: &Value) {
+    server.texts("write_file", json!({ "sandbox": "a", "path": "go", "content": "" }));
+    assert_eq!(server.finished("read_job", json!({ "job": job }))["stdout"], "started\ndone\n");
+    sh(server, "a", "rm go");
+}
+
+/// Does its work when it is dropped, so that a failed test leaves the cluster whole.
+struct Undo<F: Fn()>(F);
+
+impl<F: Fn()> Drop for Undo<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_cluster_that_does_not_enforce_the_policy_is_found_out() {
+    let namespace = Namespace::alone();
+    let server = with_sandbox(&namespace, "");
+    assert_eq!(inside(&server, "a", "curl -sk --noproxy '*' -m 1 https://10.96.0.1")["exit_code"], 28);
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+
+    let _undo = Undo(|| nft("flush chain ip cluster enforce; add rule ip cluster enforce ip saddr != @exempt drop"));
+    nft("flush chain ip cluster enforce");
+    let touch = json!({ "sandbox": "a", "command": "touch ran" });
+    server.refuses("run_command", touch.clone(), "does not enforce the network policy: the pod reached 10.96.0.1:443");
+    nft("add rule ip cluster enforce tcp dport 443 drop");
+    server.refuses("sandbox_create", json!({ "name": "b" }), "the pod reached its node");
+    assert_eq!(
+        (namespace.names("pods").len(), listed(&server).len(), &listed(&server)[0]["state"]),
+        (0, 1, &json!("stopped"))
+    );
+
+    let mut server = server;
+    server.setup.config += "allow_node_traffic = true\n";
+    server.restart();
+    assert_eq!(sh(&server, "a", "ls"), "");
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn another_policy_that_opens_a_way_out_is_refused() {
+    let namespace = Namespace::new();
+    let server = namespace.allow(Setup::new(""), "").start();
+    let policy = |selector: Value| {
+        let spec =
+            json!({ "podSelector": selector, "policyTypes": ["Egress"], "egress": [{ "ports": [{ "port": 53 }] }] });
+        let metadata = json!({ "name": "dns", "namespace": namespace.name });
+        apply(&json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec }).to_string());
+    };
+    policy(json!({}));
+    server.refuses("sandbox_create", json!({ "name": "a" }), "The network policy dns lets traffic");
+    policy(json!({ "matchLabels": { "app": "other" } }));
+    create(&server, "a");
+    assert_eq!(namespace.names("networkpolicies"), ["dns", "mcp-sandbox-deny-all"]);
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_job_survives_a_dropped_connection_and_a_restart_or_a_crash_of_the_server() {
+    let namespace = Namespace::new();
+    let site = site::Site::start(&[], |_| site::response(200, "", "through"));
+    let mut server = with_sandbox(&namespace, &format!("sandboxes.private_hosts = [\"localhost:{}\"]", site.port));
+    server.facts("sandbox_update", json!({ "sandbox": "a", "network": "public" }));
+    let job = server.start_job("a", WAITS);
+    let is_connector = |pid: &u32| read(format!("/proc/{pid}/cmdline")).ends_with("connect\0");
+    let connectors: Vec<u32> = server.pids("/run/mcp-sandbox").into_iter().filter(is_connector).collect();
+    assert_eq!(connectors.len(), 1);
+    signal(connectors[0], "KILL");
+    finishes(&server, &job);
+
+    for signal in ["TERM", "KILL"] {
+        let fetch = format!(
+            "until [ -e down ]; do sleep 0.1; done; rm down; curl -s --noproxy '' http://localhost:{} >page; {WAITS}",
+            site.port
+        );
+        let job = server.start_job("a", &fetch);
+        let workspace = cluster::file("volumes").join(&namespace.names("pvc")[0]).join("files/workspace");
+        server.stop(signal);
+        write(workspace.join("down"), "");
+        server.launch();
+        eventually("its request goes through, with no call to wake it", || read(workspace.join("page")) == "through");
+        assert_eq!(listed(&server)[0]["running_jobs"], 1);
+        finishes(&server, &job);
+        sh(&server, "a", "rm page");
+    }
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_job_survives_a_restart_of_the_api_server_and_a_stop_meanwhile_is_carried_out_later() {
+    let namespace = Namespace::alone();
+    let server = with_sandbox(&namespace, "");
+    create(&server, "b");
+    let (job, _) = (server.start_job("a", WAITS), server.start_job("b", "sleep 702"));
+    let back = Undo(|| {
+        std::fs::remove_file(cluster::file("hold")).unwrap();
+        assert!((0..600).any(|_| run(&mut kubectl("get --raw /readyz")).code == 0 || {
+            sleep(0.2);
+            false
+        }));
+    });
+    write(cluster::file("hold"), "");
+    signal(read(cluster::file("api-server.pid")).trim().parse().unwrap(), "KILL");
+    server.refuses("read_job", json!({ "job": job }), "The cluster cannot be reached");
+    server.refuses(
+        "sandbox_stop",
+        json!({ "sandbox": "b" }),
+        "A pod may still run, and is ended once the cluster answers.",
+    );
+    drop(back);
+    finishes(&server, &job);
+    eventually("the other pod is deleted", || namespace.names("pods").len() == 1);
+    assert_eq!(listed(&server)[1]["state"], "stopped");
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn an_evicted_pod_and_one_killed_for_memory_give_their_jobs_that_reason() {
+    let namespace = Namespace::new();
+    let server = with_sandbox(&namespace, "");
+    let evicted = server.start_job("a", "sleep 703");
+    let pod = namespace.names("pods").remove(0);
+    let eviction = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": pod } }).to_string();
+    let route = format!("create --raw /api/v1/namespaces/{}/pods/{pod}/eviction -f -", namespace.name);
+    run_with(&mut kubectl(&route), eviction.as_bytes()).ok();
+    let ended = server.finished("read_job", json!({ "job": evicted }));
+    assert_eq!((&ended["reason"], &ended["stdout"]), (&json!("evicted"), &json!("started\n")));
+
+    // On cgroup v2, the kernel kills a whole container. Here it is made to pick the worker.
+    eventually("there is a new pod", || {
+        server.call("run_command", json!({ "sandbox": "a", "command": "true" }))["isError"] == false
+            && namespace.names("pods").len() == 1
+    });
+    let bystander = server.start_job("a", "sleep 704");
+    let hog = "until [ -e go ]; do sleep 0.1; done; python3 -c 'x = b\"x\" * 900_000_000'";
+    server.start_job("a", &format!("echo 0 >/proc/self/oom_score_adj; {hog}"));
+    for pid in server
+        .pids("/run/mcp-sandbox")
+        .into_iter()
+        .filter(|pid| read(format!("/proc/{pid}/cmdline")).contains("--listen"))
+    {
+        write(format!("/proc/{pid}/oom_score_adj"), "1000");
+    }
+    server.texts("write_file", json!({ "sandbox": "a", "path": "go", "content": "" }));
+    assert_eq!(server.finished("read_job", json!({ "job": bystander }))["reason"], "memory");
+    assert_eq!(server.job(&evicted)["reason"], "evicted");
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_pod_that_fits_no_node_says_why_and_pause_does_not_wait_for_it() {
+    let namespace = Namespace::new();
+    let server =
+        namespace.allow(Setup::new("limits.max_wait_seconds = 1\nsandboxes.sizes.large.cpus = 500"), "").start();
+    assert_eq!(server.facts("sandbox_create", json!({ "name": "a", "size": "large" }))["state"], "starting");
+    eventually("it says why", || listed(&server)[0]["progress"].str().contains("Insufficient cpu"));
+    server.press("pause", "");
+    assert_eq!((namespace.names("pods").len(), namespace.names("pvc").len()), (0, 0));
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn an_orphaned_pod_is_removed_and_no_claim_is_removed_or_replaced_by_guess() {
+    let namespace = Namespace::new();
+    let (mut server, neighbour) = (with_sandbox(&namespace, ""), with_sandbox(&namespace, ""));
+    let job = neighbour.start_job("a", WAITS);
+    server.stop("TERM");
+    let (record, aside) = (server.setup.path("state/runner/sandboxes/a"), server.setup.path("aside"));
+    std::fs::rename(&record, &aside).unwrap();
+    server.launch();
+    eventually("its pod goes", || namespace.names("pods").len() == 1);
+    finishes(&neighbour, &job);
+    let report = server.setup.cli(&["doctor"]).ok();
+    let stray = report.split("kept until you delete them: ").nth(1).unwrap().lines().next().unwrap().to_owned();
+    assert!(namespace.names("pvc").contains(&stray));
+
+    server.stop("TERM");
+    std::fs::rename(aside, record).unwrap();
+    namespace.kubectl(&format!("delete pvc {stray}"));
+    server.launch();
+    server.refuses(
+        "run_command",
+        json!({ "sandbox": "a", "command": "true" }),
+        "which has its files, is not in the namespace",
+    );
+}

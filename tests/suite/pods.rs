@@ -1,0 +1,209 @@
+//! Sandboxes as pods, and the server's own image, in a real cluster. `again.rs` has the tests that they share.
+
+use std::process::{Command, Stdio};
+
+use crate::sandboxes::{create, inside, listed, sh};
+use crate::snapshots::{contents, delete, forget, fork, restore, save};
+use crate::support::cluster::{self, Namespace, apply, kubectl, nft};
+use crate::support::flow::Flow;
+use crate::support::images::{Archive, ImageRegistry, busybox};
+use crate::support::registry::Registry;
+use crate::support::*;
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_pod_is_restricted_has_its_size_and_no_credential_and_a_stop_keeps_only_its_claim() {
+    let namespace = Namespace::new();
+    let setup = Setup::new("sandboxes.sizes.small = { memory_mb = 100, cpus = 0.05, disk_mb = 30 }");
+    let server = namespace
+        .allow(setup, "storage_class = \"sized\"\nnode_selector.\"kubernetes.io/hostname\" = \"node\"")
+        .start();
+    let created = server.facts("sandbox_create", json!({ "name": "a", "size": "small" }));
+    assert_eq!((&created["unenforced_limits"], &created["disk_mb"]), (&json!(["tasks"]), &json!(30)));
+    let size = json!({ "cpu": "50m", "memory": "100Mi" });
+    let resources = namespace.kubectl("get pods -o 'jsonpath={.items[0].spec.containers[0].resources}'");
+    assert_eq!(resources, json!({ "limits": size, "requests": size }).to_string());
+
+    assert_eq!(sh(&server, "a", "id -un; cd; pwd; echo kept >file; ! env | grep KUBERNETES"), "agent\n/home/agent\n");
+    server.denied("a", "ls /run/secrets/kubernetes.io", "No such file");
+    server.denied("a", "touch /run/mcp-sandbox/worker/x", "Read-only");
+    has(inside(&server, "a", "touch /usr/x")["note"].str(), "In a pod you are not root");
+    has(inside(&server, "a", "head -c 40M /dev/zero >big")["note"].str(), "its limit of 30 MB");
+    assert_eq!(inside(&server, "a", "rm big; python3 -c 'x = b\"x\" * 300_000_000'")["reason"], "memory");
+    assert_ne!(server.run(&format!("cat {}", server.setup.path("kubeconfig").display()))["exit_code"], 0);
+    let token =
+        serde_json::from_str::<Value>(&read(server.setup.path("kubeconfig"))).unwrap()["users"][0]["user"]["token"]
+            .take();
+    assert_eq!(run(Command::new("grep").args(["-rqF", token.str()]).arg(server.setup.path("state"))).code, 1);
+
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    assert_eq!((namespace.names("pods").len(), namespace.names("pvc").len()), (0, 1));
+    assert_eq!(sh(&server, "a", "cat ~/file"), "kept\n");
+    delete(&server, "a");
+    assert_eq!((namespace.names("pods").len(), namespace.names("pvc").len()), (0, 0));
+}
+
+fn saves_restores_and_forks(class: &str, is_copied: bool) {
+    let namespace = Namespace::new();
+    let server = namespace.allow(Setup::new(""), &format!("storage_class = \"{class}\"")).start();
+    create(&server, "a");
+    sh(&server, "a", "mkdir d; echo 1 | tee d/a ~/home /tmp/t; ln -s /etc/passwd link; chmod 551 d");
+    let first = contents(&server, "a");
+    assert_eq!(save(&server, "a", "one")["note"].str().contains("the files were copied"), is_copied);
+    let job = inside(&server, "a", "rm link; echo 2 | tee ~/home")["job"].take();
+    fork(&server, "b", "a@one");
+    restore(&server, "a", "one");
+    assert_eq!((contents(&server, "a"), &server.job(&job)["stdout"]), (first.clone(), &json!("2\n")));
+    forget(&server, "a", "one");
+    assert_eq!(namespace.names("pvc").len(), 2);
+    delete(&server, "a");
+    assert_eq!((namespace.names("pvc").len(), contents(&server, "b")), (1, first));
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn snapshots_and_forks_are_clones_where_the_storage_clones() {
+    saves_restores_and_forks("cloning", false);
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn they_are_copies_where_it_ignores_the_request_to() {
+    saves_restores_and_forks("plain", true);
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn they_are_copies_where_it_refuses_to() {
+    saves_restores_and_forks("sized", true);
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_pod_keeps_its_images_digest_and_variables_and_only_an_allowed_image_runs() {
+    let (namespace, registry) = (Namespace::new(), ImageRegistry::open());
+    let server = namespace.allow(registry.allow(Setup::new("")), "").start();
+    let push = |version: &str| {
+        let layers = [busybox(), Archive::new().file("version", version).layer()];
+        registry.push_with("app:1", &layers, images::ARCHITECTURE, &["PATH=/own:/bin", "OWN=value"]);
+    };
+    push("first");
+    let image = registry.name("app:1");
+    assert_eq!(server.facts("sandbox_create", json!({ "name": "a", "image": image }))["image"], image);
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    push("second");
+    run(Command::new("ctr").args(["--namespace", "k8s.io", "images", "remove", &image])).ok();
+    assert_eq!(sh(&server, "a", "cat /version; echo \" $OWN ${PATH#*:/own}\""), "first value :/bin\n");
+
+    let absent = json!({ "name": "b", "image": registry.name("absent") });
+    server.refuses("sandbox_create", absent, "the cluster cannot pull the image");
+    assert_eq!((namespace.names("pods").len(), namespace.names("pvc").len()), (1, 1));
+
+    // As a shell that shares the runner's user could.
+    let (mut server, record) = (server, "state/runner/sandboxes/a/sandbox.json");
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    server.stop("TERM");
+    write(server.setup.path(record), read(server.setup.path(record)).replace(&image, cluster::IMAGE));
+    server.launch();
+    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), "no longer allows its image");
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn with_the_host_workspace_as_a_pod_git_packages_and_pause_work_without_bubblewrap() {
+    let (namespace, host, registry) = (Namespace::new(), git_host::GitHost::start(), Registry::start());
+    registry.add_npm("tiny", "1.0.0", json!({}));
+    registry.add_source("small", "");
+    let packages =
+        registry.setup("").config.lines().filter(|line| line.starts_with("sandboxes.")).collect::<Vec<_>>().join("\n");
+    let mut setup = namespace.allow(host.setup(&packages, ""), "host_workspace = \"small\"");
+    let refusing = write_program(setup.path("bin/bwrap"), "#!/bin/sh\nexit 1\n");
+    setup.env.push(("PATH".into(), format!("{}:/usr/bin:/bin", refusing.parent().unwrap().display())));
+    let server = setup.start();
+    server.git(
+        "",
+        &format!(
+            "git clone -q {} app; cd app; git commit -qm New --allow-empty; git push -q origin HEAD:agent/new",
+            host.url("app.git")
+        ),
+    );
+    assert_eq!(host.git("log -1 --format=%s agent/new"), "New");
+
+    create(&server, "a");
+    for (language, package, code, printed) in [
+        ("javascript", "tiny", "import tiny from 'tiny'; console.log(tiny)", "tiny 1.0.0\n"),
+        ("python", "small", "import small; print(small.__name__)", "small\n"),
+    ] {
+        let ran = server
+            .finished("run_code", json!({ "sandbox": "a", "language": language, "packages": [package], "code": code }));
+        assert_eq!(ran["stdout"], printed, "{ran}");
+    }
+    assert_eq!(server.facts("run_code", json!({ "code": "6 * 7" }))["value"], "42");
+    assert_eq!(sh(&server, "a", "python3 -c 'import small'; node -p 'require(\"tiny\")'"), "tiny 1.0.0\n");
+
+    let job = server.start_job("", "sleep 701");
+    server.press("pause", "");
+    assert_eq!(server.pids("sleep 701"), [0; 0]);
+    server.press("resume", "");
+    assert_eq!([&listed(&server)[0]["state"], &server.job(&job)["reason"]], ["stopped", "owner"]);
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn under_gvisor_a_job_is_killed_with_all_that_it_has_started() {
+    let namespace = Namespace::new();
+    apply("{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: gvisor}, handler: runsc}");
+    let server = namespace.allow(Setup::new(""), "runtime_class = \"gvisor\"").start();
+    create(&server, "a");
+    has(&sh(&server, "a", "dmesg"), "gVisor");
+    let (job, other) = (server.start_job("a", "setsid sleep 705 & sleep 706"), server.start_job("a", "sleep 707"));
+    assert_eq!(server.facts("control_job", json!({ "job": job, "signal": "KILL" }))["status"], "killed");
+    let timed = json!({ "sandbox": "a", "command": "setsid sleep 708 & sleep 709", "timeout_seconds": 1 });
+    assert_eq!(server.finished("run_command", timed)["reason"], "timeout");
+    eventually("only the other is left", || sh(&server, "a", "ps -o args= -C sleep") == "sleep 707\n");
+    assert_eq!(server.job(&other)["status"], "running");
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn doctor_checks_the_rights_the_policy_and_the_storage() {
+    let namespace = Namespace::new();
+    let server = namespace.allow(Setup::new(""), "").start();
+    let report = server.setup.cli(&["doctor"]).ok();
+    for line in
+        ["ok    cluster", "could not reach past the network policy", "NOT enforced; snapshots and forks are COPIED"]
+    {
+        has(&report, line);
+    }
+    namespace.kubectl(r#"patch role server --type json -p '[{"op": "remove", "path": "/rules/1/verbs/0"}]'"#);
+    server.setup.cli(&["doctor"]).fails("its credential may not: get pods/exec");
+    assert_eq!(listed(&server).len(), 0);
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn the_manifests_bring_up_the_image_and_a_client_signs_in_and_runs_a_command() {
+    let _cluster = Namespace::new();
+    let own = |arguments: &str| kubectl(&format!("--namespace mcp-sandbox-server {arguments}"));
+    let small = "sandboxes.sizes.medium.cpus = 0.05\n    [sandboxes.kubernetes]";
+    apply(&cluster::manifest("sandboxes.yaml"));
+    apply(&cluster::manifest("server.yaml").replace("[sandboxes.kubernetes]", small));
+    run(&mut own(&format!("create secret generic secrets --from-literal 'admin-password={PASSWORD}'"))).ok();
+    run(&mut own("rollout status deployment/server --timeout 100s")).ok();
+    let address = run(&mut own("get pods -o 'jsonpath={.items[0].status.podIP}'")).ok();
+    nft(&format!("add element ip cluster exempt {{ {address} }}"));
+    let _forward = Process(own("port-forward service/server 8750").stdout(Stdio::null()).spawn().unwrap());
+    eventually("the port is forwarded", || std::net::TcpStream::connect("127.0.0.1:8750").is_ok());
+
+    let mut server = Setup { port: 8750, ..Setup::new("") }.elsewhere();
+    server.token = Flow::new(&server).tokens()["access_token"].str().into();
+    create(&server, "a");
+    assert_eq!((sh(&server, "a", "id -u"), server.sh("pwd; ls /data")), ("1000\n".into(), "/workspace\n".into()));
+    has(&run(&mut own("exec deployment/server -- mcp-sandbox doctor")).ok(), "ok    cluster");
+    run(&mut own("exec deployment/server -- curl -fsS http://127.0.0.1:8750/health")).ok();
+
+    run(&mut own("exec deployment/server -- kill 1")).ok();
+    let ending = "get pods -o 'jsonpath={.items[0].status.containerStatuses[0].lastState.terminated.exitCode}'";
+    eventually("it has stopped cleanly", || run(&mut own(ending)).ok() == "0");
+    run(&mut kubectl("delete namespace mcp-sandbox mcp-sandbox-server --wait=false")).ok();
+}
