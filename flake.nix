@@ -21,6 +21,7 @@
         default = mcp-sandbox;
         mcp-sandbox = pkgs.callPackage ./nix/package.nix { };
         mcp-sandbox-gate = mcp-sandbox.gate;
+        image = pkgs.callPackage ./nix/image.nix { inherit mcp-sandbox; };
       });
 
       devShells = forEachSystem (pkgs: {

@@ -38,6 +38,7 @@ rustPlatform.buildRustPackage (server: {
 
   nativeBuildInputs = [ makeBinaryWrapper ];
   cargoBuildFlags = [ "--bin=mcp-sandbox" ];
+  buildFeatures = [ "kubernetes" ];
   inherit cargoTestFlags;
 
   postInstall = ''

@@ -3,12 +3,14 @@
 #![allow(dead_code, unused_imports, reason = "the tests' support has more than this needs")]
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a benchmark may panic")]
 
+mod cluster;
 mod code;
 mod compare;
 mod console;
 mod git;
 mod links;
 mod load;
+mod many_pods;
 mod sandboxes;
 mod scale;
 mod soak;
@@ -25,14 +27,18 @@ fn main() {
             code::main();
             git::main();
         }
+        ["cluster"] => cluster::main(),
         ["code"] => code::main(),
         ["console"] => console::main(),
         ["git"] => git::main(),
         ["links"] => compare::links(&support::Server::start()),
+        ["many-pods"] => many_pods::main(),
         ["sandboxes"] => sandboxes::main(),
         ["scale"] => scale::main(),
         ["soak"] => soak::main(10),
         ["soak", minutes] => soak::main(minutes.parse().unwrap()),
-        _ => panic!("name one of: compare, code, console, git, links, sandboxes, scale, soak [MINUTES]"),
+        _ => panic!(
+            "name one of: compare, cluster, code, console, git, links, many-pods, sandboxes, scale, soak [MINUTES]"
+        ),
     }
 }

@@ -7,6 +7,7 @@
     ./repositories.nix
     ./sandboxes.nix
     ./storage.nix
+    ./kubernetes.nix
     ./proxy.nix
     ./gate-options.nix
     ./gate.nix

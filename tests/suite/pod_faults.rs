@@ -177,6 +177,17 @@ fn a_pod_that_fits_no_node_says_why_and_pause_does_not_wait_for_it() {
 
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
+fn a_storage_class_or_a_runtime_class_that_the_cluster_lacks_is_named() {
+    let namespace = Namespace::new();
+    let server = namespace.allow(Setup::new("limits.max_wait_seconds = 1"), "storage_class = \"absent\"").start();
+    create(&server, "a");
+    eventually("it says why", || listed(&server)[0]["progress"].str().contains("\"absent\" not found"));
+    let server = namespace.allow(Setup::new(""), "runtime_class = \"absent\"").start();
+    server.refuses("sandbox_create", json!({ "name": "a" }), "RuntimeClass \"absent\" not found");
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
 fn an_orphaned_pod_is_removed_and_no_claim_is_removed_or_replaced_by_guess() {
     let namespace = Namespace::new();
     let (mut server, neighbour) = (with_sandbox(&namespace, ""), with_sandbox(&namespace, ""));

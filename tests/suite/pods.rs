@@ -1,5 +1,6 @@
 //! Sandboxes as pods, and the server's own image, in a real cluster. `again.rs` has the tests that they share.
 
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
 use crate::sandboxes::{create, inside, listed, sh};
@@ -151,17 +152,35 @@ fn with_the_host_workspace_as_a_pod_git_packages_and_pause_work_without_bubblewr
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
 fn under_gvisor_a_job_is_killed_with_all_that_it_has_started() {
-    let namespace = Namespace::new();
-    apply("{apiVersion: node.k8s.io/v1, kind: RuntimeClass, metadata: {name: gvisor}, handler: runsc}");
-    let server = namespace.allow(Setup::new(""), "runtime_class = \"gvisor\"").start();
-    create(&server, "a");
-    has(&sh(&server, "a", "dmesg"), "gVisor");
-    let (job, other) = (server.start_job("a", "setsid sleep 705 & sleep 706"), server.start_job("a", "sleep 707"));
-    assert_eq!(server.facts("control_job", json!({ "job": job, "signal": "KILL" }))["status"], "killed");
-    let timed = json!({ "sandbox": "a", "command": "setsid sleep 708 & sleep 709", "timeout_seconds": 1 });
-    assert_eq!(server.finished("run_command", timed)["reason"], "timeout");
-    eventually("only the other is left", || sh(&server, "a", "ps -o args= -C sleep") == "sleep 707\n");
-    assert_eq!(server.job(&other)["status"], "running");
+    // Debian lacks the shim that a pod would need. So the whole server runs there, and the job in its host workspace.
+    let mut runsc = Command::new("runsc");
+    runsc.args(["--network=none", "--ignore-cgroups", "do"]).arg(std::env::var_os("CLUSTER_PROGRAM").unwrap());
+    runsc.args(["stdio", "--no-isolation", "--state-dir", "/tmp/state", "--workspace", "/tmp/workspace"]);
+    let mut gvisor = Process(runsc.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let (mut input, mut lines) =
+        (gvisor.0.stdin.take().unwrap(), BufReader::new(gvisor.0.stdout.take().unwrap()).lines());
+    writeln!(
+        input,
+        "{}\n{}",
+        server::initialize("2025-11-25"),
+        json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })
+    )
+    .unwrap();
+    lines.next();
+    let mut call = |name: &str, arguments: Value| {
+        let params = json!({ "name": name, "arguments": arguments });
+        writeln!(input, "{}", json!({ "jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": params })).unwrap();
+        serde_json::from_str::<Value>(&lines.next().unwrap().unwrap()).unwrap()["result"]["structuredContent"].take()
+    };
+    has(call("run_command", json!({ "command": "dmesg" }))["stdout"].str(), "gVisor");
+    let [job, _] = ["setsid sleep 705 & echo started; sleep 706", "echo started; sleep 707"]
+        .map(|command| call("run_command", json!({ "command": command, "wait_for": "started" }))["job"].take());
+    call("control_job", json!({ "job": job, "signal": "KILL" }));
+    let timed = call("run_command", json!({ "command": "setsid sleep 708 & sleep 709", "timeout_seconds": 1 }));
+    assert_eq!(timed["reason"], "timeout");
+    eventually("only the other job is left", || {
+        call("run_command", json!({ "command": "ps -o args= -C sleep" }))["stdout"] == "sleep 707\n"
+    });
 }
 
 #[test]

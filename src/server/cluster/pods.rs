@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
-use kube::api::{AttachParams, AttachedProcess};
+use kube::api::{AttachParams, AttachedProcess, ListParams};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, ReadHalf, SimplexStream, WriteHalf};
 use tokio::sync::watch;
@@ -16,6 +16,7 @@ use super::manifests::{self, FIRST, MAIN};
 use super::stage::{self, Stage};
 use crate::base::json::unquoted;
 use crate::base::sync::lock;
+use crate::base::text::one_line;
 use crate::protocol::cluster::{ListedPod, PodFacts, Prepared, StartPod};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::names::SandboxId;
@@ -25,6 +26,8 @@ use crate::server::config::{ImageName, Size};
 const BUFFER: usize = 64 << 10;
 /// A pod's status can show a container as running for this long after it has ended.
 const STATUS_TIME: Duration = Duration::from_secs(10);
+/// A wait of up to this is usual.
+const QUIET_TIME: Duration = Duration::from_secs(5);
 const UPLOAD_TIME: Duration = Duration::from_secs(300);
 /// From the end of an upload, for the first container to check the network and end.
 const PREPARE_TIME: Duration = Duration::from_secs(30);
@@ -71,8 +74,9 @@ impl Cluster {
                 },
                 Some((_, Stage::Failed { why, .. })) => Some(why),
                 Some((_, Stage::Succeeded(_))) => Some("its worker ended at once.".into()),
-                Some((_, Stage::Waiting(what))) => {
-                    progress.send_replace(what);
+                Some((pod, Stage::Waiting(what))) => {
+                    let warning = if began.elapsed() > QUIET_TIME { self.warning(start, pod).await } else { None };
+                    progress.send_replace(what + &warning.map(|warning| format!(" ({warning})")).unwrap_or_default());
                     None
                 }
                 Some((_, Stage::Receiving)) => match &sent {
@@ -106,6 +110,16 @@ impl Cluster {
         self.check_policy(&labels.unwrap_or_default()).await?;
         self.prepare_claim(start, disk_mb).await?;
         self.create::<Pod>(pod).await
+    }
+
+    /// Only events say why a claim is not made or mounted, or why a runtime does not start.
+    async fn warning(&self, start: &StartPod, pod: &Pod) -> Option<String> {
+        let is_scheduled = pod.spec.as_ref()?.node_name.is_some();
+        let about =
+            if is_scheduled { format!("uid={}", pod.uid()?) } else { format!("name={}", self.name(&start.claim)) };
+        let filter =
+            ListParams::default().fields(&format!("type=Warning,reason!=FailedScheduling,involvedObject.{about}"));
+        Some(one_line(&call(self.api::<Event>().list(&filter)).await.ok()?.items.pop()?.message?, 400))
     }
 
     /// Nodes may be able to pull images that the agent is not to have, so its record is not taken on trust.
