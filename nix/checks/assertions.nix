@@ -44,6 +44,11 @@ verdict "assertions" (
       domain = "sandbox.example.com";
       previewDomain = "preview.example.net";
       adminPasswordFile = "/run/secrets/password";
+      sandboxes.kubernetes = {
+        enable = true;
+        kubeconfigFile = "/run/secrets/kubeconfig";
+        image = "node:24";
+      };
       github.repos."owner/repo".tokenFile = "/run/secrets/github";
       git.repos.site = {
         url = "https://git.example.com/me/site.git";
