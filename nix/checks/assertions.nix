@@ -207,6 +207,12 @@ verdict "assertions" (
     users.users.mcp-agent.extraGroups = [ "users" ];
     nix.settings.allowed-users = [ "@users" ];
   })
+  ++ check [ "needs both kubeconfigFile and image" "which a pod does not see" ] (server {
+    services.mcp-sandbox.sandboxes = {
+      kubernetes.enable = true;
+      templates.own.packages = [ pkgs.hello ];
+    };
+  })
   ++ check [ "trusted-users includes mcp-agent" ] (server {
     nix.settings = {
       allowed-users = [ "@wheel" ];
