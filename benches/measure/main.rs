@@ -1,7 +1,13 @@
 //! The benchmarks. `scripts/bench` starts them, and `docs/performance.md` has their figures.
 
 #![allow(dead_code, unused_imports, reason = "the tests' support has more than this needs")]
-#![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a benchmark may panic")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    reason = "a benchmark may panic"
+)]
 
 mod cluster;
 mod code;

@@ -11,7 +11,7 @@ kind: ConfigMap
 metadata: {name: config, namespace: mcp-sandbox-server}
 data:
   config.toml: |
-    listen = "0.0.0.0:8750"
+    listen = "0.0.0.0:8750"    # or "[::]:8750", where pods have only IPv6
     state_dir = "/data/state"
     workspace = "/data/workspace"
     admin_password_file = "/secrets/admin-password"

@@ -40,7 +40,7 @@ requests! {
 pub type ClaimId = SandboxId;
 
 /// Connects to a sandbox's worker, in a new pod if it has none. Replies follow until one is not [`PodNews::Progress`].
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct StartPod {
     pub sandbox: SandboxId,
     /// Only for the owner to read.
@@ -52,7 +52,6 @@ pub struct StartPod {
     pub is_fresh: bool,
     /// Without one, the owner's default.
     pub image: Option<String>,
-    pub digest: Option<String>,
     pub size: String,
     pub template: Option<String>,
     /// For the runner's own code in the pod. The server passes it on unread.
@@ -71,8 +70,6 @@ pub enum PodNews {
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct PodFacts {
-    /// Of its image.
-    pub digest: Option<String>,
     /// The size of its claim, if a write past that fails.
     pub disk_mb: Option<u64>,
 }

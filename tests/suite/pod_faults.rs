@@ -177,6 +177,21 @@ fn a_pod_that_fits_no_node_says_why_and_pause_does_not_wait_for_it() {
 
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
+fn pause_ends_a_fork_that_is_slow_and_the_jobs_of_its_source() {
+    let namespace = Namespace::new();
+    let mut server = with_sandbox(&namespace, "");
+    server.facts("sandbox_snapshot", json!({ "sandbox": "a", "name": "one" }));
+    server.setup.config = format!("limits.max_wait_seconds = 1\n{}storage_class = \"absent\"", server.setup.config);
+    server.restart();
+    sh(&server, "a", "sleep 710 >/dev/null 2>&1 &");
+    assert_eq!(server.facts("sandbox_create", json!({ "name": "b", "from": "a@one" }))["progress"], "copying files");
+    sh(&server, "a", "true");
+    server.press("pause", "");
+    assert_eq!((server.pids("sleep 710"), namespace.names("pvc").len()), (vec![], 2));
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
 fn a_storage_class_or_a_runtime_class_that_the_cluster_lacks_is_named() {
     let namespace = Namespace::new();
     let server = namespace.allow(Setup::new("limits.max_wait_seconds = 1"), "storage_class = \"absent\"").start();

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use tokio::time::timeout;
+
 use super::registry::Registry;
 use crate::base::time::now;
 use crate::protocol::cluster::{ListPods, RemovePod};
@@ -39,7 +41,8 @@ async fn reconcile(registry: &Registry) -> Result<()> {
     // A pod is to run from before it is made, so this must come second.
     let mut all = registry.with_own();
     all.retain(|sandbox| sandbox.is_pod);
-    for sandbox in all.iter().filter(|sandbox| sandbox.is_cut_off()).cloned() {
+    for sandbox in all.iter().filter(|sandbox| sandbox.is_cut_off()) {
+        let sandbox = sandbox.clone();
         // A failure is logged, and tried again.
         tokio::spawn(async move { sandbox.lease(Access::POLL, now()).await.map(drop) });
     }
@@ -49,8 +52,9 @@ async fn reconcile(registry: &Registry) -> Result<()> {
             pods.cluster.ask(&RemovePod { sandbox: pod.sandbox, uid: Some(pod.uid) }).await?;
         }
     }
-    for sandbox in all.iter().filter(|sandbox| Pods::is_ending(&sandbox.directory())) {
-        sandbox.finish_stop().await?;
+    for sandbox in all.into_iter().filter(|sandbox| Pods::is_ending(&sandbox.directory())) {
+        // One that is busy, or that fails, gets its turn next time.
+        tokio::spawn(timeout(INTERVAL, async move { sandbox.finish_stop().await }));
     }
     Ok(())
 }

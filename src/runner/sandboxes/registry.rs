@@ -86,7 +86,7 @@ impl Registry {
             Removal::start(self.shared.backend(has_claims(&directory)), &id, &directory);
             return;
         }
-        let (id, spec, last_use) = match record::read(&directory) {
+        let (id, mut spec, last_use) = match record::read(&directory) {
             Ok(record) => (record.id, Ok(record.spec), record.last_use),
             Err(error) => {
                 let problem = one_line(&format!("{error:#}"), 300);
@@ -95,7 +95,11 @@ impl Registry {
             }
         };
         // An owner may have copied a sandbox's directory, id and all.
-        let id = id.filter(|id| self.get(&SandboxRef::Id(id.clone())).is_err());
+        let twin = id.clone().and_then(|id| self.get(&SandboxRef::Id(id)).ok());
+        if let Some(twin) = twin.as_ref().filter(|twin| twin.is_pod) {
+            spec = Err(format!("its record is a copy of that of {}, and names the same claims", twin.name));
+        }
+        let id = id.filter(|_| twin.is_none());
         let sandbox =
             Sandbox::new(&self.shared, id.unwrap_or_else(|| SandboxId::from_name(entry)), entry, spec, last_use);
         lock(&self.named).insert(name, Arc::new(sandbox));
@@ -132,6 +136,14 @@ impl Registry {
             let reason =
                 format!("The sandbox {} is still being created{progress}. Try again in a moment.", sandbox.name);
             return Err(Error::unavailable(reason));
+        }
+        // The server has then not checked what its own host shows to a workspace.
+        if self.host.is_some() && !sandbox.is_pod {
+            return Err(Error::unavailable(format!(
+                "The sandbox {} is on the server's host, where nothing runs now. Its files are kept. \
+                 To use it, the owner must remove sandboxes.kubernetes.host_workspace.",
+                sandbox.name
+            )));
         }
         Ok(sandbox)
     }

@@ -1,11 +1,12 @@
 //! The connection to the API server, and the names by which this server knows its own objects.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::future::{BoxFuture, Shared};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use k8s_openapi::NamespaceResourceScope;
@@ -31,6 +32,10 @@ use crate::server::store::{self, Store};
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const SERVER: &str = "mcp-sandbox/server";
 pub const SANDBOX: &str = "mcp-sandbox/sandbox";
+/// Annotations: a sandbox's name; on a pod, the version of its worker's protocol; on a claim, its image with the digest.
+pub const NAME: &str = "mcp-sandbox/name";
+pub const PROTOCOL: &str = "mcp-sandbox/protocol";
+pub const IMAGE: &str = "mcp-sandbox/image";
 /// For one request to the API server.
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_UPLOADS: usize = 4;
@@ -44,7 +49,9 @@ pub struct Cluster {
     /// The pods that copy a claim now, by name.
     pub copying: Mutex<HashSet<String>>,
     /// Each upload of a worker takes one, and a thread.
-    pub uploads: Semaphore,
+    pub upload_turns: Semaphore,
+    /// By the pod's uid. Each outlasts the call that began it.
+    pub uploads: Mutex<HashMap<String, Shared<BoxFuture<'static, Result<String>>>>>,
     pub settings: Kubernetes,
 }
 
@@ -100,8 +107,15 @@ impl Cluster {
             None => Ok(hex(&random::<4>())).and_then(|id| store::set(db, ID_SETTING, &id).map(|()| id)),
         });
         let (client, id) = (client(&settings).await?, id.await?);
-        let (config, copying, uploads) = (config.clone(), Mutex::default(), Semaphore::new(MAX_UPLOADS));
-        Ok(Some(Arc::new(Self { client, config, id, copying, uploads, settings })))
+        Ok(Some(Arc::new(Self {
+            client,
+            config: config.clone(),
+            id,
+            copying: Mutex::default(),
+            upload_turns: Semaphore::new(MAX_UPLOADS),
+            uploads: Mutex::default(),
+            settings,
+        })))
     }
 
     /// Of a sandbox's pod, or of a claim.
@@ -162,7 +176,7 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
         Ok(Err(kube::Error::Api(status))) if status.code == 401 => {
             Err(Error::invalid("The cluster does not take the server's credential. The owner must renew it."))
         }
-        Ok(Err(kube::Error::Api(status))) if status.code < 500 && status.code != 429 => {
+        Ok(Err(kube::Error::Api(status))) if status.code < 500 && ![409, 429].contains(&status.code) => {
             Err(Error::invalid(format!("The cluster refuses: {}.", one_line(&status.message, 600))))
         }
         Ok(Err(kube::Error::Api(status))) => Err(failure(status.message)),

@@ -7,9 +7,9 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::api::{Cluster, SANDBOX, call};
+use super::api::{Cluster, NAME, SANDBOX, call};
 use crate::base::text::list;
-use crate::protocol::names::SandboxId;
+use crate::protocol::runner::SandboxInfo;
 
 /// Each group, resource and verbs. `deploy/kubernetes/sandboxes.yaml` grants just these.
 const RIGHTS: [(&str, &str, &str); 5] = [
@@ -40,10 +40,15 @@ impl Cluster {
     }
 
     /// This server's claims that are none of these sandboxes'.
-    pub async fn stray_claims(&self, sandboxes: &[SandboxId]) -> anyhow::Result<Vec<String>> {
+    pub async fn stray_claims(&self, sandboxes: &[SandboxInfo]) -> anyhow::Result<Vec<String>> {
         let is_known = |claim: &Claim| {
-            let is_own = claim.annotations().get("mcp-sandbox/name").is_some_and(|name| name.starts_with('.'));
-            is_own || sandboxes.iter().any(|id| claim.labels().get(SANDBOX) == Some(&id.to_string()))
+            let name = claim.annotations().get(NAME).map_or("", String::as_str);
+            // A broken sandbox's id is not known.
+            let has = |info: &SandboxInfo| match info.spec {
+                Some(_) => claim.labels().get(SANDBOX) == Some(&info.id.to_string()),
+                None => info.name.as_str() == name,
+            };
+            name.starts_with('.') || sandboxes.iter().any(has)
         };
         let claims = self.list::<Claim>(None).await?.into_iter();
         Ok(claims

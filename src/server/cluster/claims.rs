@@ -6,10 +6,10 @@ use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim as Claim, Pod};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
 use kube::api::{ListParams, Patch, PatchParams};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::api::{Cluster, call, pause};
+use super::api::{Cluster, IMAGE, call, pause};
 use super::manifests::{CLONED, COPY_SECONDS};
 use super::stage::{self, Stage};
 use crate::base::sync::lock;
@@ -38,28 +38,44 @@ fn requested(claim: &Claim) -> Option<&Quantity> {
 }
 
 impl Cluster {
-    /// A claim grows with its sandbox's size where its storage class allows that, and never shrinks.
-    pub(super) async fn prepare_claim(&self, start: &StartPod, disk_mb: u64) -> Result<()> {
+    /// Returns it, unless it is new. It grows with its sandbox's size where its class allows that, and never shrinks.
+    pub(super) async fn prepare_claim(&self, start: &StartPod, disk_mb: u64) -> Result<Option<Claim>> {
         let disk_mb = if disk_mb == 0 { UNLIMITED_MB } else { disk_mb };
         let size = format!("{disk_mb}Mi");
         if start.is_claim_new {
             let metadata = self.metadata(&start.claim, &start.sandbox, &start.name);
-            return self.create::<Claim>(self.claim(metadata, &size, None)).await;
+            return self.create::<Claim>(self.claim(metadata, &size, None)).await.map(|()| None);
         }
         let claim = self.existing(&start.claim).await?;
-        if requested(&claim).and_then(megabytes).is_some_and(|mb| mb < disk_mb) {
-            let larger = Patch::Merge(json!({ "spec": { "resources": { "requests": { "storage": size } } } }));
-            if let Err(error) =
-                call(self.api::<Claim>().patch(&claim.name_any(), &PatchParams::default(), &larger)).await
-            {
-                tracing::warn!("the claim of sandbox {} keeps its size. {error}", start.name);
-            }
+        let larger = json!({ "spec": { "resources": { "requests": { "storage": size } } } });
+        if requested(&claim).and_then(megabytes).is_some_and(|mb| mb < disk_mb)
+            && let Err(error) = self.patch_claim(&start.claim, larger).await
+        {
+            tracing::warn!("the claim of sandbox {} keeps its size. {error}", start.name);
         }
-        Ok(())
+        Ok(Some(claim))
     }
 
-    /// Says whether the files had to be copied. A Role cannot read storage classes, so cloning is simply tried.
-    pub(super) async fn copy_claim(&self, copy: &CopyClaim) -> Result<bool> {
+    pub(super) async fn patch_claim(&self, id: &ClaimId, change: Value) -> Result<()> {
+        call(self.api::<Claim>().patch(&self.name(id), &PatchParams::default(), &Patch::Merge(change))).await.map(drop)
+    }
+
+    /// Says whether the files had to be copied. It gives up when `abandoned` completes.
+    pub(super) async fn copy_claim(&self, copy: &CopyClaim, abandoned: impl Future<Output = ()>) -> Result<bool> {
+        let name = self.name(&copy.to);
+        lock(&self.copying).insert(name.clone());
+        let copied = tokio::select! {
+            copied = self.clone_or_copy(copy) => copied,
+            () = abandoned => Err(Error::unavailable("Nobody waits for the copy.")),
+        };
+        lock(&self.copying).remove(&name);
+        // If that fails, the pod goes with the next look for orphans.
+        let _ = self.delete::<Pod>(&name, None).await;
+        copied
+    }
+
+    /// A Role cannot read storage classes, so cloning is simply tried.
+    async fn clone_or_copy(&self, copy: &CopyClaim) -> Result<bool> {
         let (source, name) = (self.existing(&copy.from).await?, self.name(&copy.to));
         let size = requested(&source).map_or("1Gi", |size| &size.0);
         let sources: Vec<String> = [&copy.from].into_iter().chain(&copy.jobs).map(|id| self.name(id)).collect();
@@ -73,31 +89,24 @@ impl Cluster {
         })
         .await?;
 
-        lock(&self.copying).insert(name.clone());
-        let attempts = async {
-            let may_clone = source.annotations().contains_key(PROVISIONER);
-            for origin in may_clone.then(|| Some(source.name_any())).into_iter().chain([None]) {
-                let claim = self.claim(self.metadata(&copy.to, &copy.sandbox, &copy.name), size, origin.as_deref());
-                self.create::<Claim>(claim).await?;
-                let limits = self.config.sandboxes.sizes.of(Size::Small).0;
-                self.create::<Pod>(self.copy_pod(copy, origin.is_some(), limits)).await?;
-                if let Some(said) = self.follow_copy(&name, origin.is_some()).await? {
-                    return Ok(said != CLONED);
-                }
-                self.delete::<Pod>(&name, None).await?;
-                self.delete::<Claim>(&name, None).await?;
-                self.until("a claim that could not be cloned has not gone", || async {
-                    Ok(self.get::<Claim>(&name).await?.is_none() && self.get::<Pod>(&name).await?.is_none())
-                })
-                .await?;
+        let may_clone = source.annotations().contains_key(PROVISIONER);
+        for origin in may_clone.then(|| Some(source.name_any())).into_iter().chain([None]) {
+            let claim = self.claim(self.metadata(&copy.to, &copy.sandbox, &copy.name), size, origin.as_deref());
+            self.create::<Claim>(claim).await?;
+            let limits = self.config.sandboxes.sizes.of(Size::Small).0;
+            self.create::<Pod>(self.copy_pod(copy, origin.is_some(), limits)).await?;
+            if let Some(said) = self.follow_copy(&name, origin.is_some()).await? {
+                let image = json!({ "metadata": { "annotations": { IMAGE: source.annotations().get(IMAGE) } } });
+                return self.patch_claim(&copy.to, image).await.map(|()| said != CLONED);
             }
-            Err(Error::internal("The claim was not made."))
-        };
-        let copied = attempts.await;
-        lock(&self.copying).remove(&name);
-        // If that fails, the pod goes with the next look for orphans.
-        let _ = self.delete::<Pod>(&name, None).await;
-        copied
+            self.delete::<Pod>(&name, None).await?;
+            self.delete::<Claim>(&name, None).await?;
+            self.until("a claim that could not be cloned has not gone", || async {
+                Ok(self.get::<Claim>(&name).await?.is_none() && self.get::<Pod>(&name).await?.is_none())
+            })
+            .await?;
+        }
+        Err(Error::internal("The claim was not made."))
     }
 
     /// Returns the pod's last words, or `None` if the storage refuses to clone.

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::api::{Cluster, MANAGED_BY, SANDBOX, SERVER};
+use super::api::{Cluster, MANAGED_BY, NAME, PROTOCOL, SANDBOX, SERVER};
 use crate::base::json::{with, without_nulls};
 use crate::base::portable;
 use crate::protocol::cluster::{CopyClaim, DIRECTORIES, SUPPLIES, StartPod, USER_FILES, VOLUME};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxId;
-use crate::protocol::runner::Limits;
+use crate::protocol::runner::{Limits, VERSION};
 
 /// The container that gets the worker, and checks the network.
 pub const FIRST: &str = "prepare";
@@ -39,7 +39,7 @@ impl Cluster {
         json!({
             "name": self.name(id),
             "labels": { MANAGED_BY: "mcp-sandbox", SERVER: self.id, SANDBOX: sandbox },
-            "annotations": { "mcp-sandbox/name": name },
+            "annotations": { NAME: name, PROTOCOL: VERSION.to_string() },
         })
     }
 

@@ -1,16 +1,17 @@
 //! Starts a sandbox's pod, or finds it again. Each step goes by the pod's status, so any can be cut off and repeated.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use kube::api::{AttachParams, AttachedProcess, ListParams};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, ReadHalf, SimplexStream, WriteHalf};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use super::api::{Cluster, SANDBOX, call, pause};
+use super::api::{Cluster, IMAGE, PROTOCOL, SANDBOX, call, pause};
 use super::claims::megabytes;
 use super::manifests::{self, FIRST, MAIN};
 use super::stage::{self, Stage};
@@ -20,6 +21,7 @@ use crate::base::text::one_line;
 use crate::protocol::cluster::{ListedPod, PodFacts, Prepared, StartPod};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::names::SandboxId;
+use crate::protocol::runner::VERSION;
 use crate::protocol::worker::Reason;
 use crate::server::config::{ImageName, Size};
 
@@ -28,7 +30,6 @@ const BUFFER: usize = 64 << 10;
 const STATUS_TIME: Duration = Duration::from_secs(10);
 /// A wait of up to this is usual.
 const QUIET_TIME: Duration = Duration::from_secs(5);
-const UPLOAD_TIME: Duration = Duration::from_secs(300);
 /// From the end of an upload, for the first container to check the network and end.
 const PREPARE_TIME: Duration = Duration::from_secs(30);
 
@@ -43,7 +44,7 @@ pub struct Pipes {
 pub type Connected = Result<std::result::Result<(Pipes, PodFacts), String>>;
 
 impl Cluster {
-    pub(super) async fn start(&self, start: &StartPod, progress: &watch::Sender<String>) -> Connected {
+    pub(super) async fn start(self: &Arc<Self>, start: &StartPod, progress: &watch::Sender<String>) -> Connected {
         let (name, began) = (self.name(&start.sandbox), Instant::now());
         let (mut is_made, mut lost_for, mut sent, mut refused) = (false, None, None::<(Instant, String)>, None);
         loop {
@@ -58,11 +59,13 @@ impl Cluster {
                         made => made.map(|()| None)?,
                     }
                 }
-                Some((pod, stage)) if !is_made && (is_going || start.is_fresh || has_run(pod, &stage)) => {
+                Some((pod, stage))
+                    if !is_made && (is_going || start.is_fresh || !speaks_ours(pod) || has_run(pod, &stage)) =>
+                {
                     if let Stage::Failed { reason: Some(reason), .. } = stage {
                         lost_for = Some(reason);
                     }
-                    progress.send_replace("waiting for its last pod to end".into());
+                    progress.send_replace(ending(pod, began));
                     if !is_going {
                         self.delete::<Pod>(&name, uid.clone()).await?;
                     }
@@ -84,7 +87,7 @@ impl Cluster {
                         .then(|| format!("its worker did not arrive. The default image needs sh and tar. {printed}")),
                     None => {
                         progress.send_replace("getting its worker, and checking its network".into());
-                        match timeout(UPLOAD_TIME, self.send_supplies(start)).await.unwrap_or(Ok(String::new())) {
+                        match self.send_supplies(start, uid.clone().unwrap_or_default()).await {
                             Err(error) if error.kind == Kind::Invalid => Some(error.message),
                             printed => sent.replace((Instant::now(), printed?)).and(None),
                         }
@@ -105,10 +108,13 @@ impl Cluster {
         let size: Size = serde_json::from_value(Value::from(start.size.as_str())).unwrap_or_default();
         let (limits, disk_mb) = self.config.sandboxes.sizes.of(size);
         let options = lost_for.map(|reason| format!("--lost-for={}", unquoted(reason))).into_iter().collect();
-        let pod = self.sandbox_pod(start, &self.image(start)?, limits, options)?;
+        let image = self.image(start)?;
+        let claim = self.prepare_claim(start, disk_mb).await?;
+        let pinned = claim.as_ref().and_then(|claim| claim.annotations().get(IMAGE));
+        let image = pinned.filter(|pinned| pinned.starts_with(&format!("{image}@"))).unwrap_or(&image);
+        let pod = self.sandbox_pod(start, image, limits, options)?;
         let labels = pod.pointer("/metadata/labels").and_then(|labels| serde::Deserialize::deserialize(labels).ok());
         self.check_policy(&labels.unwrap_or_default()).await?;
-        self.prepare_claim(start, disk_mb).await?;
         self.create::<Pod>(pod).await
     }
 
@@ -130,9 +136,7 @@ impl Cluster {
         if !owner.images.iter().any(|pattern| pattern.covers(&image)) && !of_templates.any(|other| other.0 == image.0) {
             return Err(Error::invalid(format!("the owner no longer allows its image {image} in sandboxes.images.")));
         }
-        let pinned =
-            start.digest.as_ref().filter(|_| image.0.digest().is_none()).map(|digest| format!("{image}@{digest}"));
-        Ok(pinned.and_then(|pinned| ImageName::try_from(pinned).ok()).unwrap_or(image).to_string())
+        Ok(image.to_string())
     }
 
     async fn connect(&self, start: &StartPod, pod: &Pod) -> Result<(Pipes, PodFacts)> {
@@ -149,17 +153,21 @@ impl Cluster {
         let prepared = status(FIRST).and_then(|first| {
             serde_json::from_str::<Prepared>(first.state.as_ref()?.terminated.as_ref()?.message.as_ref()?).ok()
         });
+        let is_pinned = claim.as_ref().is_none_or(|claim| claim.annotations().contains_key(IMAGE));
         let claimed_mb = claim.and_then(|claim| megabytes(claim.status?.capacity?.get("storage")?));
         // A claim that is only a directory shows the size of the whole disk.
         let disk_mb = claimed_mb.filter(|&mb| prepared.is_some_and(|prepared| prepared.disk_bytes >> 20 <= mb));
         // An image that was never in a registry has no digest by which it could be pulled.
-        let digest = status(MAIN).zip(start.image.clone()).and_then(|(main, name)| {
+        let pinned = status(MAIN).zip(start.image.clone().filter(|_| !is_pinned)).and_then(|(main, name)| {
             let (pulled, asked) =
                 (ImageName::try_from(main.image_id.clone()).ok()?.0, ImageName::try_from(name).ok()?.0);
             let is_same = (pulled.registry(), pulled.repository()) == (asked.registry(), asked.repository());
-            pulled.digest().filter(|_| is_same).map(String::from)
+            pulled.digest().filter(|_| is_same && asked.digest().is_none()).map(|digest| format!("{asked}@{digest}"))
         });
-        Ok((Pipes { _process: process, input, output }, PodFacts { digest: start.digest.clone().or(digest), disk_mb }))
+        if let Some(pinned) = pinned {
+            self.patch_claim(&start.claim, json!({ "metadata": { "annotations": { IMAGE: pinned } } })).await?;
+        }
+        Ok((Pipes { _process: process, input, output }, PodFacts { disk_mb }))
     }
 
     /// Also removes the pods of copies that nobody waits for any more.
@@ -175,6 +183,17 @@ impl Cluster {
         }
         Ok(listed)
     }
+}
+
+fn speaks_ours(pod: &Pod) -> bool {
+    pod.annotations().get(PROTOCOL) == Some(&VERSION.to_string())
+}
+
+/// Only its node can say that a pod has ended, and two must never write one claim.
+fn ending(pod: &Pod, since: Instant) -> String {
+    let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()).filter(|_| since.elapsed() > PREPARE_TIME);
+    let cure = node.map(|node| format!(" on {node}. If that node is lost, the owner must delete it from the cluster"));
+    format!("waiting for its last pod to end{}", cure.unwrap_or_default())
 }
 
 fn is_deleted(pod: &Pod) -> bool {

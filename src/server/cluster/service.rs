@@ -30,7 +30,7 @@ impl Cluster {
         }
     }
 
-    async fn answer(&self, mut stream: Stream) {
+    async fn answer(self: &Arc<Self>, mut stream: Stream) {
         let Some(Ok(request)) = Deadline::usual().limit(stream.request()).await else { return };
         match request {
             ClusterRequest::StartPod(start) => drop(Box::pin(self.lead_to_worker(start, stream)).await),
@@ -38,7 +38,10 @@ impl Cluster {
             ClusterRequest::RemovePod(RemovePod { sandbox, uid }) => {
                 reply::<RemovePod>(Box::pin(self.delete::<Pod>(&self.name(&sandbox), uid)).await, stream).await;
             }
-            ClusterRequest::CopyClaim(copy) => reply::<CopyClaim>(Box::pin(self.copy_claim(&copy)).await, stream).await,
+            ClusterRequest::CopyClaim(copy) => {
+                let copied = Box::pin(self.copy_claim(&copy, stream.writer.abandoned())).await;
+                reply::<CopyClaim>(copied, stream).await;
+            }
             ClusterRequest::RemoveClaims(remove) => {
                 reply::<RemoveClaims>(Box::pin(self.remove_claims(&remove)).await, stream).await;
             }
@@ -46,7 +49,7 @@ impl Cluster {
     }
 
     /// Returns when either side has gone.
-    async fn lead_to_worker(&self, start: StartPod, mut stream: Stream) -> Option<()> {
+    async fn lead_to_worker(self: &Arc<Self>, start: StartPod, mut stream: Stream) -> Option<()> {
         let (progress, mut news) = watch::channel(String::new());
         let (mut starting, mut told) = (Box::pin(self.start(&start, &progress)), String::new());
         let started = loop {

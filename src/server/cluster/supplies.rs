@@ -2,25 +2,45 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
 use tokio_util::io::SyncIoBridge;
 
 use super::api::{Cluster, call};
 use super::manifests::{ARRIVED, FIRST};
 use crate::base::portable;
+use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::protocol::cluster::{SETUP, SUPPLIES, StartPod};
 use crate::protocol::error::{Error, Result};
 
 const BUFFER: usize = 128 << 10;
+const UPLOAD_TIME: Duration = Duration::from_secs(600);
 
 impl Cluster {
     /// The pod's status shows what came of it. This returns what tar printed.
-    pub(super) async fn send_supplies(&self, start: &StartPod) -> Result<String> {
-        let _turn = self.uploads.acquire().await;
+    pub(super) async fn send_supplies(self: &Arc<Self>, start: &StartPod, uid: String) -> Result<String> {
+        let begin = || {
+            let (cluster, start, uid) = (self.clone(), start.clone(), uid.clone());
+            let task = tokio::spawn(async move {
+                let printed = timeout(UPLOAD_TIME, cluster.upload(&start)).await;
+                lock(&cluster.uploads).remove(&uid);
+                printed.unwrap_or_else(|_| Err(Error::invalid("Its worker and template took too long to upload.")))
+            });
+            task.map(|ended| ended.unwrap_or_else(|panic| Err(Error::internal(panic.to_string())))).boxed().shared()
+        };
+        let upload = lock(&self.uploads).entry(uid.clone()).or_insert_with(begin).clone();
+        upload.await
+    }
+
+    async fn upload(&self, start: &StartPod) -> Result<String> {
+        let _turn = self.upload_turns.acquire().await;
         let script = format!("cd {SUPPLIES} && [ ! -e {ARRIVED} ] && mkdir -p template && exec tar -xf -");
         let options = AttachParams::default().container(FIRST).stdin(true).stdout(false).max_stdin_buf_size(BUFFER);
         let mut tar = call(self.api::<Pod>().exec(&self.name(&start.sandbox), ["sh", "-c", &script], &options)).await?;

@@ -3,6 +3,7 @@
 mod client;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
@@ -171,7 +172,12 @@ async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<Strin
 /// Makes one, saves it and deletes it. Returns what the snapshot's reply says of it.
 async fn try_sandbox(client: &TestClient, size: &str) -> anyhow::Result<Value> {
     let name = format!("doctor-{}", crate::base::encoding::hex(&crate::base::crypto::random::<4>()));
-    let created = client.call("sandbox_create", json!({ "name": name, "size": size })).await?;
+    let mut created = client.call("sandbox_create", json!({ "name": name, "size": size })).await?;
+    let until = Deadline::after(Duration::from_secs(120));
+    while !text(&created, "/structuredContent/progress").is_empty() && !until.remaining().is_zero() {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        created = client.call("sandbox_status", json!({ "sandbox": name })).await?;
+    }
     let saved = match text(&created, "/structuredContent/progress") {
         "" => client.call("sandbox_snapshot", json!({ "sandbox": name, "name": "doctor" })).await,
         progress => Err(anyhow!("a new one is still {progress}")),
@@ -227,7 +233,7 @@ async fn cluster_lines(report: &mut Report, cluster: &crate::server::cluster::Cl
     }
     let runner = Runner::new(cluster.config.clone(), Role::Observer);
     if let Ok(sandboxes) = runner.ask(&crate::protocol::runner::List, Deadline::usual()).await
-        && let Ok(stray) = cluster.stray_claims(&sandboxes.into_iter().map(|info| info.id).collect::<Vec<_>>()).await
+        && let Ok(stray) = cluster.stray_claims(&sandboxes).await
         && !stray.is_empty()
     {
         let text = format!("these belong to no sandbox, and are kept until you delete them: {}", list(stray));

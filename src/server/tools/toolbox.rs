@@ -31,6 +31,7 @@ impl Toolbox {
         let placeholders = &[
             ("max_wait_seconds", config.limits.max_wait_seconds.0.to_string()),
             ("auto_stop_minutes", config.sandboxes.auto_stop_minutes.0.to_string()),
+            ("image_use", if config.sandboxes.kubernetes.is_some() { "To work in" } else { "To be root in" }.into()),
             ("templates", templates::names(config)),
             ("repositories", list(config.github.repos.keys().take(20).map(|name| &name.0))),
         ];

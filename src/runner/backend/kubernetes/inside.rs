@@ -21,7 +21,7 @@ use crate::runner::machine::{PROXY, PodSetup};
 
 const SOCKET: &str = "mcp-sandbox-worker";
 /// For an answer from the node or the API server, which are near.
-const PROBE_TIME: Duration = Duration::from_millis(400);
+const PROBE_TIME: Duration = Duration::from_millis(300);
 /// Some network plugins apply a policy only once the pod runs.
 const POLICY_TIME: Duration = Duration::from_secs(5);
 const WORKER_TIME: Duration = Duration::from_secs(10);
@@ -55,7 +55,8 @@ pub fn main() -> anyhow::Result<()> {
 fn check_network(node: Option<IpAddr>) -> anyhow::Result<()> {
     let variable = |name| std::env::var(format!("KUBERNETES_SERVICE_{name}"));
     let api = SocketAddr::new(variable("HOST")?.parse()?, variable("PORT")?.parse()?);
-    let began = Instant::now();
+    // One probe could have been lost. After one has got through, it takes more to trust the policy.
+    let (began, mut misses_left) = (Instant::now(), 2);
     let probe = |address: Option<SocketAddr>| address.filter(|to| TcpStream::connect_timeout(to, PROBE_TIME).is_ok());
     loop {
         let reached = std::thread::scope(|threads| {
@@ -64,8 +65,12 @@ fn check_network(node: Option<IpAddr>) -> anyhow::Result<()> {
         });
         let cure = "The owner must give the cluster a network plugin that enforces policies";
         match reached {
-            (None, None) => return Ok(()),
-            _ if began.elapsed() < POLICY_TIME => std::thread::sleep(PROBE_TIME),
+            (None, None) if misses_left == 1 => return Ok(()),
+            (None, None) => misses_left -= 1,
+            _ if began.elapsed() < POLICY_TIME => {
+                misses_left = 6;
+                std::thread::sleep(PROBE_TIME);
+            }
             (Some(api), _) => bail!("the cluster does not enforce the network policy: the pod reached {api}. {cure}."),
             (None, Some(kubelet)) => bail!(
                 "the cluster does not enforce the network policy: the pod reached its node, at {kubelet}. {cure}. \

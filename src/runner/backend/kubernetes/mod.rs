@@ -3,22 +3,20 @@
 mod cluster;
 mod inside;
 mod volume;
+mod waits;
 
-use std::collections::HashMap;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
 
 use super::{Backend, Instance, Launch, Started, Volume};
-use crate::base::sync::lock;
 use crate::protocol::cluster::{PodNews, RemovePod, StartPod};
-use crate::protocol::error::{Error, Result};
+use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::names::SandboxId;
 use crate::protocol::runner::{Spec, Usage};
 use crate::protocol::stream::Stream;
@@ -29,6 +27,7 @@ use cluster::Cluster;
 pub use inside::main;
 pub use volume::has_claims;
 use volume::{Claims, PodVolume};
+use waits::Waits;
 
 /// While this file is beside a sandbox's record, its pod is to run.
 const RUNS: &str = "pod-runs";
@@ -39,23 +38,21 @@ const START_TIME: Duration = Duration::from_secs(35);
 /// A new sandbox may need a new node, and a large image.
 const FIRST_START_TIME: Duration = Duration::from_secs(600);
 
+/// For a new sandbox, which a failure would delete.
+const ATTEMPTS: u32 = 4;
+
 pub struct Pods {
     pub cluster: Cluster,
-    starts: Mutex<HashMap<SandboxId, Start>>,
+    waits: Waits,
     /// As the last copy showed.
     copies: Arc<AtomicBool>,
-}
-
-struct Start {
-    progress: String,
-    cancel: CancellationToken,
 }
 
 struct Pod;
 
 impl Pods {
     pub fn new(servers: Servers, settings: SharedSettings) -> Self {
-        Self { cluster: Cluster { servers, settings }, starts: Mutex::default(), copies: Arc::default() }
+        Self { cluster: Cluster { servers, settings }, waits: Waits::default(), copies: Arc::default() }
     }
 
     /// Whether the sandbox with this directory has a pod that could not be ended yet.
@@ -68,30 +65,32 @@ impl Pods {
         let mut stream = self.cluster.send(request).await?;
         loop {
             match Cluster::reply::<StartPod>(&mut stream).await? {
-                PodNews::Progress(progress) => {
-                    lock(&self.starts).entry(request.sandbox.clone()).and_modify(|start| start.progress = progress);
-                }
+                PodNews::Progress(progress) => self.waits.advance(&request.sandbox, progress),
                 news => return Ok((news, stream)),
             }
         }
     }
 
-    async fn connect(&self, request: &StartPod, can_wait: bool) -> Result<(PodNews, Stream)> {
-        let (id, cancel) = (&request.sandbox, CancellationToken::new());
-        lock(&self.starts).insert(id.clone(), Start { progress: "asking the cluster".into(), cancel: cancel.clone() });
-        let patience = if can_wait { FIRST_START_TIME } else { START_TIME };
-        match cancel.run_until_cancelled(timeout(patience, self.follow(request))).await {
-            Some(Ok(connected)) => {
-                lock(&self.starts).remove(id);
-                connected
+    async fn connect(&self, mut request: StartPod, can_wait: bool) -> Result<(PodNews, Stream)> {
+        let (id, patience) = (request.sandbox.clone(), if can_wait { FIRST_START_TIME } else { START_TIME });
+        let attempts = async {
+            let mut attempt = 1;
+            loop {
+                match self.follow(&request).await {
+                    Err(error) if can_wait && error.kind == Kind::Unavailable && attempt < ATTEMPTS => attempt += 1,
+                    followed => return followed,
+                }
+                request.is_fresh = false;
+                tokio::time::sleep(Duration::from_secs(2)).await;
             }
-            Some(Err(_)) => {
-                let progress = lock(&self.starts).get(id).map(|start| start.progress.clone()).unwrap_or_default();
-                let advice = if can_wait { "" } else { " Call again in a while." };
-                Err(Error::unavailable(format!("after {} s, it is still {progress}.{advice}", patience.as_secs())))
-            }
-            None => Err(Error::unavailable("it was stopped meanwhile.")),
-        }
+        };
+        let Ok(connected) = self.waits.run(&id, "asking the cluster", timeout(patience, attempts)).await? else {
+            let (progress, seconds) = (self.waits.progress(&id).unwrap_or_default(), patience.as_secs());
+            let advice = if can_wait { "" } else { " Call again in a while." };
+            return Err(Error::unavailable(format!("after {seconds} s, it is still {progress}.{advice}")));
+        };
+        self.waits.end(&id);
+        connected
     }
 }
 
@@ -107,7 +106,7 @@ impl Backend for Pods {
     }
 
     fn progress(&self, id: &SandboxId, _: &Spec) -> Option<String> {
-        lock(&self.starts).get(id).map(|start| start.progress.clone())
+        self.waits.progress(id)
     }
 
     async fn copies_files(&self) -> bool {
@@ -115,8 +114,8 @@ impl Backend for Pods {
     }
 
     fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume> {
-        let (cluster, copies) = (self.cluster.clone(), self.copies.clone());
-        Box::new(PodVolume { cluster, copies, id: id.clone(), directory: directory.into() })
+        let (cluster, copies, waits) = (self.cluster.clone(), self.copies.clone(), self.waits.clone());
+        Box::new(PodVolume { cluster, copies, waits, id: id.clone(), directory: directory.into() })
     }
 
     async fn start(&self, launch: Launch<'_>) -> io::Result<Started> {
@@ -129,7 +128,6 @@ impl Backend for Pods {
             is_claim_new: claims.is_new,
             is_fresh: !self.is_left_running(directory),
             image: spec.image_name().cloned(),
-            digest: claims.facts.digest.clone(),
             size: spec.size.clone(),
             template: spec.template.clone(),
             setup: serde_json::to_string(&PodSetup::new(settings, spec, launch.is_host, launch.is_installer)?)?,
@@ -140,7 +138,7 @@ impl Backend for Pods {
             self.end(id, directory).await.map_err(io::Error::other)?;
             std::fs::write(directory.join(RUNS), "")?;
         }
-        match self.connect(&request, launch.can_wait).await.map_err(io::Error::other)? {
+        match self.connect(request, launch.can_wait).await.map_err(io::Error::other)? {
             (PodNews::Connected(facts), stream) => {
                 if claims.is_new || claims.facts != facts {
                     (claims.is_new, claims.facts) = (false, facts);
@@ -161,7 +159,7 @@ impl Backend for Pods {
     }
 
     async fn end(&self, id: &SandboxId, directory: &Path) -> Result<()> {
-        lock(&self.starts).remove(id).inspect(|start| start.cancel.cancel());
+        self.waits.end(id);
         let is_asked = std::fs::rename(directory.join(RUNS), directory.join(ENDS)).is_ok();
         if is_asked || Self::is_ending(directory) {
             let removed = self.cluster.ask(&RemovePod { sandbox: id.clone(), uid: None }).await;

@@ -13,6 +13,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
+use super::waits::Waits;
 use crate::base::fs::write_private;
 use crate::base::time::Time;
 use crate::protocol::cluster::{ClaimId, CopyClaim, PodFacts, RemoveClaims};
@@ -36,7 +37,9 @@ pub struct Claims {
     unused: Vec<ClaimId>,
 }
 
+#[derive(Clone)]
 pub struct PodVolume {
+    pub waits: Waits,
     pub cluster: Cluster,
     pub copies: Arc<AtomicBool>,
     pub id: SandboxId,
@@ -79,7 +82,9 @@ impl PodVolume {
         claims.unused.push(to.clone());
         claims.save(&self.directory)?;
         let name = self.directory.file_name().unwrap_or_default().to_string_lossy().into();
-        let copied = self.cluster.ask(&CopyClaim { sandbox: self.id.clone(), name, from, to: to.clone(), jobs }).await;
+        let copy = CopyClaim { sandbox: self.id.clone(), name, from, to: to.clone(), jobs };
+        let copied = self.waits.run(&self.id, "copying files", self.cluster.ask(&copy)).await.flatten();
+        self.waits.end(&self.id);
         if let Ok(was_copied) = copied {
             self.copies.store(was_copied, Relaxed);
             claims.unused.pop();
@@ -144,8 +149,7 @@ impl Volume for PodVolume {
         let source = Claims::read(&self.directory)?;
         let from = snapshot.map_or(Ok(source.current.clone()), |name| source.of_snapshot(name))?;
         Claims { facts: source.facts, ..Claims::new() }.save(directory)?;
-        let (cluster, copies) = (self.cluster.clone(), self.copies.clone());
-        let fork = Self { cluster, copies, id: id.clone(), directory: directory.into() };
+        let fork = Self { id: id.clone(), directory: directory.into(), ..self.clone() };
         fork.copy(from, None, |claims, made| (claims.current, claims.is_new) = (made, false)).await
     }
 

@@ -58,6 +58,8 @@ impl Sandbox {
         snapshot.map_or(Ok(()), |name| self.check_exists(name))?;
         Sets::of(&self.directory(), snapshot).copy_to(&Sets::of(&new.directory(), None))?;
         let ended = if snapshot.is_none() { self.stop_for_change(&mut control).await } else { Vec::new() };
+        // A snapshot's claim is its own, and the copy can be slow. So the sandbox stays free to be used, and stopped.
+        let _control = Some(control).filter(|_| !self.is_pod || snapshot.is_none());
         self.volume().fork(snapshot, &new.id, &new.directory()).await.map_err(|error| with_ended(error, &ended))?;
         lock(&self.status).layout += 1;
         new.measure_afresh(self.fits(new.disk_limit())).await;

@@ -41,7 +41,8 @@ impl Sandbox {
 
     /// Counts requests that are under way, and work without any request, as use.
     async fn observe(&self, now: Time) {
-        if Arc::strong_count(&self.uses) > 1 {
+        // A pod that cannot be reached may well be at work.
+        if Arc::strong_count(&self.uses) > 1 || (self.is_cut_off() && self.progress().is_none()) {
             lock(&self.status).last_use = now;
         }
         let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };

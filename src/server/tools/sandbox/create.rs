@@ -42,7 +42,7 @@ const IN_A_POD: &str = "It is a pod, in which you are not root, and can write on
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxCreate {
     name: String,
-    /// To be root in, such as python:3.12-slim
+    /// {image_use}, such as python:3.12-slim
     #[serde(default)]
     image: String,
     /// Fork SANDBOX, ending its jobs, or SANDBOX@SNAPSHOT
