@@ -111,6 +111,26 @@ fn a_pod_keeps_its_images_digest_and_variables_and_only_an_allowed_image_runs() 
 
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
+fn a_default_image_that_lacks_a_program_is_named() {
+    let (namespace, registry) = (Namespace::new(), ImageRegistry::open());
+    let program = |all: Archive, name: &str, path: &str| {
+        all.add(tar::EntryType::Regular, name, 0o755, "", &std::fs::read(path).unwrap())
+    };
+    let needed = run(Command::new("ldd").arg("/bin/dash")).ok();
+    let libraries = needed.split_whitespace().filter(|word| word.starts_with('/'));
+    let only_sh =
+        libraries.fold(program(Archive::new(), "bin/sh", "/bin/dash"), |all, path| program(all, &path[1..], path));
+    for (name, layer, reason) in
+        [("sh", only_sh, "image has no cat"), ("none", Archive::new().file("a", ""), "may lack sh")]
+    {
+        let mut setup = namespace.allow(Setup::new(""), "");
+        setup.config = setup.config.replace(cluster::IMAGE, &registry.push(name, &[layer.layer()]));
+        setup.start().setup.cli(&["doctor"]).fails(reason);
+    }
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
 fn with_the_host_workspace_as_a_pod_git_packages_and_pause_work_without_bubblewrap() {
     let (namespace, host, registry) = (Namespace::new(), git_host::GitHost::start(), Registry::start());
     registry.add_npm("tiny", "1.0.0", json!({}));

@@ -41,8 +41,9 @@ impl Removal {
     pub async fn finish(self) -> Result<()> {
         let Ok(Ok(Err(error))) = tokio::time::timeout(WAIT, self.0).await else { return Ok(()) };
         Err(Error::internal(format!(
-            "The sandbox is deleted, but some of its files could not be removed: {error}. \
-             The runner tries again for an hour, and when it next starts."
+            "The sandbox is deleted, but some of its files could not be removed: {}. \
+             The runner tries again for an hour, and when it next starts.",
+            error.to_string().trim_end_matches('.')
         )))
     }
 }

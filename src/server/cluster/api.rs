@@ -38,6 +38,7 @@ pub const PROTOCOL: &str = "mcp-sandbox/protocol";
 pub const IMAGE: &str = "mcp-sandbox/image";
 /// For one request to the API server.
 const PATIENCE: Duration = Duration::from_secs(10);
+const FREE_QUOTA: &str = " Stop or delete a sandbox, or delete a snapshot. A restore needs a spare claim too.";
 const MAX_UPLOADS: usize = 4;
 const ID_SETTING: &str = "cluster_id";
 
@@ -82,6 +83,7 @@ pub async fn client(settings: &Kubernetes) -> anyhow::Result<Client> {
             })?
         }
         None => kube::Config::incluster()
+            .ok()
             .context("the server is in no pod with a service account, so set sandboxes.kubernetes.kubeconfig_file")?,
     };
     anyhow::ensure!(config.proxy_url.is_none(), "the cluster cannot be reached through a proxy. Remove its proxy-url.");
@@ -173,11 +175,13 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
         |cause: String| Error::unavailable(format!("The cluster cannot be reached: {}.", one_line(&cause, 400)));
     match tokio::time::timeout(PATIENCE, request).await {
         Ok(Ok(answer)) => Ok(answer),
-        Ok(Err(kube::Error::Api(status))) if status.code == 401 => {
-            Err(Error::invalid("The cluster does not take the server's credential. The owner must renew it."))
-        }
+        Ok(Err(kube::Error::Api(status))) if status.code == 401 => Err(Error::invalid(
+            "The cluster does not take the server's credential. The owner must renew it, and restart the server.",
+        )),
         Ok(Err(kube::Error::Api(status))) if status.code < 500 && ![409, 429].contains(&status.code) => {
-            Err(Error::invalid(format!("The cluster refuses: {}.", one_line(&status.message, 600))))
+            // The wording decides only on advice.
+            let advice = if status.message.contains("exceeded quota") { FREE_QUOTA } else { "" };
+            Err(Error::invalid(format!("The cluster refuses: {}.{advice}", one_line(&status.message, 600))))
         }
         Ok(Err(kube::Error::Api(status))) => Err(failure(status.message)),
         Ok(Err(error)) => Err(failure(anyhow::Error::from(error).root_cause().to_string())),

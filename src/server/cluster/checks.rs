@@ -32,7 +32,7 @@ impl Cluster {
         }
         ensure!(
             lacking.is_empty(),
-            "in the namespace {}, its credential may not: {}. Bind it to the Role of deploy/kubernetes/sandboxes.yaml",
+            "in the namespace {}, its credential may not: {}. Check sandboxes.kubernetes.namespace, and that it is bound to the Role of deploy/kubernetes/sandboxes.yaml",
             self.settings.namespace,
             list(lacking)
         );

@@ -62,8 +62,11 @@ impl Cluster {
         options: Vec<String>,
     ) -> Result<Value> {
         let node = if self.settings.allow_node_traffic { "" } else { "--node=$NODE" };
-        let wait =
-            format!("trap exit TERM; until [ -e {SUPPLIES}/{ARRIVED} ]; do sleep 0.05; done; exec \"$@\" {node}");
+        let wait = format!(
+            "trap exit TERM; for program in cat cp mkdir rm sleep sync tar; do command -v $program >/dev/null || \
+             {{ echo \"mcp-sandbox: sandboxes.kubernetes.image has no $program. The owner must choose another.\"; exit 1; }}; \
+             done; until [ -e {SUPPLIES}/{ARRIVED} ]; do sleep 0.05; done; exec \"$@\" {node}"
+        );
         let first = json!({
             "command": ([vec!["sh".into(), "-c".into(), wait, "sh".into()], step("prepare")?].concat()),
             "env": [{ "name": "NODE", "valueFrom": { "fieldRef": { "fieldPath": "status.hostIP" } } }],

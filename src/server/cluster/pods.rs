@@ -83,8 +83,9 @@ impl Cluster {
                     None
                 }
                 Some((_, Stage::Receiving)) => match &sent {
-                    Some((time, printed)) => (time.elapsed() > PREPARE_TIME || printed.contains("not found"))
-                        .then(|| format!("its worker did not arrive. The default image needs sh and tar. {printed}")),
+                    Some((time, printed)) => {
+                        (time.elapsed() > PREPARE_TIME).then(|| format!("its worker did not arrive. {printed}"))
+                    }
                     None => {
                         progress.send_replace("getting its worker, and checking its network".into());
                         match self.send_supplies(start, uid.clone().unwrap_or_default()).await {

@@ -56,6 +56,10 @@ pub fn of(pod: &Pod) -> Stage {
                 }
                 (_, code) => match line(&ended.message).strip_prefix("mcp-sandbox: ") {
                     Some(own) => failed(own.into()),
+                    None if is_first && code == 128 => failed(format!(
+                        "sandboxes.kubernetes.image does not start, and may lack sh. {}",
+                        line(&ended.message)
+                    )),
                     None => failed(format!("its pod ended with code {code}. {}", line(&ended.message))),
                 },
             };

@@ -14,6 +14,7 @@ use tokio_util::io::SyncIoBridge;
 
 use super::api::{Cluster, call};
 use super::manifests::{ARRIVED, FIRST};
+use super::stage::{self, Stage};
 use crate::base::portable;
 use crate::base::sync::lock;
 use crate::base::text::one_line;
@@ -29,7 +30,10 @@ impl Cluster {
         let begin = || {
             let (cluster, start, uid) = (self.clone(), start.clone(), uid.clone());
             let task = tokio::spawn(async move {
-                let printed = timeout(UPLOAD_TIME, cluster.upload(&start)).await;
+                let printed = tokio::select! {
+                    printed = timeout(UPLOAD_TIME, cluster.upload(&start)) => printed,
+                    () = cluster.stops_receiving(&start, &uid) => Ok(Ok(String::new())),
+                };
                 lock(&cluster.uploads).remove(&uid);
                 printed.unwrap_or_else(|_| Err(Error::invalid("Its worker and template took too long to upload.")))
             });
@@ -37,6 +41,14 @@ impl Cluster {
         };
         let upload = lock(&self.uploads).entry(uid.clone()).or_insert_with(begin).clone();
         upload.await
+    }
+
+    /// An upload that nothing reads any more would block, and not fail.
+    async fn stops_receiving(&self, start: &StartPod, uid: &str) {
+        let is_receiving = |pod: Pod| pod.metadata.uid.as_deref() == Some(uid) && stage::of(&pod) == Stage::Receiving;
+        while self.get::<Pod>(&self.name(&start.sandbox)).await.map_or(true, |pod| pod.is_some_and(is_receiving)) {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
     }
 
     async fn upload(&self, start: &StartPod) -> Result<String> {

@@ -33,7 +33,7 @@ pub struct TestClient {
 impl TestClient {
     pub fn new(public: PublicUrl) -> anyhow::Result<Self> {
         // Bot filters key on claude.ai's agent name, so use it.
-        let http = http_client().user_agent("Claude-User").timeout(Duration::from_secs(20)).build()?;
+        let http = http_client().user_agent("Claude-User").timeout(Duration::from_secs(60)).build()?;
         Ok(Self {
             public,
             http,

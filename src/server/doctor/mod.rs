@@ -139,6 +139,16 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
             Err(error) => step("sandboxes", Err(error)),
         };
     }
+    if config.sandboxes.kubernetes.is_none() {
+        let listed = client.call("sandbox_list", json!({})).await.unwrap_or_default();
+        let all = listed.pointer("/structuredContent/sandboxes").and_then(Value::as_array).into_iter().flatten();
+        let pods: Vec<&str> =
+            all.filter(|facts| facts.get("pod").is_some()).map(|facts| text(facts, "/name")).collect();
+        if !pods.is_empty() {
+            let cure = "Their pods may still run. To delete them, put sandboxes.kubernetes back";
+            report.print(Level::Warn, "cluster", &format!("it is not configured, but has {}. {cure}", list(pods)));
+        }
+    }
     Some(())
 }
 

@@ -54,7 +54,7 @@ impl DevTools {
     pub fn start(deadline: Instant) -> Result<Self> {
         let program = PROGRAMS.into_iter().find_map(|name| which::which(name).ok()).ok_or_else(|| {
             Error::invalid(
-                "Chromium is not installed here. In an image, install it. \
+                "Chromium is not installed here. In an image, install it, or use another image. \
                  Otherwise the owner can add it to the host, on NixOS with sandboxes.browser.",
             )
         })?;

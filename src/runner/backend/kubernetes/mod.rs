@@ -86,7 +86,11 @@ impl Pods {
         };
         let Ok(connected) = self.waits.run(&id, "asking the cluster", timeout(patience, attempts)).await? else {
             let (progress, seconds) = (self.waits.progress(&id).unwrap_or_default(), patience.as_secs());
-            let advice = if can_wait { "" } else { " Call again in a while." };
+            let advice = if can_wait {
+                ""
+            } else {
+                " Call again in a while. If no node can ever fit it, give it a smaller size."
+            };
             return Err(Error::unavailable(format!("after {seconds} s, it is still {progress}.{advice}")));
         };
         self.waits.end(&id);
