@@ -73,7 +73,7 @@ cluster_lacks() {
 in_cluster() {
   need containerd=containerd buildah=buildah nft=nftables ip=iproute2 strip=binutils openssl=openssl python3=python3 \
     docker-registry=docker-registry /bin/busybox=busybox-static bwrap=bubblewrap git=git mmdebstrap=mmdebstrap
-  local programs=(kubernetes-{server,node,client}=1.34 etcd runc cni-plugins)
+  local programs=(kubernetes-{server,node,client}"=1.34" etcd runc cni-plugins)
   once cluster "${programs[*]}" micromamba create --yes --quiet --prefix "$cache/cluster" --channel conda-forge "${programs[@]}"
   need_debian_image
   once cluster/gvisor trixie mmdebstrap --quiet --variant=extract --include=runsc trixie "$cache/cluster/gvisor"

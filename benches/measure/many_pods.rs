@@ -23,12 +23,12 @@ pub fn main() {
     cluster.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/baseline/cluster.mjs"));
     let _cluster = Process(cluster.args([&port.to_string(), SERVER]).arg(setup.path("pods")).spawn().unwrap());
     eventually("the cluster listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
-    let mut server = setup.start();
+    let server = setup.start();
 
     println!(
-        "| Pods | Memory, MiB | Descriptors | Idle CPU, % of a core | `sandbox_list`, ms | Server's CPU for a command, ms | All connected after a restart, s |"
+        "| Pods | Memory, MiB | Descriptors | Idle CPU, % of a core | `sandbox_list`, ms | CPU for a command, ms |"
     );
-    println!("|---|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|");
     let mut made = 0;
     for count in [10, 100, 1000] {
         (made..count).for_each(|number| drop(server.facts("sandbox_create", json!({ "name": format!("s{number}") }))));
@@ -49,17 +49,7 @@ pub fn main() {
         }) / 2000.0;
         let memory: f64 = own.iter().map(|&pid| mib(pid, "smaps_rollup", "Pss")).sum();
         let open: usize = own.iter().copied().map(descriptors).sum();
-        let restart = timed(|| {
-            server.restart();
-            eventually("all are connected", || descriptors(server.pid()) > count);
-            parallel(8, |thread| {
-                (thread..count).step_by(8).for_each(|number| drop(server.facts("run_command", command(number))))
-            });
-        });
-        println!(
-            "| {count} | {memory:.0} | {open} | {idle:.1} | {list:.0} | {busy:.2} | {:.1} |",
-            restart.as_secs_f64()
-        );
+        println!("| {count} | {memory:.0} | {open} | {idle:.1} | {list:.0} | {busy:.2} |");
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a runner can ask of the server about pods. The server has the cluster's credential, and writes every manifest.
 
+#![cfg_attr(not(feature = "kubernetes"), expect(dead_code, reason = "only the runner's half is built then"))]
+
 use serde::{Deserialize, Serialize};
 
 use super::names::SandboxId;
