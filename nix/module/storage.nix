@@ -30,8 +30,12 @@ let
 
   # A limit of 0 is none. A file counts as 4 KiB at least.
   setLimits = range: ''
-    seq -f 'limit -p bhard=${toString range.megabytes}m ihard=${toString (range.megabytes * 256)} %.0f' \
-      ${toString range.first} ${toString (range.first + count - 1)} | xfs_quota -x ${mountPoint} >/dev/null
+    seq -f 'limit -p bhard=${toString range.megabytes}m ihard=${
+      toString (range.megabytes * 256)
+    } %.0f' \
+      ${toString range.first} ${
+        toString (range.first + count - 1)
+      } | xfs_quota -x ${mountPoint} >/dev/null
   '';
 
   # As the agent's user. Only root of a user namespace can copy and remove files of any mode.
