@@ -241,7 +241,7 @@ async fn throwaway_sandboxes_have_a_limit_and_an_age_of_their_own() {
 fn a_specification_with_an_unknown_field_is_refused() {
     let mut request = json!({ "Create": { "name": "a", "spec": spec() } });
     assert!(serde_json::from_value::<RunnerRequest>(request.clone()).is_ok());
-    request["Create"]["spec"]["image"] = "python:3.12".into();
+    request["Create"]["spec"]["gpu"] = "any".into();
     let refusal = serde_json::from_value::<RunnerRequest>(request).map(drop).unwrap_err().to_string();
-    assert!(refusal.starts_with("unknown field `image`"), "{refusal}");
+    assert!(refusal.starts_with("unknown field `gpu`"), "{refusal}");
 }
