@@ -91,6 +91,7 @@ fn an_index_gives_this_hosts_image_which_is_stored_once_and_kept_when_its_tag_mo
 
     registry.push("app:1", &version("2"));
     assert_eq!(create_from(&server, "soon", &image)["digest"], index);
+    has(&read(server.setup.path("state/runner/sandboxes/.layers/images.json")), &names[2]);
     server.setup.config += "sandboxes.image_check_seconds = 0";
     server.restart();
     assert_ne!(create_from(&server, "later", &image)["digest"], index);

@@ -134,7 +134,8 @@ impl Images {
     /// Returns once the runner has it. The pull goes on if this is dropped.
     pub async fn pull(self: &Arc<Self>, wanted: Wanted) -> Result<()> {
         let Wanted { image, source: Some((registry, description)), .. } = wanted else { return Ok(()) };
-        let pull = {
+        let naming = ImportImage { image: image.clone(), layers: Vec::new() };
+        let (pull, is_shared) = {
             let mut pulls = lock(&self.pulls);
             if pulls.len() >= MAX_PULLS && !pulls.contains_key(&image.id) {
                 return Err(Error::retry_after(
@@ -142,9 +143,18 @@ impl Images {
                     format!("{MAX_PULLS} images are being pulled, which is the limit."),
                 ));
             }
-            pulls.entry(image.id.clone()).or_insert_with(|| self.clone().spawn(registry, description)).clone()
+            let is_shared = pulls.contains_key(&image.id);
+            (
+                pulls.entry(image.id.clone()).or_insert_with(|| self.clone().spawn(registry, description)).clone(),
+                is_shared,
+            )
         };
-        pull.await.map_err(|error| not_pulled(&image.name, error))
+        pull.await.map_err(|error| not_pulled(&image.name, error))?;
+        // That pull may have been for another name of the same image. The layers are there now, so this only adds ours.
+        if is_shared {
+            self.runner.begin(&naming, Deadline::usual()).await?;
+        }
+        Ok(())
     }
 
     fn spawn(self: Arc<Self>, registry: Registry, description: Description) -> Pull {
