@@ -1,5 +1,7 @@
 //! Pods in a cluster that does not enforce its policy, that loses its API server, or that ends or cannot start a pod.
 
+use std::path::PathBuf;
+
 use crate::sandboxes::{create, inside, listed, sh};
 use crate::support::cluster::{self, Namespace, apply, kubectl, nft};
 use crate::support::*;
@@ -79,10 +81,11 @@ fn a_job_survives_a_dropped_connection_and_a_restart_or_a_crash_of_the_server() 
     let mut server = with_sandbox(&namespace, &format!("sandboxes.private_hosts = [\"localhost:{}\"]", site.port));
     server.facts("sandbox_update", json!({ "sandbox": "a", "network": "public" }));
     let job = server.start_job("a", WAITS);
-    let is_connector = |pid: &u32| read(format!("/proc/{pid}/cmdline")).ends_with("connect\0");
-    let connectors: Vec<u32> = server.pids("/run/mcp-sandbox").into_iter().filter(is_connector).collect();
-    assert_eq!(connectors.len(), 1);
-    signal(connectors[0], "KILL");
+    let connector = |server: &Server| {
+        let is_connector = |pid: &u32| read(format!("/proc/{pid}/cmdline")).ends_with("connect\0");
+        server.pids("/run/mcp-sandbox").into_iter().find(is_connector).unwrap()
+    };
+    signal(connector(&server), "KILL");
     finishes(&server, &job);
 
     for signal in ["TERM", "KILL"] {
@@ -92,7 +95,9 @@ fn a_job_survives_a_dropped_connection_and_a_restart_or_a_crash_of_the_server() 
         );
         let job = server.start_job("a", &fetch);
         let workspace = cluster::file("volumes").join(&namespace.names("pvc")[0]).join("files/workspace");
+        let process = PathBuf::from(format!("/proc/{}", connector(&server)));
         server.stop(signal);
+        eventually("the pod has seen its connection end", || !process.exists());
         write(workspace.join("down"), "");
         server.launch();
         eventually("its request goes through, with no call to wake it", || read(workspace.join("page")) == "through");

@@ -29,7 +29,7 @@ fn a_pod_is_restricted_has_its_size_and_no_credential_and_a_stop_keeps_only_its_
     server.denied("a", "ls /run/secrets/kubernetes.io", "No such file");
     server.denied("a", "touch /run/mcp-sandbox/worker/x", "Read-only");
     has(inside(&server, "a", "touch /usr/x")["note"].str(), "In a pod you are not root");
-    has(inside(&server, "a", "head -c 40M /dev/zero >big")["note"].str(), "its limit of 30 MB");
+    has(inside(&server, "a", "sleep 1; head -c 40M /dev/zero >big")["note"].str(), "its limit of 30 MB");
     assert_eq!(inside(&server, "a", "rm big; python3 -c 'x = b\"x\" * 300_000_000'")["reason"], "memory");
     assert_ne!(server.run(&format!("cat {}", server.setup.path("kubeconfig").display()))["exit_code"], 0);
     let token =
