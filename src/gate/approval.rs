@@ -32,13 +32,14 @@ pub fn challenges(config: &Config, job: &Job) -> Approval {
         approve: job.challenge(Decision::Approve),
         deny: job.challenge(Decision::Deny),
         passkeys: passkeys(config),
-        command: Some(command(config)),
+        command: Some(command_line(config)),
     }
 }
 
 pub fn diff(config: &Config, id: &str) -> Result<Diff, Error> {
     let (target, locked, job) = jobs::find_pending(config, id)?;
-    match diff_of(config, target, &locked.release(), &job, false) {
+    let ledger = locked.unlock();
+    match diff_of(config, target, &ledger, &job, false) {
         Some(diff) => Ok(diff?),
         None => refuse(format!("Job {id} deploys no commit, so it has no diff.")),
     }
@@ -67,12 +68,15 @@ pub fn list_pending(config: &Config, in_full: bool, out: &mut impl Write) -> any
                 Some(Err(error)) => vec![format!("WARNING: The change cannot be shown: {error:#}")],
                 None => Vec::new(),
             };
-            lines.iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+            for line in lines {
+                writeln!(out, "  {line}")?;
+            }
         }
     }
     Ok(())
 }
 
+/// `None` if the job deploys no commit.
 fn diff_of(config: &Config, target: &str, ledger: &Ledger, job: &Job, in_full: bool) -> Option<anyhow::Result<Diff>> {
     let (limit, budget) = if in_full { (TERMINAL_LIMIT, Budget::FULL) } else { (PAGE_LIMIT, Budget::PAGE) };
     let repository = Repository::open(config, target, limit).ok()?;
@@ -103,7 +107,8 @@ fn diff_lines(diff: &Diff, notes: &[String], in_full: bool) -> Vec<String> {
     lines
 }
 
-fn command(config: &Config) -> String {
+/// The shell command with which root on production runs this gate.
+fn command_line(config: &Config) -> String {
     let quoted = |path: &Path| shlex::try_quote(&path.to_string_lossy()).map(String::from).unwrap_or_default();
     // NixOS has a wrapper on the PATH.
     let program = std::env::current_exe().ok().filter(|path| !path.starts_with("/nix/store"));

@@ -1,11 +1,10 @@
-//! Finds what would make a request fail, and says how to mend it.
+//! Finds what would make a request fail, and says how to fix it.
 //!
 //! The gateway key can ask for this too. So a finding has no command's output, no secret and no repository's URL.
 
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
-use super::command::Tail;
 use super::config::{Config, Project};
 use super::git::{self, Fetcher, Repository};
 use super::ledger::Ledger;
@@ -33,8 +32,8 @@ pub fn live(config: &Config, fetch_limit: Duration) -> Vec<Finding> {
             started.push((target, threads.spawn(move || [in_file(config, target), on_host(config, target)].concat())));
             started.push((target, threads.spawn(move || fetch(config, target, fetch_limit))));
         }
-        let broken = |_| vec![(Level::Fail, "The check itself broke off.".into())];
-        started.into_iter().flat_map(|(target, thread)| label(target, thread.join().unwrap_or_else(broken))).collect()
+        let panicked = |_| vec![(Level::Fail, "The check itself broke off.".into())];
+        started.into_iter().flat_map(|(target, thread)| label(target, thread.join().unwrap_or_else(panicked))).collect()
     })
 }
 
@@ -87,11 +86,10 @@ fn on_host(config: &Config, target: &str) -> Found {
     if project.offers().contains(&BuiltIn::Logs)
         && let Some(error) = logs::search(config, target, &Query::last(1), Duration::from_secs(COMMAND_SECONDS)).error
     {
-        found.push(match project.reads_journal() {
-            true => {
-                (Level::Fail, format!("`logs`: {error} The journal needs its helper: run `mcp-sandbox-gate setup`."))
-            }
-            false => (Level::Warn, format!("`logs`: {error} A `logs` request shows what it prints.")),
+        found.push(if project.reads_journal() {
+            (Level::Fail, format!("`logs`: {error} The journal needs its helper: run `mcp-sandbox-gate setup`."))
+        } else {
+            (Level::Warn, format!("`logs`: {error} A `logs` request shows what it prints."))
         });
     }
     let health = Step::Health { seconds: COMMAND_SECONDS };
@@ -105,9 +103,8 @@ fn on_host(config: &Config, target: &str) -> Found {
 }
 
 fn probe(config: &Config, target: &str) -> Found {
-    let mut printed = Tail::new(16 << 10);
-    let ending = helper::run(config, target, &Step::Probe, &mut |bytes| printed.push(bytes));
-    match (ending.failure(), serde_json::from_str::<Vec<Finding>>(&printed.text())) {
+    let (ending, printed) = helper::capture(config, target, &Step::Probe, 16 << 10);
+    match (ending.failure(), serde_json::from_str::<Vec<Finding>>(&printed)) {
         (None, Ok(findings)) => {
             findings.into_iter().map(|found| (found.level, one_line(&found.message, 600))).collect()
         }
@@ -128,13 +125,12 @@ fn exposed_secrets(project: &Project) -> Option<(Level, String)> {
 fn fetch(config: &Config, target: &str, limit: Duration) -> Found {
     let Ok(repository) = Repository::open(config, target, limit) else { return Found::new() };
     try_fetch(&repository).unwrap_or_else(|reason| {
-        let cure = match disk::is_full(&config.state_dir) {
-            true => "Free some of the disk.",
-            false => {
-                "The gate's account fetches: check `repository`, and that `git_env` gives it a key and the host's key."
-            }
+        let advice = if disk::is_full(&config.state_dir) {
+            "Free some of the disk."
+        } else {
+            "The gate's account fetches: check `repository`, and that `git_env` gives it a key and the host's key."
         };
-        vec![(Level::Fail, format!("{}. {cure}", reason.trim_end_matches('.')))]
+        vec![(Level::Fail, format!("{}. {advice}", reason.trim_end_matches('.')))]
     })
 }
 
@@ -153,6 +149,7 @@ fn try_fetch(repository: &Repository) -> Result<Found, String> {
     let mut found = vec![(Level::Ok, format!("It has fetched {name}, at {:.12}.", fetched.commit))];
     found.extend(fetched.notes.into_iter().map(|note| (Level::Warn, note)));
 
+    // A relative path in `deploy` names a file of the commit.
     let argv = project.deploy.as_ref().map(Template::argv).unwrap_or_default();
     let program = argv.first().map(String::as_str).filter(|program| program.contains('/'));
     for path in program.into_iter().chain(script_of(argv)).filter(|path| !path.starts_with('/')) {

@@ -1,6 +1,6 @@
 //! Runs one program within a time limit, and passes its output on.
 
-use std::io::Read;
+use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{SendError, SyncSender, sync_channel};
@@ -10,15 +10,19 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use super::config::Config;
+
+/// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 /// How long to collect output after the exit, should a daemon still hold the pipe.
 const DRAIN: Duration = Duration::from_millis(200);
 
+/// How a command ended. A failure's text completes a sentence such as "The command …".
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     Succeeded,
-    /// With the end of a sentence, such as "exited with status 3".
+    /// Such as "exited with status 3".
     Failed(String),
     /// It cannot have changed anything.
     NotStarted(String),
@@ -52,20 +56,28 @@ impl Ending {
 enum Event {
     Output(Vec<u8>),
     Closed,
-    Exited(std::io::Result<std::process::ExitStatus>),
+    Exited(io::Result<std::process::ExitStatus>),
     Abandoned,
 }
 
-/// Once `lifeline` reads as closed, nobody is left to record the outcome, and the program is killed.
+/// Runs a program, and returns how it ended with the last `max_bytes` of its output.
+pub fn capture(command: Command, limit: Duration, max_bytes: usize) -> (Ending, String) {
+    let mut printed = Tail::new(max_bytes);
+    let ending = run(command, limit, None::<io::Empty>, &mut |bytes| printed.push(bytes));
+    (ending, printed.text())
+}
+
+/// `caller` is a connection to whoever records the outcome. If it closes, the program is killed.
 pub fn run(
     mut command: Command,
     limit: Duration,
-    lifeline: Option<impl Read + Send + 'static>,
+    caller: Option<impl Read + Send + 'static>,
     output: &mut dyn FnMut(&[u8]),
 ) -> Ending {
     let program = command.get_program().to_string_lossy().into_owned();
-    let started = std::io::pipe().and_then(|(reader, writer)| {
+    let started = io::pipe().and_then(|(reader, writer)| {
         let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0).spawn();
+        // The command holds the pipe's writing end, which would keep the reader from seeing it close.
         drop(command);
         Ok((child?, reader))
     });
@@ -81,12 +93,12 @@ pub fn run(
     let group = Pid::from_raw(child.id() as i32);
     let (sender, events) = sync_channel(16);
     let [for_output, for_exit] = [sender.clone(), sender.clone()];
-    std::thread::spawn(move || pump(reader, &for_output));
+    std::thread::spawn(move || forward_output(reader, &for_output));
     std::thread::spawn(move || for_exit.send(Event::Exited(child.wait())));
-    if let Some(mut lifeline) = lifeline {
+    if let Some(mut caller) = caller {
         std::thread::spawn(move || {
             // An error and the end of the file both mean that the other side has gone.
-            let _ = std::io::copy(&mut lifeline, &mut std::io::sink());
+            let _ = io::copy(&mut caller, &mut io::sink());
             sender.send(Event::Abandoned)
         });
     }
@@ -132,8 +144,8 @@ pub fn signal(group: Pid, signal: Signal) {
     let _ = killpg(group, signal);
 }
 
-/// Ends early once nobody listens.
-fn pump(mut reader: impl Read, events: &SyncSender<Event>) -> Result<(), SendError<Event>> {
+/// Sends what it reads as events, until the pipe closes or nobody listens.
+fn forward_output(mut reader: impl Read, events: &SyncSender<Event>) -> Result<(), SendError<Event>> {
     let mut buffer = [0; 16 << 10];
     while let Ok(count @ 1..) = reader.read(&mut buffer) {
         events.send(Event::Output(buffer.split_at(count).0.to_vec()))?;
@@ -162,30 +174,43 @@ impl Tail {
 
     pub fn text(&self) -> String {
         let text = String::from_utf8_lossy(&self.bytes);
-        if self.cut {
-            format!(
-                "[… earlier output is cut …]\n{}",
-                text.split_once('\n').filter(|(_, rest)| !rest.is_empty()).map_or(&*text, |(_, rest)| rest)
-            )
-        } else {
-            text.into()
+        if !self.cut {
+            return text.into();
         }
+        // The first line may have lost its start, so it is left out unless it is the only one.
+        let whole_lines = match text.split_once('\n') {
+            Some((_, rest)) if !rest.is_empty() => rest,
+            _ => &text,
+        };
+        format!("[… earlier output is cut …]\n{whole_lines}")
+    }
+}
+
+impl Write for Tail {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.push(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
 /// This program again, with nothing of the SSH client's environment.
-pub fn own_program(config: &super::config::Config) -> Command {
-    let mut command = clean("/proc/self/exe");
+pub fn own_program(config: &Config) -> Command {
+    let mut command = with_clean_env("/proc/self/exe");
     command.arg0("mcp-sandbox-gate").arg("--config").arg(&config.file).stdout(Stdio::null()).stderr(Stdio::null());
     command
 }
 
 /// Starts one of this program's own commands, which outlives the request.
-pub fn detach(config: &super::config::Config, arguments: &[&str]) -> std::io::Result<()> {
+pub fn detach(config: &Config, arguments: &[&str]) -> io::Result<()> {
     own_program(config).args(arguments).stdin(Stdio::null()).spawn().map(drop)
 }
 
-pub fn clean(program: &str) -> Command {
+/// A command that inherits only `PATH` from this process's environment.
+pub fn with_clean_env(program: &str) -> Command {
     let mut command = Command::new(program);
     command
         .env_clear()

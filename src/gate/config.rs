@@ -74,7 +74,7 @@ pub struct Project {
     pub git_env: BTreeMap<String, String>,
     /// Leads to `mcp-sandbox-gate step`, running as the project's user.
     pub socket: Option<PathBuf>,
-    /// Whom `setup` has its helper run as. It gives `socket` a default.
+    /// The user that `setup` runs the project's helper as. With it, `socket` has a default.
     pub user: Option<User>,
 }
 
@@ -154,26 +154,30 @@ impl Config {
         Ok(Self { state_dir: file.parent().unwrap_or(&file).join(&config.state_dir), file, ..config })
     }
 
-    /// What has a `user` runs in the helper that `setup` makes for it.
+    /// A project or action that has a `user` gets the socket that `setup` makes for it.
     fn fill_in_sockets(&mut self) {
         let socket = |serves: &str| PathBuf::from(format!("/run/{}.sock", unit_name(serves)));
-        for (Checked(name), Checked(project)) in self.projects.iter_mut().filter(|(_, project)| project.user.is_some())
-        {
-            project.socket.get_or_insert(socket(&format!("project:{name}")));
-            if project.reads_journal() {
-                self.journal_socket.get_or_insert(socket("journal"));
+        for (Checked(name), Checked(project)) in &mut self.projects {
+            if project.user.is_some() {
+                project.socket.get_or_insert(socket(&format!("project:{name}")));
+                if project.reads_journal() {
+                    self.journal_socket.get_or_insert(socket("journal"));
+                }
             }
         }
-        for (Checked(name), Checked(action)) in self.actions.iter_mut().filter(|(_, action)| action.user.is_some()) {
-            action.socket.get_or_insert(socket(&format!("action:{name}")));
+        for (Checked(name), Checked(action)) in &mut self.actions {
+            if action.user.is_some() {
+                action.socket.get_or_insert(socket(&format!("action:{name}")));
+            }
         }
     }
 
-    /// Others may pass through it, to a commit that was unpacked for them, but not list it.
-    pub fn state(&self) -> anyhow::Result<&Path> {
+    /// Returns the state directory, which is created if it is missing. Other users may pass through it, to a commit
+    /// that was unpacked for them, but not list it.
+    pub fn ensure_state_dir(&self) -> anyhow::Result<&Path> {
         let made = std::fs::DirBuilder::new().recursive(true).mode(0o711).create(&self.state_dir);
-        made.with_context(|| format!("the gate's account needs the directory {}", self.state_dir.display()))
-            .map(|()| self.state_dir.as_path())
+        made.with_context(|| format!("the gate's account needs the directory {}", self.state_dir.display()))?;
+        Ok(&self.state_dir)
     }
 
     pub fn project(&self, name: &str) -> Option<&Project> {
@@ -264,11 +268,9 @@ impl Check for Project {
         }) {
             return Err("`unit` must be the name of one systemd unit, such as app.service".into());
         }
+        let is_location = |url: &String| url.starts_with('/') || url.contains(':');
         if self.readable.as_ref().is_some_and(|directory| directory.is_relative())
-            || self
-                .repository
-                .as_ref()
-                .is_some_and(|repository| !repository.starts_with('/') && !repository.contains(':'))
+            || !self.repository.as_ref().is_none_or(is_location)
         {
             return Err("`readable` must be an absolute path, and `repository` one or a URL".into());
         }
@@ -278,7 +280,7 @@ impl Check for Project {
         if !self.submodules.is_empty() && !has_repository {
             return Err("`submodules` needs a `repository`".into());
         }
-        if self.submodules.iter().any(|url| !url.starts_with('/') && !url.contains(':')) {
+        if !self.submodules.iter().all(is_location) {
             return Err("each of `submodules` must be a URL or an absolute path, such as \
                         https://git.example.com/me/*"
                 .into());
@@ -288,7 +290,7 @@ impl Check for Project {
 }
 
 impl Action {
-    /// Anything else is answered at once.
+    /// Whether it runs as a job. Otherwise its request waits for its output.
     pub fn is_job(&self) -> bool {
         !self.read_only || self.approval
     }
@@ -318,28 +320,24 @@ impl Check for Action {
 impl Param {
     /// The value as the command will get it, or what was expected.
     pub fn accept(&self, value: &str) -> Result<String, String> {
-        match (&self.one_of, self.min.zip(self.max), &self.pattern) {
-            (Some(choices), ..) => choices
-                .iter()
-                .find(|choice| *choice == value)
-                .cloned()
-                .ok_or_else(|| format!("one of: {}", list(choices))),
-            (_, Some((min, max)), _) => value
-                .parse()
-                .ok()
-                .filter(|number| (min..=max).contains(number))
-                .map(|number: i64| number.to_string())
-                .ok_or_else(|| format!("a whole number from {min} to {max}")),
-            (.., pattern) => {
-                let pattern = pattern.as_deref().unwrap_or_default();
-                // However loose the pattern, a value is never an option and never climbs out of a directory.
-                let harmless = !value.starts_with('-')
-                    && !value.split('/').any(|part| part == "..")
-                    && !value.contains(char::is_control);
-                let fits = harmless && anchored(pattern).is_ok_and(|pattern| pattern.is_match(value));
-                fits.then(|| value.to_owned())
-                    .ok_or_else(|| format!("text that matches {pattern}, with no leading - and no .."))
-            }
+        if let Some(choices) = &self.one_of {
+            let is_listed = choices.iter().any(|choice| choice == value);
+            return if is_listed { Ok(value.into()) } else { Err(format!("one of: {}", list(choices))) };
+        }
+        if let (Some(min), Some(max)) = (self.min, self.max) {
+            return match value.parse::<i64>() {
+                Ok(number) if (min..=max).contains(&number) => Ok(number.to_string()),
+                _ => Err(format!("a whole number from {min} to {max}")),
+            };
+        }
+        let pattern = self.pattern.as_deref().unwrap_or_default();
+        // However loose the pattern, a value is never an option and never climbs out of a directory.
+        let is_harmless =
+            !value.starts_with('-') && !value.split('/').any(|part| part == "..") && !value.contains(char::is_control);
+        if is_harmless && anchored(pattern).is_ok_and(|pattern| pattern.is_match(value)) {
+            Ok(value.into())
+        } else {
+            Err(format!("text that matches {pattern}, with no leading - and no .."))
         }
     }
 
@@ -358,9 +356,10 @@ impl Check for Param {
             }
             _ => return Err("a parameter needs exactly one of: one_of = [...], min with max, or pattern".into()),
         }
-        self.default_value().map_or(Ok(()), |default| {
-            self.accept(&default).map(drop).map_err(|expected| format!("the default must be {expected}"))
-        })
+        if let Some(default) = self.default_value() {
+            self.accept(&default).map_err(|expected| format!("the default must be {expected}"))?;
+        }
+        Ok(())
     }
 }
 
@@ -400,7 +399,7 @@ impl std::borrow::Borrow<str> for Checked<String> {
     }
 }
 
-/// Of a helper's socket and service, as the NixOS module names them too.
+/// The name of a helper's socket unit and service unit. The NixOS module uses the same.
 pub fn unit_name(serves: &str) -> String {
     format!("mcp-sandbox-gate-{}", serves.replace(':', "-"))
 }

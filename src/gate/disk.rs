@@ -30,7 +30,7 @@ pub fn is_lack_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-/// A file that holds disk until it is needed.
+/// A file that takes up disk space, so that deleting it makes room on a full disk.
 pub struct Reserve(PathBuf);
 
 impl Reserve {
@@ -71,7 +71,7 @@ pub fn replace(path: &Path, json: &[u8]) -> io::Result<()> {
         swapped => swapped?,
     }
     File::open(path.parent().unwrap_or(path))?.sync_all()?;
-    // As above.
+    // If the next version finds no room, its own write reports that.
     let _ = open(&spare_path).and_then(|next| pad(&next, json.len() + SLACK));
     Ok(())
 }

@@ -21,7 +21,7 @@ use crate::protocol::gate::{
     Overview, PROTOCOL, ParamEntry, ProjectEntry, ProjectOverview, ProjectStatus, Status, Subject,
 };
 
-/// For what is answered at once. It leaves a tool call time for the way there and back.
+/// For a request that starts no job. It leaves a tool call time for the network.
 const DIRECT_LIMIT: Duration = Duration::from_secs(35);
 /// However short its wait, a deploy waits this long for its fetch, so that a bad ref is a refusal and not a job.
 const FETCH_WAIT: Duration = Duration::from_secs(10);
@@ -73,12 +73,16 @@ pub fn handle(config: &Config, request: Request) -> Result<Reply, Error> {
             let output = logs::search(config, &target, &query, DIRECT_LIMIT);
             Reply::Inspection(Inspection { subject: Subject::Project(target), output })
         }
-        Request::Changes { target, refs } => Reply::Changes(changes(config, &target, &refs)?),
+        Request::Changes { target, refs } => {
+            let changes = git::changes(config, &target, &refs, DIRECT_LIMIT);
+            command::detach(config, &["tidy", &target])?;
+            Reply::Changes(changes?)
+        }
         Request::Change { target, change, wait } => Reply::Job(submit(config, &target, change, wait)?.into()),
         Request::Job { id, wait } => {
-            // Once a fetch ends in a wait for approval, the caller has a link to pass on.
-            let status = jobs::find(config, &id)?.2.status;
-            let waits_on = |job: &Job| job.status == Status::Running || (job.is_open() && job.status == status);
+            // The wait also ends when a job begins to need approval, so that the caller can ask the owner for it.
+            let status_before = jobs::find(config, &id)?.2.status;
+            let waits_on = |job: &Job| job.status == Status::Running || (job.is_open() && job.status == status_before);
             Reply::Job(follow(config, &id, wait, waits_on)?.into())
         }
         Request::Cancel { id } => {
@@ -146,8 +150,14 @@ fn overview(config: &Config) -> Overview {
         let asked: Vec<_> = config.projects.keys().map(|name| threads.spawn(|| brief(name))).collect();
         asked.into_iter().filter_map(|thread| thread.join().ok()).collect()
     });
-    let ledgers = config.actions.keys().filter_map(|name| Ledger::read(config, name).ok());
-    Overview { host: host_name(), projects, recent_actions: ledgers.flat_map(|ledger| recent(&ledger, 1)).collect() }
+    let mut recent_actions = Vec::new();
+    for name in config.actions.keys() {
+        match Ledger::read(config, name) {
+            Ok(ledger) => recent_actions.extend(recent(&ledger, 1)),
+            Err(error) => tracing::warn!("the overview leaves out the jobs of {}: {error:#}", name.as_str()),
+        }
+    }
+    Overview { host: host_name(), projects, recent_actions }
 }
 
 fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<ProjectStatus> {
@@ -155,10 +165,9 @@ fn status(config: &Config, name: &str, in_full: bool) -> anyhow::Result<ProjectS
     let ledger = Ledger::read(config, name)?;
     let has_command = Step::Status.plan(config, name, "".as_ref()).is_some();
     let state = has_command.then(|| {
-        let mut printed = Tail::new(if in_full { 8000 } else { 300 });
-        let ending = helper::run(config, name, &Step::Status, &mut |bytes| printed.push(bytes));
+        let (ending, printed) = helper::capture(config, name, &Step::Status, if in_full { 8000 } else { 300 });
         // A non-zero exit is how a status command says "not running". Its words are the better answer.
-        match (printed.text().trim(), ending.failure()) {
+        match (printed.trim(), ending.failure()) {
             ("", Some(how)) => format!("the status command {how}"),
             (text, _) => text.to_owned(),
         }
@@ -181,17 +190,11 @@ fn recent(ledger: &Ledger, count: usize) -> Vec<JobSummary> {
     jobs.filter(|(index, job)| *index < count || job.is_open()).map(|(_, job)| summary(job)).collect()
 }
 
+/// The first line of a revision's commit message.
 fn subject(config: &Config, name: &str, ledger: &Ledger, revision: &str) -> Option<String> {
     let mut jobs = ledger.jobs.iter().filter(|job| job.revision.as_deref() == Some(revision));
     let from_git = || Some(Repository::open(config, name, FETCH_WAIT).ok()?.commit(revision)?.subject);
     jobs.find_map(|job| job.subject.clone()).or_else(from_git)
-}
-
-fn changes(config: &Config, target: &str, refs: &[String]) -> Result<Changes, Error> {
-    let repository = Repository::open(config, target, DIRECT_LIMIT)?;
-    let changes = git::changes(&repository, target, refs, || Ledger::read(config, target));
-    command::detach(config, &["tidy", target])?;
-    changes
 }
 
 fn submit(config: &Config, target: &str, change: Change, wait: Duration) -> Result<JobReport, Error> {
@@ -221,14 +224,14 @@ fn submit(config: &Config, target: &str, change: Change, wait: Duration) -> Resu
 fn inspect(config: &Config, target: String, step: &Step) -> Result<Inspection, Error> {
     let reads_file = matches!(step, Step::ReadFile { .. });
     // A page of a file comes as JSON, in which one byte can take six.
-    let mut printed = Tail::new(if reads_file { 7 * MAX_OUTPUT } else { MAX_OUTPUT });
-    let ending = helper::run(config, &target, step, &mut |bytes| printed.push(bytes));
+    let max_bytes = if reads_file { 7 * MAX_OUTPUT } else { MAX_OUTPUT };
+    let (ending, printed) = helper::capture(config, &target, step, max_bytes);
     let output = match &ending {
         Ending::NotStarted(reason) if reads_file => return refuse(reason),
-        Ending::Succeeded if reads_file => serde_json::from_str(&printed.text())?,
+        Ending::Succeeded if reads_file => serde_json::from_str(&printed)?,
         _ => Output {
             error: ending.failure().map(|how| format!("The command {how}.")),
-            output: Some(printed.text()),
+            output: Some(printed),
             ..Output::default()
         },
     };
@@ -254,6 +257,7 @@ fn await_job<'a>(
     }
 }
 
+/// Waits as [`await_job`] does, and reports on the job.
 fn follow(config: &Config, id: &str, wait: Duration, waits_on: impl Fn(&Job) -> bool) -> Result<JobReport, Error> {
     let (target, locked, job) = await_job(config, id, wait, waits_on)?;
     let mut output = Tail::new(MAX_JOB_OUTPUT);

@@ -24,14 +24,15 @@ pub struct Job {
     pub message: String,
     pub requested: Time,
     pub finished: Option<Time>,
-    /// Of a request for approval.
+    /// When its wait for approval ends.
     pub expires: Option<Time>,
+    /// Makes its approval's challenge unpredictable.
     pub nonce: String,
     pub decided_by: Option<String>,
     /// What was live when it was taken. Its approval holds only while that is so.
     pub base: Option<String>,
     pub notes: Vec<String>,
-    /// Until its ref is resolved to a commit.
+    /// Set until its ref is resolved to a commit.
     pub fetch: Option<Fetch>,
     /// It turned out, after its fetch, that it cannot be taken. Nothing ran.
     pub is_refused: bool,
@@ -48,6 +49,7 @@ pub struct Fetch {
 }
 
 impl Job {
+    /// Whether it has yet to end.
     pub fn is_open(&self) -> bool {
         matches!(self.status, Status::PendingApproval | Status::Running)
     }

@@ -35,23 +35,26 @@ pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, 
         Change::Action { params } => (Job { params, ..new(JobKind::Action(target.into())) }, None),
     };
     let ledger = &locked.ledger;
-    let starts_at =
-        |base: &Option<String>| from.as_ref().is_none_or(|from| base.as_ref().is_some_and(|base| names(from, base)));
-    if let Some(earlier) = repeated(ledger, &job).filter(|earlier| starts_at(&earlier.base)) {
+    let agrees_with_from = |live: &Option<String>| match (&from, live) {
+        (Some(from), Some(live)) => is_name_of(from, live),
+        (Some(_), None) => false,
+        (None, _) => true,
+    };
+    if let Some(earlier) = repeated(ledger, &job).filter(|earlier| agrees_with_from(&earlier.base)) {
         return Ok((earlier.id.clone(), true));
     }
     check_is_free(ledger, target, &job)?;
-    if !starts_at(&ledger.live) {
+    if !agrees_with_from(&ledger.live) {
         return refuse(match &ledger.live {
             Some(live) => format!("`from` is not what is live, which is {live}. Nothing was done."),
             None => "What is live is not known, so leave out `from`.".into(),
         });
     }
     if job.action == JobKind::Rollback {
-        aim_rollback(&mut job, target, ledger)?;
+        choose_rollback_revision(&mut job, target, ledger)?;
     }
     if needs_approval(config, target) {
-        hold(config, &mut locked, job)?;
+        hold_for_approval(config, &mut locked, job)?;
     } else {
         start(config, locked, job)?;
     }
@@ -65,31 +68,31 @@ pub fn admit(config: &Config, target: &str, id: &str, fetched: Result<Fetched, S
     // A rollback may have withdrawn it.
     let Some(mut job) = ledger.take_waiting(id) else { return Ok(false) };
     let earlier = job.fetch.take().and_then(|fetch| fetch.earlier);
-    let fetched = fetched.map_err(|reason| format!("{}. Nothing was deployed.", reason.trim_end_matches(['.', ' '])));
-    let taken = fetched.and_then(|Fetched { name, commit, subject, notes }| {
-        job = Job { name: Some(name), revision: Some(commit), subject: Some(subject), notes, ..job.clone() };
-        let earlier = earlier.and_then(|id| ledger.find(&id)).filter(|earlier| is_same(&job, earlier));
-        match repeated(ledger, &job).or(earlier) {
-            Some(earlier) => Ok(Some(earlier.id.clone())),
-            None => check_is_free(ledger, target, &job).map(|()| None).map_err(Error::into_message),
-        }
-    });
-    match taken {
-        Ok(None) if needs_approval(config, target) => return hold(config, &mut locked, job).map(|()| false),
-        Ok(None) => return mark_running(&mut locked, job).map(|()| true),
-        Ok(Some(earlier)) => {
-            job.finish(Status::Succeeded, format!("It repeats {earlier}."));
-            ledger.unlisted.push(Job { repeat_of: Some(earlier), ..job });
-        }
+    let Fetched { name, commit, subject, notes } = match fetched {
+        Ok(fetched) => fetched,
         Err(reason) => {
-            job.refuse(reason);
-            ledger.file(job);
+            job.refuse(format!("{}. Nothing was deployed.", reason.trim_end_matches(['.', ' '])));
+            ledger.add_unstarted(job);
+            return locked.save().map(|()| false);
         }
+    };
+    job = Job { name: Some(name), revision: Some(commit), subject: Some(subject), notes, ..job };
+    let earlier = earlier.and_then(|id| ledger.find(&id)).filter(|earlier| is_same(&job, earlier));
+    if let Some(earlier) = repeated(ledger, &job).or(earlier).map(|earlier| earlier.id.clone()) {
+        job.finish(Status::Succeeded, format!("It repeats {earlier}."));
+        ledger.unlisted.push(Job { repeat_of: Some(earlier), ..job });
+    } else if let Err(refusal) = check_is_free(ledger, target, &job) {
+        job.refuse(refusal.into_message());
+        ledger.add_unstarted(job);
+    } else if needs_approval(config, target) {
+        return hold_for_approval(config, &mut locked, job).map(|()| false);
+    } else {
+        return mark_running(&mut locked, job).map(|()| true);
     }
     locked.save().map(|()| false)
 }
 
-/// A job whose caller is told that it was refused is not listed either.
+/// Takes a job out of what `status` lists, since its caller gets a refusal in place of the job.
 pub fn unlist(mut locked: LockedLedger, id: &str) -> anyhow::Result<()> {
     let Ledger { jobs, unlisted, .. } = &mut locked.ledger;
     unlisted.extend(jobs.extract_if(.., |job| job.id == id));
@@ -105,14 +108,8 @@ pub fn decide(
 ) -> Result<(), Error> {
     let (target, mut locked, mut job) = find_pending(config, id)?;
     let by = authority(&job).map_err(Error::Refused)?;
-    if let (Decision::Approve, Some(running)) = (decision, locked.ledger.running()) {
-        return refuse(format!("{} Wait for it to end, then approve again.", busy(target, running)));
-    }
-    let name = job.name.as_ref().or(job.revision.as_ref()).filter(|_| job.action == JobKind::Deploy);
-    if let (Decision::Approve, Some(name), Some(project)) = (decision, name, config.project(target))
-        && !project.refs.iter().any(|pattern| wildcard(pattern, name))
-    {
-        return refuse(format!("`refs` no longer allows {name}. Deny the job, or allow that ref again."));
+    if decision == Decision::Approve {
+        check_may_start(config, target, &locked.ledger, &job)?;
     }
     tracing::info!("job {id}: {} by {by}", decision.name());
     job.decided_by = Some(by);
@@ -120,27 +117,44 @@ pub fn decide(
     if decision == Decision::Approve {
         return Ok(start(config, locked, job)?);
     }
-    job.finish(Status::Denied, "The owner denied it. Nothing ran.");
-    locked.ledger.file(job);
-    Ok(locked.save()?)
+    Ok(deny(locked, job, "The owner denied it. Nothing ran.")?)
+}
+
+/// Another job may have begun, or the configuration have changed, while this one waited for approval.
+fn check_may_start(config: &Config, target: &str, ledger: &Ledger, job: &Job) -> Result<(), Error> {
+    if let Some(running) = ledger.running() {
+        return refuse(format!("{} Wait for it to end, then approve again.", busy(target, running)));
+    }
+    if job.action == JobKind::Deploy
+        && let Some(name) = job.name.as_ref().or(job.revision.as_ref())
+        && let Some(project) = config.project(target)
+        && !project.refs.iter().any(|pattern| wildcard(pattern, name))
+    {
+        return refuse(format!("`refs` no longer allows {name}. Deny the job, or allow that ref again."));
+    }
+    Ok(())
 }
 
 /// Withdraws a job that has yet to run: one that waits for approval, or still fetches.
 pub fn cancel(config: &Config, id: &str) -> Result<(), Error> {
-    let (_, mut locked, mut job) = find(config, id)?;
+    let (_, mut locked, job) = find(config, id)?;
     if job.fetch.is_none() {
         check_is_pending(&job)?;
     }
     locked.ledger.take_waiting(&job.id);
-    job.finish(Status::Denied, "The request was cancelled. Nothing ran.");
-    locked.ledger.file(job);
-    Ok(locked.save()?)
+    Ok(deny(locked, job, "The request was cancelled. Nothing ran.")?)
+}
+
+fn deny(mut locked: LockedLedger, mut job: Job, message: &str) -> anyhow::Result<()> {
+    job.finish(Status::Denied, message);
+    locked.ledger.add_unstarted(job);
+    locked.save()
 }
 
 /// The job's target, that target's ledger, and the job. For a repeat, that is the earlier job.
 pub fn find<'a>(config: &Config, id: &'a str) -> Result<(&'a str, LockedLedger, Job), Error> {
-    if let Some((target, _)) =
-        id.rsplit_once('-').filter(|(target, _)| config.targets().any(|listed| listed == *target))
+    if let Some((target, _)) = id.rsplit_once('-')
+        && config.targets().any(|listed| listed == target)
     {
         let locked = LockedLedger::open(config, target)?;
         let meant = locked.ledger.find(id).map(|job| job.repeat_of.as_deref().unwrap_or(id));
@@ -188,7 +202,7 @@ fn start_fetch(
     let (id, log) = (job.id.clone(), locked.lock_log(&job.id)?);
     locked.ledger.waiting.push(Job { status: Status::Running, message, fetch, ..job });
     locked.save()?;
-    detach(config, &id, log)?;
+    spawn_job(config, &id, log)?;
     Ok((id, false))
 }
 
@@ -213,7 +227,7 @@ fn is_same(job: &Job, other: &Job) -> bool {
 }
 
 /// Whether `given` is the revision, or the usual short form of a commit's id.
-fn names(given: &str, revision: &str) -> bool {
+fn is_name_of(given: &str, revision: &str) -> bool {
     given == revision || (given.len() >= 7 && revision.len() == 40 && revision.starts_with(given))
 }
 
@@ -232,8 +246,8 @@ fn busy(target: &str, job: &Job) -> String {
     format!("{target} has one job at a time, and {} ({}{revision}) is {}.", job.id, job.action, job.status)
 }
 
-/// It goes to the newest good revision that is not the live one.
-fn aim_rollback(job: &mut Job, target: &str, ledger: &Ledger) -> Result<(), Error> {
+/// A rollback goes to the newest good revision that is not the live one.
+fn choose_rollback_revision(job: &mut Job, target: &str, ledger: &Ledger) -> Result<(), Error> {
     job.revision = ledger.history.iter().rev().find(|&revision| Some(revision) != ledger.live.as_ref()).cloned();
     if job.revision.is_none() {
         return refuse(format!(
@@ -251,7 +265,7 @@ fn needs_approval(config: &Config, target: &str) -> bool {
         || config.action(target).is_some_and(|action| action.approval)
 }
 
-fn hold(config: &Config, locked: &mut LockedLedger, job: Job) -> anyhow::Result<()> {
+fn hold_for_approval(config: &Config, locked: &mut LockedLedger, job: Job) -> anyhow::Result<()> {
     locked.ledger.waiting.push(Job {
         status: Status::PendingApproval,
         message: "Nothing runs until the owner approves.".into(),
@@ -267,23 +281,25 @@ fn hold(config: &Config, locked: &mut LockedLedger, job: Job) -> anyhow::Result<
 fn start(config: &Config, mut locked: LockedLedger, job: Job) -> anyhow::Result<()> {
     let (id, log) = (job.id.clone(), locked.lock_log(&job.id)?);
     mark_running(&mut locked, job)?;
-    detach(config, &id, log)
+    spawn_job(config, &id, log)
 }
 
 fn mark_running(locked: &mut LockedLedger, job: Job) -> anyhow::Result<()> {
     let ledger = &mut locked.ledger;
-    let is_rollback = job.action == JobKind::Rollback;
-    // Once its fetch ended, the earlier request would undo the later one.
-    let overtaken = ledger.waiting.extract_if(.., |other| is_rollback && other.fetch.is_some()).next();
-    if let Some(mut deploy) = overtaken {
+    // A deploy that still fetches would undo the rollback once its fetch ended.
+    if job.action == JobKind::Rollback
+        && let Some(index) = ledger.waiting.iter().position(|other| other.fetch.is_some())
+    {
+        let mut deploy = ledger.waiting.remove(index);
         deploy.refuse("A rollback began during its fetch, so nothing was deployed. If it is still wanted, ask again.");
-        ledger.file(deploy);
+        ledger.add_unstarted(deploy);
     }
     ledger.jobs.push(Job { status: Status::Running, message: String::new(), base: ledger.live.clone(), ..job });
     locked.save()
 }
 
-fn detach(config: &Config, id: &str, log: File) -> anyhow::Result<()> {
+/// The process gets the locked log as its standard input.
+fn spawn_job(config: &Config, id: &str, log: File) -> anyhow::Result<()> {
     command::own_program(config).args(["run", id]).stdin(log).spawn()?;
     Ok(())
 }

@@ -4,6 +4,7 @@
 //! A running job holds a lock on its log file. The kernel frees that when the process dies, so a
 //! crash or a reboot leaves no stale lock, and the next reader sees that the job was interrupted.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
@@ -26,7 +27,7 @@ const MAX_JOBS: usize = 50;
 const MAX_UNLISTED: usize = 20;
 const MAX_HISTORY: usize = 20;
 /// Nothing slow happens under the lock.
-const LOCK_PATIENCE: Duration = Duration::from_secs(40);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(40);
 
 /// The fields with a default are not in every ledger of this format, and a gate that drops them stays correct.
 #[derive(Default, Serialize, Deserialize)]
@@ -47,7 +48,7 @@ pub struct Ledger {
     /// Where the revisions in `history` were last deployed from, and the newest that was switched to. Oldest first.
     #[serde(default)]
     pub sources: Vec<Source>,
-    /// Runs of `deploy` that have not ended in health, and so may have left processes.
+    /// Runs of `deploy` that have not passed the health check, and so may have left unwanted processes.
     #[serde(default)]
     pub unsettled: Vec<Family>,
 }
@@ -65,9 +66,9 @@ struct Header {
 }
 
 impl Ledger {
-    /// As it is now. It holds no lock.
+    /// Returns the ledger as it is now, without keeping it locked.
     pub fn read(config: &Config, target: &str) -> anyhow::Result<Self> {
-        LockedLedger::open(config, target).map(LockedLedger::release)
+        LockedLedger::open(config, target).map(LockedLedger::unlock)
     }
 
     pub fn running(&self) -> Option<&Job> {
@@ -90,13 +91,13 @@ impl Ledger {
         self.waiting.extract_if(.., |job| job.id == id).next()
     }
 
-    /// Lists a job that ended without having run.
-    pub fn file(&mut self, job: Job) {
+    /// Lists a job that ended without having run. A running job stays the last.
+    pub fn add_unstarted(&mut self, job: Job) {
         self.jobs.insert(self.jobs.len() - usize::from(self.running().is_some()), job);
     }
 
     /// The revisions that may yet be deployed or compared with.
-    pub fn revisions(&self) -> Vec<String> {
+    pub fn revisions(&self) -> BTreeSet<String> {
         let open = self.waiting.iter().chain(self.running()).filter_map(|job| job.revision.as_ref());
         self.history.iter().chain(&self.live).chain(open).cloned().collect()
     }
@@ -113,7 +114,7 @@ impl Ledger {
         ensure!(header.format <= FORMAT, newer());
         let mut ledger: Self = serde_json::from_slice(bytes).with_context(damaged)?;
         ensure!(ledger.recent().iter().all(|job| job.status != Status::Unknown), newer());
-        // A gate that knows no `waiting` keeps such a job here, and lets nothing change meanwhile.
+        // An older gate keeps a job that waits for approval in `jobs`, and lets nothing change what is live meanwhile.
         if let Some(job) = ledger.jobs.pop_if(|job| job.status == Status::PendingApproval) {
             ledger.waiting.push(Job { base: ledger.live.clone(), ..job });
         }
@@ -132,7 +133,7 @@ pub struct LockedLedger {
 impl LockedLedger {
     pub fn open(config: &Config, target: &str) -> anyhow::Result<Self> {
         let directory = directory(config, target)?;
-        let lock = lock_directory(&directory, LOCK_PATIENCE)
+        let lock = lock_directory(&directory, LOCK_TIMEOUT)
             .with_context(|| format!("cannot lock {}, which another request may hold", directory.display()))?;
         let path = directory.join("ledger.json");
         let ledger = match std::fs::read(&path) {
@@ -141,15 +142,14 @@ impl LockedLedger {
             Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
         };
         let mut locked = Self { ledger, directory, reserve: Reserve::of(&config.state_dir), _lock: lock };
-        if locked.settle() {
+        if locked.close_stale_jobs() {
             // If this fails, the next reader works the same out again.
             let _ = locked.save();
         }
         Ok(locked)
     }
 
-    /// For whoever only reads it, and takes long.
-    pub fn release(self) -> Ledger {
+    pub fn unlock(self) -> Ledger {
         self.ledger
     }
 
@@ -215,8 +215,8 @@ impl LockedLedger {
         File::open(self.log(&job.id)).is_ok_and(|log| log.try_lock().is_err())
     }
 
-    /// Closes each job whose process has died, or whose approval can no longer be given. Says whether there was one.
-    fn settle(&mut self) -> bool {
+    /// Closes each job whose process has died, or whose approval can no longer be given. Returns whether there was one.
+    fn close_stale_jobs(&mut self) -> bool {
         let mut has_changed = false;
         if self.ledger.running().is_some_and(|job| !self.has_process(job))
             && let Some(job) = self.ledger.jobs.last_mut()
@@ -230,7 +230,7 @@ impl LockedLedger {
             match self.end_of_wait(&job) {
                 Some((status, message)) => {
                     job.finish(status, message);
-                    self.ledger.file(job);
+                    self.ledger.add_unstarted(job);
                     has_changed = true;
                 }
                 None => self.ledger.waiting.push(job),
@@ -239,6 +239,7 @@ impl LockedLedger {
         has_changed
     }
 
+    /// The status and message with which a waiting job has to end, if it does.
     fn end_of_wait(&self, job: &Job) -> Option<(Status, &'static str)> {
         if job.fetch.is_some() {
             let message = "Its fetch was cut off by a crash or a reboot. Nothing ran, so ask again.";
@@ -255,7 +256,7 @@ impl LockedLedger {
 }
 
 pub fn directory(config: &Config, target: &str) -> anyhow::Result<PathBuf> {
-    let directory = config.state()?.join("ledgers").join(target);
+    let directory = config.ensure_state_dir()?.join("ledgers").join(target);
     create_private_directory(&directory).with_context(|| format!("cannot create {}", directory.display()))?;
     Ok(directory)
 }

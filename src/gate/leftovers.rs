@@ -13,14 +13,15 @@ use crate::base::text::{list, one_line};
 
 /// Between TERM and KILL.
 const GRACE: Duration = Duration::from_secs(2);
-/// For a process that cannot be killed to end by itself.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for a process that cannot be killed to end by itself.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The processes of one run of a command. It finds them even after its helper and its job have died.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Family {
+    /// The value of a resource limit that each member inherits. See [`process`].
     mark: u64,
-    /// The helper's, if it is the gate's child. `sudo` can clear the mark, but it keeps the session.
+    /// The helper's session, if it is the gate's child. `sudo` can clear the mark, but it keeps the session.
     session: Option<i32>,
     boot: String,
 }
@@ -44,7 +45,7 @@ impl Family {
     }
 }
 
-/// Returns the processes that could not be ended, by id and name.
+/// Kills these families' processes. The error lists those that could not be ended, by id and name.
 pub fn end(families: &[Family]) -> Result<(), String> {
     let boot = boot_id();
     let families: Vec<&Family> = families.iter().filter(|family| family.boot == boot).collect();
@@ -59,7 +60,7 @@ pub fn end(families: &[Family]) -> Result<(), String> {
             return Ok(());
         }
         was_empty = is_empty;
-        if !is_empty && began.elapsed() > PATIENCE {
+        if !is_empty && began.elapsed() > TIMEOUT {
             return Err(list(marked.iter().chain(&unmarked).take(5).map(|&pid| describe(pid))));
         }
         if let Some(signal) = signal.take().or((began.elapsed() > GRACE).then_some(Signal::SIGKILL)) {
@@ -75,7 +76,7 @@ pub fn end(families: &[Family]) -> Result<(), String> {
     }
 }
 
-/// Those that have a mark, and those that are only in a session.
+/// The live processes that have a family's mark, and those that are only in a family's session.
 fn members(families: &[&Family]) -> (Vec<i32>, Vec<i32>) {
     let sessions: Vec<i32> = families.iter().filter_map(|family| family.session()).collect();
     let (mut marked, mut unmarked) = (Vec::new(), Vec::new());
@@ -96,7 +97,7 @@ fn session_of(pid: i32) -> Option<i32> {
     process::stat_fields(pid).split(' ').nth(3)?.parse().ok()
 }
 
-/// Not its arguments, which may hold a secret.
+/// A process's id and name. Its arguments are left out, since they may hold a secret.
 fn describe(pid: i32) -> String {
     format!("{pid} ({})", one_line(String::from_utf8_lossy(&process::proc_file(pid, "comm")).trim_end(), 20))
 }

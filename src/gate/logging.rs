@@ -14,7 +14,7 @@ pub fn init(config: Option<&Config>) -> anyhow::Result<()> {
     if let Ok(journal) = tracing_journald::layer() {
         tracing_subscriber::registry().with(journal.with_syslog_identifier("mcp-sandbox-gate".into())).init();
     } else if let Some(config) = config {
-        let path = config.state()?.join("requests.log");
+        let path = config.ensure_state_dir()?.join("requests.log");
         if path.metadata().is_ok_and(|file| file.len() > MAX_FILE) {
             // If this fails, the file grows on, and the next request tries again.
             let _ = std::fs::rename(&path, path.with_extension("log.1"));

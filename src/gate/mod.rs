@@ -47,7 +47,6 @@ use crate::protocol::gate::{Failure, Level, REFUSED};
 use config::Config;
 use error::Error;
 use handler::Reply;
-use ledger::Ledger;
 use passkey::Decision;
 
 /// For the work on a repository that no request waits for.
@@ -97,8 +96,10 @@ enum Command {
         /// Where the commands start, and where commits are unpacked
         directory: PathBuf,
     },
+    /// Carry out a job, whose locked log is on standard input
     #[command(hide = true)]
     Run { id: String },
+    /// Collect the garbage in the copy of a project's repository
     #[command(hide = true)]
     Tidy { project: String },
 }
@@ -108,7 +109,7 @@ pub fn main() -> ExitCode {
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let config = Config::load(&cli.config);
     let Some(command) = cli.command else { return serve(config) };
-    match administer(config, command) {
+    match run_subcommand(config, command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("mcp-sandbox-gate: {error:#}");
@@ -157,7 +158,7 @@ fn answer(config: anyhow::Result<Config>, recording: anyhow::Result<()>, line: &
     handler::handle(&config, request)
 }
 
-fn administer(config: anyhow::Result<Config>, command: Command) -> anyhow::Result<()> {
+fn run_subcommand(config: anyhow::Result<Config>, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Setup { key, dry_run } => setup::run(&config?, key.as_deref(), dry_run)?,
         Command::Check { live } => check(&config?, live)?,
@@ -176,10 +177,9 @@ fn administer(config: anyhow::Result<Config>, command: Command) -> anyhow::Resul
         }
         Command::Step { serves, directory } => helper::serve(config, &serves, &directory)?,
         Command::Run { id } => detached(&config?, &format!("job {id}"), |config| rollout::run(config, &id))?,
-        Command::Tidy { project } => detached(&config?, &format!("tidying {project}"), |config| {
-            let revisions = || Ok(Ledger::read(config, &project)?.revisions());
-            git::tidy(&git::Repository::open(config, &project, GIT_LIMIT)?, revisions)
-        })?,
+        Command::Tidy { project } => {
+            detached(&config?, &format!("tidying {project}"), |config| git::tidy(config, &project, GIT_LIMIT))?;
+        }
     }
     Ok(())
 }
@@ -212,7 +212,7 @@ fn decide_as_root(config: &Config, id: &str, decision: Decision) -> anyhow::Resu
 
 /// Work that goes on when the request that started it has ended.
 fn detached(config: &Config, name: &str, work: impl FnOnce(&Config) -> anyhow::Result<()>) -> anyhow::Result<()> {
-    // The request is on record already, and a job has a log of its own, so it runs without this one too.
+    // The request is on record already, and a job has a log of its own, so the work goes on without this log.
     let _ = logging::init(Some(config));
     if let Err(error) = rustix::process::setsid() {
         tracing::warn!("{name} has no session of its own, and may end with the SSH connection: {error}");

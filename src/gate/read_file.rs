@@ -12,6 +12,7 @@ use crate::base::text::one_line;
 use crate::protocol::gate::Output;
 
 const PAGE: usize = 24_000;
+const MAX_OPEN_ATTEMPTS: usize = 10_000;
 
 pub fn read(root: &Path, path: &str, offset: u64, mask: &Mask) -> Result<Output, String> {
     let shown = one_line(path, 200);
@@ -29,8 +30,14 @@ fn page(root: &Path, path: &str, offset: u64, mask: &Mask) -> io::Result<Output>
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let open = || openat2(&root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS);
     // The kernel gives up on a link with `..` if anything on the host was renamed or mounted meanwhile.
-    let opened = std::iter::repeat_with(open).take(10_000).find(|opened| !matches!(opened, Err(Errno::AGAIN)));
-    let mut file = File::from(opened.unwrap_or(Err(Errno::AGAIN))?);
+    let mut opened = open();
+    for _ in 1..MAX_OPEN_ATTEMPTS {
+        if !matches!(opened, Err(Errno::AGAIN)) {
+            break;
+        }
+        opened = open();
+    }
+    let mut file = File::from(opened?);
     let metadata = file.metadata()?;
     if metadata.is_dir() {
         return listing(file);
@@ -49,8 +56,9 @@ fn page(root: &Path, path: &str, offset: u64, mask: &Mask) -> io::Result<Output>
         return Ok(Output { size, message: Some("This is a binary file.".into()), ..Output::default() });
     }
     let is_last = offset + (bytes.len() as u64) >= metadata.len();
-    // Any other page ends between two characters.
-    let length = bytes.len() - bytes.utf8_chunks().last().filter(|_| !is_last).map_or(0, |chunk| chunk.invalid().len());
+    // A character that the end of a page would split is left for the next page.
+    let split_character = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
+    let length = if is_last { bytes.len() } else { bytes.len() - split_character };
     let output = Some(String::from_utf8_lossy(&mask.window(&around, start..start + length)).into());
     Ok(Output { size, next_byte_offset: (!is_last).then_some(offset + length as u64), output, ..Output::default() })
 }

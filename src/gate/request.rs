@@ -17,7 +17,7 @@ use crate::base::text::{list, one_line, wildcard};
 use crate::base::time::{Time, now};
 use crate::protocol::gate::{BuiltIn, is_job_id};
 
-pub const MAX_LENGTH: usize = 8192;
+const MAX_LENGTH: usize = 8192;
 
 #[derive(Debug)]
 pub enum Request {
@@ -92,6 +92,7 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
     let line = String::from_utf8_lossy(line);
     let mut words = line.split(' ').filter(|word| !word.is_empty());
     let Some(action) = words.next() else { return Ok(Request::Catalogue) };
+    // These two can be asked for without `gate.`, unless one of the owner's actions has that name.
     let short =
         [BuiltIn::Changes, BuiltIn::Cancel].into_iter().filter(|request| config.action(request.name()).is_none());
     let built_in = BuiltIn::parse(action).or(short.clone().find(|request| request.name() == action));
@@ -113,7 +114,7 @@ pub fn parse(config: &Config, line: &[u8]) -> Result<Request, String> {
     }
 }
 
-fn find<'a>(config: &'a Config, name: &str) -> Result<&'a Project, String> {
+fn find_project<'a>(config: &'a Config, name: &str) -> Result<&'a Project, String> {
     config.project(name).ok_or_else(|| {
         format!(
             "`{}` is not a project. The projects are: {}.",
@@ -128,7 +129,7 @@ fn built_in_request(config: &Config, request: BuiltIn, params: &mut Params) -> R
         BuiltIn::Status => {
             let project = params.take("project");
             if let Some(name) = &project {
-                find(config, name)?;
+                find_project(config, name)?;
             }
             Request::Status { project }
         }
@@ -169,7 +170,7 @@ fn built_in_request(config: &Config, request: BuiltIn, params: &mut Params) -> R
         BuiltIn::Check => Request::Check,
         BuiltIn::Health => {
             let target = params.require("project")?;
-            if find(config, &target)?.health.is_none() {
+            if find_project(config, &target)?.health.is_none() {
                 return Err(format!("The owner has not set up a health check for {target}."));
             }
             Request::Inspect { target, step: Step::Health { seconds: 10 } }
@@ -181,7 +182,7 @@ fn built_in_request(config: &Config, request: BuiltIn, params: &mut Params) -> R
 /// Returns the project that a request names, if the owner has set that request up for it.
 fn project_for<'a>(config: &'a Config, request: BuiltIn, params: &mut Params) -> Result<(String, &'a Project), String> {
     let name = params.require("project")?;
-    let project = find(config, &name)?;
+    let project = find_project(config, &name)?;
     if !project.offers().contains(&request) {
         let offered = list(project.offered_names());
         return Err(format!("The owner has not set up {} for {name}. It offers: {offered}.", request.name()));
@@ -189,6 +190,7 @@ fn project_for<'a>(config: &'a Config, request: BuiltIn, params: &mut Params) ->
     Ok((name, project))
 }
 
+/// The full names of the refs that `name` may mean, of those that the project allows.
 fn deployable(project: &Project, name: Option<String>) -> Result<Vec<String>, String> {
     let allowed = list(&project.refs);
     let default = || project.refs.first().filter(|first| !first.contains('*')).cloned();
@@ -210,17 +212,19 @@ fn deployable(project: &Project, name: Option<String>) -> Result<Vec<String>, St
 
 fn log_query(project: &Project, params: &mut Params) -> Result<Query, String> {
     let lines = params.number("lines", 1, 5000)?.unwrap_or(100);
-    let (since, until) = (params.moment("since")?, params.moment("until")?);
+    let (since, until) = (params.time("since")?, params.time("until")?);
     if since.zip(until).is_some_and(|(since, until)| since > until) {
         return Err("`since` is later than `until`. For an hour that ended an hour ago, give since=2h until=1h.".into());
     }
-    let pattern = params.take("match").as_deref().map(logs::pattern).transpose()?;
-    let context = params.number("context", 0, MAX_CONTEXT)?.filter(|_| pattern.is_some()).unwrap_or(0) as usize;
-    let is_its_own = |cursor: &Cursor| matches!(cursor, Cursor::Journal { .. }) == project.reads_journal();
-    let cursor = params.take("cursor").map(|text| Cursor::parse(&text).filter(is_its_own));
-    let cursor =
-        cursor.map(|cursor| cursor.ok_or("`cursor` is not one that this log gave. Copy it from the last reply."));
-    Ok(Query { lines, since, until, pattern, context, cursor: cursor.transpose()? })
+    let pattern = params.take("match").as_deref().map(logs::parse_pattern).transpose()?;
+    let context = params.number("context", 0, MAX_CONTEXT)?.unwrap_or(0) as usize;
+    let context = if pattern.is_some() { context } else { 0 };
+    let cursor = match params.take("cursor").map(|text| Cursor::parse(&text)) {
+        None => None,
+        Some(Some(cursor)) if matches!(cursor, Cursor::Journal { .. }) == project.reads_journal() => Some(cursor),
+        Some(_) => return Err("`cursor` is not one that this log gave. Copy it from the last reply.".into()),
+    };
+    Ok(Query { lines, since, until, pattern, context, cursor })
 }
 
 fn own_action(config: &Config, name: &str, params: &mut Params) -> Result<Request, String> {
@@ -297,16 +301,17 @@ impl Params {
     }
 
     fn number(&mut self, name: &str, min: u64, max: u64) -> Result<Option<u64>, String> {
-        let number = self.take(name).map(|text| text.parse().ok().filter(|number| (min..=max).contains(number)));
-        number
-            .map(|number| number.ok_or_else(|| format!("`{name}` must be a whole number from {min} to {max}.")))
-            .transpose()
+        let Some(text) = self.take(name) else { return Ok(None) };
+        match text.parse() {
+            Ok(number) if (min..=max).contains(&number) => Ok(Some(number)),
+            _ => Err(format!("`{name}` must be a whole number from {min} to {max}.")),
+        }
     }
 
-    fn moment(&mut self, name: &str) -> Result<Option<Time>, String> {
+    fn time(&mut self, name: &str) -> Result<Option<Time>, String> {
         let wrong =
             || format!("`{name}` must be a time ago, such as 15m or 2h, or like 2026-01-31T14:00:00Z, with its zone.");
-        self.take(name).map(|text| logs::moment(&text, now()).ok_or_else(wrong)).transpose()
+        self.take(name).map(|text| logs::parse_time(&text, now()).ok_or_else(wrong)).transpose()
     }
 
     fn wait(&mut self, default: u64) -> Result<Duration, String> {
@@ -314,8 +319,7 @@ impl Params {
     }
 
     fn job(&mut self) -> Result<String, String> {
-        Some(self.require("job")?)
-            .filter(|id| is_job_id(id))
-            .ok_or_else(|| "That is not a job's id. `status` lists the recent ones.".into())
+        let id = self.require("job")?;
+        if is_job_id(&id) { Ok(id) } else { Err("That is not a job's id. `status` lists the recent ones.".into()) }
     }
 }

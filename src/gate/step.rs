@@ -48,6 +48,7 @@ pub enum Step {
     Probe,
 }
 
+/// The command that a step runs.
 pub struct Plan<'a> {
     pub argv: Vec<String>,
     pub env: &'a BTreeMap<String, String>,
@@ -58,53 +59,48 @@ impl Step {
     /// `None` if the configuration has no such command. Values are checked again, so that a unit which runs
     /// steps need not trust the gate's account.
     pub fn plan<'a>(&self, config: &'a Config, target: &str, source: &Path) -> Option<Plan<'a>> {
-        let plan = |template: &Template, values, env, seconds: i64| {
-            Some(Plan { argv: template.fill(&values), env, limit: Duration::from_secs(seconds as u64) })
-        };
         if let Self::Action { params } = self {
             let action = config.action(target)?;
-            let values = action
-                .params
-                .iter()
-                .map(|(name, param)| Some((name.to_string(), param.accept(params.get(name.as_str())?).ok()?)));
+            let mut values = BTreeMap::new();
+            for (name, param) in &action.params {
+                values.insert(name.to_string(), param.accept(params.get(name.as_str())?).ok()?);
+            }
             let seconds = action.timeout_seconds.map_or(if action.is_job() { 900 } else { 30 }, |seconds| seconds.0);
-            return plan(&action.argv, values.collect::<Option<_>>()?, &action.env, seconds);
+            let limit = Duration::from_secs(seconds as u64);
+            return Some(Plan { argv: action.argv.fill(&values), env: &action.env, limit });
         }
         let project = config.project(target)?;
-        let or_for_unit = |own: &Option<Template>, argv: &[&str]| {
-            own.clone().or_else(|| Some(Template::of(&[argv, &[project.unit.as_ref()?]].concat())))
-        };
-        let (template, values, seconds) = match self {
-            Self::Status => (or_for_unit(&project.status, &["systemctl", "is-active"])?, vec![], 10),
-            Self::Logs { lines } => (project.logs.clone()?, vec![("lines", lines.to_string())], MAX_DIRECT_SECONDS),
+        let for_unit = |argv: &[&str]| Some(Template::of(&[argv, &[project.unit.as_ref()?]].concat()));
+        let mut values = BTreeMap::new();
+        let (template, seconds) = match self {
+            Self::Status => (project.status.clone().or_else(|| for_unit(&["systemctl", "is-active"]))?, 10),
+            Self::Logs { lines } => {
+                values.insert("lines".into(), lines.to_string());
+                (project.logs.clone()?, MAX_DIRECT_SECONDS)
+            }
             Self::Journal { since, until } if project.logs.is_none() => {
                 let times =
                     [since.map(|time| format!("--since=@{time}")), until.map(|time| format!("--until=@{time}"))];
                 let mut argv =
                     vec!["journalctl", "--no-pager", "--quiet", "--all", "--reverse", "--output=short-iso-precise"];
                 argv.extend(times.iter().flatten().map(String::as_str).chain(["--unit"]));
-                (or_for_unit(&None, &argv)?, vec![], MAX_DIRECT_SECONDS)
+                (for_unit(&argv)?, MAX_DIRECT_SECONDS)
             }
-            Self::Restart => (
-                or_for_unit(&project.restart, &["systemctl", "--no-ask-password", "restart"])?,
-                vec![],
-                project.timeout_seconds.0,
-            ),
+            Self::Restart => {
+                let default = || for_unit(&["systemctl", "--no-ask-password", "restart"]);
+                (project.restart.clone().or_else(default)?, project.timeout_seconds.0)
+            }
             Self::Deploy { revision } if refs::is_revision(revision) => {
-                let values = vec![("revision", revision.clone()), ("source", source.to_string_lossy().into_owned())];
-                (project.deploy.clone()?, values, project.timeout_seconds.0)
+                values.insert("revision".into(), revision.clone());
+                values.insert("source".into(), source.to_string_lossy().into_owned());
+                (project.deploy.clone()?, project.timeout_seconds.0)
             }
             Self::Health { seconds } => {
-                (project.health.clone()?, vec![], project.health_timeout_seconds.0.min(*seconds as i64).max(1))
+                (project.health.clone()?, project.health_timeout_seconds.0.min(*seconds as i64).max(1))
             }
             _ => return None,
         };
-        plan(
-            &template,
-            values.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
-            &project.env,
-            seconds,
-        )
+        Some(Plan { argv: template.fill(&values), env: &project.env, limit: Duration::from_secs(seconds as u64) })
     }
 
     /// The name of the helper that may run this step, and its socket if it is a unit.

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use crate::base::text::{is_name, list};
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Template(Vec<String>);
@@ -29,17 +31,14 @@ impl Template {
     pub fn fill(&self, values: &BTreeMap<String, String>) -> Vec<String> {
         let fill = |argument: &String| {
             let mut pieces = argument.split('{');
-            pieces
-                .next()
-                .into_iter()
-                .map(str::to_owned)
-                .chain(pieces.map(|piece| {
-                    match piece.split_once('}').and_then(|(name, rest)| Some((values.get(name)?, rest))) {
-                        Some((value, rest)) => format!("{value}{rest}"),
-                        None => format!("{{{piece}"),
-                    }
-                }))
-                .collect()
+            let mut filled = pieces.next().unwrap_or_default().to_owned();
+            for piece in pieces {
+                match piece.split_once('}').and_then(|(name, rest)| Some((values.get(name)?, rest))) {
+                    Some((value, rest)) => filled.extend([value.as_str(), rest]),
+                    None => filled.extend(["{", piece]),
+                }
+            }
+            filled
         };
         self.0.iter().map(fill).collect()
     }
@@ -66,11 +65,10 @@ impl Template {
         });
         let mut names =
             plain.flat_map(|argument| argument.split('{').skip(1).filter_map(|piece| Some(piece.split_once('}')?.0)));
-        match names.find(|name| crate::base::text::is_name(name, 64) && !known.contains(name)) {
-            Some(name) => Err(format!(
-                "`{key}` has the placeholder {{{name}}}. Those that it can use are: {}",
-                crate::base::text::list(known)
-            )),
+        match names.find(|name| is_name(name, 64) && !known.contains(name)) {
+            Some(name) => {
+                Err(format!("`{key}` has the placeholder {{{name}}}. Those that it can use are: {}", list(known)))
+            }
             None => Ok(()),
         }
     }

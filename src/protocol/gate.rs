@@ -44,7 +44,7 @@ impl BuiltIn {
         Self::Passkey,
     ];
     /// An owner's action may have one of these names. So they are asked for as `gate.NAME`, which no action can have.
-    pub const OPTIONAL: [Self; 5] = [Self::Changes, Self::Cancel, Self::Diff, Self::Check, Self::Health];
+    const OPTIONAL: [Self; 5] = [Self::Changes, Self::Cancel, Self::Diff, Self::Check, Self::Health];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -74,7 +74,7 @@ impl BuiltIn {
     }
 }
 
-/// What not every gate offers.
+/// A capability that an older gate may lack.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Feature {
@@ -145,7 +145,7 @@ pub struct Catalogue {
     pub projects: Vec<ProjectEntry>,
     pub actions: Vec<ActionEntry>,
     pub features: Vec<Feature>,
-    /// Those that may approve. An older gate does not say.
+    /// The passkeys that may approve. An older gate does not say.
     pub passkeys: Option<Vec<Passkey>>,
 }
 
@@ -361,7 +361,7 @@ pub struct ChangedFile {
 #[derive(Serialize, Deserialize)]
 pub struct Diff {
     pub revision: String,
-    /// Each way in which `files` is not the whole change, as it reads.
+    /// Each way in which `files` is incomplete or may mislead.
     pub warnings: Vec<String>,
     pub commits: Vec<Commit>,
     pub dropped: Vec<Commit>,
@@ -389,7 +389,7 @@ pub struct Finding {
     pub level: Level,
     /// The project or action.
     pub target: String,
-    /// What was seen, and the cure.
+    /// What was seen, and how to fix it.
     pub message: String,
 }
 
@@ -413,7 +413,7 @@ impl Level {
     }
 }
 
-/// The reply to a request that has no other.
+/// The reply to a request that was refused, or that the gate itself failed at.
 #[derive(Serialize, Deserialize)]
 pub struct Failure {
     pub error: String,

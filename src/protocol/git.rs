@@ -27,6 +27,6 @@ pub struct Remote {
     pub address: String,
     /// The ways to write its URL, each without `.git`.
     pub spellings: Vec<String>,
-    /// It is left alone unless [`GiveRepositories`] has named it.
+    /// Its URLs are redirected only if [`GiveRepositories`] has named it.
     pub must_be_given: bool,
 }

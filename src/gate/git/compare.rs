@@ -3,6 +3,7 @@
 //! Files are compared by mode and id, so no setting in the repository has a say.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use super::fetch::Fetcher;
 use super::manifest::Manifest;
@@ -10,6 +11,7 @@ use super::repository::Repository;
 use super::tree::{self, Entry, Files};
 use super::visible::visible;
 use crate::base::text::clip;
+use crate::gate::config::Config;
 use crate::gate::error::Error;
 use crate::gate::ledger::Ledger;
 use crate::protocol::gate::{ChangedFile, Changes, Commit};
@@ -21,7 +23,7 @@ pub struct Comparison {
     pub commits: Vec<Commit>,
     pub dropped: Vec<Commit>,
     pub changes: Vec<Change>,
-    /// Each way in which this is less than it seems.
+    /// Each way in which the comparison is incomplete, or not against what is live.
     pub warnings: Vec<String>,
 }
 
@@ -42,18 +44,14 @@ impl Change {
     }
 }
 
-/// `ledger` is asked after the fetch, which may be slow.
-pub fn changes(
-    repository: &Repository,
-    project: &str,
-    refs: &[String],
-    ledger: impl FnOnce() -> anyhow::Result<Ledger>,
-) -> Result<Changes, Error> {
-    let fetcher = Fetcher::new(repository).map_err(Error::Refused)?;
+/// Fetches a ref, and compares it with what is live once that fetch, which may be slow, has ended.
+pub fn changes(config: &Config, project: &str, refs: &[String], limit: Duration) -> Result<Changes, Error> {
+    let repository = Repository::open(config, project, limit)?;
+    let fetcher = Fetcher::new(&repository).map_err(Error::Refused)?;
     let (fetched, manifest) = fetcher.resolve(refs, false).map_err(Error::Refused)?;
-    let ledger = ledger()?;
+    let ledger = Ledger::read(config, project)?;
     let Comparison { commits, dropped, changes, mut warnings } =
-        compare(repository, &ledger, &fetched.commit, &manifest)?;
+        compare(&repository, &ledger, &fetched.commit, &manifest)?;
     if changes.len() > MAX_FILES {
         warnings.push(format!("Only {MAX_FILES} of the {} files are listed.", changes.len()));
     }

@@ -15,22 +15,25 @@ use crate::gate::ledger::Ledger;
 use crate::protocol::gate::{Diff, FileDiff};
 
 const CONTEXT: usize = 3;
-/// After this, a file's diff is still right, but no longer the shortest.
-const EFFORT: Duration = Duration::from_millis(300);
-/// Kept for the reply, of the repository's time.
+/// For one file. A diff that takes longer is still correct, but not the shortest.
+const DIFF_TIME: Duration = Duration::from_millis(300);
+/// No further file is read once this little time is left, so that the reply still gets out.
 const MARGIN: Duration = Duration::from_secs(5);
 
-/// In bytes, but for `files`.
+/// How much a diff may show.
 pub struct Budget {
     files: usize,
-    content: u64,
-    patch: usize,
-    total: usize,
+    /// A larger file is not read.
+    file_bytes: u64,
+    /// For one file's patch.
+    patch_bytes: usize,
+    /// For all patches together.
+    total_bytes: usize,
 }
 
 impl Budget {
-    pub const PAGE: Self = Self { files: 500, content: 2 << 20, patch: 40_000, total: 400_000 };
-    pub const FULL: Self = Self { files: 100_000, content: 32 << 20, patch: 64 << 20, total: 256 << 20 };
+    pub const PAGE: Self = Self { files: 500, file_bytes: 2 << 20, patch_bytes: 40_000, total_bytes: 400_000 };
+    pub const FULL: Self = Self { files: 100_000, file_bytes: 32 << 20, patch_bytes: 64 << 20, total_bytes: 256 << 20 };
 }
 
 /// A file's diff, and what its warnings are about.
@@ -50,31 +53,35 @@ pub fn diff(repository: &Repository, ledger: &Ledger, commit: &str, budget: &Bud
         let (all, left_out) = (changes.len(), changes.split_off(budget.files).len());
         warnings.push(format!("{left_out} of the {all} changed files are not even listed: there are too many."));
     }
-    let is_read = |change: &Change| size(change) <= budget.content;
+    let is_read = |change: &Change| size(change) <= budget.file_bytes;
     let ids = changes.iter().filter(|change| is_read(change)).flat_map(|change| [&change.old, &change.new]);
     let mut blobs = repository.blobs(ids.flatten().filter(|entry| entry.mode != SUBMODULE).map(|entry| &*entry.id))?;
 
-    let (mut files, mut left) = (Vec::new(), budget.total);
+    let (mut files, mut left) = (Vec::new(), budget.total_bytes);
     for change in &changes {
         let mut shown = Shown::of(change, &manifest);
         if !is_read(change) {
-            shown.omit(format!("Not shown: it has {} bytes.", size(change)));
+            shown.warn_partial(format!("Not shown: it has {} bytes.", size(change)));
         } else if left == 0 || repository.deadline.remaining() < MARGIN {
-            shown.omit("Not shown: the whole change is too large.".into());
+            shown.warn_partial("Not shown: the whole change is too large.".into());
         } else {
-            shown.fill(&content(&mut blobs, &change.old)?, &content(&mut blobs, &change.new)?, budget.patch.min(left));
+            shown.add_patch(
+                &content(&mut blobs, &change.old)?,
+                &content(&mut blobs, &change.new)?,
+                budget.patch_bytes.min(left),
+            );
             left = left.saturating_sub(shown.diff.patch.len());
         }
         files.push(shown);
     }
-    let count = |is_meant: fn(&Shown) -> bool| {
-        Some(files.iter().filter(|file| is_meant(file)).count()).filter(|&count| count > 0)
-    };
-    warnings
-        .extend(count(|file| file.is_partial).map(|count| format!("{count} changed file(s) are not shown in full.")));
-    warnings.extend(
-        count(|file| file.is_misleading).map(|count| format!("{count} changed file(s) may not be what they seem.")),
-    );
+    let partial = files.iter().filter(|file| file.is_partial).count();
+    if partial > 0 {
+        warnings.push(format!("{partial} changed file(s) are not shown in full."));
+    }
+    let misleading = files.iter().filter(|file| file.is_misleading).count();
+    if misleading > 0 {
+        warnings.push(format!("{misleading} changed file(s) may not be what they seem."));
+    }
     files.sort_by(|one, other| one.diff.file.path.cmp(&other.diff.file.path));
     Ok(Diff {
         revision: commit.into(),
@@ -98,22 +105,26 @@ fn content(blobs: &mut Blobs, entry: &Option<Entry>) -> anyhow::Result<Vec<u8>> 
 }
 
 impl Shown {
-    /// With what can be said from the name and the modes.
+    /// Starts with the warnings that the file's name and modes call for.
     fn of(change: &Change, manifest: &Manifest) -> Self {
         let diff = FileDiff { file: change.file(), warnings: Vec::new(), patch: String::new() };
         let mut shown = Self { diff, is_partial: false, is_misleading: false, has_lookalike: false };
         let (path, has_hidden) = visible(&change.path);
         if has_hidden || lookalike(&path).is_some() {
-            shown.doubt("Its name has invisible or lookalike characters.");
+            shown.warn_misleading("Its name has invisible or lookalike characters.");
         }
         if path.rsplit('/').next().is_some_and(|name| name.eq_ignore_ascii_case(".gitattributes")) {
-            shown.doubt("This file can change the encoding or content of others as they are deployed.");
+            shown.warn_misleading("This file can change the encoding or content of others as they are deployed.");
         }
         let [old, new] = [&change.old, &change.new].map(|entry| entry.as_ref().map(|entry| entry.mode));
         match new {
-            Some(SYMLINK) => shown.doubt("It is a symbolic link, and stands for whatever is at the path shown."),
+            Some(SYMLINK) => {
+                shown.warn_misleading("It is a symbolic link, and stands for whatever is at the path shown.")
+            }
             Some(SUBMODULE) if manifest.submodules.contains_key(&format!("{path}/")) => {}
-            Some(SUBMODULE) => shown.omit("Its files are not shown. The gate leaves this submodule out.".into()),
+            Some(SUBMODULE) => {
+                shown.warn_partial("Its files are not shown. The gate leaves this submodule out.".into())
+            }
             Some(EXECUTABLE) if old != new => shown.diff.warnings.push("It becomes executable.".into()),
             Some(_) if old.is_some() && old != new => shown.diff.warnings.push("It becomes a plain file.".into()),
             _ => {}
@@ -121,15 +132,19 @@ impl Shown {
         shown
     }
 
-    fn fill(&mut self, old: &[u8], new: &[u8], max: usize) {
+    fn add_patch(&mut self, old: &[u8], new: &[u8], max: usize) {
         if new.contains(&0) || (old.contains(&0) && new.is_empty()) {
-            return self.omit(format!("Not shown: it is binary. It had {} bytes, and has {}.", old.len(), new.len()));
+            return self.warn_partial(format!(
+                "Not shown: it is binary. It had {} bytes, and has {}.",
+                old.len(),
+                new.len()
+            ));
         }
         if lfs::parse(new).is_some() {
-            self.omit("Its content is in Git LFS, and is not shown.".into());
+            self.warn_partial("Its content is in Git LFS, and is not shown.".into());
         }
         let [old, new]: [Vec<&[u8]>; 2] = [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect());
-        let operations = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + EFFORT));
+        let operations = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + DIFF_TIME));
         let mut unseen = 0;
         for hunk in group_diff_ops(operations, CONTEXT) {
             if unseen == 0 {
@@ -142,7 +157,7 @@ impl Shown {
             }
         }
         if unseen > 0 {
-            self.omit(format!("It is cut short: {unseen} more line(s) are not shown."));
+            self.warn_partial(format!("It is cut short: {unseen} more line(s) are not shown."));
         }
     }
 
@@ -155,11 +170,16 @@ impl Shown {
         };
         let (text, has_hidden) = visible(line);
         if tag == ChangeTag::Insert && has_hidden {
-            self.doubt("It has invisible or direction-changing characters, or a long run of spaces, shown as ⟨codes⟩.");
+            self.warn_misleading(
+                "It has invisible or direction-changing characters, or a long run of spaces, shown as ⟨codes⟩.",
+            );
         }
-        if let Some(word) = lookalike(&text).filter(|_| tag == ChangeTag::Insert && !self.has_lookalike) {
+        if tag == ChangeTag::Insert
+            && !self.has_lookalike
+            && let Some(word) = lookalike(&text)
+        {
             self.has_lookalike = true;
-            self.doubt(&format!(
+            self.warn_misleading(&format!(
                 "It has words with letters that only look like Latin ones, such as {}.",
                 clip(word, 60)
             ));
@@ -169,12 +189,12 @@ impl Shown {
         text.len() <= room
     }
 
-    fn omit(&mut self, warning: String) {
+    fn warn_partial(&mut self, warning: String) {
         self.is_partial = true;
         self.diff.warnings.push(warning);
     }
 
-    fn doubt(&mut self, warning: &str) {
+    fn warn_misleading(&mut self, warning: &str) {
         self.is_misleading = true;
         if !self.diff.warnings.iter().any(|given| given == warning) {
             self.diff.warnings.push(warning.into());

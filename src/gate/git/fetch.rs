@@ -27,7 +27,8 @@ pub struct Fetched {
     pub notes: Vec<String>,
 }
 
-/// While it lives, nobody else writes to the copy, so nothing that it has fetched is pruned.
+/// Holds the copy's lock, so nothing that it has fetched is pruned while it lives. Its errors are reasons for a
+/// refusal.
 pub struct Fetcher<'a> {
     repository: &'a Repository<'a>,
     _lock: File,
@@ -42,7 +43,6 @@ struct Needs {
 }
 
 impl<'a> Fetcher<'a> {
-    /// Here and below, an error is the reason for a refusal.
     pub fn new(repository: &'a Repository) -> Result<Self, String> {
         Ok(Self {
             repository,
@@ -88,7 +88,7 @@ impl<'a> Fetcher<'a> {
         let commit = newest.ok_or_else(|| format!("{name} is not a commit."))?;
         let mut needs = Needs { with_large_files, ..Needs::default() };
         self.repository.text(&["update-ref", &format!("refs/kept/{}", commit.id), &commit.id]).map_err(failed)?;
-        self.complete(&remote, "", &commit.id, &mut needs).map_err(failed)?;
+        self.fetch_needs(&remote, "", &commit.id, &mut needs).map_err(failed)?;
         let Needs { manifest, mut notes, .. } = needs;
         if notes.len() > MAX_NOTES {
             let more = notes.split_off(MAX_NOTES - 1).len();
@@ -97,7 +97,8 @@ impl<'a> Fetcher<'a> {
         Ok((Fetched { name, commit: commit.id, subject: commit.subject, notes }, manifest))
     }
 
-    fn complete(&self, remote: &Remote, prefix: &str, commit: &str, needs: &mut Needs) -> anyhow::Result<()> {
+    /// Fetches a commit's Git LFS objects and, recursively, its submodules. `prefix` is its path in the project.
+    fn fetch_needs(&self, remote: &Remote, prefix: &str, commit: &str, needs: &mut Needs) -> anyhow::Result<()> {
         let repository = self.repository;
         let shown = |path: &str| one_line(&format!("{prefix}{path}"), 200);
         let files = tree::list(repository, commit)?;
@@ -140,7 +141,7 @@ impl<'a> Fetcher<'a> {
             repository.commit(&link.id).ok_or_else(|| anyhow!("the submodule {} is not a commit", shown(&path)))?;
             let prefix = format!("{prefix}{path}/");
             needs.manifest.submodules.insert(prefix.clone(), link.id.clone());
-            self.complete(&remote, &prefix, &link.id, needs)?;
+            self.fetch_needs(&remote, &prefix, &link.id, needs)?;
         }
         Ok(())
     }
@@ -152,7 +153,7 @@ fn fetch_into(remote: &Remote, source: &str, destination: &str) -> anyhow::Resul
 }
 
 fn failure(repository: &Repository, error: &anyhow::Error) -> String {
-    let state = repository.directory.parent().filter(|state| disk::is_full(state));
-    let cause = state.map_or("", |_| "the disk that holds the gate's state is full. ");
+    let is_full = repository.directory.parent().is_some_and(disk::is_full);
+    let cause = if is_full { "the disk that holds the gate's state is full. " } else { "" };
     format!("The fetch failed: {cause}{}", one_line(&format!("{error:#}"), 900).trim_end())
 }

@@ -65,7 +65,7 @@ pub fn fetch(repository: &Repository, remote: &Remote, commit: &str, pointers: &
     if repository.text(&["lfs", "version"]).is_err() {
         bail!("the commit has Git LFS files, and git-lfs is missing. The owner must install it on production");
     }
-    // It also fails for a pointer that is not needed.
+    // git-lfs also fails for a missing object that the deploy does not need, so its result alone decides nothing.
     let fetched = remote.run(&["lfs", "fetch"], &[commit]);
     match missing() {
         Some(pointer) => bail!(

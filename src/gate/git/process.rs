@@ -15,11 +15,11 @@ use nix::unistd::Pid;
 use crate::gate::command::{Tail, signal};
 
 const MAX_OUTPUT: u64 = 64 << 20;
-/// For its messages, should an SSH master connection still hold the pipe.
+/// How long to wait for git's error messages, should an SSH master connection still hold the pipe.
 const DRAIN: Duration = Duration::from_secs(1);
-const WATCH: Duration = Duration::from_millis(200);
+const WATCHDOG_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Its clones are the same deadline.
+/// A time limit that another thread can cut short. Clones share it.
 #[derive(Clone)]
 pub struct Deadline {
     time: Instant,
@@ -39,8 +39,8 @@ impl Deadline {
         }
     }
 
-    pub fn end_if(&self, condition: bool) {
-        self.has_ended_early.fetch_or(condition, Ordering::Relaxed);
+    pub fn end_now(&self) {
+        self.has_ended_early.store(true, Ordering::Relaxed);
     }
 }
 
@@ -62,16 +62,15 @@ impl Process {
         std::thread::spawn(move || stdin.write_all(&input));
         let (sender, messages) = channel();
         std::thread::spawn(move || {
-            let (mut tail, mut buffer) = (Tail::new(4000), [0; 4096]);
-            while let Ok(count @ 1..) = stderr.read(&mut buffer) {
-                tail.push(buffer.split_at(count).0);
-            }
+            let mut tail = Tail::new(4000);
+            // After a failed read, the messages so far are all that there is to show.
+            let _ = io::copy(&mut stderr, &mut tail);
             sender.send(tail.text())
         });
         let (watchdog, ended) = channel();
         let (group, watched) = (Pid::from_raw(child.id() as i32), deadline.clone());
         std::thread::spawn(move || {
-            while ended.recv_timeout(WATCH) == Err(RecvTimeoutError::Timeout) {
+            while ended.recv_timeout(WATCHDOG_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 if watched.remaining().is_zero() {
                     return signal(group, Signal::SIGKILL);
                 }

@@ -52,7 +52,7 @@ impl<'a> Remote<'a> {
         }
         let login = self.repository.project.repository.as_deref().and_then(login);
         if let Some(Login { origin, username, password }) = &login {
-            // The empty value puts aside any helper that would store them.
+            // The empty value resets git's list of helpers, so that none of the host's stores the credentials.
             for helper in ["", CREDENTIAL_HELPER] {
                 git.args(["-c", &format!("credential.{origin}.helper={helper}")]);
             }

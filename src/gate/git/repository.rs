@@ -48,10 +48,10 @@ impl<'a> Repository<'a> {
     }
 
     /// For whoever writes to the copy. It makes the copy if there is none, and clears away what a crash has left.
-    pub fn lock(&self, patience: Duration) -> anyhow::Result<File> {
+    pub fn lock(&self, timeout: Duration) -> anyhow::Result<File> {
         std::fs::create_dir_all(self.directory.join("info"))?;
-        let lock = lock_directory(&self.directory, patience).context("another fetch is still under way")?;
-        self.clear_debris()?;
+        let lock = lock_directory(&self.directory, timeout).context("another fetch is still under way")?;
+        self.remove_temporary_files()?;
         let attributes = self.directory.join("info/attributes");
         if !attributes.metadata().is_ok_and(|file| file.len() > 0) {
             self.text(&["init", "--quiet", "--bare", "--template="])?;
@@ -61,14 +61,15 @@ impl<'a> Repository<'a> {
         Ok(lock)
     }
 
-    /// The locks and half-written files of a git that was cut off.
-    pub fn clear_debris(&self) -> io::Result<()> {
-        clear_debris(&self.directory)?;
-        ["lfs/tmp", "lfs/incomplete"].iter().try_for_each(|name| remove_tree(&self.directory.join(name)))
+    /// Removes the locks and half-written files of a git that was killed.
+    pub fn remove_temporary_files(&self) -> io::Result<()> {
+        remove_temporary_files(&self.directory)?;
+        remove_tree(&self.directory.join("lfs/tmp"))?;
+        remove_tree(&self.directory.join("lfs/incomplete"))
     }
 
     pub fn command(&self) -> Command {
-        let mut git = command::clean("git");
+        let mut git = command::with_clean_env("git");
         git.env("GIT_DIR", &self.directory).env("GIT_TERMINAL_PROMPT", "0");
         // Under `check --live`, ssh would put its question to the owner's terminal, and be stopped for reading there.
         git.env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false").envs(&self.project.git_env);
@@ -104,11 +105,11 @@ impl<'a> Repository<'a> {
     /// `None` if the copy lacks it, or `revision` is from before the project had a repository.
     pub fn commit(&self, revision: &str) -> Option<Commit> {
         let is_id = revision.len() >= 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
-        is_id.then(|| self.commits(revision, 1).ok()?.pop()).flatten()
+        if is_id { self.commits(revision, 1).ok()?.pop() } else { None }
     }
 
     /// The content of each of these blobs, in their order. The caller has looked at their sizes.
-    pub fn blobs<'b, I: Iterator<Item = &'b str>>(&self, ids: I) -> anyhow::Result<Blobs> {
+    pub fn blobs<'b>(&self, ids: impl Iterator<Item = &'b str>) -> anyhow::Result<Blobs> {
         Ok(Blobs(self.start(&["cat-file", "--batch"], ids.flat_map(|id| [id, "\n"]).collect::<String>().into())?))
     }
 }
@@ -127,17 +128,17 @@ impl Blobs {
     }
 }
 
-fn clear_debris(directory: &Path) -> io::Result<()> {
+fn remove_temporary_files(directory: &Path) -> io::Result<()> {
     for entry in directory.read_dir()? {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        let is_debris = name.starts_with("tmp_")
+        let is_temporary = name.starts_with("tmp_")
             || name.starts_with(".tmp-")
             || [".lock", ".keep", ".new", ".pid"].iter().any(|end| name.ends_with(end));
-        if is_debris {
+        if is_temporary {
             remove_tree(&entry.path())?;
         } else if entry.file_type()?.is_dir() && name != "lfs" {
-            clear_debris(&entry.path())?;
+            remove_temporary_files(&entry.path())?;
         }
     }
     Ok(())

@@ -18,19 +18,19 @@ pub fn urls(repository: &Repository, commit: &str, parent: &str) -> BTreeMap<Str
     settings.iter().filter_map(with_url).collect()
 }
 
-/// A `*` stays within one step of the path, and a URL cannot climb out of what a pattern allows.
+/// A `*` stays within one segment of the path, and a URL cannot climb out of what a pattern allows.
 pub fn is_allowed(patterns: &[String], url: &str) -> bool {
-    fn steps(url: &str) -> Vec<&str> {
+    fn segments(url: &str) -> Vec<&str> {
         url.trim_end_matches('/').trim_end_matches(".git").split('/').collect()
     }
     let is_plain = url.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@~+".contains(c));
-    let url = steps(url);
+    let url = segments(url);
     let matches = |pattern: Vec<&str>| {
-        pattern.len() == url.len() && pattern.iter().zip(&url).all(|(pattern, step)| wildcard(pattern, step))
+        pattern.len() == url.len() && pattern.iter().zip(&url).all(|(pattern, segment)| wildcard(pattern, segment))
     };
     is_plain
-        && !url.iter().any(|step| step.starts_with('-') || step.ends_with(".."))
-        && patterns.iter().map(|pattern| steps(pattern)).any(matches)
+        && !url.iter().any(|segment| segment.starts_with('-') || segment.ends_with(".."))
+        && patterns.iter().map(|pattern| segments(pattern)).any(matches)
 }
 
 /// As git resolves a URL that starts with `./` or `../`.

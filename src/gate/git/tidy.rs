@@ -1,4 +1,4 @@
-//! Keeps what may yet be deployed, whatever is force-pushed over it, and lets the rest go.
+//! Garbage collection. It keeps every commit that may yet be deployed, even if a force-push has dropped it upstream.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -8,13 +8,15 @@ use std::time::Duration;
 use super::lfs;
 use super::manifest::{self, Manifest};
 use super::repository::Repository;
+use crate::gate::config::Config;
 use crate::gate::disk;
+use crate::gate::ledger::Ledger;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// `revisions` is asked under the lock, when every fetch that has ended is in the ledger.
-pub fn tidy(repository: &Repository, revisions: impl FnOnce() -> anyhow::Result<Vec<String>>) -> anyhow::Result<()> {
-    let _lock = match repository.lock(PATIENCE) {
+pub fn tidy(config: &Config, project: &str, limit: Duration) -> anyhow::Result<()> {
+    let repository = &Repository::open(config, project, limit)?;
+    let _lock = match repository.lock(LOCK_TIMEOUT) {
         // The fetch that holds it is followed by a tidying of its own.
         Err(error)
             if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut) =>
@@ -23,7 +25,8 @@ pub fn tidy(repository: &Repository, revisions: impl FnOnce() -> anyhow::Result<
         }
         lock => lock?,
     };
-    let revisions: BTreeSet<String> = revisions()?.into_iter().collect();
+    // Under the lock, every fetch that has ended is in the ledger.
+    let revisions = Ledger::read(config, project)?.revisions();
     let (mut commits, mut objects) = (revisions.clone(), BTreeSet::new());
     for revision in &revisions {
         let manifest = Manifest::load(repository, revision)?;
@@ -35,7 +38,7 @@ pub fn tidy(repository: &Repository, revisions: impl FnOnce() -> anyhow::Result<
 
     let listing = repository.text(&["for-each-ref", "--format=%(refname) %(objectname)"])?;
     let refs: Vec<(&str, &str)> = listing.lines().filter_map(|line| line.split_once(' ')).collect();
-    // With the newest, the next fetch brings only what is new.
+    // The last fetch's ref stays, so that the next fetch transfers only what is new.
     let newest = refs.iter().rfind(|(name, _)| name.starts_with("refs/incoming/"));
     let is_kept = |name: &str| name.strip_prefix("refs/kept/").is_some_and(|commit| commits.contains(commit));
     let stale: Vec<_> = refs.iter().filter(|&other| Some(other) != newest && !is_kept(other.0)).collect();
@@ -53,7 +56,7 @@ pub fn tidy(repository: &Repository, revisions: impl FnOnce() -> anyhow::Result<
     }
     let options: &[&str] = if lost.is_empty() { &["-c", "gc.auto=1000", "gc", "--auto"] } else { &["gc"] };
     let packed = repository.text(&[&["-c", "gc.autoDetach=false"], options, &["--quiet", "--prune=now"]].concat());
-    repository.clear_debris()?;
+    repository.remove_temporary_files()?;
     packed.map(drop)
 }
 

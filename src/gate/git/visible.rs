@@ -1,11 +1,11 @@
-//! Makes a commit's text show all that it is.
+//! Reveals invisible and lookalike characters in a commit's text, which could deceive whoever reviews it.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-/// An emoji, whose joiners hide nothing. A run of spaces that could part one line into what looks like two. And what has
-/// no glyph, looks like a space, changes direction, or piles up over the lines around it.
+/// An emoji, whose joiners hide nothing. A run of spaces that could part one line into what looks like two. And what
+/// has no glyph, looks like a space, changes direction, or piles up over the lines around it.
 const HIDDEN_PATTERN: &str = r"(?x)
       (?<emoji> \p{Extended_Pictographic} \x{fe0f}? (?: \x{200d} \p{Extended_Pictographic} \x{fe0f}? )* )
     | (?<spaces> [\t\x20]{100,} )

@@ -13,31 +13,42 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 
 use super::order::{ENDING, MAX_FRAME, Order};
-use crate::gate::command::{self, Ending};
+use crate::gate::command::{self, Ending, Tail};
 use crate::gate::config::Config;
 use crate::gate::leftovers::Family;
 use crate::gate::step::Step;
 
 /// Beyond the step's own limit: for starting a unit, for unpacking, and for clearing up.
 const SLACK: Duration = Duration::from_secs(30);
+/// For a helper that gave no result to exit, before it is killed.
 const GRACE: Duration = Duration::from_secs(3);
 const MAX_ENDING: usize = 4000;
 
 /// Runs a step that has no input.
 pub fn run(config: &Config, target: &str, step: &Step, output: &mut dyn FnMut(&[u8])) -> Ending {
-    Call::start(config, target, step).map_or_else(|ending| ending, |call| call.finish(output))
+    match Call::start(config, target, step) {
+        Ok(call) => call.finish(output),
+        Err(ending) => ending,
+    }
+}
+
+/// Runs a step, and returns how it ended with the last `max_bytes` of its output.
+pub fn capture(config: &Config, target: &str, step: &Step, max_bytes: usize) -> (Ending, String) {
+    let mut printed = Tail::new(max_bytes);
+    let ending = run(config, target, step, &mut |bytes| printed.push(bytes));
+    (ending, printed.text())
 }
 
 /// One step in one helper. Reading it gives the step's output. Dropping it ends the step.
 pub struct Call {
-    socket: BufReader<Timed>,
+    socket: BufReader<TimedSocket>,
     child: Option<Child>,
     limit: Duration,
     frame: Cursor<Vec<u8>>,
     ending: Option<Ending>,
 }
 
-struct Timed {
+struct TimedSocket {
     socket: UnixStream,
     deadline: Instant,
 }
@@ -53,7 +64,7 @@ impl Call {
     pub fn connect(config: &Config, target: &str, step: &Step) -> Result<Self, Ending> {
         let (socket, child) = open(config, target, step).map_err(|error| Ending::not_started(format!("{error:#}")))?;
         let limit = step.plan(config, target, Path::new("")).map_or(Duration::ZERO, |plan| plan.limit) + SLACK;
-        let socket = BufReader::new(Timed { socket, deadline: Instant::now() + limit });
+        let socket = BufReader::new(TimedSocket { socket, deadline: Instant::now() + limit });
         Ok(Self { socket, child, limit, frame: Cursor::default(), ending: None })
     }
 
@@ -69,14 +80,15 @@ impl Call {
             socket.write_all(&[serde_json::to_vec(order)?, b"\n".to_vec()].concat())?;
             input(&mut socket)
         })();
-        // A helper that refuses stops reading, and still has something to say. One that reads on must see the end.
+        // A failed write is not the result: a helper that refuses stops reading, and then sends its reason. One that
+        // still reads must see the input end.
         if sent.is_err() && socket.shutdown(std::net::Shutdown::Write).is_err() {
             tracing::warn!("a helper went away before it had its order");
         }
-        self.end_by(Instant::now() + self.limit);
+        self.set_deadline(Instant::now() + self.limit);
     }
 
-    pub fn end_by(&mut self, deadline: Instant) {
+    pub fn set_deadline(&mut self, deadline: Instant) {
         self.socket.get_mut().deadline = deadline;
     }
 
@@ -93,7 +105,9 @@ impl Call {
         }
         let ending = self.ending.unwrap_or(Ending::BrokeOff("broke off without a result".into()));
         drop(self.socket);
-        if let Some(Err(error)) = self.child.map(|child| reap(child, matches!(ending, Ending::BrokeOff(_)))) {
+        if let Some(child) = self.child
+            && let Err(error) = reap(child, matches!(ending, Ending::BrokeOff(_)))
+        {
             tracing::warn!("the helper may still run: {error}");
         }
         ending
@@ -134,7 +148,7 @@ impl Read for Call {
     }
 }
 
-impl Read for Timed {
+impl Read for TimedSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let left = self.deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
         self.socket.set_read_timeout(Some(left))?;
@@ -142,7 +156,7 @@ impl Read for Timed {
     }
 }
 
-/// One that has broken off gets a moment to end its command, which would outlive it otherwise.
+/// Waits for a helper to exit. One that gave no result is killed, but first gets a moment to end its own command.
 fn reap(mut helper: Child, has_broken_off: bool) -> io::Result<()> {
     let began = Instant::now();
     while has_broken_off && helper.try_wait()?.is_none() {
@@ -154,12 +168,13 @@ fn reap(mut helper: Child, has_broken_off: bool) -> io::Result<()> {
     helper.wait().map(drop)
 }
 
+/// Connects to the helper's unit, or without one, starts the helper as a child process.
 fn open(config: &Config, target: &str, step: &Step) -> anyhow::Result<(UnixStream, Option<Child>)> {
     let (name, socket) = step.helper(config, target);
     if let Some(socket) = socket {
         return Ok((UnixStream::connect(socket).with_context(|| socket.display().to_string())?, None));
     }
-    let directory = config.state()?.join("work").join(target);
+    let directory = config.ensure_state_dir()?.join("work").join(target);
     std::fs::DirBuilder::new().recursive(true).mode(0o711).create(&directory)?;
     let (near, far) = UnixStream::pair()?;
     let child = command::own_program(config).args(["step", &name]).arg(directory).stdin(OwnedFd::from(far)).spawn()?;

@@ -9,7 +9,7 @@ mod probe;
 mod serve;
 mod sources;
 
-pub use call::{Call, run};
+pub use call::{Call, capture, run};
 pub use order::{Order, SourceOrder};
 pub use serve::serve;
 pub use sources::new_name as new_source_name;

@@ -12,12 +12,14 @@ pub const OUTPUT: u8 = b'o';
 pub const ENDING: u8 = b'e';
 pub const MAX_FRAME: u32 = 1 << 20;
 
+/// The gate's request to a helper.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub target: String,
     pub step: Step,
     /// The size of the commit's archive, which follows.
     pub archive_bytes: u64,
+    /// Marks the step's processes, so that the gate can find them later.
     pub family: Option<Family>,
     pub source: Option<SourceOrder>,
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::fs::{Access, access};
 
-use crate::gate::command::{self, Tail};
+use crate::gate::command;
 use crate::gate::config::{Config, Project};
 use crate::gate::secrets::env_file;
 use crate::gate::step::Step;
@@ -34,8 +34,10 @@ pub fn probe(config: &Config, target: &str, directory: &Path) -> Vec<Finding> {
         // The gate looks for such a file in the commit.
         let is_committed = |path: &str| key == "deploy" && has_source && !path.starts_with('/');
         let search = env.get("PATH").cloned().or_else(|| std::env::var("PATH").ok()).unwrap_or_default();
-        let of_program =
-            || program_fault(program, &search, directory).filter(|_| !(is_committed(program) && program.contains('/')));
+        let of_program = || {
+            let is_in_commit = is_committed(program) && program.contains('/');
+            if is_in_commit { None } else { program_fault(program, &search, directory) }
+        };
         let of_script = || {
             let script = script_of(&argv).filter(|script| !is_committed(script) && !script.contains('{'))?;
             let error = File::open(directory.join(script)).err()?;
@@ -89,9 +91,8 @@ fn project_faults(project: &Project) -> Vec<String> {
 fn is_unknown(unit: &str) -> bool {
     let mut show = Command::new("systemctl");
     show.args(["show", "--property=LoadState", "--value", unit]);
-    let mut printed = Tail::new(100);
-    command::run(show, Duration::from_secs(5), None::<File>, &mut |bytes| printed.push(bytes));
-    printed.text().trim() == "not-found"
+    let (_, printed) = command::capture(show, Duration::from_secs(5), 100);
+    printed.trim() == "not-found"
 }
 
 fn program_fault(program: &str, search: &str, directory: &Path) -> Option<String> {
@@ -112,7 +113,7 @@ fn program_fault(program: &str, search: &str, directory: &Path) -> Option<String
     }
 }
 
-/// For these, the kernel's own error is misleading.
+/// Finds the faults in a script's `#!` line, for which the kernel's own error is misleading.
 fn interpreter_fault(script: &Path) -> Option<String> {
     let mut start = [0; 256];
     let count = std::io::Read::read(&mut File::open(script).ok()?, &mut start).ok()?;

@@ -33,7 +33,7 @@ pub fn serve(config: anyhow::Result<Config>, serves: &str, directory: &Path) -> 
     let frame =
         |kind: u8, body: &[u8]| (&socket).write_all(&[&[kind][..], &(body.len() as u32).to_be_bytes(), body].concat());
     let mut output = |bytes: &[u8]| {
-        // If the gate has gone, the command is ended through its lifeline.
+        // If the gate has gone, `command::run` sees the socket close, and kills the command.
         let _ = bytes.chunks(MAX_FRAME as usize).try_for_each(|piece| frame(OUTPUT, piece));
     };
     let ending = match (config, serde_json::from_str::<Order>(&line)) {
@@ -49,7 +49,7 @@ pub fn serve(config: anyhow::Result<Config>, serves: &str, directory: &Path) -> 
     Ok(frame(ENDING, &serde_json::to_vec(&ending)?)?)
 }
 
-/// A slip in the file is not quoted, since the reply is not the owner's alone.
+/// Says why the configuration cannot be used. It quotes nothing of the file, since the agent sees the reply.
 fn unreadable(error: &anyhow::Error) -> String {
     eprintln!("mcp-sandbox-gate: {error:#}");
     match error.downcast_ref::<io::Error>() {
@@ -66,7 +66,7 @@ struct Helper<'a> {
 }
 
 impl Helper<'_> {
-    /// An error is an early ending.
+    /// Returns an error if the step ends before its command has run.
     fn perform(&self, mut input: BufReader<UnixStream>, output: &mut dyn FnMut(&[u8])) -> Result<Ending, Ending> {
         let (config, Order { target, step, .. }) = (self.config, self.order);
         let project = config.project(target);
@@ -81,8 +81,11 @@ impl Helper<'_> {
             _ => {}
         }
         // Without the values, nothing could be masked. So nothing runs, and nothing is shown.
-        let file = project.and_then(|project| project.env_file.as_deref()).filter(|_| self.serves != "journal");
-        let secrets = file.map(env_file::read).transpose().map_err(Ending::not_started)?.unwrap_or_default();
+        let secrets = match project.and_then(|project| project.env_file.as_deref()) {
+            // The journal's helper cannot read the file. The project's own helper masks that output afterwards.
+            Some(file) if self.serves != "journal" => env_file::read(file).map_err(Ending::not_started)?,
+            _ => Variables::new(),
+        };
         let mask = Mask::new(secrets.values()).map_err(Ending::not_started)?;
         let mut scrubber = Scrubber::new(&mask);
         let ending = match step {
@@ -130,9 +133,10 @@ impl Helper<'_> {
         } else if matches!(step, Step::Deploy { .. } | Step::Restart) {
             source.make_room(0);
         }
-        // The next job may have begun since, and have looked for this family before it had a member.
-        if recv(input.get_ref(), &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT).is_ok_and(|(count, _)| count == 0)
-        {
+        // If the gate has gone, the next job may have looked for this family before it had a member, and so would not
+        // end the command.
+        let peeked = recv(input.get_ref(), &mut [0; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT);
+        if matches!(peeked, Ok((0, _))) {
             return Err(Ending::not_started("the gate has gone"));
         }
         let ending = command::run(command, plan.limit, Some(input), output);

@@ -13,6 +13,7 @@ use crate::base::time::now_ms;
 use crate::gate::command::Ending;
 use crate::gate::disk::{self, Reserve};
 
+/// How many unpacked commits stay, with the newest.
 const KEPT: usize = 3;
 /// Held back for a deploy or restart that finds the disk full.
 const RESERVE: u64 = 16 << 20;
@@ -39,7 +40,7 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// `None` if the order's name is not one.
+    /// `None` if the order's name is not safe as a directory's.
     pub fn new(directory: &'a Path, order: Option<SourceOrder>) -> Option<Self> {
         let name = order.as_ref().map_or_else(untracked_name, |order| order.name.clone());
         let path = directory.join("sources").join(&name);
@@ -59,14 +60,7 @@ impl<'a> Source<'a> {
 
     pub fn unpack(&mut self, mut archive: Take<impl Read>) -> Result<(), Ending> {
         self.make_room(archive.limit());
-        let unpacked = if self.is_reused() { self.check_files(&mut archive) } else { self.write_files(&mut archive) };
-        // An archive that is cut off between two files looks whole.
-        let outcome =
-            unpacked.and_then(|()| io::copy(&mut archive, &mut io::sink())).and_then(|_| match archive.limit() {
-                0 => Ok(()),
-                _ => Err(io::Error::other("its archive was cut off")),
-            });
-        outcome.map_err(|error| {
+        self.receive(&mut archive).map_err(|error| {
             let lacks_space = disk::is_lack_of_space(&error) || disk::is_full(self.directory);
             self.remove_own();
             let cause = if lacks_space { self.full_disk() } else { clip(&error.to_string(), 400) };
@@ -79,16 +73,17 @@ impl<'a> Source<'a> {
         })
     }
 
-    /// After the deploy command. Adds to its ending what the disk had to do with it.
+    /// Removes the directories that the ended deploy command no longer needs. If it failed on a full disk, the returned
+    /// ending says so.
     pub fn clear_up(&self, ending: Ending) -> Ending {
         let mut others = self.others();
         match ending {
             Ending::Succeeded => {
-                let (mut stale, mut untracked): (Vec<_>, Vec<_>) =
-                    others.into_iter().partition(|path| is_tracked(path));
-                let accounted = 1 + self.order.as_ref().map_or(0, |order| order.keep.len());
-                stale.extend(untracked.drain(..untracked.len().saturating_sub(KEPT.saturating_sub(accounted))));
-                stale.iter().for_each(|path| remove(path));
+                let (tracked, untracked): (Vec<_>, Vec<_>) = others.into_iter().partition(|path| is_tracked(path));
+                // The newest untracked ones stay as long as fewer than `KEPT` directories are in use.
+                let in_use = 1 + self.order.as_ref().map_or(0, |order| order.keep.len());
+                let old_untracked = untracked.iter().rev().skip(KEPT.saturating_sub(in_use));
+                tracked.iter().chain(old_untracked).for_each(|path| remove(path));
                 Reserve::of(self.directory).refill(RESERVE);
                 Ending::Succeeded
             }
@@ -108,6 +103,17 @@ impl<'a> Source<'a> {
                 failed
             }
         }
+    }
+
+    fn receive(&self, archive: &mut Take<impl Read>) -> io::Result<()> {
+        if self.is_reused() {
+            self.check_files(&mut *archive)?;
+        } else {
+            self.write_files(&mut *archive)?;
+        }
+        // An archive that is cut off between two files looks whole, so its length is checked too.
+        io::copy(archive, &mut io::sink())?;
+        if archive.limit() == 0 { Ok(()) } else { Err(io::Error::other("its archive was cut off")) }
     }
 
     fn write_files(&self, archive: impl Read) -> io::Result<()> {

@@ -9,7 +9,7 @@ use crate::gate::command::Tail;
 use crate::gate::config::Config;
 use crate::protocol::gate::BuiltIn;
 
-/// Going back waits for it.
+/// Short, since the rollback after a failed deploy waits for the excerpt.
 const LIMIT: Duration = Duration::from_secs(5);
 const LINES: u64 = 100;
 const MAX_BYTES: usize = 4000;
@@ -30,7 +30,7 @@ impl<'a> Excerpt<'a> {
         Self { config, target, began: now(), before: before.and_then(|log| log.output) }
     }
 
-    /// With a heading. `None` if the project has no log.
+    /// The excerpt, below a heading. `None` if the project has no log.
     pub fn text(&self) -> Option<String> {
         let project = self.config.project(self.target).filter(|project| project.offers().contains(&BuiltIn::Logs))?;
         let query = Query { since: project.reads_journal().then_some(self.began), ..Query::last(LINES) };

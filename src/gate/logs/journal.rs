@@ -8,11 +8,12 @@ use super::stream::{End, Stream};
 use crate::gate::config::Config;
 use crate::gate::step::Step;
 
-/// The journal seeks by when it got an entry, and shows when that was sent.
+/// The journal seeks by the time at which it got an entry, but shows the time at which that was sent. This much may lie
+/// between the two.
 const LAG_SECONDS: u64 = 10;
 const MAX_ENTRY: usize = 1 << 20;
 
-/// Its lines, in the order in which they were written.
+/// One entry of the journal, with its lines in the order in which they were written.
 #[derive(Default)]
 struct Entry {
     micros: u64,
@@ -23,10 +24,10 @@ struct Entry {
 struct Search<'a> {
     query: &'a Query,
     picker: Picker<'a>,
-    /// Until the line of the query's cursor has gone by.
+    /// The `position` of the query's cursor, until that line has gone by.
     skip_to: Option<(u64, u64)>,
     /// The time of the last line, and how many lines have had it.
-    place: (u64, u64),
+    position: (u64, u64),
     number: u64,
 }
 
@@ -41,7 +42,7 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
         Ok(stream) => stream,
         Err(ending) => return End::from(ending).into(),
     };
-    let mut search = Search { query, picker: Picker::new(query, query.lines), skip_to, place: (0, 0), number: 0 };
+    let mut search = Search { query, picker: Picker::new(query, query.lines), skip_to, position: (0, 0), number: 0 };
     let mut entry = Entry::default();
     while !search.picker.is_full()
         && let Some(line) = stream.next_line()
@@ -50,15 +51,15 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
         // journalctl indents a message's further lines. Anything else without a time is its own remark.
         if is_whole && !line.starts_with(b" ") {
             let micros = micros(line).unwrap_or(entry.micros);
-            search.take(std::mem::replace(&mut entry, Entry { micros, ..Entry::default() }));
+            search.add(std::mem::replace(&mut entry, Entry { micros, ..Entry::default() }));
         }
         entry.push(line);
     }
     let end = if search.picker.is_full() { End::Whole } else { stream.end() };
     if matches!(end, End::Whole) {
-        search.take(entry);
+        search.add(entry);
     }
-    let Search { picker, skip_to, place: (micros, shown), .. } = search;
+    let Search { picker, skip_to, position: (micros, shown), .. } = search;
     let (mut page, mut notes) = (picker.page(), Vec::new());
     if matches!(end, End::OutOfTime) && !page.has_older {
         page.has_older = true;
@@ -81,14 +82,15 @@ impl Entry {
 }
 
 impl Search<'_> {
-    fn take(&mut self, Entry { micros, lines, .. }: Entry) {
+    /// Gives an entry's lines to the picker, last line first.
+    fn add(&mut self, Entry { micros, lines, .. }: Entry) {
         for (index, text) in lines.into_iter().enumerate().rev() {
-            let shown = if self.place.0 == micros { self.place.1 + 1 } else { 1 };
-            self.place = (micros, shown);
+            let shown = if self.position.0 == micros { self.position.1 + 1 } else { 1 };
+            self.position = (micros, shown);
             // That line may have been vacuumed since.
             self.skip_to.take_if(|(wanted, _)| micros + LAG_SECONDS * 1_000_000 < *wanted);
             if self.skip_to.is_some() {
-                self.skip_to.take_if(|wanted| *wanted == self.place);
+                self.skip_to.take_if(|wanted| *wanted == self.position);
                 continue;
             }
             // journalctl is asked in whole seconds, and goes by another clock than the one that it shows.

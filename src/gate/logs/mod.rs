@@ -12,5 +12,5 @@ mod stream;
 mod times;
 
 pub use excerpt::Excerpt;
-pub use query::{Cursor, MAX_CONTEXT, Query, moment, pattern};
+pub use query::{Cursor, MAX_CONTEXT, Query, parse_pattern, parse_time};
 pub use search::search;

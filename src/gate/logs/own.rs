@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::page::{Found, Line, Picker};
 use super::query::{Cursor, Query};
 use super::stream::{End, Stream};
-use super::times::Clock;
+use super::times::TimeReader;
 use crate::gate::config::Config;
 use crate::gate::step::Step;
 
@@ -22,7 +22,7 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
         if query.pattern.is_none() && !query.has_times() && query.cursor.is_none() {
             // What `lines` means is then the command's own business.
             let (mut found, total) = scan(start(query.lines)?, query, None, u64::MAX);
-            if let Some(Cursor::Own { index, .. }) = found.page.cursor.as_mut().filter(|_| takes_lines) {
+            if takes_lines && let Some(Cursor::Own { index, .. }) = &mut found.page.cursor {
                 *index = None;
                 found.page.has_older |= total >= query.lines;
             }
@@ -41,15 +41,19 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
 /// `stop` is the index of the cursor's line, and how many lines there are from it on. Also returns the log's length.
 fn scan(mut stream: Stream, query: &Query, stop: Option<(u64, u64)>, max_count: u64) -> (Found, u64) {
     let mut picker = Picker::new(query, max_count);
-    let (mut clock, mut time, mut total, mut untimed) = (Clock::default(), None, 0, 0);
+    let mut times = TimeReader::default();
+    // The time of the last line that had one, and how many lines without a time have followed it.
+    let (mut time, mut untimed) = (None, 0);
+    let mut total = 0;
     let has_stopped = |total| stop.is_some_and(|(index, _)| total >= index);
     while !has_stopped(total)
         && let Some(text) = stream.next_line()
     {
         total += 1;
         // A line without a time belongs to the one before it, as those of a traceback do.
-        let own = query.has_times().then(|| clock.read(text)).flatten();
+        let own = if query.has_times() { times.read(text) } else { None };
         untimed = if own.is_some() { 0 } else { untimed + 1 };
+        // The lines before the first time were picked unchecked. They are dropped if they may be out of range.
         if let Some(own) = own
             && time.replace(own).is_none()
             && (query.since.is_some() || !query.is_in_range(own))
@@ -107,7 +111,7 @@ fn locate(mut stream: Stream, cursor: Cursor) -> Result<(u64, u64), End> {
     }
 }
 
-/// A last line may get its line break later.
+/// Ignores the end of the line, since the log's last line may get its line break later.
 fn hash(text: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();
     hasher.write(text.trim_ascii_end());

@@ -20,16 +20,17 @@ pub struct Line {
 pub struct Picker<'a> {
     query: &'a Query,
     max_count: u64,
+    /// The last lines that were not picked, which are context if a match follows.
     before: VecDeque<Line>,
     /// The lines and bytes of context that may still follow the last match.
-    owed: (usize, usize),
+    context_left: (usize, usize),
     is_narrowed: bool,
     pub picked: VecDeque<Line>,
     count: u64,
     bytes: usize,
 }
 
-/// What a search has come to.
+/// The result of a search.
 pub struct Found {
     pub page: Page,
     pub end: End,
@@ -39,10 +40,10 @@ pub struct Found {
 #[derive(Default)]
 pub struct Page {
     pub text: String,
-    /// Of its oldest line.
+    /// The cursor of its oldest line.
     pub cursor: Option<Cursor>,
     pub has_older: bool,
-    /// It was its size that ended it.
+    /// It ended at the limit on bytes, and not at that on lines.
     pub is_cut: bool,
     /// A match has less context than was asked for.
     pub is_narrowed: bool,
@@ -54,7 +55,7 @@ impl<'a> Picker<'a> {
             query,
             max_count,
             before: VecDeque::new(),
-            owed: (0, 0),
+            context_left: (0, 0),
             is_narrowed: false,
             picked: VecDeque::new(),
             count: 0,
@@ -69,20 +70,24 @@ impl<'a> Picker<'a> {
         if line.counts {
             // A match and both sides of it must fit on one page.
             let room = MAX_BYTES.saturating_sub(line.text.len()) / 2;
-            let mut excess = self.before.iter().map(|near| near.text.len()).sum::<usize>().saturating_sub(room);
-            self.is_narrowed |= excess > 0;
+            let mut size: usize = self.before.iter().map(|near| near.text.len()).sum();
             while let Some(near) = self.before.pop_front() {
-                if excess > 0 { excess = excess.saturating_sub(near.text.len()) } else { self.pick(near) }
+                if size > room {
+                    size -= near.text.len();
+                    self.is_narrowed = true;
+                } else {
+                    self.pick(near);
+                }
             }
-            self.owed = (self.query.context, room);
+            self.context_left = (self.query.context, room);
             self.pick(line);
-        } else if let (lines @ 1.., bytes) = self.owed
+        } else if let (lines @ 1.., bytes) = self.context_left
             && line.text.len() <= bytes
         {
-            self.owed = (lines - 1, bytes - line.text.len());
+            self.context_left = (lines - 1, bytes - line.text.len());
             self.pick(line);
         } else {
-            self.is_narrowed |= std::mem::take(&mut self.owed).0 > 0;
+            self.is_narrowed |= std::mem::take(&mut self.context_left).0 > 0;
             self.before.push_back(line);
             if self.before.len() > self.query.context {
                 self.before.pop_front();
@@ -90,7 +95,7 @@ impl<'a> Picker<'a> {
         }
     }
 
-    /// It holds more than a page can.
+    /// Whether more lines are picked than fit on a page.
     pub fn is_full(&self) -> bool {
         self.count > self.max_count || self.bytes > MAX_BYTES
     }
@@ -117,14 +122,17 @@ impl<'a> Picker<'a> {
         });
         let is_cut = overflow.is_some() && count <= self.max_count;
         let is_gap = |pair: &[Line]| matches!(pair, [newer, older] if older.number.abs_diff(newer.number) > 1);
-        // A group that does not fit is left whole for the next page.
-        let last_gap = overflow.filter(|_| is_cut).and_then(|end| lines.get(..=end)?.windows(2).rposition(is_gap));
-        lines.truncate(last_gap.map(|gap| gap + 1).or(overflow).unwrap_or(lines.len()));
-        if overflow.is_some()
-            && let Some(oldest) = lines.iter().rposition(|line| line.counts)
-        {
-            // The rest leads up to a match of the next page.
-            lines.truncate(oldest + 1 + self.query.context);
+        if let Some(end) = overflow {
+            lines.truncate(end + 1);
+            match lines.windows(2).rposition(is_gap) {
+                // A group that does not fit is left whole for the next page.
+                Some(last_gap) if is_cut => lines.truncate(last_gap + 1),
+                _ => lines.truncate(end),
+            }
+            if let Some(oldest) = lines.iter().rposition(|line| line.counts) {
+                // The rest leads up to a match of the next page.
+                lines.truncate(oldest + 1 + self.query.context);
+            }
         }
         let mut text = Vec::new();
         for (index, line) in lines.iter().enumerate().rev() {

@@ -72,14 +72,14 @@ impl fmt::Display for Cursor {
 }
 
 /// A time ago, such as `15m`, or one in RFC 3339.
-pub fn moment(text: &str, now: Time) -> Option<Time> {
+pub fn parse_time(text: &str, now: Time) -> Option<Time> {
     let ago = |duration: Duration| now.saturating_sub_unsigned(duration.as_secs());
     let exact = || Some(chrono::DateTime::parse_from_rfc3339(text).ok()?.timestamp());
     // `15M` would be months.
     humantime::parse_duration(&text.to_ascii_lowercase()).ok().map(ago).or_else(exact).map(|time| time.max(0))
 }
 
-pub fn pattern(text: &str) -> Result<Regex, String> {
+pub fn parse_pattern(text: &str) -> Result<Regex, String> {
     if text.len() > MAX_PATTERN {
         return Err(format!("`match` is over {MAX_PATTERN} bytes."));
     }

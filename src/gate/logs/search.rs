@@ -26,7 +26,7 @@ pub fn search(config: &Config, target: &str, query: &Query, limit: Duration) -> 
         }
         End::OutOfTime | End::Whole => None,
     };
-    let cursor = page.cursor.filter(|_| page.has_older && error.is_none());
+    let cursor = if page.has_older && error.is_none() { page.cursor } else { None };
     if page.is_cut {
         notes.push("Earlier output is cut, for its size.".into());
     }
@@ -34,11 +34,11 @@ pub fn search(config: &Config, target: &str, query: &Query, limit: Duration) -> 
         notes.push("A match has less context than was asked for, so that it fits.".into());
     }
     if output.is_empty() && error.is_none() {
-        let unit = config.project(target).and_then(|project| project.unit.as_ref()).filter(|_| is_journal);
+        let unit = config.project(target).and_then(|project| project.unit.as_ref());
         notes.push(match (query.pattern.is_some() || query.has_times(), query.cursor, unit) {
             (true, ..) => "No line matches.".into(),
             (_, Some(_), _) => "There are no older lines.".into(),
-            (.., Some(unit)) => format!("The journal has no line of {unit}."),
+            (.., Some(unit)) if is_journal => format!("The journal has no line of {unit}."),
             _ => "The log is empty.".into(),
         });
     }

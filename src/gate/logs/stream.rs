@@ -32,12 +32,12 @@ pub enum End {
 impl Stream {
     pub fn start(config: &Config, target: &str, step: &Step, deadline: Instant) -> Result<Self, Ending> {
         let mut call = Call::start(config, target, step)?;
-        call.end_by(deadline);
+        call.set_deadline(deadline);
         let has_secrets = config.project(target).is_some_and(|project| project.env_file.is_some());
         let mut feeder = None;
         if has_secrets && step.helper(config, target).0 == "journal" {
             let mut journal = std::mem::replace(&mut call, Call::start(config, target, &Step::Mask)?);
-            call.end_by(deadline);
+            call.set_deadline(deadline);
             let mut input = call.socket().map_err(Ending::not_started)?;
             feeder = Some(std::thread::spawn(move || {
                 match std::io::copy(&mut journal, &mut input).and_then(|_| input.shutdown(Shutdown::Write)) {
@@ -49,7 +49,7 @@ impl Stream {
         Ok(Self { reader: BufReader::with_capacity(64 << 10, call), feeder, deadline, last: Vec::new() })
     }
 
-    /// With its line break.
+    /// Returns the next line, with its line break.
     pub fn next_line(&mut self) -> Option<&[u8]> {
         if Instant::now() > self.deadline || self.reader.fill_buf().ok()?.is_empty() {
             return None;
@@ -59,7 +59,7 @@ impl Stream {
         Some(&self.last)
     }
 
-    /// Once there is no next line.
+    /// Returns why there is no next line.
     pub fn end(self) -> End {
         if Instant::now() >= self.deadline {
             return End::OutOfTime;

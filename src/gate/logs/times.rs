@@ -1,4 +1,4 @@
-//! Reads the time of a log's line. One without a zone is in production's own.
+//! Reads the time of a log's line. A time without a zone is taken as local time.
 
 use std::sync::LazyLock;
 
@@ -15,7 +15,7 @@ const FORMS: &str = r#"(?x-u)
     | \[[A-Z][a-z][a-z]\ [A-Z][a-z][a-z]\ [\ \d]\d\ \d\d:\d\d:\d\d (?:\.\d+)? \ \d{4}
     | "(?:time|ts|timestamp)":\ ?\d{10}
 "#;
-/// Those in `FORMS`. One that has several meanings, such as CST or IST, is taken for production's own.
+/// The zones in `FORMS`. One that has several meanings, such as CST or IST, is taken for local time.
 #[rustfmt::skip]
 const ZONES: [(&str, &str); 19] = [
     ("UTC", "+00"), ("GMT", "+00"), ("WET", "+00"), ("WEST", "+01"), ("CET", "+01"), ("CEST", "+02"), ("EET", "+02"),
@@ -32,12 +32,12 @@ static PATTERNS: LazyLock<Option<[Regex; 3]>> =
 
 /// Remembers the last time that it read, which the next line often has too.
 #[derive(Default)]
-pub struct Clock {
+pub struct TimeReader {
     text: Vec<u8>,
     time: Option<Time>,
 }
 
-impl Clock {
+impl TimeReader {
     pub fn read(&mut self, line: &[u8]) -> Option<Time> {
         let [forms, key, mention] = PATTERNS.as_ref()?;
         let found = forms.find_iter(line).find(|found| {
@@ -110,7 +110,7 @@ mod tests {
             r#"{"msg":"due at 2020-01-01 00:00:00","@timestamp":"2026-03-04T05:06:07Z"}"#,
             r#"level=info time="2026-03-04T05:06:07Z""#,
         ] {
-            assert_eq!(Clock::default().read(line.as_bytes()), Some(1_772_600_767), "{line}");
+            assert_eq!(TimeReader::default().read(line.as_bytes()), Some(1_772_600_767), "{line}");
         }
         for line in [
             "2026/03/04 05:06:07 x",
@@ -118,7 +118,7 @@ mod tests {
             "[Wed Mar 04 05:06:07.123456 2026] x",
             "[04/Mar/2026 05:06:07] x",
         ] {
-            assert!(Clock::default().read(line.as_bytes()).is_some(), "{line}");
+            assert!(TimeReader::default().read(line.as_bytes()).is_some(), "{line}");
         }
     }
 
@@ -127,7 +127,7 @@ mod tests {
         for line in
             ["ValueError: 2020-01-01 00:00:00", "    at(2020-01-01T00:00:00Z)", "no row for 2020-01-01 00:00:00"]
         {
-            assert_eq!(Clock::default().read(line.as_bytes()), None, "{line}");
+            assert_eq!(TimeReader::default().read(line.as_bytes()), None, "{line}");
         }
     }
 }

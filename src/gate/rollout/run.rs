@@ -20,12 +20,12 @@ use crate::gate::step::Step;
 use crate::protocol::gate::{JobKind, Status};
 
 const FETCH_LIMIT: Duration = Duration::from_secs(600);
-/// A fetch that is no longer wanted must not hold up the next.
+/// How often a fetch looks whether its job was withdrawn, so that it does not hold up the next.
 const WITHDRAWAL_POLL: Duration = Duration::from_millis(500);
-/// For the logs of the jobs that mend a full disk.
+/// Disk space that is kept for the logs of the jobs that have to run on a full disk.
 const RESERVE: u64 = 1 << 20;
-/// Of going back, so that the reply still has room for what had failed.
-const MAX_RETURN_OUTPUT: usize = 3000;
+/// The automatic rollback logs only this much, so that the reply still has room for the failed deploy's output.
+const MAX_ROLLBACK_OUTPUT: usize = 3000;
 
 struct Rollout<'a> {
     config: &'a Config,
@@ -39,7 +39,11 @@ pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
     let log = Log::inherited()?;
     let mut rollout = Rollout { config, target, switch: Switch { config, target, survivors: None }, log: &log };
     let fetch = rollout.switch.ledger()?.find(id).context("there is no such job")?.fetch.clone();
-    if fetch.map_or(Ok(true), |fetch| rollout.fetch(id, &fetch.refs))? {
+    let is_to_run = match fetch {
+        Some(fetch) => rollout.fetch(id, &fetch.refs)?,
+        None => true,
+    };
+    if is_to_run {
         rollout.carry_out(id)?;
         Reserve::of(&config.state_dir).refill(RESERVE);
     }
@@ -51,7 +55,7 @@ pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
 }
 
 /// A rollback forgets what it went back from, so that a second one goes further back.
-fn remember(history: &mut Vec<String>, job: &Job) {
+fn add_to_history(history: &mut Vec<String>, job: &Job) {
     let Some(revision) = &job.revision else { return };
     if job.action == JobKind::Rollback
         && let Some(index) = history.iter().rposition(|earlier| earlier == revision)
@@ -62,8 +66,9 @@ fn remember(history: &mut Vec<String>, job: &Job) {
     history.dedup();
 }
 
-/// A revision that fails where the live one works must not bar the way to earlier ones. Returns what to say of that.
-fn pass_over(ledger: &mut Ledger, job: &Job) -> Option<String> {
+/// Forgets the revision that a rollback failed to reach, so that the next one can go to an earlier revision. Returns a
+/// sentence that says so.
+fn drop_from_history(ledger: &mut Ledger, job: &Job) -> Option<String> {
     let (failed, live) = (job.revision.as_ref()?, ledger.live.as_ref());
     let next = ledger.history.iter().rfind(|&revision| revision != failed && Some(revision) != live)?.clone();
     ledger.history.retain(|revision| revision != failed);
@@ -81,15 +86,21 @@ impl Rollout<'_> {
             let repository = &repository;
             threads.spawn(move || {
                 while ended.recv_timeout(WITHDRAWAL_POLL) == Err(RecvTimeoutError::Timeout) {
-                    repository.deadline.end_if(is_withdrawn());
+                    if is_withdrawn() {
+                        repository.deadline.end_now();
+                    }
                 }
             });
-            let fetcher = Fetcher::new(repository);
-            let fetched = fetcher.as_ref().map_err(String::clone).and_then(|fetcher| fetcher.fetch(refs));
+            let fetcher = match Fetcher::new(repository) {
+                Ok(fetcher) => fetcher,
+                Err(reason) => return jobs::admit(self.config, self.target, id, Err(reason)),
+            };
+            let fetched = fetcher.fetch(refs);
             // On a full disk, half a pack may be what stands in the way of a rollback.
-            if fetched.is_err() && fetcher.is_ok() {
-                repository.clear_debris()?;
+            if fetched.is_err() {
+                repository.remove_temporary_files()?;
             }
+            // The fetcher still has its lock, so the commit cannot be pruned before the ledger names it.
             jobs::admit(self.config, self.target, id, fetched)
         })
     }
@@ -97,25 +108,20 @@ impl Rollout<'_> {
     fn carry_out(&mut self, id: &str) -> anyhow::Result<()> {
         let ledger = self.switch.ledger()?;
         let job = ledger.running().filter(|job| job.id == id).context("it is not running")?;
-        let log = self.log;
         let (status, mut message) = match &job.revision {
             Some(revision) => self.deploy(job, revision, ledger.history.last())?,
             None if job.action == JobKind::Restart => self.restart(),
-            None => match self.switch.plain(Step::Action { params: job.params.clone() }, &mut |bytes| log.write(bytes))
-            {
-                Some(how) => (Status::Failed, format!("The action {how}.")),
-                None => (Status::Succeeded, "The action succeeded.".into()),
-            },
+            None => self.action(job),
         };
         if disk::is_full(&self.config.state_dir) && !message.contains("is full") {
             message += " The disk that holds the gate's state is full. Tell the owner.";
         }
         self.switch.update(|ledger| {
             if status == Status::Succeeded {
-                remember(&mut ledger.history, job);
+                add_to_history(&mut ledger.history, job);
             }
             if (status, &job.action) == (Status::RolledBack, &JobKind::Rollback) {
-                message += &pass_over(ledger, job).unwrap_or_default();
+                message += &drop_from_history(ledger, job).unwrap_or_default();
             }
             if let Some(job) = ledger.jobs.last_mut() {
                 job.finish(status, &message);
@@ -123,13 +129,20 @@ impl Rollout<'_> {
         })
     }
 
+    fn action(&self, job: &Job) -> (Status, String) {
+        match self.switch.run_step(Step::Action { params: job.params.clone() }, &mut |bytes| self.log.write(bytes)) {
+            Some(how) => (Status::Failed, format!("The action {how}.")),
+            None => (Status::Succeeded, "The action succeeded.".into()),
+        }
+    }
+
     fn restart(&self) -> (Status, String) {
         let excerpt = Excerpt::begin(self.config, self.target, true);
-        let failure = self.switch.plain(Step::Restart, &mut |bytes| self.log.write(bytes));
-        match failure
-            .map(|how| format!("The restart {how}."))
-            .or_else(|| health::failure(self.config, self.target, self.log))
-        {
+        let failure = match self.switch.run_step(Step::Restart, &mut |bytes| self.log.write(bytes)) {
+            Some(how) => Some(format!("The restart {how}.")),
+            None => health::failure(self.config, self.target, self.log),
+        };
+        match failure {
             Some(failure) => {
                 self.log.write(excerpt.text().unwrap_or_default());
                 (Status::Failed, failure)
@@ -145,7 +158,7 @@ impl Rollout<'_> {
         log.write(format!("== deploying {revision}\n"));
         let ending = self.switch.to(revision, is_rollback, &mut |bytes| log.write(bytes))?;
         let has_switched = ending.failure().is_none();
-        let mut failure = match self.with_health(ending)? {
+        let mut failure = match self.check_health(ending)? {
             Ending::Succeeded if self.switch.survivors.is_some() => {
                 return Ok((
                     Status::Succeeded,
@@ -159,9 +172,9 @@ impl Rollout<'_> {
         if disk::is_full(&self.config.state_dir) && !failure.contains("is full") {
             failure += " The disk that holds the gate's state was full.";
         }
-        // What a healthy revision is about to replace must not go on while the log is read.
+        // What the failed command has left running must not go on changing production while the log is read.
         if !has_switched {
-            self.switch.sweep()?;
+            self.switch.end_leftovers()?;
         }
         log.write(excerpt.text().unwrap_or_default());
         let Some(good) = good else {
@@ -172,13 +185,13 @@ impl Rollout<'_> {
         };
 
         log.write(format!("== deploying {good}\n"));
-        let mut printed = Tail::new(MAX_RETURN_OUTPUT);
+        let mut printed = Tail::new(MAX_ROLLBACK_OUTPUT);
         let ending = self.switch.to(good, true, &mut |bytes| printed.push(bytes))?;
         log.write(printed.text());
         if matches!(ending, Ending::Failed(_)) {
-            self.switch.sweep()?;
+            self.switch.end_leftovers()?;
         }
-        Ok(match (self.with_health(ending)?.failure(), &self.switch.survivors) {
+        Ok(match (self.check_health(ending)?.failure(), &self.switch.survivors) {
             (None, None) => (Status::RolledBack, format!("{failure} Went back to {good}, which is live.")),
             (None, Some(_)) => (
                 Status::RollbackFailed,
@@ -191,13 +204,13 @@ impl Rollout<'_> {
         })
     }
 
-    fn with_health(&self, deployed: Ending) -> anyhow::Result<Ending> {
+    fn check_health(&self, deployed: Ending) -> anyhow::Result<Ending> {
         if deployed.failure().is_some() {
             return Ok(deployed);
         }
         match health::failure(self.config, self.target, self.log) {
             Some(failure) => Ok(Ending::Failed(failure)),
-            None => self.switch.settle().map(|()| Ending::Succeeded),
+            None => self.switch.keep_last_processes().map(|()| Ending::Succeeded),
         }
     }
 

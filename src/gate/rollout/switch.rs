@@ -15,7 +15,7 @@ use crate::gate::leftovers::Family;
 use crate::gate::step::Step;
 
 const ARCHIVE_LIMIT: Duration = Duration::from_secs(600);
-/// With the new one, that makes three.
+/// How many healthy revisions keep their unpacked files, beside the one that is being deployed.
 const KEPT_HEALTHY: usize = 2;
 
 pub struct Switch<'a> {
@@ -42,7 +42,10 @@ impl Switch<'_> {
         let keep = kept_sources(&ledger, revision, is_going_back);
         let source = SourceOrder { name: helper::new_source_name(), keep, is_reused: false };
         let mut ending = self.deploy(revision, archive.as_ref(), source.clone(), output)?;
-        if let (Ending::NoRoom { .. }, true, Some(name)) = (&ending, is_going_back, ledger.source_of(revision)) {
+        if is_going_back
+            && matches!(ending, Ending::NoRoom { .. })
+            && let Some(name) = ledger.source_of(revision)
+        {
             output(b"== the disk is full, so it runs in the directory of its earlier deploy\n");
             let again =
                 self.deploy(revision, archive.as_ref(), SourceOrder { name, is_reused: true, ..source }, output)?;
@@ -57,8 +60,8 @@ impl Switch<'_> {
         })
     }
 
-    /// Runs a restart or an action. It says how that failed.
-    pub fn plain(&self, step: Step, output: &mut dyn FnMut(&[u8])) -> Option<String> {
+    /// Runs a restart or an action. If it fails, returns how, and ends what it has left running.
+    pub fn run_step(&self, step: Step, output: &mut dyn FnMut(&[u8])) -> Option<String> {
         let mut call = match Call::connect(self.config, self.target, &step) {
             Ok(call) => call,
             Err(ending) => return ending.failure().map(Into::into),
@@ -66,14 +69,14 @@ impl Switch<'_> {
         let family = call.family();
         call.send(&Order { family: Some(family.clone()), ..Order::new(self.target, step) }, |_| Ok(()));
         let how = call.finish(output).failure()?.to_owned();
-        Some(
-            self.end(vec![family])
-                .map_or(how.clone(), |survivors| format!("{how}, and may have left processes: {survivors}")),
-        )
+        Some(match self.end(vec![family]) {
+            Some(survivors) => format!("{how}, and may have left processes: {survivors}"),
+            None => how,
+        })
     }
 
-    /// Ends what earlier runs that did not end in health have left.
-    pub fn sweep(&mut self) -> anyhow::Result<()> {
+    /// Ends the processes of earlier runs of `deploy` that did not pass the health check.
+    pub fn end_leftovers(&mut self) -> anyhow::Result<()> {
         let families = self.ledger()?.unsettled;
         if families.is_empty() {
             self.survivors = None;
@@ -83,9 +86,11 @@ impl Switch<'_> {
         if self.survivors.is_none() { self.update(|ledger| ledger.unsettled.clear()) } else { Ok(()) }
     }
 
-    /// What the last run has left is meant to stay.
-    pub fn settle(&self) -> anyhow::Result<()> {
-        self.update(|ledger| drop(ledger.unsettled.pop()))
+    /// The last run of `deploy` has passed the health check, so its processes are meant to stay.
+    pub fn keep_last_processes(&self) -> anyhow::Result<()> {
+        self.update(|ledger| {
+            ledger.unsettled.pop();
+        })
     }
 
     pub fn ledger(&self) -> anyhow::Result<Ledger> {
@@ -105,7 +110,7 @@ impl Switch<'_> {
         source: SourceOrder,
         output: &mut dyn FnMut(&[u8]),
     ) -> anyhow::Result<Ending> {
-        self.sweep()?;
+        self.end_leftovers()?;
         let step = Step::Deploy { revision: revision.into() };
         let mut call = match Call::connect(self.config, self.target, &step) {
             Ok(call) => call,
@@ -130,13 +135,15 @@ impl Switch<'_> {
         } else if ending.failure().is_none() {
             self.update(|ledger| {
                 ledger.live = self.survivors.is_none().then(|| revision.into());
-                ledger.sources.extend(archive.map(|_| Source { revision: revision.into(), name }));
+                if archive.is_some() {
+                    ledger.sources.push(Source { revision: revision.into(), name });
+                }
             })?;
         }
         Ok(ending)
     }
 
-    /// Returns those that live on, or why that is not known.
+    /// Has the helper end these families. Returns the processes that live on, or why that is not known.
     fn end(&self, families: Vec<Family>) -> Option<String> {
         match helper::run(self.config, self.target, &Step::Sweep { families }, &mut |_| ()) {
             Ending::Succeeded => None,
@@ -146,7 +153,8 @@ impl Switch<'_> {
     }
 }
 
-/// Those of the newest healthy revisions, and whichever is in use unless it is to be left.
+/// The directories that a deploy must not remove: those of the newest healthy revisions, and the one in use. When going
+/// back, that of the revision to go to takes the place of the one in use.
 fn kept_sources(ledger: &Ledger, revision: &str, is_going_back: bool) -> Vec<String> {
     let healthy = ledger.history.iter().rev().take(KEPT_HEALTHY).map(String::as_str);
     let mut names: Vec<String> = healthy.filter_map(|revision| ledger.source_of(revision)).collect();

@@ -48,8 +48,8 @@ fn parse(text: &str) -> Result<Variables, (usize, &'static str)> {
         rest = if line.starts_with(['#', ';']) {
             next
         } else {
-            let number = text.matches('\n').count() - rest.matches('\n').count() + 1;
-            let (name, value, next) = assignment(rest).map_err(|fault| (number, fault))?;
+            let line_number = || text.matches('\n').count() - rest.matches('\n').count() + 1;
+            let (name, value, next) = assignment(rest).map_err(|fault| (line_number(), fault))?;
             variables.insert(name.into(), value);
             next
         }

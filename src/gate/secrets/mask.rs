@@ -65,7 +65,7 @@ impl Mask {
     }
 }
 
-/// What of a value may be printed alone. None has a line break.
+/// The parts of a value that a program may print alone: each of its lines, and a URL's password.
 fn parts(value: &str) -> Vec<String> {
     let mut parts: Vec<String> = value.split(['\n', '\r']).map(|line| line.trim().into()).collect();
     if let Some(password) = url::Url::parse(value).ok().as_ref().and_then(url::Url::password) {
@@ -107,7 +107,7 @@ fn base64_forms(text: &str) -> impl Iterator<Item = String> {
     (0..3).filter_map(own_characters)
 }
 
-/// Cleans output that arrives in pieces, which may part anywhere.
+/// Cleans output that arrives in pieces, which may be split anywhere.
 pub struct Scrubber<'a> {
     mask: &'a Mask,
     held: Vec<u8>,

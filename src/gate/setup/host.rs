@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 
 use crate::base::fs::write_private;
-use crate::gate::command::{self, Tail};
+use crate::gate::command;
 
 /// Starts each file that `setup` may overwrite or remove.
 pub const MARK: &str = "Written by `mcp-sandbox-gate setup`, which overwrites it.";
@@ -30,7 +30,7 @@ impl Host {
 
     pub fn run(&mut self, argv: &[&str]) -> anyhow::Result<()> {
         if self.announce(&format!("run {}", shlex::try_join(argv.iter().copied())?))? {
-            ask(argv)?;
+            output_of(argv)?;
         }
         Ok(())
     }
@@ -82,17 +82,15 @@ pub fn write_public(path: &Path, content: &[u8]) -> anyhow::Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Runs a program, in a dry run too, and returns what it printed.
-pub fn ask(argv: &[&str]) -> anyhow::Result<String> {
+/// Runs a program unannounced, in a dry run too, and returns what it printed.
+pub fn output_of(argv: &[&str]) -> anyhow::Result<String> {
     let (program, arguments) = argv.split_first().context("there is no program")?;
-    let mut command = command::clean(program);
+    let mut command = command::with_clean_env(program);
     // `su` without `-` leaves out the directories that have sshd and useradd.
     command.args(arguments).env("PATH", format!("{}:{SEARCH}", std::env::var("PATH").unwrap_or(SEARCH.into())));
-    let mut printed = Tail::new(64 << 10);
-    let ending =
-        command::run(command, Duration::from_secs(120), None::<std::fs::File>, &mut |bytes| printed.push(bytes));
+    let (ending, printed) = command::capture(command, Duration::from_secs(120), 64 << 10);
     match ending.failure() {
-        Some(how) => bail!(format!("`{}` {how}. {}", argv.join(" "), printed.text()).trim_end().to_owned()),
-        None => Ok(printed.text()),
+        Some(how) => bail!(format!("`{}` {how}. {printed}", argv.join(" ")).trim_end().to_owned()),
+        None => Ok(printed),
     }
 }

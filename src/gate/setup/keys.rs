@@ -11,13 +11,11 @@ pub const FILE: &str = "/etc/ssh/mcp-gate.keys";
 
 /// Returns the key's type and its base64, without any comment.
 pub fn parse(key: &str) -> anyhow::Result<String> {
+    let key = key.trim();
+    // Options such as `command=` would come before the type.
+    let has_no_options = |bare: &String| bare.split_once(' ').is_some_and(|(kind, _)| key.starts_with(kind));
     match bare(key) {
-        Some(bare)
-            if key.trim().lines().count() == 1
-                && key.trim().starts_with(bare.split(' ').next().unwrap_or_default()) =>
-        {
-            Ok(bare)
-        }
+        Some(bare) if key.lines().count() == 1 && has_no_options(&bare) => Ok(bare),
         _ => bail!(
             "--key is not one bare public key. In quotes, give the whole line that `mcp-sandbox gateway key` prints"
         ),
@@ -46,7 +44,7 @@ pub fn write(host: &mut Host, new: Option<String>, command: &str) -> anyhow::Res
     host.write(Path::new(FILE), &(lines.join("\n") + "\n")).map(drop)
 }
 
-/// A key's bytes are a row of fields with their lengths, and the first is its type.
+/// Finds `TYPE BASE64` in a line. The decoded key is a row of length-prefixed fields, of which the first is its type.
 fn bare(line: &str) -> Option<String> {
     let words: Vec<&str> = line.split_whitespace().collect();
     words.windows(2).find_map(|pair| {

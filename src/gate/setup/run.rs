@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 
-use super::host::{Host, ask, warn};
+use super::host::{Host, output_of, warn};
 use super::{keys, sshd, units};
 use crate::base::privilege::is_root;
 use crate::gate::check;
@@ -102,7 +102,7 @@ fn make_state_directory(host: &mut Host, directory: &Path) -> anyhow::Result<()>
 fn warn_of_logind() -> anyhow::Result<()> {
     let property = |name| {
         let logind = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"];
-        ask(&[&["busctl", "--timeout=5", "get-property"][..], &logind, &[name]].concat()).unwrap_or_default()
+        output_of(&[&["busctl", "--timeout=5", "get-property"][..], &logind, &[name]].concat()).unwrap_or_default()
     };
     if property("KillUserProcesses").contains("true") && !property("KillExcludeUsers").contains(ACCOUNT) {
         warn(&format!(

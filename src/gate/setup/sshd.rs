@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 
-use super::host::{Host, MARK, ask, warn, write_public};
+use super::host::{Host, MARK, output_of, warn, write_public};
 use super::keys;
 use crate::base::text::wildcard;
 use crate::gate::config::ACCOUNT;
@@ -21,10 +21,10 @@ pub struct Settings(String);
 pub fn try_out(command: &str) -> anyhow::Result<()> {
     // Where sshd is started by its socket, this is missing between connections, and every test fails without it.
     std::fs::create_dir_all("/run/sshd")?;
-    ask(&["sshd", "-t"]).context("sshd is missing, or rejects its configuration as it is. Mend that first")?;
+    output_of(&["sshd", "-t"]).context("sshd is missing, or rejects its configuration as it is. Mend that first")?;
     let mut trial = tempfile::NamedTempFile::new()?;
     write!(trial, "Include {MAIN_FILE}\n{}", drop_in(command))?;
-    ask(&["sshd", "-t", "-f", &trial.path().to_string_lossy()]).context("sshd would reject the drop-in").map(drop)
+    output_of(&["sshd", "-t", "-f", &trial.path().to_string_lossy()]).context("sshd would reject the drop-in").map(drop)
 }
 
 pub fn configure(host: &mut Host, command: &str) -> anyhow::Result<Settings> {
@@ -38,11 +38,13 @@ pub fn configure(host: &mut Host, command: &str) -> anyhow::Result<Settings> {
         }
     }
     let settings = settings.with_context(|| format!("{DROP_IN} is as it was before"))?;
-    // Every time, in case an earlier run was cut off just here. Open connections stay.
-    let is_known = |unit: &&str| ask(&["systemctl", "cat", unit]).is_ok();
+    // sshd is reloaded every time, in case an earlier run was cut off just here. Open connections stay.
+    let is_known = |unit: &&str| output_of(&["systemctl", "cat", unit]).is_ok();
     match ["ssh.service", "sshd.service"].into_iter().find(is_known) {
         Some(unit) if has_changed => host.run(&["systemctl", "try-reload-or-restart", unit])?,
-        Some(unit) if !host.is_dry_run => drop(ask(&["systemctl", "try-reload-or-restart", unit])?),
+        Some(unit) if !host.is_dry_run => {
+            output_of(&["systemctl", "try-reload-or-restart", unit])?;
+        }
         Some(_) => {}
         None => warn("sshd has no unit that is known here. Reload it yourself")?,
     }
@@ -51,7 +53,7 @@ pub fn configure(host: &mut Host, command: &str) -> anyhow::Result<Settings> {
 }
 
 fn verify(command: &str) -> anyhow::Result<Settings> {
-    ask(&["sshd", "-t"])?;
+    output_of(&["sshd", "-t"])?;
     let settings = Settings::read()?;
     ensure!(
         settings.values("forcecommand").eq([command]) && settings.values("authorizedkeysfile").eq([keys::FILE]),
@@ -80,7 +82,7 @@ Match User {ACCOUNT}
 
 impl Settings {
     fn read() -> anyhow::Result<Self> {
-        ask(&["sshd", "-T", "-C", &format!("user={ACCOUNT},host=localhost,addr=127.0.0.1")]).map(Self)
+        output_of(&["sshd", "-T", "-C", &format!("user={ACCOUNT},host=localhost,addr=127.0.0.1")]).map(Self)
     }
 
     pub fn port(&self) -> &str {
@@ -99,7 +101,8 @@ impl Settings {
         self.0.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix(' '))
     }
 
-    /// To add to such a list is the owner's decision.
+    /// Warns if one of sshd's lists of users or groups keeps the gate's account out. Changing it is the owner's
+    /// decision.
     fn warn_of_exclusion(&self) -> anyhow::Result<()> {
         let names_account = |entry: &str| wildcard(entry.split('@').next().unwrap_or_default(), ACCOUNT);
         for setting in ["AllowUsers", "AllowGroups", "DenyUsers", "DenyGroups"] {

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 
-use super::host::{Host, MARK, ask, is_marked, warn};
+use super::host::{Host, MARK, is_marked, output_of, warn};
 use crate::gate::config::{ACCOUNT, Config, User, unit_name};
 use crate::gate::secrets::env_file::{CREDENTIAL, MISSING};
+use crate::gate::step::Step;
 
 const UNITS: &str = "/etc/systemd/system";
 const POLKIT_RULE: &str = "/etc/polkit-1/rules.d/50-mcp-sandbox-gate.rules";
@@ -21,12 +22,12 @@ pub struct Helper<'a> {
     service: Option<&'a str>,
 }
 
-/// Those that `setup` is to make.
+/// The helpers whose units `setup` is to write.
 pub fn helpers(config: &Config) -> anyhow::Result<Vec<Helper<'_>>> {
     let mut helpers = Vec::new();
     for target in config.targets() {
         let (project, action) = (config.project(target), config.action(target));
-        let (serves, socket) = crate::gate::step::Step::Probe.helper(config, target);
+        let (serves, socket) = Step::Probe.helper(config, target);
         let Some(socket) = socket else { continue };
         let named =
             project.and_then(|project| project.user.as_ref()).or(action.and_then(|action| action.user.as_ref()));
@@ -45,7 +46,8 @@ pub fn helpers(config: &Config) -> anyhow::Result<Vec<Helper<'_>>> {
     Ok(helpers)
 }
 
-/// Such a path goes into unit files, sshd's configuration and a shell's command, which all quote differently.
+/// Refuses a path that would need quoting. It goes into unit files, sshd's configuration and a shell's command, which
+/// all quote differently.
 pub fn check_path(path: &Path) -> anyhow::Result<()> {
     let is_plain = path.to_string_lossy().chars().all(|c| c.is_ascii_alphanumeric() || "/._+-@".contains(c));
     ensure!(is_plain && path.is_absolute(), "setup needs an absolute path of letters, digits and /._+-@, not {path:?}");
@@ -86,7 +88,7 @@ pub fn install(host: &mut Host, helpers: &[Helper], command: &str) -> anyhow::Re
         host.write(&helper.file("@.service"), &helper.service_unit(command))?;
         let has_changed = host.write(&helper.file(".socket"), &helper.socket_unit())?;
         if has_changed
-            || ["is-active", "is-enabled"].iter().any(|question| ask(&["systemctl", question, &socket]).is_err())
+            || ["is-active", "is-enabled"].iter().any(|question| output_of(&["systemctl", question, &socket]).is_err())
         {
             to_start.push(socket);
         }
@@ -94,8 +96,12 @@ pub fn install(host: &mut Host, helpers: &[Helper], command: &str) -> anyhow::Re
     if host.changes > changes_before || !to_start.is_empty() {
         host.run(&["systemctl", "daemon-reload"])?;
     }
-    for verb in ["enable", "restart"].into_iter().filter(|_| !to_start.is_empty()) {
-        host.run(&["systemctl", verb].into_iter().chain(to_start.iter().map(String::as_str)).collect::<Vec<_>>())?;
+    if !to_start.is_empty() {
+        for verb in ["enable", "restart"] {
+            let mut argv = vec!["systemctl", verb];
+            argv.extend(to_start.iter().map(String::as_str));
+            host.run(&argv)?;
+        }
     }
     allow_restarts(host, helpers)
 }
@@ -110,7 +116,7 @@ fn allow_restarts(host: &mut Host, helpers: &[Helper]) -> anyhow::Result<()> {
         return if is_marked(path) { host.remove(path) } else { Ok(()) };
     }
     // Up to 0.105, polkit reads no rules of this kind.
-    if !ask(&["pkaction", "--version"]).is_ok_and(|version| !version.contains(" 0.105")) {
+    if !output_of(&["pkaction", "--version"]).is_ok_and(|version| !version.contains(" 0.105")) {
         warn("a project cannot restart its unit without polkit 0.106 or later. On Debian: apt install polkitd")?;
     }
     let rule = format!(
@@ -134,8 +140,9 @@ polkit.addRule(function (action, subject) {{
 
 /// Whom a service runs as, unless that is root or a user of systemd's making.
 fn service_user(service: &str) -> Option<String> {
-    let name = ask(&["systemctl", "show", "--property=User", "--value", service]).ok()?.trim().to_owned();
-    let is_dynamic = ask(&["systemctl", "show", "--property=DynamicUser", "--value", service]).ok()?.trim() == "yes";
+    let name = output_of(&["systemctl", "show", "--property=User", "--value", service]).ok()?.trim().to_owned();
+    let is_dynamic =
+        output_of(&["systemctl", "show", "--property=DynamicUser", "--value", service]).ok()?.trim() == "yes";
     let user = nix::unistd::User::from_name(&name).ok()??;
     (!user.uid.is_root() && !is_dynamic && name != ACCOUNT).then_some(name)
 }
@@ -145,6 +152,7 @@ impl Helper<'_> {
         Path::new(UNITS).join(unit_name(&self.serves) + suffix)
     }
 
+    /// Whether the owner has set up a unit for this socket by hand.
     fn is_owners(&self) -> bool {
         let file = self.file(".socket");
         !is_marked(&file) && (file.exists() || std::os::unix::net::UnixStream::connect(self.socket).is_ok())
