@@ -71,10 +71,10 @@ pub enum Gateway {
 pub async fn token(config: &Config, Token::Create { name, scope, all_scopes, expires }: Token) -> anyhow::Result<()> {
     let scopes = if all_scopes { Scopes::all() } else { scope.into_iter().collect() };
     ensure!((1..=100 * 365 * 86_400).contains(&expires.as_secs()), "--expires must be between 1s and 100y");
-    let store = open(config)?;
+    let store = open_store(config)?;
     let client = Client::new(TOKEN, &name, Vec::new());
     let expires = now() + expires.as_secs() as i64;
-    note(
+    audit_event(
         config,
         &store,
         &client.id,
@@ -86,7 +86,7 @@ pub async fn token(config: &Config, Token::Create { name, scope, all_scopes, exp
 }
 
 pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
-    let store = open(config)?;
+    let store = open_store(config)?;
     match command {
         Clients::List => {
             writeln!(stdout(), "{:20}  {:10}  {:20}  {:40}  NAME", "ID", "KIND", "AUTHORIZED", "SCOPES")?;
@@ -105,7 +105,7 @@ pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
                 store.write(move |db| Client::revoke(db, &revoked)).await?,
                 "there is no client {id}. `mcp-sandbox clients list` shows the ids."
             );
-            note(config, &store, &id, "revoke", json!({ "by": "owner" })).await?;
+            audit_event(config, &store, &id, "revoke", json!({ "by": "owner" })).await?;
             eprintln!(
                 "Revoked. Jobs that it started run on, and its deploys can still be approved. /admin shows both."
             );
@@ -125,7 +125,7 @@ pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
 }
 
 pub async fn password(config: &Config, command: Password) -> anyhow::Result<()> {
-    let store = open(config)?;
+    let store = open_store(config)?;
     if matches!(command, Password::Once) {
         return Ok(writeln!(stdout(), "{}", store.write(|db| password::one_time(db, now())).await?)?);
     }
@@ -142,13 +142,14 @@ pub async fn password(config: &Config, command: Password) -> anyhow::Result<()> 
     password::set(&store, new.trim_start_matches('\u{feff}')).await?;
     // Only a generated password has such a file, and that password no longer works.
     let _ = std::fs::remove_file(config.state_dir().join(password::INITIAL_FILE));
-    note(config, &store, "owner", "password", json!({})).await?;
+    audit_event(config, &store, "owner", "password", json!({})).await?;
     eprintln!("The password is changed. Clients that are signed in stay so: see `mcp-sandbox clients list`.");
     Ok(())
 }
 
 pub fn gateway(config: &Config, Gateway::Key { gateway }: Gateway) -> anyhow::Result<()> {
-    open(config)?;
+    // This creates the state directory, in which the default key is made.
+    open_store(config)?;
     let names = || list(config.gateways.keys().map(|name| &name.0));
     let mut chosen: Vec<_> = config
         .gateways
@@ -175,20 +176,18 @@ pub async fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()
         crate::server::images::read_passwords(config, &mut Default::default())?;
         config.admin_password_file.as_deref().map(password::read_file).transpose()?;
         config.notify.url_file.as_deref().map(crate::server::notify::read_url).transpose()?;
-        config
-            .gateways
-            .values()
-            .filter_map(|gateway| gateway.key_file.as_deref())
-            .try_for_each(|file| Key::read(file).map(drop))?;
+        for file in config.gateways.values().filter_map(|gateway| gateway.key_file.as_deref()) {
+            Key::read(file)?;
+        }
     }
     Ok(writeln!(stdout(), "The configuration is valid.")?)
 }
 
-pub fn open(config: &Config) -> anyhow::Result<Store> {
+pub fn open_store(config: &Config) -> anyhow::Result<Store> {
     Store::open(&config.state_dir())
 }
 
-pub async fn note(
+pub async fn audit_event(
     config: &Config,
     store: &Store,
     client: &str,

@@ -48,7 +48,7 @@ pub async fn audit(config: &Config, command: Audit) -> anyhow::Result<()> {
         "{} has no audit trail. Pass the server's --config or --state-dir.",
         state.display()
     );
-    let store = super::admin::open(config)?;
+    let store = super::admin::open_store(config)?;
     match command {
         Audit::Verify { head } => {
             let head = store

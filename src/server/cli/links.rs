@@ -6,7 +6,7 @@ use anyhow::Context;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::admin::{note, open};
+use super::admin::{audit_event, open_store};
 use crate::base::time::{now, timestamp};
 use crate::server::config::Config;
 use crate::server::links::{self, Listed};
@@ -21,7 +21,7 @@ pub enum Links {
 }
 
 pub async fn links(config: &Config, command: Links) -> anyhow::Result<()> {
-    let store = open(config)?;
+    let store = open_store(config)?;
     match command {
         Links::List => {
             writeln!(stdout(), "{:12}  {:8}  {:20}  {:20}  TARGET", "ID", "KIND", "EXPIRES", "CLIENT")?;
@@ -34,7 +34,7 @@ pub async fn links(config: &Config, command: Links) -> anyhow::Result<()> {
         Links::Revoke { id } => {
             let said = store.write(move |db| links::revoke(db, id.trim())).await?;
             let said = said.context("there is no such link. `mcp-sandbox links list` shows the ids.")?;
-            note(config, &store, "owner", "console", json!({ "action": "end-link", "said": said })).await?;
+            audit_event(config, &store, "owner", "console", json!({ "action": "end-link", "said": said })).await?;
             eprintln!("{said}");
         }
     }

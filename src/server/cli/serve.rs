@@ -88,8 +88,9 @@ pub async fn http(config: Config, socket_activated: bool) -> anyhow::Result<()> 
 pub async fn stdio(config: Config) -> anyhow::Result<()> {
     let stop = stop_signal()?;
     let services = start(config, Transport::Stdio).await?;
+    let caller = Caller { client: "stdio".into(), scopes: Scopes::all(), grant: None };
     let served = tokio::select! {
-        served = mcp::serve_stdio(Dispatcher::new(services.clone()), Caller { client: "stdio".into(), scopes: Scopes::all(), grant: None }) => served,
+        served = mcp::serve_stdio(Dispatcher::new(services.clone()), caller) => served,
         () = stop => Ok(()),
     };
     services.finish().await;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use serde::Deserialize;
 use url::Url;
 
@@ -107,7 +107,7 @@ impl TryFrom<String> for WorkflowPath {
     }
 }
 
-/// All of both tables, by name.
+/// Checks the repositories of both tables, and returns them by name.
 pub fn repositories(git: &Git, github: &GitHub) -> anyhow::Result<BTreeMap<String, GitRepository>> {
     let mut all = git.repos.clone();
     for (name, repository) in &all {
@@ -131,15 +131,13 @@ pub fn repositories(git: &Git, github: &GitHub) -> anyhow::Result<BTreeMap<Strin
     for (name, repository) in &all {
         // Beside `*`, it would leave open the very branch that it was meant to close.
         if let Some(pattern) = repository.write_branches.iter().find(|pattern| pattern.starts_with('!')) {
-            return Err(anyhow!(
-                "{name}: write_branches cannot exclude, as `{pattern}` tries to. List only what may be written"
-            ));
+            bail!("{name}: write_branches cannot exclude, as `{pattern}` tries to. List only what may be written");
         }
     }
     for (name, repository) in &git.repos {
         let is_twin = |other: &GitRepository| other.url.address().eq_ignore_ascii_case(&repository.url.address());
         if let Some((twin, _)) = all.iter().find(|(other, rules)| *other != name && is_twin(rules)) {
-            return Err(anyhow!("the repositories {name} and {twin} have the same URL. List it once"));
+            bail!("the repositories {name} and {twin} have the same URL. List it once");
         }
     }
     Ok(all)
@@ -180,7 +178,7 @@ impl GitRepository {
                 || pattern.contains([' ', '?', '[', '^'])
         };
         if let Some(pattern) = self.write_branches.iter().find(never_matches) {
-            return Err(anyhow!("no branch can match `{pattern}`. Write it like agent/*, without refs/heads/"));
+            bail!("no branch can match `{pattern}`. Write it like agent/*, without refs/heads/");
         }
         Ok(())
     }

@@ -28,14 +28,18 @@ impl GitUrl {
 
     /// Without `.git`. For a repository that is reached by SSH, this is where it usually is on the web.
     pub fn web_url(&self) -> String {
-        if self.is_ssh { format!("https://{}/{}", self.host, self.stem()) } else { without_ending(&self.text).into() }
+        if self.is_ssh {
+            format!("https://{}/{}", self.host, self.stem())
+        } else {
+            without_git_suffix(&self.text).into()
+        }
     }
 
-    /// Each is without `.git`. The first is the listed one.
+    /// The usual ways to write this URL, each without `.git`. The first is the listed one.
     pub fn spellings(&self) -> Vec<String> {
         let (host, stem, user) = (&self.host, self.stem(), self.user.as_deref().unwrap_or("git"));
         let port = if self.is_ssh { self.port_suffix() } else { String::new() };
-        let mut spellings = vec![without_ending(&self.text).to_owned()];
+        let mut spellings = vec![without_git_suffix(&self.text).to_owned()];
         for spelling in [
             format!("https://{host}/{stem}"),
             format!("{user}@{host}:{stem}"),
@@ -51,7 +55,7 @@ impl GitUrl {
     }
 
     fn stem(&self) -> &str {
-        without_ending(&self.path).trim_start_matches('/')
+        without_git_suffix(&self.path).trim_start_matches('/')
     }
 
     fn port_suffix(&self) -> String {
@@ -98,17 +102,18 @@ impl TryFrom<String> for GitUrl {
                 && !part.starts_with('-')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c) || others.contains(c))
         };
-        let is_step = |step: &str| is_plain(step.trim_start_matches('-'), "~+%@") && ![".", ".."].contains(&step);
+        let is_segment =
+            |segment: &str| is_plain(segment.trim_start_matches('-'), "~+%@") && ![".", ".."].contains(&segment);
         let fits = is_plain(&url.text, "~+%@/:[]")
             && is_plain(&url.host, "[:]")
             && url.user.as_deref().is_none_or(|user| is_plain(user, ""))
             && !url.path.starts_with('-')
-            && url.stem().split('/').all(is_step);
+            && url.stem().split('/').all(is_segment);
         if fits { Ok(url) } else { Err(format!("this is not the URL of a repository. {EXAMPLE}")) }
     }
 }
 
-fn without_ending(text: &str) -> &str {
+fn without_git_suffix(text: &str) -> &str {
     let text = text.trim_end_matches('/');
     text.strip_suffix(".git").unwrap_or(text).trim_end_matches('/')
 }

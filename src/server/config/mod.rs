@@ -165,28 +165,7 @@ impl Config {
         };
         let mut config = Self { isolation: true, ..read_toml(file)? };
         let file = std::path::absolute(file)?;
-        let keys = config.gateways.values_mut().map(|gateway| &mut gateway.key_file);
-        let own = [
-            &mut config.state_dir,
-            &mut config.workspace,
-            &mut config.admin_password_file,
-            &mut config.runner_socket,
-            &mut config.notify.url_file,
-        ];
-        let templates = config.sandboxes.templates.values_mut().map(|template| &mut template.directory);
-        let git = config.git.repos.values_mut().flat_map(|listed| [&mut listed.token_file, &mut listed.key_file]);
-        let registries = config.sandboxes.registries.values_mut().map(|registry| &mut registry.auth_file);
-        for path in own
-            .into_iter()
-            .chain(keys)
-            .chain(templates)
-            .chain(git)
-            .chain(registries)
-            .chain(config.sandboxes.kubernetes.iter_mut().map(|cluster| &mut cluster.kubeconfig_file))
-            .flatten()
-            .chain(&mut config.agent.read_only)
-            .chain(config.github.repos.values_mut().map(|repository| &mut repository.token_file))
-        {
+        for path in config.paths_mut() {
             anyhow::ensure!(
                 !path.as_os_str().is_empty(),
                 "{}: a key that names a file or a directory is \"\". Give it a path, or remove it.",
@@ -206,6 +185,26 @@ impl Config {
         config.repositories().with_context(|| file.display().to_string())?;
         config.file = Some(file);
         Ok(config)
+    }
+
+    /// Every file or directory that the configuration names.
+    fn paths_mut(&mut self) -> Vec<&mut PathBuf> {
+        let mut optional = vec![
+            &mut self.state_dir,
+            &mut self.workspace,
+            &mut self.admin_password_file,
+            &mut self.runner_socket,
+            &mut self.notify.url_file,
+        ];
+        optional.extend(self.gateways.values_mut().map(|gateway| &mut gateway.key_file));
+        optional.extend(self.git.repos.values_mut().flat_map(|listed| [&mut listed.token_file, &mut listed.key_file]));
+        optional.extend(self.sandboxes.templates.values_mut().map(|template| &mut template.directory));
+        optional.extend(self.sandboxes.registries.values_mut().map(|registry| &mut registry.auth_file));
+        optional.extend(self.sandboxes.kubernetes.iter_mut().map(|cluster| &mut cluster.kubeconfig_file));
+        let mut paths: Vec<&mut PathBuf> = optional.into_iter().flatten().collect();
+        paths.extend(&mut self.agent.read_only);
+        paths.extend(self.github.repos.values_mut().map(|repository| &mut repository.token_file));
+        paths
     }
 
     fn check_cluster(&self) -> anyhow::Result<()> {
@@ -239,7 +238,7 @@ impl Config {
         self.sandboxes.kubernetes.as_ref()?.host_workspace
     }
 
-    /// Those of `git.repos` and of `github.repos`, by name.
+    /// The repositories of `git.repos` and of `github.repos`, by name.
     pub fn repositories(&self) -> anyhow::Result<BTreeMap<String, GitRepository>> {
         git::repositories(&self.git, &self.github)
     }

@@ -45,15 +45,15 @@ type Megabytes = Bounded<0, 1_000_000_000>;
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Sizes {
-    small: Changes,
-    medium: Changes,
-    large: Changes,
+    small: Overrides,
+    medium: Overrides,
+    large: Overrides,
 }
 
 /// What the owner has changed of one size.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Changes {
+struct Overrides {
     memory_mb: Option<u64>,
     cpus: Option<f64>,
     tasks: Option<u64>,
@@ -107,20 +107,21 @@ impl Default for Sandboxes {
 }
 
 impl Sizes {
-    /// Its limits, and that on disk in megabytes, where 0 is none. `nix/module/storage.nix` has the latter's defaults too.
+    /// Its limits, and that on disk in megabytes, where 0 is none. `nix/module/storage.nix` has the latter's defaults
+    /// too.
     pub fn of(&self, size: Size) -> (Limits, u64) {
         // A dev server and a browser fit in `medium`.
-        let (changes, memory_mb, cpus, tasks, disk_mb) = match size {
+        let (overrides, memory_mb, cpus, tasks, disk_mb) = match size {
             Size::Small => (&self.small, 512, 1.0, 256, 2048),
             Size::Medium => (&self.medium, 2048, 2.0, 512, 8192),
             Size::Large => (&self.large, 4096, 4.0, 1024, 20_480),
         };
         let limits = Limits {
-            memory_mb: changes.memory_mb.unwrap_or(memory_mb),
-            cpus: changes.cpus.unwrap_or(cpus),
-            tasks: changes.tasks.unwrap_or(tasks),
+            memory_mb: overrides.memory_mb.unwrap_or(memory_mb),
+            cpus: overrides.cpus.unwrap_or(cpus),
+            tasks: overrides.tasks.unwrap_or(tasks),
         };
-        (limits, changes.disk_mb.map_or(disk_mb, |mb| mb.0 as u64))
+        (limits, overrides.disk_mb.map_or(disk_mb, |mb| mb.0 as u64))
     }
 }
 

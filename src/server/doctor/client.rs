@@ -47,7 +47,7 @@ impl TestClient {
     pub async fn connect(&self) -> anyhow::Result<String> {
         let response = self.http.get(format!("{}/health", self.public.origin)).send().await.map_err(|error| {
             let cause = anyhow!(error).root_cause().to_string();
-            let cure = match cause.to_lowercase() {
+            let advice = match cause.to_lowercase() {
                 tls if tls.contains("certificate") => {
                     "Clients need a certificate for this name from a public authority. \
                      Check the proxy's, or ACME's log."
@@ -60,7 +60,7 @@ impl TestClient {
                      and that the firewall lets the port through."
                 }
             };
-            anyhow!("{cause}. {cure}")
+            anyhow!("{cause}. {advice}")
         })?;
         let address = response.remote_addr().map(|address| address.ip());
         let secure = self.public.url.scheme() == "https";
@@ -238,7 +238,7 @@ async fn expect(response: Response, wanted: StatusCode) -> anyhow::Result<Value>
     let path = response.url().path().to_owned();
     let json: Value = serde_json::from_slice(&read_body(response, MAX_BODY).await?).unwrap_or_default();
     let own_words = json.pointer("/error/message").or(json.get("error_description")).and_then(Value::as_str);
-    let cure = match (status.as_u16(), own_words) {
+    let advice = match (status.as_u16(), own_words) {
         _ if status == wanted => return Ok(json),
         (_, Some(words)) => &clip(words, 400),
         (503, _) if json.get("runner").is_some() => {
@@ -253,5 +253,5 @@ async fn expect(response: Response, wanted: StatusCode) -> anyhow::Result<Value>
         (502..=504, _) => "The proxy cannot reach the server. Check that it runs, and the proxy's upstream address.",
         _ => "Check the proxy's log and the server's.",
     };
-    bail!("{path} answered {status}. {cure}")
+    bail!("{path} answered {status}. {advice}")
 }

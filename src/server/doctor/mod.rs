@@ -1,4 +1,4 @@
-//! `mcp-sandbox doctor`: each line passes, or names the cause and the cure.
+//! `mcp-sandbox doctor`: each line passes, or names the cause and how to fix it.
 
 mod client;
 
@@ -8,6 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
+use crate::base::crypto::random;
+use crate::base::encoding::hex;
 use crate::base::json::text;
 use crate::base::text::{list, one_line};
 use crate::base::time::now;
@@ -30,7 +32,7 @@ struct Report {
 }
 
 impl Report {
-    /// Prints one line, and says whether the check passed.
+    /// Prints one line, and returns whether the check passed.
     fn line(&mut self, check: &str, result: anyhow::Result<String>) -> bool {
         match &result {
             Ok(seen) => self.print(Level::Ok, check, seen),
@@ -86,12 +88,14 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     }
     for (name, gateway) in &config.gateways {
         let label = format!("gateway {}", name.0);
-        match config.key(Some(gateway)).map(|key| Gateway::new(&name.0, gateway, key, &store)) {
-            Ok(gateway) if report.line(&label, gateway_line(&gateway).await) => {
-                production(&mut report, &label, &gateway).await
+        match config.key(Some(gateway)) {
+            Ok(key) => {
+                let gateway = Gateway::new(&name.0, gateway, key, &store);
+                if report.line(&label, gateway_line(&gateway).await) {
+                    production(&mut report, &label, &gateway).await;
+                }
             }
-            Ok(_) => {}
-            Err(error) => drop(report.line(&label, Err(error))),
+            Err(error) => report.print(Level::Fail, &label, &format!("{error:#}")),
         }
     }
     for repository in Repositories::open(&config, &mut Default::default())?.iter() {
@@ -120,6 +124,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Returns `None` at the first failed check that the later ones depend on.
 async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Config, password: &str) -> Option<()> {
     let mut step = |check, result| report.line(check, result).then_some(());
     step("connection", client.connect().await)?;
@@ -128,16 +133,19 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
     step("registration", client.register().await)?;
     step("token", client.sign_in(password).await)?;
     step("tool call", client.call("list_directory", json!({})).await.map(|_| "list_directory answered".into()))?;
-    step("isolation", isolation(client, config).await);
+    report.line("isolation", isolation(client, config).await);
     if config.sandboxes.max.0 > 0 {
         match try_sandbox(client, if config.sandboxes.kubernetes.is_some() { "small" } else { "medium" }).await {
             Ok(facts) if facts.get("pod").is_some() => {
-                let policy = "a new pod started, and could not reach past the network policy";
-                step("sandboxes", Ok(policy.into())).and(step("storage", Ok(storage(&facts))))
+                report.print(Level::Ok, "sandboxes", "a new pod started, and could not reach past the network policy");
+                report.print(Level::Ok, "storage", &storage(&facts));
             }
-            Ok(facts) => step("sandboxes", Ok(limits(&facts))).and(step("disk", disk(&facts))),
-            Err(error) => step("sandboxes", Err(error)),
-        };
+            Ok(facts) => {
+                report.print(Level::Ok, "sandboxes", &limits(&facts));
+                report.line("disk", disk(&facts));
+            }
+            Err(error) => report.print(Level::Fail, "sandboxes", &format!("{error:#}")),
+        }
     }
     if config.sandboxes.kubernetes.is_none() {
         let listed = client.call("sandbox_list", json!({})).await.unwrap_or_default();
@@ -145,8 +153,8 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
         let pods: Vec<&str> =
             all.filter(|facts| facts.get("pod").is_some()).map(|facts| text(facts, "/name")).collect();
         if !pods.is_empty() {
-            let cure = "Their pods may still run. To delete them, put sandboxes.kubernetes back";
-            report.print(Level::Warn, "cluster", &format!("it is not configured, but has {}. {cure}", list(pods)));
+            let advice = "Their pods may still run. To delete them, put sandboxes.kubernetes back";
+            report.print(Level::Warn, "cluster", &format!("it is not configured, but has {}. {advice}", list(pods)));
         }
     }
     Some(())
@@ -161,12 +169,11 @@ async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<Strin
             .collect::<Vec<_>>()
             .join("\n")
     };
-    let command = include_str!("probe.sh");
     if config.host_pod().is_some() {
         return Ok("the host workspace is a pod, so none of the agent's code runs beside the server".into());
     }
     let env = json!({ "SECRET": lines(config.secrets()), "TRUSTED": lines(config.trusted_files()) });
-    let result = client.call("run_command", json!({ "command": command, "env": env })).await?;
+    let result = client.call("run_command", json!({ "command": include_str!("probe.sh"), "env": env })).await?;
     let reached = result
         .pointer("/structuredContent/stdout")
         .and_then(|stdout| stdout.as_str())
@@ -181,7 +188,7 @@ async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<Strin
 
 /// Makes one, saves it and deletes it. Returns what the snapshot's reply says of it.
 async fn try_sandbox(client: &TestClient, size: &str) -> anyhow::Result<Value> {
-    let name = format!("doctor-{}", crate::base::encoding::hex(&crate::base::crypto::random::<4>()));
+    let name = format!("doctor-{}", hex(&random::<4>()));
     let mut created = client.call("sandbox_create", json!({ "name": name, "size": size })).await?;
     let until = Deadline::after(Duration::from_secs(120));
     while !text(&created, "/structuredContent/progress").is_empty() && !until.remaining().is_zero() {

@@ -23,9 +23,9 @@ use crate::server::ssh::{Connection, Key, Session};
 use crate::server::store::{self, Store};
 pub use request::Request;
 
-const CONNECT: Duration = Duration::from_secs(10);
+const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// A kept connection that cannot open a channel in this time is taken for dead.
-const OPEN: Duration = Duration::from_secs(4);
+const CHANNEL_TIME: Duration = Duration::from_secs(4);
 /// A tool list does not wait longer than this for production.
 const CATALOGUE_WAIT: Duration = Duration::from_secs(2);
 /// Ends the error for a request that never left.
@@ -55,7 +55,7 @@ pub struct Answer {
 }
 
 impl Answer {
-    /// A bare `error` is a fault of the gate's own, such as a slip in its configuration, and may pass.
+    /// A bare `error` is a fault of the gate's own, such as a mistake in its configuration, and may be temporary.
     pub fn failure(&self) -> Option<Kind> {
         let is_gates_own = self.fields.keys().eq(["error"]);
         self.failed.then_some(if is_gates_own { Kind::Unavailable } else { Kind::Invalid })
@@ -99,9 +99,10 @@ impl Gateway {
     pub async fn follow(&self, job: &str, wait: Duration, deadline: Deadline) -> Result<Answer> {
         let began = Instant::now();
         let permit = timeout(wait, self.waits.acquire()).await;
+        // Without a permit, the time to wait has passed, and the job's state is asked for as it is now.
         let left = if permit.is_ok() { wait.saturating_sub(began.elapsed()) } else { Duration::ZERO };
         let request = Request::Job { job: job.into(), wait_seconds: left.as_secs_f64().round() as u64 };
-        self.send(&request, deadline.within(left + OPEN * 2)).await
+        self.send(&request, deadline.within(left + CHANNEL_TIME * 2)).await
     }
 
     /// The gate's catalogue, and whether it is current. While production is down or slow, it is the last one seen.
@@ -125,10 +126,11 @@ impl Gateway {
     }
 
     pub async fn refresh(&self) -> Result<Arc<Catalogue>> {
-        self.keep_catalogue(&self.send(&Request::Catalogue, Deadline::after(CONNECT + OPEN * 2)).await?).await
+        self.keep_catalogue(&self.send(&Request::Catalogue, Deadline::after(CONNECT_TIME + CHANNEL_TIME * 2)).await?)
+            .await
     }
 
-    /// For when production is down.
+    /// Parses a catalogue and stores it, so that the tools can be listed while production is down.
     pub async fn keep_catalogue(&self, answer: &Answer) -> Result<Arc<Catalogue>> {
         let name = &self.name;
         let catalogue: Catalogue =
@@ -153,7 +155,7 @@ impl Gateway {
     pub async fn excess_rights(&self) -> anyhow::Result<Vec<&'static str>> {
         let probe = async {
             let connection = Connection::open(self.config.login(), &self.key).await?;
-            let output = connection.session().await?.run("echo $((6 * 7))-doctor", CONNECT).await;
+            let output = connection.session().await?.run("echo $((6 * 7))-doctor", CONNECT_TIME).await;
             let shell = output.status != Some(REFUSED.into()) || output.stdout.starts_with(b"42-doctor");
             let forwarding = connection.gets_forwarding(self.config.address.port).await;
             let terminal = connection.gets_terminal().await?;
@@ -196,16 +198,17 @@ impl Gateway {
     async fn session(&self) -> anyhow::Result<Session> {
         let kept = self.connection.lock().await.clone();
         if let Some(kept) = &kept
-            && let Ok(Ok(session)) = timeout(OPEN, kept.session()).await
+            && let Ok(Ok(session)) = timeout(CHANNEL_TIME, kept.session()).await
         {
             return Ok(session);
         }
         let mut slot = self.connection.lock().await;
+        // Another request may have replaced the dead connection meanwhile. That one stays.
         slot.take_if(|current| kept.as_ref().is_some_and(|kept| Arc::ptr_eq(current, kept)));
         let connection = match &*slot {
             Some(connection) => connection.clone(),
             None => {
-                let opened = timeout(CONNECT, Connection::open(self.config.login(), &self.key)).await;
+                let opened = timeout(CONNECT_TIME, Connection::open(self.config.login(), &self.key)).await;
                 slot.insert(Arc::new(opened.map_err(|_| anyhow::anyhow!("it does not answer"))??)).clone()
             }
         };

@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::protocol::gate::{BuiltIn, Feature};
 
-/// One that starts a job is answered at once, so that the job's id is known should the connection drop.
+/// A request that starts a job asks for its reply at once, so that the job's id is known should the connection drop.
 pub enum Request {
     Catalogue,
     Status {

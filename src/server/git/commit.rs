@@ -24,7 +24,7 @@ pub struct Change {
     pub content: Option<Vec<u8>>,
     /// `None` keeps what the repository has.
     pub executable: Option<bool>,
-    /// The commits whose changes to this file its writer has seen. Without any, the file is written blind.
+    /// The commits whose changes to this file its writer has seen. Without any, the file is overwritten unchecked.
     pub seen: Vec<String>,
     /// The version that its writer last had. The inner `None` is a file that the writer deleted.
     pub seen_blob: Option<Option<String>>,
@@ -36,7 +36,7 @@ pub struct Commit {
     pub push: Option<Checked>,
     /// The id of each change's content.
     pub blobs: Vec<Option<String>>,
-    /// The files that were there, and were overwritten blind.
+    /// The files that were there, and were overwritten unchecked.
     pub replaced: Vec<String>,
 }
 
@@ -69,26 +69,31 @@ impl Quarantine {
             None => BTreeMap::new(),
         };
         let blobs = self.store(changes).await?;
-        let (mut entries, mut replaced, mut overtaken) = (String::new(), Vec::new(), Vec::new());
+        let (mut entries, mut replaced, mut would_undo) = (String::new(), Vec::new(), Vec::new());
         for (change, blob) in changes.iter().zip(&blobs) {
             let old = existing.get(&change.path);
             let old_blob = old.map(|old| old.id.clone());
             check_fits(change, changes, &existing)?;
             entries += &format!("{} {}\t{}\0", mode(change, old), blob.as_deref().unwrap_or(NO_ID), change.path);
             let keeps_mode = blob.is_none() || old.is_none_or(|old| old.mode == mode(change, Some(old)));
-            match parent {
-                _ if keeps_mode && (old_blob == *blob || change.seen_blob.as_ref() == Some(&old_blob)) => {}
-                Some(parent) if !change.seen.is_empty() => overtaken.extend(self.unseen_change(parent, change).await?),
-                _ if old.is_some() => replaced.push(change.path.clone()),
-                _ => {}
+            let undoes_nothing = keeps_mode && (old_blob == *blob || change.seen_blob.as_ref() == Some(&old_blob));
+            if undoes_nothing {
+                continue;
+            }
+            if let Some(parent) = parent
+                && !change.seen.is_empty()
+            {
+                would_undo.extend(self.unseen_change(parent, change).await?);
+            } else if old.is_some() {
+                replaced.push(change.path.clone());
             }
         }
-        if !overtaken.is_empty() {
+        if !would_undo.is_empty() {
             return Err(Error::invalid(format!(
                 "Nothing was committed, as that would undo newer changes to: {}. \
                  For paths, pull in cwd, or check out afresh. For files, read them again with read_github_file. \
                  Then put your change on top, and commit.",
-                list(overtaken)
+                list(would_undo)
             )));
         }
 
@@ -113,6 +118,7 @@ impl Quarantine {
         Ok(Commit { id, push: Some(self.check(refs, vec![update]).await?), blobs, replaced })
     }
 
+    /// Writes each change's content as a blob, and returns their ids. A deletion has none.
     async fn store(&self, changes: &[Change]) -> Result<Vec<Option<String>>> {
         let mut files = Vec::new();
         for content in changes.iter().filter_map(|change| change.content.as_ref()) {

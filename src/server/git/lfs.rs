@@ -23,7 +23,7 @@ use crate::server::http_client::{read_body, shared_client};
 pub const MEDIA_TYPE: &str = "application/vnd.git-lfs+json";
 pub const POINTER_START: &[u8] = b"version https://git-lfs.github.com/spec/v1\n";
 const MAX_REPLY: usize = 4 << 20;
-/// Upstream's answers wait for their transfers. One that is gone or old is asked for again.
+/// Plans are kept from the batch request until their transfers. One that is gone or old is asked for again.
 const MAX_PLANS: usize = 1000;
 const PLAN_TIME: Duration = Duration::from_secs(120);
 const MAX_REDIRECTS: usize = 3;
@@ -54,6 +54,7 @@ pub struct Plan {
     error: Option<Refusal>,
 }
 
+/// What the Git LFS API calls an action: where to send a request, and with which headers.
 #[derive(Clone, Deserialize)]
 struct Action {
     href: Url,
@@ -80,7 +81,7 @@ impl Lfs {
         Self { upstream, plans: Mutex::default() }
     }
 
-    /// Asks upstream about some objects. Says for each whether it has to be transferred, or why it cannot be.
+    /// Asks upstream about some objects. Returns for each whether it has to be transferred, or why it cannot be.
     pub async fn batch(
         &self,
         operation: Operation,
@@ -99,13 +100,13 @@ impl Lfs {
         let response = self.send(self.json_request(&endpoint, &body)?).await?;
         let reply =
             read_body(response, MAX_REPLY).await.ok().and_then(|body| serde_json::from_slice::<Reply>(&body).ok());
-        let plans = reply.ok_or_else(|| self.nonsense())?.objects;
+        let plans = reply.ok_or_else(|| self.invalid_reply())?.objects;
 
         let outcome = |object: &LfsObject| match plans.iter().find(|plan| plan.oid == object.oid) {
             Some(Plan { error: Some(refusal), .. }) => Err(Error::not_found(self.upstream.mask(&refusal.message, 300))),
             Some(plan) if plan.action(operation.name()).is_some() => Ok(true),
             Some(_) if operation == Operation::Upload => Ok(false),
-            _ => Err(self.nonsense()),
+            _ => Err(self.invalid_reply()),
         };
         let outcomes = objects.iter().map(outcome).collect();
         let mut kept = lock(&self.plans);
@@ -124,18 +125,19 @@ impl Lfs {
     }
 
     pub async fn download(&self, plan: &Plan) -> Result<impl Stream<Item = io::Result<Bytes>> + use<>> {
-        let mut action = plan.action("download").ok_or_else(|| self.nonsense())?.clone();
+        let mut action = plan.action("download").ok_or_else(|| self.invalid_reply())?.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = self.send(self.request(Method::GET, &action)?).await?;
             if response.status().is_success() {
                 return Ok(response.bytes_stream().map_err(|_| io::ErrorKind::ConnectionReset.into()));
             }
             let location = response.headers().get(header::LOCATION).and_then(|location| location.to_str().ok());
-            let href = location.and_then(|location| action.href.join(location).ok()).ok_or_else(|| self.nonsense())?;
+            let href =
+                location.and_then(|location| action.href.join(location).ok()).ok_or_else(|| self.invalid_reply())?;
             let header = if href.origin() == action.href.origin() { action.header } else { None };
             action = Action { href, header };
         }
-        Err(self.nonsense())
+        Err(self.invalid_reply())
     }
 
     pub async fn upload(
@@ -152,7 +154,7 @@ impl Lfs {
         let body = reqwest::Body::wrap_stream(verified(content, object.clone()));
         let stored = self.send(request.header(header::CONTENT_LENGTH, object.size).body(body)).await?;
         if !stored.status().is_success() {
-            return Err(self.nonsense());
+            return Err(self.invalid_reply());
         }
         match plan.action("verify") {
             Some(verify) => self.send(self.json_request(verify, &json!(object))?).await.map(drop),
@@ -164,16 +166,16 @@ impl Lfs {
         let url = &self.upstream.url;
         if url.is_ssh {
             let answer = self.upstream.authenticate_lfs(operation.name()).await?;
-            return serde_json::from_slice(&answer).map_err(|_| self.nonsense());
+            return serde_json::from_slice(&answer).map_err(|_| self.invalid_reply());
         }
         Ok(Action {
-            href: format!("{}.git/info/lfs", url.web_url()).parse().map_err(|_| self.nonsense())?,
+            href: format!("{}.git/info/lfs", url.web_url()).parse().map_err(|_| self.invalid_reply())?,
             header: None,
         })
     }
 
     fn json_request(&self, action: &Action, body: &serde_json::Value) -> Result<RequestBuilder> {
-        let mut request = self.request(Method::POST, action)?.timeout(self.upstream.patience);
+        let mut request = self.request(Method::POST, action)?.timeout(self.upstream.timeout);
         for name in [header::ACCEPT, header::CONTENT_TYPE] {
             if !action.has_header(name.as_str()) {
                 request = request.header(name, MEDIA_TYPE);
@@ -194,7 +196,10 @@ impl Lfs {
             request = request.header(name, value);
         }
         let is_own = Url::parse(&self.upstream.url.text).is_ok_and(|own| own.origin() == href.origin());
-        if let Some(own) = self.upstream.authorization().filter(|_| is_own && !action.has_header("authorization")) {
+        if is_own
+            && !action.has_header("authorization")
+            && let Some(own) = self.upstream.authorization()
+        {
             request = request.header(header::AUTHORIZATION, own);
         }
         Ok(request)
@@ -213,12 +218,12 @@ impl Lfs {
         }
         let body = read_body(response, MAX_REPLY).await.unwrap_or_default();
         let said = serde_json::from_slice::<Refusal>(&body).map(|refusal| refusal.message).unwrap_or_default();
-        let cure = if status == 401 { " The owner must replace the server's credential." } else { "" };
+        let advice = if status == 401 { " The owner must replace the server's credential." } else { "" };
         let said = self.upstream.mask(&said, 300);
-        Err(Error::unavailable(format!("The Git LFS server of {host} answers {status}. {said}{cure}")))
+        Err(Error::unavailable(format!("The Git LFS server of {host} answers {status}. {said}{advice}")))
     }
 
-    fn nonsense(&self) -> Error {
+    fn invalid_reply(&self) -> Error {
         Error::unavailable(format!("{} does not answer as a Git LFS server does.", self.upstream.url.host))
     }
 }

@@ -33,7 +33,7 @@ impl Mirror {
         self.programs.git(&self.directory)
     }
 
-    /// Returns the refs once they are upstream's.
+    /// Fetches from upstream if the mirror differs from it, and returns the refs.
     pub async fn refresh(&self, upstream: &Arc<Upstream>) -> Result<Refs> {
         let (wanted, present) = tokio::try_join!(upstream.list(), self.refs())?;
         if present.is_some_and(|present| present.is_copy_of(&wanted)) {
@@ -47,7 +47,7 @@ impl Mirror {
             mirror.remove_leftovers();
             // A caller that has left needs no result.
             let _ = report.send(result.unwrap_or_else(|_| Err(too_long())));
-            if let Err(error) = mirror.shrink(&lock).await {
+            if let Err(error) = mirror.repack_if_needed(&lock).await {
                 tracing::warn!("{} cannot be repacked: {error}", mirror.directory.display());
                 mirror.remove_leftovers();
             }
@@ -55,8 +55,8 @@ impl Mirror {
         updated.await.map_err(|_| Error::internal("The server failed in mid-fetch."))?
     }
 
-    /// Reads every pack, and says whether one was damaged. A fetch cannot tell: git sends a pack's bytes on unread, and
-    /// only the receiver complains.
+    /// Reads every pack, and returns whether one was damaged. A fetch cannot tell: git sends a pack's bytes on unread,
+    /// and only the receiver complains.
     pub async fn remove_if_damaged(&self) -> Result<bool> {
         if self.packs().next().is_none() {
             return Ok(false);
@@ -70,8 +70,8 @@ impl Mirror {
         Ok(is_damaged)
     }
 
-    /// As they are, without asking upstream.
-    pub async fn sound_refs(&self) -> Result<Refs> {
+    /// The mirror's refs as they are, without asking upstream.
+    pub async fn local_refs(&self) -> Result<Refs> {
         self.refs().await?.ok_or_else(|| Error::internal("The server's mirror cannot be read."))
     }
 
@@ -112,11 +112,11 @@ impl Mirror {
         if let Some(head) = &wanted.head {
             self.git().args(["symbolic-ref", "HEAD", head]).output().await?;
         }
-        Ok(Refs { head: wanted.head.clone(), ..self.sound_refs().await? })
+        Ok(Refs { head: wanted.head.clone(), ..self.local_refs().await? })
     }
 
     /// Each fetch adds a pack. Repacking drops what upstream no longer has.
-    async fn shrink(&self, lock: &File) -> Result<()> {
+    async fn repack_if_needed(&self, lock: &File) -> Result<()> {
         let sizes: Vec<u64> = self.packs().filter_map(|path| Some(path.metadata().ok()?.len())).collect();
         let largest = sizes.iter().copied().max().unwrap_or(0);
         if sizes.len() > MAX_PACKS || sizes.iter().sum::<u64>() > largest + largest / 2 + (1 << 20) {
@@ -129,7 +129,7 @@ impl Mirror {
         files_in(&self.directory.join("objects/pack")).filter(|path| has_extension(path, "pack"))
     }
 
-    /// What a git that was killed, or found the disk full, leaves behind. The caller has the lock.
+    /// Removes what a git that was killed, or found the disk full, leaves behind. The caller has the lock.
     fn remove_leftovers(&self) {
         for path in files_in(&self.directory) {
             let name = path.file_name().unwrap_or_default().to_string_lossy();

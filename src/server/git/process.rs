@@ -19,7 +19,7 @@ use crate::protocol::error::{Error, Result};
 
 const MAX_OUTPUT: usize = 32 << 20;
 const CHUNK: usize = 64 << 10;
-/// Of its messages, the last lines are kept.
+/// How many of the last lines of standard error are kept.
 const MAX_LINES: usize = 12;
 const MAX_LINE: usize = 16 << 10;
 /// When memory runs out, the kernel is to kill git, as it would a job, and not the server.
@@ -34,9 +34,9 @@ pub struct Programs(pub String);
 pub struct Process {
     name: &'static str,
     command: Command,
-    settings: usize,
+    setting_count: usize,
     input: Vec<u8>,
-    patience: Duration,
+    idle_timeout: Duration,
 }
 
 pub struct Finished {
@@ -73,7 +73,7 @@ impl Programs {
         let mut command = Command::new(which::which_in(name, Some(&self.0), "/").unwrap_or(name.into()));
         command.env_clear().env("PATH", &self.0).current_dir("/").process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Process { name, command, settings: 0, input: Vec::new(), patience: LOCAL_TIME }
+        Process { name, command, setting_count: 0, input: Vec::new(), idle_timeout: LOCAL_TIME }
     }
 }
 
@@ -90,8 +90,8 @@ impl Process {
 
     /// One of git's settings. It goes in the environment, since every local user can read a command line.
     pub fn setting(mut self, key: &str, value: impl AsRef<OsStr>) -> Self {
-        let index = self.settings;
-        self.settings += 1;
+        let index = self.setting_count;
+        self.setting_count += 1;
         self.env(&format!("GIT_CONFIG_KEY_{index}"), key)
             .env(&format!("GIT_CONFIG_VALUE_{index}"), value)
             .env("GIT_CONFIG_COUNT", (index + 1).to_string())
@@ -107,25 +107,27 @@ impl Process {
         self
     }
 
-    /// How long it may print nothing.
-    pub fn patience(mut self, time: Duration) -> Self {
-        self.patience = time;
+    /// It is killed once it has printed nothing for this long.
+    pub fn idle_timeout(mut self, time: Duration) -> Self {
+        self.idle_timeout = time;
         self
     }
 
-    /// Fails only if it cannot start, or prints too much.
+    /// Runs it to its end, whatever its exit code. Fails only if it cannot start, or prints too much.
     pub async fn finish(self) -> Result<Finished> {
-        let patience = self.patience;
+        let idle_timeout = self.idle_timeout;
         let (mut group, mut output) = self.start()?;
         let (mut stdout, mut messages) = (Vec::new(), Messages::default());
         let code = loop {
-            match timeout(patience, output.next()).await {
+            match timeout(idle_timeout, output.next()).await {
                 Ok(Some(Output::Stdout(bytes))) if stdout.len() + bytes.len() > MAX_OUTPUT => {
                     return Err(Error::limit(format!("git's answer is over {} MiB.", MAX_OUTPUT >> 20)));
                 }
                 Ok(Some(Output::Stdout(bytes))) => stdout.extend(bytes),
                 Ok(Some(Output::Stderr(bytes))) => messages.push(&bytes),
-                Ok(None) => break timeout(patience, group.0.wait()).await.ok().and_then(|status| status.ok()?.code()),
+                Ok(None) => {
+                    break timeout(idle_timeout, group.0.wait()).await.ok().and_then(|status| status.ok()?.code());
+                }
                 Err(_) => break None,
             }
         };
@@ -133,7 +135,7 @@ impl Process {
         Ok(Finished { code, stdout, messages: messages.lines.into() })
     }
 
-    /// For work on this host that has to succeed.
+    /// Returns the standard output of a git that works on this host alone, and has to succeed.
     pub async fn output(self) -> Result<Vec<u8>> {
         let finished = self.finish().await?;
         if finished.code == Some(0) { Ok(finished.stdout) } else { Err(finished.local_error()) }
@@ -148,6 +150,7 @@ impl Process {
     pub fn stream(self) -> Result<impl Stream<Item = Bytes> + Send + 'static> {
         let (group, output) = self.start()?;
         Ok(output.filter_map(move |output| {
+            // The stream owns the process.
             let _running = &group;
             std::future::ready(if let Output::Stdout(bytes) = output { Some(bytes) } else { None })
         }))
@@ -165,7 +168,7 @@ impl Process {
             tracing::debug!("{name} keeps the server's OOM score: {error}");
         }
         if let Some(mut stdin) = child.stdin.take() {
-            // A process that does not read it all says why.
+            // If the write fails, the process has ended early, and its exit code and messages report why.
             tokio::spawn(async move { stdin.write_all(&self.input).await });
         }
         let (stdout, stderr) =
@@ -177,12 +180,12 @@ impl Process {
 }
 
 impl Finished {
-    pub fn has_said(&self, text: &str) -> bool {
+    pub fn stderr_contains(&self, text: &str) -> bool {
         self.messages.iter().any(|line| line.contains(text))
     }
 
     pub fn local_error(&self) -> Error {
-        if self.has_said("No space left on device") || self.has_said("Out of diskspace") {
+        if self.stderr_contains("No space left on device") || self.stderr_contains("Out of diskspace") {
             return full_disk();
         }
         match self.code {
@@ -239,7 +242,7 @@ fn full_disk() -> Error {
     Error::limit("The server's disk is full. Free some space there, and try again.")
 }
 
-/// For the server's own files.
+/// The error for a failure with the server's own files.
 pub fn file_error(error: std::io::Error) -> Error {
     match error.kind() {
         std::io::ErrorKind::StorageFull => full_disk(),

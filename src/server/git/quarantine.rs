@@ -29,7 +29,7 @@ pub struct Quarantine {
 pub struct Checked {
     quarantine: Quarantine,
     pub updates: Vec<Update>,
-    /// Those that upstream does not have yet, newest first.
+    /// The commits that upstream does not have yet, newest first.
     pub commits: Vec<String>,
 }
 
@@ -70,16 +70,22 @@ impl Quarantine {
 
         let git = self.git().args(["index-pack", "--stdin", "--fix-thin", "--strict", "--threads=1"]);
         let indexed = git.stdin(std::fs::File::open(self.file("incoming")).map_err(file_error)?).finish().await?;
-        match indexed.local_error() {
-            _ if indexed.code == Some(0) => Ok(()),
-            _ if indexed.has_said("attempting to allocate") => Err(rules.file_too_large("A file")),
-            error if error.kind != Kind::Internal => Err(error),
-            _ => Err(Error::invalid(format!(
-                "The push has a damaged or unsafe object, or lacks one: {}. \
-                 `git fsck` may find it. A shallow clone may need `git fetch --unshallow`.",
-                one_line(&indexed.messages.join(" "), 600)
-            ))),
+        if indexed.code == Some(0) {
+            return Ok(());
         }
+        if indexed.stderr_contains("attempting to allocate") {
+            return Err(rules.file_too_large("A file"));
+        }
+        let error = indexed.local_error();
+        // A lack of disk, time or memory is not the pack's fault.
+        if error.kind != Kind::Internal {
+            return Err(error);
+        }
+        Err(Error::invalid(format!(
+            "The push has a damaged or unsafe object, or lacks one: {}. \
+             `git fsck` may find it. A shallow clone may need `git fetch --unshallow`.",
+            one_line(&indexed.messages.join(" "), 600)
+        )))
     }
 
     /// `refs` are those of the refreshed mirror.

@@ -1,6 +1,6 @@
 //! The listed repositories, and where each keeps its mirror.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
 use crate::base::text::{list, one_line};
 use crate::protocol::error::{Error, Result};
-use crate::server::config::{Config, GitUrl};
+use crate::server::config::{Config, GitRepository, GitUrl};
 use crate::server::redact::Redactor;
 
 /// In the state directory. All of it can be fetched again.
@@ -56,27 +56,19 @@ impl Repositories {
         let directory = std::path::absolute(config.state_dir().join(DIRECTORY))?;
         let programs = Programs(config.trusted_path());
         let scratch = Scratch(directory.join(SCRATCH));
-        let patience = Duration::from_secs(config.git.timeout_seconds.0 as u64);
+        let timeout = Duration::from_secs(config.git.timeout_seconds.0 as u64);
         let listed = config.repositories()?;
         let mut all = Vec::new();
         for (name, repository) in &listed {
             let url = repository.url.clone();
-            let upstream = Upstream::open(name, repository, patience, (programs.clone(), scratch.clone()), redactor)?;
+            let upstream = Upstream::open(name, repository, timeout, programs.clone(), scratch.clone(), redactor)?;
             let upstream = Arc::new(upstream);
             let own = directory.join(format!("{}-{}", name.replace('/', "-"), hex(sha256(&url.text).split_at(4).0)));
-            // A guessed spelling gives way to another repository, such as one at another port.
-            let others = listed.iter().filter(|(other, _)| *other != name);
-            let taken: Vec<String> = others.flat_map(|(_, other)| other.url.spellings()).collect();
-            let mut spellings = url.spellings();
-            if config.github.repos.keys().any(|github| github.0 == *name) && *name != name.to_lowercase() {
-                spellings.extend(url.spellings().iter().map(|spelling| spelling.to_lowercase()));
-            }
-            let mut guessed = spellings.split_off(1);
-            guessed.retain(|spelling| !taken.contains(spelling));
+            let is_github = config.github.repos.keys().any(|github| github.0 == *name);
             all.push(Arc::new(Repository {
                 name: name.clone(),
                 address: url.address(),
-                spellings: [spellings, guessed].concat(),
+                spellings: spellings(name, &url, is_github, &listed),
                 url,
                 rules: Rules::of(name, repository),
                 lfs: Lfs::new(upstream.clone()),
@@ -123,6 +115,21 @@ impl Repositories {
     }
 }
 
+/// The listed URL, and the other ways to write it that cannot also mean another repository, such as one at another
+/// port.
+fn spellings(name: &str, url: &GitUrl, is_github: bool, listed: &BTreeMap<String, GitRepository>) -> Vec<String> {
+    let others = listed.iter().filter(|(other, _)| *other != name);
+    let taken: Vec<String> = others.flat_map(|(_, other)| other.url.spellings()).collect();
+    let mut spellings = url.spellings();
+    let mut guessed = spellings.split_off(1);
+    // GitHub ignores case, but git's rules for rewriting a URL do not.
+    if is_github && name != name.to_lowercase() {
+        guessed.extend(url.spellings().iter().map(|spelling| spelling.to_lowercase()));
+    }
+    spellings.extend(guessed.into_iter().filter(|spelling| !taken.contains(spelling)));
+    spellings
+}
+
 impl Repository {
     /// Brings the mirror up to date, and returns its refs.
     pub async fn refresh(&self) -> Result<Refs> {
@@ -157,7 +164,7 @@ impl Repository {
     /// Those of the mirror's branches and tags that are at one of these commits.
     pub async fn names_of(&self, ids: &[String]) -> Result<Vec<String>> {
         let ids: HashSet<&String> = ids.iter().collect();
-        let refs = self.mirror.sound_refs().await?.ids;
+        let refs = self.mirror.local_refs().await?.ids;
         Ok(refs.into_iter().filter(|(_, id)| ids.contains(id)).map(|(name, _)| name).collect())
     }
 }

@@ -13,7 +13,8 @@ const MAX_UPDATES: usize = 100;
 pub struct Rules {
     name: String,
     pub write_branches: Vec<String>,
-    /// With ASCII letters in lower case, as git ignores the case of no others. There are none if the owner allows them to change.
+    /// The paths that a push may not change. Only their ASCII letters are in lower case, as git ignores the case of no
+    /// others. It is empty with `allow_workflows`.
     pub workflow_paths: Vec<String>,
     pub max_push_bytes: u64,
 }
@@ -95,10 +96,11 @@ impl Rules {
         self.too_large(file, "Take it out of every commit that has it")
     }
 
-    fn too_large(&self, what: &str, cure: &str) -> Error {
+    fn too_large(&self, what: &str, advice: &str) -> Error {
         let (limit, name) = (self.max_push_bytes >> 20, &self.name);
         Error::limit(format!(
-            "{what} is over {limit} MiB, which is the limit for {name}. {cure}, or ask the owner to raise max_push_mb."
+            "{what} is over {limit} MiB, which is the limit for {name}. \
+             {advice}, or ask the owner to raise max_push_mb."
         ))
     }
 }

@@ -21,7 +21,8 @@ pub struct Ticket {
 pub struct Tickets(hmac::Key);
 
 impl Tickets {
-    /// The key is in the store, so a job keeps its right while the server restarts. Unless it `is_needed`, none is made.
+    /// The key is in the store, so a job keeps its right while the server restarts. Unless it `is_needed`, none is
+    /// stored.
     pub async fn open(store: &Store, is_needed: bool) -> anyhow::Result<Self> {
         let mut key = store.read(|db| store::setting(db, SETTING))?;
         if key.is_none() && is_needed {

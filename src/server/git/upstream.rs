@@ -22,7 +22,7 @@ use crate::server::ssh::Key;
 /// GitHub asks for this name beside a token. GitLab, Gitea and Forgejo take any.
 const USERNAME: &str = "x-access-token";
 /// A transfer may be silent for this many times as long as a listing, since either end can have much to compute.
-const TRANSFER_PATIENCE: u32 = 10;
+const TRANSFER_TIMEOUT_FACTOR: u32 = 10;
 /// The host's name in its `known_hosts`, whatever its port.
 const ALIAS: &str = "upstream";
 
@@ -32,7 +32,8 @@ pub struct Upstream {
     credential: Credential,
     /// What a message must not hold.
     secrets: Vec<String>,
-    pub patience: Duration,
+    /// How long the host may take to list its refs.
+    pub timeout: Duration,
     programs: Programs,
     scratch: Scratch,
 }
@@ -51,8 +52,9 @@ impl Upstream {
     pub fn open(
         name: &str,
         listed: &GitRepository,
-        patience: Duration,
-        (programs, scratch): (Programs, Scratch),
+        timeout: Duration,
+        programs: Programs,
+        scratch: Scratch,
         redactor: &mut Redactor,
     ) -> anyhow::Result<Self> {
         let (credential, secrets) = match (&listed.token_file, &listed.key_file, &listed.host_key) {
@@ -69,13 +71,13 @@ impl Upstream {
             _ => (Credential::None, Vec::new()),
         };
         secrets.iter().for_each(|secret| redactor.add(secret));
-        Ok(Self { name: name.into(), url: listed.url.clone(), credential, secrets, patience, programs, scratch })
+        Ok(Self { name: name.into(), url: listed.url.clone(), credential, secrets, timeout, programs, scratch })
     }
 
     pub async fn list(&self) -> Result<Refs> {
         let git = self.programs.git("/nonexistent".as_ref()).args(["ls-remote", "--symref", "--", &self.url.text]);
         let git = git.args(["HEAD", "refs/heads/*", "refs/tags/*"]);
-        let finished = self.run(git.patience(self.patience)).await?;
+        let finished = self.run(git.idle_timeout(self.timeout)).await?;
         Refs::parse(&self.succeeded(finished)?.stdout)
     }
 
@@ -85,7 +87,7 @@ impl Upstream {
             .setting("fetch.unpackLimit", "1")
             .args(["fetch", "--progress", "--prune", "--no-tags", "--no-write-fetch-head", "--no-auto-maintenance"])
             .args(["--update-shallow", "--", &self.url.text, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]);
-        self.succeeded(self.run(git.patience(self.patience * TRANSFER_PATIENCE)).await?).map(drop)
+        self.succeeded(self.run(git.idle_timeout(self.timeout * TRANSFER_TIMEOUT_FACTOR)).await?).map(drop)
     }
 
     /// Never forces. Returns what the host said, such as a link to open a pull request. Without `^{commit}`, git would
@@ -96,7 +98,7 @@ impl Upstream {
             .args((updates.len() > 1).then_some("--atomic"))
             .args(["--", &self.url.text])
             .args(updates.iter().map(|update| format!("{}^{{commit}}:{}", update.new, update.name)));
-        let finished = self.run(git.patience(self.patience * TRANSFER_PATIENCE)).await?;
+        let finished = self.run(git.idle_timeout(self.timeout * TRANSFER_TIMEOUT_FACTOR)).await?;
         let said = finished.messages.iter().filter_map(|line| line.strip_prefix("remote: "));
         let said: Vec<String> = said.map(|line| self.mask(line, 300)).collect();
         if finished.code == Some(0) {
@@ -107,10 +109,10 @@ impl Upstream {
         let rejected: Vec<_> =
             rejected.filter_map(|line| Some(self.mask(&line.split_once(':')?.1.replace('\t', " "), 300))).collect();
         if !rejected.is_empty() {
-            let cure =
+            let advice =
                 if report.contains("[remote rejected]") { "" } else { " Fetch, merge or rebase, and push again." };
             let reasons = [rejected, said].concat().join("; ");
-            return Err(Error::invalid(format!("{} refuses the push: {reasons}.{cure}", self.url.host)));
+            return Err(Error::invalid(format!("{} refuses the push: {reasons}.{advice}", self.url.host)));
         }
         let error = self.explain(&finished);
         // The connection may have broken after the host had taken it.
@@ -130,11 +132,11 @@ impl Upstream {
         git().args(["init", "--bare", "--template="]).output().await?;
         // From an empty repository, this pattern matches nothing.
         let push = git().args(["push", "--dry-run", "--", &self.url.text, "refs/heads/*:refs/heads/*"]);
-        let finished = self.run(push.patience(self.patience)).await?;
-        if finished.has_said("No refs in common") { Ok(()) } else { self.succeeded(finished).map(drop) }
+        let finished = self.run(push.idle_timeout(self.timeout)).await?;
+        if finished.stderr_contains("No refs in common") { Ok(()) } else { self.succeeded(finished).map(drop) }
     }
 
-    /// For a host that is reached by HTTPS.
+    /// The `Authorization` header, if the host is reached by HTTPS with a token.
     pub fn authorization(&self) -> Option<&str> {
         if let Credential::Http(header) = &self.credential { Some(header) } else { None }
     }
@@ -143,7 +145,7 @@ impl Upstream {
     pub async fn authenticate_lfs(&self, operation: &str) -> Result<Vec<u8>> {
         let GitUrl { host, port, path, user, .. } = &self.url;
         let (_files, options) = self.ssh_options()?;
-        let ssh = self.programs.program("ssh").args(options).patience(self.patience);
+        let ssh = self.programs.program("ssh").args(options).idle_timeout(self.timeout);
         let ssh = ssh.args(port.map(|port| format!("-p{port}"))).args(user.as_ref().map(|user| format!("-l{user}")));
         let path = path.strip_prefix('/').filter(|path| path.starts_with('~')).unwrap_or(path);
         let finished =
@@ -157,7 +159,7 @@ impl Upstream {
         Ok(self.succeeded(finished)?.stdout)
     }
 
-    /// Someone else's words, on one line. A host may echo what it was sent.
+    /// The host's message on one line, without the credential, which a host may echo.
     pub fn mask(&self, text: &str, max: usize) -> String {
         one_line(&self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "[redacted]")), max)
     }
@@ -208,7 +210,7 @@ impl Upstream {
     /// git and ssh have one exit code for every cause, so their words are all that there is to go by.
     fn explain(&self, finished: &Finished) -> Error {
         let (name, host) = (&self.name, &self.url.host);
-        let said = |signs: &[&str]| signs.iter().any(|sign| finished.has_said(sign));
+        let said = |signs: &[&str]| signs.iter().any(|sign| finished.stderr_contains(sign));
         let local = finished.local_error();
         let words = self.mask(&finished.messages.join(" "), 600);
         Error::unavailable(if finished.code.is_none() {

@@ -15,7 +15,7 @@ const MAX_VIEWS: usize = 5000;
 pub struct View {
     /// A client, or a checkout.
     pub viewer: String,
-    /// Empty for all files. What is no file starts with a slash.
+    /// Empty for all files. For something other than a file, such as a pull request, it starts with a slash.
     pub path: String,
     pub commit: String,
     /// The file's id, which still says something once the commit has been squashed away.
@@ -32,7 +32,7 @@ impl Views {
         Self { file, changing: Mutex::default() }
     }
 
-    /// Oldest first.
+    /// Oldest first. A file that is missing or damaged counts as empty, since it is only a cache.
     pub async fn all(&self) -> Vec<View> {
         serde_json::from_slice(&tokio::fs::read(&self.file).await.unwrap_or_default()).unwrap_or_default()
     }
@@ -65,7 +65,7 @@ impl Views {
 }
 
 impl View {
-    /// The one that says most about this path.
+    /// This viewer's newest view that covers the path.
     pub fn find<'a>(views: &'a [Self], viewer: &str, path: &str) -> Option<&'a Self> {
         views.iter().rfind(|view| view.viewer == viewer && (view.path == path || view.path.is_empty()))
     }

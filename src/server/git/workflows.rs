@@ -43,18 +43,21 @@ impl Workflows<'_> {
         Ok(())
     }
 
+    /// A workflow that the commit changes itself, and does not just merge in.
     async fn own_change(&self, commit: &str, parents: &[&str]) -> Result<Option<String>> {
-        let mut changed = BTreeSet::new();
-        match parents {
-            [] => changed = self.changed(EMPTY_TREE, commit).await?,
-            [ours, theirs] => changed = self.changed_by_merge(commit, ours, theirs).await?,
-            // A merge of more than two cannot be made again to compare, so it may bring in no workflow at all.
+        let mut changed = match parents {
+            [] => self.changed(EMPTY_TREE, commit).await?,
+            [ours, theirs] => self.changed_by_merge(commit, ours, theirs).await?,
+            // One parent, or a merge of more than two. That cannot be made again to compare, so it may bring in no
+            // workflow at all.
             _ => {
+                let mut changed = BTreeSet::new();
                 for parent in parents {
                     changed.append(&mut self.changed(parent, commit).await?);
                 }
+                changed
             }
-        }
+        };
         Ok(changed.pop_first())
     }
 

@@ -10,8 +10,8 @@ use futures_util::{StreamExt, stream};
 use hyper::{HeaderMap, header};
 use serde_json::json;
 
+use super::access::{Access, audit_list};
 use super::packets::{FLUSH, malformed, packet, wants};
-use super::right::{Right, recorded};
 use crate::base::crypto::sha256;
 use crate::base::json::with;
 use crate::base::sync::lock;
@@ -26,32 +26,32 @@ const MAX_REQUEST: usize = 10 << 20;
 pub struct LastFetch(Mutex<Vec<u8>>);
 
 /// The start of every fetch and push. It fails unless the mirror is current.
-pub async fn refresh(right: &Right) -> Result<Refs> {
-    right.spend("list").await?;
-    let refs = right.repository.refresh().await;
-    right.record("list", json!({ "error": refs.as_ref().err().map(|error| &error.message) })).await?;
+pub async fn refresh(access: &Access) -> Result<Refs> {
+    access.take_quota("list").await?;
+    let refs = access.repository.refresh().await;
+    access.record("list", json!({ "error": refs.as_ref().err().map(|error| &error.message) })).await?;
     refs
 }
 
-pub async fn advertise(right: &Right, headers: &HeaderMap) -> Result<Body> {
-    refresh(right).await?;
+pub async fn advertise(access: &Access, headers: &HeaderMap) -> Result<Body> {
+    refresh(access).await?;
     let is_version_2 = is_version_2(headers);
     let title = (!is_version_2).then(|| Bytes::from([&packet("# service=git-upload-pack\n"), FLUSH].concat()));
-    let refs = right.repository.upload_pack(is_version_2, None)?;
+    let refs = access.repository.upload_pack(is_version_2, None)?;
     Ok(Body::from_stream(stream::iter(title).chain(refs).map(Ok::<_, Infallible>)))
 }
 
-pub async fn upload_pack(right: &Right, last: &LastFetch, headers: &HeaderMap, body: Body) -> Result<Body> {
+pub async fn upload_pack(access: &Access, last: &LastFetch, headers: &HeaderMap, body: Body) -> Result<Body> {
     let request = read(headers, body).await?;
     let wanted = wants(&request)?;
-    let fetch = sha256(format!("{} {} {}", right.ticket.job, right.repository.name, wanted.concat()));
+    let fetch = sha256(format!("{} {} {}", access.ticket.job, access.repository.name, wanted.concat()));
     if !wanted.is_empty() && *lock(&last.0) != fetch {
-        right.spend("fetch").await?;
-        let refs = right.repository.names_of(&wanted).await?;
-        right.record("fetch", with(recorded("refs", &refs), recorded("commits", &wanted))).await?;
+        access.take_quota("fetch").await?;
+        let refs = access.repository.names_of(&wanted).await?;
+        access.record("fetch", with(audit_list("refs", &refs), audit_list("commits", &wanted))).await?;
         *lock(&last.0) = fetch;
     }
-    let reply = right.repository.upload_pack(is_version_2(headers), Some(request))?;
+    let reply = access.repository.upload_pack(is_version_2(headers), Some(request))?;
     Ok(Body::from_stream(reply.map(Ok::<_, Infallible>)))
 }
 

@@ -15,9 +15,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::access::Access;
 use super::fetch::{self, LastFetch};
 use super::packets::{packet, side_band};
-use super::right::Right;
 use super::{lfs, push};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::git::{SSH_MARK, TICKET_HEADER};
@@ -96,51 +96,53 @@ impl Connection {
         let stem = address.strip_suffix(".git").unwrap_or(address);
         let is_named = |address: &str| address == stem || stem.strip_prefix(SSH_MARK) == Some(address);
         let Some(repository) = services.repositories.iter().find(|repository| is_named(&repository.address)) else {
-            return self.send_back(&request).unwrap_or_else(|| route.response(Err(Error::not_found(UNLISTED))));
+            return self.redirect_unlisted(&request).unwrap_or_else(|| route.response(Err(Error::not_found(UNLISTED))));
         };
         let answered = async {
             let ticket = request.headers.get(TICKET_HEADER).and_then(|ticket| ticket.to_str().ok());
-            let right = Right::of(services, &self.origin, ticket.unwrap_or_default(), repository).await?;
-            let under_way = (self.watch(&right), self.wait_for_room(&right).await?);
-            let body = self.act(&right, route, &request, Body::new(body)).await?;
+            let access = Access::of(services, &self.origin, ticket.unwrap_or_default(), repository).await?;
+            let under_way = (self.cut_off_when_revoked(&access), self.acquire_permits(&access).await?);
+            let body = self.act(&access, route, &request, Body::new(body)).await?;
             Ok(Body::from_stream(body.into_data_stream().inspect(move |_| {
+                // The guard and the permits are held until the body has been sent.
                 let _until_the_end = &under_way;
             })))
         };
         route.response(answered.await)
     }
 
-    async fn act(&self, right: &Right, route: Route<'_>, request: &Parts, body: Body) -> Result<Body> {
+    async fn act(&self, access: &Access, route: Route<'_>, request: &Parts, body: Body) -> Result<Body> {
         match route {
-            Route::ListForFetch => fetch::advertise(right, &request.headers).await,
-            Route::ListForPush => push::advertise(right).await,
-            Route::Fetch => fetch::upload_pack(right, &self.last_fetch, &request.headers, body).await,
-            Route::Push => push::receive_pack(right, body).await,
+            Route::ListForFetch => fetch::advertise(access, &request.headers).await,
+            Route::ListForPush => push::advertise(access).await,
+            Route::Fetch => fetch::upload_pack(access, &self.last_fetch, &request.headers, body).await,
+            Route::Push => push::receive_pack(access, body).await,
             Route::LfsBatch => {
                 let host = request.headers.get(header::HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
-                lfs::batch(right, &format!("http://{host}{}", request.uri.path().trim_end_matches("batch")), body).await
+                lfs::batch(access, &format!("http://{host}{}", request.uri.path().trim_end_matches("batch")), body)
+                    .await
             }
-            Route::LfsDownload(object) => lfs::download(right, object).await,
-            Route::LfsUpload(object) => lfs::upload(right, object, body).await,
+            Route::LfsDownload(object) => lfs::download(access, object).await,
+            Route::LfsUpload(object) => lfs::upload(access, object, body).await,
         }
     }
 
-    /// Until the guard is dropped, the connection is cut off when the right or the time runs out.
-    fn watch(&self, right: &Right) -> DropGuard {
-        let (right, cut, done) = (right.clone(), self.cut.clone(), CancellationToken::new());
+    /// Until the guard is dropped, the connection is cut off when the access is revoked or the time runs out.
+    fn cut_off_when_revoked(&self, access: &Access) -> DropGuard {
+        let (access, cut, done) = (access.clone(), self.cut.clone(), CancellationToken::new());
         let guard = done.clone().drop_guard();
         tokio::spawn(async move {
             tokio::select! {
                 () = done.cancelled() => {}
-                () = right.lost() => cut.cancel(),
+                () = access.revoked() => cut.cancel(),
                 () = sleep(MAX_TIME) => cut.cancel(),
             }
         });
         guard
     }
 
-    async fn wait_for_room(&self, right: &Right) -> Result<[OwnedSemaphorePermit; 2]> {
-        let own = self.service.requests_by_client.of(&right.ticket.client, MAX_REQUESTS / 2);
+    async fn acquire_permits(&self, access: &Access) -> Result<[OwnedSemaphorePermit; 2]> {
+        let own = self.service.requests_by_client.of(&access.ticket.client, MAX_REQUESTS / 2);
         let both = async {
             Some([own.acquire_owned().await.ok()?, self.service.requests.clone().acquire_owned().await.ok()?])
         };
@@ -151,9 +153,9 @@ impl Connection {
             .ok_or_else(|| Error::retry_after(60, "Too many transfers are under way."))
     }
 
-    /// The rule for `site` also brings `site2` here. If that is not listed, git is sent on to where it meant to go, which
-    /// is possible only for HTTPS.
-    fn send_back(&self, request: &Parts) -> Option<Response<Body>> {
+    /// The rule for `site` also brings `site2` here. If that is not listed, git is sent on to where it meant to go,
+    /// which is possible only for HTTPS.
+    fn redirect_unlisted(&self, request: &Parts) -> Option<Response<Body>> {
         let target = request.uri.path_and_query()?.as_str().trim_start_matches('/');
         let repositories = self.service.services.repositories.iter();
         let near = repositories.filter_map(|listed| Some((listed, target.strip_prefix(&listed.address)?)));
@@ -165,7 +167,7 @@ impl Connection {
 }
 
 impl<'a> Route<'a> {
-    /// With the repository's address.
+    /// Returns the repository's address, and what is asked of it.
     fn of(request: &'a Parts) -> Option<(&'a str, Self)> {
         let path = request.uri.path();
         let before = |ending: &str| path.strip_suffix(ending);

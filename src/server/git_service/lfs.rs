@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::right::{Right, recorded};
+use super::access::{Access, audit_list};
 use crate::base::json::with;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
@@ -31,13 +31,13 @@ struct Reference {
 }
 
 /// `base` is the URL, as the job sees it, below which the objects are.
-pub async fn batch(right: &Right, base: &str, body: Body) -> Result<Body> {
+pub async fn batch(access: &Access, base: &str, body: Body) -> Result<Body> {
     let batch = to_bytes(body, MAX_REQUEST).await.ok().and_then(|body| serde_json::from_slice::<Batch>(&body).ok());
     let Batch { operation, objects, reference } = batch
         .filter(|batch| batch.objects.len() <= MAX_OBJECTS)
         .ok_or_else(|| Error::invalid(format!("This is not a Git LFS batch of up to {MAX_OBJECTS} objects.")))?;
     let reference = reference.map(|reference| reference.name).filter(|name| name.starts_with("refs/"));
-    let outcomes = ask(right, operation, &objects, reference.as_deref()).await?;
+    let outcomes = ask(access, operation, &objects, reference.as_deref()).await?;
     let answer = |(object, outcome): (&LfsObject, Result<bool>)| {
         let action = json!({ operation.name(): { "href": format!("{base}{}/{}", object.oid, object.size) } });
         let more = match outcome {
@@ -51,37 +51,37 @@ pub async fn batch(right: &Right, base: &str, body: Body) -> Result<Body> {
 }
 
 /// `name` is the object's id and size, as [`batch`] has put them into its URL.
-pub async fn download(right: &Right, name: &str) -> Result<Body> {
+pub async fn download(access: &Access, name: &str) -> Result<Body> {
     let object = object(name)?;
-    let plan = plan(right, Operation::Download, &object).await?;
-    let content = right.repository.lfs.download(&plan).await;
-    Ok(Body::from_stream(noting_failure(right, Operation::Download, &object, content).await?))
+    let plan = plan(access, Operation::Download, &object).await?;
+    let content = access.repository.lfs.download(&plan).await;
+    Ok(Body::from_stream(audit_failure(access, Operation::Download, &object, content).await?))
 }
 
-pub async fn upload(right: &Right, name: &str, body: Body) -> Result<Body> {
+pub async fn upload(access: &Access, name: &str, body: Body) -> Result<Body> {
     let object = object(name)?;
-    check(right, Operation::Upload, std::slice::from_ref(&object), None)?;
-    let plan = plan(right, Operation::Upload, &object).await?;
-    let stored = right.repository.lfs.upload(&plan, &object, body.into_data_stream().map_err(io::Error::other)).await;
-    noting_failure(right, Operation::Upload, &object, stored).await.map(|()| Body::empty())
+    check(access, Operation::Upload, std::slice::from_ref(&object), None)?;
+    let plan = plan(access, Operation::Upload, &object).await?;
+    let stored = access.repository.lfs.upload(&plan, &object, body.into_data_stream().map_err(io::Error::other)).await;
+    audit_failure(access, Operation::Upload, &object, stored).await.map(|()| Body::empty())
 }
 
 /// The trail has the batch already. A transfer costs no quota, so a flood of failures is only counted.
-async fn noting_failure<T>(right: &Right, operation: Operation, object: &LfsObject, result: Result<T>) -> Result<T> {
+async fn audit_failure<T>(access: &Access, operation: Operation, object: &LfsObject, result: Result<T>) -> Result<T> {
     if let Err(error) = &result {
-        let detail = right
+        let detail = access
             .detail(&format!("lfs {}", operation.name()), json!({ "objects": [object.oid], "error": error.message }));
-        right.services.audit.limited(&right.ticket.client, "git", detail).await;
+        access.services.audit.limited(&access.ticket.client, "git", detail).await;
     }
     result
 }
 
-async fn plan(right: &Right, operation: Operation, object: &LfsObject) -> Result<Plan> {
-    let lfs = &right.repository.lfs;
+async fn plan(access: &Access, operation: Operation, object: &LfsObject) -> Result<Plan> {
+    let lfs = &access.repository.lfs;
     if let Some(plan) = lfs.take_plan(operation, object) {
         return Ok(plan);
     }
-    ask(right, operation, std::slice::from_ref(object), None)
+    ask(access, operation, std::slice::from_ref(object), None)
         .await?
         .into_iter()
         .try_for_each(|outcome| outcome.map(drop))?;
@@ -89,28 +89,28 @@ async fn plan(right: &Right, operation: Operation, object: &LfsObject) -> Result
 }
 
 async fn ask(
-    right: &Right,
+    access: &Access,
     operation: Operation,
     objects: &[LfsObject],
     reference: Option<&str>,
 ) -> Result<Vec<Result<bool>>> {
     let name = format!("lfs {}", operation.name());
-    right.spend(&name).await?;
+    access.take_quota(&name).await?;
     let ids: Vec<String> = objects.iter().map(|object| one_line(&object.oid, 64)).collect();
-    let detail = recorded("objects", &ids);
-    if let Err(error) = check(right, operation, objects, reference) {
-        right.record(&name, with(detail, json!({ "refused": error.message }))).await?;
+    let detail = audit_list("objects", &ids);
+    if let Err(error) = check(access, operation, objects, reference) {
+        access.record(&name, with(detail, json!({ "refused": error.message }))).await?;
         return Err(error);
     }
     // Asking changes nothing upstream, so the record can have the answer.
-    let outcomes = right.repository.lfs.batch(operation, objects, reference).await;
+    let outcomes = access.repository.lfs.batch(operation, objects, reference).await;
     let error =
         outcomes.as_ref().map_or_else(Some, |outcomes| outcomes.iter().find_map(|outcome| outcome.as_ref().err()));
-    right.record(&name, with(detail, json!({ "error": error.map(|error| &error.message) }))).await?;
+    access.record(&name, with(detail, json!({ "error": error.map(|error| &error.message) }))).await?;
     outcomes
 }
 
-fn check(right: &Right, operation: Operation, objects: &[LfsObject], reference: Option<&str>) -> Result<()> {
+fn check(access: &Access, operation: Operation, objects: &[LfsObject], reference: Option<&str>) -> Result<()> {
     let is_oid = |oid: &str| oid.len() == 64 && oid.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
     if !objects.iter().all(|object| is_oid(&object.oid)) {
         return Err(Error::invalid("A Git LFS object's id is its SHA-256, in 64 hexadecimal digits."));
@@ -118,8 +118,8 @@ fn check(right: &Right, operation: Operation, objects: &[LfsObject], reference: 
     if operation == Operation::Download {
         return Ok(());
     }
-    let rules = &right.repository.rules;
-    right.check_may_write()?;
+    let rules = &access.repository.rules;
+    access.check_may_write()?;
     // git-lfs uploads before git pushes. Without this, a refused push would leave its objects upstream.
     reference.map(|name| rules.check_ref(name)).transpose()?;
     if let Some(large) = objects.iter().find(|object| object.size > rules.max_push_bytes) {

@@ -1,11 +1,11 @@
 //! Serves the git of a job: smart HTTP and Git LFS, on streams from its workspace.
 
+mod access;
 mod fetch;
 mod http;
 mod lfs;
 pub mod packets;
 mod push;
-mod right;
 mod route;
 
 pub use http::serve;

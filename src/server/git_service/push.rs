@@ -11,25 +11,25 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
+use super::access::{Access, audit_list};
 use super::fetch::refresh;
 use super::packets::{Commands, FLUSH, commands, malformed, packet, side_band};
-use super::right::{Right, recorded};
 use crate::base::json::with;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::server::git::{Checked, NO_ID, Quarantine, Update};
 use crate::server::services::Services;
 
-/// Without `delete-refs`, git would refuse a deletion itself, and give no cure.
+/// Without `delete-refs`, git would refuse a deletion itself, and give no advice.
 const CAPABILITIES: &str = "report-status delete-refs side-band-64k quiet atomic ofs-delta object-format=sha1";
 const MAX_COMMANDS: usize = 1 << 20;
 
-pub async fn advertise(right: &Right) -> Result<Body> {
-    if let Err(error) = right.check_may_write() {
-        right.spend("push").await?;
-        right.record("push", json!({ "refused": error.message })).await?;
+pub async fn advertise(access: &Access) -> Result<Body> {
+    if let Err(error) = access.check_may_write() {
+        access.take_quota("push").await?;
+        access.record("push", json!({ "refused": error.message })).await?;
         return Err(error);
     }
-    let refs = refresh(right).await?;
+    let refs = refresh(access).await?;
     let mut lines = refs.ids.iter().map(|(name, id)| format!("{id} {name}"));
     let first = lines.next().unwrap_or(format!("{NO_ID} capabilities^{{}}"));
     let mut reply =
@@ -39,7 +39,7 @@ pub async fn advertise(right: &Right) -> Result<Body> {
     Ok(reply.into())
 }
 
-pub async fn receive_pack(right: &Right, body: Body) -> Result<Body> {
+pub async fn receive_pack(access: &Access, body: Body) -> Result<Body> {
     let mut body = body.into_data_stream().map_err(io::Error::other);
     let mut start = Vec::new();
     let commands = loop {
@@ -56,32 +56,32 @@ pub async fn receive_pack(right: &Right, body: Body) -> Result<Body> {
         return Ok(Body::empty());
     }
     let mut pack = stream::iter([Ok(start.split_off(commands.length).into())]).chain(body);
-    let outcome = push(right, &commands.updates, &mut pack).await;
+    let outcome = push(access, &commands.updates, &mut pack).await;
     // git reads no answer until it has sent everything.
     while let Some(Ok(_)) = pack.next().await {}
     Ok(report(&commands, outcome).into())
 }
 
 async fn push(
-    right: &Right,
+    access: &Access,
     updates: &[Update],
     pack: &mut (impl Stream<Item = io::Result<Bytes>> + Unpin),
 ) -> Result<Vec<String>> {
-    let Right { services, repository, ticket, .. } = right;
-    right.spend("push").await?;
+    let Access { services, repository, ticket, .. } = access;
+    access.take_quota("push").await?;
     let checked = async {
-        right.check_may_write()?;
+        access.check_may_write()?;
         repository.rules.check_updates(updates)?;
         let refs = repository.refresh().await?;
         let quarantine = Quarantine::new(repository)?;
         quarantine.receive(pack).await?;
         let checked = quarantine.check(&refs, updates.to_vec()).await?;
-        right.check().await.map(|()| checked)
+        access.check().await.map(|()| checked)
     };
     match checked.await {
         Ok(checked) => forward(services, &ticket.client, Some(&ticket.job), checked).await,
         Err(error) => {
-            right.record("push", with(recorded("refs", updates), json!({ "refused": error.message }))).await?;
+            access.record("push", with(audit_list("refs", updates), json!({ "refused": error.message }))).await?;
             Err(error)
         }
     }
@@ -91,7 +91,7 @@ async fn push(
 pub async fn forward(services: &Arc<Services>, client: &str, job: Option<&str>, push: Checked) -> Result<Vec<String>> {
     let (services, client) = (services.clone(), client.to_owned());
     let detail = json!({ "operation": "push", "repository": push.repository().name });
-    let detail = [json!({ "job": job }), recorded("refs", &push.updates), recorded("commits", &push.commits)]
+    let detail = [json!({ "job": job }), audit_list("refs", &push.updates), audit_list("commits", &push.commits)]
         .into_iter()
         .fold(detail, with);
     // Once it has begun, it is not broken off for a client that leaves, so that the trail has its outcome.

@@ -53,6 +53,12 @@ pub fn advice(services: &Services, caller: &Caller, output: &str, given: Option<
         return (!named.is_empty()).then(|| text.into());
     }
     named.retain(|name| given.is_some_and(|given| !given.contains(name)));
-    let names = list(&named);
-    (!named.is_empty()).then(|| format!("git reaches a listed repository only from a sandbox that has it in repositories, which sandbox_update can change. This one lacks: {names}."))
+    if named.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "git reaches a listed repository only from a sandbox that has it in repositories, which sandbox_update can \
+         change. This one lacks: {}.",
+        list(&named)
+    ))
 }

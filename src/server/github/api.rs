@@ -37,6 +37,7 @@ pub struct Api {
     author: OnceCell<(String, String)>,
 }
 
+/// When the next request may be sent.
 struct Pace {
     next_change: Instant,
     limited_until: Time,
@@ -149,7 +150,7 @@ impl Api {
             return Ok(redirect);
         };
         let download = shared_client()?.get(url).timeout(REQUEST_TIME).send().await;
-        download.and_then(Response::error_for_status).map_err(unreachable)
+        download.and_then(Response::error_for_status).map_err(not_reached)
     }
 
     fn url(&self, path: &str) -> String {
@@ -174,11 +175,11 @@ impl Api {
             pace.next_change = Instant::now() + BETWEEN_CHANGES;
         }
         let response = sent.map_err(|error| {
-            if body.is_some() && !error.is_connect() { unknown_outcome(unreachable(error)) } else { unreachable(error) }
+            if body.is_some() && !error.is_connect() { unknown_outcome(not_reached(error)) } else { not_reached(error) }
         })?;
 
         let number = |name| response.headers().get(name)?.to_str().ok()?.parse::<i64>().ok();
-        let reset = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0));
+        let reset = if number("x-ratelimit-remaining") == Some(0) { number("x-ratelimit-reset") } else { None };
         let until = number("retry-after").map(|seconds| now().saturating_add(seconds)).or(reset);
         let status = response.status();
         if status.is_success() || status == StatusCode::FOUND {
@@ -237,7 +238,7 @@ fn rate_limited(seconds: i64) -> Error {
 }
 
 /// Without the URL, which may be a signed one.
-fn unreachable(error: reqwest::Error) -> Error {
+fn not_reached(error: reqwest::Error) -> Error {
     Error::unavailable(format!("GitHub cannot be reached: {:#}", anyhow::Error::from(error.without_url())))
 }
 

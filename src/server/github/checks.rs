@@ -11,7 +11,7 @@ use crate::base::text::clip;
 use crate::protocol::error::{Error, Result};
 
 const MAX_LOGS: usize = 4;
-/// Of each log.
+/// How many bytes are kept of the end of each log.
 const TAIL: usize = 3000;
 const MAX_LINE: usize = 1000;
 const MAX_RUNS: usize = 30;
@@ -129,7 +129,9 @@ impl Checks {
         match pages {
             Ok(Pages { items, is_whole }) => {
                 self.all.extend(items);
-                self.gaps.extend((!is_whole).then(|| "There are too many checks to read them all.".into()));
+                if !is_whole {
+                    self.gaps.push("There are too many checks to read them all.".into());
+                }
             }
             Err(ApiError { is_forbidden: true, .. }) => {
                 self.gaps
@@ -180,7 +182,7 @@ fn check(found: &Value, is_job: bool) -> Check {
         state: conclusion.unwrap_or(text(found, "/status")).into(),
         url: Some(clip(text(found, "/html_url"), 300)),
         log: None,
-        job: id(found).filter(|_| is_job),
+        job: if is_job { id(found) } else { None },
         summary: clip(summary.trim(), TAIL),
     }
 }

@@ -17,10 +17,10 @@ pub struct Remark {
     pub author: String,
     #[serde(skip)]
     pub time: String,
-    /// Of a review, such as `approved` or `changes_requested`.
+    /// A review's verdict, such as `approved` or `changes_requested`.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub state: String,
-    /// Of a comment on the code.
+    /// The file that a comment on the code is about.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]

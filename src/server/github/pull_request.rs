@@ -42,7 +42,7 @@ impl Api {
         Ok(text(&self.get("").await?, "/default_branch").into())
     }
 
-    /// Into the default branch.
+    /// Opens one from `branch` into the default branch.
     pub async fn open_pull_request(&self, branch: &str, title: &str, body: &str) -> Result<PullRequest> {
         let request = json!({ "title": title, "body": body, "head": branch, "base": self.default_branch().await? });
         self.parse(&self.change(Method::POST, "/pulls", request).await?)

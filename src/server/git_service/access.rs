@@ -19,19 +19,21 @@ use crate::server::workspace::{JobName, Workspace};
 
 /// Another process can revoke a client or pause the server, so a transfer has to look.
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-/// Of a list in the audit trail. Its length is recorded too.
+/// How many items of a list the audit trail keeps. For a longer list, it keeps the length too.
 const MAX_RECORDED: usize = 50;
 
+/// One job's access to one repository.
 #[derive(Clone)]
-pub struct Right {
+pub struct Access {
     pub services: Arc<Services>,
     pub repository: Arc<Repository>,
     pub ticket: Ticket,
     job: JobName,
+    /// Only the ticket grants it, and so it is for reading alone.
     is_lent: bool,
 }
 
-impl Right {
+impl Access {
     pub async fn of(
         services: &Arc<Services>,
         origin: &GitOrigin,
@@ -42,8 +44,8 @@ impl Right {
         let client = ticket.as_ref().map_or("-".into(), |ticket| ticket.client.clone());
         let job = ticket.as_ref().map(|ticket| ticket.job.clone());
         let admitted = async {
-            let right = Self::for_origin(services, origin, ticket, repository)?;
-            right.check().await.map(|()| right)
+            let access = Self::for_origin(services, origin, ticket, repository)?;
+            access.check().await.map(|()| access)
         };
         let admitted = admitted.await;
         if let Err(error) = &admitted {
@@ -78,7 +80,7 @@ impl Right {
         Ok(Self { services: services.clone(), repository: repository.clone(), ticket, job, is_lent: !is_given })
     }
 
-    /// Whether it still holds.
+    /// Fails if the server is paused, the client has lost its scope or its run time, or the job has ended.
     pub async fn check(&self) -> Result<()> {
         let Self { services, ticket, job, .. } = self;
         services.check_not_paused()?;
@@ -104,8 +106,8 @@ impl Right {
         if self.is_lent { Err(not_given(&self.repository)) } else { self.repository.rules.check_is_writable() }
     }
 
-    /// Completes once the right no longer holds.
-    pub async fn lost(&self) {
+    /// Completes once [`Self::check`] fails.
+    pub async fn revoked(&self) {
         loop {
             tokio::time::sleep(WATCH_INTERVAL).await;
             if self.check().await.is_err() {
@@ -115,7 +117,7 @@ impl Right {
     }
 
     /// Takes one call from the client's quota.
-    pub async fn spend(&self, operation: &str) -> Result<()> {
+    pub async fn take_quota(&self, operation: &str) -> Result<()> {
         let spent = self.services.take_call(&self.ticket.client);
         if let Err(error) = &spent {
             let detail = json!({ "git": self.detail(operation, json!({})), "reason": error.message });
@@ -124,7 +126,7 @@ impl Right {
         spent
     }
 
-    /// Nothing is done that the trail does not have.
+    /// Writes to the audit trail. If that fails, the operation must not go on.
     pub async fn record(&self, operation: &str, more: Value) -> Result<()> {
         self.services.record(&self.ticket.client, "git", self.detail(operation, more)).await.map(drop)
     }
@@ -136,7 +138,7 @@ impl Right {
 }
 
 /// A list for the audit trail, under this name.
-pub fn recorded(name: &str, items: &[impl serde::Serialize]) -> Value {
+pub fn audit_list(name: &str, items: &[impl serde::Serialize]) -> Value {
     let count = (items.len() > MAX_RECORDED).then_some(items.len());
     let kept: Vec<_> = items.iter().take(MAX_RECORDED).collect();
     with(json!({ name: kept }), json!({ format!("{name}_in_all"): count }))
