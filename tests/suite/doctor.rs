@@ -1,5 +1,7 @@
 //! `doctor` passes on a sound setup, and names the cause and cure of each broken one.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use crate::support::site::{Request, Site, response, without_header};
 use crate::support::*;
 
@@ -100,6 +102,29 @@ fn it_names_what_a_proxy_does_wrong() {
     for (relay, cure) in faults {
         behind(relay).setup.cli(&["doctor"]).fails(cure);
     }
+}
+
+/// The proxy answers as the server does when a pod fails after `sandbox_create` has returned. The sandbox's name goes
+/// at once, and the reason is listed only when its claim has been removed.
+#[test]
+fn it_names_why_a_slow_sandbox_was_not_created() {
+    let (name, listings) = (std::sync::OnceLock::new(), AtomicUsize::new(0));
+    let server = behind(move |request, port| {
+        let call: Value = serde_json::from_slice(&request.body).unwrap_or_default();
+        let result = match call["params"]["name"].as_str() {
+            Some("sandbox_create") => {
+                name.get_or_init(|| call["params"]["arguments"]["name"].clone());
+                json!({ "structuredContent": { "progress": "waiting for a node" } })
+            }
+            Some("sandbox_list") if listings.fetch_add(1, Ordering::Relaxed) > 0 => {
+                let failed = json!({ "name": name.get(), "reason": "the cluster cannot pull the image" });
+                json!({ "structuredContent": { "sandboxes": [], "not_created": [failed] } })
+            }
+            _ => return request.forward(port),
+        };
+        response(200, "", &json!({ "result": result }).to_string())
+    });
+    server.setup.cli(&["doctor"]).fails("FAIL  sandboxes: the cluster cannot pull the image");
 }
 
 #[test]

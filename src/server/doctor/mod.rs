@@ -26,6 +26,9 @@ use crate::server::runner_client::{Role, Runner};
 use crate::server::store::Store;
 use client::TestClient;
 
+/// For a new sandbox, beyond the wait of `sandbox_create`. A node may have to pull an image first.
+const START_TIME: Duration = Duration::from_secs(120);
+
 #[derive(Default)]
 struct Report {
     failures: usize,
@@ -186,21 +189,39 @@ async fn isolation(client: &TestClient, config: &Config) -> anyhow::Result<Strin
     Ok("the agent can neither read the server's secrets nor change its configuration".into())
 }
 
-/// Makes one, saves it and deletes it. Returns what the snapshot's reply says of it.
+/// Makes a sandbox, takes a snapshot of it and deletes it. Returns what the snapshot's reply says of it.
 async fn try_sandbox(client: &TestClient, size: &str) -> anyhow::Result<Value> {
     let name = format!("doctor-{}", hex(&random::<4>()));
-    let mut created = client.call("sandbox_create", json!({ "name": name, "size": size })).await?;
-    let until = Deadline::after(Duration::from_secs(120));
-    while !text(&created, "/structuredContent/progress").is_empty() && !until.remaining().is_zero() {
-        tokio::time::sleep(Duration::from_secs(2)).await;
-        created = client.call("sandbox_status", json!({ "sandbox": name })).await?;
-    }
-    let saved = match text(&created, "/structuredContent/progress") {
-        "" => client.call("sandbox_snapshot", json!({ "sandbox": name, "name": "doctor" })).await,
-        progress => Err(anyhow!("a new one is still {progress}")),
+    let created = client.call("sandbox_create", json!({ "name": name, "size": size })).await?;
+    let saved = async {
+        wait_for_start(client, &name, created).await?;
+        client.call("sandbox_snapshot", json!({ "sandbox": name, "name": "doctor" })).await
     };
-    client.call("sandbox_stop", json!({ "sandbox": name, "delete": true })).await?;
-    saved?.get("structuredContent").cloned().context("the snapshot's reply has no facts")
+    let saved = saved.await;
+    let deleted = client.call("sandbox_stop", json!({ "sandbox": name, "delete": true })).await;
+    // A sandbox that has failed may be gone, so the first failure is the one to report.
+    let saved = saved?;
+    deleted?;
+    saved.get("structuredContent").cloned().context("the snapshot's reply has no facts")
+}
+
+/// Follows a creation that has outlasted its call. `created` is that call's reply.
+async fn wait_for_start(client: &TestClient, name: &str, created: Value) -> anyhow::Result<()> {
+    let deadline = Deadline::after(START_TIME);
+    let mut progress = text(&created, "/structuredContent/progress").to_owned();
+    while !progress.is_empty() {
+        ensure!(!deadline.remaining().is_zero(), "a new one is still {progress}");
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        let listed = client.call("sandbox_list", json!({})).await?;
+        let entry_in = |list| listed.pointer(list)?.as_array()?.iter().find(|entry| text(entry, "/name") == name);
+        if let Some(failed) = entry_in("/structuredContent/not_created") {
+            bail!("{}", text(failed, "/reason"));
+        }
+        // One that has failed is in neither list until its files have been removed.
+        let sandbox = entry_in("/structuredContent/sandboxes");
+        progress = sandbox.map_or("missing from sandbox_list", |sandbox| text(sandbox, "/progress")).to_owned();
+    }
+    Ok(())
 }
 
 fn limits(sandbox: &Value) -> String {
