@@ -161,8 +161,9 @@ fn names(input: &[u8]) -> bool {
 
 /// Only ids reach git's command line, and a URL cannot end its line or its quotes in git's configuration.
 fn git(input: &[u8]) -> bool {
-    let commands = packets::commands(input).ok().flatten();
-    if let Some(commands) = &commands {
+    let mut commands = packets::Commands::default();
+    let is_push = commands.parse_more(input) == Ok(true);
+    if is_push {
         assert!(input[..commands.length].ends_with(b"0000"));
         assert!(
             commands
@@ -170,7 +171,10 @@ fn git(input: &[u8]) -> bool {
                 .iter()
                 .all(|update| is_id(&update.old) && is_id(&update.new) && !update.name.contains('\n'))
         );
-        assert!(packets::commands(&input[..commands.length - 1]).unwrap().is_none());
+        let mut in_two = packets::Commands::default();
+        assert_eq!(in_two.parse_more(&input[..commands.length - 1]), Ok(false));
+        assert_eq!(in_two.parse_more(input), Ok(true));
+        assert_eq!((in_two.length, in_two.updates.len()), (commands.length, commands.updates.len()));
     }
     let wants = packets::wants(input).ok();
     assert!(wants.iter().flatten().all(|id| is_id(id)));
@@ -180,7 +184,7 @@ fn git(input: &[u8]) -> bool {
             !text.starts_with('-') && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"'\\$;`".contains(&byte))
         );
     }
-    commands.is_some() || wants.is_some() || url.is_some()
+    is_push || wants.is_some() || url.is_some()
 }
 
 /// An answer goes only where the client registered, and carries the state as it came.

@@ -175,3 +175,21 @@ fn the_mirror_follows_upstream_and_levels_off() {
     server.restart();
     assert!(!directory.exists() && owners.exists());
 }
+
+#[test]
+fn a_push_whose_commands_come_a_byte_at_a_time_is_answered_promptly() {
+    let host = GitHost::start();
+    let server = host.setup("", "").start();
+    let script = r#"
+import http.client, os, sys, urllib.parse
+url = urllib.parse.urlsplit(sys.argv[1])
+commands = b"000dshallow a" * 8000 + b"0009wrong"
+chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in commands) + b"0\r\n\r\n"
+header, ticket = os.environ["GIT_CONFIG_VALUE_1"].split(": ")
+connection = http.client.HTTPConnection(url.netloc, timeout=20)
+connection.request("POST", url.path + "/git-receive-pack", chunks, {header: ticket, "Transfer-Encoding": "chunked"})
+print(connection.getresponse().read())
+"#;
+    let url = format!("$(git ls-remote --get-url {})", host.url("app"));
+    has(&server.git("", &format!("python3 - {url} <<'END'{script}END")), "not a request of git's protocol");
+}

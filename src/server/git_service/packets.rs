@@ -11,7 +11,7 @@ const MAX_PAYLOAD: usize = 65_516;
 pub struct Commands {
     pub updates: Vec<Update>,
     pub has_side_band: bool,
-    /// In bytes. The pack starts there.
+    /// How many bytes of the push have been parsed. Once the commands are complete, the pack starts there.
     pub length: usize,
 }
 
@@ -49,30 +49,37 @@ pub fn wants(mut request: &[u8]) -> Result<Vec<String>> {
     Ok(wanted)
 }
 
-/// `None` if more bytes have to come.
-pub fn commands(start: &[u8]) -> Result<Option<Commands>> {
-    let (mut commands, mut rest) = (Commands::default(), start);
-    loop {
-        let line = match next(&mut rest)? {
-            None => return Ok(None),
-            Some(Packet::Flush) => return Ok(Some(Commands { length: start.len() - rest.len(), ..commands })),
-            Some(Packet::Delimiter) => return Err(malformed()),
-            Some(Packet::Line(line)) => {
-                str::from_utf8(line).map_err(|_| Error::invalid("A ref's name is not UTF-8."))?
+impl Commands {
+    /// Parses what has been added to `start` since the last call, so that a push which arrives in many small pieces
+    /// costs no more than any other. Returns whether the commands are complete.
+    pub fn parse_more(&mut self, start: &[u8]) -> Result<bool> {
+        let mut rest = start.get(self.length..).unwrap_or_default();
+        while let Some(packet) = next(&mut rest)? {
+            self.length = start.len() - rest.len();
+            match packet {
+                Packet::Line(line) => self.add(line)?,
+                Packet::Flush => return Ok(true),
+                Packet::Delimiter => return Err(malformed()),
             }
-        };
+        }
+        Ok(false)
+    }
+
+    fn add(&mut self, line: &[u8]) -> Result<()> {
+        let line = str::from_utf8(line).map_err(|_| Error::invalid("A ref's name is not UTF-8."))?;
         let (command, capabilities) = line.split_once('\0').unwrap_or((line, ""));
-        commands.has_side_band |= capabilities.split_whitespace().any(|name| name == "side-band-64k");
+        self.has_side_band |= capabilities.split_whitespace().any(|name| name == "side-band-64k");
         match command.trim_end_matches('\n').splitn(3, ' ').collect::<Vec<_>>().as_slice() {
             // The check for missing objects finds out whether the mirror has what a shallow clone lacks.
             ["shallow", _] => {}
             &[old, new, name]
                 if is_id(old) && is_id(new) && name.len() < 1000 && !name.contains(|c: char| c.is_ascii_control()) =>
             {
-                commands.updates.push(Update { name: name.into(), old: old.into(), new: new.into() });
+                self.updates.push(Update { name: name.into(), old: old.into(), new: new.into() });
             }
             _ => return Err(malformed()),
         }
+        Ok(())
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::access::{Access, audit_list};
 use super::fetch::refresh;
-use super::packets::{Commands, FLUSH, commands, malformed, packet, side_band};
+use super::packets::{Commands, FLUSH, malformed, packet, side_band};
 use crate::base::json::with;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::server::git::{Checked, NO_ID, Quarantine, Update};
@@ -42,15 +42,13 @@ pub async fn advertise(access: &Access) -> Result<Body> {
 pub async fn receive_pack(access: &Access, body: Body) -> Result<Body> {
     let mut body = body.into_data_stream().map_err(io::Error::other);
     let mut start = Vec::new();
-    let commands = loop {
-        if let Some(commands) = commands(&start)? {
-            break commands;
-        }
+    let mut commands = Commands::default();
+    while !commands.parse_more(&start)? {
         if start.len() > MAX_COMMANDS {
             return Err(Error::limit("The push has too many refs. Push only the branches that you have changed."));
         }
         start.extend(body.try_next().await.ok().flatten().ok_or_else(malformed)?);
-    };
+    }
     // Before a large push, git sends an empty one to see whether it is let in.
     if commands.updates.is_empty() {
         return Ok(Body::empty());
