@@ -17,6 +17,7 @@ use crate::server::store;
 use crate::server::workspace::Workspace;
 
 const MAX_LINKS: i64 = 10_000;
+/// The SQL for a link's id: the start of its token's hash.
 const ID: &str = "lower(hex(substr(hash, 1, 6)))";
 
 #[derive(Serialize, Deserialize)]
@@ -36,7 +37,7 @@ pub struct Link {
 }
 
 pub struct Listed {
-    /// It does not open the link.
+    /// Names the link in lists. Unlike its token, it gives no access.
     pub id: String,
     pub link: Link,
     pub expires: Time,
@@ -66,7 +67,7 @@ impl Target {
     }
 }
 
-/// Returns the URL.
+/// Stores a new link, and returns its URL.
 pub async fn create(services: &Services, link: Link, expires: Time) -> Result<String> {
     let public = services.running_public_url().await.ok_or_else(|| {
         Error::unavailable(
@@ -76,9 +77,9 @@ pub async fn create(services: &Services, link: Link, expires: Time) -> Result<St
     let token = hex(&random::<20>());
     let url = match &link.target {
         Target::Preview(_) => {
-            let cure = "This server cannot share a port, because a preview must not be on the server's own origin. \
+            let message = "This server cannot share a port, because a preview must not be on the server's own origin. \
                         The owner can set preview_domain.";
-            let domain = preview_domain(services, &public).ok_or_else(|| Error::unavailable(cure))?;
+            let domain = preview_domain(services, &public).ok_or_else(|| Error::unavailable(message))?;
             let port = public.url.port().map(|port| format!(":{port}"));
             format!("{}://{token}.{domain}{}/", public.url.scheme(), port.unwrap_or_default())
         }
@@ -124,7 +125,7 @@ pub fn find(db: &Connection, token: &str, now: Time) -> store::Result<Option<Lin
     Ok(query.query_row(params![sha256(token), now], Link::from_row).optional()?.flatten())
 }
 
-/// Those that have not expired, newest first.
+/// The links that have not expired, newest first.
 pub fn list(db: &Connection, now: Time) -> store::Result<Vec<Listed>> {
     let query =
         format!("SELECT client, sandbox, target, {ID}, expires FROM links WHERE expires > ? ORDER BY rowid DESC");
@@ -135,7 +136,7 @@ pub fn list(db: &Connection, now: Time) -> store::Result<Vec<Listed>> {
     db.prepare(&query)?.query_map([now], listed)?.filter_map(store::Result::transpose).collect()
 }
 
-/// Takes its id or its URL. If there was such a link, says what was done.
+/// Deletes the link that has this id or URL. Returns a message for the owner, or `None` if there is no such link.
 pub fn revoke(db: &Connection, name: &str) -> store::Result<Option<String>> {
     let token = name.split(['/', '.']).find(|part| part.len() == 40);
     let id = token.and_then(|token| hex(&sha256(token)).get(..12).map(String::from)).unwrap_or(name.into());
@@ -144,16 +145,18 @@ pub fn revoke(db: &Connection, name: &str) -> store::Result<Option<String>> {
     Ok(link.map(|link| format!("The link to {} in {} was ended.", link.target.describe().1, link.workspace)))
 }
 
+/// Whether the client has a link that has not expired.
 pub fn any_of(db: &Connection, client: &str, now: Time) -> store::Result<bool> {
     let any = "SELECT EXISTS (SELECT 1 FROM links WHERE client = ? AND expires > ?)";
     db.query_row(any, params![client, now], |row| row.get(0))
 }
 
+/// Deletes a link that works only once, and has been used.
 pub fn spend(db: &Connection, token: &str) -> store::Result<()> {
     db.execute("DELETE FROM links WHERE hash = ?", [sha256(token)]).map(drop)
 }
 
-/// A link must not lead into a later sandbox of the same name.
+/// Deletes a sandbox's links, so that none leads into a later sandbox of the same name.
 pub async fn forget(services: &Services, sandbox: &SandboxName) -> Result<()> {
     let any = "SELECT EXISTS (SELECT 1 FROM links WHERE sandbox = ?)";
     let sandbox = sandbox.to_string();

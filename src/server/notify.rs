@@ -16,17 +16,17 @@ use crate::server::http_client::shared_client;
 use crate::server::redact::Redactor;
 use crate::server::store::Store;
 
-/// Those that are being sent, or wait for another try.
+/// How many messages may be in flight, or waiting for another try.
 const MAX_UNSENT: usize = 32;
 const SEND_TIME: Duration = Duration::from_secs(10);
 /// The seconds before each try.
 const PAUSES: [u64; 4] = [0, 2, 20, 120];
 
-/// It holds no secret and no output.
+/// A message must hold no secret and no command's output, since a third party may carry it.
 pub struct Message {
     pub title: &'static str,
     pub text: String,
-    /// Of the owner's page that it links to.
+    /// The path of the owner's page that it links to.
     pub path: String,
 }
 
@@ -35,11 +35,11 @@ pub struct Notifier {
     url: Option<Url>,
     store: Store,
     unsent: Arc<Semaphore>,
-    trouble: Arc<Mutex<Trouble>>,
+    failures: Arc<Mutex<Failures>>,
 }
 
 #[derive(Default)]
-struct Trouble {
+struct Failures {
     /// Why the last try failed, if it did.
     failure: Option<String>,
     /// Messages that were given up, and when the last one was.
@@ -50,24 +50,27 @@ struct Trouble {
 impl Notifier {
     pub fn open(config: &Config, store: &Store, redactor: &mut Redactor) -> anyhow::Result<Self> {
         let url = config.notify.url_file.as_deref().map(read_url).transpose()?;
-        url.iter().for_each(|url| redactor.add(url.as_str()));
-        Ok(Self { url, store: store.clone(), unsent: Arc::new(Semaphore::new(MAX_UNSENT)), trouble: Arc::default() })
+        if let Some(url) = &url {
+            redactor.add(url.as_str());
+        }
+        Ok(Self { url, store: store.clone(), unsent: Arc::new(Semaphore::new(MAX_UNSENT)), failures: Arc::default() })
     }
 
     /// Why the last try failed, if it did.
     pub fn failure(&self) -> Option<String> {
-        lock(&self.trouble).failure.clone()
+        lock(&self.failures).failure.clone()
     }
 
-    /// How many were given up, until a day has passed without one.
+    /// How many messages were given up. The count starts again once a day has passed without a loss.
     pub fn lost(&self, now: Time) -> usize {
-        lock(&self.trouble).lost(now)
+        lock(&self.failures).lost(now)
     }
 
     fn give_up(&self, message: &Message) {
         tracing::warn!("this message to the owner is given up: {}", message.text);
-        let (mut trouble, now) = (lock(&self.trouble), now());
-        (trouble.lost, trouble.last_lost) = (trouble.lost(now) + 1, now);
+        let (mut failures, now) = (lock(&self.failures), now());
+        failures.lost = failures.lost(now) + 1;
+        failures.last_lost = now;
     }
 
     pub fn send(&self, message: Message) {
@@ -83,7 +86,7 @@ impl Notifier {
             for pause in PAUSES {
                 tokio::time::sleep(Duration::from_secs(pause)).await;
                 let failure = notifier.post(&message).await.err().map(|error| format!("{error:#}"));
-                lock(&notifier.trouble).failure.clone_from(&failure);
+                lock(&notifier.failures).failure.clone_from(&failure);
                 let Some(failure) = failure else { return };
                 tracing::warn!("a message to the owner was not sent: {failure}");
             }
@@ -91,7 +94,7 @@ impl Notifier {
         });
     }
 
-    /// One try. Its error does not have the URL, which is a secret.
+    /// Makes one attempt to send a message. The error leaves out the URL, which is a secret.
     pub async fn post(&self, Message { title, text, path }: &Message) -> anyhow::Result<()> {
         let url = self.url.clone().context("notify.url_file is not set")?;
         let mut request = shared_client()?.post(url).timeout(SEND_TIME).header("title", *title);
@@ -107,7 +110,7 @@ impl Notifier {
     }
 }
 
-impl Trouble {
+impl Failures {
     fn lost(&self, now: Time) -> usize {
         if now - self.last_lost < 86_400 { self.lost } else { 0 }
     }
@@ -115,7 +118,7 @@ impl Trouble {
 
 pub fn read_url(file: &Path) -> anyhow::Result<Url> {
     let (text, file) = (read_text(file)?, file.display());
-    let url = Url::parse(text.trim()).ok().filter(|_| !text.trim().contains(char::is_whitespace));
+    let url = if text.trim().contains(char::is_whitespace) { None } else { Url::parse(text.trim()).ok() };
     match url {
         Some(url) if url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url)) => Ok(url),
         Some(url) if url.scheme() == "http" => {

@@ -59,16 +59,19 @@ pub fn definitions() -> Value {
     PROMPTS.iter().map(definition).collect()
 }
 
+/// A prompt's text, followed by a line for each given argument.
 pub fn text(name: &str, given: &Map<String, Value>) -> Result<String, String> {
     let prompt = PROMPTS
         .iter()
         .find(|prompt| prompt.name == name)
         .ok_or_else(|| format!("The prompts are: {}.", crate::base::text::list(PROMPTS.map(|prompt| prompt.name))))?;
-    prompt.arguments.iter().try_fold(format!("{}\n", prompt.text), |text, (name, _, required)| {
+    let mut text = format!("{}\n", prompt.text);
+    for (name, _, required) in prompt.arguments {
         match given.get(*name).and_then(Value::as_str).filter(|value| !value.is_empty()) {
-            Some(value) => Ok(format!("{text}\n{name}: {value}")),
-            None if *required => Err(format!("`{name}` is missing.")),
-            None => Ok(text),
+            Some(value) => text += &format!("\n{name}: {value}"),
+            None if *required => return Err(format!("`{name}` is missing.")),
+            None => {}
         }
-    })
+    }
+    Ok(text)
 }

@@ -44,9 +44,14 @@ const stories = {
     await result("write_file", { sandbox: "experiment", path: "Überschrift.md", content: "x" });
     await facts("run_command", { sandbox: "experiment", command: 'echo "<img src=x onerror=alert(1)> is missing" >&2; exit 2' });
     await start("echo one; until [ -e go ]; do sleep 0.1; done; echo two; until [ -e end ]; do sleep 0.1; done; exit 3");
+    const showsTheTagAsText = async () => {
+      await sees("<img src=x onerror=alert(1)>");
+      assert.equal(await page.locator("img").count(), 0);
+    };
     await signIn("/admin/");
     assert.match(await part("Needs you").innerText(), /Nothing\.$/);
     assert.match(await part("Recent failures").innerText(), /Exit code 2/);
+    await showsTheTagAsText();
     await look(page, "overview");
 
     await link("Runs a command", part("Running")).click();
@@ -59,6 +64,7 @@ const stories = {
     assert.equal(await link("Stop…").count(), 0);
 
     await open("Activity");
+    await showsTheTagAsText();
     await look(page, "activity");
     const time = page.locator("time").first();
     const local = new Date(await time.getAttribute("datetime")).toLocaleTimeString("de", { timeZone: "Asia/Kolkata", timeStyle: "short" });
@@ -71,7 +77,7 @@ const stories = {
     await page.waitForURL(/IMG/);
     await link("Ran a command").click();
     assert.match(await part("Standard error").innerText(), /<img src=x onerror=alert\(1\)> is missing/);
-    assert.equal(await page.locator("img").count(), 0);
+    await showsTheTagAsText();
 
     await open("Activity");
     await page.getByText("Time, client and sandbox").click();
@@ -87,6 +93,7 @@ const stories = {
     await sees("Nothing matches.");
 
     await link("Raw trail", page.getByRole("contentinfo")).click();
+    await showsTheTagAsText();
     await look(page, "audit");
     await page.getByRole("searchbox").fill("exit_code 2");
     await button("Search").click();

@@ -1,4 +1,4 @@
-//! What each tool's call is called.
+//! Turns the record of a tool call into an entry.
 
 use serde_json::Value;
 
@@ -12,18 +12,17 @@ use crate::server::workspace::{JobName, Workspace};
 const ON_HOST: [&str; 7] =
     ["run_command", "read_file", "write_file", "edit_file", "list_directory", "share", "checkout_github_repo"];
 
-/// `call` has `tool` and `arguments`. One that was not done gets a title that says so.
+/// `call` has `tool` and `arguments`. Unless `was_done`, the title starts with "Tried to".
 pub fn describe(call: &Value, was_done: bool) -> Entry {
     let (tool, arguments) = (text(call, "/tool"), call.get("arguments").unwrap_or(&Value::Null));
     let given = |name: &str| arguments.get(name).filter(|value| !value.is_null()).map(unquoted).unwrap_or_default();
     let is_set = |name: &str| given(name) == "true";
     // The trail keeps a long list as text.
     let paths = |name: &str| match arguments.get(name) {
-        Some(Value::Array(items)) => {
-            items.iter().map(|item| unquoted(item.get("path").unwrap_or(item))).collect::<Vec<_>>().join("\n")
-        }
+        Some(Value::Array(items)) => items.iter().map(path_or_value).collect::<Vec<_>>().join("\n"),
         _ => given(name),
     };
+    let pull_request = || format!("a pull request of {}", given("repo_id"));
     let (kind, done, tried, what, subject) = match tool {
         "run_command" => (Kind::Command, "Ran", "run", "a command".into(), given("command")),
         "run_code" => (Kind::Command, "Ran", "run", language(&given("language")).into(), given("code")),
@@ -68,17 +67,15 @@ pub fn describe(call: &Value, was_done: bool) -> Entry {
             let parts = [given("commit_message"), paths("files"), paths("paths")];
             (Kind::Files, "Committed", "commit", what, parts.join("\n").replace("\n\n", "\n"))
         }
-        "read_github_pull_request" | "write_github_pull_request" => {
-            let what = format!("a pull request of {}", given("repo_id"));
-            match tool {
-                "read_github_pull_request" => (Kind::Read, "Read", "read", what, settings(arguments)),
-                _ if !given("merge").is_empty() => (Kind::Other, "Merged", "merge", what, settings(arguments)),
-                _ => (Kind::Other, "Wrote", "write", what, settings(arguments)),
-            }
+        "read_github_pull_request" => (Kind::Read, "Read", "read", pull_request(), settings(arguments)),
+        "write_github_pull_request" if !given("merge").is_empty() => {
+            (Kind::Other, "Merged", "merge", pull_request(), settings(arguments))
         }
+        "write_github_pull_request" => (Kind::Other, "Wrote", "write", pull_request(), settings(arguments)),
         _ => return on_production(tool, arguments),
     };
     let title = if was_done { format!("{done} {what}") } else { format!("Tried to {tried} {what}") };
+    let running_title = (was_done && kind == Kind::Command).then(|| format!("Runs {what}"));
     let job = JobName::parse(&given("job")).ok();
     let named = match tool {
         "copy_files" => vec![given("from_sandbox"), given("to_sandbox")],
@@ -89,13 +86,15 @@ pub fn describe(call: &Value, was_done: bool) -> Entry {
     let mut workspaces: Vec<Workspace> =
         named.iter().filter_map(|name| Workspace::sandbox_or_host(name).ok()).collect();
     workspaces.extend(job.iter().map(|job| job.workspace.clone()));
-    workspaces.extend(given("from").split('@').take(1).filter(|_| tool == "sandbox_create").filter_map(sandbox));
+    if tool == "sandbox_create" {
+        workspaces.extend(given("from").split('@').next().and_then(sandbox));
+    }
     workspaces.dedup();
     let inputs = if kind == Kind::Command { inputs(arguments) } else { String::new() };
-    Entry { workspaces, inputs, job: job.map(|job| job.to_string()), ..Entry::new(kind, title, subject) }
+    Entry { running_title, workspaces, inputs, job: job.map(|job| job.to_string()), ..Entry::new(kind, title, subject) }
 }
 
-/// What else decides what a command does.
+/// The arguments beside the command itself that affect what it does.
 fn inputs(arguments: &Value) -> String {
     let input = |(name, label): (&str, &str)| {
         let value = match arguments.get(name)? {
@@ -146,20 +145,25 @@ fn on_production(tool: &str, arguments: &Value) -> Entry {
     }
 }
 
-/// The arguments that the rest of the entry does not have.
+/// The arguments that no other part of the entry shows.
 fn settings(arguments: &Value) -> String {
     let elsewhere = ["name", "sandbox", "project", "repo_id", "job", "wait_seconds", "cursor"];
     let shown = arguments.as_object().into_iter().flatten().filter(|(name, _)| !elsewhere.contains(&name.as_str()));
     let settings = shown.filter_map(|(name, value)| {
         let value = match value {
             Value::Array(items) if items.is_empty() => return None,
-            Value::Array(items) => list(items.iter().map(|item| unquoted(item.get("path").unwrap_or(item)))),
+            Value::Array(items) => list(items.iter().map(path_or_value)),
             Value::Null => return None,
             value => unquoted(value),
         };
         (!value.is_empty()).then(|| format!("{name}: {value}"))
     });
     settings.collect::<Vec<_>>().join(" · ")
+}
+
+/// An item of a list. A file that was given with its content is shown by its path.
+fn path_or_value(item: &Value) -> String {
+    unquoted(item.get("path").unwrap_or(item))
 }
 
 fn language(name: &str) -> &'static str {

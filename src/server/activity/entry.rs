@@ -6,7 +6,7 @@ use crate::server::workspace::Workspace;
 
 #[derive(Clone, Default)]
 pub struct Entry {
-    /// Of its first record.
+    /// The number of its first record in the trail.
     pub id: i64,
     pub time_ms: i64,
     pub client: String,
@@ -14,6 +14,8 @@ pub struct Entry {
     pub client_name: String,
     pub kind: Kind,
     pub title: String,
+    /// Replaces `title` while the outcome is that it still runs.
+    pub running_title: Option<String>,
     /// The command, the files or the like. The agent may have written it.
     pub subject: String,
     /// What else it was given, such as a command's directory and standard input.
@@ -47,12 +49,14 @@ impl Entry {
         }
     }
 
-    pub fn with(self, outcome: Outcome) -> Self {
-        let still_runs = self.title.strip_prefix("Ran ").filter(|_| outcome.tone == Tone::Running);
-        Self { title: still_runs.map_or(self.title.clone(), |what| format!("Runs {what}")), outcome, ..self }
+    pub fn title(&self) -> &str {
+        match &self.running_title {
+            Some(title) if self.outcome.tone == Tone::Running => title,
+            _ => &self.title,
+        }
     }
 
-    /// Of the page that has its output.
+    /// The path of the page that shows its job's output.
     pub fn job_path(&self) -> Option<String> {
         let job = self.job.as_ref()?;
         Some(match &self.gateway {
@@ -61,16 +65,11 @@ impl Entry {
         })
     }
 
+    /// All that a search looks through.
     pub fn texts(&self) -> Vec<String> {
-        let own = [
-            &self.client_name,
-            &self.title,
-            &self.subject,
-            &self.inputs,
-            &self.outcome.label,
-            &self.outcome.detail,
-            &self.outcome.took,
-        ];
-        own.into_iter().chain(&self.job).cloned().chain(self.workspaces.iter().map(Workspace::label)).collect()
+        let Outcome { label, detail, took, .. } = &self.outcome;
+        let own: [&str; 7] = [&self.client_name, self.title(), &self.subject, &self.inputs, label, detail, took];
+        let own = own.into_iter().chain(self.job.as_deref()).map(String::from);
+        own.chain(self.workspaces.iter().map(Workspace::label)).collect()
     }
 }

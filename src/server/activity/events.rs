@@ -1,4 +1,4 @@
-//! What each record other than a call is called. Routine ones, such as a token's refresh, get no entry.
+//! Turns the records other than tool calls into entries. Routine ones, such as a token's refresh, get none.
 
 use serde_json::Value;
 
@@ -74,7 +74,7 @@ fn git(detail: &Value) -> Option<Entry> {
         _ => Entry::new(Kind::Read, format!("Tried to use {repository}"), operation),
     };
     let workspaces = JobName::parse(text(detail, "/job")).into_iter().map(|job| job.workspace).collect();
-    Some(Entry { workspaces, ..entry.with(outcome) })
+    Some(Entry { workspaces, outcome, ..entry })
 }
 
 fn refusal(detail: &Value) -> Option<Entry> {
@@ -86,10 +86,10 @@ fn refusal(detail: &Value) -> Option<Entry> {
             Entry::new(Kind::Other, format!("Tried to use {}", text(detail, "/git/repository")), "")
         }
         _ if is_job_id(job) => Entry::new(Kind::Other, "Production did not take your decision", job),
-        // Each client's token expires every hour.
+        // Other refusals are routine: each client's token expires every hour.
         _ => return None,
     };
-    Some(entry.with(Outcome::refused(reason)))
+    Some(Entry { outcome: Outcome::refused(reason), ..entry })
 }
 
 /// One of the owner's actions. `result` has what it `said`, or its `error`.
@@ -111,8 +111,8 @@ pub fn console(detail: &Value, result: &Value) -> Option<Entry> {
         "" => (format!("You {done} {what}"), Outcome::new(Tone::Plain, "", text(result, "/said"))),
         error => (format!("You tried to {tried} {what}"), Outcome::failed(error)),
     };
-    let job = JobName::parse(id).ok().filter(|_| action == "stop-job");
-    let sandbox = Workspace::sandbox_or_host(id).ok().filter(|_| action.ends_with("-sandbox"));
+    let job = if action == "stop-job" { JobName::parse(id).ok() } else { None };
+    let sandbox = if action.ends_with("-sandbox") { Workspace::sandbox_or_host(id).ok() } else { None };
     let workspaces = job.iter().map(|job| job.workspace.clone()).chain(sandbox).collect();
     Some(Entry { workspaces, outcome, job: job.map(|job| job.to_string()), ..Entry::new(Kind::Other, title, "") })
 }

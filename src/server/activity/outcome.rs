@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::base::json::text;
 use crate::base::text::one_line;
+use crate::protocol::gate::Status;
 
 #[derive(Clone, Default)]
 pub struct Outcome {
@@ -22,7 +23,7 @@ pub enum Tone {
     Good,
     Failed,
     Running,
-    /// For the owner.
+    /// It waits for the owner.
     Waiting,
 }
 
@@ -39,7 +40,7 @@ impl Outcome {
         Self::new(Tone::Failed, "Refused", reason)
     }
 
-    /// From the facts of a job, in a workspace or on production.
+    /// From a job's outcome as the trail records it, for a job in a workspace or on production.
     pub fn of_job(facts: &Value) -> Self {
         let code = facts.get("exit_code").and_then(Value::as_i64);
         match (text(facts, "/status"), code) {
@@ -51,6 +52,11 @@ impl Outcome {
         }
     }
 
+    pub fn of_gate_job(status: Status) -> Self {
+        Self::of_status(&status.to_string())
+    }
+
+    /// From a status as the trail and the job table store it.
     pub fn of_status(status: &str) -> Self {
         let (tone, label, detail) = match status {
             "running" => (Tone::Running, "Running", ""),
@@ -84,7 +90,7 @@ impl Outcome {
         Self::new(tone, label, detail)
     }
 
-    pub fn after(self, ms: Option<i64>) -> Self {
+    pub fn with_duration(self, ms: Option<i64>) -> Self {
         Self { took: ms.filter(|ms| *ms >= 1000).map(duration).unwrap_or_default(), ..self }
     }
 }

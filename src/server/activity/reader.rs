@@ -20,7 +20,7 @@ use crate::server::oauth::client::Client;
 use crate::server::store::Result;
 use crate::server::workspace::JobName;
 
-/// No call takes longer.
+/// A call that has no outcome after this long will never get one.
 const CALL_MS: i64 = 60_000;
 
 pub struct Reader<'a> {
@@ -30,11 +30,14 @@ pub struct Reader<'a> {
 }
 
 /// The clients' names, each looked up once.
-pub struct Names<'a>(&'a Connection, RefCell<HashMap<String, String>>);
+pub struct Names<'a> {
+    db: &'a Connection,
+    known: RefCell<HashMap<String, String>>,
+}
 
 impl<'a> Names<'a> {
     pub fn new(db: &'a Connection) -> Self {
-        Self(db, RefCell::default())
+        Self { db, known: RefCell::default() }
     }
 
     pub fn of(&self, client: &str) -> String {
@@ -42,9 +45,9 @@ impl<'a> Names<'a> {
             "owner" => String::new(),
             "-" => "Not signed in".into(),
             "stdio" => "A client on stdio".into(),
-            id => Client::find(self.0, id).ok().flatten().map_or(id.into(), |client| client.name),
+            id => Client::find(self.db, id).ok().flatten().map_or(id.into(), |client| client.name),
         };
-        self.1.borrow_mut().entry(client.into()).or_insert_with(find).clone()
+        self.known.borrow_mut().entry(client.into()).or_insert_with(find).clone()
     }
 }
 
@@ -77,7 +80,7 @@ impl<'a> Reader<'a> {
                     outcomes.insert(call_of(&detail), detail);
                     None
                 }
-                // A job that fails within these times belongs to them, however early it began.
+                // A job that failed within the range is listed, even if its call came before the range.
                 "job" => match call_of(&record.parsed_detail()) {
                     call if call < range.start => self.entry(call)?.filter(|entry| entry.outcome.tone == Tone::Failed),
                     _ => None,
@@ -98,11 +101,12 @@ impl<'a> Reader<'a> {
         } else {
             match events::describe(&record.event, &detail) {
                 Some(push) if push.kind == Kind::Push && push.outcome.tone == Tone::Plain => {
-                    Some(push.with(match later()? {
+                    let outcome = match later()? {
                         Some(result) if text(&result, "/error").is_empty() => Outcome::new(Tone::Good, "Pushed", ""),
                         Some(result) => Outcome::failed(text(&result, "/error")),
                         None => unanswered(record),
-                    }))
+                    };
+                    Some(Entry { outcome, ..push })
                 }
                 other => other,
             }
@@ -121,7 +125,7 @@ impl<'a> Reader<'a> {
         let Some(result) = result else {
             let job = self.jobs.of_call(record.id)?.map(|job| job.name);
             let outcome = job.as_ref().map_or(Ok(unanswered(record)), |job| self.later_outcome(job))?;
-            return Ok(with_job(calls::describe(call, true), job.as_deref()).with(outcome));
+            return Ok(Entry { outcome, ..with_job(calls::describe(call, true), job.as_deref()) });
         };
         let facts = result.get("outcome").unwrap_or(&Value::Null);
         let (job, is_ok) = (facts.get("job").and_then(Value::as_str), facts.get("ok") == Some(&Value::Bool(true)));
@@ -129,8 +133,11 @@ impl<'a> Reader<'a> {
         let left = if job.is_none() && !is_ok { self.jobs.of_call(record.id)? } else { None };
         let job = job.or(left.as_ref().map(|job| job.name.as_str()));
         let entry = with_job(calls::describe(call, is_ok || left.is_some()), job);
-        let first =
-            job.filter(|_| entry.gateway.is_some()).map(|job| self.jobs.find_stored(job)).transpose()?.flatten();
+        // A gate answers a repeated request with the first one's job.
+        let first = match job {
+            Some(job) if entry.gateway.is_some() => self.jobs.find_stored(job)?,
+            _ => None,
+        };
         let outcome = match job {
             None if is_ok => Outcome::default(),
             None => Outcome::failed(text(facts, "/error").trim_start_matches("error: ")),
@@ -142,7 +149,7 @@ impl<'a> Reader<'a> {
             Some(job) if ["", RUNNING, PENDING].contains(&text(facts, "/status")) => self.later_outcome(job)?,
             Some(_) => ending(&result),
         };
-        Ok(entry.with(outcome))
+        Ok(Entry { outcome, ..entry })
     }
 
     fn later_outcome(&self, job: &str) -> Result<Outcome> {
@@ -155,7 +162,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// A name that a gate or the agent gave becomes a part of a link only if it is a job's.
+/// Sets the entry's job. The name comes from a gate or the agent and goes into a link, so it is checked first.
 fn with_job(mut entry: Entry, job: Option<&str>) -> Entry {
     match job.map(|job| (job, JobName::parse(job))) {
         Some((job, _)) if entry.gateway.is_some() => entry.job = is_job_id(job).then(|| job.into()),
@@ -174,9 +181,10 @@ fn call_of(detail: &Value) -> i64 {
     detail.get("call").and_then(Value::as_i64).unwrap_or_default()
 }
 
-/// From a record of a call's outcome or of a job's ending.
+/// How a job ended, from the record of its call's outcome or of its own ending.
 fn ending(detail: &Value) -> Outcome {
-    Outcome::of_job(detail.get("outcome").unwrap_or(&Value::Null)).after(detail.get("ms").and_then(Value::as_i64))
+    Outcome::of_job(detail.get("outcome").unwrap_or(&Value::Null))
+        .with_duration(detail.get("ms").and_then(Value::as_i64))
 }
 
 fn unanswered(record: &Record) -> Outcome {

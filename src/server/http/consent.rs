@@ -5,13 +5,13 @@
 
 use axum::Extension;
 use axum::body::Body;
-use axum::extract::{RawQuery, State};
+use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::html;
 use serde_json::json;
 
-use super::forms;
+use super::forms::{self, Query};
 use super::listen::Peer;
 use super::oauth_reply::status_of;
 use super::page::{self, Problem};
@@ -37,7 +37,8 @@ const CARRIED: [&str; 8] = [
     "code_challenge_method",
 ];
 
-struct Asking {
+/// An authorization request that has been checked, and awaits the owner's decision.
+struct Pending {
     client: Client,
     callback: Callback,
     request: Request,
@@ -49,10 +50,10 @@ struct Asking {
 pub async fn show(
     State(server): Shared,
     Extension(peer): Extension<Peer>,
-    RawQuery(query): RawQuery,
+    Query(params): Query,
 ) -> Result<Response, Response> {
-    let asking = check(&server, &peer, Params::parse(query.unwrap_or_default().as_bytes())).await?;
-    Ok(form(&server, &asking, Scopes::all().within(asking.request.scopes), true, None))
+    let pending = check(&server, &peer, params).await?;
+    Ok(form(&server, &pending, Scopes::all().within(pending.request.scopes), true, None))
 }
 
 pub async fn decide(
@@ -61,52 +62,52 @@ pub async fn decide(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Response> {
-    let asking = check(&server, &peer, forms::read_form(&server, &headers, body).await?).await?;
-    let answer = |answer| Redirect::to(asking.callback.with(answer, &server.public).as_str()).into_response();
-    let (id, host) = (&asking.client.id, asking.callback.url.host_str());
-    if asking.params.all("decision").any(|decision| decision == "deny") {
+    let pending = check(&server, &peer, forms::read_form(&server, &headers, body).await?).await?;
+    let answer = |answer| Redirect::to(pending.callback.with(answer, &server.public).as_str()).into_response();
+    let (id, host) = (&pending.client.id, pending.callback.url.host_str());
+    if pending.params.all("decision").any(|decision| decision == "deny") {
         server.services.audit.refusal("-", json!({ "route": "/authorize", "client": id, "reason": "denied" })).await;
         return Ok(answer(Err(&Code::AccessDenied.because("The owner denied the request."))));
     }
-    let scopes = rights::ticked(&asking.params).within(asking.request.scopes);
-    let narrows = !asking.params.first("narrow").is_empty();
-    let again = |problem| form(&server, &asking, scopes, narrows, Some(problem));
+    let scopes = rights::ticked(&pending.params).within(pending.request.scopes);
+    let narrows = !pending.params.first("narrow").is_empty();
+    let again = |problem| form(&server, &pending, scopes, narrows, Some(problem));
     if scopes.is_empty() {
         return Err(again(Problem(
             StatusCode::BAD_REQUEST,
             "Tick at least one permission, or deny the request.".into(),
         )));
     }
-    forms::check_password(&server, &peer, &asking.params).await.map_err(again)?;
+    forms::check_password(&server, &peer, &pending.params).await.map_err(again)?;
 
     let detail = json!({
-        "name": asking.client.name,
+        "name": pending.client.name,
         "redirect_host": host,
         "scopes": scopes.to_string(),
         "narrows_earlier": narrows,
         "source": peer.source,
     });
     server.services.audit.note(id, "consent", detail).await;
-    let client = asking.client.clone();
-    let request = asking.request.clone();
-    let uri = asking.callback.uri.clone();
+    let client = pending.client.clone();
+    let request = pending.request.clone();
+    let uri = pending.callback.uri.clone();
     let grant = move |db: &_| {
         if narrows {
             Client::narrow(db, &client.id, scopes)?;
         }
         grant::consent(db, &client, &request, scopes, &uri, now())
     };
-    let code = server.services.store.write(grant).await.map_err(|failure| dead_end(&failure.into(), None))?;
-    if scopes.within(asking.held) != scopes {
+    let code = server.services.store.write(grant).await.map_err(|failure| error_page(&failure.into(), None))?;
+    if scopes.within(pending.held) != scopes {
         // The client chose its name, and a phone makes a link of whatever looks like one.
-        let (name, rights) = (asking.client.name.replace(|c: char| !c.is_alphanumeric(), " "), scopes.titles());
+        let (name, rights) = (pending.client.name.replace(|c: char| !c.is_alphanumeric(), " "), scopes.titles());
         let text = format!("“{name}” was let in to {}. Its rights: {rights}.", server.public.host());
         server.services.notifier.send(Message { title: "A client was let in", text, path: "/admin/clients".into() });
     }
     Ok(answer(Ok(&code)))
 }
 
-async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Asking, Response> {
+async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Pending, Response> {
     let identified = async {
         let id = params.require("client_id")?;
         let may_fetch = || server.newcomers.take(&peer.source, now_ms());
@@ -114,23 +115,23 @@ async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Asking, R
             document::identify(&server.services.store, &server.services.config.oauth, id, may_fetch, now()).await?;
         Ok((Callback::of(&client, &params)?, client))
     };
-    let (callback, client) = identified.await.map_err(|error| dead_end(&error, None))?;
+    let (callback, client) = identified.await.map_err(|error| error_page(&error, None))?;
     match Request::of(&params, &server.public) {
         Ok(request) => {
             let held = server.services.store.read(|db| Client::scopes(db, &client.id, now()));
-            let held = held.map_err(|failure| dead_end(&anyhow::Error::from(failure).into(), None))?;
-            Ok(Asking { client, callback, request, params, held })
+            let held = held.map_err(|failure| error_page(&failure.into(), None))?;
+            Ok(Pending { client, callback, request, params, held })
         }
         Err(error) => {
             let back = callback.with(Err(&error), &server.public);
             let trusted = client.authorized.is_some() || redirect::is_well_known(&callback.url);
-            Err(if trusted { Redirect::to(back.as_str()).into_response() } else { dead_end(&error, Some(&back)) })
+            Err(if trusted { Redirect::to(back.as_str()).into_response() } else { error_page(&error, Some(&back)) })
         }
     }
 }
 
-/// An error that cannot be sent back to the client unasked.
-fn dead_end(error: &Error, back: Option<&url::Url>) -> Response {
+/// Shows an error that must not redirect to the client. `back` is offered as a link, which the owner may click.
+fn error_page(error: &Error, back: Option<&url::Url>) -> Response {
     let status = if error.code == Code::InvalidClient { StatusCode::BAD_REQUEST } else { status_of(error) };
     let content = html! {
         h1 { "This sign-in cannot go on" }
@@ -146,8 +147,8 @@ fn dead_end(error: &Error, back: Option<&url::Url>) -> Response {
     page::render(status, "Sign-in failed", content)
 }
 
-fn form(server: &Server, asking: &Asking, ticked: Scopes, narrows: bool, problem: Option<Problem>) -> Response {
-    let Asking { client, callback, request, params, held } = asking;
+fn form(server: &Server, pending: &Pending, ticked: Scopes, narrows: bool, problem: Option<Problem>) -> Response {
+    let Pending { client, callback, request, params, held } = pending;
     let publisher = document::url_of(&client.id).and_then(|url| url.host_str().map(str::to_owned));
     let caution = "Go on only if you have just started this sign-in yourself.";
     let offered = rights::available(&server.services.config).within(request.scopes);

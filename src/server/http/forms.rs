@@ -1,6 +1,10 @@
-//! The owner's forms: where they may come from, and the password in them.
+//! The owner's forms and query strings: where a form may come from, and the password in it.
+
+use std::convert::Infallible;
 
 use axum::body::Body;
+use axum::extract::FromRequestParts;
+use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use maud::{Markup, html};
 use serde_json::json;
@@ -13,7 +17,18 @@ use crate::base::time::now_ms;
 use crate::server::oauth::Params;
 use crate::server::oauth::password::Verdict;
 
-/// A form from one of this server's own pages. A sibling subdomain or another port is not one.
+/// Extracts the request's query string.
+pub struct Query(pub Params);
+
+impl<S: Sync> FromRequestParts<S> for Query {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self(Params::parse(parts.uri.query().unwrap_or_default().as_bytes())))
+    }
+}
+
+/// Reads a form, unless another origin sent it. A sibling subdomain or another port is another origin.
 pub async fn read_form(server: &Server, headers: &HeaderMap, body: Body) -> Result<Params, Problem> {
     let origin = &server.public.origin;
     if headers.get(header::ORIGIN).is_some_and(|sender| sender != origin) {
@@ -37,18 +52,17 @@ pub fn password_field(problem: Option<&Problem>) -> Markup {
 
 pub async fn check_password(server: &Server, peer: &Peer, form: &Params) -> Result<(), Problem> {
     let attempt = form.first("password");
-    let problem = match server.password.check(attempt, &peer.source, now_ms()).await? {
+    let (problem, reason) = match server.password.check(attempt, &peer.source, now_ms()).await? {
         Verdict::Right => return Ok(()),
-        Verdict::Wrong => Problem(StatusCode::UNAUTHORIZED, "The password is wrong.".into()),
-        Verdict::Wait(seconds) => Problem(
-            StatusCode::TOO_MANY_REQUESTS,
-            format!(
+        Verdict::Wrong => (Problem(StatusCode::UNAUTHORIZED, "The password is wrong.".into()), "wrong password"),
+        Verdict::Wait(seconds) => {
+            let message = format!(
                 "There have been too many wrong guesses. Try again in {seconds} s, \
                  or get a one-time password on the server: mcp-sandbox password once"
-            ),
-        ),
+            );
+            (Problem(StatusCode::TOO_MANY_REQUESTS, message), "too many guesses")
+        }
     };
-    let reason = if problem.0 == StatusCode::UNAUTHORIZED { "wrong password" } else { "too many guesses" };
     server.services.audit.refusal("-", json!({ "route": "sign-in", "source": peer.source, "reason": reason })).await;
     Err(problem)
 }

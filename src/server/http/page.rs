@@ -28,10 +28,10 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-/// What went wrong, to show to a person.
+/// An error page's status and message, which a person reads.
 pub struct Problem(pub StatusCode, pub String);
 
-/// A page that is one card.
+/// A page that has only one box of content, without the console's navigation.
 pub fn render(status: StatusCode, title: &str, content: Markup) -> Response {
     document(status, title, html! { main.card { (content) } })
 }
@@ -83,5 +83,11 @@ impl From<Error> for Problem {
 impl From<anyhow::Error> for Problem {
     fn from(error: anyhow::Error) -> Self {
         Self(StatusCode::INTERNAL_SERVER_ERROR, crate::server::oauth::Error::from(error).description)
+    }
+}
+
+impl From<rusqlite::Error> for Problem {
+    fn from(error: rusqlite::Error) -> Self {
+        anyhow::Error::from(error).into()
     }
 }

@@ -6,7 +6,7 @@ use crate::server::config::Config;
 use crate::server::oauth::Params;
 use crate::server::oauth::scope::{Scope, Scopes};
 
-/// Those that give anything on this server.
+/// The scopes whose features are set up on this server.
 pub fn available(config: &Config) -> Scopes {
     let exists = |scope: &Scope| match scope {
         Scope::Host | Scope::Sandbox => true,
@@ -17,7 +17,7 @@ pub fn available(config: &Config) -> Scopes {
     Scope::ALL.into_iter().filter(exists).collect()
 }
 
-/// The style shows an unticked right as included for as long as the wider one is ticked.
+/// A checkbox for each offered scope. The stylesheet marks an unticked one as included while a wider one is ticked.
 pub fn choices(legend: &str, offered: Scopes, ticked: Scopes) -> Markup {
     html! {
         fieldset {

@@ -12,11 +12,11 @@ const MAX_SESSIONS: usize = 32;
 pub struct Sessions(Mutex<VecDeque<Session>>);
 
 pub struct Session {
-    /// Of the cookie's secret.
+    /// The hash of the cookie's secret.
     pub hash: Vec<u8>,
     pub expires: Time,
     pub password_version: Vec<u8>,
-    /// What the last action did, for the next page.
+    /// The result of the last action, which the next page shows once.
     pub message: Option<String>,
 }
 

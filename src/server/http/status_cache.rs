@@ -1,4 +1,4 @@
-//! What production last said, for the owner's pages. They wait only a moment for a newer answer, and then ask again.
+//! Caches the gates' answers for the owner's pages, so that a slow production host does not hold a page up.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,12 +13,13 @@ use crate::protocol::error::{Error, Result};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Answer, Gateway, Request, UNSENT};
 
-/// Production runs the project's commands for an answer, and logs each request.
+/// How long an answer is reused. For each request, production runs a project's command and writes a log line.
 const REFRESH_AGE: Duration = Duration::from_secs(10);
 /// An older answer is no longer shown while a new one is awaited.
 const MAX_AGE: Duration = Duration::from_secs(40);
-/// Of a gateway's channels. The rest are the agent's.
+/// How many of a gateway's SSH channels the pages may use. The rest are left for tool calls.
 const MAX_AT_ONCE: usize = 4;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
 
 #[derive(Default)]
 pub struct StatusCache {
@@ -29,13 +30,27 @@ pub struct StatusCache {
 
 #[derive(Default)]
 struct Slot {
-    /// With its time, and the gateway's count of changes when it was asked for.
-    last: Option<(Result<Answer>, Instant, u64)>,
+    last: Option<Cached>,
     is_asking: bool,
 }
 
+struct Cached {
+    answer: Result<Answer>,
+    received: Instant,
+    /// The value of [`Gateway::changes`] when the request was sent.
+    changes: u64,
+}
+
+impl Slot {
+    /// The last answer, unless it is older than `max_age` or a job has changed since.
+    fn answer(&self, max_age: Duration, changes: u64) -> Option<&Result<Answer>> {
+        let last = self.last.as_ref()?;
+        (last.received.elapsed() < max_age && last.changes == changes).then_some(&last.answer)
+    }
+}
+
 impl StatusCache {
-    /// `None` while there is no recent answer.
+    /// Returns a recent answer, or `None` if none has come by `until`. The request then goes on in the background.
     pub async fn ask<T: DeserializeOwned>(
         &self,
         gateway: &Arc<Gateway>,
@@ -45,9 +60,9 @@ impl StatusCache {
         let slot = lock(&self.slots).entry((gateway.name.clone(), request.line())).or_default().clone();
         let changes = gateway.changes.load(Relaxed);
         let is_due = slot.send_if_modified(|slot| {
-            let is_fresh =
-                slot.last.as_ref().is_some_and(|(_, time, seen)| time.elapsed() < REFRESH_AGE && *seen == changes);
-            !is_fresh && !std::mem::replace(&mut slot.is_asking, true)
+            let is_due = !slot.is_asking && slot.answer(REFRESH_AGE, changes).is_none();
+            slot.is_asking |= is_due;
+            is_due
         });
         if is_due {
             let new = || Arc::new(Semaphore::new(MAX_AT_ONCE));
@@ -55,22 +70,25 @@ impl StatusCache {
             let (gateway, slot) = (gateway.clone(), slot.clone());
             tokio::spawn(async move {
                 let _permit = channels.acquire().await;
-                let mut answer = gateway.send(&request, Deadline::after(Duration::from_secs(25))).await;
+                let mut answer = gateway.send(&request, Deadline::after(REQUEST_TIMEOUT)).await;
                 if let (Request::Catalogue, Ok(catalogue)) = (&request, &answer) {
                     answer = gateway.keep_catalogue(catalogue).await.and(answer);
                 }
-                slot.send_replace(Slot { last: Some((answer, Instant::now(), changes)), is_asking: false });
+                slot.send_replace(Slot {
+                    last: Some(Cached { answer, received: Instant::now(), changes }),
+                    is_asking: false,
+                });
             });
         }
         let mut receiver = slot.subscribe();
-        until.limit(async { drop(receiver.wait_for(|slot| !slot.is_asking).await) }).await;
+        // Whether the wait ends with an answer or at the deadline, the slot has what there is to show.
+        until.limit(receiver.wait_for(|slot| !slot.is_asking)).await;
         let slot = slot.borrow();
-        let (answer, ..) = slot.last.as_ref().filter(|(_, time, seen)| time.elapsed() < MAX_AGE && *seen == changes)?;
-        Some(answer.as_ref().map_err(of_looking).and_then(Answer::parse))
+        Some(slot.answer(MAX_AGE, changes)?.as_ref().map_err(without_unsent_note).and_then(Answer::parse))
     }
 }
 
-/// The owner who only looks has sent nothing, and would take that for news of a deploy.
-pub fn of_looking(error: &Error) -> Error {
-    Error { message: error.message.replace(UNSENT, ""), ..error.clone() }
+/// Leaves out "Nothing was sent." On a page that only reads, the owner would take that for news of a deploy.
+pub fn without_unsent_note(error: &Error) -> Error {
+    Error { message: error.message.strip_suffix(UNSENT).unwrap_or(&error.message).into(), ..error.clone() }
 }

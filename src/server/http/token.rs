@@ -10,10 +10,9 @@ use bytes::Bytes;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
-use super::listen::Peer;
-
 use super::body;
 use super::headers::credentials;
+use super::listen::Peer;
 use super::oauth_reply::private_json;
 use super::page::Problem;
 use super::state::{Server, Shared};
@@ -109,7 +108,7 @@ async fn issue(server: &Server, headers: &HeaderMap, params: Params) -> Result<T
     Ok(tokens)
 }
 
-/// Takes the secret from the header or the form, whichever the client registered.
+/// Identifies the client. Its id and secret may be in the `Authorization` header or in the form.
 fn authenticate(server: &Server, headers: &HeaderMap, params: &Params) -> Result<Client, Error> {
     let basic = credentials(headers, "Basic").and_then(|encoded| {
         let pair = String::from_utf8(base64::engine::general_purpose::STANDARD.decode(encoded).ok()?).ok()?;

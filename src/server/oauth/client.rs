@@ -13,13 +13,14 @@ use crate::base::text::one_line;
 use crate::base::time::Time;
 use crate::server::store;
 
-/// Clients that the owner never let in. With the limits on each, they take under 30 MB.
+/// How many clients that the owner never let in are kept. With the limits on each, they take under 30 MB.
 const MAX_UNAUTHORIZED: i64 = 5000;
 const MAX_URIS: usize = 10;
 const COLUMNS: &str = "id, kind, name, redirect_uris, secret_hash, fresh_until, authorized, last_active";
 
 pub const AUTH_METHODS: [&str; 3] = ["none", "client_secret_post", "client_secret_basic"];
 
+// The values of `Client::kind`: how the client came to be known.
 const REGISTERED: &str = "registered";
 pub const DOCUMENT: &str = "document";
 pub const MANUAL: &str = "manual";
@@ -33,15 +34,18 @@ pub struct Client {
     pub name: String,
     pub redirect_uris: Vec<String>,
     pub(super) secret_hash: Option<Vec<u8>>,
+    /// Until when its metadata document is used without being fetched again.
     pub fresh_until: Option<Time>,
+    /// When the owner last let it in.
     pub authorized: Option<Time>,
-    /// Of its last call, to the minute.
+    /// The time of its last call, to the minute.
     pub last_active: Option<Time>,
 }
 
 impl Client {
     pub fn new(kind: &str, name: &str, redirect_uris: Vec<String>) -> Self {
         let id = hex(&random::<10>());
+        // Escaping can make the name several times longer, so it is cut once more.
         let name = one_line(&one_line(name.trim(), 80), 100);
         Self {
             id,
@@ -55,7 +59,8 @@ impl Client {
         }
     }
 
-    /// The new client, and what it is told. What this server cannot do is narrowed, not refused (RFC 7591 §3.2.1).
+    /// Returns the new client, and the response for it. Metadata that this server does not support is replaced, not
+    /// refused (RFC 7591 §3.2.1).
     pub fn register(request: &[u8], now: Time) -> Result<(Self, Value), Error> {
         let metadata = json::parse(request).ok().filter(Value::is_object);
         let metadata =
@@ -156,7 +161,7 @@ impl Client {
         query.query_row(params![id, now], |row| Ok(Scopes::parse(&row.get::<_, String>(0)?)))
     }
 
-    /// A client on `stdio` has no sign-in that could end.
+    /// Whether the client holds a scope now. A client on `stdio` always does, as it has no sign-in that could end.
     pub fn may(db: &Connection, id: &str, scope: Scope, now: Time) -> store::Result<bool> {
         Ok(id == "stdio" || Self::scopes(db, id, now)?.allows(scope))
     }
@@ -189,16 +194,18 @@ impl Client {
         db.execute(links, params![id, kept.allows(Scope::Host), kept.allows(Scope::Sandbox)]).map(drop)
     }
 
-    /// Makes a client without access a stranger again. Its name stays for the trail's sake, until it is evicted.
+    /// Takes a client off the owner's list. Its name stays for the trail's sake, until it is evicted. Returns false,
+    /// and does nothing, if it still has access.
     pub fn remove(db: &Connection, id: &str, now: Time) -> store::Result<bool> {
         if !Self::scopes(db, id, now)?.is_empty() {
             return Ok(false);
         }
         Self::revoke(db, id)?;
-        Ok(db.execute("UPDATE clients SET authorized = NULL WHERE id = ? AND authorized IS NOT NULL", [id])? > 0)
+        db.execute("UPDATE clients SET authorized = NULL WHERE id = ?", [id])?;
+        Ok(true)
     }
 
-    /// Ends all its access. Its id stays valid, so that it can ask the owner again.
+    /// Ends all its access. Its id stays valid, so that it can ask the owner again. Returns whether it exists.
     pub fn revoke(db: &Connection, id: &str) -> store::Result<bool> {
         db.execute("UPDATE grants SET revoked = 'the owner revoked this client' WHERE client = ?", [id])?;
         db.execute("DELETE FROM links WHERE client = ?", [id])?;

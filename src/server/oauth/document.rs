@@ -28,12 +28,12 @@ const MAX_CACHE: Time = 86_400;
 static FETCHES: Semaphore = Semaphore::const_new(8);
 static LOOKUPS: LazyLock<Arc<Semaphore>> = LazyLock::new(|| Semaphore::new(4).into());
 
-/// An id that is an https URL with a path, written in its plain form.
+/// The document's URL, if the client's id is an https URL with a path, in normalized form.
 pub fn url_of(id: &str) -> Option<Url> {
     super::redirect::parse(id).filter(|url| url.scheme() == "https" && url.path() != "/" && url.as_str() == id)
 }
 
-/// A registered client, or one whose document is cached, can be fetched, was once fetched, or is built in.
+/// Finds the client with this id. For a document, it tries a fresh copy, a fetch, a stale copy, and a built-in one.
 /// `may_fetch` refuses with the seconds to wait.
 pub async fn identify(
     store: &Store,

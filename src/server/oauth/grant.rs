@@ -19,7 +19,7 @@ use crate::server::store;
 const CODE_SECONDS: Time = 300;
 /// Expired tokens stay this long, so that a refusal can say that they expired.
 const REMEMBERED: Time = 7 * 86_400;
-/// With this, a grant's tokens can all be kept until they expire.
+/// Bounds a grant's rows, so that all its tokens can be kept until they expire.
 const MAX_REFRESHES_A_DAY: i64 = 2000;
 
 pub type Answer<T> = store::Result<Result<T, Error>>;
@@ -95,7 +95,7 @@ pub struct Exchange {
     pub redirect_uri: Option<String>,
 }
 
-pub fn exchange(db: &Connection, client: &Client, request: &Exchange, life: &OAuth, now: Time) -> Answer<Tokens> {
+pub fn exchange(db: &Connection, client: &Client, request: &Exchange, settings: &OAuth, now: Time) -> Answer<Tokens> {
     let refuse = |why: &str| Ok(Err(Code::InvalidGrant.because(why)));
     let code = match find(db, "code", &request.code, now)? {
         Ok(code) if code.client == client.id => code,
@@ -117,7 +117,7 @@ pub fn exchange(db: &Connection, client: &Client, request: &Exchange, life: &OAu
         return refuse("The redirect_uri differs from that of the authorization request.");
     }
     db.execute("UPDATE tokens SET used = ? WHERE hash = ?", params![now, code.hash])?;
-    issue_pair(db, code.grant, code.scopes, code.scopes, 1, life, now).map(Ok)
+    issue_pair(db, code.grant, code.scopes, code.scopes, 1, settings, now).map(Ok)
 }
 
 /// Rotates a refresh token. Clients refresh in parallel, so a replaced token works on for a grace
@@ -127,7 +127,7 @@ pub fn refresh(
     client: &Client,
     token: &str,
     scope: Option<&str>,
-    life: &OAuth,
+    settings: &OAuth,
     now: Time,
 ) -> Answer<Tokens> {
     let refuse = |why: &str| Ok(Err(Code::InvalidGrant.because(why)));
@@ -136,14 +136,16 @@ pub fn refresh(
         Ok(_) => return refuse("The refresh token was issued to another client."),
         Err(why) => return refuse(&format!("The refresh token {why}.")),
     };
-    if token.used.is_some_and(|used| now >= used + life.refresh_grace_seconds.0) {
+    if token.used.is_some_and(|used| now >= used + settings.refresh_grace_seconds.0) {
         revoke_grant(db, token.grant, "a replaced refresh token was used again")?;
         return refuse("The refresh token was already replaced, so the grant is revoked. Sign in again.");
     }
     // Without this, a thief could refresh until the owner's replaced token had been forgotten.
     let recent = "SELECT count(*) FROM tokens WHERE grant_id = ? AND kind = 'refresh' AND expires > ?";
-    let a_day_ago = now + (life.refresh_token_days.0 - 1) * 86_400;
-    if db.query_row(recent, [token.grant, a_day_ago], |row| row.get::<_, i64>(0))? >= MAX_REFRESHES_A_DAY {
+    let expiry_if_issued_yesterday = now + (settings.refresh_token_days.0 - 1) * 86_400;
+    if db.query_row(recent, [token.grant, expiry_if_issued_yesterday], |row| row.get::<_, i64>(0))?
+        >= MAX_REFRESHES_A_DAY
+    {
         return Ok(Err(
             Code::TemporarilyUnavailable.because("This grant has been refreshed too often today. Try again later.")
         ));
@@ -161,7 +163,7 @@ pub fn refresh(
     let replace =
         "UPDATE tokens SET used = ? WHERE grant_id = ? AND kind = 'refresh' AND generation <= ? AND used IS NULL";
     db.execute(replace, params![now, token.grant, token.generation])?;
-    issue_pair(db, token.grant, scopes, token.scopes, token.generation + 1, life, now).map(Ok)
+    issue_pair(db, token.grant, scopes, token.scopes, token.generation + 1, settings, now).map(Ok)
 }
 
 /// RFC 7009. Either token ends the whole grant. One that is unknown, or another client's, is ignored.
@@ -196,12 +198,12 @@ fn issue_pair(
     scopes: Scopes,
     granted: Scopes,
     generation: i64,
-    life: &OAuth,
+    settings: &OAuth,
     now: Time,
 ) -> store::Result<Tokens> {
     db.execute("DELETE FROM tokens WHERE grant_id = ? AND expires < ?", [grant, now - REMEMBERED])?;
-    let access = issue(db, "access", grant, scopes, generation, now + life.access_token_seconds.0)?;
-    let refresh = issue(db, "refresh", grant, granted, generation, now + life.refresh_token_days.0 * 86_400)?;
+    let access = issue(db, "access", grant, scopes, generation, now + settings.access_token_seconds.0)?;
+    let refresh = issue(db, "refresh", grant, granted, generation, now + settings.refresh_token_days.0 * 86_400)?;
     Ok(Tokens { access, refresh, scopes })
 }
 
@@ -219,7 +221,7 @@ fn issue(
     Ok(secret)
 }
 
-/// A token that is in force, or the end of a sentence that says why it is not.
+/// Finds a valid token. Otherwise, the inner error completes the sentence "The token …" with the reason.
 fn find(db: &Connection, kind: &str, secret: &str, now: Time) -> store::Result<Result<Token, String>> {
     let hash = sha256(secret);
     let mut query = db.prepare_cached(

@@ -21,7 +21,7 @@ use crate::server::limits::throttle::Throttle;
 use crate::server::store::{self, Store};
 
 const HASH: &str = "admin_password";
-/// Starts the key of each one-time password. The rest is its hash, and the value its expiry.
+/// The prefix of a one-time password's key in the settings. Its hash follows, and the value is its expiry.
 const ONCE: &str = "once:";
 const ONCE_SECONDS: Time = 600;
 const MIN_LENGTH: usize = 8;
@@ -34,7 +34,7 @@ pub struct Password {
     from_file: Option<String>,
     by_source: Throttle,
     overall: Throttle,
-    /// Argon2 takes 19 MiB each time.
+    /// Lets one hash run at a time, since Argon2 takes 19 MiB for each.
     hashing: Arc<Mutex<()>>,
 }
 
@@ -42,7 +42,7 @@ pub struct Password {
 pub enum Verdict {
     Right,
     Wrong,
-    /// Not looked at. There will be another try in this many seconds.
+    /// The attempt was not checked. Another is allowed in this many seconds.
     Wait(i64),
 }
 
@@ -96,17 +96,7 @@ impl Password {
     /// Makes a password if there is none, and hands it to `show` before it takes effect.
     pub async fn ensure(&self, show: impl FnOnce(&str) -> anyhow::Result<()>) -> anyhow::Result<()> {
         if self.current()?.is_none() {
-            // 100 bits, in letters that are hard to mistake for one another.
-            let letter = |byte: &u8| {
-                b"abcdefghjkmnpqrstuvwxyz234567890"
-                    .get(usize::from(byte % 32))
-                    .map_or('a', |&letter| char::from(letter))
-            };
-            let password = random::<20>()
-                .chunks(5)
-                .map(|group| group.iter().map(letter).collect::<String>())
-                .collect::<Vec<_>>()
-                .join("-");
+            let password = generate();
             show(&password)?;
             set(&self.store, &password).await?;
         }
@@ -114,7 +104,10 @@ impl Password {
     }
 
     fn current(&self) -> store::Result<Option<String>> {
-        self.from_file.clone().map_or_else(|| self.store.read(|db| store::setting(db, HASH)), |secret| Ok(Some(secret)))
+        match &self.from_file {
+            Some(secret) => Ok(Some(secret.clone())),
+            None => self.store.read(|db| store::setting(db, HASH)),
+        }
     }
 }
 
@@ -147,6 +140,15 @@ pub fn read_file(path: &Path) -> anyhow::Result<String> {
         "{shown} holds a damaged Argon2 hash. Make it again."
     );
     Ok(secret)
+}
+
+/// 100 random bits, in four groups of characters that are hard to mistake for one another.
+fn generate() -> String {
+    const ALPHABET: &[u8; 32] = b"abcdefghjkmnpqrstuvwxyz234567890";
+    let character = |byte: &u8| ALPHABET.get(usize::from(byte % 32)).copied().map(char::from);
+    let groups: Vec<String> =
+        random::<20>().chunks(5).map(|group| group.iter().filter_map(character).collect()).collect();
+    groups.join("-")
 }
 
 fn once_key(password: &str) -> String {

@@ -79,7 +79,7 @@ impl Scopes {
         names.split_whitespace().filter_map(|name| name.parse().ok()).collect()
     }
 
-    /// With the rights that these include.
+    /// The titles of these scopes and of those that they include, for the owner to read.
     pub fn titles(self) -> String {
         Self::all().within(self).iter().map(|scope| scope.describe().0).collect::<Vec<_>>().join(" · ")
     }
@@ -89,15 +89,15 @@ impl Scopes {
     }
 
     pub fn iter(self) -> impl Iterator<Item = Scope> {
-        Scope::ALL.into_iter().filter(move |&scope| self.0 & (1 << scope as u8) != 0)
+        Scope::ALL.into_iter().filter(move |&scope| self.contains(scope))
     }
 
     /// Whether it is named itself, and not only included in another.
     pub fn contains(self, wanted: Scope) -> bool {
-        self.iter().any(|held| held == wanted)
+        self.0 & (1 << wanted as u8) != 0
     }
 
-    /// All that both allow.
+    /// Every scope that both sets allow, whether they name it or include it.
     pub fn narrowed(self, other: Self) -> Self {
         Self::all().within(self).within(other)
     }

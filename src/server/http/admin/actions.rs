@@ -1,4 +1,4 @@
-//! What the owner's buttons do. Each can be sent twice, and says what it did.
+//! What the owner's buttons do. Each action is safe to repeat, and returns a message that says what it did.
 
 use std::time::Duration;
 
@@ -28,7 +28,7 @@ use crate::server::job_table::{Job, PENDING};
 use crate::server::oauth::Params;
 use crate::server::oauth::client::Client;
 use crate::server::oauth::scope::Scopes;
-use crate::server::runner_client::{AllJobs, all_jobs};
+use crate::server::runner_client::all_jobs;
 use crate::server::services::Services;
 use crate::server::workspace::JobName;
 use crate::server::{job_watch, links, store};
@@ -49,12 +49,13 @@ pub enum Action {
 
 /// What a client has under way.
 pub struct Work {
-    /// Each with its own row, or that of the cell which started it.
+    /// Its jobs in workspaces, each with its row in the job table. A session has the row of its first cell.
     pub jobs: Vec<(JobName, Job)>,
-    /// For approval.
+    /// Its production jobs that wait for approval.
     pub waiting: Vec<Job>,
-    /// On production, where nothing can stop them.
+    /// Its production jobs that have begun, and so cannot be stopped.
     pub begun: Vec<Job>,
+    /// Every workspace has answered, so no job is missing from `jobs`.
     pub is_complete: bool,
 }
 
@@ -63,7 +64,7 @@ impl Action {
         serde_json::from_value(name.into()).ok()
     }
 
-    /// Where the owner goes on.
+    /// The page to return to afterwards.
     pub fn page(self, id: &str) -> String {
         match (self, JobName::parse(id)) {
             (Self::StopJob, Ok(job)) => format!("/admin/jobs/{job}"),
@@ -92,7 +93,7 @@ pub async fn act(Path(name): Path<String>, OwnerForm(owner, form): OwnerForm) ->
         audit.note("owner", "console result", json!({ "console": number.ok(), "said": said, "error": error })).await;
         match done {
             Ok(said) => {
-                owner.say(said);
+                owner.set_message(said);
                 Redirect::to(&action.page(id)).into_response()
             }
             Err(failure) => problem(&owner, failure),
@@ -134,11 +135,10 @@ async fn carry_out(server: &Server, action: Action, form: &Params) -> Result<Str
         }
         Action::Revoke => revoke(server, id, !form.first("end").is_empty()).await?,
         Action::RemoveClient => {
-            let (client, held) = find_client(server, &id)?;
-            if !held.is_empty() {
+            let (client, _) = find_client(server, &id)?;
+            if !services.store.write(move |db| Client::remove(db, &id, now())).await? {
                 return Err(Error::invalid("This client has access. Revoke it first.").into());
             }
-            services.store.write(move |db| Client::remove(db, &id, now())).await?;
             format!("“{}” was removed.", client.name)
         }
     })
@@ -153,7 +153,7 @@ async fn pause(services: &Services, deadline: Deadline) -> Result<(), Problem> {
     Ok(first.and(second).map_err(|error| error.prefix("Access is paused, but jobs may still run."))?)
 }
 
-/// Says whether it had any process.
+/// Kills a job. Returns false if it had ended already.
 async fn stop_job(services: &Services, job: &JobName) -> Result<bool, Error> {
     let (runner, deadline) = (&services.runner, Deadline::usual());
     if !runner.work(&job.workspace, &PeekJob { job: job.id, cursor: None }, deadline).await?.report.is_alive() {
@@ -196,16 +196,15 @@ async fn revoke(server: &Server, id: String, ends_work: bool) -> Result<String, 
     let Work { jobs, waiting, begun, is_complete } = work_of(server, &client.id).await?;
     let (job_count, request_count) = (count(jobs.len(), "job", "jobs"), count(waiting.len(), "request", "requests"));
     if jobs.is_empty() && waiting.is_empty() {
-        said += if is_complete && begun.is_empty() { " It has nothing under way." } else { "" };
+        if is_complete && begun.is_empty() {
+            said += " It has nothing under way.";
+        }
     } else if ends_work {
         let stopped = join_all(jobs.iter().map(|(name, _)| stop_job(services, name))).await;
         let withdrawn = join_all(waiting.iter().map(|job| withdraw(services, job))).await;
-        said += &match stopped
-            .into_iter()
-            .filter_map(Result::err)
-            .chain(withdrawn.into_iter().filter_map(Result::err))
-            .next()
-        {
+        let mut errors =
+            stopped.into_iter().filter_map(Result::err).chain(withdrawn.into_iter().filter_map(Result::err));
+        said += &match errors.next() {
             None => format!(" Stopped: {job_count}. Withdrawn: {request_count}."),
             Some(error) => format!(" Not all of its work was ended, so see the overview. {error}"),
         };
@@ -215,7 +214,10 @@ async fn revoke(server: &Server, id: String, ends_work: bool) -> Result<String, 
     if !begun.is_empty() {
         said += &format!(" Under way on production, where it runs to its end: {}.", count(begun.len(), "job", "jobs"));
     }
-    Ok(if is_complete { said } else { said + " A workspace did not answer, so it may have more jobs." })
+    if !is_complete {
+        said += " A workspace did not answer, so it may have more jobs.";
+    }
+    Ok(said)
 }
 
 async fn withdraw(services: &Services, job: &Job) -> Result<(), Error> {
@@ -226,13 +228,12 @@ async fn withdraw(services: &Services, job: &Job) -> Result<(), Error> {
     Ok(())
 }
 
+/// Returns the client, and the scopes that it holds now.
 pub fn find_client(server: &Server, id: &str) -> Result<(Client, Scopes), Problem> {
-    let found =
-        server.services.store.read(|db| store::Result::Ok((Client::find(db, id)?, Client::scopes(db, id, now())?)));
-    match found.map_err(anyhow::Error::from)? {
-        (Some(client), scopes) => Ok((client, scopes)),
-        (None, _) => Err(Problem(StatusCode::NOT_FOUND, "There is no such client.".into())),
-    }
+    let store = &server.services.store;
+    let client = store.read(|db| Client::find(db, id))?;
+    let client = client.ok_or_else(|| Problem(StatusCode::NOT_FOUND, "There is no such client.".into()))?;
+    Ok((client, store.read(|db| Client::scopes(db, id, now()))?))
 }
 
 pub async fn work_of(server: &Server, client: &str) -> anyhow::Result<Work> {
@@ -240,7 +241,7 @@ pub async fn work_of(server: &Server, client: &str) -> anyhow::Result<Work> {
     let alive = all_jobs(&server.services.runner, true, Deadline::usual()).await;
     let is_complete = alive.as_ref().is_ok_and(|all| all.silent.is_empty());
     let mut jobs = Vec::new();
-    for (name, job) in alive.unwrap_or_else(|_| AllJobs::default()).jobs.into_iter().filter(|(_, job)| job.is_alive()) {
+    for (name, job) in alive.unwrap_or_default().jobs.into_iter().filter(|(_, job)| job.is_alive()) {
         let started = table.find(&name.workspace.job(job.first_cell.unwrap_or(name.id)).to_string())?;
         jobs.extend(started.filter(|started| started.client == client).map(|started| (name, started)));
     }

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
-use axum::extract::RawQuery;
 use axum::response::Response;
 use maud::{Markup, html};
 
@@ -15,22 +14,23 @@ use crate::base::time::{now, now_ms};
 use crate::server::activity::{Entry, Kind, Reader, Search, Tone};
 use crate::server::audit::chain::Record;
 use crate::server::audit::lookup::first_at;
+use crate::server::http::forms::Query;
 use crate::server::http::page::Problem;
 use crate::server::oauth::Params;
 use crate::server::oauth::client::Client;
 
-pub const PAGE: usize = 50;
-/// One page looks through no more records, so that a rare match cannot make it slow.
+pub const PAGE_SIZE: usize = 50;
+/// How many records one page searches at most, so that a rare match cannot make it slow.
 pub const MAX_READ: usize = 100_000;
 const FILTERS: [&str; 7] = ["q", "show", "hours", "until", "until_ms", "client", "sandbox"];
 
-pub async fn show(owner: Owner, RawQuery(raw): RawQuery) -> Response {
-    framed(&owner, page(&owner, Params::parse(raw.unwrap_or_default().as_bytes()))).await
+pub async fn show(owner: Owner, Query(params): Query) -> Response {
+    framed(&owner, page(&owner, params)).await
 }
 
 async fn page(owner: &Owner, params: Params) -> Result<Page<'static>, Problem> {
     let (entries, last) = find(owner, params.clone()).await?;
-    let clients = owner.server.services.store.read(|db| Client::authorized(db, now())).map_err(anyhow::Error::from)?;
+    let clients = owner.server.services.store.read(|db| Client::authorized(db, now()))?;
     let mut clients: Vec<(String, String)> = clients.into_iter().map(|(client, _)| (client.id, client.name)).collect();
     clients.extend(entries.iter().map(|entry| (entry.client.clone(), entry.client_name.clone())));
     let named = entries.iter().flat_map(|entry| &entry.workspaces).map(filter_of).chain([params.first("sandbox")]);
@@ -48,15 +48,16 @@ async fn page(owner: &Owner, params: Params) -> Result<Page<'static>, Problem> {
     Ok(Page { title: "Activity", content, ..Page::default() })
 }
 
-/// The way on from a page that has not reached the trail's start.
+/// The link to the next page, for a page that has not reached the trail's start.
 pub fn older(path: &str, filters: &[(&str, &str)], last: &Record, shown: usize) -> Markup {
     let before = last.id.to_string();
     html! {
-        @if shown < PAGE { p.notice { "This is all that matches back to " (time(last.time_ms / 1000)) ". The trail goes on." } }
+        @if shown < PAGE_SIZE { p.notice { "This is all that matches back to " (time(last.time_ms / 1000)) ". The trail goes on." } }
         .buttons { a.button href=(url(path, &[filters, &[("before", &before)]].concat())) { "Older" } }
     }
 }
 
+/// Returns a page of matching entries, and the last record that was read if there are older ones.
 async fn find(owner: &Owner, params: Params) -> anyhow::Result<(Vec<Entry>, Option<Record>)> {
     let services = owner.server.services.clone();
     let query = move |db: &_| {
@@ -84,7 +85,7 @@ async fn find(owner: &Owner, params: Params) -> anyhow::Result<(Vec<Entry>, Opti
                 {
                     entries.push(entry);
                 }
-                if entries.len() == PAGE { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                if entries.len() == PAGE_SIZE { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             },
         )?;
         Ok((entries, last))
@@ -95,14 +96,13 @@ async fn find(owner: &Owner, params: Params) -> anyhow::Result<(Vec<Entry>, Opti
 fn form(params: &Params, mut clients: Vec<(String, String)>, sandboxes: BTreeSet<&str>) -> Markup {
     clients.push((params.first("client").into(), params.first("client").into()));
     let mut seen = BTreeSet::from([""]);
-    let mut known: Vec<(&str, &str)> = vec![("", "All")];
-    known.extend(
-        clients
-            .iter()
-            .filter(|(id, _)| seen.insert(id))
-            .map(|(id, name)| (&**id, if name.is_empty() { "You" } else { name })),
-    );
-    let places =
+    let mut client_options: Vec<(&str, &str)> = vec![("", "All")];
+    for (id, name) in &clients {
+        if seen.insert(id) {
+            client_options.push((id, if name.is_empty() { "You" } else { name }));
+        }
+    }
+    let workspaces =
         [("", "All"), (HOST, "Host workspace")].into_iter().chain(sandboxes.into_iter().map(|name| (name, name)));
     let select = |name: &'static str, label: &str, options: &[(&str, &str)]| {
         html! {
@@ -129,8 +129,8 @@ fn form(params: &Params, mut clients: Vec<(String, String)>, sandboxes: BTreeSet
                     (select("hours", "Period", &[("", "Any"), ("1", "An hour"), ("24", "A day"), ("168", "A week")]))
                     label.field { "Until" input type="datetime-local" name="until" value=(params.first("until")); }
                     input type="hidden" name="until_ms" value=(params.first("until_ms"));
-                    (select("client", "Client", &known))
-                    (select("sandbox", "Sandbox", &places.collect::<Vec<_>>()))
+                    (select("client", "Client", &client_options))
+                    (select("sandbox", "Sandbox", &workspaces.collect::<Vec<_>>()))
                 }
                 .buttons { button name="show" value=(params.first("show")) { "Apply" } a.button href="/admin/activity" { "Clear" } }
             }

@@ -8,7 +8,7 @@ use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 use serde_json::json;
 
-use super::layout::{NOW_AND_THEN, Page, SOON, frame, problem};
+use super::layout::{FAST_REFRESH, Page, SLOW_REFRESH, frame, problem};
 use super::production::{decision, title};
 use super::session::{Owner, OwnerForm};
 use super::widgets::{badge, gate_time, revision, section};
@@ -21,7 +21,7 @@ use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
-use crate::server::http::status_cache::of_looking;
+use crate::server::http::status_cache::without_unsent_note;
 use crate::server::job_table::PENDING;
 use crate::server::job_watch;
 
@@ -43,7 +43,7 @@ pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owne
         match gateway.send(&request, Deadline::usual()).await.map_err(bad_gateway)?.parse::<JobReport>() {
             Ok(report) => {
                 job_watch::seen_on(services, &gateway.name, &report).await;
-                owner.say(if report.status == Status::Denied {
+                owner.set_message(if report.status == Status::Denied {
                     "You denied it. Nothing ran."
                 } else {
                     "You approved it."
@@ -71,7 +71,7 @@ async fn page(owner: &Owner, gateway: &Gateway, job: &str, refusal: Option<&str>
     let server = &owner.server;
     let answer = match gateway.follow(job, Duration::ZERO, Deadline::usual()).await {
         Ok(answer) => answer,
-        Err(error) => return unreached(owner, job, &error),
+        Err(error) => return unreachable_page(owner, job, &error),
     };
     let report: JobReport = answer.parse().map_err(|error| match error.kind {
         Kind::Invalid => Problem(StatusCode::NOT_FOUND, error.message),
@@ -79,14 +79,16 @@ async fn page(owner: &Owner, gateway: &Gateway, job: &str, refusal: Option<&str>
     })?;
     job_watch::seen_on(&server.services, &gateway.name, &report).await;
     let is_pending = report.status == Status::PendingApproval;
-    // A diff is slow to make, and must not move while it is read.
+    // A refresh leaves a pending job's page alone: a diff is slow to make, and must not move while it is read.
     if is_pending && owner.shown_state.as_deref() == Some(PENDING) {
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
     let diff = if is_pending && report.revision.is_some() { Some(diff_of(gateway, &report).await) } else { None };
-    let asker = server.services.jobs.find(job).map_err(anyhow::Error::from)?.map(|job| job.client);
-    let has_lost_access =
-        is_pending && !asker.as_ref().map_or(Ok(true), |client| entries::has_access(server, client))?;
+    let asker = server.services.jobs.find(job)?.map(|job| job.client);
+    let has_lost_access = match &asker {
+        Some(client) if is_pending => !entries::may_deploy(server, client)?,
+        _ => false,
+    };
     let asker = asker.map(|client| server.services.store.read(|db| Names::new(db).of(&client)));
     let content = html! {
         (facts(gateway, &report, asker))
@@ -103,27 +105,31 @@ async fn page(owner: &Owner, gateway: &Gateway, job: &str, refusal: Option<&str>
         }
         div { @if !report.output.is_empty() { (job::stream("Log", &report.output)) } }
     };
-    let refresh = if report.status == Status::Running { SOON } else { NOW_AND_THEN.filter(|_| is_pending) };
+    let refresh =
+        if report.status == Status::Running { Some(FAST_REFRESH) } else { is_pending.then_some(SLOW_REFRESH) };
     let status = if refusal.is_some() { StatusCode::FORBIDDEN } else { StatusCode::OK };
     let title = if is_pending { "Approve this change?" } else { "Production job" };
     Ok(frame(owner, Page { status, title, refresh, content }))
 }
 
-fn unreached(owner: &Owner, job: &str, error: &Error) -> Result<Response, Problem> {
-    let known = owner.server.services.jobs.find(job).map_err(anyhow::Error::from)?;
+fn unreachable_page(owner: &Owner, job: &str, error: &Error) -> Result<Response, Problem> {
+    let known = owner.server.services.jobs.find(job)?;
     let entry = known.map(|job| entries::of_job(&owner.server, &job)).transpose()?.flatten();
     let content = html! {
-        p.problem role="alert" { (of_looking(error)) }
+        p.problem role="alert" { (without_unsent_note(error)) }
         @if let Some(entry) = entry { (section("As this server last saw it", &[entries::row(&entry, None)], "", &html! {})) }
     };
-    Ok(frame(owner, Page { status: StatusCode::BAD_GATEWAY, title: "Production job", refresh: NOW_AND_THEN, content }))
+    Ok(frame(
+        owner,
+        Page { status: StatusCode::BAD_GATEWAY, title: "Production job", refresh: Some(SLOW_REFRESH), content },
+    ))
 }
 
 fn facts(gateway: &Gateway, report: &JobReport, asker: Option<String>) -> Markup {
     let line = |text: &str| one_line(text, 500);
     html! {
         dl {
-            dt { "Status" } dd #status { (badge(&Outcome::of_status(&report.status.to_string()))) }
+            dt { "Status" } dd #status { (badge(&Outcome::of_gate_job(report.status))) }
             dt { "Action" }
             dd { strong { (title(&report.action)) @if let Some(project) = &report.project { " of " (line(project)) } } }
             dt { "Host" } dd { strong { (gateway.name) } " (" (line(&report.host)) ")" }
@@ -151,9 +157,9 @@ fn facts(gateway: &Gateway, report: &JobReport, asker: Option<String>) -> Markup
     }
 }
 
-/// The gate wrote its message when the job ended, in the present tense.
+/// Shows the gate's message as a thing of the past. The gate wrote it in the present tense, when the job ended.
 fn message(report: &JobReport) -> Markup {
-    let (text, tone) = (one_line(&report.message, 2000), Outcome::of_status(&report.status.to_string()).tone);
+    let (text, tone) = (one_line(&report.message, 2000), Outcome::of_gate_job(report.status).tone);
     html! {
         @if report.revision.as_ref().is_some_and(|name| text == format!("{name} is live.")) {
             p { "It went live." @if report.live_revision.is_some() && report.live_revision != report.revision { " It has since been replaced." } }
@@ -163,7 +169,7 @@ fn message(report: &JobReport) -> Markup {
     }
 }
 
-/// An error says why there is none.
+/// Fetches the job's diff. The error tells the owner why there is none.
 async fn diff_of(gateway: &Gateway, report: &JobReport) -> Result<Diff, String> {
     if report.approval.as_ref().is_some_and(|approval| approval.command.is_none()) {
         return Err("The gate on production is too old to give a diff. Upgrade it.".into());
@@ -173,7 +179,7 @@ async fn diff_of(gateway: &Gateway, report: &JobReport) -> Result<Diff, String> 
     if Some(&diff.revision) == report.revision.as_ref() {
         Ok(diff)
     } else {
-        Err("Production sent another commit's.".into())
+        Err("Production sent the diff of another commit.".into())
     }
 }
 

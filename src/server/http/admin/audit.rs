@@ -2,12 +2,11 @@
 
 use std::ops::ControlFlow;
 
-use axum::extract::RawQuery;
 use axum::response::Response;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::activity::{MAX_READ, PAGE, older};
+use super::activity::{MAX_READ, PAGE_SIZE, older};
 use super::layout::{Page, framed};
 use super::session::Owner;
 use super::widgets::{list, time};
@@ -16,6 +15,7 @@ use crate::base::text::one_line;
 use crate::server::activity::{Names, Search};
 use crate::server::audit::chain::Record;
 use crate::server::audit::lookup;
+use crate::server::http::forms::Query;
 use crate::server::http::page::Problem;
 use crate::server::oauth::Params;
 
@@ -26,8 +26,8 @@ struct Shown {
     origin: String,
 }
 
-pub async fn show(owner: Owner, RawQuery(raw): RawQuery) -> Response {
-    framed(&owner, page(&owner, Params::parse(raw.unwrap_or_default().as_bytes()))).await
+pub async fn show(owner: Owner, Query(params): Query) -> Response {
+    framed(&owner, page(&owner, params)).await
 }
 
 async fn page(owner: &Owner, params: Params) -> Result<Page<'static>, Problem> {
@@ -40,7 +40,7 @@ async fn page(owner: &Owner, params: Params) -> Result<Page<'static>, Problem> {
             if search.is_empty() || search.is_in(&shown.texts()) {
                 rows.push(shown.row(record));
             }
-            Ok(if rows.len() == PAGE { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+            Ok(if rows.len() == PAGE_SIZE { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
         Ok((rows, last))
     };
@@ -82,7 +82,7 @@ impl Shown {
     }
 }
 
-/// A record's members. The tool is in the title, and its arguments and outcome are spread out.
+/// A record's fields as names and values. `arguments` and `outcome` are flattened, and `tool` is left to the title.
 fn facts(detail: &Value) -> Vec<[String; 2]> {
     let members = detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "tool");
     let spread = |(name, value): (&String, &Value)| match name.as_str() {

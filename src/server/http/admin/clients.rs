@@ -31,7 +31,7 @@ pub async fn show(owner: Owner) -> Response {
 }
 
 /// A client that has signed out can have left links or jobs.
-fn row(client: &Client, scopes: Scopes, has_left_some: bool) -> Markup {
+fn row(client: &Client, scopes: Scopes, has_links_or_jobs: bool) -> Markup {
     let host = client.redirect_uris.first().and_then(|uri| url::Url::parse(uri).ok()?.host_str().map(str::to_owned));
     html! {
         li aria-label=(client.name) { div {
@@ -51,7 +51,7 @@ fn row(client: &Client, scopes: Scopes, has_left_some: bool) -> Markup {
             }
             .actions {
                 @if scopes.is_empty() {
-                    @if has_left_some { (action("revoke", &client.id, "End its links and jobs")) }
+                    @if has_links_or_jobs { (action("revoke", &client.id, "End its links and jobs")) }
                     (action("remove-client", &client.id, "Remove"))
                 } @else {
                     (action("narrow", &client.id, "Narrow rights")) (action("revoke", &client.id, "Revoke"))

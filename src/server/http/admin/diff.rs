@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use crate::base::text::one_line;
 use crate::protocol::gate::{Commit, Diff, FileDiff};
 
-/// What the owner must know before reading on.
+/// The warnings that go above the diff.
 pub fn warnings(diff: &Diff) -> Markup {
     html! {
         @if !diff.dropped.is_empty() {

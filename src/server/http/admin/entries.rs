@@ -16,14 +16,14 @@ use crate::server::workspace::Workspace;
 /// Stands for the host workspace in a filter. No sandbox can have this name.
 pub const HOST: &str = "-";
 
-/// `button` goes beside it.
+/// A list item for the entry, with `button` beside it.
 pub fn row(entry: &Entry, button: Option<Markup>) -> Markup {
-    let Entry { id, client, client_name, title, subject, outcome, .. } = entry;
+    let Entry { id, client, client_name, subject, outcome, .. } = entry;
     let record = format!("/admin/audit?before={}", id + 1);
     html! {
         li.(class(outcome.tone)).read[entry.kind == Kind::Read] {
             div {
-                .head { a.title href=(entry.job_path().unwrap_or(record)) { (title) } (badge(outcome)) }
+                .head { a.title href=(entry.job_path().unwrap_or(record)) { (entry.title()) } (badge(outcome)) }
                 @if !subject.is_empty() { code.subject { (clip(subject, 2100)) } }
                 @if !entry.inputs.is_empty() { small { (entry.inputs) } }
                 @if !outcome.detail.is_empty() { p.detail { (outcome.detail) } }
@@ -43,6 +43,7 @@ pub fn row(entry: &Entry, button: Option<Markup>) -> Markup {
     }
 }
 
+/// The value of the activity page's parameter `sandbox` that selects this workspace.
 pub fn filter_of(workspace: &Workspace) -> &str {
     workspace.sandbox().map_or(HOST, |name| name.as_str())
 }
@@ -54,10 +55,10 @@ pub fn of_job(server: &Server, job: &Job) -> Result<Option<Entry>, Problem> {
 
 pub fn of_call(server: &Server, call: i64) -> Result<Option<Entry>, Problem> {
     let services = &server.services;
-    Ok(services.store.read(|db| Reader::new(db, &services.jobs).entry(call)).map_err(anyhow::Error::from)?)
+    Ok(services.store.read(|db| Reader::new(db, &services.jobs).entry(call))?)
 }
 
 /// Whether the client may still change production.
-pub fn has_access(server: &Server, client: &str) -> anyhow::Result<bool> {
+pub fn may_deploy(server: &Server, client: &str) -> anyhow::Result<bool> {
     Ok(server.services.store.read(|db| Client::may(db, client, Scope::ProdWrite, now()))?)
 }

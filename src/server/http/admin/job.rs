@@ -1,14 +1,14 @@
-//! `/admin/jobs/{job}`: a command, its ending and its output. Looking counts as no use of its sandbox.
+//! `/admin/jobs/{job}`: a command, how it ended, and its output. Viewing it does not keep its sandbox from going idle.
 
 use std::time::Duration;
 
-use axum::extract::{Path, RawQuery};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 
 use super::entries;
-use super::layout::{NOW_AND_THEN, Page, SOON, framed};
+use super::layout::{FAST_REFRESH, Page, SLOW_REFRESH, framed};
 use super::session::Owner;
 use super::widgets::{action, badge, time, url};
 use crate::base::text::one_line;
@@ -16,6 +16,7 @@ use crate::protocol::error::{Error, Kind};
 use crate::protocol::worker::{Cursor, JobReport, PeekJob, Peeked};
 use crate::server::activity::{self, Entry, Outcome, Tone, duration};
 use crate::server::deadline::Deadline;
+use crate::server::http::forms::Query;
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
 use crate::server::job_table::Job;
@@ -23,14 +24,14 @@ use crate::server::job_watch;
 use crate::server::oauth::Params;
 use crate::server::workspace::JobName;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
-pub async fn show(owner: Owner, Path(job): Path<String>, RawQuery(raw): RawQuery) -> Response {
+pub async fn show(owner: Owner, Path(job): Path<String>, Query(params): Query) -> Response {
     let known = owner.server.services.jobs.find(&job).ok().flatten();
     if let Some(Job { gateway: Some(gateway), name, .. }) = &known {
         return Redirect::to(&format!("/admin/approve/{gateway}/{name}")).into_response();
     }
-    framed(&owner, page(&owner.server, &job, known, Params::parse(raw.unwrap_or_default().as_bytes()))).await
+    framed(&owner, page(&owner.server, &job, known, params)).await
 }
 
 async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -> Result<Page<'static>, Problem> {
@@ -43,26 +44,27 @@ async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -
     let cursor = offset("out").zip(offset("err")).map(Cursor::from);
 
     let peek = PeekJob { job: job.id, cursor };
-    let (content, refresh) = match services.runner.work(&job.workspace, &peek, Deadline::after(PATIENCE)).await {
+    let (content, refresh) = match services.runner.work(&job.workspace, &peek, Deadline::after(MAX_WAIT)).await {
         Ok(Peeked { command, mut report }) => {
             let facts = job_watch::facts_of(&job, &report);
             if cursor.is_none() {
                 job_watch::seen_in(services, &job, &report).await;
             }
-            [&mut report.stdout, &mut report.stderr].into_iter().for_each(|text| services.redactor.text(text));
+            services.redactor.text(&mut report.stdout);
+            services.redactor.text(&mut report.stderr);
             let entry = entry.unwrap_or_else(|| Entry::new(activity::Kind::Command, "", command));
             // The agent can write to its workspace's record of a job, but not to the trail.
             let is_recorded = matches!(entry.outcome.tone, Tone::Good | Tone::Failed);
             let outcome = if is_recorded { entry.outcome.clone() } else { Outcome::of_job(&facts) };
             let entry = Entry { time_ms: report.started_ms, outcome, ..entry };
             let content = html! { (facts_of(&job, &entry, Some(&report))) (output(&job, &report, cursor.is_some())) };
-            (content, SOON.filter(|_| report.is_alive() && cursor.is_none()))
+            (content, (report.is_alive() && cursor.is_none()).then_some(FAST_REFRESH))
         }
         Err(error) => match entry {
             Some(entry) => {
-                let kept = services.jobs.output(name).map_err(anyhow::Error::from)?;
+                let kept = services.jobs.output(name)?;
                 let content = html! { (facts_of(&job, &entry, None)) (kept_output(&error, kept)) };
-                (content, NOW_AND_THEN.filter(|_| error.kind != Kind::NotFound))
+                (content, (error.kind != Kind::NotFound).then_some(SLOW_REFRESH))
             }
             None if error.kind == Kind::NotFound => return Err(missing()),
             None => return Err(error.into()),
@@ -105,6 +107,7 @@ fn output(job: &JobName, report: &JobReport, is_paged: bool) -> Markup {
         ("Value", outcome.and_then(|outcome| outcome.value.as_deref()).unwrap_or_default()),
     ];
     if report.ending.is_failure() {
+        // Standard error comes first, as it says why.
         streams.swap(1, 2);
     }
     html! {
@@ -123,6 +126,7 @@ fn output(job: &JobName, report: &JobReport, is_paged: bool) -> Markup {
     }
 }
 
+/// For a job that its workspace cannot show: the end of its output, as the server last stored that.
 fn kept_output(error: &Error, kept: Option<String>) -> Markup {
     html! {
         p.notice {

@@ -9,9 +9,9 @@ use maud::{Markup, PreEscaped, html};
 use super::session::Owner;
 use crate::server::http::page::{self, CONSOLE_SCRIPT, PASSKEY_SCRIPT, Problem};
 
-/// For a page that shows what may change at any moment.
-pub const SOON: Option<Duration> = Some(Duration::from_secs(1));
-pub const NOW_AND_THEN: Option<Duration> = Some(Duration::from_secs(4));
+/// The refresh interval of a page that shows a running job, or awaits an answer.
+pub const FAST_REFRESH: Duration = Duration::from_secs(1);
+pub const SLOW_REFRESH: Duration = Duration::from_secs(4);
 
 const TABS: [(&str, &str); 6] = [
     ("/admin", "Overview"),
@@ -26,7 +26,7 @@ const TABS: [(&str, &str); 6] = [
 pub struct Page<'a> {
     pub status: StatusCode,
     pub title: &'a str,
-    /// When the browser asks for it again, and replaces the parts that have changed.
+    /// How often the browser fetches the page again, and replaces the parts that have changed.
     pub refresh: Option<Duration>,
     pub content: Markup,
 }
@@ -73,14 +73,14 @@ pub fn frame(owner: &Owner, Page { status, title, refresh, content }: Page) -> R
 }
 
 pub fn problem(owner: &Owner, Problem(status, text): Problem) -> Response {
-    let refresh = NOW_AND_THEN.filter(|_| status.is_server_error() && owner.is_looking);
+    let refresh = (status.is_server_error() && owner.is_get).then_some(SLOW_REFRESH);
     frame(
         owner,
         Page { status, title: "That did not work", refresh, content: html! { p.problem role="alert" { (text) } } },
     )
 }
 
-/// The page, or else what went wrong, with the navigation around either.
+/// Renders the page, or its error, with the navigation around it.
 pub async fn framed(owner: &Owner, page: impl Future<Output = Result<Page<'_>, Problem>>) -> Response {
     match page.await {
         Ok(page) => frame(owner, page),

@@ -1,6 +1,5 @@
 //! `/admin/links`: the shared links that still work.
 
-use axum::extract::RawQuery;
 use axum::response::Response;
 use maud::{Markup, html};
 
@@ -9,25 +8,25 @@ use super::session::Owner;
 use super::widgets::{action, list, time};
 use crate::base::time::now;
 use crate::server::activity::Names;
+use crate::server::http::forms::Query;
 use crate::server::links::{self, Listed, Target};
-use crate::server::oauth::Params;
 
-const PAGE: usize = 100;
+const PAGE_SIZE: usize = 100;
 
-pub async fn show(owner: Owner, RawQuery(raw): RawQuery) -> Response {
-    let skipped: usize = Params::parse(raw.unwrap_or_default().as_bytes()).first("skip").parse().unwrap_or(0);
+pub async fn show(owner: Owner, Query(params): Query) -> Response {
+    let skipped: usize = params.first("skip").parse().unwrap_or(0);
     let query = move |db: &_| {
         let (all, names) = (links::list(db, now())?, Names::new(db));
         let row =
             |listed: &Listed| row(listed, &names.of(&listed.link.client), Some(action("end-link", &listed.id, "End")));
-        Ok((all.iter().skip(skipped).take(PAGE).map(row).collect::<Vec<_>>(), all.len()))
+        Ok((all.iter().skip(skipped).take(PAGE_SIZE).map(row).collect::<Vec<_>>(), all.len()))
     };
     let page = async {
         let (rows, all) = owner.server.services.store.search(query).await?;
         let content = html! {
             p.quiet { "Anyone who has one of these can use it. The server does not keep their addresses." }
             (list(&rows, "No link is open."))
-            @if all > skipped.saturating_add(PAGE) { .buttons { a.button href={ "?skip=" (skipped + PAGE) } { "Older" } } }
+            @if all > skipped.saturating_add(PAGE_SIZE) { .buttons { a.button href={ "?skip=" (skipped + PAGE_SIZE) } { "Older" } } }
         };
         Ok(Page { title: "Links", content, ..Page::default() })
     };

@@ -5,6 +5,7 @@ mod activity;
 mod approval;
 mod audit;
 mod clients;
+mod confirmation;
 mod diff;
 mod entries;
 mod job;
@@ -13,7 +14,6 @@ mod links;
 mod overview;
 mod passkeys;
 mod production;
-mod questions;
 mod sandboxes;
 mod session;
 mod widgets;
@@ -45,7 +45,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .route("/admin/links", get(links::show))
         .route("/admin/clients", get(clients::show))
         .route("/admin/passkeys", get(passkeys::show))
-        .route("/admin/do/{action}", get(questions::ask).post(actions::act))
+        .route("/admin/do/{action}", get(confirmation::show).post(actions::act))
         .route("/admin/sign-in", get(session::return_to_page).post(session::sign_in))
         .route("/admin/sign-out", post(session::sign_out).get(home))
         .route("/admin/{*rest}", any(missing))

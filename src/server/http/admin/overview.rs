@@ -8,12 +8,12 @@ use axum::response::Response;
 use maud::{Markup, html};
 
 use super::entries;
-use super::layout::{NOW_AND_THEN, Page, SOON, framed};
+use super::layout::{FAST_REFRESH, Page, SLOW_REFRESH, framed};
 use super::production::{self, Host};
 use super::session::Owner;
 use super::widgets::{action, alarm, badge, count, gate_time, list, section, time};
 use crate::base::text::one_line;
-use crate::base::time::now_ms;
+use crate::base::time::{now, now_ms};
 use crate::protocol::error::Error;
 use crate::protocol::gate::{Status, is_job_id};
 use crate::protocol::runner::{List, State};
@@ -26,16 +26,16 @@ use crate::server::job_table::{Job, PENDING};
 use crate::server::runner_client::{AllJobs, all_jobs};
 
 /// The page, and with it the pause switch, does not wait longer for the workspaces.
-const PATIENCE: Duration = Duration::from_secs(3);
+const MAX_WAIT: Duration = Duration::from_secs(3);
 const DAY_MS: i64 = 86_400_000;
 const MAX_READ: i64 = 5000;
 const MAX_SHOWN: usize = 4;
 const MAX_JOBS: usize = 30;
 
-/// The last day, or as much of it as [`MAX_READ`] records hold.
+/// A summary of the last day, or of as much of it as [`MAX_READ`] records cover.
 #[derive(Default)]
 struct Recent {
-    /// Set if that is less than the day.
+    /// When the summary starts, if it covers less than the day.
     since_ms: Option<i64>,
     commands: usize,
     files: BTreeSet<String>,
@@ -51,25 +51,29 @@ pub async fn show(owner: Owner) -> Response {
 }
 
 async fn page(server: &Server) -> Result<Page<'static>, Problem> {
-    let (services, deadline) = (&server.services, Deadline::after(PATIENCE));
+    let (services, deadline) = (&server.services, Deadline::after(MAX_WAIT));
     let (jobs, sandboxes, hosts, recent) = tokio::join!(
         all_jobs(&services.runner, true, deadline),
         services.runner.ask(&List, deadline),
         production::hosts(server),
         recent(server)
     );
-    let (recent, open) = (recent?, services.jobs.all_open().map_err(anyhow::Error::from)?);
+    let (recent, open) = (recent?, services.jobs.all_open()?);
     let mut needs = approvals(server, &open, &hosts)?;
     needs.extend(hosts.iter().flat_map(Host::alarms));
     for info in sandboxes.iter().flatten().filter(|info| matches!(info.state, State::Broken { .. })) {
         needs.push(alarm("/admin/sandboxes", &format!("The sandbox {} is broken", info.name), ""));
     }
-    let unsent = services.notifier.failure();
-    needs.extend(unsent.map(|cause| alarm("", "A message to your phone was not sent", &cause)));
-    let lost = services.notifier.lost(now_ms() / 1000);
-    let title = format!("{} never reached your phone", count(lost, "message", "messages"));
-    needs.extend((lost > 0).then(|| alarm("/admin/activity", &title, "The server's log has their text.")));
-    let unknown: Vec<String> = hosts.iter().filter(|host| !host.is_known()).map(|host| host.name.clone()).collect();
+    if let Some(cause) = services.notifier.failure() {
+        needs.push(alarm("", "A message to your phone was not sent", &cause));
+    }
+    let lost = services.notifier.lost(now());
+    if lost > 0 {
+        let title = format!("{} never reached your phone", count(lost, "message", "messages"));
+        needs.push(alarm("/admin/activity", &title, "The server's log has their text."));
+    }
+    let unknown: Vec<String> =
+        hosts.iter().filter(|host| !host.has_listed_all_jobs()).map(|host| host.name.clone()).collect();
     let caveat = html! {
         @for name in &unknown { p.quiet { (name) " has not answered in full, so more may be waiting there." } }
     };
@@ -93,11 +97,12 @@ async fn page(server: &Server) -> Result<Page<'static>, Problem> {
             (all_activity)
         }
     };
-    let refresh = if hosts.iter().any(Host::is_awaited) { SOON } else { NOW_AND_THEN };
+    let refresh = Some(if hosts.iter().any(Host::is_awaited) { FAST_REFRESH } else { SLOW_REFRESH });
     Ok(Page { title: "Overview", refresh, content, ..Page::default() })
 }
 
-/// The server knows those that it has asked for, however slow production is. Production may know of more.
+/// The jobs that wait for approval: first those in the server's own table, which need no answer from production, and
+/// then any others that production lists.
 fn approvals(server: &Server, open: &[Job], hosts: &[Host]) -> Result<Vec<Markup>, Problem> {
     let mut rows = Vec::new();
     let mut listed = BTreeSet::new();
@@ -108,7 +113,7 @@ fn approvals(server: &Server, open: &[Job], hosts: &[Host]) -> Result<Vec<Markup
             .and_then(|(.., summary)| summary.subject.as_deref())
             .map(|subject| one_line(subject, 200))
             .unwrap_or_default();
-        if !entries::has_access(server, &job.client)? {
+        if !entries::may_deploy(server, &job.client)? {
             entry.outcome.detail = "The client that asked for this has since lost its access.".into();
         }
         let review = html! { a.button.primary href=[entry.job_path()] { "Review" } };
@@ -147,20 +152,26 @@ fn running(server: &Server, jobs: Result<AllJobs, Error>, open: &[Job]) -> Resul
     jobs.retain(|(_, job)| job.is_alive());
     jobs.sort_by_key(|(_, job)| std::cmp::Reverse(job.started_ms));
     for (name, job) in jobs.iter().take(MAX_JOBS) {
-        let find = |id| server.services.jobs.find(&name.workspace.job(id).to_string()).map_err(anyhow::Error::from);
-        let entry_of = |id| Ok::<_, Problem>(find(id)?.map(|own| entries::of_job(server, &own)).transpose()?.flatten());
+        let entry_of = |id| match server.services.jobs.find(&name.workspace.job(id).to_string())? {
+            Some(known) => entries::of_job(server, &known),
+            None => Ok(None),
+        };
         let entry = match entry_of(name.id)? {
             Some(entry) => entry,
             // A session belongs to whoever ran its first cell.
             None => {
-                let Entry { client, client_name, .. } =
-                    job.first_cell.map(entry_of).transpose()?.flatten().unwrap_or_default();
-                let (time_ms, workspaces) = (job.started_ms, vec![name.workspace.clone()]);
-                Entry { client, client_name, time_ms, workspaces, ..Entry::new(Kind::Command, "A job", &job.command) }
+                let first_cell = job.first_cell.map(entry_of).transpose()?.flatten().unwrap_or_default();
+                Entry {
+                    client: first_cell.client,
+                    client_name: first_cell.client_name,
+                    time_ms: job.started_ms,
+                    workspaces: vec![name.workspace.clone()],
+                    ..Entry::new(Kind::Command, "A job", &job.command)
+                }
             }
         };
         let label = if job.background.is_empty() { "" } else { "Background" };
-        let entry = Entry { job: Some(name.to_string()), ..entry.with(Outcome::new(Tone::Running, label, "")) };
+        let entry = Entry { job: Some(name.to_string()), outcome: Outcome::new(Tone::Running, label, ""), ..entry };
         rows.push(entries::row(&entry, Some(action("stop-job", &name.to_string(), "Stop"))));
     }
     let is_known = failure.is_none() && silent.is_empty();
@@ -192,13 +203,15 @@ impl Recent {
         let tone = entry.outcome.tone;
         match (entry.kind, tone) {
             (Kind::Command, _) => self.commands += 1,
-            (Kind::Files, Tone::Plain) => drop(self.files.insert(entry.subject.clone())),
+            (Kind::Files, Tone::Plain) => {
+                self.files.insert(entry.subject.clone());
+            }
             (Kind::Push, Tone::Good) => self.pushes += 1,
             (Kind::Deploy, Tone::Good) => self.deploys += 1,
             _ => {}
         }
         self.failed += usize::from(tone == Tone::Failed);
-        let is_work = !matches!(entry.kind, Kind::Read) && !entry.client_name.is_empty();
+        let is_work = entry.kind != Kind::Read && !entry.client_name.is_empty();
         match tone {
             Tone::Failed => {
                 // However many commands have failed since, production's come first.
@@ -213,13 +226,14 @@ impl Recent {
 
     fn summary(&self) -> Markup {
         let counts = [
-            count(self.commands, "command", "commands"),
-            count(self.files.len(), "file written", "files written"),
-            count(self.pushes, "push", "pushes"),
-            count(self.deploys, "change to production", "changes to production"),
-            count(self.failed, "failure", "failures"),
+            (self.commands, "command", "commands"),
+            (self.files.len(), "file written", "files written"),
+            (self.pushes, "push", "pushes"),
+            (self.deploys, "change to production", "changes to production"),
+            (self.failed, "failure", "failures"),
         ];
-        let counts: Vec<String> = counts.into_iter().filter(|count| !count.starts_with('0')).collect();
+        let above_zero = counts.into_iter().filter(|(number, ..)| *number > 0);
+        let counts: Vec<String> = above_zero.map(|(number, one, many)| count(number, one, many)).collect();
         html! {
             @match self.since_ms {
                 Some(since) => { "Since " (time(since / 1000)) },

@@ -4,8 +4,8 @@ use axum::response::Response;
 use futures_util::future::join_all;
 use maud::{Markup, html};
 
-use super::layout::{NOW_AND_THEN, Page, frame};
-use super::production::PATIENCE;
+use super::layout::{Page, SLOW_REFRESH, frame};
+use super::production::MAX_WAIT;
 use super::session::Owner;
 use super::widgets::section;
 use crate::base::text::one_line;
@@ -14,7 +14,7 @@ use crate::server::deadline::Deadline;
 use crate::server::gate_client::Request;
 
 pub async fn show(owner: Owner) -> Response {
-    let (server, until) = (&owner.server, Deadline::after(PATIENCE));
+    let (server, until) = (&owner.server, Deadline::after(MAX_WAIT));
     let gateways = &server.services.gateways;
     let ask = |gateway| server.production.ask::<Catalogue>(gateway, Request::Catalogue, until);
     let catalogues = join_all(gateways.values().map(ask)).await;
@@ -57,7 +57,7 @@ pub async fn show(owner: Owner) -> Response {
             (section(&format!("Listed on {name}"), &rows, &empty, &html! {}))
         }
     };
-    frame(&owner, Page { title: "Passkeys", refresh: NOW_AND_THEN, content, ..Page::default() })
+    frame(&owner, Page { title: "Passkeys", refresh: Some(SLOW_REFRESH), content, ..Page::default() })
 }
 
 fn snippet(id: &str, title: &str, how: &str) -> Markup {

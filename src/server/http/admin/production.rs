@@ -8,20 +8,20 @@ use futures_util::future::join_all;
 use maud::{Markup, html};
 
 use super::entries;
-use super::layout::{NOW_AND_THEN, Page, SOON, framed};
+use super::layout::{FAST_REFRESH, Page, SLOW_REFRESH, framed};
 use super::session::Owner;
 use super::widgets::{alarm, badge, class, gate_time, list, revision, section};
 use crate::base::text::{clip, one_line};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::gate::{Catalogue, JobKind, JobSummary, Output, ProjectEntry, ProjectStatus, Status, is_job_id};
-use crate::server::activity::{Entry, Kind, Outcome, Tone};
+use crate::server::activity::{Kind, Outcome, Tone};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
 
-/// What has not come by then is filled in at the page's next refresh.
-pub const PATIENCE: Duration = Duration::from_millis(400);
+/// How long a page waits for production. A later answer is filled in at the page's next refresh.
+pub const MAX_WAIT: Duration = Duration::from_millis(400);
 const MAX_PROJECTS: usize = 100;
 
 /// One gateway. Each `None` is an answer that is still awaited.
@@ -44,25 +44,25 @@ pub async fn show(owner: Owner) -> Response {
         let content = html! {
             @if hosts.is_empty() { p.empty { "No production host is set up. Add one under " code { "gateways" } "." } }
             @for host in &hosts {
-                div { (list(&host.unreached().into_iter().collect::<Vec<_>>(), "")) }
+                div { (list(host.connection_row().as_slice(), "")) }
                 @for project in &host.projects { (project.section(&host.name)) }
                 div { (own_jobs(&owner.server, host)?) }
             }
         };
-        let refresh = if hosts.iter().any(Host::is_awaited) { SOON } else { NOW_AND_THEN };
+        let refresh = Some(if hosts.iter().any(Host::is_awaited) { FAST_REFRESH } else { SLOW_REFRESH });
         Ok(Page { title: "Production", refresh, content, ..Page::default() })
     };
     framed(&owner, page).await
 }
 
-/// What this server has asked for, and no project lists: actions, and everything while production is down.
+/// The jobs from the server's own table that no project lists: actions, and all jobs while production is down.
 fn own_jobs(server: &Server, host: &Host) -> std::result::Result<Markup, Problem> {
     let mut rows = Vec::new();
-    for job in server.services.jobs.of_gateway(&host.name, 30).map_err(anyhow::Error::from)? {
-        let is_listed = |entry: &Entry| entry.kind == Kind::Deploy && !host.has_failed();
-        rows.extend(
-            entries::of_job(server, &job)?.filter(|entry| !is_listed(entry)).map(|entry| entries::row(&entry, None)),
-        );
+    for job in server.services.jobs.of_gateway(&host.name, 30)? {
+        let Some(entry) = entries::of_job(server, &job)? else { continue };
+        if entry.kind != Kind::Deploy || host.has_failed() {
+            rows.push(entries::row(&entry, None));
+        }
     }
     rows.truncate(10);
     let title = if host.has_failed() { "As this server last saw them" } else { "Actions" };
@@ -70,7 +70,7 @@ fn own_jobs(server: &Server, host: &Host) -> std::result::Result<Markup, Problem
 }
 
 pub async fn hosts(server: &Server) -> Vec<Host> {
-    let until = Deadline::after(PATIENCE);
+    let until = Deadline::after(MAX_WAIT);
     join_all(server.services.gateways.values().map(|gateway| Host::ask(server, gateway, until))).await
 }
 
@@ -89,18 +89,21 @@ impl Host {
         let cache = &server.production;
         let catalogue = cache.ask::<Catalogue>(gateway, Request::Catalogue, until).await;
         let last = gateway.last_catalogue();
-        let entries = &catalogue.iter().flatten().next().unwrap_or(&last).projects;
+        let entries = match &catalogue {
+            Some(Ok(current)) => &current.projects,
+            _ => &last.projects,
+        };
         let is_down = matches!(catalogue, Some(Err(_)));
         let project = async |ProjectEntry { name, has_health_check, .. }: &ProjectEntry| {
-            let (mut status, mut health) = (Some(Err(Error::unavailable(""))), Some(Err(Error::unavailable(""))));
-            if !is_down {
-                let check = async {
-                    let request = Request::Health { project: name.clone() };
-                    if *has_health_check { cache.ask(gateway, request, until).await } else { health.take() }
-                };
-                (status, health) =
-                    tokio::join!(cache.ask(gateway, Request::Status { project: Some(name.clone()) }, until), check);
-            }
+            let status = async {
+                let request = Request::Status { project: Some(name.clone()) };
+                if is_down { not_asked() } else { cache.ask(gateway, request, until).await }
+            };
+            let health = async {
+                let request = Request::Health { project: name.clone() };
+                if is_down || !has_health_check { not_asked() } else { cache.ask(gateway, request, until).await }
+            };
+            let (status, health) = tokio::join!(status, health);
             Project { name: one_line(name, 64), status, has_health_check: *has_health_check, health }
         };
         let projects = join_all(entries.iter().take(MAX_PROJECTS).map(project)).await;
@@ -112,8 +115,8 @@ impl Host {
             || self.projects.iter().any(|project| project.status.is_none() || project.health.is_none())
     }
 
-    /// Whether all its projects' jobs are.
-    pub fn is_known(&self) -> bool {
+    /// Whether it has answered for every project.
+    pub fn has_listed_all_jobs(&self) -> bool {
         matches!(self.reached, Some(Ok(()))) && self.projects.iter().all(|project| project.known().is_some())
     }
 
@@ -122,44 +125,60 @@ impl Host {
             || self.projects.iter().any(|project| matches!(project.status, Some(Err(_))))
     }
 
-    /// Each with its gateway and its project.
+    /// The recent jobs of all its projects, each with the names of its gateway and project.
     pub fn jobs(&self) -> impl Iterator<Item = (&str, &str, &JobSummary)> {
         self.projects
             .iter()
             .flat_map(move |project| project.jobs().iter().map(move |job| (&*self.name, &*project.name, job)))
     }
 
-    /// What the owner must see to.
+    /// The problems that need the owner.
     pub fn alarms(&self) -> Vec<Markup> {
-        let ill = self.projects.iter().filter(|project| project.health().tone == Tone::Failed);
-        let title = |project: &Project| format!("{} on {} fails its health check", project.name, self.name);
-        let ill = ill.map(|project| alarm("/admin/production", &title(project), &project.health().detail));
-        let unsettled = self.projects.iter().filter_map(|project| {
-            let (job, outcome) =
-                project.unsettled().map(|job| (&job.job, Outcome::of_status(&job.status.to_string())))?;
-            let title = format!("{} on {} needs a deploy or a rollback", project.name, self.name);
-            let detail = format!("Its last change did not end well. {}", outcome.detail);
-            Some(alarm(&format!("/admin/approve/{}/{job}", self.name), &title, &detail))
-        });
-        self.unreached().filter(|_| self.reached.is_some()).into_iter().chain(unsettled).chain(ill).collect()
+        let mut alarms = Vec::new();
+        if self.reached.is_some() {
+            alarms.extend(self.connection_row());
+        }
+        for project in &self.projects {
+            if let Some(job) = project.unsettled() {
+                let title = format!("{} on {} needs a deploy or a rollback", project.name, self.name);
+                let detail = format!("Its last change did not end well. {}", Outcome::of_gate_job(job.status).detail);
+                alarms.push(alarm(&format!("/admin/approve/{}/{}", self.name, job.job), &title, &detail));
+            }
+        }
+        for project in &self.projects {
+            let health = project.health();
+            if health.tone == Tone::Failed {
+                let title = format!("{} on {} fails its health check", project.name, self.name);
+                alarms.push(alarm("/admin/production", &title, &health.detail));
+            }
+        }
+        alarms
     }
 
     pub fn summaries(&self) -> Vec<Markup> {
-        let awaited = self.unreached().filter(|_| self.projects.is_empty());
+        if self.projects.is_empty() {
+            return self.connection_row().into_iter().collect();
+        }
         let summary = |project: &Project| {
             let head = html! { a.title href="/admin/production" { (project.name) " on " (self.name) } };
             project.summary(&head, 100)
         };
-        awaited.into_iter().chain(self.projects.iter().map(summary)).collect()
+        self.projects.iter().map(summary).collect()
     }
 
-    fn unreached(&self) -> Option<Markup> {
+    /// A list item that says that the gateway is down, or is still being asked.
+    fn connection_row(&self) -> Option<Markup> {
         match &self.reached {
             Some(Ok(())) => None,
             Some(Err(error)) => Some(alarm("", &format!("{} does not answer", self.name), &error.message)),
             None => self.projects.is_empty().then(|| html! { li { p.quiet { "Asking " (self.name) "…" } } }),
         }
     }
+}
+
+/// Stands for an answer that is neither known nor awaited.
+fn not_asked<T>() -> Option<Result<T>> {
+    Some(Err(Error::unavailable("")))
 }
 
 impl Project {
@@ -171,7 +190,7 @@ impl Project {
         self.known().map_or(&[], |status| &status.recent)
     }
 
-    /// The last job that ran, if it has left the project in no known state.
+    /// The last job that ran, if it has left the project in an unknown state.
     fn unsettled(&self) -> Option<&JobSummary> {
         let has_run =
             |job: &&JobSummary| ![Status::PendingApproval, Status::Denied, Status::Expired].contains(&job.status);
@@ -199,7 +218,7 @@ impl Project {
         }
     }
 
-    /// `max_state` is in bytes.
+    /// What is live, and its health. The output of the project's status command is cut to `max_state` bytes.
     fn summary(&self, head: &Markup, max_state: usize) -> Markup {
         let health = self.health();
         html! {
@@ -239,7 +258,7 @@ impl Project {
 }
 
 fn job_row(host: &str, job: &JobSummary) -> Markup {
-    let outcome = Outcome::of_status(&job.status.to_string());
+    let outcome = Outcome::of_gate_job(job.status);
     html! {
         li.(class(outcome.tone)) { div {
             .head {

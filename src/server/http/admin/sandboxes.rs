@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::response::Response;
 use maud::{Markup, html};
 
-use super::layout::{NOW_AND_THEN, Page, framed};
+use super::layout::{Page, SLOW_REFRESH, framed};
 use super::session::Owner;
 use super::widgets::{action, badge, list, time, url};
 use crate::base::json::unquoted;
@@ -19,7 +19,7 @@ pub async fn show(owner: Owner) -> Response {
         let all = owner.server.services.runner.ask(&Survey, Deadline::after(Duration::from_secs(20))).await?.sandboxes;
         let rows: Vec<Markup> = all.iter().filter(|info| !info.is_throwaway() || info.is_running()).map(row).collect();
         let content = list(&rows, "There are no sandboxes.");
-        Ok(Page { title: "Sandboxes", refresh: NOW_AND_THEN, content, ..Page::default() })
+        Ok(Page { title: "Sandboxes", refresh: Some(SLOW_REFRESH), content, ..Page::default() })
     };
     framed(&owner, page).await
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Extension;
 use axum::body::Body;
-use axum::extract::{FromRequest, FromRequestParts, RawQuery, Request, State};
+use axum::extract::{FromRequest, FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
@@ -16,7 +16,7 @@ use super::widgets::url;
 use crate::base::crypto::sha256;
 use crate::base::encoding::base64url;
 use crate::base::time::{Time, now};
-use crate::server::http::forms;
+use crate::server::http::forms::{self, Query};
 use crate::server::http::headers::header_text;
 use crate::server::http::listen::Peer;
 use crate::server::http::page::{self, Problem};
@@ -27,14 +27,14 @@ use crate::server::oauth::{Params, new_secret};
 /// `__Host-` keeps a sibling subdomain from setting it. Lax lets an approval link from a chat open signed in.
 const COOKIE: &str = "__Host-mcp-admin";
 const ATTRIBUTES: &str = "Path=/; Secure; HttpOnly; SameSite=Lax";
-const LIFE: Time = 12 * 3600;
+const LIFETIME: Time = 12 * 3600;
 
 /// Proof that the owner is signed in. Without it, a request gets the sign-in page.
 pub struct Owner {
     pub server: Arc<Server>,
-    /// The request sends no form.
-    pub is_looking: bool,
-    /// Set if a page is refreshing itself: what that shows now.
+    /// The request is a GET, and so safe for the page's script to repeat.
+    pub is_get: bool,
+    /// Set when a page's script is refreshing it: the `data-state` that the page shows now.
     pub shown_state: Option<String>,
     hash: Vec<u8>,
     form_token: String,
@@ -44,13 +44,13 @@ pub struct Owner {
 pub struct OwnerForm(pub Owner, pub Params);
 
 impl Owner {
-    /// Goes into every form.
+    /// The hidden field against cross-site request forgery, which every form must have.
     pub fn token_field(&self) -> Markup {
         html! { input type="hidden" name="token" value=(self.form_token); }
     }
 
-    /// Has the next page say what an action did.
-    pub fn say(&self, message: impl Into<String>) {
+    /// Stores the result of an action, for the next page to show.
+    pub fn set_message(&self, message: impl Into<String>) {
         self.server.sessions.replace_message(&self.hash, Some(message.into()));
     }
 
@@ -72,7 +72,7 @@ impl FromRequestParts<Arc<Server>> for Owner {
         if server.sessions.is_valid(&hash, &version, now()) {
             return Ok(Self {
                 server: server.clone(),
-                is_looking: parts.method == "GET",
+                is_get: parts.method == "GET",
                 shown_state: header_text(&parts.headers, HeaderName::from_static("x-shown")).map(Into::into),
                 form_token: base64url(sha256(format!("form {}", secret.unwrap_or_default()))),
                 hash,
@@ -82,7 +82,7 @@ impl FromRequestParts<Arc<Server>> for Owner {
             let problem = Problem(StatusCode::UNAUTHORIZED, "You were signed out, so nothing was done.".into());
             let from =
                 header_text(&parts.headers, header::REFERER).and_then(|url| url.strip_prefix(&server.public.origin));
-            return Err(sign_in_page(server, own_page(from), Some(problem)));
+            return Err(sign_in_page(server, return_path(from), Some(problem)));
         }
         Err(sign_in_page(server, parts.uri.path_and_query().map_or("/admin", |here| here.as_str()), None))
     }
@@ -113,24 +113,24 @@ pub async fn sign_in(
     body: Body,
 ) -> Result<Response, Response> {
     let form = forms::read_form(&server, &headers, body).await?;
-    let next = own_page(form.all("next").next());
+    let next = return_path(form.all("next").next());
     forms::check_password(&server, &peer, &form).await.map_err(|problem| sign_in_page(&server, next, Some(problem)))?;
     server.services.audit.note("owner", "sign-in", json!({ "source": peer.source })).await;
     let secret = new_secret("session");
     let session = Session {
         hash: sha256(&secret),
-        expires: now() + LIFE,
+        expires: now() + LIFETIME,
         password_version: server.password.version().map_err(Problem::from)?,
         message: None,
     };
     server.sessions.add(session);
     let back = Redirect::to(&format!("{}{next}", server.public.origin));
-    Ok(([(header::SET_COOKIE, format!("{COOKIE}={secret}; Max-Age={LIFE}; {ATTRIBUTES}"))], back).into_response())
+    Ok(([(header::SET_COOKIE, format!("{COOKIE}={secret}; Max-Age={LIFETIME}; {ATTRIBUTES}"))], back).into_response())
 }
 
-/// After a wrong password, the browser is at the form's address.
-pub async fn return_to_page(RawQuery(raw): RawQuery) -> Redirect {
-    Redirect::to(own_page(Params::parse(raw.unwrap_or_default().as_bytes()).all("next").next()))
+/// Answers a GET of the form's address, where a wrong password has left the browser.
+pub async fn return_to_page(Query(params): Query) -> Redirect {
+    Redirect::to(return_path(params.all("next").next()))
 }
 
 pub async fn sign_out(State(server): Shared, OwnerForm(owner, _): OwnerForm) -> Response {
@@ -138,8 +138,8 @@ pub async fn sign_out(State(server): Shared, OwnerForm(owner, _): OwnerForm) -> 
     ([(header::SET_COOKIE, format!("{COOKIE}=; Max-Age=0; {ATTRIBUTES}"))], Redirect::to("/admin")).into_response()
 }
 
-/// A path that is safe to go on to, or else the overview's.
-pub fn own_page(path: Option<&str>) -> &str {
+/// Returns `path` if it is one of the console's, and otherwise the overview's.
+fn return_path(path: Option<&str>) -> &str {
     path.filter(|path| path.starts_with("/admin") && path.bytes().all(|byte| byte.is_ascii_graphic()))
         .unwrap_or("/admin")
 }

@@ -8,13 +8,13 @@ use crate::base::text::one_line;
 use crate::base::time::{Time, timestamp};
 use crate::server::activity::{Outcome, Tone};
 
-/// The script puts the browser's local time in its place.
+/// A time in UTC, which the page's script replaces with the local time.
 pub fn time(time: Time) -> Markup {
     let text = timestamp(time);
     html! { time datetime=(text) { (text.replace('T', " ").replace('Z', " UTC")) } }
 }
 
-/// One that a gate has written.
+/// The same for an RFC 3339 time from a gate. Any other text is shown as it is.
 pub fn gate_time(text: &str) -> Markup {
     let seconds = humantime::parse_rfc3339(text).ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     seconds.map_or_else(|| html! { (one_line(text, 40)) }, |seconds| time(seconds.as_secs() as Time))
@@ -22,7 +22,7 @@ pub fn gate_time(text: &str) -> Markup {
 
 /// A commit's id is cut to its start. Any other revision, such as an image's tag, stays whole.
 pub fn revision(name: &str) -> Markup {
-    let short = name.get(..8).filter(|_| name.len() == 40).unwrap_or(name);
+    let short = if name.len() == 40 { name.get(..8).unwrap_or(name) } else { name };
     html! { code { (one_line(short, 100)) } }
 }
 
@@ -40,7 +40,7 @@ pub fn badge(outcome: &Outcome) -> Markup {
     html! { @if !outcome.label.is_empty() { span.badge.(class(outcome.tone)) { (outcome.label) } } }
 }
 
-/// A list item for what is wrong.
+/// A list item that reports a problem. Unless `path` is empty, its title links there.
 pub fn alarm(path: &str, title: &str, detail: &str) -> Markup {
     html! {
         li.failed { div {
@@ -50,7 +50,7 @@ pub fn alarm(path: &str, title: &str, detail: &str) -> Markup {
     }
 }
 
-/// `rows` are list items. Without any, it says `empty`.
+/// A heading, the list items `rows` or else the text `empty`, and then `after`.
 pub fn section(title: &str, rows: &[Markup], empty: &str, after: &Markup) -> Markup {
     html! { section aria-label=(title) { h2 { (title) } (list(rows, empty)) (after) } }
 }
@@ -65,12 +65,12 @@ pub fn list(rows: &[Markup], empty: &str) -> Markup {
     }
 }
 
-/// Leads to the page that asks whether to do it.
+/// A button that leads to an action's confirmation page.
 pub fn action(action: &str, id: &str, label: &str) -> Markup {
     html! { a.button href=(url(&format!("/admin/do/{action}"), &[("id", id)])) { (label) "…" } }
 }
 
-/// Empty values are left out.
+/// `path` with a query string, from which empty values are left out.
 pub fn url(path: &str, query: &[(&str, &str)]) -> String {
     let given = query.iter().filter(|(_, value)| !value.is_empty());
     match url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish() {

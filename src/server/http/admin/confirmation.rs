@@ -1,6 +1,6 @@
-//! The page that asks before an action, and says what it will do.
+//! The page that asks the owner to confirm an action, and says what it will do.
 
-use axum::extract::{Path, RawQuery};
+use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
@@ -17,36 +17,36 @@ use crate::protocol::runner::Describe;
 use crate::protocol::worker::{PeekJob, Peeked};
 use crate::server::activity::{Names, Outcome, Tone};
 use crate::server::deadline::Deadline;
+use crate::server::http::forms::Query;
 use crate::server::http::page::Problem;
 use crate::server::http::rights;
 use crate::server::http::state::Server;
 use crate::server::job_table::Job;
-use crate::server::oauth::Params;
 use crate::server::oauth::scope::Scopes;
 use crate::server::workspace::JobName;
 
+const MAX_LISTED_JOBS: usize = 20;
+
 struct Question {
     title: String,
-    /// It is a part of the form.
+    /// Goes inside the form, and so may have fields of its own.
     explanation: Markup,
     button: &'static str,
 }
 
-pub async fn ask(owner: Owner, Path(action): Path<String>, RawQuery(raw): RawQuery) -> Response {
-    let params = Params::parse(raw.unwrap_or_default().as_bytes());
-    let (id, Some(known)) = (params.first("id"), Action::parse(&action)) else {
-        return Redirect::to("/admin").into_response();
-    };
-    let Question { title, explanation, button } = match question(&owner.server, known, id).await {
+pub async fn show(owner: Owner, Path(name): Path<String>, Query(params): Query) -> Response {
+    let Some(action) = Action::parse(&name) else { return Redirect::to("/admin").into_response() };
+    let id = params.first("id");
+    let Question { title, explanation, button } = match question(&owner.server, action, id).await {
         Ok(question) => question,
         Err(failure) => return problem(&owner, failure),
     };
     let content = html! {
-        form.question method="post" action={ "/admin/do/" (action) } {
+        form.question method="post" action={ "/admin/do/" (name) } {
             (owner.token_field())
             input type="hidden" name="id" value=(id);
             (explanation)
-            .buttons { a.button href=(known.page(id)) { "Cancel" } button.primary.danger[known != Action::Resume] { (button) } }
+            .buttons { a.button href=(action.page(id)) { "Cancel" } button.primary.danger[action != Action::Resume] { (button) } }
         }
     };
     frame(&owner, Page { title: &title, content, ..Page::default() })
@@ -125,18 +125,8 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
 }
 
 fn revocation(server: &Server, Work { jobs, waiting, begun, is_complete }: Work) -> Result<Markup, Problem> {
-    let row = |job: &Job| {
-        let mut entry = entries::of_job(server, job)?;
-        if !job.is_open() {
-            entry = entry.map(|entry| entry.with(Outcome::new(Tone::Waiting, "Has processes left", "")));
-        }
-        Ok(entry.map(|entry| entries::row(&entry, None)))
-    };
-    let rows = |jobs: Vec<&Job>| -> Result<Vec<Markup>, Problem> {
-        jobs.into_iter().take(20).map(row).filter_map(Result::transpose).collect()
-    };
-    let (rows, begun) =
-        (rows(jobs.iter().map(|(_, job)| job).chain(&waiting).collect())?, rows(begun.iter().collect())?);
+    let rows = job_rows(server, jobs.iter().map(|(_, job)| job).chain(&waiting))?;
+    let begun = job_rows(server, &begun)?;
     let has_work = !jobs.is_empty() || !waiting.is_empty();
     Ok(html! {
         p { "Its tokens and its links stop working at once. To come back, it must be let in again." }
@@ -156,4 +146,16 @@ fn revocation(server: &Server, Work { jobs, waiting, begun, is_complete }: Work)
         }
         @if !begun.is_empty() { p.notice { "What has begun on production runs to its end." } (list(&begun, "")) }
     })
+}
+
+fn job_rows<'a>(server: &Server, jobs: impl IntoIterator<Item = &'a Job>) -> Result<Vec<Markup>, Problem> {
+    let mut rows = Vec::new();
+    for job in jobs.into_iter().take(MAX_LISTED_JOBS) {
+        let Some(mut entry) = entries::of_job(server, job)? else { continue };
+        if !job.is_open() {
+            entry.outcome = Outcome::new(Tone::Waiting, "Has processes left", "");
+        }
+        rows.push(entries::row(&entry, None));
+    }
+    Ok(rows)
 }
