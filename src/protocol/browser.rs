@@ -1,20 +1,21 @@
-//! What a sandbox's browser can be asked.
+//! The request to a sandbox's browser, and its reply.
 
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub struct Browse {
-    /// Without it, the session's page stays.
+    /// The page to open. Without it, the session stays on its current page.
     pub url: Option<String>,
-    /// After the page has loaded. Without `url`, after the actions.
+    /// A pause after the page has loaded or, without `url`, after the actions.
     pub wait_ms: u64,
     pub actions: Vec<Action>,
-    /// What is not given stays as the session has it.
+    /// The viewport. A dimension that is not given keeps its current value.
     pub width: Option<u16>,
     pub height: Option<u16>,
-    /// With it, the sandbox's one lasting browser is used, and closed after this long without a request.
+    /// If set, the request uses the sandbox's session, whose browser is closed after this long without a request.
+    /// Otherwise it gets a fresh browser.
     pub session_idle_ms: Option<u64>,
-    /// For the whole request.
+    /// The time limit for the whole request.
     pub limit_ms: u64,
 }
 
@@ -38,11 +39,11 @@ pub enum ActionKind {
     Eval,
 }
 
-/// The page as it is, also after an action has failed.
+/// The state of the page at the end of the request, even if an action has failed.
 #[derive(Serialize, Deserialize)]
 pub struct Browsed {
     pub text: String,
-    /// Its media type, and its base64.
+    /// The image's media type, and its bytes in base64.
     pub screenshot: Option<(String, String)>,
     pub has_failed: bool,
     /// As the text lists them, each with its URL.

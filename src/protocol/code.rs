@@ -7,16 +7,16 @@ use super::git::GitRoute;
 use super::names::JobId;
 use super::packages::Ecosystem;
 
-/// Sent again with the same id, it reads the job and starts nothing.
+/// Runs code as a job. Sent again with the same `job`, it reports on that job and starts nothing.
 #[derive(Serialize, Deserialize)]
 pub struct RunCode {
     pub job: JobId,
     pub label: String,
     pub language: Language,
     pub code: String,
-    /// They are added to the sandbox's list.
+    /// Added to the sandbox's list of packages before the code runs.
     pub packages: Vec<String>,
-    /// It is a cell of the language's session, and not a program of its own.
+    /// Run the code as a cell of the language's session, and not as a program of its own.
     pub session: bool,
     /// Nothing else will run in this sandbox, so what was built for it can go.
     pub is_last: bool,
@@ -42,30 +42,30 @@ pub enum Language {
     Python,
 }
 
-/// It is stored in the job's record.
+/// What a task has produced beside its output. It is stored in the job's record.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Outcome {
     pub stage: Stage,
-    /// Why the job did not get to its work. Its standard error has the same words.
+    /// Why the job failed before or outside the code itself. Its standard error has the same message.
     pub failure: Option<Error>,
     pub install_log: String,
-    /// Of the last expression.
+    /// The value of the code's last expression.
     pub value: Option<String>,
     pub made: Made,
     /// This cell has started its session's process, which is a job of its own.
     pub began_session: bool,
-    /// Of that job: the cell.
+    /// Set in the job of a session's process: the cell that started it.
     pub first_cell: Option<JobId>,
     pub notes: Vec<String>,
 }
 
-/// How far it has got.
+/// How far a task has got.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub enum Stage {
     #[default]
     Starting,
-    /// Behind this cell.
+    /// Waiting for this earlier cell of the session to end.
     Queued(JobId),
     Installing,
     Running {
@@ -73,21 +73,22 @@ pub enum Stage {
     },
 }
 
-/// On the clock of the file system.
+/// A time on the coarse clock with which the kernel stamps files.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Hash, Serialize, Deserialize)]
 pub struct FileTime {
     pub seconds: i64,
     pub nanoseconds: i64,
 }
 
+/// The files that code has written.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Made {
-    /// Below the workspace, each with its size.
+    /// Each path, relative to the workspace, with its size.
     pub files: Vec<(String, u64)>,
-    /// There are others, or may be.
+    /// `files` was cut short, or the search for files was.
     pub has_more: bool,
-    /// The files of the images that it showed.
+    /// The paths of the images that the code displayed.
     pub charts: Vec<String>,
 }
 

@@ -21,22 +21,24 @@ pub const CACHE: &str = "/packages";
 pub const SETS: &str = "shared";
 /// Where a sandbox has its lists and their environments, below its home directory.
 pub const ENVIRONMENTS: &str = ".local/share/mcp-sandbox";
-/// Below that.
+/// The Node environment's packages, relative to [`ENVIRONMENTS`].
 pub const NODE_MODULES: &str = "node/node_modules";
-/// Where Node looks last. It is a link to those, or in a pod, whose root is read-only, a directory with a link to each.
+/// Where Node looks last. It is a link to [`NODE_MODULES`]. In a pod, whose root is read-only, it is a directory with a
+/// link to each package.
 pub const LENT_MODULES: &str = "/node_modules";
+/// The directories of the packages' programs, relative to [`ENVIRONMENTS`].
 pub const PROGRAM_DIRECTORIES: [&str; 3] = ["python/built/bin", "python/shared/bin", "node/node_modules/.bin"];
-/// Starts the path of npm's registry at the installer's index. No project of PyPI's has such a name.
+/// The path under which the installer's index serves npm's registry. No PyPI project can have this name.
 pub const NPM_INDEX: &str = "-npm";
 
-/// In a list, or in what it was resolved to.
+/// The limit on the packages in a list, and in what it was resolved to.
 const MAX_PACKAGES: usize = 1000;
 const MAX_BYTES: usize = 60_000;
-/// npm and pip take a name that ends so for a local file.
+/// npm and pip take a name with one of these endings for a local file.
 const ARCHIVES: [&str; 12] =
     [".tgz", ".tar", ".tar.gz", ".zip", ".whl", ".tar.bz2", ".tbz", ".tar.xz", ".txz", ".tlz", ".tar.lz", ".tar.lzma"];
 
-static FORMS: LazyLock<Option<[Regex; 2]>> = LazyLock::new(|| {
+static PATTERNS: LazyLock<Option<[Regex; 2]>> = LazyLock::new(|| {
     let npm = r"^(@[a-z0-9][a-z0-9._-]*/)?[A-Za-z0-9][A-Za-z0-9._-]*(@[A-Za-z0-9^~<>=*][A-Za-z0-9.^~<>=*| +-]*)?$";
     let pip = r"^[A-Za-z0-9][A-Za-z0-9._-]*(\[[A-Za-z0-9,._ -]+\])?( *[=<>!~]=? *[A-Za-z0-9.*+!]+ *,?)*$";
     Some([Regex::new(npm).ok()?, Regex::new(pip).ok()?])
@@ -59,7 +61,7 @@ pub struct SetId(String);
 pub struct Fetch {
     pub ecosystem: Ecosystem,
     pub packages: Vec<String>,
-    /// Their dependencies are not wanted.
+    /// `packages` includes all dependencies already, so no others are fetched.
     pub is_resolved: bool,
     /// Tells one build of an interpreter from another. A sandbox that does not see the cache names none. Its reply is
     /// `None`, once the registry has answered.
@@ -95,18 +97,18 @@ impl Ecosystem {
 
     /// Refuses anything but names from the registry, with their versions.
     pub fn check(self, packages: &[String]) -> Result<()> {
-        let [npm, pip] = FORMS.as_ref().ok_or_else(|| Error::internal("Packages cannot be checked."))?;
+        let [npm, pip] = PATTERNS.as_ref().ok_or_else(|| Error::internal("Packages cannot be checked."))?;
         let is_archive = |text: &str| ARCHIVES.iter().any(|ending| text.trim_end().to_lowercase().ends_with(ending));
-        let is_odd = |text: &&String| match self {
+        let is_invalid = |text: &&String| match self {
             Self::Node => !npm.is_match(text) || is_archive(text),
             Self::Python => !pip.is_match(text) || is_archive(text) || is_archive(self.split(text).0),
         };
-        if let Some(odd) = packages.iter().find(is_odd) {
+        if let Some(invalid) = packages.iter().find(is_invalid) {
             let example = if self == Self::Node { "lodash or lodash@4" } else { "numpy or numpy==2.1.0" };
             return Err(Error::invalid(format!(
                 "`{}` is not a package from the registry. Write it like {example}. \
                  For a URL, a path or an alias, run the installer yourself, in a sandbox with network.",
-                one_line(odd, 100)
+                one_line(invalid, 100)
             )));
         }
         if packages.len() > MAX_PACKAGES || packages.iter().map(String::len).sum::<usize>() > MAX_BYTES {

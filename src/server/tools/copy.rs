@@ -19,7 +19,7 @@ use crate::protocol::worker::{Pack, Packed, ReadJob, Status, Unpack, Wait};
 use crate::server::oauth::scope::Scope;
 use crate::server::workspace::Workspace;
 
-/// A workspace that has been frozen must not hold the other's stream for good.
+/// Ends a stalled copy, so that a frozen workspace cannot hold the other's stream for ever.
 const MAX_TIME: Duration = Duration::from_secs(3600);
 
 /// Copy a file or directory between the host (the default) and sandboxes. Directories are merged.
@@ -55,7 +55,7 @@ impl Tool for CopyFiles {
         let Packed { files, directories, links, bytes, skipped, .. } = packed;
         let unpack = Unpack { job: job.id, label, path: self.to, packed };
         let (path, mut stream) = runner.open(&destination, &unpack, context.deadline).await?;
-        // It outlasts the call if it has to. However it fails, the job sees a reset, and says so.
+        // The transfer may outlast the call. Its errors need no handling here: the job sees a reset, and reports that.
         tokio::spawn(tokio::time::timeout(MAX_TIME, async move {
             if stream.writer.send_all(archive.reader).await.is_ok() {
                 while let Some(Ok(_)) = stream.reader.next().await {}
@@ -66,16 +66,17 @@ impl Tool for CopyFiles {
         let wait = Wait { ms: context.wait(None).as_millis() as u64, pattern: None };
         let report = context.work(&destination, &ReadJob { job: job.id, cursor: None, wait }).await?;
         if report.ending.is_failure() {
-            let killed = || {
-                job_text::failure(
-                    &report.ending,
-                    format!("The copy into {destination} {}. Check what has arrived.", job_text::state(&report.ending)),
-                )
-            };
-            return Err(report.outcome.clone().and_then(|outcome| outcome.failure).unwrap_or_else(killed));
+            if let Some(failure) = report.outcome.and_then(|outcome| outcome.failure) {
+                return Err(failure);
+            }
+            let state = job_text::state(&report.ending);
+            let message = format!("The copy into {destination} {state}. Check what has arrived.");
+            return Err(job_text::failure(&report.ending, message));
         }
         let unfinished = (report.ending.status == Status::Running).then(|| job.to_string());
-        unfinished.iter().for_each(|job| context.starts_job(job));
+        if let Some(job) = &unfinished {
+            context.starts_job(job);
+        }
         let what = format!(
             "{files} file(s) of {bytes} bytes and {links} symbolic link(s) to {} in {destination}",
             one_line(&path.to_string_lossy(), 500)

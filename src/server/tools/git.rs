@@ -1,4 +1,4 @@
-//! `git_repositories`. Everything else about them is git's own.
+//! `git_repositories`. There are no other tools for them, since the agent uses git itself.
 
 use schemars::JsonSchema;
 use serde::Deserialize;

@@ -38,12 +38,13 @@ pub async fn pack(root: &Path, Pack { path, is_download }: Pack, mut stream: Str
         let failure = written.into_stream().filter_map(|written| future::ready(written.err()));
         let pieces =
             ReaderStream::with_capacity(archive, CHUNK).chain(failure.map(|error| Err(io::Error::other(error))));
-        // The reader has gone, or sees the reset.
+        // A failure needs no handling: either the receiver has gone, or it sees the stream reset.
         let _ = tokio::time::timeout(MAX_TIME, stream.writer.send_all(pieces)).await;
     }
 }
 
-/// Counts what is there, and finds what cannot be read while there is still a reply in which to say so.
+/// Counts the entries, and checks that each can be read. Once the archive is streaming, an error can no longer be
+/// explained to the receiver.
 fn survey(path: &Path, follows_top: bool) -> Result<(PathBuf, Packed)> {
     let fail = |error| explain("read", path, &error);
     let is_link = path.symlink_metadata().map_err(fail)?.is_symlink();
@@ -99,7 +100,7 @@ fn write_tar<W: Write>(root: &Path, top: &Path, output: W) -> Result<W> {
         } else if metadata.is_file() {
             let (file, opened) = files::open(path)?;
             header.set_size(opened.len());
-            // The header has promised a size, whatever happens to the file meanwhile.
+            // The content must have the size that the header states, even if the file changes meanwhile.
             let mut content = file.take(opened.len());
             let appended = archive.append_data(&mut header, name, &mut content);
             appended.and(if content.limit() == 0 { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) })

@@ -6,9 +6,9 @@ use tokio_util::io::SyncIoBridge;
 
 use crate::protocol::error::{Error, Result};
 
-/// The top entry of an archive that is not for a person.
+/// The name of the top entry in the archive of a copy. That of a download has the file's own name.
 pub const TOP: &str = "copy";
-/// Starts the name of a directory in which a copy is put together.
+/// The prefix of the temporary directory into which a copy is unpacked.
 pub const STAGING: &str = ".mcp-sandbox-copy-";
 pub const CHUNK: usize = 256 << 10;
 const MAX_AT_ONCE: usize = 32;
@@ -22,13 +22,16 @@ pub fn reserve() -> Result<SemaphorePermit<'static>> {
     THREADS.try_acquire().map_err(|_| Error::retry_after(10, reason()))
 }
 
-/// Runs `work` on the far end of a pipe. Returns the near end, and what the work returns.
+/// Runs `work` on a thread, with one end of a pipe. Returns the other end, and a future of the work's result.
 pub fn start<T: Send + 'static>(
     work: impl FnOnce(Pipe) -> Result<T> + Send + 'static,
 ) -> Result<(DuplexStream, impl Future<Output = Result<T>>)> {
     let ((near, far), (sender, receiver)) = (tokio::io::duplex(CHUNK), oneshot::channel());
     let pipe = SyncIoBridge::new(far);
-    let started = std::thread::Builder::new().spawn(move || drop(sender.send(work(pipe))));
+    let started = std::thread::Builder::new().spawn(move || {
+        // This fails only if the request has been dropped, and then nobody needs the result.
+        let _ = sender.send(work(pipe));
+    });
     started.map_err(|_| Error::limit("The workspace is at its limit of processes and threads."))?;
     Ok((near, async { receiver.await.unwrap_or_else(|_| Err(Error::internal("The file operation failed."))) }))
 }

@@ -1,4 +1,4 @@
-//! Puts an archive from another workspace in its place. It is put together apart, and moved only once it is whole.
+//! Unpacks an archive from another workspace into a staging directory, and moves it into place once it is complete.
 
 use std::fs::Permissions;
 use std::io::{self, BufReader};
@@ -72,14 +72,14 @@ async fn receive(task: &Task, target: &Path, staging: Staging, stream: &mut Stre
     received?.map_err(broke_off).and(extracted)
 }
 
-/// A file goes into a directory that is named. A tree always becomes the path itself.
+/// Where the copy ends up. A file goes inside `path` if that is a directory. A tree always becomes `path` itself.
 fn target(root: &Path, path: &str, packed: &Packed) -> Result<PathBuf> {
     let named = files::resolve(root, path);
-    let names_directory = path.ends_with('/') || named.symlink_metadata().is_ok_and(|found| found.is_dir());
+    let names_directory = path.ends_with('/') || is_directory(&named);
     if packed.directories > 0 {
         return Ok(if names_directory && named.is_dir() { named } else { named.components().collect() });
     }
-    // The name is another workspace's word.
+    // The name comes from another workspace and is not trusted, so only its last component is used.
     match Path::new(&packed.name).file_name() {
         _ if !names_directory && packed.files > 0 && named.is_dir() => Err(Error::invalid(format!(
             "{} is a link to a directory. To copy into that, end the path with /.",
@@ -94,16 +94,16 @@ fn target(root: &Path, path: &str, packed: &Packed) -> Result<PathBuf> {
 impl Staging {
     fn near(target: &Path, bytes: u64) -> Result<Self> {
         let fail = |error| explain("write", target, &error);
-        let is_place = |path: &&Path| if *path == target { is_directory(path) } else { path.exists() };
-        let place = target.ancestors().find(is_place).unwrap_or(target);
-        let free = space(place).map_err(fail)?.free;
+        let can_stage_in = |path: &&Path| if *path == target { is_directory(path) } else { path.exists() };
+        let parent = target.ancestors().find(can_stage_in).unwrap_or(target);
+        let free = space(parent).map_err(fail)?.free;
         if bytes > free {
             return Err(Error::limit(format!(
                 "That is {bytes} bytes, and the disk of {} has {free} free.",
-                place.display()
+                parent.display()
             )));
         }
-        Ok(Self(tempfile::Builder::new().prefix(STAGING).tempdir_in(place).map_err(fail)?.keep()))
+        Ok(Self(tempfile::Builder::new().prefix(STAGING).tempdir_in(parent).map_err(fail)?.keep()))
     }
 
     /// The library writes nothing outside the directory, and nothing through a link that leads out of it.
@@ -130,7 +130,7 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // What stays has a name that says what it is, and is left out of later copies.
+        // A leftover does no harm: its name says what it is, and later copies leave it out.
         let _ = remove_tree(&self.0);
     }
 }
@@ -163,7 +163,7 @@ fn plan(from: PathBuf, to: PathBuf) -> Result<Vec<(PathBuf, PathBuf)>> {
     Ok(moves)
 }
 
-/// A directory can get another parent only while it is writable.
+/// Renames even a read-only directory, which Linux moves to another parent only while it is writable.
 fn rename(from: &Path, to: &Path) -> io::Result<()> {
     let metadata = from.symlink_metadata()?;
     if !metadata.is_dir() || metadata.permissions().mode() & 0o200 != 0 {

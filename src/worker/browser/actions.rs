@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::element::{act, find, middle};
+use super::element::{Step, act, find, middle};
 use super::keys;
 use super::page::Page;
 use super::report::describe;
@@ -16,14 +16,14 @@ use crate::protocol::browser::{Action, ActionKind};
 use crate::protocol::error::{Error, Result};
 use crate::worker::files;
 
-/// For a target to appear, and to be ready.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// How long an action waits for its target to appear, and to be ready.
+const TARGET_TIMEOUT: Duration = Duration::from_secs(4);
 const WAIT_TIME: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(100);
 const MAX_TYPED: usize = 100;
 const MAX_RESULT: usize = 4000;
 
-/// Returns what a script gave.
+/// Performs an action, and waits for the page to settle. For `eval`, returns the script's result.
 pub async fn perform(page: &mut Page, root: &Path, Action { kind, target, text }: &Action) -> Result<Option<String>> {
     page.follow_tabs().await?;
     let earlier_requests: Vec<String> = page.browser.events.requests.keys().cloned().collect();
@@ -33,10 +33,12 @@ pub async fn perform(page: &mut Page, root: &Path, Action { kind, target, text }
         (ActionKind::Type, Some(target), text) => fill(page, root, target, text.unwrap_or_default()).await?,
         (ActionKind::Type, None, Some(text)) => insert(page, text).await?,
         (ActionKind::Select, Some(target), text) => {
-            drop(act(page, target, "select", text.unwrap_or_default(), PATIENCE).await?)
+            act(page, target, Step::Select, text.unwrap_or_default(), TARGET_TIMEOUT).await?;
         }
         (ActionKind::Press, target, Some(key)) => press(page, target, key).await?,
-        (ActionKind::Scroll, Some(target), None) => drop(act(page, target, "scroll", "", PATIENCE).await?),
+        (ActionKind::Scroll, Some(target), None) => {
+            act(page, target, Step::ScrollIntoView, "", TARGET_TIMEOUT).await?;
+        }
         (ActionKind::Scroll, target, distance) => scroll(page, target, distance.unwrap_or("down")).await?,
         (ActionKind::Wait, target, text) => wait(page, target, text).await?,
         (ActionKind::Eval, target, Some(script)) => result = Some(evaluate(page, target, script).await?),
@@ -48,9 +50,9 @@ pub async fn perform(page: &mut Page, root: &Path, Action { kind, target, text }
 }
 
 async fn click(page: &mut Page, target: &str) -> Result<()> {
-    let (element, _) = act(page, target, "aim", "", PATIENCE).await?;
+    let (element, _) = act(page, target, Step::PrepareClick, "", TARGET_TIMEOUT).await?;
     // Its frame may have to come into view too.
-    page.browser.call("DOM.scrollIntoViewIfNeeded", json!({ "objectId": element.0 })).await?;
+    page.browser.call("DOM.scrollIntoViewIfNeeded", json!({ "objectId": element.object_id })).await?;
     let (x, y) = middle(page, &element).await?;
     if page.is_phone() {
         for (kind, points) in [("touchStart", json!([{ "x": x, "y": y }])), ("touchEnd", json!([]))] {
@@ -65,15 +67,15 @@ async fn click(page: &mut Page, target: &str) -> Result<()> {
     Ok(())
 }
 
-/// Replaces what the field has. A field for files takes a path.
+/// Replaces a field's content. For a file input, `text` is the file's path.
 async fn fill(page: &mut Page, root: &Path, target: &str, text: &str) -> Result<()> {
-    let (element, how) = act(page, target, "type", text, PATIENCE).await?;
+    let (element, how) = act(page, target, Step::PrepareTyping, text, TARGET_TIMEOUT).await?;
     match how.as_str() {
         Some("file") => {
             let path = files::resolve(root, text);
             files::open(&path)?;
             page.browser
-                .call("DOM.setFileInputFiles", json!({ "objectId": element.0, "files": [path] }))
+                .call("DOM.setFileInputFiles", json!({ "objectId": element.object_id, "files": [path] }))
                 .await
                 .map(drop)
         }
@@ -85,30 +87,31 @@ async fn fill(page: &mut Page, root: &Path, target: &str, text: &str) -> Result<
 }
 
 async fn insert(page: &mut Page, text: &str) -> Result<()> {
-    if page.browser.value_of("document.activeElement === document.body && !document.body.isContentEditable").await?
-        == true
-    {
+    let nothing_has_focus = "document.activeElement === document.body && !document.body.isContentEditable";
+    if page.browser.value_of(nothing_has_focus).await? == true {
         return Err(Error::invalid("No field has the focus. Give a target."));
     }
-    // Pages listen for keys. But each takes a moment, so the start of a long text is pasted.
+    // Pages listen for key events, but those are slow. So only the end of a long text is typed, and the rest is pasted.
     let (pasted, typed) = text.split_at(text.ceil_char_boundary(text.len().saturating_sub(MAX_TYPED)));
-    for piece in [pasted].into_iter().filter(|pasted| !pasted.is_empty()).chain(typed.split_inclusive(|_| true)) {
-        if matches!(piece.as_bytes(), [b' '..=b'~']) {
-            press(page, None, piece).await?;
+    if !pasted.is_empty() {
+        page.browser.call("Input.insertText", json!({ "text": pasted })).await?;
+    }
+    for character in typed.chars() {
+        if matches!(character, ' '..='~') {
+            press(page, None, &character.to_string()).await?;
         } else {
-            page.browser.call("Input.insertText", json!({ "text": piece })).await?;
+            page.browser.call("Input.insertText", json!({ "text": character })).await?;
         }
     }
-    // Another script's letters have no key here, and a page may still wait for one.
+    // A character outside ASCII is inserted without a key event, for which the page may be waiting.
     if text.ends_with(|last: char| !last.is_ascii()) { press(page, None, "End").await } else { Ok(()) }
 }
 
 async fn press(page: &mut Page, target: Option<&str>, key: &str) -> Result<()> {
     let events = keys::events(key)?;
     if let Some(target) = target {
-        let (element, _) = act(page, target, "see", "", PATIENCE).await?;
-        let focus = json!({ "objectId": element.0, "functionDeclaration": "function () { this.focus() }" });
-        page.browser.evaluate("Runtime.callFunctionOn", focus).await?;
+        let (element, _) = act(page, target, Step::CheckVisible, "", TARGET_TIMEOUT).await?;
+        page.browser.call_function(&element.object_id, "function () { this.focus() }", &[]).await?;
     }
     for event in events {
         page.browser.call("Input.dispatchKeyEvent", event).await?;
@@ -130,19 +133,19 @@ async fn scroll(page: &mut Page, target: Option<&str>, distance: &str) -> Result
     call_on(page, target, include_str!("scroll.js"), json!(pixels)).await.map(drop)
 }
 
-/// For a target to be visible, for text to be on the page or in the target, or for a number of seconds.
+/// Waits for a target to be visible, for text to be on the page or in the target, or for a number of seconds.
 async fn wait(page: &mut Page, target: Option<&str>, text: Option<&str>) -> Result<()> {
     let until = Instant::now() + WAIT_TIME;
     let seconds = text.map_or(Some(1.0), |text| text.trim().parse::<f64>().ok());
     let wanted = match (target, text, seconds) {
-        (Some(target), None, _) => return act(page, target, "see", "", WAIT_TIME).await.map(drop),
+        (Some(target), None, _) => return act(page, target, Step::CheckVisible, "", WAIT_TIME).await.map(drop),
         (None, _, Some(seconds @ 0.0..=15.0)) => {
-            return page.browser.listen(Duration::from_secs_f64(seconds), |_| false).await.map(drop);
+            return page.browser.pause(Duration::from_secs_f64(seconds)).await;
         }
         (_, text, _) => json!(text),
     };
     let function = "function (text) { return (this === window ? document.body : this).innerText.includes(text) }";
-    // It fails for a moment when another page loads.
+    // An error counts as "not yet", since the call fails for a moment while another page loads.
     while !call_on(page, target, function, wanted.clone())
         .await
         .is_ok_and(|found| found.get("value") == Some(&true.into()))
@@ -152,7 +155,7 @@ async fn wait(page: &mut Page, target: Option<&str>, text: Option<&str>) -> Resu
                 if seconds.is_some() && target.is_none() { " A pause is given in seconds, up to 15." } else { "" };
             return Err(Error::invalid(format!("That text did not appear.{number}")));
         }
-        page.browser.listen(POLL, |_| false).await?;
+        page.browser.pause(POLL).await?;
     }
     Ok(())
 }
@@ -163,19 +166,16 @@ async fn evaluate(page: &mut Page, target: Option<&str>, script: &str) -> Result
         call_on(page, target, "function () { window.element = this }", Value::Null).await?;
     }
     let run = |script| json!({ "expression": script, "replMode": true, "userGesture": true });
-    let mut result = match page.browser.evaluate("Runtime.evaluate", run(script.to_owned())).await {
-        // The protocol has no other way to tell this.
+    let mut result = match page.browser.evaluate(run(script.to_owned())).await {
+        // A script with `return` is run again as a function's body. Only the message identifies this error.
         Err(error) if error.message == "SyntaxError: Illegal return statement" => {
-            page.browser.evaluate("Runtime.evaluate", run(format!("async () => {{ {script}\n}}"))).await?
+            page.browser.evaluate(run(format!("async () => {{ {script}\n}}"))).await?
         }
         result => result?,
     };
-    if let Some(object) = result.get("objectId") {
+    if let Some(object) = result.get("objectId").and_then(Value::as_str) {
         let function = "function () { return typeof this === 'function' ? this(window.element) : this }";
-        result = page
-            .browser
-            .evaluate("Runtime.callFunctionOn", json!({ "objectId": object, "functionDeclaration": function }))
-            .await?;
+        result = page.browser.call_function(object, function, &[]).await?;
     }
     Ok(clip(&describe(&mut page.browser, &result).await, MAX_RESULT))
 }
@@ -183,16 +183,8 @@ async fn evaluate(page: &mut Page, target: Option<&str>, script: &str) -> Result
 /// Calls a function in the page, on the target or else the window.
 async fn call_on(page: &mut Page, target: Option<&str>, function: &str, argument: Value) -> Result<Value> {
     let object = match target {
-        Some(target) => find(page, target).await?.0.0,
-        None => {
-            text_at(&page.browser.evaluate("Runtime.evaluate", json!({ "expression": "window" })).await?, "/objectId")
-                .into()
-        }
+        Some(target) => find(page, target).await?.0.object_id,
+        None => text_at(&page.browser.evaluate(json!({ "expression": "window" })).await?, "/objectId").into(),
     };
-    page.browser
-        .evaluate(
-            "Runtime.callFunctionOn",
-            json!({ "objectId": object, "functionDeclaration": function, "arguments": [{ "value": argument }] }),
-        )
-        .await
+    page.browser.call_function(&object, function, &[argument]).await
 }

@@ -33,7 +33,7 @@ const FLAGS: &str = "--headless --no-sandbox --remote-debugging-pipe --disable-g
                      --disable-sync --disable-crash-reporter --disable-quic --allow-insecure-localhost \
                      --disable-site-isolation-trials --disable-back-forward-cache --password-store=basic \
                      --disable-features=IsolateSandboxedIframes,PasswordLeakDetection,AutofillServerCommunication";
-/// The error's code for a tab that has gone.
+/// The error code for a call to a tab that has closed.
 const NO_SUCH_SESSION: i32 = -32_001;
 const MAX_MESSAGE: usize = 32 << 20;
 
@@ -42,10 +42,11 @@ pub struct DevTools {
     pipe: FramedRead<UnixStream, AnyDelimiterCodec>,
     last_id: u64,
     pub events: Events,
-    /// No call waits beyond it.
+    /// No call waits beyond this time.
     pub deadline: Instant,
     /// The process has ended, or has sent what cannot be read.
     pub has_gone: bool,
+    /// Marks Chromium's processes, so that all of them can be killed.
     mark: JobId,
     _profile: TempDir,
 }
@@ -100,16 +101,15 @@ impl DevTools {
             let id = self.send(method, params).await?;
             loop {
                 let mut message = self.next().await?;
-                if message.pointer("/error/code") == Some(&NO_SUCH_SESSION.into())
-                    && message.get("id") == Some(&id.into())
-                {
+                let is_answer = message.get("id") == Some(&id.into());
+                if is_answer && message.pointer("/error/code") == Some(&NO_SUCH_SESSION.into()) {
                     self.events.tabs.retain(|tab| *tab != self.events.tab);
                 }
                 // A click can close its tab, which then answers nothing.
                 if !method.starts_with("Target.") && self.events.has_tab_closed() {
                     return Ok(Value::Null);
                 }
-                if message.get("id") == Some(&id.into()) {
+                if is_answer {
                     let refused = Error::invalid(format!(
                         "The browser says: {}.",
                         one_line(text(&message, "/error/message"), 300)
@@ -123,8 +123,8 @@ impl DevTools {
             .unwrap_or_else(|_| Err(Error::unavailable("The page did not answer in time.")))
     }
 
-    /// Runs a script in the page, and returns its result as the protocol describes it.
-    pub async fn evaluate(&mut self, method: &str, params: Value) -> Result<Value> {
+    /// Calls a method that runs a script, and returns the protocol's `RemoteObject`. An exception becomes an error.
+    async fn run_script(&mut self, method: &str, params: Value) -> Result<Value> {
         let mut answer = self.call(method, with(json!({ "awaitPromise": true }), params)).await?;
         let Some(thrown) = answer.get("exceptionDetails") else {
             return Ok(answer.get_mut("result").map(Value::take).unwrap_or_default());
@@ -134,21 +134,38 @@ impl DevTools {
         Err(Error::invalid(one_line(reason, 1000)))
     }
 
+    /// `params` are those of `Runtime.evaluate`.
+    pub async fn evaluate(&mut self, params: Value) -> Result<Value> {
+        self.run_script("Runtime.evaluate", params).await
+    }
+
+    /// Calls a function in the page, with the object that has this id as its `this`.
+    pub async fn call_function(&mut self, object: &str, function: &str, arguments: &[Value]) -> Result<Value> {
+        let arguments: Value = arguments.iter().map(|value| json!({ "value": value })).collect();
+        let params = json!({ "objectId": object, "functionDeclaration": function, "arguments": arguments });
+        self.run_script("Runtime.callFunctionOn", params).await
+    }
+
+    /// Evaluates an expression, and returns its value as JSON.
     pub async fn value_of(&mut self, expression: &str) -> Result<Value> {
-        let mut result =
-            self.evaluate("Runtime.evaluate", json!({ "expression": expression, "returnByValue": true })).await?;
+        let mut result = self.evaluate(json!({ "expression": expression, "returnByValue": true })).await?;
         Ok(result.get_mut("value").map(Value::take).unwrap_or_default())
     }
 
-    /// Takes in events until `done` holds, for at most `time`. Says whether it does.
-    pub async fn listen(&mut self, time: Duration, done: impl Fn(&Events) -> bool) -> Result<bool> {
+    /// Handles events until `done` holds, or `time` has passed. Running out of time is no error.
+    pub async fn wait_until(&mut self, time: Duration, done: impl Fn(&Events) -> bool) -> Result<()> {
         let deadline = self.deadline.min(Instant::now() + time);
         while !done(&self.events) && Instant::now() < deadline {
             if let Ok(event) = timeout_at(deadline, self.next()).await {
                 event?;
             }
         }
-        Ok(done(&self.events))
+        Ok(())
+    }
+
+    /// Handles events for this long.
+    pub async fn pause(&mut self, time: Duration) -> Result<()> {
+        self.wait_until(time, |_| false).await
     }
 
     /// Returns the call's id, and does not wait for its answer.
@@ -163,10 +180,11 @@ impl DevTools {
 
     pub async fn next(&mut self) -> Result<Value> {
         let frame = self.pipe.next().await.and_then(|frame| frame.ok()).ok_or_else(|| self.gone())?;
-        let message = serde_json::from_slice(&frame).or_else(|_| serde_json::from_slice(&without_surrogates(&frame)));
+        let message =
+            serde_json::from_slice(&frame).or_else(|_| serde_json::from_slice(&without_lone_surrogates(&frame)));
         let message: Value = message.unwrap_or_default();
         // An open dialog would block the page for good.
-        if let Some(answer) = self.events.take(&message) {
+        if let Some(answer) = self.events.handle(&message) {
             self.send("Page.handleJavaScriptDialog", answer).await?;
         }
         if self.events.has_crashed { Err(self.gone()) } else { Ok(message) }
@@ -184,18 +202,20 @@ impl Drop for DevTools {
     }
 }
 
-/// The first also removes those that an earlier worker left, with their cookies.
+/// Makes a profile directory. The first call also removes the profiles that an earlier worker left, with their cookies.
 fn new_profile() -> io::Result<TempDir> {
     static CLEARED: Once = Once::new();
     let profiles = scratch::path("profiles")?;
-    // What stays is never opened.
-    CLEARED.call_once(|| drop(remove_tree(&profiles)));
+    CLEARED.call_once(|| {
+        // A leftover only takes up space, since each browser gets a new profile.
+        let _ = remove_tree(&profiles);
+    });
     std::fs::create_dir_all(&profiles)?;
     tempfile::tempdir_in(profiles)
 }
 
 /// A page's text can have half a surrogate pair, which no Rust string can hold. This replaces whole pairs too.
-fn without_surrogates(json: &[u8]) -> Vec<u8> {
+fn without_lone_surrogates(json: &[u8]) -> Vec<u8> {
     let escapes = Regex::new(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}");
     escapes.map_or(json.into(), |escapes| escapes.replace_all(json, br"\ufffd").into())
 }

@@ -1,4 +1,5 @@
-// Runs in the page, with an element as `this`. What it throws is for the agent to read.
+// Runs in the page, with an element as `this`. `Step` in element.rs lists the steps.
+// What it throws is for the agent to read.
 // oxlint-disable-next-line no-unused-vars
 function act(step, text) {
   const describe = (element) =>
@@ -9,17 +10,17 @@ function act(step, text) {
   };
   const field = this.control ?? this;
   if (!this.isConnected) throw "It is no longer on the page.";
-  if (step === "scroll") return this.scrollIntoView({ block: "center", behavior: "instant" });
-  if (step === "see") {
+  if (step === "scroll_into_view") return this.scrollIntoView({ block: "center", behavior: "instant" });
+  if (step === "check_visible") {
     if (this.getClientRects().length === 0 || !this.checkVisibility({ visibilityProperty: true })) throw `${describe(this)} is not visible.`;
     return;
   }
   if (field.matches(":disabled, [aria-disabled=true]")) throw `${describe(field)} is disabled.`;
 
-  if (step === "aim") {
+  if (step === "prepare_click") {
     // A styled checkbox is often hidden behind its label.
-    if (this.labels?.length && this.getBoundingClientRect().width <= 1) return act.call(this.labels[0], "aim");
-    act.call(this, "see");
+    if (this.labels?.length && this.getBoundingClientRect().width <= 1) return act.call(this.labels[0], "prepare_click");
+    act.call(this, "check_visible");
     this.scrollIntoViewIfNeeded();
     const view = this.ownerDocument.defaultView;
     const { left, right, top, bottom } = [...this.getClientRects()].find((box) => box.width && box.height) ?? this.getBoundingClientRect();
@@ -39,12 +40,12 @@ function act(step, text) {
     return announce(field);
   }
 
-  // What is left is to make it ready for typing. The answer says how the text gets there.
+  // The remaining step is "prepare_typing". The result says how the text gets into the field.
   if (field.type === "file") return "file";
   const isField = field.matches("textarea, input:not([type=checkbox], [type=radio], [type=submit], [type=button], [type=reset], [type=image])");
   if (!isField && !field.isContentEditable) throw `${describe(field)} takes no text.`;
   if (field.readOnly) throw `${describe(field)} is read-only.`;
-  act.call(field, "see");
+  act.call(field, "check_visible");
   field.focus();
   if (["date", "time", "datetime-local", "month", "week", "color", "range"].includes(field.type)) {
     // React takes no notice of a value that is set on the element itself.

@@ -1,4 +1,4 @@
-//! What the browser has told of its page, unasked.
+//! The state of the page, as the browser's events report it.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::base::json::text;
 use crate::base::text::one_line;
 
-/// Of each kind, between two reports.
+/// How many console errors, failed requests or notes are kept between two reports.
 const MAX_KEPT: usize = 20;
 const MAX_REQUESTS: usize = 2000;
 
@@ -16,18 +16,18 @@ pub struct Events {
     /// The protocol's session with the tab that is attached, and that tab, whose id is also its main frame's.
     pub session: String,
     pub tab: String,
-    /// The tabs that are open, oldest first, from the first that was asked for.
+    /// The open tabs, oldest first. Chromium's own initial tab is not among them.
     pub tabs: Vec<String>,
     pub is_about_to_load: bool,
     pub is_loading: bool,
     /// How many documents the tab has had.
     pub documents: u64,
     pub has_crashed: bool,
-    /// Whether a dialog gets OK, as one does that an action has opened.
+    /// Whether dialogs are accepted, as they are during actions. Otherwise they are dismissed.
     pub accepts_dialogs: bool,
     /// Each request that is under way, by its id: the method and the URL.
     pub requests: HashMap<String, String>,
-    /// Each as the protocol's objects, since their fields can only be asked for later.
+    /// The arguments of each error as `RemoteObject`s. Reading their fields takes calls, which the report makes.
     pub console_errors: Kept<Vec<Value>>,
     pub failed_requests: Kept<String>,
     pub notes: Kept<String>,
@@ -51,8 +51,8 @@ impl Events {
         !self.tabs.contains(&self.tab)
     }
 
-    /// Returns the answer to a dialog, if that is what the message is about.
-    pub fn take(&mut self, message: &Value) -> Option<Value> {
+    /// Updates the state from a message. If that opens a dialog, returns the parameters with which to answer it.
+    pub fn handle(&mut self, message: &Value) -> Option<Value> {
         let (method, params) = (text(message, "/method"), message.get("params")?);
         let at = |pointer| text(params, pointer);
         let is_main_frame = at("/frameId") == self.tab;
@@ -94,12 +94,12 @@ impl Events {
                 self.console_errors
                     .add(vec![json!({ "value": at("/entry/text") }), json!({ "value": at("/entry/url") })]);
             }
-            _ => self.take_request(method, params),
+            _ => self.handle_network_event(method, params),
         }
         None
     }
 
-    fn take_request(&mut self, method: &str, params: &Value) {
+    fn handle_network_event(&mut self, method: &str, params: &Value) {
         let at = |pointer| text(params, pointer);
         let id = at("/requestId");
         let status = params.pointer("/response/status").and_then(Value::as_u64).unwrap_or(0);

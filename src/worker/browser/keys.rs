@@ -30,7 +30,7 @@ pub fn events(combination: &str) -> Result<[Value; 2]> {
     let unknown = || {
         let names = list(KEYS.map(|(name, ..)| name));
         Error::invalid(format!(
-            "text is not a key. Give one character, or one of {names}. Before it can stand Control+, Shift+, Alt+ or Meta+."
+            "text is not a key. Give one character, or one of {names}. It may start with Control+, Shift+, Alt+ or Meta+."
         ))
     };
     let (mut modifiers, mut name) = (0, combination);

@@ -43,7 +43,8 @@ impl References {
     }
 
     fn number(&mut self, node: u64, document: u64) -> u64 {
-        if std::mem::replace(&mut self.document, document) != document {
+        if self.document != document {
+            self.document = document;
             self.numbers.clear();
         }
         *self.numbers.entry(node).or_insert_with(|| {
@@ -65,8 +66,10 @@ pub async fn lines(browser: &mut DevTools, references: &mut References) -> Resul
             || is_one_of(role, STRUCTURE)
             || (is_one_of(role, NAMED) && !text(node, "/name/value").is_empty());
         if is_listed {
-            let number =
-                element.filter(|_| is_control).map(|element| references.number(element, browser.events.documents));
+            let number = match element {
+                Some(element) if is_control => Some(references.number(element, browser.events.documents)),
+                _ => None,
+            };
             lines.push(format!("{}- {}", "  ".repeat(depth.min(MAX_INDENT)), tree.describe(node, role, number)));
         }
         let depth = depth + usize::from(is_listed);
@@ -100,21 +103,26 @@ impl Tree {
         let mut parts =
             vec![if is_one_of(role, CONTROLS) || !is_editor(node) { role.to_lowercase() } else { "textbox".into() }];
         let name = match text(node, "/name/value") {
-            // It tells the rows' controls apart, and an alert has nothing else.
+            // These are named by their text: that tells one row's controls from another's, and is all that an alert
+            // has.
             "" if is_one_of(role, "row alert status") => self.below(node, "StaticText").join(" "),
             name => name.into(),
         };
-        parts.extend((!name.trim().is_empty()).then(|| quoted(&name)));
+        if !name.trim().is_empty() {
+            parts.push(quoted(&name));
+        }
         parts.extend(number.map(|number| format!("[e{number}]")));
         let value = node.pointer("/value/value").map(unquoted).filter(|value| !value.is_empty());
         parts.extend(value.map(|value| format!("value={}", quoted(&value))));
         let is_set = |state: &&str| property(node, state).is_some_and(|value| value != "false");
         parts.extend(STATES.into_iter().filter(is_set).map(String::from));
-        parts.extend(property(node, "url").filter(|_| role == "link").map(|url| one_line(&url, 100)));
+        if role == "link" {
+            parts.extend(property(node, "url").map(|url| one_line(&url, 100)));
+        }
         let options = if role == "combobox" { self.below(node, "option") } else { Vec::new() };
-        parts.extend(
-            (!options.is_empty()).then(|| format!("options: {}", list(options.iter().map(|name| quoted(name))))),
-        );
+        if !options.is_empty() {
+            parts.push(format!("options: {}", list(options.iter().map(|name| quoted(name)))));
+        }
         parts.join(" ")
     }
 
@@ -126,7 +134,9 @@ impl Tree {
                 names.push("…");
                 break;
             }
-            names.extend((text(node, "/role/value") == role).then(|| text(node, "/name/value")));
+            if text(node, "/role/value") == role {
+                names.push(text(node, "/name/value"));
+            }
             waiting.extend(children(node).rev().filter_map(|child| self.nodes.get(child)));
         }
         names

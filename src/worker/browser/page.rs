@@ -13,7 +13,7 @@ use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind, Result};
 
 const LOAD_TIME: Duration = Duration::from_secs(25);
-/// For the requests that an action has caused, and for a page that it has asked for to begin loading.
+/// How long to wait for the requests that an action has caused, or for a navigation that it has asked for to begin.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(100);
 /// A narrower screen is a phone's, with touch and the page's own viewport.
@@ -43,7 +43,7 @@ impl Page {
     pub async fn resize(&mut self, size: (u16, u16)) -> Result<()> {
         self.size = size;
         let is_phone = self.is_phone();
-        // An empty one is the browser's own.
+        // An empty user agent restores the browser's own.
         let agent = if is_phone { PHONE_AGENT } else { "" };
         self.browser.call("Emulation.setUserAgentOverride", json!({ "userAgent": agent })).await?;
         let metrics = json!({ "width": size.0, "height": size.1, "deviceScaleFactor": 1, "mobile": is_phone });
@@ -65,28 +65,29 @@ impl Page {
         };
         match text(&navigated, "/errorText") {
             "" | "net::ERR_HTTP_RESPONSE_CODE_FAILURE" => {}
-            code => return Err(Error::invalid(did_not_open(&format!("{}. {}", one_line(code, 100), cure(code))))),
+            code => return Err(Error::invalid(did_not_open(&format!("{}. {}", one_line(code, 100), advice(code))))),
         }
-        self.browser.listen(until - Instant::now(), |events| !events.is_loading).await.map(drop)
+        self.browser.wait_until(until - Instant::now(), |events| !events.is_loading).await
     }
 
     /// Waits for what an action has set off: another page or tab, and requests.
     pub async fn settle(&mut self, earlier_requests: &[String]) -> Result<()> {
+        let has_loaded = |events: &Events| !events.is_loading || events.tabs.last() != Some(&events.tab);
         let browser = &mut self.browser;
-        browser.listen(PAUSE, |_| false).await?;
-        browser.listen(SETTLE_TIME, |events| !events.is_about_to_load).await?;
+        browser.pause(PAUSE).await?;
+        browser.wait_until(SETTLE_TIME, |events| !events.is_about_to_load).await?;
         browser.events.is_about_to_load = false;
-        browser.listen(LOAD_TIME, |events| !events.is_loading || events.tabs.last() != Some(&events.tab)).await?;
+        browser.wait_until(LOAD_TIME, has_loaded).await?;
         let are_done = |events: &Events| events.requests.keys().all(|id| earlier_requests.contains(id));
         if !are_done(&browser.events) {
-            browser.listen(SETTLE_TIME, are_done).await?;
-            browser.listen(PAUSE, |_| false).await?;
-            browser.listen(LOAD_TIME, |events| !events.is_loading || events.tabs.last() != Some(&events.tab)).await?;
+            browser.wait_until(SETTLE_TIME, are_done).await?;
+            browser.pause(PAUSE).await?;
+            browser.wait_until(LOAD_TIME, has_loaded).await?;
         }
         self.follow_tabs().await
     }
 
-    /// Attaches to the newest tab, as a person's eyes would go to it.
+    /// Attaches to the newest tab, which is the one that a browser would show. Opens a tab if there is none.
     pub async fn follow_tabs(&mut self) -> Result<()> {
         let browser = &mut self.browser;
         if browser.events.tabs.is_empty() {
@@ -123,20 +124,20 @@ impl Page {
         Ok(())
     }
 
-    /// It began to load before anyone listened.
+    /// Polls until a new tab has loaded. It began to load before its events were enabled.
     async fn wait_for_new_tab(&mut self) -> Result<()> {
         let until = Instant::now() + 3 * SETTLE_TIME;
         let is_loaded =
             "document.readyState === 'complete' && (location.href !== 'about:blank' || !!document.body.innerText)";
         while Instant::now() < until && !self.browser.value_of(is_loaded).await.is_ok_and(|value| value == true) {
-            self.browser.listen(PAUSE, |_| false).await?;
+            self.browser.pause(PAUSE).await?;
         }
         Ok(())
     }
 }
 
-/// For one of Chromium's network errors.
-fn cure(code: &str) -> &'static str {
+/// What to do about one of Chromium's network errors.
+fn advice(code: &str) -> &'static str {
     match code.trim_start_matches("net::ERR_") {
         "CONNECTION_REFUSED" => "Nothing listens there: start the server in this sandbox first, and check its port.",
         "EMPTY_RESPONSE" | "CONNECTION_RESET" | "CONNECTION_CLOSED" => {

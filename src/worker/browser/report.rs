@@ -1,4 +1,4 @@
-//! The page as it is, in words and as a picture.
+//! Describes the page's current state, as text and as a screenshot.
 
 use std::time::Duration;
 
@@ -18,14 +18,14 @@ const MAX_OUTLINE: usize = 12_000;
 const MAX_TEXT: usize = 20_000;
 /// The tree of a larger page would not fit one message.
 const MAX_ELEMENTS: u64 = 15_000;
-/// In base64.
+/// In bytes of base64.
 const MAX_SCREENSHOT: usize = 900_000;
 const ANSWER_TIME: Duration = Duration::from_secs(3);
 
 const FACTS: &str = "({ title: document.title, url: location.href, text: (document.body?.innerText ?? '').slice(0, 20000), \
                      elements: document.getElementsByTagName('*').length, \
                      scrolled: scrollY / (document.scrollingElement?.scrollHeight || 1) })";
-/// JSON, but for what that would show as `{}` or could not show at all.
+/// A function that renders an object as JSON, including the values that `JSON.stringify` shows as `{}` or refuses.
 const FIELDS: &str = "function () { if (this instanceof Error) return this.stack ?? String(this); const seen = new Set(); \
                       const plain = (_, value) => typeof value === 'bigint' || value instanceof Error ? String(value) \
                       : value instanceof Element ? value.outerHTML.slice(0, 500) \
@@ -34,9 +34,9 @@ const FIELDS: &str = "function () { if (this instanceof Error) return this.stack
                       : seen.add(value) && !Array.isArray(value) && value[Symbol.iterator] ? [...value] : value; \
                       return (JSON.stringify(this, plain) ?? String(this)).slice(0, 5000) }";
 
-/// `head` is what to say first.
+/// The report's text, which starts with `head`.
 pub async fn text_of(page: &mut Page, mut head: String) -> Result<String> {
-    wake(&mut page.browser).await?;
+    stop_if_unresponsive(&mut page.browser).await?;
     let facts = page.browser.value_of(FACTS).await?;
     let unfinished = if page.browser.events.is_loading { " (still loading)" } else { "" };
     head += &format!(
@@ -72,7 +72,7 @@ pub async fn text_of(page: &mut Page, mut head: String) -> Result<String> {
     Ok(format!("{head}Text:\n{}\n\n{tail}", clip(text(&facts, "/text"), room)))
 }
 
-/// Its media type, and its base64.
+/// Returns the image's media type and its base64. It is a PNG, or a JPEG if that is too large.
 pub async fn screenshot(browser: &mut DevTools) -> Result<(String, String)> {
     let mut taken = ("image/png", browser.call("Page.captureScreenshot", json!({ "format": "png" })).await?);
     for quality in [70, 30] {
@@ -86,9 +86,9 @@ pub async fn screenshot(browser: &mut DevTools) -> Result<(String, String)> {
     Ok((taken.0.into(), text(&taken.1, "/data").into()))
 }
 
-/// One of the protocol's objects, with its fields. Those of an earlier page have only a preview left.
+/// Renders a `RemoteObject` with its fields. For an object of an earlier page, only its preview is left.
 pub async fn describe(browser: &mut DevTools, object: &Value) -> String {
-    let Some(id) = object.get("objectId") else {
+    let Some(id) = object.get("objectId").and_then(Value::as_str) else {
         return object
             .get("value")
             .or(object.get("description"))
@@ -96,13 +96,11 @@ pub async fn describe(browser: &mut DevTools, object: &Value) -> String {
             .map(unquoted)
             .unwrap_or_default();
     };
-    if let Ok(fields) =
-        browser.evaluate("Runtime.callFunctionOn", json!({ "objectId": id, "functionDeclaration": FIELDS })).await
-    {
+    if let Ok(fields) = browser.call_function(id, FIELDS, &[]).await {
         return text(&fields, "/value").into();
     }
-    let properties =
-        object.pointer("/preview/properties").and_then(Value::as_array).filter(|_| text(object, "/subtype") != "error");
+    let is_error = text(object, "/subtype") == "error";
+    let properties = if is_error { None } else { object.pointer("/preview/properties").and_then(Value::as_array) };
     let fields =
         properties.into_iter().flatten().map(|field| format!("{}: {}", text(field, "/name"), text(field, "/value")));
     match fields.collect::<Vec<_>>().join(", ") {
@@ -112,7 +110,7 @@ pub async fn describe(browser: &mut DevTools, object: &Value) -> String {
 }
 
 /// A page answers nothing while a script of its own loops, or while it waits for the first byte of the next page.
-async fn wake(browser: &mut DevTools) -> Result<()> {
+async fn stop_if_unresponsive(browser: &mut DevTools) -> Result<()> {
     let answer =
         browser.call_until(Instant::now() + ANSWER_TIME, "Runtime.evaluate", json!({ "expression": "0" })).await;
     if answer.is_err() {
@@ -121,7 +119,7 @@ async fn wake(browser: &mut DevTools) -> Result<()> {
         browser.send("Runtime.terminateExecution", json!({})).await?;
         let what = if is_loading { "loading was" } else { "its script was" };
         browser.events.notes.add(format!("The page did not answer, so {what} stopped."));
-        // This may be the script that is stopped.
+        // The termination may hit the next script instead. This one takes that hit, so its failure is expected.
         let _ = browser.call("Runtime.evaluate", json!({ "expression": "0" })).await;
     }
     Ok(())
@@ -138,16 +136,23 @@ fn section(title: &str, Kept { first, more }: Kept<String>) -> String {
 
 /// As many lines as fit, from about where the page is scrolled to.
 fn excerpt(lines: &[String], room: usize, scrolled: f64) -> String {
-    let fitting = |lines: &mut dyn Iterator<Item = &String>| {
-        let left = |room: &mut usize, line: &String| room.checked_sub(line.len() + 1).inspect(|left| *room = *left);
-        lines.scan(room, left).count()
-    };
-    let latest_start = lines.len() - fitting(&mut lines.iter().rev());
+    let latest_start = lines.len() - count_fitting(lines.iter().rev(), room);
     let start = ((lines.len() as f64 * scrolled) as usize).saturating_sub(20).min(latest_start);
-    let shown = fitting(&mut lines.iter().skip(start));
+    let shown = count_fitting(lines.iter().skip(start), room);
     let left_out = |count: usize, side| (count > 0).then(|| format!("[{count} more {side}: scroll to see them]"));
     let all = left_out(start, "above").into_iter().chain(lines.iter().skip(start).take(shown).cloned());
     let text: String =
         all.chain(left_out(lines.len() - start - shown, "below")).map(|line| format!("\n{line}")).collect();
     if text.is_empty() { " nothing".into() } else { text }
+}
+
+/// How many of the first lines fit into `room` bytes, each with its line break.
+fn count_fitting<'a>(lines: impl Iterator<Item = &'a String>, room: usize) -> usize {
+    let mut used = 0;
+    lines
+        .take_while(|line| {
+            used += line.len() + 1;
+            used <= room
+        })
+        .count()
 }

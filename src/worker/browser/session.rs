@@ -1,4 +1,4 @@
-//! Carries out one request, in a fresh browser or in the one that lasts.
+//! Carries out one request, in a fresh browser or in the session's.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,15 +17,16 @@ use crate::protocol::error::{Error, Result};
 /// What is kept back from a request's time, to show the page whatever has happened.
 const REPORT_TIME: Duration = Duration::from_secs(9);
 const MAX_RESULTS: usize = 10_000;
-/// Beside the jobs' records, it outlasts a stop.
+/// A file which shows that there has been a session. It is beside the jobs' records, and so outlasts a stop.
 const MARKER: &str = "browser.session";
 const LOST: &str =
     "The earlier session's browser was closed, for being idle or with its sandbox. Its page and cookies are gone.";
 
 #[derive(Default)]
 pub struct Browser {
-    /// Between requests, a task holds this, and takes in the page's events.
+    /// Between requests, a background task holds this lock, and handles the page's events.
     session: Arc<Mutex<Option<Page>>>,
+    /// Tells that task to release the lock.
     wanted: Arc<Notify>,
 }
 
@@ -35,18 +36,19 @@ impl Browser {
         let Some(idle_ms) = request.session_idle_ms else {
             return visit(&mut Page::open(deadline).await?, root, request, deadline).await;
         };
-        let turn = async {
+        let acquire = async {
+            // The notice is repeated, since it is lost if the background task is not waiting for it yet.
             loop {
                 self.wanted.notify_waiters();
-                if let Ok(turn) =
+                if let Ok(guard) =
                     timeout_at(Instant::now() + Duration::from_millis(200), self.session.clone().lock_owned()).await
                 {
-                    return turn;
+                    return guard;
                 }
             }
         };
         let busy = |_| Error::retry_after(10, "The session is still busy with another call, so nothing was done.");
-        let mut slot = timeout_at(deadline - 2 * REPORT_TIME, turn).await.map_err(busy)?;
+        let mut slot = timeout_at(deadline - 2 * REPORT_TIME, acquire).await.map_err(busy)?;
         let page = match &mut *slot {
             Some(page) => page,
             empty => empty.insert(begin(request, deadline).await?),
@@ -81,7 +83,7 @@ async fn begin(request: &Browse, deadline: Instant) -> Result<Page> {
     if had_one {
         page.browser.events.notes.add(LOST.into());
     }
-    // Without it, only that note is lost.
+    // If this fails, a later session only lacks the note about this one.
     let _ = std::fs::File::create_new(MARKER);
     Ok(page)
 }
@@ -96,17 +98,17 @@ async fn visit(page: &mut Page, root: &Path, request: &Browse, deadline: Instant
     let pause = Duration::from_millis(request.wait_ms);
     if let Some(url) = &request.url {
         page.go_to(url).await?;
-        page.browser.listen(pause, |_| false).await?;
+        page.browser.pause(pause).await?;
     }
     let (results, failure) = perform_all(page, root, request).await;
     if request.url.is_none() && failure.is_none() {
-        page.browser.listen(pause, |_| false).await?;
+        page.browser.pause(pause).await?;
     }
 
     page.browser.deadline = deadline;
     page.follow_tabs().await?;
     let failed_requests = page.browser.events.failed_requests.first.clone();
-    let head = failure.iter().cloned().chain([results]).collect::<String>();
+    let head = failure.clone().unwrap_or_default() + &results;
     let (text, screenshot) = loop {
         let shown = (report::text_of(page, head.clone()).await, report::screenshot(&mut page.browser).await);
         if !page.browser.events.has_tab_closed() {

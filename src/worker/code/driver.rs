@@ -27,7 +27,7 @@ use crate::worker::{files, scratch};
 
 const MAX_REPLY: usize = 100_000;
 const MAX_VALUE: usize = 6000;
-/// The drivers read code with the parser that Node has within.
+/// Lets the drivers use the JavaScript parser that is built into Node.
 const INTERNALS: &str = "--expose-internals";
 
 macro_rules! scripts {
@@ -43,12 +43,12 @@ pub struct Cell<'a> {
     pub id: String,
     pub language: Language,
     pub code: &'a str,
-    /// Where a program's code is saved, but for the extension. From there, relative imports work.
+    /// Where a program's code is saved, without the extension. It is in the workspace, so that relative imports work.
     pub file: PathBuf,
-    /// How the path of each image that it shows starts.
+    /// The prefix of the path of each image that the code displays.
     pub charts: PathBuf,
     pub packages: Environment,
-    /// For this cell alone.
+    /// Environment variables for this cell alone.
     pub env: BTreeMap<String, String>,
 }
 
@@ -74,7 +74,7 @@ impl Driver {
         let mut command = Command::new(&interpreter.program);
         match interpreter.ecosystem {
             Ecosystem::Python => command.arg(save(PYTHON)?.join("driver.py")).args(is_session.then_some("session")),
-            // With its checks, Node would abort once a callback has been broken off.
+            // With its checks of async hooks, Node would abort after a callback has been interrupted.
             Ecosystem::Node if is_session => {
                 command.args([INTERNALS, "--no-force-async-hooks-checks"]).arg(save(NODE)?.join("session.cjs"))
             }
@@ -117,14 +117,14 @@ impl Replies {
     }
 }
 
-/// The near end, and the far one, which blocks.
+/// A socket pair: the worker's end, and the driver's, which is blocking.
 fn pair() -> io::Result<(UnixStream, OwnedFd)> {
     let (near, far) = std::os::unix::net::UnixStream::pair()?;
     near.set_nonblocking(true)?;
     Ok((UnixStream::from_std(near)?, far.into()))
 }
 
-/// Returns their directory. An earlier worker may have left those of another release there.
+/// Writes the scripts to disk, and returns their directory. Those that another release left there are replaced.
 fn save(scripts: &[(&str, &str)]) -> Result<PathBuf> {
     let directory = scratch::path("drivers").map_err(|error| files::explain("write", "drivers".as_ref(), &error))?;
     for (name, text) in scripts {

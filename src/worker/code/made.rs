@@ -16,7 +16,7 @@ const MAX_FILES: usize = 20;
 const MAX_PATH: usize = 500;
 const MAX_FOUND: usize = 10_000;
 const MAX_SEARCH: Duration = Duration::from_secs(3);
-/// Of all cells together.
+/// How many charts a sandbox keeps, from all runs together.
 const MAX_KEPT_CHARTS: usize = 200;
 const SKIPPED: [&str; 2] = ["node_modules", "__pycache__"];
 
@@ -65,7 +65,9 @@ impl Baseline {
         let prefix = charts_prefix(job);
         let numbered = (1..=MAX_FILES).map(|number| format!("{}{number}.png", prefix.display()));
         let charts: Vec<String> = numbered.take_while(|chart| Path::new(chart).exists()).collect();
-        if let (Some(directory), false) = (prefix.parent(), charts.is_empty()) {
+        if !charts.is_empty()
+            && let Some(directory) = prefix.parent()
+        {
             remove_oldest(directory);
         }
         Made { has_more: !is_complete || changed.len() > files.len(), files, charts }
@@ -76,7 +78,7 @@ pub fn charts_prefix(job: JobId) -> PathBuf {
     packages::home().join(format!("charts/{job}-"))
 }
 
-/// Also says whether it has seen all. Hidden files and those of packages are left out.
+/// Returns the changed files, and whether the search was complete. Hidden files and those of packages are left out.
 fn changed_since(root: &Path, since: FileTime) -> (Vec<Version>, bool) {
     let (mut waiting, mut found, began) = (vec![root.to_owned()], Vec::new(), Instant::now());
     while let Some(directory) = waiting.pop() {
@@ -104,7 +106,7 @@ fn remove_oldest(directory: &Path) {
     let mut charts: Vec<_> = directory.read_dir().into_iter().flatten().flatten().take(MAX_FOUND).collect();
     charts.sort_by_cached_key(|chart| std::cmp::Reverse(chart.metadata().and_then(|file| file.modified()).ok()));
     for chart in charts.iter().skip(MAX_KEPT_CHARTS) {
-        // The next chart tries again.
+        // If this fails, the next run that shows a chart tries again.
         let _ = std::fs::remove_file(chart.path());
     }
 }

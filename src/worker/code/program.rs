@@ -15,7 +15,7 @@ use crate::worker::packages::Interpreter;
 /// A reply has been written before the program ends, but a child of its own may keep the socket open.
 const REPLY_TIME: Duration = Duration::from_millis(50);
 
-/// Returns the program, whose background may print on, and how it has ended.
+/// Returns the process, whose children may go on printing, and its exit status.
 pub async fn run(
     task: &Task,
     interpreter: &Interpreter,
@@ -24,13 +24,13 @@ pub async fn run(
 ) -> Result<(Shell, Option<ExitStatus>)> {
     let request = cell.encode()?;
     let Driver { mut process, mut requests, mut replies, .. } = Driver::start(task, interpreter, root, false)?;
-    // If the interpreter has not read it, its exit code and its output say why.
+    // If the write fails, the interpreter has died, and its exit code and output say why.
     let (_, status) = tokio::join!(requests.write_all(&request), task.follow(&mut process));
     if let Ok(Some(reply)) = timeout(REPLY_TIME, replies.next()).await {
         reply.record(task);
     }
     for extension in ["py", "cjs", "mjs"] {
-        // The driver has chosen one of these.
+        // The driver has written only one of these files, so the others are missing.
         let _ = std::fs::remove_file(cell.file.with_added_extension(extension));
     }
     Ok((process, status))

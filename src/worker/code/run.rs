@@ -1,4 +1,5 @@
-//! The steps of a job that runs code: its turn, its packages, the code, and a look at what it made.
+//! The steps of a job that runs code: wait for the session, install packages, run the code, and find the files it
+//! wrote.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -19,7 +20,7 @@ use crate::worker::packages::{Environments, Interpreter};
 use crate::worker::processes;
 use crate::worker::runner::Runner;
 
-/// As a shell has it.
+/// The exit code with which a shell reports a missing program.
 const NOT_FOUND: u8 = 127;
 
 pub struct Code {
@@ -71,7 +72,7 @@ impl Code {
         self.report(job, wait_ms).await
     }
 
-    /// Of code that still runs, it has what that has made so far.
+    /// Waits for the job. If the code still runs, the report lists the files that it has written so far.
     async fn report(&self, job: JobId, wait_ms: u64) -> Result<JobReport> {
         let mut report = self.jobs.wait(job, wait_ms).await?;
         if let (Status::Running, Some(outcome)) = (report.ending.status, &mut report.outcome)
@@ -93,7 +94,7 @@ impl Code {
             found => found?,
         };
         let session = if ecosystem == Ecosystem::Node { &self.node } else { &self.python };
-        let mut turn = if request.session { Some(session.turn(task).await?) } else { None };
+        let mut session = if request.session { Some(session.lock(task).await?) } else { None };
         let packages = self.environments.prepare(task, &interpreter, &request.packages).await?;
 
         let (file, charts) = (self.root.join(format!(".run-{id}")), charts_prefix(id));
@@ -104,8 +105,8 @@ impl Code {
         if let Some(ms) = request.timeout_ms {
             task.limit(Duration::from_millis(ms));
         }
-        let (process, status) = match &mut turn {
-            Some(turn) => (None, turn.run(&self.jobs, task, &interpreter, &self.root, &cell).await?),
+        let (process, status) = match &mut session {
+            Some(session) => (None, session.run(&self.jobs, task, &interpreter, &self.root, &cell).await?),
             None => program::run(task, &interpreter, &self.root, &cell)
                 .await
                 .map(|(process, status)| (Some(process), status))?,

@@ -1,4 +1,5 @@
-//! An interpreter that outlasts its cells. It is a job, and each cell is another, which gets its output meanwhile.
+//! An interpreter that outlasts its cells. It is one job, and each cell is another. While a cell runs, the
+//! interpreter's output goes to the cell's job.
 
 use std::path::Path;
 use std::pin::pin;
@@ -27,12 +28,12 @@ const REPEAT_AFTER: Duration = Duration::from_secs(1);
 /// One language's session.
 #[derive(Default)]
 pub struct Session {
-    /// Held by the cell whose turn it is. It leads to the interpreter, if one has been started.
-    turn: Mutex<Option<mpsc::Sender<Request>>>,
+    /// The channel to the interpreter, if one has been started. The cell that runs holds this lock.
+    interpreter: Mutex<Option<mpsc::Sender<Request>>>,
     latest_cell: std::sync::Mutex<Option<JobId>>,
 }
 
-pub struct Turn<'a>(MutexGuard<'a, Option<mpsc::Sender<Request>>>);
+pub struct SessionGuard<'a>(MutexGuard<'a, Option<mpsc::Sender<Request>>>);
 
 struct Request {
     task: Arc<Task>,
@@ -43,24 +44,24 @@ struct Request {
 /// How a cell has ended.
 enum Ending {
     Answered(Option<ExitStatus>),
-    /// With the interpreter.
+    /// The interpreter has exited.
     Died(Option<ExitStatus>),
 }
 
 impl Session {
-    /// Cells run in the order in which they came.
-    pub async fn turn(&self, task: &Task) -> Result<Turn<'_>> {
-        if let (Err(_), Some(cell)) = (self.turn.try_lock(), *lock(&self.latest_cell)) {
+    /// Waits until the earlier cells have ended. Cells run in the order in which they came.
+    pub async fn lock(&self, task: &Task) -> Result<SessionGuard<'_>> {
+        if let (Err(_), Some(cell)) = (self.interpreter.try_lock(), *lock(&self.latest_cell)) {
             task.update(|outcome| outcome.stage = Stage::Queued(cell));
         }
-        let turn = task.unless_ended(self.turn.lock()).await?;
+        let guard = task.unless_ended(self.interpreter.lock()).await?;
         task.update(|outcome| outcome.stage = Stage::Starting);
         *lock(&self.latest_cell) = Some(task.id());
-        Ok(Turn(turn))
+        Ok(SessionGuard(guard))
     }
 }
 
-impl Turn<'_> {
+impl SessionGuard<'_> {
     pub async fn run(
         &mut self,
         jobs: &Arc<Jobs>,
@@ -84,60 +85,69 @@ impl Turn<'_> {
 
 fn start(jobs: &Arc<Jobs>, cell: &Task, interpreter: &Interpreter, root: &Path) -> Result<mpsc::Sender<Request>> {
     let name = interpreter.ecosystem.name();
-    let own = Task::new(jobs, &format!("the session of {name}"))?;
-    let driver = Driver::start(&own, interpreter, root, true)?;
-    // Beside the jobs' records, it outlasts a stop.
+    let session = Task::new(jobs, &format!("the session of {name}"))?;
+    let driver = Driver::start(&session, interpreter, root, true)?;
+    // This file shows that there has been a session. It is beside the jobs' records, and so outlasts a stop.
     let marker = Path::new(name).with_extension("session");
     if marker.exists() {
         cell.note("The earlier session has ended, and its variables are gone. This cell ran in a new one.");
     }
-    // Without it, only that note is lost.
+    // If this fails, a later session only lacks the note about this one.
     let _ = std::fs::File::create_new(&marker);
     cell.update(|outcome| outcome.began_session = true);
-    own.update(|outcome| outcome.first_cell = Some(cell.id()));
+    session.update(|outcome| outcome.first_cell = Some(cell.id()));
     let (sender, cells) = mpsc::channel(1);
-    tokio::spawn(serve(own, driver, cells));
+    tokio::spawn(serve(session, driver, cells));
     Ok(sender)
 }
 
-async fn serve(own: Task, mut driver: Driver, mut cells: mpsc::Receiver<Request>) {
+async fn serve(session: Task, mut driver: Driver, mut cells: mpsc::Receiver<Request>) {
     let (status, last) = loop {
         tokio::select! {
             event = driver.process.next() => match event {
                 Some(Event::Exited(status)) => break (status.ok(), None),
-                Some(event) => own.take(event),
+                Some(event) => session.take(event),
                 None => break (None, None),
             },
-            Some(request) = cells.recv() => match run_cell(&own, &mut driver, &request).await {
-                // The cell's job waits for this, unless the worker is ending.
-                Ending::Answered(status) => drop(request.done.send(status)),
+            Some(request) = cells.recv() => match run_cell(&session, &mut driver, &request).await {
+                Ending::Answered(status) => {
+                    // This fails only if the worker is ending.
+                    let _ = request.done.send(status);
+                }
                 Ending::Died(status) => break (status, Some(request)),
             },
         }
     };
     drop(cells);
-    own.drain(&mut driver.process, |event| store(&own, last.as_ref().map_or(&own, |last| &last.task), event)).await;
+    session
+        .drain(&mut driver.process, |event| {
+            route_event(&session, last.as_ref().map_or(&session, |last| &last.task), event)
+        })
+        .await;
     if let Some(Request { task, done, .. }) = last {
         task.note("The session has ended with this cell, and its variables are gone.");
-        // As above.
+        // This fails only if the worker is ending.
         let _ = done.send(status);
     }
-    own.end_with(driver.process, status).await;
+    session.end_with(driver.process, status).await;
 }
 
-async fn run_cell(own: &Task, driver: &mut Driver, Request { task, line, .. }: &Request) -> Ending {
+async fn run_cell(session: &Task, driver: &mut Driver, Request { task, line, .. }: &Request) -> Ending {
     let Driver { process, requests, replies, interrupts } = driver;
     let (mut signals, group) = (task.signals.clone(), Pid::from_raw(process.pid));
-    // As Ctrl-C does, it also reaches the programs that the cell waits for. If it fails, the interpreter has gone.
-    let interrupt =
-        || drop((killpg(group, Signal::SIGINT), interrupts.try_write(format!("{}\n", task.id()).as_bytes())));
+    // Either of these fails only if the interpreter has gone, which the loop below then sees.
+    let interrupt = || {
+        // As with Ctrl-C, the signal also reaches the programs that the cell waits for.
+        let _ = killpg(group, Signal::SIGINT);
+        let _ = interrupts.try_write(format!("{}\n", task.id()).as_bytes());
+    };
     let mut sending = pin!(requests.write_all(line));
     let (mut is_sent, mut can_reply, mut repeat_at) = (false, true, None);
     loop {
         tokio::select! {
             _ = &mut sending, if !is_sent => is_sent = true,
             Ok(()) = signals.changed() => if *signals.borrow() == Some(Signal::SIGKILL) {
-                processes::signal(own.id(), Signal::SIGKILL);
+                processes::signal(session.id(), Signal::SIGKILL);
             } else {
                 interrupt();
                 repeat_at = Some(Instant::now() + REPEAT_AFTER);
@@ -148,13 +158,13 @@ async fn run_cell(own: &Task, driver: &mut Driver, Request { task, line, .. }: &
             }
             event = process.next() => match event {
                 Some(Event::Exited(status)) => return Ending::Died(status.ok()),
-                Some(event) => store(own, task, event),
+                Some(event) => route_event(session, task, event),
                 None => return Ending::Died(None),
             },
             reply = replies.next(), if can_reply => {
                 let Some(reply) = reply else {
                     can_reply = false;
-                    processes::signal(own.id(), Signal::SIGKILL);
+                    processes::signal(session.id(), Signal::SIGKILL);
                     continue;
                 };
                 // What it printed is in the pipes, and the runtime learns of that in its next round.
@@ -162,7 +172,7 @@ async fn run_cell(own: &Task, driver: &mut Driver, Request { task, line, .. }: &
                 let mut died = None;
                 let take = |event| match event {
                     Event::Exited(status) => died = Some(status.ok()),
-                    event => store(own, task, event),
+                    event => route_event(session, task, event),
                 };
                 process.drain(Duration::ZERO, take).await;
                 reply.record(task);
@@ -173,13 +183,16 @@ async fn run_cell(own: &Task, driver: &mut Driver, Request { task, line, .. }: &
                 if signal.is_some() {
                     task.note("The cell was interrupted. The session goes on, with its variables.");
                 }
-                return Ending::Answered(signal.filter(|_| reply.was_interrupted).map_or(exited(reply.exit_code), killed));
+                return Ending::Answered(match signal {
+                    Some(signal) if reply.was_interrupted => killed(signal),
+                    _ => exited(reply.exit_code),
+                });
             }
         }
     }
 }
 
-/// Output is the cell's. The end of all output is the interpreter's own.
-fn store(own: &Task, cell: &Task, event: Event) {
-    if matches!(event, Event::Output { .. }) { cell.take(event) } else { own.take(event) }
+/// Output goes to the cell's job. Any other event, such as the end of all output, goes to the session's.
+fn route_event(session: &Task, cell: &Task, event: Event) {
+    if matches!(event, Event::Output { .. }) { cell.take(event) } else { session.take(event) }
 }

@@ -22,7 +22,7 @@ use crate::worker::jobs::Task;
 use crate::worker::runner::Runner;
 
 const NOT_INSTALLED: &str = "The packages could not be installed, so nothing ran.";
-/// With the wait for the installer, and what is built here.
+/// The limit on one install, including the wait for the installer and any build in the sandbox.
 const INSTALL_TIME: Duration = Duration::from_secs(3600);
 
 pub struct Environments {
@@ -102,7 +102,7 @@ impl Environments {
         let list = List { packages, interpreter: interpreter.id.clone(), parts };
         let linked =
             links(ecosystem, &list).into_iter().try_for_each(|(name, target)| relink(&directory.join(name), target));
-        linked.and_then(|()| lend_each()).and_then(|()| list.save(&directory)).map_err(cannot_store)?;
+        linked.and_then(|()| link_packages_at_root()).and_then(|()| list.save(&directory)).map_err(cannot_store)?;
         // Node goes on loading files from where a link once led.
         if task.is_alone() {
             remove_built(ecosystem, list.parts.built.clone()).await;
@@ -151,8 +151,9 @@ fn relink(link: &Path, target: Option<PathBuf>) -> io::Result<()> {
     std::fs::rename(next, link)
 }
 
-/// A link to a package that has left the list leads nowhere, and so can stay.
-fn lend_each() -> io::Result<()> {
+/// In a pod, `/node_modules` is a directory, which gets a link to each package. The link to a package that has left the
+/// list dangles, and so can stay.
+fn link_packages_at_root() -> io::Result<()> {
     let lent = Path::new(LENT_MODULES);
     if lent.is_symlink() || !lent.is_dir() {
         return Ok(());
@@ -163,11 +164,12 @@ fn lend_each() -> io::Result<()> {
     Ok(())
 }
 
-/// Every real directory there holds something that was built, or was to be.
+/// Removes the environment's builds, other than `kept`. Each directory that is no link is a build, or an unfinished
+/// one.
 async fn remove_built(ecosystem: Ecosystem, kept: Option<PathBuf>) {
     for path in files_in(&directory(ecosystem)).unwrap_or_default() {
         if path.is_dir() && !path.is_symlink() && Some(&path) != kept.as_ref() {
-            // It may be on its way out already. What stays goes with the next change of the list.
+            // Another task may be removing it already. A leftover goes with the next change of the list.
             let _ = tree::on_disk(move || remove_tree(&path)).await;
         }
     }

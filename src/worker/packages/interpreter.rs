@@ -13,7 +13,7 @@ use crate::protocol::packages::{ENVIRONMENTS, Ecosystem};
 pub struct Interpreter {
     pub ecosystem: Ecosystem,
     pub program: PathBuf,
-    /// Its file, past all links.
+    /// `program` with all links resolved.
     pub file: PathBuf,
     /// Changes when another is installed in its place, for which packages have to be built again.
     pub id: String,
@@ -33,7 +33,7 @@ impl Interpreter {
         self.pip_by(["-m", "pip"], subcommand, directory)
     }
 
-    /// `start` is what has Python run pip.
+    /// The same, with `start` as the arguments that make Python run pip.
     pub fn pip_by(&self, start: [&str; 2], subcommand: &str, directory: &Path) -> Command {
         let mut command = Command::new(&self.program);
         command.arg("-I").args(start).args([subcommand, "--retries=1", "--progress-bar=off"]).current_dir(directory);
@@ -66,17 +66,17 @@ pub fn wheel_parts(file: &Path) -> Option<(&str, &str)> {
     parts.next().zip(parts.next())
 }
 
-/// Sorted.
+/// The paths of a directory's entries, sorted.
 pub fn files_in(directory: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = directory.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     files.sort();
     Ok(files)
 }
 
-/// One that a listed package brings does not count: the list is made for the interpreter.
+/// Searches `PATH`, but skips the programs of listed packages, since those were installed for the system's interpreter.
 fn find_program(name: &str) -> Result<PathBuf> {
-    let lent = home();
-    let found = which::which_all(name).ok().and_then(|mut all| all.find(|program| !program.starts_with(&lent)));
+    let environments = home();
+    let found = which::which_all(name).ok().and_then(|mut all| all.find(|program| !program.starts_with(&environments)));
     found.ok_or_else(|| {
         Error::not_found(format!(
             "{name} is not installed here. In an image, install it, or use another image. \

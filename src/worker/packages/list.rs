@@ -59,7 +59,8 @@ impl List {
             || (self.interpreter == interpreter && self.parts.directories().all(|part| part.is_dir()))
     }
 
-    /// A package that is named again gets its new version, and keeps its extras. A name alone is content with what the list has.
+    /// The list with `asked` added. A package that is named again gets its new version, and keeps its extras. A name
+    /// without a version leaves the listed version as it is.
     pub fn with(&self, ecosystem: Ecosystem, asked: &[String]) -> Vec<String> {
         let name = |package: &str| ecosystem.normal_name(package);
         let is_in = |package: &String, others: &[&String]| others.iter().any(|other| name(other) == name(package));

@@ -3,14 +3,12 @@
 
 use std::path::{Path, PathBuf};
 
-use tokio::process::Command;
-
 use super::interpreter::{files_in, wheel_parts};
 use super::list::Parts;
 use super::request::Install;
 use super::tree::{Scratch, cannot_store};
 use crate::base::text::{clip, list};
-use crate::protocol::error::{Error, Kind, Result};
+use crate::protocol::error::{Kind, Result};
 use crate::protocol::packages::Ecosystem;
 
 /// A Python that is running loads further modules from the new environment. So while one may be, the packages that are
@@ -56,7 +54,7 @@ async fn resolve(install: &Install<'_>, directory: &Path, packages: &[String]) -
 
 async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[String], index: String) -> Result<Parts> {
     let downloads = Scratch::new(directory, "downloads-")?;
-    let pip = |subcommand| -> Command {
+    let pip = |subcommand| {
         let mut pip = install.interpreter.pip(subcommand, downloads.path());
         pip.args(["--quiet", "--use-pep517", "--prefer-binary", "--no-cache-dir"]);
         pip.env("PIP_INDEX_URL", &index).env("PIP_CONFIG_FILE", "/dev/null").env("TMPDIR", downloads.path());
@@ -80,7 +78,7 @@ async fn from_sources(install: &Install<'_>, directory: &Path, packages: &[Strin
     let built = Scratch::new(directory, "built-")?;
     let mut build = pip("install");
     build.args(["--no-deps", "--no-warn-script-location", "--target"]).arg(built.path()).args(&files);
-    install.task.step(build).await.map_err(|error: Error| error.prefix("Their build failed.\n"))?;
+    install.task.step(build).await.map_err(|error| error.prefix("Their build failed.\n"))?;
     let names = list(files.iter().filter_map(|file| file.file_name()?.to_str()));
     install.log(&format!("Installed in this sandbox: {names}.\n"));
     Ok(Parts { set, built: Some(built.keep()) })

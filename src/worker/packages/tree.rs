@@ -1,4 +1,4 @@
-//! Makes one tree of packages out of others, and names what goes wrong on the disk.
+//! Merges trees of packages by copying or linking, and the temporary directories in which that happens.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if let Some(path) = self.0.take() {
-            // What stays is removed with the next leftovers.
+            // If this fails, the directory goes with the next change of the list, or the installer's next start.
             tokio::task::spawn_blocking(move || remove_tree(&path));
         }
     }
@@ -52,7 +52,7 @@ pub fn cannot_store(error: io::Error) -> Error {
     Error::unavailable(format!("The packages cannot be stored: {error}."))
 }
 
-/// What `to` has already stays.
+/// Adds the tree `from` to `to`. A file that `to` has already is kept.
 fn merge(from: &Path, to: &Path, add_file: fn(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
     let mut waiting = vec![(from.to_owned(), to.to_owned())];
     while let Some((from, to)) = waiting.pop() {

@@ -14,7 +14,7 @@ use crate::server::tools::tool::{Effect, Entry};
 
 pub struct Actions {
     pub tools: Vec<Entry>,
-    /// The gate has just confirmed them.
+    /// They come from an answer that the gate has just given, and not from the stored catalogue.
     pub are_current: bool,
 }
 
@@ -24,7 +24,7 @@ pub async fn actions(gateway: &Arc<Gateway>) -> Actions {
     Actions { tools: tools.collect(), are_current }
 }
 
-/// One name that a client cannot take would hide every tool. And an action named like one of the gate's own requests
+/// A client that rejects one name drops the whole tool list. And an action named like one of the gate's own requests
 /// would reach it under another scope.
 fn is_usable(action: &ActionEntry) -> bool {
     is_name(&action.name, 32)

@@ -1,4 +1,4 @@
-//! Takes a request to the gate, waits for its job, and makes the reply.
+//! Sends a request to the gate, waits for its job, and makes the reply.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::gate::{self, JobReport, is_job_id};
-use crate::server::gate_client::{Answer, Gateway, Request};
+use crate::server::gate_client::{Gateway, Request};
 use crate::server::job_watch;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
@@ -41,7 +41,7 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
         _ => error,
     })?;
 
-    // A client may have a list of tools from before the gate was seen.
+    // A client may have cached the tool list before the server learned which features this gate lacks.
     if let Some(feature) = request.feature()
         && answer.failed
         && gateway.refresh().await.is_ok()
@@ -52,22 +52,28 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
         )));
     }
 
-    let job_of = |answer: &Answer| answer.parse::<JobReport>().ok();
-    let repeated = job_of(&answer).is_some_and(|job| job.repeated);
-    let starts_job = !matches!(request, Request::Job { .. } | Request::Cancel { .. });
-    if let Some(report) = job_of(&answer).filter(|report| starts_job && is_job_id(&report.job)) {
-        context.started_on(name, &report).await;
+    let mut report = answer.parse::<JobReport>().ok();
+    let repeated = report.as_ref().is_some_and(|report| report.repeated);
+    if let Some(report) = &report
+        && !matches!(request, Request::Job { .. } | Request::Cancel { .. })
+        && is_job_id(&report.job)
+    {
+        context.started_on(name, report).await;
     }
     // Only the user can end a wait for approval, so the call that sees one begin returns the link at once.
     let has_link = matches!(request, Request::Job { .. })
-        && job_of(&answer).is_some_and(|job| job.status == gate::Status::PendingApproval);
+        && report.as_ref().is_some_and(|report| report.status == gate::Status::PendingApproval);
     let waits_on = |status| status == gate::Status::Running || (status == gate::Status::PendingApproval && has_link);
-    while let Some(job) = job_of(&answer).filter(|job| waits_on(job.status))
+    while let Some(JobReport { job, status, .. }) = &report
+        && waits_on(*status)
         && until.remaining() > Duration::from_millis(500)
         && !context.services.stopping.is_cancelled()
     {
-        match gateway.follow(&job.job, POLL.min(until.remaining()), context.deadline).await {
-            Ok(later) => answer = later,
+        match gateway.follow(job, POLL.min(until.remaining()), context.deadline).await {
+            Ok(later) => {
+                report = later.parse().ok();
+                answer = later;
+            }
             Err(cause) => {
                 let note = format!("This is the last status seen, and the outcome is unknown. Ask {name}_job. {cause}");
                 answer.fields.insert("note".into(), note.into());
@@ -76,10 +82,10 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
         }
     }
 
-    if let Some(report) = job_of(&answer) {
-        job_watch::seen_on(&context.services, name, &report).await;
+    if let Some(report) = &report {
+        job_watch::seen_on(&context.services, name, report).await;
     }
-    let unfinished = job_of(&answer).and_then(|job| unfinished(context, gateway, request, job));
+    let unfinished = report.and_then(|report| unfinished(context, gateway, request, report));
     let failure = answer.failure();
     let mut fields = answer.fields;
     if repeated {
@@ -99,7 +105,7 @@ fn unfinished(context: &Context, gateway: &Gateway, request: &Request, report: J
     if !(is_pending || status == gate::Status::Running) || !is_job_id(&job) {
         return None;
     }
-    let public = context.services.store.public_url().filter(|_| is_pending);
+    let public = if is_pending { context.services.store.public_url() } else { None };
     Some(Unfinished {
         approval_url: public.map(|public| format!("{}/admin/approve/{}/{job}", public.origin, gateway.name)),
         is_awaited: !matches!(request, Request::Job { .. }),

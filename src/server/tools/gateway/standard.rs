@@ -17,7 +17,7 @@ use crate::server::tools::{output_schema, schema};
 
 const LOG_FILTERS: [&str; 5] = ["since", "until", "match", "context", "cursor"];
 
-/// As [`crate::server::tools::tool::Tool`], for one that each gateway has.
+/// The counterpart of [`crate::server::tools::tool::Tool`], for a tool that exists once for each gateway.
 trait GateTool: DeserializeOwned + JsonSchema + 'static {
     const REQUEST: BuiltIn;
     const TITLE: &'static str;
@@ -233,7 +233,8 @@ pub fn standard(gateway: &Arc<Gateway>) -> Vec<Entry> {
     ]
 }
 
-/// A tool as the list has it: without what this gateway's gate lacks, or not at all. Any other's stays as it is.
+/// Adapts a tool to an older gate: drops the arguments that this gateway's gate lacks, or the whole tool. Other tools
+/// are returned unchanged.
 pub fn as_offered(gateway: &Arc<Gateway>, tool: Arc<Entry>) -> Option<Arc<Entry>> {
     let lacks = |request: BuiltIn, feature| tool.name == name(gateway, request) && !gateway.offers(feature);
     let without = |mut entry: Entry, names: &[&str]| {

@@ -1,4 +1,4 @@
-//! `checkout_github_repo`: a `git clone`, in a job that is lent the repository.
+//! `checkout_github_repo`: a `git clone`, in a job that gets access to the repository even if its sandbox has none.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -47,14 +47,14 @@ impl Tool for CheckoutGithubRepo {
     async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
         let (_, repository) = find(context, &self.repo_id)?;
         let (name, asked) = (&repository.name, optional_branch(&self.branch)?);
-        let is_given = match workspace.sandbox() {
+        let workspace_has_access = match workspace.sandbox() {
             Some(sandbox) => {
                 let spec = context.ask_runner(&Describe(sandbox.clone())).await?.spec;
                 spec.is_some_and(|spec| spec.repositories.contains(name))
             }
             None => true,
         };
-        // The job waits for the mirror, however long that takes.
+        // This only lists upstream's refs. Updating the mirror can be slow, and is left to the job.
         let refs = repository.list_upstream().await?;
         let branch = asked.or(refs.default_branch());
         let listed = branch.and_then(|branch| refs.branch(branch));
@@ -81,7 +81,7 @@ impl Tool for CheckoutGithubRepo {
             Some(job) => format!("It is still being cloned: wait for that with read_job and job={job}."),
             None => format!("Its files are in {directory}."),
         };
-        if !is_given {
+        if !workspace_has_access {
             note += " git there cannot pull or push until sandbox_update gives the sandbox this in repositories. \
                      commit_and_push_to_github works.";
         }

@@ -51,7 +51,7 @@ impl Tool for CommitAndPushToGithub {
     const TITLE: &str = "Commit to GitHub";
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Github;
-    /// With inline files alone, it touches no workspace.
+    /// `None` if all files are inline, since the call then touches no workspace.
     type Target = Option<Workspace>;
 
     fn target(&self) -> Result<Option<Workspace>> {
@@ -134,7 +134,7 @@ impl Tool for CommitAndPushToGithub {
 }
 
 impl CommitAndPushToGithub {
-    /// What can be refused before anything is read or fetched.
+    /// Makes the checks that need no file to be read and nothing to be fetched.
     fn check(&self, repository: &Repository) -> Result<()> {
         repository.rules.check_branch(&self.branch)?;
         let mut all: Vec<&String> = self.files.iter().map(|file| &file.path).chain(&self.paths).collect();
@@ -148,7 +148,7 @@ impl CommitAndPushToGithub {
         }
         all.sort_unstable();
         let has_message = !self.commit_message.trim().is_empty() && !self.commit_message.contains('\0');
-        if all.is_empty() || !has_message || all.windows(2).any(|pair| pair.first() == pair.last()) {
+        if all.is_empty() || !has_message || all.array_windows().any(|[one, next]| one == next) {
             return Err(Error::invalid(
                 "A commit needs a commit_message, and files or paths, with each file named once.",
             ));
@@ -173,13 +173,13 @@ impl CommitAndPushToGithub {
         let checkout = checkout.filter(|checkout| !checkout.commits.is_empty());
         let (views, client) = (repository.views.all().await, &context.caller.client);
         let note = |change: &mut Change| {
-            let checkout = checkout.as_ref().filter(|_| self.paths.contains(&change.path));
+            let checkout = if self.paths.contains(&change.path) { checkout.as_ref() } else { None };
             let clients_view = View::find(&views, client, &change.path);
             let view = checkout.map_or(clients_view, |checkout| View::find(&views, &checkout.name, &change.path));
             change.seen = checkout.map(|checkout| checkout.commits.clone()).unwrap_or_default();
             change.seen.extend(view.map(|view| view.commit.clone()));
             change.seen_blob = view.filter(|view| !view.path.is_empty()).map(|view| view.blob.clone());
-            // A client that has never looked at a file goes on writing it blind.
+            // A client that has never read this file gets no view of it, so its next write is not checked either.
             [clients_view.map(|_| client.clone()), checkout.map(|checkout| checkout.name.clone())]
                 .into_iter()
                 .flatten()

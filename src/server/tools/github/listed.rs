@@ -1,4 +1,4 @@
-//! What the GitHub tools share.
+//! What the GitHub tools share: finding a listed repository, its refs and its pull requests.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use crate::server::git::{Refs, Repository, View, check_branch};
 use crate::server::github::{Api, PullRequest};
 use crate::server::tools::context::Context;
 
-/// What is left of a call after this is for its own work.
+/// How long a call waits for the mirror to be updated. The rest of its time is for its own work.
 const REFRESH_TIME: Duration = Duration::from_secs(35);
 
 pub fn find<'a>(context: &'a Context, repo_id: &str) -> Result<(&'a Api, &'a Arc<Repository>)> {
@@ -30,17 +30,17 @@ pub fn optional_branch(branch: &str) -> Result<Option<&str>> {
     if branch.is_empty() { Ok(None) } else { check_branch(branch).map(|()| Some(branch)) }
 }
 
-/// That the caller has had this version of a path from a tool.
+/// A record that a tool has shown the caller this version of a path.
 pub fn view(context: &Context, path: &str, commit: &str, blob: Option<String>) -> View {
     View { viewer: context.caller.client.clone(), path: path.into(), commit: commit.into(), blob }
 }
 
-/// What a pull request's view has in place of a path. No file's starts with a slash.
+/// The path under which a view of a pull request is stored. It cannot clash, as no file's path starts with a slash.
 pub fn path_of(request: &PullRequest) -> String {
     format!("/pull/{}", request.number)
 }
 
-/// By its number, or else its branch's open one.
+/// Finds a pull request by its number, or else the open one from `branch`.
 pub async fn pull_request(api: &Api, number: Option<u64>, branch: &str) -> Result<Option<PullRequest>> {
     match (number, optional_branch(branch)?) {
         (None, None) => Err(Error::invalid("Give number or branch.")),

@@ -17,9 +17,9 @@ const MAX_COMMIT: usize = 50 << 20;
 const DESCRIBE_TIME: Duration = Duration::from_secs(20);
 
 pub struct Checkout {
-    /// Tells it from other checkouts.
+    /// Identifies the checkout, as the viewer of the files that are committed from it.
     pub name: String,
-    /// The latest of its history. This is the workspace's own word, so it guards against mistakes only.
+    /// Its most recent commits. The workspace reports them and could lie, so they guard against mistakes only.
     pub commits: Vec<String>,
 }
 
@@ -109,7 +109,7 @@ async fn read_one(context: &Context, workspace: &Workspace, cwd: &str, path: &st
     Ok(Change::new(path, None, None))
 }
 
-/// Stops once it has more than a file may have. Also says whether it is executable.
+/// Returns a file's content, and whether it is executable. It stops reading once it has more than `MAX_FILE` bytes.
 async fn download(context: &Context, workspace: &Workspace, path: String) -> Result<(Vec<u8>, bool)> {
     let (info, mut stream) = context.services.runner.open(workspace, &Download::whole(path), context.deadline).await?;
     let mut content = Vec::new();

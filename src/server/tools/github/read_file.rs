@@ -44,13 +44,13 @@ impl Tool for ReadGithubFile {
         };
         let commit = repository.resolve(&refresh(context, repository).await?, branch).await?;
         let entry = repository.read(&commit, path).await;
-        let blob = match &entry {
+        let views = match &entry {
             // A later page does not show what has changed on the first.
-            Ok(Entry::File { id, .. }) if self.byte_offset == 0 => Some(Some(id.clone())),
-            Err(error) if error.kind == Kind::NotFound => Some(None),
-            _ => None,
+            Ok(Entry::File { id, .. }) if self.byte_offset == 0 => vec![view(context, path, &commit, Some(id.clone()))],
+            Err(error) if error.kind == Kind::NotFound => vec![view(context, path, &commit, None)],
+            _ => Vec::new(),
         };
-        repository.views.add(blob.map(|blob| view(context, path, &commit, blob)).into_iter().collect()).await;
+        repository.views.add(views).await;
         let whole = match entry? {
             Entry::File { content, .. } => {
                 if content.contains(&0) {

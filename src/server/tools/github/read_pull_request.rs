@@ -17,9 +17,9 @@ use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 
 const MAX_BODY: usize = 3000;
-/// Of the reply's room, checks leave this much for what people have said.
-const FOR_REMARKS: usize = 6000;
-const FOR_NOTES: usize = 1000;
+/// The bytes of the reply that are reserved for reviews and comments, however many checks there are.
+const REMARK_BYTES: usize = 6000;
+const NOTE_BYTES: usize = 1000;
 
 /// Read a pull request: state, head commit, checks with the end of failed logs, reviews and comments.
 #[derive(Deserialize, JsonSchema)]
@@ -52,7 +52,7 @@ impl Tool for ReadGithubPullRequest {
         };
         let request = match found {
             Some(found) if self.number.is_some() => found,
-            // A list says less of each.
+            // GitHub leaves fields out of a list's entries, so it is fetched again by its number.
             Some(found) => api.pull_request(found.number).await?,
             None => return Err(Error::not_found(format!("{} has no pull request from {}.", api.name, self.branch))),
         };
@@ -76,12 +76,12 @@ impl Tool for ReadGithubPullRequest {
             "mergeable_state": request.mergeable_state,
             "checks_state": verdict.map_or(if notes.is_empty() { "none" } else { "unknown" }.into(), unquoted),
         });
-        let mut room = PAGE.saturating_sub(facts.to_string().len() + FOR_REMARKS + FOR_NOTES);
+        let mut room = PAGE.saturating_sub(facts.to_string().len() + REMARK_BYTES + NOTE_BYTES);
         if let count @ 1.. = keep_first(&mut checks, &mut room) {
             notes.push(format!("{count} more checks are not shown. Failed ones come first."));
         }
-        room += FOR_REMARKS;
-        // A verdict counts for more than a comment, and a new one for more than an old one.
+        room += REMARK_BYTES;
+        // If not all fit, reviews are kept before comments, and new ones before old ones.
         remarks.reverse();
         remarks.sort_by_key(|remark| !remark.is_review);
         if let count @ 1.. = keep_first(&mut remarks, &mut room) {

@@ -14,7 +14,7 @@ use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 
-/// The least of a commit's id that names it.
+/// The fewest characters of a commit's id that are accepted.
 const SHORTEST_ID: usize = 7;
 
 /// Open a pull request from a pushed branch, or update, comment on or merge one.

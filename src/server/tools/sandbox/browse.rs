@@ -17,7 +17,7 @@ use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool, non_empty};
 use crate::server::workspace::Workspace;
 
-/// What is left of the call's time once the browser has answered.
+/// The part of the call's time that the browser does not get, so that the reply can still be made.
 const MARGIN_MS: u64 = 3000;
 
 /// Open a URL in Chromium inside a sandbox, where localhost is its own, and act on it. Returns text, errors, a screenshot and the controls.
@@ -91,7 +91,7 @@ impl Tool for SandboxBrowse {
         let from_ms = now_ms();
         let browsed = context.work(&Workspace::Sandbox(name.clone()), &browse).await;
 
-        // Chromium also tries sites of its own. Only a refusal of a host that the page wanted is news.
+        // Chromium also contacts sites of its own, so a refused host is reported only if the page asked for it.
         let notices = context.ask_runner(&Notices { sandbox: SandboxRef::Name(name), from_ms, to_ms: i64::MAX }).await;
         let refusal = |is_wanted: &dyn Fn(&str) -> bool| {
             let notice = notices

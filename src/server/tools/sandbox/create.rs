@@ -1,4 +1,4 @@
-//! `sandbox_create`: a sandbox with its first files, or nothing at all.
+//! `sandbox_create`: makes a sandbox with its first files. If any step fails, nothing is left behind.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ use crate::server::workspace::Workspace;
 
 /// How long a template's files and packages are waited for.
 const SETUP_TIME: Duration = Duration::from_secs(40);
-/// The least of that, after a slow pull.
+/// They get at least this long, even after a slow pull.
 const MIN_SETUP_TIME: Duration = Duration::from_secs(20);
 /// For a creation that outlasts its call. It is longer than a pull may take.
 const BACKGROUND_TIME: Duration = Duration::from_secs(5400);
@@ -100,7 +100,9 @@ impl Tool for SandboxCreate {
         let background = Context { deadline: Deadline::after(BACKGROUND_TIME), ..context.clone() };
         tokio::spawn(async move {
             let name = creation.request.name.clone();
-            if let Err(Err(error)) = sender.send(creation.carry_out(&background, until).await)
+            let outcome = creation.carry_out(&background, until).await;
+            // If the call has returned already, the runner keeps the reason for a failure, and sandbox_list shows it.
+            if let Err(Err(error)) = sender.send(outcome)
                 && let Err(error) = background.ask_runner(&NotCreated { name, reason: error.message }).await
             {
                 tracing::warn!("the reason for which a sandbox was not created is lost: {error}");
@@ -124,7 +126,7 @@ impl Tool for SandboxCreate {
     }
 }
 
-/// What has been checked, and has yet to be done.
+/// A request that has been checked, and has yet to be carried out.
 struct Creation {
     request: Create,
     image: Option<Wanted>,
@@ -175,7 +177,7 @@ impl SandboxCreate {
     }
 }
 
-/// What `from` names. A fork starts with its settings.
+/// Finds the sandbox or snapshot that `from` names, and the settings with which its fork starts.
 async fn source(context: &Context, from: &str) -> Result<(Spec, Source, SandboxName)> {
     let (sandbox, snapshot) = from.split_once('@').map_or((from, None), |(sandbox, name)| (sandbox, Some(name)));
     if !is_name(sandbox, 64) || snapshot == Some("") {
@@ -183,7 +185,7 @@ async fn source(context: &Context, from: &str) -> Result<(Spec, Source, SandboxN
     }
     let snapshot = snapshot.map(|name| SnapshotName::try_from(name.to_owned())).transpose()?;
     let info = context.ask_runner(&Describe(SandboxName::parse(sandbox)?)).await?;
-    // The runner refuses a broken one, with the reason.
+    // A broken sandbox has no spec. The runner refuses to fork it, and says why.
     let spec = match info.spec {
         Some(spec) => Spec { throwaway: false, ..spec },
         None => spec::spec(&context.services.config, Size::default(), None, &[])?,
@@ -208,7 +210,9 @@ impl Creation {
                 let has_bash = context.work(sandbox.clone(), &Exists("/bin/bash".into())).await?;
                 notes.push(format!("You are root in it{}.", if has_bash { "" } else { ", and commands run in sh" }));
             }
-            notes.extend(spec.pod.as_ref().map(|_| IN_A_POD.into()));
+            if spec.pod.is_some() {
+                notes.push(IN_A_POD.into());
+            }
             let until = Deadline::after(until.remaining().max(MIN_SETUP_TIME));
             fill(context, sandbox, template, files, until).await
         };

@@ -1,4 +1,4 @@
-//! Hands over the files that code has made, and the charts that it has shown.
+//! Makes links to the files that code has written and the charts that it has shown, and reads those that are images.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ use crate::server::links::{self, Link, Target};
 use crate::server::tools::context::Context;
 use crate::server::workspace::Workspace;
 
-/// Of each kind. The worker's word is not taken for it.
+/// The limit on files, and on charts. The worker applies it too, but is not trusted to.
 const MAX_LISTED: usize = 20;
 const MAX_IMAGES: usize = 4;
 const LINK_SECONDS: i64 = 86_400;
@@ -20,7 +20,7 @@ pub struct Delivered {
     pub images: Content,
 }
 
-/// A link for each, and the first images themselves.
+/// Returns a link for each file and chart, and the content of the first few images.
 pub async fn deliver(context: &Context, workspace: &Workspace, mut made: Made, notes: &mut Vec<String>) -> Delivered {
     made.files.truncate(MAX_LISTED);
     made.charts.truncate(MAX_LISTED);
@@ -28,7 +28,7 @@ pub async fn deliver(context: &Context, workspace: &Workspace, mut made: Made, n
     for path in &made.charts {
         delivered.charts.push(json!({ "path": path, "url": link(context, workspace, path.clone()).await }));
     }
-    // A name can start with a tilde.
+    // Without the prefix, a name that starts with a tilde would be taken for the home directory.
     let local = |path| format!("./{path}");
     for (path, bytes) in &made.files {
         let url = link(context, workspace, local(path)).await;

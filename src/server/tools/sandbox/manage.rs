@@ -39,7 +39,9 @@ impl Tool for SandboxList {
         let facts: Vec<Value> = all.iter().map(describe).collect();
         let mut lines: Vec<String> =
             facts.iter().map(Value::to_string).chain(all.first().and_then(unenforced)).collect();
-        lines.extend(all.is_empty().then(|| "There are no sandboxes.".into()));
+        if all.is_empty() {
+            lines.push("There are no sandboxes.".into());
+        }
         lines.extend(not_created.iter().map(|failed| format!("{}: {}", failed.name, failed.reason)));
         let not_created = (!not_created.is_empty()).then_some(not_created);
         Ok(Reply::both(lines.join("\n"), with(json!({ "sandboxes": facts }), json!({ "not_created": not_created }))))
@@ -164,6 +166,7 @@ pub fn describe(info: &SandboxInfo) -> Value {
     parts.into_iter().fold(json!({ "name": info.name, "state": info.state.name() }), with)
 }
 
+/// A sentence that names the limits which do not hold for this sandbox, if there are any.
 pub fn unenforced(info: &SandboxInfo) -> Option<String> {
     let place = if info.is_pod() { "The cluster" } else { "This host" };
     (!info.unenforced.is_empty()).then(|| format!("{place} cannot enforce the limits on {}.", list(&info.unenforced)))

@@ -8,7 +8,7 @@ use crate::base::json::parse;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::packages::Ecosystem;
 
-/// One that is named wins over the same in the `package.json`.
+/// The packages in `named` and in `manifest`, which is a `package.json`. For one that is in both, `named` wins.
 pub fn npm(named: &[String], manifest: Option<&str>) -> Result<Vec<String>> {
     let manifest = manifest.map(|text| parse(text.trim_start_matches('\u{feff}'))).transpose();
     let manifest: Value =

@@ -28,7 +28,7 @@ use crate::server::tools::tool::{Effect, Tool};
 use crate::server::tools::{job_text, shell};
 use crate::server::workspace::Workspace;
 
-/// What is left of the call after this is for the files that the code made.
+/// How long the call waits for the code. The rest of its time is for delivering the files that the code made.
 const WAIT_SECONDS: f64 = 40.0;
 const LANGUAGE_HINT: &str = "It was taken as JavaScript, the default. For Python, give language=python.";
 
@@ -87,13 +87,16 @@ impl Tool for RunCode {
         let Some(name) = sandbox else { return self.in_a_throwaway(program, context).await };
         if self.network.is_some() || !self.domains.is_empty() || !self.image.is_empty() {
             let spec = context.ask_runner(&Describe(name.clone())).await?.spec;
-            spec.map_or(Ok(()), |spec| self.check_fits(&spec))?;
+            if let Some(spec) = spec {
+                self.check_fits(&spec)?;
+            }
         }
         Ok(program.run(context, &name, Vec::new()).await?.0)
     }
 }
 
 impl RunCode {
+    /// A named sandbox has its own network and image. A call may repeat them, but not ask for others.
     fn check_fits(&self, spec: &Spec) -> Result<()> {
         if self.network.is_some_and(|network| network != spec.network)
             || !(self.domains.is_empty() || self.domains == spec.domains)
@@ -111,7 +114,7 @@ impl RunCode {
         Ok(())
     }
 
-    /// `words` are how Node or npm take what was meant for Python. They decide only on advice.
+    /// Suggests `language=python` if `output` has one of `words`, which Node or npm print when they are given Python.
     fn language_hint(&self, output: &str, words: &[&str]) -> Option<&'static str> {
         let may_be_python = self.language.is_none() && self.package_json.as_deref().is_none_or(str::is_empty);
         (may_be_python && words.iter().any(|word| output.contains(word))).then_some(LANGUAGE_HINT)
@@ -228,7 +231,9 @@ impl<'a> Program<'a> {
         let (made, log) = (std::mem::take(&mut outcome.made), std::mem::take(&mut outcome.install_log));
 
         let hint = arguments.language_hint(&report.stderr, &["SyntaxError", "print is not defined"]);
-        notes.extend(hint.filter(|_| report.ending.is_failure()).map(String::from));
+        if report.ending.is_failure() {
+            notes.extend(hint.map(String::from));
+        }
         if made.has_more {
             notes.push(format!("Not all of its files are listed. The rest are in the sandbox {sandbox}."));
         }

@@ -98,11 +98,9 @@ pub fn consequences(stopped: &SandboxName, changed: &Changed) -> (Value, Vec<Str
     let mut notes = Vec::new();
     if !ended.is_empty() {
         let named = list(ended.iter().take(MAX_NAMED).map(|(job, command)| format!("{job} ({command})")));
-        let more = ended.len().checked_sub(MAX_NAMED + 1).map(|more| format!(", and {} more", more + 1));
-        notes.push(format!(
-            "{stopped} was stopped for that, which ended these jobs: {named}{}.",
-            more.unwrap_or_default()
-        ));
+        let more =
+            if ended.len() > MAX_NAMED { format!(", and {} more", ended.len() - MAX_NAMED) } else { String::new() };
+        notes.push(format!("{stopped} was stopped for that, which ended these jobs: {named}{more}."));
     }
     if changed.was_copied {
         let lack =

@@ -14,7 +14,7 @@ use crate::server::oauth::scope::Scope;
 use crate::server::runner_client::NewSandbox;
 use crate::server::tools::context::Context;
 
-/// Its name, and the owner's limits for it.
+/// The size's name, and the limits that the owner has set for it.
 pub fn size(config: &Config, size: Size) -> (String, Limits) {
     (unquoted(size), config.sandboxes.sizes.of(size).0)
 }
@@ -39,7 +39,7 @@ pub async fn give_image(context: &Context, spec: &mut Spec, name: Option<ImageNa
     Ok(Some(wanted))
 }
 
-/// What was asked for, if the owner allows it.
+/// Checks the requested network and domains against what the owner allows, and returns them normalized.
 pub fn network(config: &Config, network: Option<Network>, domains: &[String]) -> Result<(Network, Vec<String>)> {
     let owner = &config.sandboxes;
     let network = network.unwrap_or(if domains.is_empty() { Network::None } else { Network::Domains });
@@ -49,10 +49,10 @@ pub fn network(config: &Config, network: Option<Network>, domains: &[String]) ->
             "network=domains and domains go together: give both, or another network without domains.",
         ));
     }
-    if let Some(odd) = domains.iter().find(|domain| !is_domain(domain)) {
+    if let Some(invalid) = domains.iter().find(|domain| !is_domain(domain)) {
         return Err(Error::invalid(format!(
             "`{}` is not a domain. Write it like example.com or *.example.com, with no scheme or port.",
-            one_line(odd, 100)
+            one_line(invalid, 100)
         )));
     }
     let is_allowed = |domain: &String| {

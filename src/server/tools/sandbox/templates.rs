@@ -23,7 +23,7 @@ impl Template<'_> {
     }
 }
 
-/// One of the owner's wins over a starter of the same name. An empty name is no template.
+/// Finds a template. The owner's wins over a starter of the same name. An empty name gives `None`.
 pub fn find<'a>(config: &'a Config, name: &str) -> Result<Option<Template<'a>>> {
     if name.is_empty() {
         return Ok(None);
@@ -44,12 +44,12 @@ pub fn names(config: &Config) -> String {
 }
 
 pub struct Starter {
-    pub name: &'static str,
+    name: &'static str,
     pub files: &'static [(&'static str, &'static str)],
-    pub command: &'static str,
+    command: &'static str,
     /// What it prints once it listens.
-    pub ready: &'static str,
-    pub port: u16,
+    ready: &'static str,
+    port: u16,
 }
 
 const GITIGNORE: &str = "node_modules/\ndist/\n.next/\n__pycache__/\n.venv/\n.env*.local\n";

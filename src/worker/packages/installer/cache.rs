@@ -24,9 +24,9 @@ const UNFINISHED: &str = "unfinished";
 const TRASH: &str = "trash";
 /// The cache of format 1, from which each sandbox had its own copy.
 const OUTDATED: [&str; 2] = ["sets", "runs"];
-/// Beside those that a sandbox uses.
+/// How many of the most recently used sets are kept. An older one stays only while a sandbox uses it.
 const MAX_SETS: usize = 40;
-/// Of what npm and pip themselves keep.
+/// The limit, in bytes, on npm's and pip's own download caches.
 const MAX_DOWNLOADS: u64 = 1 << 30;
 
 /// Clears away what an earlier installer left.
@@ -37,7 +37,7 @@ pub fn open() -> io::Result<()> {
     OUTDATED.into_iter().chain([UNFINISHED]).try_for_each(|name| discard(&directory(name)))
 }
 
-/// Says whether the cache has the set, and if so counts that as its use.
+/// Returns whether the cache has the set, and if so records the time as its last use.
 pub fn touch(set: &SetId) -> bool {
     set.directory().is_dir() && File::open(used(set)).and_then(|file| file.set_modified(SystemTime::now())).is_ok()
 }
@@ -61,7 +61,7 @@ pub async fn publish(set: &SetId, tree: &Path, wheels: Vec<(String, Option<PathB
     missing.try_for_each(|(tree, name)| std::fs::rename(tree, name)).map_err(cannot_store)
 }
 
-/// Takes the oldest sets out of sight. It does not wait, so that no fetch can come between the look and the move.
+/// Moves the oldest sets to the trash. It is synchronous, so that no fetch can come between the check and the move.
 pub fn discard_sets(in_use: &[SetId]) -> io::Result<()> {
     let set_of = |file: &PathBuf| SetId::try_from(file.file_name()?.to_str()?.to_owned()).ok();
     let mut sets: Vec<SetId> = files_in(&directory(USED))?.iter().filter_map(set_of).collect();

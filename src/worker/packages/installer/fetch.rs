@@ -1,4 +1,4 @@
-//! Takes requests for sets in turn, and makes each set once.
+//! Queues the requests for sets, and makes each set once.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -27,7 +27,7 @@ pub struct Installer {
     opened: OnceCell<()>,
     waiting: Semaphore,
     running: Semaphore,
-    /// Those who want the same set wait for the first.
+    /// A lock for each set that is being made, so that further requests for it wait for the first.
     making: Mutex<HashMap<SetId, Weak<tokio::sync::Mutex<()>>>>,
     tidying: tokio::sync::Mutex<()>,
     index: OnceCell<Arc<Index>>,
@@ -60,10 +60,10 @@ impl Installer {
             // With the day in it, a range of versions is looked up again daily.
             let set =
                 SetId::of(&format!("{:?}", (&interpreter.id, now() / 86_400, &request.packages, request.is_resolved)));
-            let making = self.making(&set);
-            let _turn = tokio::select! {
-                turn = self.turn(&set, &making) => match turn? {
-                    Some(turn) => turn,
+            let making = self.lock_for(&set);
+            let _permit = tokio::select! {
+                permit = self.acquire(&set, &making) => match permit? {
+                    Some(permit) => permit,
                     None => return Ok(Some(Fetched { set, log: None })),
                 },
                 () = stream.writer.abandoned() => return Ok(None),
@@ -86,15 +86,15 @@ impl Installer {
     pub async fn tidy(&self, TidyCache(in_use): TidyCache) -> Result<()> {
         cache::discard_sets(&in_use).map_err(cannot_store)?;
         let _tidying = self.tidying.lock().await;
-        // The last of the fetches that run now is followed by another tidying.
-        if let Ok(_alone) = self.running.try_acquire_many(MAX_AT_ONCE) {
+        // If a fetch is running, this is skipped. Another tidying follows the last fetch.
+        if let Ok(_all_permits) = self.running.try_acquire_many(MAX_AT_ONCE) {
             on_disk(cache::discard_parts).await?;
         }
         on_disk(cache::empty_trash).await
     }
 
-    /// Waits for the right to make a set. `None` if the cache has it, at once or by then.
-    async fn turn<'a>(
+    /// Waits for the set's lock and for a permit to run. Returns `None` if the cache has the set, at once or by then.
+    async fn acquire<'a>(
         &'a self,
         set: &SetId,
         making: &'a tokio::sync::Mutex<()>,
@@ -120,7 +120,7 @@ impl Installer {
         self.index().await?.check(*ecosystem, &ecosystem.normal_name(package)).await
     }
 
-    fn making(&self, set: &SetId) -> Arc<tokio::sync::Mutex<()>> {
+    fn lock_for(&self, set: &SetId) -> Arc<tokio::sync::Mutex<()>> {
         let mut all = lock(&self.making);
         all.retain(|_, making| making.strong_count() > 0);
         let making = all.get(set).and_then(Weak::upgrade).unwrap_or_default();
@@ -128,7 +128,7 @@ impl Installer {
         making
     }
 
-    /// Returns what to log.
+    /// Makes the set, and returns the text for the install log.
     async fn make(&self, request: &Fetch, interpreter: &Interpreter, set: &SetId) -> Result<String> {
         let task = Task::new(&self.jobs, "fetch")?;
         task.limit(FETCH_TIME);

@@ -1,5 +1,5 @@
-//! The registries' pages and files, for a pip (PEP 503) or an npm in a sandbox. That can name a project, and a file of
-//! it. It chooses no host, header or method, so it can send a registry nothing but names.
+//! Serves the registries' pages and files to a pip (PEP 503) or an npm in a sandbox. The sandbox can name a project,
+//! and one of its files. It chooses no host, header or method, so it can send a registry nothing but names.
 
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
@@ -75,7 +75,7 @@ impl Index {
             }
         });
         let mut http = hyper::server::conn::http1::Builder::new();
-        // pip sees how a connection fails.
+        // A failure needs no handling here: pip or npm sees it on the connection, and reports it.
         let _ = http.timer(TokioTimer::new()).serve_connection(TokioIo::new(&mut stream), answer).await;
         stream.linger().await;
     }

@@ -12,18 +12,18 @@ use crate::worker::packages::interpreter::{manifest, npm};
 use crate::worker::packages::tree::cannot_store;
 use crate::worker::scratch;
 
-/// Returns what to log.
+/// Makes the set, and returns the text for the install log.
 pub async fn make(task: &Task, packages: &[String], set: &SetId) -> Result<String> {
     let project = cache::scratch()?;
     std::fs::write(project.path().join("package.json"), manifest(packages)).map_err(cannot_store)?;
 
-    let alone = scratch::path("npm_alone.cjs").map_err(cannot_store)?;
-    replace_file(&alone, include_bytes!("npm_alone.cjs")).map_err(cannot_store)?;
+    let preload = scratch::path("no_subprocesses.cjs").map_err(cannot_store)?;
+    replace_file(&preload, include_bytes!("no_subprocesses.cjs")).map_err(cannot_store)?;
     let command = |subcommand| {
         let mut command = npm(subcommand, project.path())?;
         command
             .args(["--ignore-scripts", "--fetch-retries=1"])
-            .env("NODE_OPTIONS", format!("--require={}", alone.display()));
+            .env("NODE_OPTIONS", format!("--require={}", preload.display()));
         Result::Ok(command)
     };
 
@@ -38,7 +38,7 @@ pub async fn make(task: &Task, packages: &[String], set: &SetId) -> Result<Strin
     Ok(output)
 }
 
-/// A path would be one of the installer's, and a repository may have to be built.
+/// Refuses dependencies on a path, which would be one in the installer, or on a repository, which may need a build.
 fn refuse_other_sources(lock: &Value) -> Result<()> {
     let is_other = |package: &Value| {
         package.get("link").is_some() || ["git", "file"].iter().any(|kind| text(package, "/resolved").starts_with(kind))
@@ -51,7 +51,7 @@ fn refuse_other_sources(lock: &Value) -> Result<()> {
     }
 }
 
-/// That file is in the installer's home, where nobody can read it.
+/// Drops the lines that point to npm's log file. That is in the installer's home, where the agent cannot read it.
 fn without_log_file(error: Error) -> Error {
     let lines: Vec<&str> = error.message.lines().filter(|line| !line.contains("/_logs/")).collect();
     Error::new(error.kind, lines.join("\n"))

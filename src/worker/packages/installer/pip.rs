@@ -13,11 +13,12 @@ use crate::worker::jobs::Task;
 use crate::worker::packages::interpreter::{Interpreter, files_in, wheel_parts};
 use crate::worker::packages::tree::{self, cannot_store, on_disk};
 
-/// Returns what to log.
+/// Makes the set, and returns the text for the install log.
 pub async fn make(task: &Task, interpreter: &Interpreter, request: &Fetch, set: &SetId) -> Result<String> {
     let scratch = cache::scratch()?;
     let pip = |subcommand| {
-        let mut pip = interpreter.pip_by(["-c", include_str!("pip_alone.py")], subcommand, scratch.path());
+        let mut pip =
+            interpreter.pip_by(["-c", include_str!("pip_without_subprocesses.py")], subcommand, scratch.path());
         pip.args(["--quiet", "--only-binary=:all:"]).env("TMPDIR", scratch.path());
         pip
     };
@@ -44,7 +45,7 @@ pub async fn make(task: &Task, interpreter: &Interpreter, request: &Fetch, set: 
     Ok(log + "\n")
 }
 
-/// It goes by the content, since a private index can replace a file.
+/// A wheel's key in the cache. It hashes the content and not the name, since a private index can replace a file.
 async fn key(interpreter: &str, wheel: PathBuf) -> Result<String> {
     let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
     hash.update(&sha256(interpreter));
