@@ -14,7 +14,7 @@ use crate::server::workspace::Workspace;
 /// Read an image, or a page of a text file, without line numbers.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadFile {
-    /// From the workspace
+    /// Relative to the workspace
     path: String,
     /// First line, from 1. Negative: from the end
     offset: Option<i64>,
@@ -22,7 +22,7 @@ pub struct ReadFile {
     limit: Option<u64>,
     /// To read on in a very long line
     byte_offset: Option<u64>,
-    /// Or the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }
@@ -46,7 +46,7 @@ impl Tool for ReadFile {
     }
 }
 
-/// Create or replace a file. Makes missing directories. For a part, use edit_file.
+/// Create or replace a file, making its directories. To change a part, use edit_file.
 #[derive(Deserialize, JsonSchema)]
 pub struct WriteFile {
     path: String,
@@ -55,7 +55,7 @@ pub struct WriteFile {
     encoding: Option<Encoding>,
     #[serde(default)]
     append: bool,
-    /// Or the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }
@@ -92,7 +92,7 @@ pub struct EditFile {
     path: String,
     #[schemars(length(max = 200))]
     edits: Vec<Edit>,
-    /// Or the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }
@@ -135,7 +135,7 @@ pub struct ListDirectory {
     /// Such as *.py or src/**/*.ts
     #[serde(default)]
     glob: String,
-    /// Or the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }

@@ -15,7 +15,7 @@ const NOTE: &str = "Use plain git in run_command, with these URLs: it needs no c
                     A sandbox has only those that sandbox_create or sandbox_update gave it in repositories. \
                     Force-pushes, deletions and tags are refused.";
 
-/// List the owner's repositories, which plain git can clone and push to without a credential.
+/// List the repositories that git in run_command can clone and push to without a credential.
 #[derive(Deserialize, JsonSchema)]
 pub struct GitRepositories {}
 

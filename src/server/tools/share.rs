@@ -14,8 +14,8 @@ use crate::server::links::{self, Link, Target};
 use crate::server::oauth::scope::Scope;
 use crate::server::workspace::Workspace;
 
-/// Give the user an expiring link to download a file or directory, upload a file, or see a running web server. Anyone
-/// with it can use it.
+/// Give the user an expiring link to download a file or directory, upload a file, or open a web server. Anyone with it
+/// can use it.
 #[derive(Deserialize, JsonSchema)]
 pub struct Share {
     /// Give this or port
@@ -28,7 +28,7 @@ pub struct Share {
     /// Default: 60
     #[schemars(range(min = 1, max = 10_080))]
     minutes: Option<i64>,
-    /// Or the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }

@@ -22,9 +22,8 @@ use crate::server::{git_service, job_watch};
 /// Longer timeouts are as good as none, and would overflow a clock.
 const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 86_400.0;
 
-/// Run a command in a fresh bash: cd and variables do not carry over, files do. One that outlasts wait_seconds runs on
-/// as a job: follow it with read_job, do not start it again. Start a server in the foreground, with wait_for set to its
-/// ready line.
+/// Run a command in a fresh bash: cd and variables do not carry over, files do. Past wait_seconds it runs on as a job:
+/// use read_job, do not rerun it. Start a server in the foreground, with wait_for set to its ready line.
 #[derive(Deserialize, JsonSchema)]
 pub struct RunCommand {
     command: String,
@@ -40,11 +39,11 @@ pub struct RunCommand {
     tty: bool,
     /// At most {max_wait_seconds}
     wait_seconds: Option<f64>,
-    /// Return at this text or regex in the output
+    /// Text or regex in the output
     wait_for: Option<String>,
-    /// Then it is killed. Default: never
+    /// Kill it after this. Default: never
     timeout_seconds: Option<f64>,
-    /// Default: the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }
@@ -108,7 +107,7 @@ pub struct ReadJob {
     cursor: String,
     /// At most {max_wait_seconds}
     wait_seconds: Option<f64>,
-    /// Return at this text or regex in the output
+    /// Text or regex in the output
     wait_for: Option<String>,
 }
 

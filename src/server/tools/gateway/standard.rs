@@ -32,7 +32,7 @@ trait GateTool: DeserializeOwned + JsonSchema + 'static {
     }
 }
 
-/// Show the projects on production host {gateway}: state, live revision, deployable refs and recent jobs. Start here.
+/// Show production host {gateway}'s projects: state, live revision, deployable refs and recent jobs. Start here.
 #[derive(Deserialize, JsonSchema)]
 struct Status {
     /// Default: all
@@ -50,7 +50,7 @@ impl GateTool for Status {
     }
 }
 
-/// Read or search a production project's log, newest last. To find an error, give match and context.
+/// Read or search a production project's log, newest last. For a deploy's output, use {gateway}_job.
 #[derive(Deserialize, JsonSchema)]
 struct Logs {
     project: String,
@@ -87,7 +87,7 @@ impl GateTool for Logs {
     }
 }
 
-/// List the commits and files that deploying a ref would change, and the commits it would drop.
+/// Preview a deploy: the commits and files it would change, and the commits it would drop.
 #[derive(Deserialize, JsonSchema)]
 struct Changes {
     project: String,
@@ -124,7 +124,7 @@ impl GateTool for ReadFile {
     }
 }
 
-/// Wait for a production job, and get its status and output.
+/// Wait for a production job and read its output, which read_job cannot.
 #[derive(Deserialize, JsonSchema)]
 struct Job {
     job: String,
@@ -146,9 +146,8 @@ impl GateTool for Job {
     }
 }
 
-/// Deploy a project on production host {gateway}, from its git repository: push first. A
-/// failed deploy or health check rolls back. If the status is running, follow it with {gateway}_job. If it is
-/// pending_approval, give the user approval_url.
+/// Deploy a project to production host {gateway} from git: push first. A failure rolls back. If the status is running,
+/// use {gateway}_job. If pending_approval, give the user approval_url.
 #[derive(Deserialize, JsonSchema)]
 struct Deploy {
     project: String,
@@ -168,7 +167,7 @@ impl GateTool for Deploy {
     }
 }
 
-/// Restart a production project. Returns a job.
+/// Restart a production project's live revision. Returns a job.
 #[derive(Deserialize, JsonSchema)]
 struct Restart {
     project: String,
@@ -188,7 +187,7 @@ impl GateTool for Restart {
 #[derive(Deserialize, JsonSchema)]
 struct Rollback {
     project: String,
-    /// The live revision, to go back again at once
+    /// The live revision, to roll back twice in a row
     #[serde(default)]
     from: String,
 }
@@ -203,7 +202,7 @@ impl GateTool for Rollback {
     }
 }
 
-/// Withdraw a production job that waits for approval.
+/// Withdraw a production job that awaits approval. To undo a deploy, use {gateway}_rollback.
 #[derive(Deserialize, JsonSchema)]
 struct Cancel {
     job: String,

@@ -18,7 +18,7 @@ use crate::server::tools::shell;
 use crate::server::tools::tool::{Effect, Tool};
 use crate::server::workspace::Workspace;
 
-/// Clone a listed GitHub repository into a workspace.
+/// Clone a listed GitHub repository, to build or edit it.
 #[derive(Deserialize, JsonSchema)]
 pub struct CheckoutGithubRepo {
     /// owner/repo
@@ -28,7 +28,7 @@ pub struct CheckoutGithubRepo {
     /// New or empty. Default: its name
     #[serde(default)]
     path: String,
-    /// Or the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }

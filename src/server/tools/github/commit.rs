@@ -20,7 +20,7 @@ use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 use crate::server::workspace::Workspace;
 
-/// Commit whole files to a branch without running git. A new branch starts from the default one.
+/// Push whole files as one commit, without a clone. A new branch starts from the default one. For merges, use git.
 #[derive(Deserialize, JsonSchema)]
 pub struct CommitAndPushToGithub {
     /// owner/repo
@@ -34,14 +34,14 @@ pub struct CommitAndPushToGithub {
     #[serde(default)]
     #[schemars(length(max = 500))]
     paths: Vec<String>,
-    /// The checkout
+    /// The clone
     #[serde(default)]
     cwd: String,
     #[serde(default)]
     create_pr: bool,
     #[serde(default)]
     pr_title: String,
-    /// Or the host
+    /// Omit for the host
     #[serde(default)]
     sandbox: String,
 }

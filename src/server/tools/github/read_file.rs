@@ -12,7 +12,7 @@ use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 
-/// Read a file, or list a directory, in one of these GitHub repositories: {repositories}.
+/// Read a file or list a directory on GitHub, without cloning. Repositories: {repositories}.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadGithubFile {
     repo_id: String,

@@ -20,7 +20,8 @@ use crate::server::workspace::Workspace;
 /// The part of the call's time that the browser does not get, so that the reply can still be made.
 const MARGIN_MS: u64 = 3000;
 
-/// Open a URL in Chromium inside a sandbox, where localhost is its own, and act on it. Returns text, errors, a screenshot and the controls.
+/// Open a URL in a sandbox's Chromium, even its localhost, and act on it. Returns text, errors, controls and a
+/// screenshot. To show the user, use share.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxBrowse {
     sandbox: String,
@@ -32,7 +33,7 @@ pub struct SandboxBrowse {
     #[serde(default)]
     #[schemars(length(max = 50))]
     actions: Vec<Action>,
-    /// A phone's: 390
+    /// 390 for a phone
     #[schemars(range(min = 200, max = 2000))]
     width: Option<u16>,
     #[schemars(range(min = 200, max = 2000))]

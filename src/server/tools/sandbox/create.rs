@@ -37,12 +37,12 @@ const BACKGROUND_TIME: Duration = Duration::from_secs(5400);
 const NOT_CREATED: &str = "The sandbox was not created.";
 const IN_A_POD: &str = "It is a pod, in which you are not root, and can write only there, in ~ and in /tmp.";
 
-/// Create an isolated place for untrusted code or an experiment, with the host's programs or an image's. Then pass its
-/// name as sandbox to the shell and file tools.
+/// Create a lasting, isolated place for untrusted code, then pass its name as sandbox to other tools. For one snippet,
+/// use run_code.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxCreate {
     name: String,
-    /// {image_use}, such as python:3.12-slim
+    /// {image_use}, such as python:3.12-slim. Default: the system's programs
     #[serde(default)]
     image: String,
     /// Fork SANDBOX, ending its jobs, or SANDBOX@SNAPSHOT

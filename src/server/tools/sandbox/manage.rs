@@ -85,7 +85,7 @@ impl Tool for SandboxStatus {
     }
 }
 
-/// End all of a sandbox's processes. Its files stay, and the next use starts it again.
+/// End all of a sandbox's jobs (for one, use control_job). Its files stay, and the next use starts it.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxStop {
     sandbox: String,

@@ -32,8 +32,8 @@ use crate::server::workspace::Workspace;
 const WAIT_SECONDS: f64 = 40.0;
 const LANGUAGE_HINT: &str = "It was taken as JavaScript, the default. For Python, give language=python.";
 
-/// Run code in a sandbox, with packages installed on the fly, even without network. Returns the output, the last
-/// expression's value, charts, and links to new files. Code that keeps running becomes a job.
+/// Run a snippet in a sandbox, installing packages even without network. Returns its output, last value, charts and
+/// links to new files. For a project, use run_command.
 #[derive(Deserialize, JsonSchema)]
 pub struct RunCode {
     code: String,

@@ -18,7 +18,7 @@ use crate::server::workspace::Workspace;
 
 const MAX_NAMED: usize = 20;
 
-/// Save a sandbox's files, not its processes, to restore or fork later. Its jobs end. Or delete that.
+/// Save a sandbox's files for sandbox_restore or a fork, ending its jobs. Or delete a snapshot.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxSnapshot {
     sandbox: String,

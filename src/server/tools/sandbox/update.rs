@@ -16,7 +16,7 @@ use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 
-/// Change settings of sandbox_create. Files stay. A list replaces the old one.
+/// Change a sandbox's settings, keeping its files. A list replaces the old one.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxUpdate {
     sandbox: String,
