@@ -38,7 +38,7 @@ pub fn describe(call: &Value, was_done: bool) -> Entry {
         "edit_file" => (Kind::Files, "Edited", "edit", "a file".into(), given("path")),
         "list_directory" => (Kind::Read, "Listed", "list", "a directory".into(), given("path")),
         "copy_files" => (Kind::Files, "Copied", "copy", "files".into(), format!("{} → {}", given("from"), given("to"))),
-        "sandbox_create" if given("from").is_empty() => {
+        "sandbox_create" if given("from").trim().is_empty() => {
             (Kind::Other, "Created", "create", "a sandbox".into(), settings(arguments))
         }
         "sandbox_create" => (Kind::Other, "Forked", "fork", "a sandbox".into(), given("from")),
@@ -68,7 +68,8 @@ pub fn describe(call: &Value, was_done: bool) -> Entry {
             (Kind::Files, "Committed", "commit", what, parts.join("\n").replace("\n\n", "\n"))
         }
         "read_github_pull_request" => (Kind::Read, "Read", "read", pull_request(), settings(arguments)),
-        "write_github_pull_request" if !given("merge").is_empty() => {
+        // As in the tool: a model that fills in every field sends `false` to leave it out.
+        "write_github_pull_request" if !["", "false"].contains(&given("merge").trim()) => {
             (Kind::Other, "Merged", "merge", pull_request(), settings(arguments))
         }
         "write_github_pull_request" => (Kind::Other, "Wrote", "write", pull_request(), settings(arguments)),
@@ -87,7 +88,7 @@ pub fn describe(call: &Value, was_done: bool) -> Entry {
         named.iter().filter_map(|name| Workspace::sandbox_or_host(name).ok()).collect();
     workspaces.extend(job.iter().map(|job| job.workspace.clone()));
     if tool == "sandbox_create" {
-        workspaces.extend(given("from").split('@').next().and_then(sandbox));
+        workspaces.extend(given("from").trim().split('@').next().and_then(sandbox));
     }
     workspaces.dedup();
     let inputs = if kind == Kind::Command { inputs(arguments) } else { String::new() };
@@ -176,4 +177,24 @@ fn language(name: &str) -> &'static str {
 
 fn sandbox(name: &str) -> Option<Workspace> {
     SandboxName::parse(name).ok().map(Workspace::Sandbox)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_argument_that_its_tool_ignores_does_not_change_the_title() {
+        for (tool, arguments, title) in [
+            ("write_github_pull_request", json!({ "repo_id": "o/r", "merge": "false" }), "Wrote a pull request of o/r"),
+            ("write_github_pull_request", json!({ "repo_id": "o/r", "merge": " " }), "Wrote a pull request of o/r"),
+            ("write_github_pull_request", json!({ "repo_id": "o/r", "merge": "true" }), "Merged a pull request of o/r"),
+            ("sandbox_create", json!({ "name": "a", "from": " " }), "Created a sandbox"),
+            ("sandbox_create", json!({ "name": "a", "from": "b" }), "Forked a sandbox"),
+        ] {
+            assert_eq!(describe(&json!({ "tool": tool, "arguments": arguments }), true).title(), title, "{arguments}");
+        }
+    }
 }
