@@ -115,9 +115,12 @@ impl Tool for SandboxBrowse {
     }
 }
 
+/// Adds the scheme if it is missing: `file` for an absolute path, and otherwise `http`.
 fn parse(url: &str) -> Result<Url> {
     let url = url.trim();
-    let is_whole = url.contains("://") || url.starts_with("data:") || url.starts_with("about:");
+    // A `://` further on belongs to another URL, in the path or the query.
+    let has_scheme = url.split_once("://").is_some_and(|(start, _)| !start.contains(['/', '?', '#']));
+    let is_whole = has_scheme || url.starts_with("data:") || url.starts_with("about:");
     let scheme = if is_whole {
         ""
     } else if url.starts_with('/') {
@@ -127,4 +130,26 @@ fn parse(url: &str) -> Result<Url> {
     };
     Url::parse(&format!("{scheme}{url}"))
         .map_err(|error| Error::invalid(format!("url is not a URL: {error}. Write it like http://localhost:3000")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_in_the_query_is_not_taken_for_the_scheme() {
+        for (given, expected) in [
+            (
+                "localhost:3000/login?next=http://localhost:3000/",
+                "http://localhost:3000/login?next=http://localhost:3000/",
+            ),
+            ("example.com#https://a.example", "http://example.com/#https://a.example"),
+            ("/workspace/a.html?api=http://b", "file:///workspace/a.html?api=http://b"),
+            ("https://example.com/?a=ftp://b", "https://example.com/?a=ftp://b"),
+            ("view-source:http://localhost/", "view-source:http://localhost/"),
+            ("about:blank", "about:blank"),
+        ] {
+            assert_eq!(parse(given).unwrap().as_str(), expected);
+        }
+    }
 }
