@@ -9,7 +9,7 @@ use std::time::Duration;
 use command_fds::{CommandFdExt, FdMapping};
 use futures_util::StreamExt;
 use nix::sys::signal::Signal;
-use regex::bytes::Regex;
+use regex::bytes::{Captures, Regex};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
@@ -214,8 +214,22 @@ fn new_profile() -> io::Result<TempDir> {
     tempfile::tempdir_in(profiles)
 }
 
-/// A page's text can have half a surrogate pair, which no Rust string can hold. This replaces whole pairs too.
+/// A page's text can have half a surrogate pair, which no Rust string can hold. This replaces each such half.
 fn without_lone_surrogates(json: &[u8]) -> Vec<u8> {
-    let escapes = Regex::new(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}");
-    escapes.map_or(json.into(), |escapes| escapes.replace_all(json, br"\ufffd").into())
+    // An escaped backslash and a whole pair match first, so that no part of them is taken for a half.
+    let pattern = r"(?i-u)(?<kept>\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}";
+    let replacement = |found: &Captures| found.name("kept").map_or(&br"\ufffd"[..], |kept| kept.as_bytes()).to_vec();
+    Regex::new(pattern).map_or(json.into(), |escapes| escapes.replace_all(json, replacement).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_half_a_surrogate_pair_is_replaced() {
+        let repaired = without_lone_surrogates(br#""\ud83d\ude00 \ude00 \\ud83d \\\ud83d\ud83d\ude00\ud83d""#);
+        let text: String = serde_json::from_slice(&repaired).unwrap();
+        assert_eq!(text, "😀 \u{fffd} \\ud83d \\\u{fffd}😀\u{fffd}");
+    }
 }
