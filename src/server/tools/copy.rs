@@ -22,7 +22,7 @@ use crate::server::workspace::Workspace;
 /// Ends a stalled copy, so that a frozen workspace cannot hold the other's stream for ever.
 const MAX_TIME: Duration = Duration::from_secs(3600);
 
-/// Copy a file or directory between the host (the default) and sandboxes. Directories are merged.
+/// Copy a file or merge a directory between the host (the default) and sandboxes. For the user, use share.
 #[derive(Deserialize, JsonSchema)]
 pub struct CopyFiles {
     from: String,

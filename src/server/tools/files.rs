@@ -11,10 +11,9 @@ use crate::protocol::worker;
 use crate::server::oauth::scope::Scope;
 use crate::server::workspace::Workspace;
 
-/// Read an image, or a page of a text file, without line numbers.
+/// Read an image, or a page of text without line numbers. To search, use run_command.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadFile {
-    /// Relative to the workspace
     path: String,
     /// First line, from 1. Negative: from the end
     offset: Option<i64>,
@@ -86,7 +85,7 @@ impl Tool for WriteFile {
     }
 }
 
-/// Replace exact text in a file and get a diff. Edits apply in order, all or none.
+/// Replace exact text and get a diff. Edits apply in order, all or none. For a new file, use write_file.
 #[derive(Deserialize, JsonSchema)]
 pub struct EditFile {
     path: String,
@@ -125,7 +124,7 @@ impl Tool for EditFile {
     }
 }
 
-/// List a directory, with sizes in bytes. Recursion skips .git and what .gitignore names.
+/// List a directory, or find files by glob. Recursion skips .git and what .gitignore names.
 #[derive(Deserialize, JsonSchema)]
 pub struct ListDirectory {
     path: Option<String>,

@@ -10,7 +10,7 @@ pub fn job() -> Value {
         "job": text,
         "status": { "type": "string", "enum": ["running", "exited", "killed"] },
         // Clients differ in how they take a choice of types. A bound holds only for numbers, and so lets null pass.
-        "exit_code": { "minimum": 0, "description": "Or null" },
+        "exit_code": { "minimum": 0 },
         "stdout": text,
         "stderr": text,
         "cursor": text,

@@ -97,7 +97,7 @@ impl RunCommand {
     }
 }
 
-/// Wait for a job and read its output. Without job, list the jobs, which outlive the conversation.
+/// Wait for a run_command or run_code job and read its output. Without job, list the jobs, even of earlier chats.
 #[derive(Deserialize, JsonSchema)]
 pub struct ReadJob {
     #[serde(default)]

@@ -35,7 +35,6 @@ trait GateTool: DeserializeOwned + JsonSchema + 'static {
 /// Show production host {gateway}'s projects: state, live revision, deployable refs and recent jobs. Start here.
 #[derive(Deserialize, JsonSchema)]
 struct Status {
-    /// Default: all
     #[serde(default)]
     project: String,
 }
@@ -105,7 +104,7 @@ impl GateTool for Changes {
     }
 }
 
-/// Read a file, or list a directory, in the readable part of a production project.
+/// Read a file or list a directory in a production project's readable part. For logs, use {gateway}_logs.
 #[derive(Deserialize, JsonSchema)]
 struct ReadFile {
     project: String,
@@ -167,7 +166,7 @@ impl GateTool for Deploy {
     }
 }
 
-/// Restart a production project's live revision. Returns a job.
+/// Restart a production project as it is. For new code, use {gateway}_deploy.
 #[derive(Deserialize, JsonSchema)]
 struct Restart {
     project: String,
@@ -183,7 +182,7 @@ impl GateTool for Restart {
     }
 }
 
-/// Put a production project back to its previous revision. Returns a job.
+/// Put a production project back one revision. To withdraw a request, use {gateway}_cancel.
 #[derive(Deserialize, JsonSchema)]
 struct Rollback {
     project: String,

@@ -18,7 +18,7 @@ use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool};
 use crate::server::workspace::Workspace;
 
-/// List the sandboxes: state, use and snapshots.
+/// List the sandboxes: state, use and snapshots. For jobs, use read_job.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxList {}
 
