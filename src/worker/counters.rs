@@ -49,11 +49,16 @@ fn undelivered() -> u64 {
     with_text(NETWORK.get().and_then(Option::as_ref), both).unwrap_or(0)
 }
 
+/// `parse` gets only whole lines, and is tried on what has been read so far.
 fn with_text(file: Option<&File>, parse: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let (file, mut text, mut length) = (file?, [0; 16 << 10], 0);
-    // One read gives a page at most, and the file can be longer.
+    // One read gives a page at most, and for each the kernel adds all the counters up again.
     while let Ok(count @ 1..) = file.read_at(text.split_at_mut(length).1, length as u64) {
         length += count;
+        let (lines, _) = str::from_utf8(text.split_at(length).0).ok()?.rsplit_once('\n')?;
+        if let Some(number) = parse(lines) {
+            return Some(number);
+        }
     }
-    parse(str::from_utf8(text.split_at(length).0).ok()?)
+    None
 }
