@@ -77,20 +77,36 @@ fn beside_node(server: &Server) {
 
     let run_true = call("run_command", json!({ "command": "true" }));
     let read = call("read_file", json!({ "path": server.put("4k", "0123456789abcde\n".repeat(256)) }));
-    let mut bash = Command::new("/bin/bash");
-    bash.args(["--norc", "-c", "true"]).env_clear().env("LANG", "C.UTF-8").env("SHELL", "/bin/bash");
     let [ours, theirs, bare] = alternately(9, |which| match running.get(which) {
         Some((_, target)) => latency_ms(target, 200, &run_true),
-        None => median_ms(200, || timed(|| bash.status().unwrap())),
+        None => median_ms(200, || timed(bare_bash)),
     });
     row("`run_command(\"true\")`, median ms", "Node", [ours, theirs]);
     row("The same", "bare `bash -c`", [ours, bare]);
-    let rates = |call| alternately(7, |which| calls_a_second(&running[which].1, call));
-    row("`run_command` calls a second, 64 clients", "Node", rates(&run_true));
-    row("`read_file` (4 KB) calls a second, 64 clients", "Node", rates(&read));
+    let [ours, theirs, bare] = alternately(7, |which| match running.get(which) {
+        Some((_, target)) => calls_a_second(target, &run_true),
+        None => bare_bash_a_second(),
+    });
+    row("`run_command` calls a second, 64 clients", "Node", [ours, theirs]);
+    row("The ceiling for that: bare `bash -c` a second, with no server", "Node", [bare, theirs]);
+    let reads = alternately(7, |which| calls_a_second(&running[which].1, &read));
+    row("`read_file` (4 KB) calls a second, 64 clients", "Node", reads);
     row("Idle memory, MiB", "Node", idle);
     row("Start to first answer, ms", "Node", start_ms);
     running.into_iter().for_each(|(process, _)| stop(process));
+}
+
+fn bare_bash() {
+    let mut bash = Command::new("/bin/bash");
+    bash.args(["--norc", "-c", "true"]).env_clear().env("LANG", "C.UTF-8").env("SHELL", "/bin/bash");
+    assert!(bash.status().unwrap().success());
+}
+
+/// From enough threads to keep every core busy.
+fn bare_bash_a_second() -> f64 {
+    let threads = 2 * std::thread::available_parallelism().unwrap().get();
+    let elapsed = timed(|| parallel(threads, |_| (0..500).for_each(|_| bare_bash())));
+    (threads * 500) as f64 / elapsed.as_secs_f64()
 }
 
 pub fn links(server: &Server) {

@@ -1,14 +1,19 @@
 //! The same work at a usual size and at ten times that.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use crate::load::*;
 use crate::support::usage::{self, mib};
 use crate::support::*;
 
-/// What was done, its milliseconds, and its peak memory in MiB.
-type Row = (&'static str, f64, f64);
+enum Work {
+    Tool(&'static str, Value),
+    Audit(&'static [&'static str]),
+}
+
+/// Fills a server to a size, and returns the work to measure on it.
+type Prepare = fn(&mut Server, usize) -> Vec<(&'static str, Work)>;
 
 pub fn main() {
     println!("| At full size | Work | A tenth, ms | Full, ms | A tenth, MiB | Full, MiB |\n|---|---|---|---|---|---|");
@@ -18,64 +23,79 @@ pub fn main() {
     compare("A 2 GB log", 2_000_000_000, log);
 }
 
-fn compare(mut what: &str, size: usize, measure: fn(&mut Server, usize) -> Vec<Row>) {
-    let [tenth, full] =
-        [size / 10, size].map(|size| measure(&mut Setup::new("limits.calls_per_minute = 0").start(), size));
-    for ((work, tenth_ms, tenth_mib), (_, ms, mib)) in tenth.into_iter().zip(full) {
-        let what = std::mem::take(&mut what);
-        println!("| {what} | {work} | {tenth_ms:.1} | {ms:.1} | {tenth_mib:.0} | {mib:.0} |");
+/// The two sizes take turns, since a shared machine's speed drifts by more than the difference that is looked for.
+fn compare(mut what: &str, size: usize, prepare: Prepare) {
+    let sizes = [size / 10, size].map(|size| {
+        let mut server = Setup::new("limits.calls_per_minute = 0").start();
+        let work = prepare(&mut server, size);
+        (server, work)
+    });
+    run_for(300, &mut Command::new("sync"), b"").ok();
+    for (row, (name, _)) in sizes[0].1.iter().enumerate() {
+        let mut peaks = [0.0; 2];
+        let [tenth_ms, ms] = alternately(5, |which| {
+            let (server, work) = &sizes[which];
+            let (ms, peak) = match &work[row].1 {
+                Work::Tool(name, arguments) => tool(server, name, arguments),
+                Work::Audit(arguments) => audit(server, arguments),
+            };
+            peaks[which] = peak.max(peaks[which]);
+            ms
+        });
+        let (what, [tenth_mib, mib]) = (std::mem::take(&mut what), peaks);
+        println!("| {what} | {name} | {tenth_ms:.1} | {ms:.1} | {tenth_mib:.0} | {mib:.0} |");
     }
 }
 
-fn trail(server: &mut Server, records: usize) -> Vec<Row> {
+fn trail(server: &mut Server, records: usize) -> Vec<(&'static str, Work)> {
     server.put("file", "text");
     let read = json!({ "path": "file" });
     repeat(&Target::new(server.setup.port, &server.token), &call("read_file", read.clone()), records / 2);
     server.restart();
     vec![
-        tool(server, "A call", "read_file", read),
-        command(server, "`audit tail`", &["tail"]),
-        command(server, "`audit tail` of all", &["tail", "-n", "2000000"]),
-        command(server, "A search that finds nothing", &["tail", "--grep", "absent"]),
-        command(server, "`audit verify`", &["verify"]),
+        ("A call", Work::Tool("read_file", read)),
+        ("`audit tail`", Work::Audit(&["tail"])),
+        ("`audit tail` of all", Work::Audit(&["tail", "-n", "2000000"])),
+        ("A search that finds nothing", Work::Audit(&["tail", "--grep", "absent"])),
+        ("`audit verify`", Work::Audit(&["verify"])),
     ]
 }
 
-fn jobs(server: &mut Server, count: usize) -> Vec<Row> {
+fn jobs(server: &mut Server, count: usize) -> Vec<(&'static str, Work)> {
     let print = json!({ "command": "echo text" });
     repeat(&Target::new(server.setup.port, &server.token), &call("run_command", print.clone()), count);
-    vec![tool(server, "One more", "run_command", print), tool(server, "List them", "read_job", json!({}))]
+    vec![("One more", Work::Tool("run_command", print)), ("List them", Work::Tool("read_job", json!({})))]
 }
 
-fn directory(server: &mut Server, files: usize) -> Vec<Row> {
+fn directory(server: &mut Server, files: usize) -> Vec<(&'static str, Work)> {
     (0..files).for_each(|number| drop(write(server.file(&format!("file-{number}.txt")), "")));
     vec![
-        tool(server, "List it", "list_directory", json!({})),
-        tool(server, "Find one by `glob`", "list_directory", json!({ "glob": "file-7.txt" })),
+        ("List it", Work::Tool("list_directory", json!({}))),
+        ("Find one by `glob`", Work::Tool("list_directory", json!({ "glob": "file-7.txt" }))),
     ]
 }
 
-fn log(server: &mut Server, bytes: usize) -> Vec<Row> {
+fn log(server: &mut Server, bytes: usize) -> Vec<(&'static str, Work)> {
     server.sh(&format!("yes $(printf %099d 0) | head -c {bytes} >log; sync log"));
-    let lines = |offset: i64| json!({ "path": "log", "offset": offset, "limit": 100 });
+    let lines = |offset: i64| Work::Tool("read_file", json!({ "path": "log", "offset": offset, "limit": 100 }));
     vec![
-        tool(server, "Its first lines", "read_file", lines(1)),
-        tool(server, "Its last lines", "read_file", lines(-100)),
-        tool(server, "Its last line, by number", "read_file", lines(bytes as i64 / 100)),
+        ("Its first lines", lines(1)),
+        ("Its last lines", lines(-100)),
+        ("Its last line, by number", lines(bytes as i64 / 100)),
     ]
 }
 
-/// The memory is that of server, runner and worker together.
-fn tool(server: &Server, work: &'static str, name: &str, arguments: Value) -> Row {
+/// Returns the milliseconds, and the peak memory of server, runner and worker together.
+fn tool(server: &Server, name: &str, arguments: &Value) -> (f64, f64) {
     let own = usage::own_processes(server);
     // This resets a process's peak.
     own.iter().for_each(|pid| drop(write(format!("/proc/{pid}/clear_refs"), "5")));
-    let ms = latency_ms(&Target::new(server.setup.port, &server.token), 10, &call(name, arguments));
-    (work, ms, own.iter().map(|&pid| mib(pid, "status", "VmHWM")).sum())
+    let ms = latency_ms(&Target::new(server.setup.port, &server.token), 4, &call(name, arguments.clone()));
+    (ms, own.iter().map(|&pid| mib(pid, "status", "VmHWM")).sum())
 }
 
-/// The memory is the command's own.
-fn command(server: &Server, work: &'static str, arguments: &[&str]) -> Row {
+/// Returns the milliseconds, and the command's own peak memory.
+fn audit(server: &Server, arguments: &[&str]) -> (f64, f64) {
     let began = Instant::now();
     let mut child = server.setup.command(&["audit"]).args(arguments).stdout(Stdio::null()).spawn().unwrap();
     let mut peak = 0.0;
@@ -84,5 +104,5 @@ fn command(server: &Server, work: &'static str, arguments: &[&str]) -> Row {
         sleep(0.001);
     }
     assert!(child.wait().unwrap().success());
-    (work, began.elapsed().as_secs_f64() * 1000.0, peak)
+    (began.elapsed().as_secs_f64() * 1000.0, peak)
 }
