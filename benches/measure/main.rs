@@ -41,10 +41,11 @@ fn main() {
         ["many-pods"] => many_pods::main(),
         ["sandboxes"] => sandboxes::main(),
         ["scale"] => scale::main(),
-        ["soak"] => soak::main(10),
-        ["soak", minutes] => soak::main(minutes.parse().unwrap()),
+        ["soak"] => soak::main(10, 50),
+        ["soak", minutes] => soak::main(minutes.parse().unwrap(), 5 * minutes.parse::<usize>().unwrap()),
+        ["soak", minutes, kills] => soak::main(minutes.parse().unwrap(), kills.parse().unwrap()),
         _ => panic!(
-            "name one of: compare, cluster, code, console, git, links, many-pods, sandboxes, scale, soak [MINUTES]"
+            "name one of: compare, cluster, code, console, git, links, many-pods, sandboxes, scale, soak [MINUTES [KILLS]]"
         ),
     }
 }

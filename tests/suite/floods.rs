@@ -8,8 +8,10 @@ use std::time::Duration;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 
 use crate::support::flow::{CALLBACK, Flow, register};
+use crate::support::heavy::HEAVY;
 use crate::support::mixed::{self, Client, KINDS};
 use crate::support::server::send;
+use crate::support::soak::Soak;
 use crate::support::*;
 
 /// A server that aborts if its heap and stacks grow past `mib`. Its password is an Argon2 hash.
@@ -292,9 +294,26 @@ fn mixed_work_from_64_clients_is_all_answered_and_leaves_nothing_open() {
     }
     // The server's own descriptors follow the connections that the clients keep.
     let descriptors = || usage::own_processes(&server)[1..].iter().map(|&pid| usage::descriptors(pid)).sum::<usize>();
-    parallel(4, |role| (0..KINDS).for_each(|kind| clients[role].step(kind)));
+    parallel(4, |role| (0..KINDS).for_each(|kind| clients[role].step(kind).unwrap()));
     let before = (descendants(server.pid()).len(), descriptors());
-    parallel(64, |role| (role..role + KINDS).for_each(|step| clients[role].step(step % KINDS)));
+    parallel(64, |role| (role..role + KINDS).for_each(|step| clients[role].step(step % KINDS).unwrap()));
     eventually("all is closed again", || descendants(server.pid()).len() <= before.0 && descriptors() <= before.1);
     server.setup.cli(&["audit", "verify"]).ok();
+}
+
+#[test]
+fn nothing_that_was_acknowledged_is_lost_when_server_runner_and_workers_are_killed() {
+    let soak = Soak::start();
+    let every_kind_passes = || {
+        soak.passed.lock().unwrap().clear();
+        eventually("each kind of step passes", || soak.is_over() || soak.passed.lock().unwrap().len() > HEAVY.len());
+    };
+    soak.run(HEAVY.len() + 3, || {
+        for number in 0..4 {
+            every_kind_passes();
+            soak.kill(number);
+        }
+        every_kind_passes();
+    });
+    assert!(!soak.interrupted.lock().unwrap().is_empty());
 }

@@ -95,7 +95,8 @@ impl GitHost {
         write(self.path("git-fault"), name);
     }
 
-    fn trusted_by(&self, mut setup: Setup) -> Setup {
+    /// Gives a server the host's token and certificate.
+    pub fn trusted_by(&self, mut setup: Setup) -> Setup {
         write(setup.path("token"), format!("{TOKEN}\n"));
         setup.env.push(("SSL_CERT_FILE".into(), self.path("tls.pem").display().to_string()));
         setup

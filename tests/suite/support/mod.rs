@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod flow;
 pub mod git_host;
+pub mod heavy;
 pub mod images;
 pub mod mixed;
 pub mod owner;
@@ -11,6 +12,7 @@ pub mod production;
 pub mod registry;
 pub mod server;
 pub mod site;
+pub mod soak;
 pub mod usage;
 
 use std::io::Write;

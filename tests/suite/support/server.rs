@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use reqwest::blocking::{Client, RequestBuilder};
@@ -28,7 +29,7 @@ pub struct Setup {
 }
 
 pub struct Server {
-    process: Option<Process>,
+    process: Mutex<Option<Process>>,
     pub setup: Setup,
     pub url: String,
     pub token: String,
@@ -185,7 +186,7 @@ impl Setup {
         Server {
             url: format!("http://127.0.0.1:{}", self.port),
             setup: self,
-            process: None,
+            process: Mutex::default(),
             token: String::new(),
             http,
             stand_in: None,
@@ -201,6 +202,16 @@ impl Server {
     }
 
     pub fn launch(&mut self) {
+        self.spawn();
+    }
+
+    /// Kills the server and starts it again, while other threads go on calling it.
+    pub fn crash(&self) {
+        drop(self.process.lock().unwrap().take());
+        self.spawn();
+    }
+
+    fn spawn(&self) {
         let log = std::fs::File::create(self.setup.path("log")).unwrap();
         let mut process = Process(
             self.setup.command(&["serve"]).args(&self.setup.args).stdin(Stdio::null()).stderr(log).spawn().unwrap(),
@@ -209,12 +220,12 @@ impl Server {
             assert!(process.0.try_wait().unwrap().is_none(), "the server ended:\n{}", self.log());
             self.log().contains("listening on")
         });
-        self.process = Some(process);
+        *self.process.lock().unwrap() = Some(process);
     }
 
     /// Returns the exit code.
     pub fn stop(&mut self, signal: &str) -> Option<i32> {
-        let mut process = self.process.take()?;
+        let mut process = self.process.get_mut().unwrap().take()?;
         process.signal(signal);
         process.0.wait().unwrap().code()
     }
@@ -225,7 +236,7 @@ impl Server {
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.as_ref().unwrap().0.id()
+        self.process.lock().unwrap().as_ref().unwrap().0.id()
     }
 
     /// The server's descendants, and the processes of its pods, whose command line starts so.
