@@ -163,8 +163,9 @@ fn with_the_host_workspace_as_a_pod_git_packages_and_pause_work_without_bubblewr
     assert_eq!(sh(&server, "a", "python3 -c 'import small'; node -p 'require(\"tiny\")'"), "tiny 1.0.0\n");
 
     let job = server.start_job("", "sleep 701");
+    server.start_job("a", "sleep 701");
     server.press("pause", "");
-    assert_eq!(server.pids("sleep 701"), [0; 0]);
+    assert_eq!((server.pids("sleep 701"), namespace.names("pods")), (vec![], vec![]));
     server.press("resume", "");
     assert_eq!([&listed(&server)[0]["state"], &server.job(&job)["reason"]], ["stopped", "owner"]);
 }

@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use async_trait::async_trait;
 
-use super::{Backend, Instance, Launch, Started, Volume};
+use super::{Backend, Capabilities, Duplication, Instance, Launch, Started, Volume, VolumeInfo};
 use crate::base::time::Time;
 use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::{SandboxId, SnapshotName};
-use crate::protocol::runner::{SnapshotInfo, Spec, Usage};
+use crate::protocol::runner::{Spec, Usage};
 use crate::protocol::worker::{Activity, KillAll, MeasureActivity, Ping, Pong, Reason, WorkerRequest};
 use crate::runner::helper::Measured;
 
@@ -49,7 +49,8 @@ impl Fake {
         Started { instance: Arc::new(self.clone()), reader: Box::new(reader), writer: Box::new(writer) }
     }
 
-    async fn work(self, connection: Connection) {
+    /// Answers as a worker.
+    pub async fn work(self, connection: Connection) {
         while let Ok(mut stream) = connection.accept().await {
             match stream.request().await.unwrap() {
                 WorkerRequest::Ping(_) => stream.answer::<Ping>(Ok(Pong { running_jobs: 1 })),
@@ -66,16 +67,16 @@ impl Fake {
 
 #[async_trait]
 impl Backend for Fake {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::LOCAL
+    }
+
     fn check(&self, spec: &Spec) -> Result<()> {
         if spec.size == "unsupported" { Err(Error::invalid("That size is not supported.")) } else { Ok(()) }
     }
 
-    fn unenforced_limits(&self, _: &Path) -> Vec<String> {
+    fn unenforced_limits(&self) -> Vec<String> {
         Vec::new()
-    }
-
-    async fn copies_files(&self) -> bool {
-        false
     }
 
     fn volume(&self, id: &SandboxId, _: &Path) -> Box<dyn Volume> {
@@ -98,7 +99,7 @@ impl Backend for Fake {
 
 #[async_trait]
 impl Volume for FakeVolume {
-    async fn prepare(&self, _: &Spec) -> Result<()> {
+    async fn prepare(&self, _: &Spec, _: bool) -> Result<()> {
         self.0.world().volumes.insert(self.1.clone());
         Ok(())
     }
@@ -111,15 +112,15 @@ impl Volume for FakeVolume {
         Ok(())
     }
 
-    fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
-        Ok(Vec::new())
+    fn describe(&self, _: Option<u64>) -> Result<VolumeInfo> {
+        Ok(VolumeInfo::default())
     }
 
-    async fn save_snapshot(&self, _: &SnapshotName, _: Time) -> Result<()> {
+    async fn save_snapshot(&self, _: &SnapshotName, _: Time) -> Result<Duplication> {
         Err(no_files())
     }
 
-    async fn restore_snapshot(&self, _: &SnapshotName) -> Result<()> {
+    async fn restore_snapshot(&self, _: &SnapshotName) -> Result<Duplication> {
         Err(no_files())
     }
 
@@ -127,7 +128,7 @@ impl Volume for FakeVolume {
         Err(no_files())
     }
 
-    async fn fork(&self, _: Option<&SnapshotName>, _: &SandboxId, _: &Path) -> Result<()> {
+    async fn fork(&self, _: Option<&SnapshotName>, _: &SandboxId, _: &Path) -> Result<Duplication> {
         Err(no_files())
     }
 
@@ -137,10 +138,6 @@ impl Volume for FakeVolume {
 
     async fn reclaim(&self) -> Result<()> {
         Err(no_files())
-    }
-
-    fn has_hard_limit(&self, _: u64) -> bool {
-        false
     }
 }
 

@@ -5,6 +5,7 @@ pub mod bubblewrap;
 pub mod fake;
 pub mod kubernetes;
 pub mod process;
+pub mod state_file;
 
 use std::io;
 use std::path::Path;
@@ -16,24 +17,28 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use crate::base::time::Time;
 use crate::protocol::error::Result;
 use crate::protocol::names::{SandboxId, SnapshotName};
-use crate::protocol::runner::{Disk, Limits, Settings, SnapshotInfo, Spec, Usage};
+use crate::protocol::runner::{Limits, Settings, SnapshotInfo, Spec, Usage};
 use crate::runner::helper::Measured;
 
 #[async_trait]
 pub trait Backend: Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+
     /// Refuses a specification that it does not support, before anything is made.
     fn check(&self, spec: &Spec) -> Result<()>;
 
-    /// The names of the limits that it cannot enforce for the sandbox whose record is in this directory.
-    fn unenforced_limits(&self, directory: &Path) -> Vec<String>;
+    /// The names of the limits on memory, CPU and tasks that it cannot enforce.
+    fn unenforced_limits(&self) -> Vec<String>;
 
-    /// While a sandbox cannot start, as for lack of its image: how far that is.
+    /// What a sandbox is waiting for, such as its image, while it cannot start.
     fn progress(&self, _: &SandboxId, _: &Spec) -> Option<String> {
         None
     }
 
-    /// Whether images, snapshots and forks are copies here, which take time and space.
-    async fn copies_files(&self) -> bool;
+    /// Whether each sandbox gets its own copy of its image, which takes time and space.
+    async fn copies_images(&self) -> bool {
+        false
+    }
 
     /// `directory` is the one in which the runner keeps the sandbox's record.
     fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume>;
@@ -58,37 +63,29 @@ pub trait Backend: Send + Sync {
 /// A crash in any call leaves the state before it or after it.
 #[async_trait]
 pub trait Volume: Send + Sync {
-    /// Makes it, or makes an existing one ready for a start.
-    async fn prepare(&self, spec: &Spec) -> Result<()>;
+    /// Makes it ready for a start. `may_be_new` is false if the sandbox is known to have had files already.
+    async fn prepare(&self, spec: &Spec, may_be_new: bool) -> Result<()>;
 
     /// It may be called again after a crash, or for a volume that was never made.
     async fn delete(&self) -> io::Result<()>;
 
-    /// The oldest first.
-    fn snapshots(&self) -> Result<Vec<SnapshotInfo>>;
+    /// `limit_mb` is the owner's limit for the sandbox's size.
+    fn describe(&self, limit_mb: Option<u64>) -> Result<VolumeInfo>;
 
-    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<()>;
+    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<Duplication>;
 
-    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<()>;
+    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<Duplication>;
 
     async fn delete_snapshot(&self, name: &SnapshotName) -> Result<()>;
 
-    /// Gives the new sandbox, whose record is in `directory`, these files for good.
-    async fn fork(&self, snapshot: Option<&SnapshotName>, id: &SandboxId, directory: &Path) -> Result<()>;
+    /// Gives the new sandbox, whose record is in `directory`, its own version of these files.
+    async fn fork(&self, snapshot: Option<&SnapshotName>, id: &SandboxId, directory: &Path) -> Result<Duplication>;
 
-    /// For a volume that is elsewhere than on the runner's disk, and so is never measured: what is known of it.
-    fn remote_disk(&self) -> Option<Disk> {
-        None
-    }
-
-    /// With its snapshots and its jobs' output.
+    /// Returns the space that it takes, with its snapshots and its jobs' output.
     async fn measure(&self) -> Result<Measured>;
 
     /// Frees the space of hidden files that no other sandbox needs.
     async fn reclaim(&self) -> Result<()>;
-
-    /// Whether a write past this limit would fail.
-    fn has_hard_limit(&self, limit_mb: u64) -> bool;
 }
 
 /// One run of a worker, with all that it has started.
@@ -107,6 +104,49 @@ pub trait Instance: Send + Sync {
     /// Called once, after the worker's pipes have been closed. Returns what it printed, when all of it has gone.
     /// One that is left running does nothing here.
     async fn stop(&self) -> String;
+}
+
+/// The differences between backends that the lifecycle has to allow for.
+#[derive(Clone, Copy)]
+pub struct Capabilities {
+    /// An instance goes on running when its connection or the runner ends.
+    pub outlives_runner: bool,
+    /// The volumes are on the runner's disk, so the runner measures them and enforces their limits.
+    pub uses_local_disk: bool,
+    /// An instance can take another size without a restart.
+    pub can_resize: bool,
+    /// A snapshot shares nothing with its sandbox, which may therefore be used while the snapshot is forked.
+    pub has_independent_snapshots: bool,
+    /// How long a borrowed worker stays for a further request. A slow start makes it worth keeping for longer.
+    pub borrow_seconds: Time,
+}
+
+impl Capabilities {
+    /// For workers that are the runner's own child processes.
+    pub const LOCAL: Self = Self {
+        outlives_runner: false,
+        uses_local_disk: true,
+        can_resize: true,
+        has_independent_snapshots: false,
+        borrow_seconds: 2,
+    };
+}
+
+#[derive(Default)]
+pub struct VolumeInfo {
+    /// The oldest first.
+    pub snapshots: Vec<SnapshotInfo>,
+    /// The size past which a write fails, if there is one.
+    pub hard_limit_mb: Option<u64>,
+}
+
+/// How a snapshot, a restore or a fork got its files.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Duplication {
+    /// Through an overlay or a clone.
+    Shared,
+    /// One by one, which takes time and space.
+    Copied,
 }
 
 pub struct Launch<'a> {

@@ -51,6 +51,7 @@ impl Process {
 }
 
 impl Pipes {
+    /// Pairs the pipes with the instance whose worker is at their other end.
     pub fn lead_to(self, instance: impl Instance + 'static) -> Started {
         let (reader, writer) = self.0.into_split();
         Started { instance: Arc::new(instance), reader: Box::new(reader), writer: Box::new(writer) }

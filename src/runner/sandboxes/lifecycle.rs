@@ -10,6 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::watch;
 
@@ -23,18 +24,20 @@ use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::{SandboxId, SandboxName};
-use crate::protocol::runner::{Notice, Spec, State};
+use crate::protocol::runner::{Ended, Notice, SandboxInfo, Spec, State};
 use crate::protocol::worker::{Access, Ping, Reason, WhenStopped};
 use crate::runner::backend::kubernetes::has_claims;
-use crate::runner::backend::{Backend, Launch, Started, Volume};
+use crate::runner::backend::{Backend, Capabilities, Launch, Started, Volume, VolumeInfo};
 use crate::runner::egress::{Policy, Proxy, Traffic};
 use crate::runner::outbound::{self, Routes, SandboxRoutes};
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 
 /// The installer's name and directory. No other sandbox's can start with a dot.
 pub const INSTALLER: &str = ".installer";
-/// The same for the host workspace, where that is a pod.
+/// The host workspace's name and directory, where that is a pod.
 pub const HOST: &str = ".host";
+/// How long the repeat of a stop waits for a sandbox that is busy.
+const BUSY_TIME: Duration = Duration::from_secs(1);
 
 pub struct Sandbox {
     pub id: SandboxId,
@@ -46,10 +49,10 @@ pub struct Sandbox {
     /// Its control is held for every change of phase.
     supervisor: Supervisor,
     status: Mutex<Status>,
-    /// Each request under way that counts as use holds a clone.
+    /// Counts the requests under way that count as use: each holds a clone.
     uses: Arc<()>,
-    /// Each other request does. It keeps only a borrowed worker from stopping.
-    looks: Arc<()>,
+    /// Counts the other requests likewise. They keep a borrowed worker from stopping, but not an idle sandbox.
+    polls: Arc<()>,
     traffic: Arc<Traffic>,
     /// Held while its files are measured, and until that has been acted on.
     measuring: tokio::sync::Mutex<()>,
@@ -65,8 +68,8 @@ struct Status {
     sample: Sample,
     reported_task_limit_hits: u64,
     meter: Meter,
-    /// Rises whenever its files move between layers. A walk across that would be wrong.
-    layout: u64,
+    /// Rises whenever its files move between layers. A measurement during which it rose is discarded.
+    layout_version: u64,
     /// How many sandboxes had been deleted when its hidden files were last removed. A new measure clears this.
     reclaimed: Option<u64>,
     /// When it was last stopped for the disk, in milliseconds, and why.
@@ -95,6 +98,13 @@ pub enum Cause {
     TooManyThrowaways,
 }
 
+/// What a snapshot, a restore or a fork has cost.
+#[derive(Default)]
+pub struct Outcome {
+    pub ended: Ended,
+    pub was_copied: bool,
+}
+
 impl Sandbox {
     pub fn new(
         shared: &Arc<Shared>,
@@ -111,7 +121,7 @@ impl Sandbox {
             sample: Sample::default(),
             reported_task_limit_hits: 0,
             meter: Meter::default(),
-            layout: 0,
+            layout_version: 0,
             reclaimed: None,
             disk_stop: None,
         };
@@ -124,7 +134,7 @@ impl Sandbox {
             supervisor: Supervisor::default(),
             status: Mutex::new(status),
             uses: Arc::default(),
-            looks: Arc::default(),
+            polls: Arc::default(),
             traffic: Arc::default(),
             measuring: Default::default(),
         }
@@ -173,14 +183,33 @@ impl Sandbox {
         }
     }
 
-    /// While it cannot start: how far that is.
+    pub fn info(&self, name: SandboxName, running_jobs: usize, now: Time) -> SandboxInfo {
+        // A volume that cannot be read reports that when the sandbox is started.
+        let volume = self.volume_info().unwrap_or_default();
+        let mut unenforced = self.backend().unenforced_limits();
+        if !self.capabilities().uses_local_disk && volume.hard_limit_mb.is_none() {
+            unenforced.push("disk".into());
+        }
+        SandboxInfo {
+            id: self.id.clone(),
+            name,
+            spec: self.spec(),
+            state: self.state(now),
+            running_jobs,
+            unenforced,
+            disk: self.disk(volume.hard_limit_mb),
+            snapshots: volume.snapshots,
+        }
+    }
+
+    /// What it is waiting for, while it cannot start.
     pub fn progress(&self) -> Option<String> {
         self.backend().progress(&self.id, &self.spec.as_ref().ok()?.borrow())
     }
 
     /// Whether it has an instance that runs, and no connection to that.
     pub fn is_cut_off(&self) -> bool {
-        self.is_pod && matches!(self.phase(), Phase::Running { .. }) && self.supervisor.worker().is_none()
+        self.capabilities().outlives_runner && self.is_running() && self.supervisor.worker().is_none()
     }
 
     /// Starts no worker to find out.
@@ -206,8 +235,8 @@ impl Sandbox {
 
     /// Returns a worker for one request, which is started if need be and if `access` allows it.
     pub async fn lease(&self, access: Access, now: Time) -> Result<Lease> {
-        let (name, spec) = (&self.name, self.sound_spec()?);
-        let in_use = Some(if access.is_use { &self.uses } else { &self.looks }.clone());
+        let (name, spec) = (&self.name, self.spec_unless_broken()?);
+        let in_use = Some(if access.is_use { &self.uses } else { &self.polls }.clone());
         let mut control = self.supervisor.control().await;
         let before = self.phase();
         let after = match (before, access.when_stopped) {
@@ -229,25 +258,26 @@ impl Sandbox {
             None => {
                 self.set_phase(if after == Phase::Borrowed { Phase::Stopped } else { Phase::Starting });
                 let started = Box::pin(self.start(&mut control, spec, now)).await;
-                started.inspect_err(|_| {
-                    let running =
-                        if matches!(before, Phase::Running { .. }) { before } else { Phase::Running { since: now } };
-                    self.set_phase(if self.backend().is_left_running(&self.directory()) {
-                        running
-                    } else {
-                        Phase::Stopped
-                    });
-                })?
+                started.inspect_err(|_| self.set_phase(self.phase_after_failed_start(before, now)))?
             }
         };
         if after != before && after != Phase::Borrowed {
-            tracing::info!(
-                "started sandbox {name}: {}",
-                if self.is_pending() { "it is new" } else { "a call needs it" }
-            );
+            let why = if self.is_pending() { "it is new" } else { "a call needs it" };
+            tracing::info!("started sandbox {name}: {why}");
         }
         self.set_phase(after);
         Ok(Lease { worker, _use: in_use })
+    }
+
+    /// An instance may be running although no connection to it could be made.
+    fn phase_after_failed_start(&self, before: Phase, now: Time) -> Phase {
+        if !self.backend().is_left_running(&self.directory()) {
+            return Phase::Stopped;
+        }
+        match before {
+            Phase::Running { .. } => before,
+            _ => Phase::Running { since: now },
+        }
     }
 
     /// Takes over an instance that an earlier runner started.
@@ -261,10 +291,7 @@ impl Sandbox {
 
     /// From here on, the sandbox outlasts a crash.
     pub async fn commit(&self) -> Result<()> {
-        let _control = self.supervisor.control().await;
-        if self.is_deleted() {
-            return Err(self.deleted());
-        }
+        let _control = self.control_unless_deleted().await?;
         let directory = self.directory();
         save(move || record::commit(&directory)).await?;
         lock(&self.status).pending = false;
@@ -277,13 +304,21 @@ impl Sandbox {
         self.stop_with(&mut control, reason).await
     }
 
-    /// For a stop that could not reach the cluster.
+    /// Repeats a stop that could not reach the cluster. It does nothing while the sandbox is busy.
     pub async fn finish_stop(&self) -> Result<()> {
-        let _control = self.supervisor.control().await;
+        let Ok(_control) = tokio::time::timeout(BUSY_TIME, self.supervisor.control()).await else { return Ok(()) };
         if self.phase() == Phase::Stopped { self.backend().end(&self.id, &self.directory()).await } else { Ok(()) }
     }
 
-    /// Does not wait for a slow start to complete.
+    async fn control_unless_deleted(&self) -> Result<Control<'_>> {
+        let control = self.supervisor.control().await;
+        if self.is_deleted() {
+            return Err(self.deleted());
+        }
+        Ok(control)
+    }
+
+    /// Takes the control for a stop or a deletion. A slow start that holds it is cancelled first.
     async fn control_to_end(&self) -> Control<'_> {
         if self.progress().is_some() {
             // The stop that follows tries again, and reports a failure.
@@ -300,7 +335,8 @@ impl Sandbox {
     async fn launch(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
         let spec = &spec.borrow().clone();
         let settings = self.shared.settings.get().map_err(io::Error::other)?;
-        self.volume().prepare(spec).await.map_err(io::Error::other)?;
+        let may_be_new = !self.has_record();
+        self.volume().prepare(spec, may_be_new).await.map_err(io::Error::other)?;
         let launch = Launch {
             id: &self.id,
             name: &self.name,
@@ -374,8 +410,8 @@ impl Sandbox {
         self.backend().end(&self.id, &self.directory()).await
     }
 
-    /// Where nobody waits to hear of a pod that has yet to end.
-    async fn stop_for(&self, control: &mut Control<'_>, reason: Reason) {
+    /// Stops it where a failure cannot be reported to a caller.
+    async fn stop_or_log(&self, control: &mut Control<'_>, reason: Reason) {
         if let Err(error) = self.stop_with(control, Some(reason)).await {
             tracing::warn!("sandbox {}: {error}", self.name);
         }
@@ -395,14 +431,23 @@ impl Sandbox {
         };
         tracing::info!("deleted sandbox {}: {why}", self.name);
         let removal = Removal::start(self.backend(), &self.id, &self.directory());
-        self.shared.deletions.fetch_add((!self.is_throwaway()).into(), Relaxed);
+        if !self.is_throwaway() {
+            self.shared.deletions.fetch_add(1, Relaxed);
+        }
         Ok(removal)
     }
 
+    /// The installer and the host workspace never have one, and a new sandbox only once it is committed.
+    fn has_record(&self) -> bool {
+        ![INSTALLER, HOST].contains(&self.name.as_str()) && !self.is_pending()
+    }
+
     fn save_last_use(&self) {
+        if !self.has_record() {
+            return;
+        }
         let mut status = lock(&self.status);
-        let has_record = !self.name.starts_with('.') && !status.pending && status.phase != Phase::Deleted;
-        if has_record && status.saved_use != status.last_use {
+        if status.phase != Phase::Deleted && status.saved_use != status.last_use {
             status.saved_use = status.last_use;
             if let Err(error) = record::save_last_use(&self.directory(), status.last_use) {
                 tracing::warn!("the last use of sandbox {} cannot be saved: {error}", self.name);
@@ -410,7 +455,7 @@ impl Sandbox {
         }
     }
 
-    fn sound_spec(&self) -> Result<&watch::Sender<Spec>> {
+    fn spec_unless_broken(&self) -> Result<&watch::Sender<Spec>> {
         self.spec.as_ref().map_err(|problem| {
             let reason = format!(
                 "The sandbox {} is broken: {problem}. Its files are kept, and the owner can rescue them.",
@@ -428,12 +473,24 @@ impl Sandbox {
         self.shared.backend(self.is_pod)
     }
 
+    pub fn capabilities(&self) -> Capabilities {
+        self.backend().capabilities()
+    }
+
+    fn volume_info(&self) -> Result<VolumeInfo> {
+        self.volume().describe(self.disk_limit_mb())
+    }
+
     fn volume(&self) -> Box<dyn Volume> {
         self.backend().volume(&self.id, &self.directory())
     }
 
     fn phase(&self) -> Phase {
         lock(&self.status).phase
+    }
+
+    fn is_running(&self) -> bool {
+        matches!(self.phase(), Phase::Running { .. })
     }
 
     fn set_phase(&self, phase: Phase) {

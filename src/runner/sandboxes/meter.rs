@@ -34,7 +34,7 @@ pub struct Meter {
     last: Option<(Measured, Conditions)>,
     /// The least that it has used since its baseline was set. It is not at fault for that much.
     lowest: Option<u64>,
-    /// When it was last measured.
+    /// The limit that it had when it was last measured.
     limit: u64,
     /// The same as `lowest`, since the disk has been below its floor.
     lowest_below_floor: Option<u64>,
@@ -68,7 +68,7 @@ impl Meter {
     /// Whether its files may have changed since they were measured.
     pub fn is_stale(&self, now: Conditions, last_use: Time, is_running: bool) -> bool {
         self.last.is_none_or(|(_, then)| {
-            last_use >= then.time_ms / 1000 || (is_running && now.written - then.written.min(now.written) > SLACK)
+            last_use >= then.time_ms / 1000 || (is_running && now.written.saturating_sub(then.written) > SLACK)
         })
     }
 
@@ -82,7 +82,7 @@ impl Meter {
                 || (now.time_ms - then.time_ms >= interval_ms && self.is_stale(now, last_use, is_running)))
     }
 
-    /// `began` is from before the walk.
+    /// Takes a new measurement, and returns why the sandbox must be stopped, if it must. `began` is from before the walk.
     pub fn record(&mut self, measured: Measured, began: Conditions, limit: u64) -> Option<Fault> {
         let bytes = measured.bytes;
         // It is not at fault for what it wrote under a higher limit.
@@ -103,8 +103,10 @@ impl Meter {
             Some(Fault::TooDeep)
         } else if bytes > limit && grew_from(self.lowest) {
             Some(Fault::OverLimit)
+        } else if is_below_floor && (took_most || grew_from(self.lowest_below_floor)) {
+            Some(Fault::BelowFloor)
         } else {
-            (is_below_floor && (took_most || grew_from(self.lowest_below_floor))).then_some(Fault::BelowFloor)
+            None
         };
         let lower = |lowest: Option<u64>| lowest.map_or(bytes, |lowest| lowest.min(bytes));
         self.lowest = Some(lower(self.lowest));

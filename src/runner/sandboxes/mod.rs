@@ -4,6 +4,9 @@ mod activity;
 pub mod installer;
 mod lifecycle;
 mod meter;
+#[cfg(test)]
+#[cfg(feature = "kubernetes")]
+mod pod_tests;
 pub mod pods;
 mod record;
 mod registry;

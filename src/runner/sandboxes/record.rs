@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -17,6 +17,7 @@ use crate::base::time::Time;
 use crate::protocol::error::Error;
 use crate::protocol::names::SandboxId;
 use crate::protocol::runner::Spec;
+use crate::runner::backend::state_file::open;
 
 const FILE: &str = "sandbox.json";
 const PENDING: &str = "sandbox.json.new";
@@ -81,14 +82,9 @@ fn read_file(path: &Path) -> anyhow::Result<Record> {
     let metadata = read.with_context(|| format!("its {FILE} cannot be read"))?;
     let mut fields: Map<String, Value> =
         serde_json::from_slice(&bytes).with_context(|| format!("its {FILE} is damaged"))?;
-    // Some records of format 1 have it, and it asks for nothing.
+    // Some records of format 1 have this field, which nothing uses any more.
     fields.remove("created");
     let unfit = || format!("its {FILE} is damaged, or from a newer release");
     let id = fields.remove("id").map(serde_json::from_value).transpose().with_context(unfit)?;
     Ok(Record { id, spec: serde_json::from_value(fields.into()).with_context(unfit)?, last_use: metadata.mtime() })
-}
-
-/// Where the host workspace has the runner's user, a job can put a FIFO here, which must not block the runner.
-pub fn open(path: &Path) -> io::Result<File> {
-    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use futures_util::future::join_all;
 
-use super::lifecycle::{Cause, HOST, INSTALLER, Sandbox};
+use super::lifecycle::{Cause, HOST, INSTALLER, Outcome, Sandbox};
 use super::record::{self, cannot_save};
 use super::removal::{DELETED, Removal};
 use super::shared::Shared;
@@ -18,8 +18,8 @@ use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::{SandboxId, SandboxName};
 use crate::protocol::runner::{
-    Changed, Create, Ended, Limits, Network, NotCreated, PodSpec, SandboxInfo, SandboxRef, Snapshot, SnapshotAction,
-    Source, Spec, Surveyed, Update, Updated,
+    Changed, Create, Limits, Network, NotCreated, PodSpec, SandboxInfo, SandboxRef, Snapshot, Source, Spec, Surveyed,
+    Update, Updated,
 };
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::kubernetes::{Pods, has_claims};
@@ -34,7 +34,7 @@ pub struct Registry {
     installer: Arc<Sandbox>,
     /// The host workspace, where that is a pod.
     pub host: Option<Arc<Sandbox>>,
-    /// The latest last.
+    /// The recent creations that failed after their calls had returned, the latest last.
     not_created: Mutex<VecDeque<NotCreated>>,
     shared: Arc<Shared>,
 }
@@ -59,7 +59,9 @@ impl Registry {
         for entry in entries {
             registry.load_one(&entry.file_name().to_string_lossy(), now);
         }
-        registry.with_own().iter().for_each(|sandbox| sandbox.adopt(now));
+        for sandbox in registry.with_own() {
+            sandbox.adopt(now);
+        }
         Ok(registry)
     }
 
@@ -86,7 +88,7 @@ impl Registry {
             Removal::start(self.shared.backend(has_claims(&directory)), &id, &directory);
             return;
         }
-        let (id, mut spec, last_use) = match record::read(&directory) {
+        let (mut id, mut spec, last_use) = match record::read(&directory) {
             Ok(record) => (record.id, Ok(record.spec), record.last_use),
             Err(error) => {
                 let problem = one_line(&format!("{error:#}"), 300);
@@ -95,13 +97,14 @@ impl Registry {
             }
         };
         // An owner may have copied a sandbox's directory, id and all.
-        let twin = id.clone().and_then(|id| self.get(&SandboxRef::Id(id)).ok());
-        if let Some(twin) = twin.as_ref().filter(|twin| twin.is_pod) {
-            spec = Err(format!("its record is a copy of that of {}, and names the same claims", twin.name));
+        if let Some(original) = id.clone().and_then(|id| self.get(&SandboxRef::Id(id)).ok()) {
+            id = None;
+            if original.is_pod {
+                spec = Err(format!("its record is a copy of that of {}, and names the same claims", original.name));
+            }
         }
-        let id = id.filter(|_| twin.is_none());
-        let sandbox =
-            Sandbox::new(&self.shared, id.unwrap_or_else(|| SandboxId::from_name(entry)), entry, spec, last_use);
+        let id = id.unwrap_or_else(|| SandboxId::from_name(entry));
+        let sandbox = Sandbox::new(&self.shared, id, entry, spec, last_use);
         lock(&self.named).insert(name, Arc::new(sandbox));
     }
 
@@ -137,7 +140,7 @@ impl Registry {
                 format!("The sandbox {} is still being created{progress}. Try again in a moment.", sandbox.name);
             return Err(Error::unavailable(reason));
         }
-        // The server has then not checked what its own host shows to a workspace.
+        // With the host workspace in a pod, the server has not checked that this host isolates a workspace.
         if self.host.is_some() && !sandbox.is_pod {
             return Err(Error::unavailable(format!(
                 "The sandbox {} is on the server's host, where nothing runs now. Its files are kept. \
@@ -164,13 +167,13 @@ impl Registry {
             let file = record::write_pending(&directory, &sandbox.id, &spec).map_err(cannot_save)?;
             // The wait for the disk is hidden behind the start.
             let file = tokio::fs::File::from_std(file);
-            let (synced, ended) = tokio::join!(file.sync_all(), self.start(&sandbox, from.as_ref(), now));
-            synced.map_err(cannot_save).and(ended)
+            let (synced, outcome) = tokio::join!(file.sync_all(), self.start(&sandbox, from.as_ref(), now));
+            synced.map_err(cannot_save).and(outcome)
         };
         match started.await {
-            Ok(ended) => {
-                let was_copied = (from.is_some() || spec.image.is_some()) && sandbox.backend().copies_files().await;
-                Ok(Changed { info: self.info(name, &sandbox, 0, now), ended, was_copied })
+            Ok(Outcome { ended, was_copied }) => {
+                let was_copied = was_copied || (spec.image.is_some() && sandbox.backend().copies_images().await);
+                Ok(Changed { info: sandbox.info(name, 0, now), ended, was_copied })
             }
             Err(error) => {
                 self.discard(&SandboxRef::Id(sandbox.id.clone()), Cause::NotCommitted).await;
@@ -179,17 +182,18 @@ impl Registry {
         }
     }
 
-    async fn start(&self, new: &Sandbox, from: Option<&Source>, now: Time) -> Result<Ended> {
-        let ended = match from {
+    async fn start(&self, new: &Sandbox, from: Option<&Source>, now: Time) -> Result<Outcome> {
+        let outcome = match from {
             Some(Source { sandbox, snapshot }) => {
                 let source = SandboxName::parse(&self.get(&SandboxRef::Id(sandbox.clone()))?.name)?;
                 Box::pin(self.ready(&SandboxRef::Name(source))?.fork(snapshot.as_ref(), new, now)).await?
             }
-            None if new.progress().is_some() => return Ok(Ended::new()),
-            None => Ended::new(),
+            // Its image has yet to be pulled, so a later request starts it.
+            None if new.progress().is_some() => return Ok(Outcome::default()),
+            None => Outcome::default(),
         };
         new.lease(Access::USE, now).await?;
-        Ok(ended)
+        Ok(outcome)
     }
 
     pub fn remember(&self, failed: NotCreated) {
@@ -203,20 +207,19 @@ impl Registry {
 
     pub async fn snapshot(&self, Snapshot { sandbox, name, action }: &Snapshot, now: Time) -> Result<Changed> {
         let sandbox = self.ready(sandbox)?;
-        let ended = sandbox.snapshot(name, *action, now).await?;
-        let was_copied = *action != SnapshotAction::Delete && sandbox.backend().copies_files().await;
+        let Outcome { ended, was_copied } = sandbox.snapshot(name, *action, now).await?;
         Ok(Changed { info: self.describe(SandboxName::parse(&sandbox.name)?, now).await?, ended, was_copied })
     }
 
     pub async fn commit(&self, sandbox: &SandboxRef, now: Time) -> Result<SandboxInfo> {
         let sandbox = self.get(sandbox)?;
         sandbox.commit().await?;
-        Ok(self.info(SandboxName::parse(&sandbox.name)?, &sandbox, 0, now))
+        Ok(sandbox.info(SandboxName::parse(&sandbox.name)?, 0, now))
     }
 
     pub async fn describe(&self, name: SandboxName, now: Time) -> Result<SandboxInfo> {
         let sandbox = self.get(&SandboxRef::Name(name.clone()))?;
-        Ok(self.info(name, &sandbox, sandbox.running_jobs().await, now))
+        Ok(sandbox.info(name, sandbox.running_jobs().await, now))
     }
 
     pub async fn update(&self, update: &Update, now: Time) -> Result<Updated> {
@@ -228,14 +231,15 @@ impl Registry {
     pub async fn list(&self, now: Time) -> Vec<SandboxInfo> {
         let all = self.all();
         let running_jobs = join_all(all.iter().map(|(_, sandbox)| sandbox.running_jobs())).await;
-        all.into_iter().zip(running_jobs).map(|((name, sandbox), jobs)| self.info(name, &sandbox, jobs, now)).collect()
+        all.into_iter().zip(running_jobs).map(|((name, sandbox), jobs)| sandbox.info(name, jobs, now)).collect()
     }
 
+    /// Like [`Self::list`], but first measures the sandboxes whose files may have changed.
     pub async fn survey(&self, now: Time) -> Surveyed {
         self.shared.look_at_disk();
         let listed = self.all().into_iter().filter(|(_, sandbox)| !sandbox.is_throwaway() && !sandbox.is_pending());
         let checks = listed.map(|(_, sandbox)| tokio::spawn(async move { sandbox.check_disk().await }));
-        // Those that are late go on.
+        // A measurement that is late goes on in its own task.
         let _ = tokio::time::timeout(SURVEY_TIME, join_all(checks)).await;
         Surveyed { sandboxes: self.list(now).await, not_created: lock(&self.not_created).iter().cloned().collect() }
     }
@@ -280,9 +284,11 @@ impl Registry {
         join_all(stops).await.into_iter().collect()
     }
 
-    /// Pods are left running.
+    /// Stops the sandboxes that would not outlive the runner anyway.
     pub async fn shut_down(&self) {
-        join_all(self.with_own().iter().filter(|sandbox| !sandbox.is_pod).map(|sandbox| sandbox.stop(None))).await;
+        let mut all = self.with_own();
+        all.retain(|sandbox| !sandbox.capabilities().outlives_runner);
+        join_all(all.iter().map(|sandbox| sandbox.stop(None))).await;
     }
 
     /// Stops the idle, and deletes the old. Returns the removals that it has begun.
@@ -342,25 +348,12 @@ impl Registry {
         lock(&self.named).clone().into_iter().collect()
     }
 
-    /// With the installer and the host workspace's pod.
+    /// All sandboxes, and the runner's own: the installer, and the host workspace if that is a pod.
     pub fn with_own(&self) -> Vec<Arc<Sandbox>> {
         lock(&self.named).values().chain([&self.installer]).chain(&self.host).cloned().collect()
     }
 
     pub fn pods(&self) -> &Pods {
         &self.shared.pods
-    }
-
-    fn info(&self, name: SandboxName, sandbox: &Sandbox, running_jobs: usize, now: Time) -> SandboxInfo {
-        SandboxInfo {
-            id: sandbox.id.clone(),
-            name,
-            spec: sandbox.spec(),
-            state: sandbox.state(now),
-            running_jobs,
-            unenforced: sandbox.backend().unenforced_limits(&sandbox.directory()),
-            disk: sandbox.disk(),
-            snapshots: sandbox.snapshots(),
-        }
     }
 }

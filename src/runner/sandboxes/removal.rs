@@ -13,8 +13,10 @@ use crate::runner::backend::{Backend, Volume};
 
 /// Starts the name of a directory that is being removed. The sandbox's id follows.
 pub const DELETED: &str = ".deleted-";
-/// A huge tree is finished in the background.
+/// How long a caller waits. The removal of a huge tree goes on in the background after that.
 const WAIT: Duration = Duration::from_secs(30);
+const RETRIES: u32 = 60;
+const RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// It goes on if this is dropped, and logs a failure.
 pub struct Removal(JoinHandle<io::Result<()>>);
@@ -54,12 +56,15 @@ async fn remove(volume: &dyn Volume, directory: &Path) -> io::Result<()> {
     spawn_blocking(move || remove_tree(&directory)).await?
 }
 
-/// A cluster that was down may be back. A directory that could not be renamed may be another sandbox's by then.
+/// A cluster that was down may come back.
 async fn retry(volume: Box<dyn Volume>, directory: PathBuf) {
-    let is_renamed = directory.file_name().is_some_and(|name| name.to_string_lossy().starts_with(DELETED));
-    for _ in 0..60 {
-        tokio::time::sleep(Duration::from_secs(60)).await;
-        if !is_renamed || remove(&*volume, &directory).await.is_ok() {
+    // A directory that could not be renamed may soon belong to a new sandbox of the same name.
+    if !directory.file_name().is_some_and(|name| name.to_string_lossy().starts_with(DELETED)) {
+        return;
+    }
+    for _ in 0..RETRIES {
+        tokio::time::sleep(RETRY_DELAY).await;
+        if remove(&*volume, &directory).await.is_ok() {
             return;
         }
     }

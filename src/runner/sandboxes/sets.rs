@@ -1,13 +1,16 @@
-//! `*-sets.json`: the sets in the cache of packages that a sandbox, or one of its snapshots, has links to. Those stay.
+//! `*-sets.json`: the sets in the cache of packages that a sandbox, or one of its snapshots, has links to.
+//!
+//! The cache keeps every set that such a file names.
 
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use super::record::{self, cannot_save};
+use super::record::cannot_save;
 use crate::base::fs::replace_file;
 use crate::protocol::error::Result;
 use crate::protocol::names::SnapshotName;
 use crate::protocol::packages::{Ecosystem, SetId};
+use crate::runner::backend::state_file::read_json;
 
 const ENDING: &str = "-sets.json";
 
@@ -25,7 +28,7 @@ impl Sets {
         Self { directory: sandbox.into(), prefix: snapshot.map(|name| format!("{name}@")).unwrap_or_default() }
     }
 
-    /// With those of its snapshots.
+    /// The sets of a sandbox and of all its snapshots.
     pub fn all_of(sandbox: &Path) -> Vec<SetId> {
         let entries = sandbox.read_dir().into_iter().flatten().flatten();
         let files = entries.filter(|entry| entry.file_name().to_string_lossy().ends_with(ENDING));
@@ -38,8 +41,12 @@ impl Sets {
     }
 
     pub fn copy_to(&self, other: &Self) -> Result<()> {
-        let mut found = Ecosystem::ALL.into_iter().filter_map(|kind| Some((kind, read(&self.file(kind))?)));
-        found.try_for_each(|(kind, sets)| other.save(kind, &sets))
+        for ecosystem in Ecosystem::ALL {
+            if let Some(sets) = read(&self.file(ecosystem)) {
+                other.save(ecosystem, &sets)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn remove(&self) {
@@ -55,5 +62,5 @@ impl Sets {
 }
 
 fn read(file: &Path) -> Option<Pair> {
-    serde_json::from_reader(record::open(file).ok()?.take(1024)).ok()
+    read_json(file, 1024).ok()
 }

@@ -29,9 +29,9 @@ pub struct Shared {
     pub installer: mpsc::Sender<ForInstaller>,
     /// Has a directory for each sandbox.
     pub root: PathBuf,
-    /// Each measure of a sandbox's files takes one.
+    /// Limits how many sandboxes are measured at once.
     pub(super) walks: Semaphore,
-    /// Of named sandboxes. Each may have been the last to need some of another's hidden files.
+    /// Counts the deletions of named sandboxes. Each may have been the last to need some of another's hidden files.
     pub(super) deletions: AtomicU64,
     disk: Mutex<Conditions>,
 }
@@ -64,7 +64,7 @@ impl Shared {
         if is_pod { &self.pods } else { &*self.local }
     }
 
-    /// As it was at the last look.
+    /// What [`Self::look_at_disk`] last found.
     pub(super) fn disk(&self) -> Conditions {
         *lock(&self.disk)
     }

@@ -216,6 +216,9 @@ async fn an_instance_that_outlived_its_runner_is_taken_over() {
     rig.backend.world().fails_to_start = false;
     assert_eq!(rig.call("a", Access::STORED, 7).await, Ok(()));
     assert_eq!(rig.states_at(60).await, ["running"]);
+    // It was started by the first runner, and connected to once by this one, which now sees its job.
+    let info = rig.registry.describe(name("a"), rig.zero + 60).await.unwrap();
+    assert_eq!((info.running_jobs, rig.backend.world().starts), (1, 2));
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
 use super::process::{Process, usable_directory};
-use super::{Backend, Instance, Launch, Started, Volume};
+use super::{Backend, Capabilities, Instance, Launch, Started, Volume};
 use crate::base::portable;
 use crate::base::remove_tree::remove_tree;
 use crate::base::system::SYSTEM_DIRECTORIES;
@@ -45,7 +45,7 @@ pub struct Bubblewrap {
     launchers: Arc<Launchers>,
     /// No sandbox may see it.
     host_workspace: PathBuf,
-    /// Nor this, the runner's data directory, which has all the other sandboxes.
+    /// The runner's data directory. It has all the other sandboxes, so no sandbox may see it either.
     data: PathBuf,
     layers: Arc<Layers>,
     images: Arc<Images>,
@@ -99,7 +99,7 @@ impl Bubblewrap {
             command.mount("--ro-bind-try", group, target);
         }
         // Files in memory count against the sandbox's limit, and no process can be killed to free them.
-        command.shared_memory(spec.limits.memory_mb.saturating_mul(1 << 19).clamp(1 << 20, 1 << 50));
+        command.shared_memory((spec.limits.memory_mb.saturating_mul(1 << 20) / 2).clamp(1 << 20, 1 << 50));
         if let Some(template) = &spec.template_dir {
             command.mount("--ro-bind-try", template, "/template");
         }
@@ -138,7 +138,9 @@ impl Bubblewrap {
             }
         }
 
-        others.iter().for_each(|part| mount(&mut command, part));
+        for part in others {
+            mount(&mut command, part);
+        }
         if is_installer {
             command.mount("--bind", PACKAGES, CACHE);
         } else {
@@ -163,10 +165,12 @@ fn in_image(launch: &Launch<'_>, image: &Image, parts: &[Part]) -> io::Result<(B
     let certificates = machine::certificates(settings);
     let (env, for_jobs) = machine::for_image(settings, spec, image, certificates.is_some());
     let mut command = BubblewrapCommand::new(&env)?;
-    parts.iter().for_each(|part| mount(&mut command, part));
+    for part in parts {
+        mount(&mut command, part);
+    }
     command.args(["--proc", "/proc", "--dev", "/dev"]);
     command.cover("/sys".as_ref());
-    let run_bytes = spec.limits.memory_mb.saturating_mul(1 << 17).clamp(1 << 20, 64 << 20);
+    let run_bytes = (spec.limits.memory_mb.saturating_mul(1 << 20) / 8).clamp(1 << 20, 64 << 20);
     command.args(["--size", &run_bytes.to_string(), "--tmpfs", "/run", "--perms", "1777", "--dir", "/run/lock"]);
     if spec.template_dir.is_some() {
         // It is a mount point even while the template's directory is missing.
@@ -203,6 +207,10 @@ fn mount(command: &mut BubblewrapCommand, part: &Part) {
 
 #[async_trait]
 impl Backend for Bubblewrap {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::LOCAL
+    }
+
     fn check(&self, Spec { size, limits, .. }: &Spec) -> Result<()> {
         if (limits.memory_mb == 0 || limits.tasks == 0) && self.cgroups.unenforced().is_empty() {
             return Err(Error::invalid(format!(
@@ -212,7 +220,7 @@ impl Backend for Bubblewrap {
         Ok(())
     }
 
-    fn unenforced_limits(&self, _: &Path) -> Vec<String> {
+    fn unenforced_limits(&self) -> Vec<String> {
         self.cgroups.unenforced()
     }
 
@@ -220,7 +228,7 @@ impl Backend for Bubblewrap {
         self.images.progress(spec.image.as_ref()?)
     }
 
-    async fn copies_files(&self) -> bool {
+    async fn copies_images(&self) -> bool {
         self.layers.has_overlays().await.is_ok_and(|has_overlays| !has_overlays)
     }
 

@@ -10,7 +10,7 @@ use crate::base::system::SYSTEM_DIRECTORIES;
 
 pub const DIRECTORY: &str = "/etc/ssh";
 const MAIN_FILE: &str = "ssh_config";
-/// Also ends a file that includes itself.
+/// This also ends the recursion for a file that includes itself.
 const MAX_COPIES: usize = 64;
 
 /// What to show in [`DIRECTORY`].
@@ -20,6 +20,7 @@ pub struct Replacement {
     pub copies: Vec<(PathBuf, String)>,
     /// The host's own, such as its known hosts.
     pub unchanged: Vec<PathBuf>,
+    /// How many copies have been begun. One is added to `copies` only after the files that it includes.
     started: usize,
 }
 
@@ -29,7 +30,7 @@ pub fn replacement(defaults: &str) -> Option<Replacement> {
     let mut replacement = Replacement::default();
     let text = replacement.redirect_includes(&read_system_file(&main).unwrap_or_default()) + defaults;
     let entries = std::fs::read_dir(DIRECTORY).ok()?.flatten().map(|entry| entry.path());
-    replacement.unchanged = entries.filter(|path| *path != main && !is_the_servers(path)).collect();
+    replacement.unchanged = entries.filter(|path| *path != main && !is_for_sshd(path)).collect();
     replacement.copies.push((main, text));
     Some(replacement)
 }
@@ -61,7 +62,10 @@ impl Replacement {
     }
 
     fn copy(&mut self, file: &Path) -> Option<PathBuf> {
-        let text = read_system_file(file).filter(|_| self.started < MAX_COPIES)?;
+        if self.started >= MAX_COPIES {
+            return None;
+        }
+        let text = read_system_file(file)?;
         self.started += 1;
         let copy = Path::new(DIRECTORY).join(format!("included-{}", self.started));
         let text = self.redirect_includes(&text);
@@ -71,7 +75,7 @@ impl Replacement {
 }
 
 /// Each entry that is kept costs a mount, and the client needs none of these.
-fn is_the_servers(path: &Path) -> bool {
+fn is_for_sshd(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     name.starts_with("ssh_host_") || name.starts_with("sshd_config")
 }
@@ -79,7 +83,10 @@ fn is_the_servers(path: &Path) -> bool {
 fn included_patterns(line: &str) -> Option<Vec<String>> {
     let is_separator = |character: char| character.is_whitespace() || character == '=';
     let (keyword, rest) = line.trim().split_once(is_separator)?;
-    shlex::split(rest.trim_start_matches(is_separator)).filter(|_| keyword.eq_ignore_ascii_case("include"))
+    if !keyword.eq_ignore_ascii_case("include") {
+        return None;
+    }
+    shlex::split(rest.trim_start_matches(is_separator))
 }
 
 /// Reads only a file of root's that a workspace sees anyway, so that a copy reveals nothing.

@@ -14,7 +14,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Until there are settings, a server with a cluster may yet come.
+    /// Fails if the settings have no cluster. It passes while there are none, since a server with a cluster may yet connect.
     pub fn check(&self) -> Result<()> {
         if self.settings.get().is_ok_and(|settings| !settings.sandboxes.has_cluster) {
             return Err(Error::unavailable("It runs in a cluster, and the owner has removed sandboxes.kubernetes."));
@@ -22,7 +22,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// The server limits the time that each takes.
+    /// There is no time limit here, since the server sets one for each request.
     pub async fn ask<R: Request>(&self, request: &R) -> Result<R::Reply> {
         Self::reply::<R>(&mut self.send(request).await?).await
     }

@@ -24,7 +24,13 @@ const SOCKET: &str = "mcp-sandbox-worker";
 const PROBE_TIME: Duration = Duration::from_millis(300);
 /// Some network plugins apply a policy only once the pod runs.
 const POLICY_TIME: Duration = Duration::from_secs(5);
+/// For the worker to listen on its socket.
 const WORKER_TIME: Duration = Duration::from_secs(10);
+const KUBELET_PORT: u16 = 10250;
+/// So many probes in a row must get no answer, since a single one could have been lost.
+const SILENT_PROBES: u32 = 2;
+/// The same once a probe has got through.
+const SILENT_PROBES_AFTER_LEAK: u32 = 6;
 
 #[derive(Parser)]
 enum Step {
@@ -55,25 +61,26 @@ pub fn main() -> anyhow::Result<()> {
 fn check_network(node: Option<IpAddr>) -> anyhow::Result<()> {
     let variable = |name| std::env::var(format!("KUBERNETES_SERVICE_{name}"));
     let api = SocketAddr::new(variable("HOST")?.parse()?, variable("PORT")?.parse()?);
-    // One probe could have been lost. After one has got through, it takes more to trust the policy.
-    let (began, mut misses_left) = (Instant::now(), 2);
+    let (began, mut probes_left) = (Instant::now(), SILENT_PROBES);
     let probe = |address: Option<SocketAddr>| address.filter(|to| TcpStream::connect_timeout(to, PROBE_TIME).is_ok());
     loop {
         let reached = std::thread::scope(|threads| {
-            let kubelet = threads.spawn(|| probe(node.map(|node| SocketAddr::new(node, 10250))));
+            let kubelet = threads.spawn(|| probe(node.map(|node| SocketAddr::new(node, KUBELET_PORT))));
             (probe(Some(api)), kubelet.join().ok().flatten())
         });
-        let cure = "The owner must give the cluster a network plugin that enforces policies";
+        let advice = "The owner must give the cluster a network plugin that enforces policies";
         match reached {
-            (None, None) if misses_left == 1 => return Ok(()),
-            (None, None) => misses_left -= 1,
+            (None, None) if probes_left == 1 => return Ok(()),
+            (None, None) => probes_left -= 1,
             _ if began.elapsed() < POLICY_TIME => {
-                misses_left = 6;
+                probes_left = SILENT_PROBES_AFTER_LEAK;
                 std::thread::sleep(PROBE_TIME);
             }
-            (Some(api), _) => bail!("the cluster does not enforce the network policy: the pod reached {api}. {cure}."),
+            (Some(api), _) => {
+                bail!("the cluster does not enforce the network policy: the pod reached {api}. {advice}.")
+            }
             (None, Some(kubelet)) => bail!(
-                "the cluster does not enforce the network policy: the pod reached its node, at {kubelet}. {cure}. \
+                "the cluster does not enforce the network policy: the pod reached its node, at {kubelet}. {advice}. \
                  For one that exempts only the node, there is sandboxes.kubernetes.allow_node_traffic."
             ),
         }
@@ -86,13 +93,16 @@ fn prepare() -> anyhow::Result<()> {
         made.context("its claim cannot be written. The storage class must honour fsGroup, or let every user write")?;
     }
     for (path, text) in setup()?.files() {
-        path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| std::fs::write(&path, text))?;
+        if let Some(directory) = path.parent() {
+            std::fs::create_dir_all(directory)?;
+        }
+        std::fs::write(&path, text)?;
     }
     let prepared = Prepared { disk_bytes: space(VOLUME.as_ref())?.total };
     Ok(std::fs::write("/dev/termination-log", serde_json::to_vec(&prepared)?)?)
 }
 
-/// Its own variables are the image's.
+/// This process was started with the image's variables, and passes them on to the worker.
 fn start(options: Vec<String>) -> anyhow::Result<()> {
     let own = std::env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
     let (env, for_jobs) = setup()?.variables(own.filter(|variable| !variable.starts_with("KUBERNETES_")).collect());

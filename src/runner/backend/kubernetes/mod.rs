@@ -8,13 +8,12 @@ mod waits;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::time::timeout;
 
-use super::{Backend, Instance, Launch, Started, Volume};
+use super::{Backend, Capabilities, Instance, Launch, Started, Volume};
 use crate::protocol::cluster::{PodNews, RemovePod, StartPod};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::names::SandboxId;
@@ -31,28 +30,26 @@ use waits::Waits;
 
 /// While this file is beside a sandbox's record, its pod is to run.
 const RUNS: &str = "pod-runs";
-/// It has this name until the cluster has been told to end the pod.
+/// A stop renames that file to this, which stays until the cluster has been told to end the pod.
 const ENDS: &str = "pod-ends";
-/// A call must be answered soon after this.
+/// For a start that a call waits for. It leaves time to answer that call.
 const START_TIME: Duration = Duration::from_secs(35);
 /// A new sandbox may need a new node, and a large image.
 const FIRST_START_TIME: Duration = Duration::from_secs(600);
-
-/// For a new sandbox, which a failure would delete.
+/// A new sandbox is deleted if it fails to start, so it gets several attempts.
 const ATTEMPTS: u32 = 4;
+const RETRY_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Pods {
     pub cluster: Cluster,
     waits: Waits,
-    /// As the last copy showed.
-    copies: Arc<AtomicBool>,
 }
 
 struct Pod;
 
 impl Pods {
     pub fn new(servers: Servers, settings: SharedSettings) -> Self {
-        Self { cluster: Cluster { servers, settings }, waits: Waits::default(), copies: Arc::default() }
+        Self { cluster: Cluster { servers, settings }, waits: Waits::default() }
     }
 
     /// Whether the sandbox with this directory has a pod that could not be ended yet.
@@ -60,7 +57,7 @@ impl Pods {
         directory.join(ENDS).exists()
     }
 
-    /// Returns once there is more than progress to tell.
+    /// Sends the request, and records its progress. Returns the first other reply.
     async fn follow(&self, request: &StartPod) -> Result<(PodNews, Stream)> {
         let mut stream = self.cluster.send(request).await?;
         loop {
@@ -72,7 +69,8 @@ impl Pods {
     }
 
     async fn connect(&self, mut request: StartPod, can_wait: bool) -> Result<(PodNews, Stream)> {
-        let (id, patience) = (request.sandbox.clone(), if can_wait { FIRST_START_TIME } else { START_TIME });
+        let id = request.sandbox.clone();
+        let patience = if can_wait { FIRST_START_TIME } else { START_TIME };
         let attempts = async {
             let mut attempt = 1;
             loop {
@@ -81,7 +79,7 @@ impl Pods {
                     followed => return followed,
                 }
                 request.is_fresh = false;
-                tokio::time::sleep(Duration::from_secs(2)).await;
+                tokio::time::sleep(RETRY_DELAY).await;
             }
         };
         let Ok(connected) = self.waits.run(&id, "asking the cluster", timeout(patience, attempts)).await? else {
@@ -100,26 +98,31 @@ impl Pods {
 
 #[async_trait]
 impl Backend for Pods {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            outlives_runner: true,
+            uses_local_disk: false,
+            can_resize: false,
+            has_independent_snapshots: true,
+            borrow_seconds: 30,
+        }
+    }
+
     fn check(&self, _: &Spec) -> Result<()> {
         self.cluster.check()
     }
 
-    fn unenforced_limits(&self, directory: &Path) -> Vec<String> {
-        let has_disk_limit = Claims::read(directory).is_ok_and(|claims| claims.facts.disk_mb.is_some());
-        ["tasks"].into_iter().chain((!has_disk_limit).then_some("disk")).map(Into::into).collect()
+    fn unenforced_limits(&self) -> Vec<String> {
+        vec!["tasks".into()]
     }
 
     fn progress(&self, id: &SandboxId, _: &Spec) -> Option<String> {
         self.waits.progress(id)
     }
 
-    async fn copies_files(&self) -> bool {
-        self.copies.load(Relaxed)
-    }
-
     fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume> {
-        let (cluster, copies, waits) = (self.cluster.clone(), self.copies.clone(), self.waits.clone());
-        Box::new(PodVolume { cluster, copies, waits, id: id.clone(), directory: directory.into() })
+        let (cluster, waits) = (self.cluster.clone(), self.waits.clone());
+        Box::new(PodVolume { cluster, waits, id: id.clone(), directory: directory.into() })
     }
 
     async fn start(&self, launch: Launch<'_>) -> io::Result<Started> {
@@ -138,14 +141,15 @@ impl Backend for Pods {
         };
         self.cluster.check().map_err(io::Error::other)?;
         if request.is_fresh {
-            // A pod that is to end must have done so before a later start can take it for this one's.
+            // An unfinished stop is completed first. Otherwise a later start could mistake the old pod for the new one.
             self.end(id, directory).await.map_err(io::Error::other)?;
             std::fs::write(directory.join(RUNS), "")?;
         }
         match self.connect(request, launch.can_wait).await.map_err(io::Error::other)? {
             (PodNews::Connected(facts), stream) => {
                 if claims.is_new || claims.facts != facts {
-                    (claims.is_new, claims.facts) = (false, facts);
+                    claims.is_new = false;
+                    claims.facts = facts;
                     claims.save(directory).map_err(io::Error::other)?;
                 }
                 let (reader, writer) = tokio::io::split(stream);
@@ -164,11 +168,18 @@ impl Backend for Pods {
 
     async fn end(&self, id: &SandboxId, directory: &Path) -> Result<()> {
         self.waits.end(id);
-        let is_asked = std::fs::rename(directory.join(RUNS), directory.join(ENDS)).is_ok();
-        if is_asked || Self::is_ending(directory) {
+        match std::fs::rename(directory.join(RUNS), directory.join(ENDS)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                return Err(Error::internal(format!(
+                    "Its pod may still run, since the stop cannot be recorded: {error}."
+                )));
+            }
+            _ => {}
+        }
+        if Self::is_ending(directory) {
             let removed = self.cluster.ask(&RemovePod { sandbox: id.clone(), uid: None }).await;
             removed.map_err(|error| error.prefix("A pod may still run, and is ended once the cluster answers."))?;
-            // If it stays, the pod is removed once more.
+            // If the file stays, the request is only sent again, which does no harm.
             let _ = std::fs::remove_file(directory.join(ENDS));
         }
         Ok(())

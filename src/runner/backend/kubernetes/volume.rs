@@ -1,13 +1,10 @@
 //! `pod.json`: the claims that hold a sandbox's files and each of its snapshots.
 //!
-//! A claim is noted before it is made, and takes its place by one write. So none that holds files is ever a guess.
+//! A new claim is recorded as unused before it is made, and is put to use by one atomic write. So after a crash, the
+//! file still says which claims can be deleted.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -19,11 +16,12 @@ use crate::base::time::Time;
 use crate::protocol::cluster::{ClaimId, CopyClaim, PodFacts, RemoveClaims};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::{SandboxId, SnapshotName};
-use crate::protocol::runner::{Disk, SnapshotInfo, Spec};
-use crate::runner::backend::Volume;
+use crate::protocol::runner::{SnapshotInfo, Spec};
+use crate::runner::backend::{Duplication, Volume, VolumeInfo, state_file};
 use crate::runner::helper::Measured;
 
 const FILE: &str = "pod.json";
+const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,7 +39,6 @@ pub struct Claims {
 pub struct PodVolume {
     pub waits: Waits,
     pub cluster: Cluster,
-    pub copies: Arc<AtomicBool>,
     pub id: SandboxId,
     pub directory: PathBuf,
 }
@@ -57,9 +54,7 @@ impl Claims {
     }
 
     pub fn read(directory: &Path) -> Result<Self> {
-        // A job of the host workspace can put a FIFO here.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(directory.join(FILE));
-        let read = file.and_then(|file| Ok(serde_json::from_reader(io::BufReader::new(file.take(1 << 20)))?));
+        let read = state_file::read_json(&directory.join(FILE), MAX_BYTES);
         read.map_err(|error| Error::internal(format!("Its {FILE} cannot be read: {error}. Its claims are kept.")))
     }
 
@@ -76,26 +71,30 @@ impl Claims {
 }
 
 impl PodVolume {
-    /// Makes a claim with the files of `from`, and has `place` put it into the record.
-    async fn copy(&self, from: ClaimId, jobs: Option<ClaimId>, place: impl FnOnce(&mut Claims, ClaimId)) -> Result<()> {
+    /// Makes a claim with the files of `from` and the jobs of `jobs`. `place` gives it its place in `pod.json`.
+    async fn copy(
+        &self,
+        from: ClaimId,
+        jobs: Option<ClaimId>,
+        place: impl FnOnce(&mut Claims, ClaimId),
+    ) -> Result<Duplication> {
         let (mut claims, to) = (Claims::read(&self.directory)?, ClaimId::random());
         claims.unused.push(to.clone());
         claims.save(&self.directory)?;
         let name = self.directory.file_name().unwrap_or_default().to_string_lossy().into();
         let copy = CopyClaim { sandbox: self.id.clone(), name, from, to: to.clone(), jobs };
-        let copied = self.waits.run(&self.id, "copying files", self.cluster.ask(&copy)).await.flatten();
+        let was_copied = self.waits.run(&self.id, "copying files", self.cluster.ask(&copy)).await.flatten();
         self.waits.end(&self.id);
-        if let Ok(was_copied) = copied {
-            self.copies.store(was_copied, Relaxed);
+        if was_copied.is_ok() {
             claims.unused.pop();
             place(&mut claims, to);
             claims.save(&self.directory)?;
         }
         self.remove_unused(claims).await;
-        copied.map(drop)
+        Ok(if was_copied? { Duplication::Copied } else { Duplication::Shared })
     }
 
-    /// What stays is tried again at the next start or change.
+    /// A claim that cannot be removed is tried again at the next start or change.
     async fn remove_unused(&self, mut claims: Claims) {
         while let Some(claim) = claims.unused.pop() {
             let removed = self.cluster.ask(&RemoveClaims { sandbox: self.id.clone(), claim: Some(claim) }).await;
@@ -108,8 +107,8 @@ impl PodVolume {
 
 #[async_trait]
 impl Volume for PodVolume {
-    async fn prepare(&self, _: &Spec) -> Result<()> {
-        if !has_claims(&self.directory) {
+    async fn prepare(&self, _: &Spec, may_be_new: bool) -> Result<()> {
+        if may_be_new && !has_claims(&self.directory) {
             return Claims::new().save(&self.directory);
         }
         self.remove_unused(Claims::read(&self.directory)?).await;
@@ -120,17 +119,19 @@ impl Volume for PodVolume {
         self.cluster.ask(&RemoveClaims { sandbox: self.id.clone(), claim: None }).await.map_err(io::Error::other)
     }
 
-    fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
-        Ok(Claims::read(&self.directory)?.snapshots.into_iter().map(|(snapshot, _)| snapshot).collect())
+    fn describe(&self, _: Option<u64>) -> Result<VolumeInfo> {
+        let Claims { snapshots, facts, .. } = Claims::read(&self.directory)?;
+        let snapshots = snapshots.into_iter().map(|(snapshot, _)| snapshot).collect();
+        Ok(VolumeInfo { snapshots, hard_limit_mb: facts.disk_mb })
     }
 
-    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<()> {
+    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<Duplication> {
         let snapshot = SnapshotInfo { name: name.clone(), created: now };
         let current = Claims::read(&self.directory)?.current;
         self.copy(current, None, |claims, made| claims.snapshots.push((snapshot, made))).await
     }
 
-    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<()> {
+    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<Duplication> {
         let claims = Claims::read(&self.directory)?;
         let replace = |claims: &mut Claims, made| claims.unused.push(std::mem::replace(&mut claims.current, made));
         self.copy(claims.of_snapshot(name)?, Some(claims.current), replace).await
@@ -145,17 +146,15 @@ impl Volume for PodVolume {
         Ok(())
     }
 
-    async fn fork(&self, snapshot: Option<&SnapshotName>, id: &SandboxId, directory: &Path) -> Result<()> {
+    async fn fork(&self, snapshot: Option<&SnapshotName>, id: &SandboxId, directory: &Path) -> Result<Duplication> {
         let source = Claims::read(&self.directory)?;
-        let from = snapshot.map_or(Ok(source.current.clone()), |name| source.of_snapshot(name))?;
+        let from = match snapshot {
+            Some(name) => source.of_snapshot(name)?,
+            None => source.current,
+        };
         Claims { facts: source.facts, ..Claims::new() }.save(directory)?;
         let fork = Self { id: id.clone(), directory: directory.into(), ..self.clone() };
         fork.copy(from, None, |claims, made| (claims.current, claims.is_new) = (made, false)).await
-    }
-
-    fn remote_disk(&self) -> Option<Disk> {
-        let limit_mb = Claims::read(&self.directory).ok().and_then(|claims| claims.facts.disk_mb);
-        Some(Disk { limit_mb, is_hard: limit_mb.is_some(), ..Disk::default() })
     }
 
     async fn measure(&self) -> Result<Measured> {
@@ -164,9 +163,5 @@ impl Volume for PodVolume {
 
     async fn reclaim(&self) -> Result<()> {
         Ok(())
-    }
-
-    fn has_hard_limit(&self, limit_mb: u64) -> bool {
-        self.remote_disk().and_then(|disk| disk.limit_mb).is_some_and(|size| size <= limit_mb)
     }
 }

@@ -10,25 +10,34 @@ use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxId;
 
 #[derive(Clone, Default)]
-pub struct Waits(Arc<Mutex<HashMap<SandboxId, (String, CancellationToken)>>>);
+pub struct Waits(Arc<Mutex<HashMap<SandboxId, Wait>>>);
+
+struct Wait {
+    progress: String,
+    cancel: CancellationToken,
+}
 
 impl Waits {
-    /// Its progress is kept until [`Self::end`].
+    /// Runs the step, unless [`Self::end`] cancels it. Its progress stays visible until that is called.
     pub async fn run<T>(&self, id: &SandboxId, progress: &str, step: impl Future<Output = T>) -> Result<T> {
         let cancel = CancellationToken::new();
-        lock(&self.0).insert(id.clone(), (progress.into(), cancel.clone()));
+        lock(&self.0).insert(id.clone(), Wait { progress: progress.into(), cancel: cancel.clone() });
         cancel.run_until_cancelled(step).await.ok_or_else(|| Error::unavailable("The sandbox was stopped meanwhile."))
     }
 
     pub fn progress(&self, id: &SandboxId) -> Option<String> {
-        lock(&self.0).get(id).map(|(progress, _)| progress.clone())
+        lock(&self.0).get(id).map(|wait| wait.progress.clone())
     }
 
     pub fn advance(&self, id: &SandboxId, progress: String) {
-        lock(&self.0).entry(id.clone()).and_modify(|wait| wait.0 = progress);
+        if let Some(wait) = lock(&self.0).get_mut(id) {
+            wait.progress = progress;
+        }
     }
 
     pub fn end(&self, id: &SandboxId) {
-        lock(&self.0).remove(id).inspect(|(_, cancel)| cancel.cancel());
+        if let Some(wait) = lock(&self.0).remove(id) {
+            wait.cancel.cancel();
+        }
     }
 }

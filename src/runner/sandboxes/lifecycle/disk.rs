@@ -12,46 +12,55 @@ use crate::protocol::runner::{Disk, Notice};
 use crate::protocol::worker::{MeasureDeleted, Reason};
 use crate::runner::sandboxes::meter::{Fault, Meter};
 
-/// Less is not worth a second walk.
+/// Fewer hidden bytes than this are not worth a second walk to remove them.
 const MIN_RECLAIMED: u64 = 1 << 20;
+/// After a walk that has failed.
+const RETRY_MS: i64 = 30_000;
 
 impl Sandbox {
-    pub fn disk(&self) -> Disk {
-        if let Some(disk) = self.volume().remote_disk() {
-            return disk;
+    pub(super) fn disk(&self, hard_limit_mb: Option<u64>) -> Disk {
+        let is_hard = hard_limit_mb.is_some();
+        if !self.capabilities().uses_local_disk {
+            return Disk { limit_mb: hard_limit_mb, is_hard, ..Disk::default() };
         }
         let (limit_mb, disk) = (self.disk_limit_mb(), self.shared.disk());
         Disk {
             bytes: lock(&self.status).meter.measured().map(|measured| measured.bytes),
             limit_mb,
-            is_hard: limit_mb.is_some_and(|limit| self.volume().has_hard_limit(limit)),
+            is_hard,
             is_below_floor: disk.free < disk.floor,
         }
     }
 
     pub fn is_measure_due(&self) -> bool {
-        let (limit, is_running) = (self.disk_limit(), self.supervisor.worker().is_some());
-        // A throw-away one that has stopped is kept only for its files' links.
-        let is_watched =
-            self.spec.is_ok() && !self.is_pod && (is_running || !(self.is_throwaway() || self.is_pending()));
-        let (can_reclaim, status) = (self.can_reclaim(), lock(&self.status));
-        is_watched
-            && self.measuring.try_lock().is_ok()
-            && (can_reclaim || status.meter.is_due(self.shared.disk(), limit, status.last_use, is_running))
+        if !self.is_measured() || self.measuring.try_lock().is_err() {
+            return false;
+        }
+        let is_running = self.supervisor.worker().is_some();
+        // A throw-away sandbox that has stopped is kept only for its files' links.
+        if !is_running && (self.is_throwaway() || self.is_pending()) {
+            return false;
+        }
+        let (limit, last_use) = (self.disk_limit(), self.last_use());
+        self.can_reclaim() || lock(&self.status).meter.is_due(self.shared.disk(), limit, last_use, is_running)
+    }
+
+    fn is_measured(&self) -> bool {
+        self.spec.is_ok() && self.capabilities().uses_local_disk
     }
 
     /// Measures it if it may have changed, and stops it if it is at fault.
     pub async fn check_disk(&self) {
         let _measuring = self.measuring.lock().await;
         let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
-        let is_stale = self.spec.is_ok()
-            && !self.is_pod
-            && lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running);
+        let is_stale =
+            self.is_measured() && lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running);
         if is_stale && let Some(fault) = self.measure().await {
-            let (notice, mut control) = (self.explain(fault), self.supervisor.control().await);
+            let notice = self.explain(fault);
+            let mut control = self.supervisor.control().await;
             if self.supervisor.worker().is_some() {
                 lock(&self.status).disk_stop = Some((now_ms(), notice));
-                self.stop_for(&mut control, Reason::Disk).await;
+                self.stop_or_log(&mut control, Reason::Disk).await;
             }
             // What it has now is its baseline, so that it can start again and delete files.
             self.measure_afresh(false).await;
@@ -97,30 +106,34 @@ impl Sandbox {
         self.disk_limit() <= limit && measured.is_some_and(|measured| measured.bytes <= self.disk_limit())
     }
 
-    /// For when its files are other ones. Unless they `fit` its limit, it must not start before their size is known.
+    /// Forgets the earlier measurements. Unless its files are known to `fit` its limit, they are measured now, before it
+    /// can start: what it is first found to have does not count as its fault.
     pub(super) async fn measure_afresh(&self, fit: bool) {
         {
             let (limit, mut status) = (self.disk_limit(), lock(&self.status));
             status.meter = if fit { Meter::within(limit) } else { Meter::default() };
             // A walk that is under way no longer counts.
-            status.layout += 1;
+            status.layout_version += 1;
         }
-        if !fit && !self.is_pod {
+        if !fit && self.is_measured() {
             self.measure().await;
         }
     }
 
     async fn measure(&self) -> Option<Fault> {
         let _permit = self.shared.walks.acquire().await;
-        let (began, layout, timer) = (self.shared.look_at_disk(), lock(&self.status).layout, Instant::now());
+        let began = self.shared.look_at_disk();
+        let layout_version = lock(&self.status).layout_version;
+        let timer = Instant::now();
         let measured = self.volume().measure().await;
+        // Files that are deleted but still open take space too, and only the worker can see them.
         let deleted = match self.supervisor.worker() {
             Some(worker) => worker.ask(&MeasureDeleted).await.unwrap_or(0),
             None => 0,
         };
         let (limit, mut status) = (self.disk_limit(), lock(&self.status));
         match measured {
-            Ok(_) if status.layout != layout => None,
+            Ok(_) if status.layout_version != layout_version => None,
             Ok(mut measured) => {
                 status.meter.rest(now_ms() + 2 * timer.elapsed().as_millis() as i64);
                 measured.bytes = measured.bytes.saturating_add(deleted.min(1 << 60));
@@ -128,7 +141,7 @@ impl Sandbox {
                 status.meter.record(measured, began, limit)
             }
             Err(error) => {
-                status.meter.rest(now_ms() + 30_000);
+                status.meter.rest(now_ms() + RETRY_MS);
                 tracing::warn!("the disk use of sandbox {} is not known: {error}", self.name);
                 None
             }
@@ -150,11 +163,12 @@ impl Sandbox {
 
     fn use_and_limit(&self) -> String {
         let bytes = lock(&self.status).meter.measured().map_or(0, |measured| measured.bytes);
-        let what = if self.snapshots().is_empty() { "the sandbox" } else { "the sandbox and its snapshots" };
+        let has_snapshots = self.volume_info().is_ok_and(|volume| !volume.snapshots.is_empty());
+        let what = if has_snapshots { "the sandbox and its snapshots" } else { "the sandbox" };
         format!("{what} used {} MB of disk, and its limit is {}", bytes.div_ceil(1 << 20), self.disk_limit() >> 20)
     }
 
-    fn disk_limit_mb(&self) -> Option<u64> {
+    pub(super) fn disk_limit_mb(&self) -> Option<u64> {
         let settings = self.shared.settings.get().ok()?;
         settings.sandboxes.disk_mb.get(&self.spec.as_ref().ok()?.borrow().size).copied()
     }

@@ -1,93 +1,94 @@
 //! Saves, restores and forks a sandbox's files. They are at rest only while it is stopped, so each of these stops it.
 
-use super::Sandbox;
+use super::{Outcome, Sandbox};
 use crate::base::sync::lock;
 use crate::base::text::{clip, list, one_line};
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::SnapshotName;
-use crate::protocol::runner::{Ended, SnapshotAction, SnapshotInfo};
+use crate::protocol::runner::{Ended, SnapshotAction};
 use crate::protocol::worker::{ListJobs, Reason};
+use crate::runner::backend::Duplication;
 use crate::runner::sandboxes::sets::Sets;
 use crate::runner::supervisor::Control;
 
 const MAX_SNAPSHOTS: usize = 100;
-/// As many as can run.
+/// The most jobs that a reply names as ended. No more than this can run in a worker.
 const MAX_ENDED: usize = 256;
 
 impl Sandbox {
-    /// Those of a broken sandbox are not known.
-    pub fn snapshots(&self) -> Vec<SnapshotInfo> {
-        self.volume().snapshots().unwrap_or_default()
-    }
-
-    pub async fn snapshot(&self, name: &SnapshotName, action: SnapshotAction, now: Time) -> Result<Ended> {
+    pub async fn snapshot(&self, name: &SnapshotName, action: SnapshotAction, now: Time) -> Result<Outcome> {
         let mut control = self.control_for_change(now).await?;
         let (volume, directory) = (self.volume(), self.directory());
         let (current, saved) = (Sets::of(&directory, None), Sets::of(&directory, Some(name)));
-        let mut ended = Vec::new();
-        match action {
+        let outcome = match action {
             SnapshotAction::Save => {
                 self.check_is_new(name)?;
                 current.copy_to(&saved)?;
-                ended = self.stop_for_change(&mut control).await;
-                volume.save_snapshot(name, now).await.map_err(|error| with_ended(error, &ended))?;
+                let ended = self.stop_for_change(&mut control).await;
+                outcome(volume.save_snapshot(name, now).await, ended)?
             }
             SnapshotAction::Restore => {
                 self.check_exists(name)?;
-                ended = self.stop_for_change(&mut control).await;
-                volume.restore_snapshot(name).await.map_err(|error| with_ended(error, &ended))?;
+                let ended = self.stop_for_change(&mut control).await;
+                let outcome = outcome(volume.restore_snapshot(name).await, ended)?;
                 saved.copy_to(&current)?;
                 self.measure_afresh(self.fits(self.disk_limit())).await;
+                outcome
             }
             SnapshotAction::Delete => {
                 self.check_exists(name)?;
                 volume.delete_snapshot(name).await?;
                 saved.remove();
+                Outcome::default()
             }
-        }
-        lock(&self.status).layout += 1;
-        Ok(ended)
+        };
+        lock(&self.status).layout_version += 1;
+        Ok(outcome)
     }
 
     /// Gives a new sandbox this one's files, or those of its snapshot.
-    pub async fn fork(&self, snapshot: Option<&SnapshotName>, new: &Self, now: Time) -> Result<Ended> {
+    pub async fn fork(&self, snapshot: Option<&SnapshotName>, new: &Self, now: Time) -> Result<Outcome> {
         let mut control = self.control_for_change(now).await?;
         // Without this, the new one could be deleted while its files are being made.
         let _new = new.control_for_change(now).await?;
-        snapshot.map_or(Ok(()), |name| self.check_exists(name))?;
+        if let Some(name) = snapshot {
+            self.check_exists(name)?;
+        }
         Sets::of(&self.directory(), snapshot).copy_to(&Sets::of(&new.directory(), None))?;
-        let ended = if snapshot.is_none() { self.stop_for_change(&mut control).await } else { Vec::new() };
-        // A snapshot's claim is its own, and the copy can be slow. So the sandbox stays free to be used, and stopped.
-        let _control = Some(control).filter(|_| !self.is_pod || snapshot.is_none());
-        self.volume().fork(snapshot, &new.id, &new.directory()).await.map_err(|error| with_ended(error, &ended))?;
-        lock(&self.status).layout += 1;
+        let mut ended = Ended::new();
+        if snapshot.is_none() {
+            ended = self.stop_for_change(&mut control).await;
+        } else if self.capabilities().has_independent_snapshots {
+            // The copy can be slow, and this sandbox may be used or stopped meanwhile.
+            drop(control);
+        }
+        let outcome = outcome(self.volume().fork(snapshot, &new.id, &new.directory()).await, ended)?;
+        lock(&self.status).layout_version += 1;
         new.measure_afresh(self.fits(new.disk_limit())).await;
-        Ok(ended)
+        Ok(outcome)
     }
 
     async fn control_for_change(&self, now: Time) -> Result<Control<'_>> {
-        self.sound_spec()?;
-        let control = self.supervisor.control().await;
-        if self.is_deleted() {
-            return Err(self.deleted());
-        }
+        self.spec_unless_broken()?;
+        let control = self.control_unless_deleted().await?;
         lock(&self.status).last_use = now;
         Ok(control)
     }
 
+    /// Returns the jobs that this has ended.
     async fn stop_for_change(&self, control: &mut Control<'_>) -> Ended {
         let jobs = match self.supervisor.worker() {
             Some(worker) => worker.ask(&ListJobs).await.unwrap_or_default(),
             None => Vec::new(),
         };
-        self.stop_for(control, Reason::Stopped).await;
+        self.stop_or_log(control, Reason::Stopped).await;
         let alive = jobs.into_iter().filter(|job| job.is_alive()).take(MAX_ENDED);
         alive.map(|job| (job.job, one_line(&job.command, 60))).collect()
     }
 
     fn check_is_new(&self, name: &SnapshotName) -> Result<()> {
-        let all = self.volume().snapshots()?;
+        let all = self.volume_info()?.snapshots;
         if all.iter().any(|snapshot| snapshot.name == *name) {
             let reason = format!("The sandbox {} has a snapshot {name} already. Choose another name.", self.name);
             return Err(Error::invalid(reason).hint(Hint::DeleteSnapshot));
@@ -100,7 +101,7 @@ impl Sandbox {
     }
 
     fn check_exists(&self, name: &SnapshotName) -> Result<()> {
-        let all = self.volume().snapshots()?;
+        let all = self.volume_info()?.snapshots;
         if all.iter().any(|snapshot| snapshot.name == *name) {
             return Ok(());
         }
@@ -109,9 +110,14 @@ impl Sandbox {
     }
 }
 
-fn with_ended(error: Error, ended: &Ended) -> Error {
-    match ended.len() {
-        0 => error,
-        count => error.suffix(&format!("The sandbox had been stopped for that, which ended {count} of its jobs.")),
+/// A failure also says that jobs were ended for nothing.
+fn outcome(result: Result<Duplication>, ended: Ended) -> Result<Outcome> {
+    match result {
+        Ok(duplication) => Ok(Outcome { ended, was_copied: duplication == Duplication::Copied }),
+        Err(error) if ended.is_empty() => Err(error),
+        Err(error) => {
+            Err(error
+                .suffix(&format!("The sandbox had been stopped for that, which ended {} of its jobs.", ended.len())))
+        }
     }
 }

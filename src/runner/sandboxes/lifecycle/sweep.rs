@@ -10,10 +10,6 @@ use crate::runner::sandboxes::activity::Sample;
 use crate::runner::sandboxes::removal::Removal;
 
 const DAY: Time = 86_400;
-/// How long a borrowed worker stays for a further request.
-const BORROW_SECONDS: Time = 2;
-/// A pod takes seconds to start.
-const BORROW_POD_SECONDS: Time = 30;
 
 /// What the passing of time asks for.
 #[derive(Clone, Copy)]
@@ -32,9 +28,10 @@ impl Sandbox {
         // A request may have come while this waited.
         match self.due(now)? {
             Due::Stop => {
-                self.stop_for(&mut control, Reason::Idle).await;
+                self.stop_or_log(&mut control, Reason::Idle).await;
                 None
             }
+            // It fails only for a sandbox that is deleted already.
             Due::Delete(cause) => self.delete_with(&mut control, cause).await.ok(),
         }
     }
@@ -47,8 +44,7 @@ impl Sandbox {
         }
         let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
         let (earlier, idle_seconds) = (lock(&self.status).sample, spec.borrow().idle_seconds);
-        let is_running = matches!(self.phase(), Phase::Running { .. });
-        if !is_running || !(earlier.is_due(idle_seconds, now) || self.due(now).is_some()) {
+        if !self.is_running() || !(earlier.is_due(idle_seconds, now) || self.due(now).is_some()) {
             return;
         }
         // A worker that does not answer shows no work of its own.
@@ -73,11 +69,11 @@ impl Sandbox {
         if status.pending || Arc::strong_count(&self.uses) > 1 {
             return None;
         }
-        let (idle, borrow_seconds) =
-            (now - status.last_use, if self.is_pod { BORROW_POD_SECONDS } else { BORROW_SECONDS });
+        let idle = now - status.last_use;
+        let borrow_seconds = self.capabilities().borrow_seconds;
         match (status.phase, max_age_days) {
             (Phase::Running { .. }, _) if idle > spec.idle_seconds => Some(Due::Stop),
-            (Phase::Borrowed, _) if idle > borrow_seconds && Arc::strong_count(&self.looks) == 1 => Some(Due::Stop),
+            (Phase::Borrowed, _) if idle > borrow_seconds && Arc::strong_count(&self.polls) == 1 => Some(Due::Stop),
             (Phase::Stopped, Some(days)) if idle > days * DAY => Some(Due::Delete(Cause::Unused { days })),
             _ => None,
         }

@@ -54,7 +54,13 @@ impl Images {
     /// The list of names is a cache: without it, an image is found again by its id when it is next pulled.
     pub fn load(layers: Arc<Layers>) -> Self {
         let images = Self { layers, named: Mutex::default(), progress: Mutex::default(), cancelled: Notify::new() };
-        let stored: Vec<Stored> = read_json(&images.file()).ok().flatten().unwrap_or_default();
+        let stored: Vec<Stored> = match read_json(&images.file()) {
+            Ok(stored) => stored.unwrap_or_default(),
+            Err(error) => {
+                tracing::warn!("the list of images cannot be read, so they will be pulled again: {error}");
+                Vec::new()
+            }
+        };
         *lock(&images.named) = stored.into_iter().map(|stored| images.named(stored)).collect();
         images
     }
@@ -62,7 +68,8 @@ impl Images {
     pub fn find(&self, name: &str, now: Time) -> Option<Image> {
         let mut named = lock(&self.named);
         let stored = &mut named.get_mut(name).filter(|found| self.has(&found.stored.image.id))?.stored;
-        let (image, before) = (stored.image.clone(), std::mem::replace(&mut stored.last_use, now));
+        let image = stored.image.clone();
+        let before = std::mem::replace(&mut stored.last_use, now);
         if now - before > GRACE_SECONDS {
             self.save(&named);
         }
@@ -72,8 +79,10 @@ impl Images {
     /// How far the pull of an image is, unless that is stored.
     pub fn progress(&self, image: &Image) -> Option<String> {
         let megabytes = |bytes| bytes as f64 / f64::from(1 << 20);
+        if self.has(&image.id) {
+            return None;
+        }
         match lock(&self.progress).get(&image.id) {
-            _ if self.has(&image.id) => None,
             Some(&(done, all)) => {
                 Some(format!("pulling {}: {:.1} of {:.1} MB", image.name, megabytes(done), megabytes(all)))
             }
@@ -81,6 +90,7 @@ impl Images {
         }
     }
 
+    /// Stores the image under its name. Its layers are read from `stream`, unless it is stored already.
     pub async fn import(&self, request: ImportImage, settings: &SandboxSettings, mut stream: Stream) {
         let hold = self.layers.hold(LayerId::of_image(&request.image.id));
         let mut stored = Ok(());

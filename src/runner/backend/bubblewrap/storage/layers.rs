@@ -1,4 +1,4 @@
-//! The layers of all sandboxes and images. One stays for as long as a stack, a name of an image or a hold has it.
+//! The layers of all sandboxes and images. A layer is kept while a stack, an image's name or a [`Hold`] refers to it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -32,8 +32,9 @@ pub struct Layers {
     /// Has a directory for each sandbox.
     pub root: PathBuf,
     settings: SharedSettings,
-    /// Those that stay although no stack has them. Each comes once for each hold. It is locked while all stacks are read.
+    /// One entry for each [`Hold`]. This stays locked while all stacks are read, so no layer slips between the two.
     held: Mutex<Vec<LayerId>>,
+    /// Held while the trash is emptied.
     removing: Mutex<()>,
     has_overlays: AtomicBool,
 }
@@ -100,7 +101,7 @@ impl Layers {
         reserve::balance(&self.directory().join(RESERVE)).map(drop)
     }
 
-    /// Tries one. A failure is not remembered, since its cause may pass.
+    /// Finds out by mounting an overlay. A failure is not remembered, since its cause may pass.
     pub async fn has_overlays(self: &Arc<Self>) -> io::Result<bool> {
         if self.has_overlays.load(Relaxed) {
             return Ok(true);
@@ -113,7 +114,8 @@ impl Layers {
         let mut command = Helper::command(&top).map_err(io::Error::other)?;
         command.overlay(&[top.join("lower")], &top.join("upper"), &top.join("work"), OVERLAY);
         let (helper, _) = Helper::start(command, &Order::TryOverlay("outer".into())).await.map_err(io::Error::other)?;
-        let (tried, is_full) = (helper.result::<()>().await, reserve::is_full(&top)?);
+        let tried = helper.result::<()>().await;
+        let is_full = reserve::is_full(&top)?;
         remove_tree(&top)?;
         if let Err(error) = &tried {
             if is_full {
@@ -145,12 +147,12 @@ impl Layers {
         Ok(new)
     }
 
-    /// The layers that a hold has, or the stack of any sandbox but this one.
-    pub fn used_by_others(&self, sandbox: Option<&Path>) -> io::Result<BTreeSet<LayerId>> {
-        self.used(&lock(&self.held), sandbox)
+    /// The layers that are held, or are in the stack of any sandbox but this one.
+    pub fn used_by_others(&self, sandbox: &Path) -> io::Result<BTreeSet<LayerId>> {
+        self.used(&lock(&self.held), Some(sandbox))
     }
 
-    /// Removes those that nothing has any more.
+    /// Removes the layers to which nothing refers any more.
     pub async fn collect(self: &Arc<Self>) {
         let layers = self.clone();
         let removed = spawn_blocking(move || layers.discard_unused().and_then(|()| layers.empty_trash())).await;
@@ -192,6 +194,7 @@ impl Layers {
     fn empty_trash(&self) -> io::Result<()> {
         let _removing = lock(&self.removing);
         let trash = names(&self.directory())?.into_iter().filter(|name| name.starts_with(TRASH));
+        // One that cannot be removed does not keep the others.
         trash.map(|name| remove_tree(&self.directory().join(name))).fold(Ok(()), io::Result::and)
     }
 }

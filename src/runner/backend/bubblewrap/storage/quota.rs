@@ -35,7 +35,7 @@ struct Project {
     id: u32,
 }
 
-/// One sandbox's.
+/// The quota of one sandbox.
 pub struct Quota {
     directory: PathBuf,
     size: String,
@@ -82,6 +82,7 @@ impl Quota {
         reserve::balance(&self.directory.join(RESERVE))
     }
 
+    /// Puts the directory into a random project that has no other file, and returns that.
     async fn claim(&self, directory: &Path) -> io::Result<u32> {
         usable_directory(directory, 0o755)?;
         let mut failure = io::Error::other("every project of its size is taken. Delete sandboxes");

@@ -2,8 +2,7 @@
 //!
 //! To save, restore or fork is to replace this one file. So a crash leaves the old state or the new.
 
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -14,6 +13,7 @@ use crate::base::encoding::hex;
 use crate::base::time::Time;
 use crate::protocol::image::ImageId;
 use crate::protocol::names::SnapshotName;
+use crate::runner::backend::state_file;
 
 pub const FILE: &str = "layers.json";
 const MAX_BYTES: u64 = 32 << 20;
@@ -65,17 +65,12 @@ impl Stack {
     }
 }
 
-/// `None` if there is no such file. A FIFO in its place does not block the runner.
+/// Returns `None` if there is no such file.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    let mut bytes = Vec::new();
-    match std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-            return Ok(None);
-        }
-        file => file?.take(MAX_BYTES).read_to_end(&mut bytes)?,
-    };
-    serde_json::from_slice(&bytes)
-        .map_err(|error| io::Error::other(format!("{} is damaged, or from a newer release ({error})", path.display())))
+    match state_file::read_json(path, MAX_BYTES) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        read => read,
+    }
 }
 
 impl LayerId {

@@ -20,8 +20,8 @@ use crate::base::time::Time;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::{SandboxId, SnapshotName};
 use crate::protocol::runner::{SnapshotInfo, Spec};
-use crate::runner::backend::Volume;
 use crate::runner::backend::process::usable_directory;
+use crate::runner::backend::{Duplication, Volume, VolumeInfo};
 use crate::runner::helper::{Measure, Measured, Order};
 use crate::runner::machine::SANDBOX_HOME;
 
@@ -113,7 +113,8 @@ impl LocalVolume {
         Ok(())
     }
 
-    /// Makes the upper layer a lower one, unless it is empty.
+    /// Makes the upper layer a lower one, unless it is empty. If there are then too many, they are merged into a new one.
+    /// The caller must keep the returned hold on that until it has saved the stack.
     async fn freeze(&self, stack: &mut Stack) -> Result<Option<Hold>> {
         let upper = if stack.first.is_some() { self.directory.clone() } else { self.layers.path(&stack.upper) };
         let is_empty = |part| match upper.join(part).read_dir() {
@@ -137,14 +138,18 @@ impl LocalVolume {
     }
 
     /// Saves a stack that shows these layers, and can be written to.
-    async fn save_on(&self, mut stack: Stack, layers: Vec<LayerId>) -> Result<()> {
-        let has_overlays = self.layers.has_overlays().await.map_err(cannot_store)?;
-        let copy = if has_overlays { None } else { Some(self.copy(&layers).await?) };
-        (stack.lower, stack.upper) = match &copy {
-            None => (layers, LayerId::random()),
-            Some(copy) => (Vec::new(), copy.id.clone()),
-        };
-        self.save(&mut stack).await.map_err(cannot_store)
+    async fn save_on(&self, mut stack: Stack, layers: Vec<LayerId>) -> Result<Duplication> {
+        if self.layers.has_overlays().await.map_err(cannot_store)? {
+            stack.lower = layers;
+            stack.upper = LayerId::random();
+            self.save(&mut stack).await.map_err(cannot_store)?;
+            return Ok(Duplication::Shared);
+        }
+        let copy = self.copy(&layers).await?;
+        stack.lower = Vec::new();
+        stack.upper = copy.id.clone();
+        self.save(&mut stack).await.map_err(cannot_store)?;
+        Ok(Duplication::Copied)
     }
 
     /// What the sandbox has written so far stays in the project that it is in.
@@ -158,6 +163,7 @@ impl LocalVolume {
         quota.assign().await.map_err(cannot_store)
     }
 
+    /// Has the helper add up its files. If it `prunes`, hidden files are also removed from the layers that no other uses.
     async fn walk(&self, prunes: bool) -> Result<Measured> {
         let own = PathBuf::from(self.directory.file_name().unwrap_or_default());
         let mut measure = Measure { layers: vec![own], stacks: vec![vec![0]], prune: BTreeSet::new() };
@@ -171,7 +177,7 @@ impl LocalVolume {
             }
             if prunes {
                 let (layers, directory) = (self.layers.clone(), self.directory.clone());
-                let shared = spawn_blocking(move || layers.used_by_others(Some(&directory))).await;
+                let shared = spawn_blocking(move || layers.used_by_others(&directory)).await;
                 let shared = shared.unwrap_or_else(|panic| Err(panic.into())).map_err(cannot_store)?;
                 measure.prune = ids.iter().filter(|id| !shared.contains(id)).filter_map(|id| number(id)).collect();
             }
@@ -182,7 +188,7 @@ impl LocalVolume {
 
 #[async_trait]
 impl Volume for LocalVolume {
-    async fn prepare(&self, spec: &Spec) -> Result<()> {
+    async fn prepare(&self, spec: &Spec, _may_be_new: bool) -> Result<()> {
         match (self.open().map_err(cannot_store)?, &spec.image) {
             (None, None) => {}
             (None, Some(image)) => {
@@ -222,7 +228,9 @@ impl Volume for LocalVolume {
         }
         let mut directories = Vec::new();
         for part in self.parts(spec).map_err(cannot_store)? {
-            directories.extend((!part.lower.is_empty()).then(|| part.work()));
+            if !part.lower.is_empty() {
+                directories.push(part.work());
+            }
             directories.push(part.upper);
         }
         directories.iter().try_for_each(|directory| usable_directory(directory, 0o755)).map_err(cannot_store)?;
@@ -242,12 +250,15 @@ impl Volume for LocalVolume {
         Ok(())
     }
 
-    fn snapshots(&self) -> Result<Vec<SnapshotInfo>> {
+    fn describe(&self, limit_mb: Option<u64>) -> Result<VolumeInfo> {
         let saved = Stack::read(&self.directory).map_err(cannot_store)?.into_iter().flat_map(|stack| stack.snapshots);
-        Ok(saved.map(|Saved { name, created, .. }| SnapshotInfo { name, created }).collect())
+        Ok(VolumeInfo {
+            snapshots: saved.map(|Saved { name, created, .. }| SnapshotInfo { name, created }).collect(),
+            hard_limit_mb: limit_mb.filter(|&limit_mb| Quota::is_enforced(&self.directory, limit_mb)),
+        })
     }
 
-    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<()> {
+    async fn save_snapshot(&self, name: &SnapshotName, now: Time) -> Result<Duplication> {
         let mut stack = self.for_change().await.map_err(cannot_store)?;
         let has_overlays = self.layers.has_overlays().await.map_err(cannot_store)?;
         let (new, layers) = if has_overlays {
@@ -263,21 +274,21 @@ impl Volume for LocalVolume {
         if new.is_some() {
             self.layers.collect_later();
         }
-        Ok(())
+        Ok(if has_overlays { Duplication::Shared } else { Duplication::Copied })
     }
 
-    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<()> {
+    async fn restore_snapshot(&self, name: &SnapshotName) -> Result<Duplication> {
         let stack = self.for_change().await.map_err(cannot_store)?;
         let layers = layers_of(&stack, name)?;
         self.layers.make_room().map_err(cannot_store)?;
-        self.save_on(stack, layers).await?;
+        let duplication = self.save_on(stack, layers).await?;
         // Under a hard limit, the next start may need the room.
         if space(&self.directory.join(RESERVE)).is_ok() {
             self.layers.collect().await;
         } else {
             self.layers.collect_later();
         }
-        Ok(())
+        Ok(duplication)
     }
 
     async fn delete_snapshot(&self, name: &SnapshotName) -> Result<()> {
@@ -288,12 +299,13 @@ impl Volume for LocalVolume {
         Ok(())
     }
 
-    async fn fork(&self, snapshot: Option<&SnapshotName>, _: &SandboxId, directory: &Path) -> Result<()> {
+    async fn fork(&self, snapshot: Option<&SnapshotName>, _: &SandboxId, directory: &Path) -> Result<Duplication> {
         let layers = match snapshot {
             Some(name) => layers_of(&self.open().map_err(cannot_store)?.unwrap_or(Stack::on(Vec::new())), name)?,
             None => {
                 let mut stack = self.for_change().await.map_err(cannot_store)?;
-                let (before, has_overlays) = (stack.current(), self.layers.has_overlays().await.map_err(cannot_store)?);
+                let before = stack.current();
+                let has_overlays = self.layers.has_overlays().await.map_err(cannot_store)?;
                 let _flat = if has_overlays { self.freeze(&mut stack).await? } else { None };
                 if stack.current() != before || stack.first.is_some() {
                     self.save(&mut stack).await.map_err(cannot_store)?;
@@ -314,10 +326,6 @@ impl Volume for LocalVolume {
     async fn reclaim(&self) -> Result<()> {
         self.wait_for_exit().await.map_err(cannot_store)?;
         self.walk(true).await.map(drop)
-    }
-
-    fn has_hard_limit(&self, limit_mb: u64) -> bool {
-        Quota::is_enforced(&self.directory, limit_mb)
     }
 }
 
