@@ -5,19 +5,20 @@
 use std::fs::File;
 use std::io;
 use std::process::Command;
+use std::sync::OnceLock;
 
 /// Where a sandbox has it.
 pub const DIRECTORY: &str = "/run/mcp-sandbox/worker";
 const PROGRAM: &str = "mcp-sandbox";
 const LOADER: &str = "ld.so";
-/// An upgrade replaces what is at the program's path.
+/// The running program, even after an upgrade has replaced the file at its path.
 const OWN: &str = "/proc/self/exe";
 
 /// Each file of the copy, by its name there.
 pub fn files() -> io::Result<Vec<(String, File)>> {
     let mut files = vec![(PROGRAM.into(), File::open(OWN)?)];
     let Some(loader) = loader()? else { return Ok(files) };
-    files.push((LOADER.into(), File::open(&loader)?));
+    files.push((LOADER.into(), File::open(loader)?));
     // A library is looked for under a name that its file need not have.
     let listed = Command::new(loader).args(["--list", "/proc/self/fd/0"]).stdin(File::open(OWN)?).output()?;
     if !listed.status.success() {
@@ -34,14 +35,22 @@ pub fn files() -> io::Result<Vec<(String, File)>> {
 
 /// The command line that starts the copy.
 pub fn command() -> io::Result<Vec<String>> {
-    let by_loader = loader()?.map(|_| [format!("{DIRECTORY}/{LOADER}"), "--library-path".into(), DIRECTORY.into()]);
-    Ok(by_loader.into_iter().flatten().chain([format!("{DIRECTORY}/{PROGRAM}")]).collect())
+    let program = format!("{DIRECTORY}/{PROGRAM}");
+    Ok(match loader()? {
+        Some(_) => vec![format!("{DIRECTORY}/{LOADER}"), "--library-path".into(), DIRECTORY.into(), program],
+        None => vec![program],
+    })
 }
 
-/// A static build has none.
-fn loader() -> io::Result<Option<String>> {
+/// The path of this program's dynamic loader. A static build has none.
+fn loader() -> io::Result<Option<&'static str>> {
+    static FOUND: OnceLock<Option<String>> = OnceLock::new();
+    if let Some(found) = FOUND.get() {
+        return Ok(found.as_deref());
+    }
     let maps = std::fs::read_to_string("/proc/self/maps")?;
     let mut mapped = maps.lines().filter_map(|line| Some(line.get(line.find('/')?..)?.trim_end_matches(" (deleted)")));
     let is_loader = |name: &str| name.starts_with("ld-") || name == LOADER;
-    Ok(mapped.find(|path| path.rsplit('/').next().is_some_and(is_loader)).map(Into::into))
+    let found = mapped.find(|path| path.rsplit('/').next().is_some_and(is_loader));
+    Ok(FOUND.get_or_init(|| found.map(Into::into)).as_deref())
 }

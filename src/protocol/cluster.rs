@@ -10,7 +10,7 @@ use super::request::requests;
 
 /// In a pod: the worker, its files of settings and any template. Only the first container can write there.
 pub const SUPPLIES: &str = "/run/mcp-sandbox";
-/// Among those: [`StartPod::setup`].
+/// The file in [`SUPPLIES`] that holds [`StartPod::setup`].
 pub const SETUP: &str = "setup.json";
 /// Where the first container has the claim.
 pub const VOLUME: &str = "/volume";
@@ -48,9 +48,9 @@ pub struct StartPod {
     /// Only for the owner to read.
     pub name: String,
     pub claim: ClaimId,
-    /// Otherwise a missing claim is a failure.
+    /// Whether the claim is to be made. Otherwise a missing claim is a failure.
     pub is_claim_new: bool,
-    /// A pod that it has is one that was to end.
+    /// The sandbox was stopped, so an existing pod is replaced, and not connected to.
     pub is_fresh: bool,
     /// Without one, the owner's default.
     pub image: Option<String>,
@@ -70,13 +70,14 @@ pub enum PodNews {
     Failed(String),
 }
 
+/// What only a started pod shows. It is also stored in `pod.json`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct PodFacts {
     /// The size of its claim, if a write past that fails.
     pub disk_mb: Option<u64>,
 }
 
-/// The first container's last words.
+/// The first container's termination message.
 #[derive(Serialize, Deserialize)]
 pub struct Prepared {
     /// Of the file system that the claim is on.

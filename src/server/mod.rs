@@ -30,6 +30,7 @@ mod prompts;
 mod redact;
 mod runner_client;
 mod services;
+mod shared_task;
 mod ssh;
 mod store;
 mod tools;

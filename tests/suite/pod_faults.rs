@@ -232,3 +232,23 @@ fn an_orphaned_pod_is_removed_and_no_claim_is_removed_or_replaced_by_guess() {
         "which has its files, is not in the namespace",
     );
 }
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_host_workspace_whose_claim_the_runner_has_forgotten_gets_no_empty_one() {
+    let namespace = Namespace::new();
+    let mut server = namespace.allow(Setup::new(""), "host_workspace = \"small\"").start();
+    server.sh("echo kept >file");
+    let claims = namespace.names("pvc");
+    server.stop("TERM");
+    let (directory, aside) = (server.setup.path("state/runner/sandboxes/.host"), server.setup.path("aside"));
+    std::fs::rename(&directory, &aside).unwrap();
+    server.launch();
+    server.refuses("run_command", json!({ "command": "true" }), &format!("its files may be on {}", claims[0]));
+    assert_eq!(namespace.names("pvc"), claims);
+
+    server.stop("TERM");
+    std::fs::rename(aside.join("pod.json"), directory.join("pod.json")).unwrap();
+    server.launch();
+    assert_eq!(server.sh("cat file"), "kept\n");
+}

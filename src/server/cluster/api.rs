@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
-use futures_util::future::{BoxFuture, Shared};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use k8s_openapi::NamespaceResourceScope;
@@ -27,6 +26,7 @@ use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxId;
 use crate::server::config::{Config, Kubernetes};
+use crate::server::shared_task::SharedTask;
 use crate::server::store::{self, Store};
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -43,16 +43,16 @@ const MAX_UPLOADS: usize = 4;
 const ID_SETTING: &str = "cluster_id";
 
 pub struct Cluster {
-    client: Client,
+    pub client: Client,
     pub config: Arc<Config>,
     /// Tells this server's objects from those of others in the namespace. It is kept in the database.
     pub id: String,
     /// The pods that copy a claim now, by name.
     pub copying: Mutex<HashSet<String>>,
-    /// Each upload of a worker takes one, and a thread.
-    pub upload_turns: Semaphore,
+    /// Limits how many workers are uploaded at once, since each upload takes a thread.
+    pub upload_permits: Semaphore,
     /// By the pod's uid. Each outlasts the call that began it.
-    pub uploads: Mutex<HashMap<String, Shared<BoxFuture<'static, Result<String>>>>>,
+    pub uploads: Mutex<HashMap<String, SharedTask<String>>>,
     pub settings: Kubernetes,
 }
 
@@ -106,7 +106,11 @@ impl Cluster {
         let Some(settings) = config.sandboxes.kubernetes.clone() else { return Ok(None) };
         let id = store.write(|db| match store::setting(db, ID_SETTING)? {
             Some(id) => Ok(id),
-            None => Ok(hex(&random::<4>())).and_then(|id| store::set(db, ID_SETTING, &id).map(|()| id)),
+            None => {
+                let id = hex(&random::<4>());
+                store::set(db, ID_SETTING, &id)?;
+                Ok(id)
+            }
         });
         let (client, id) = (client(&settings).await?, id.await?);
         Ok(Some(Arc::new(Self {
@@ -114,23 +118,19 @@ impl Cluster {
             config: config.clone(),
             id,
             copying: Mutex::default(),
-            upload_turns: Semaphore::new(MAX_UPLOADS),
+            upload_permits: Semaphore::new(MAX_UPLOADS),
             uploads: Mutex::default(),
             settings,
         })))
     }
 
-    /// Of a sandbox's pod, or of a claim.
+    /// The name in the cluster of a sandbox's pod, or of a claim.
     pub fn name(&self, id: &SandboxId) -> String {
         format!("mcp-{}-{id}", self.id)
     }
 
     pub fn api<K: Object>(&self) -> Api<K> {
         Api::default_namespaced(self.client.clone())
-    }
-
-    pub fn client(&self) -> Client {
-        self.client.clone()
     }
 
     pub async fn get<K: Object>(&self, name: &str) -> Result<Option<K>> {
@@ -169,7 +169,7 @@ impl Cluster {
     }
 }
 
-/// An error of the kind `Invalid` is the cluster's refusal, and so nothing was done.
+/// Makes one request, with a time limit. An error of the kind `Invalid` is the cluster's refusal, and so nothing was done.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let failure =
         |cause: String| Error::unavailable(format!("The cluster cannot be reached: {}.", one_line(&cause, 400)));
@@ -189,7 +189,7 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
     }
 }
 
-/// Between two looks at an object: short at first, and then longer.
-pub async fn pause(since: Instant) {
+/// Sleeps between two polls of an object: briefly at first, and longer as the wait goes on.
+pub async fn back_off(since: Instant) {
     tokio::time::sleep((since.elapsed() / 20).clamp(Duration::from_millis(50), Duration::from_secs(2))).await;
 }

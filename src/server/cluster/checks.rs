@@ -26,8 +26,9 @@ impl Cluster {
         let mut lacking = Vec::new();
         for (group, resource, verbs) in RIGHTS {
             for verb in verbs.split(' ') {
-                let is_allowed = self.may(&self.settings.namespace, group, resource, verb).await?;
-                lacking.extend((!is_allowed).then(|| format!("{verb} {resource}")));
+                if !self.may(&self.settings.namespace, group, resource, verb).await? {
+                    lacking.push(format!("{verb} {resource}"));
+                }
             }
         }
         ensure!(
@@ -48,6 +49,7 @@ impl Cluster {
                 Some(_) => claim.labels().get(SANDBOX) == Some(&info.id.to_string()),
                 None => info.name.as_str() == name,
             };
+            // The installer and the host workspace are not listed.
             name.starts_with('.') || sandboxes.iter().any(has)
         };
         let claims = self.list::<Claim>(None).await?.into_iter();
@@ -62,7 +64,7 @@ impl Cluster {
         let asked =
             json!({ "namespace": namespace, "group": group, "resource": resource, "subresource": part, "verb": verb });
         let review: Review = serde_json::from_value(json!({ "spec": { "resourceAttributes": asked } }))?;
-        let answer = call(Api::all(self.client()).create(&PostParams::default(), &review)).await?;
+        let answer = call(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await?;
         Ok(answer.status.is_some_and(|status| status.allowed))
     }
 }

@@ -9,10 +9,11 @@ use kube::api::{ListParams, Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::api::{Cluster, IMAGE, call, pause};
+use super::api::{Cluster, IMAGE, back_off, call};
 use super::manifests::{CLONED, COPY_SECONDS};
 use super::stage::{self, Stage};
 use crate::base::sync::lock;
+use crate::base::text::list;
 use crate::protocol::cluster::{ClaimId, CopyClaim, RemoveClaims, StartPod};
 use crate::protocol::error::{Error, Result};
 use crate::server::config::Size;
@@ -43,6 +44,7 @@ impl Cluster {
         let disk_mb = if disk_mb == 0 { UNLIMITED_MB } else { disk_mb };
         let size = format!("{disk_mb}Mi");
         if start.is_claim_new {
+            self.check_has_no_other_claim(start).await?;
             let metadata = self.metadata(&start.claim, &start.sandbox, &start.name);
             return self.create::<Claim>(self.claim(metadata, &size, None)).await.map(|()| None);
         }
@@ -56,11 +58,27 @@ impl Cluster {
         Ok(Some(claim))
     }
 
+    /// The host workspace has no record by which the runner could tell its first start from one after a lost `pod.json`.
+    async fn check_has_no_other_claim(&self, start: &StartPod) -> Result<()> {
+        let mut others = self.list::<Claim>(Some(&start.sandbox)).await?;
+        others
+            .retain(|claim| claim.metadata.deletion_timestamp.is_none() && claim.name_any() != self.name(&start.claim));
+        if others.is_empty() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the runner has no record of its claim, and its files may be on {}. \
+             The owner can restore sandboxes/{}/pod.json, or delete that claim to start afresh.",
+            list(others.iter().map(Claim::name_any)),
+            start.name
+        )))
+    }
+
     pub(super) async fn patch_claim(&self, id: &ClaimId, change: Value) -> Result<()> {
         call(self.api::<Claim>().patch(&self.name(id), &PatchParams::default(), &Patch::Merge(change))).await.map(drop)
     }
 
-    /// Says whether the files had to be copied. It gives up when `abandoned` completes.
+    /// Returns whether the files had to be copied. It gives up when `abandoned` completes.
     pub(super) async fn copy_claim(&self, copy: &CopyClaim, abandoned: impl Future<Output = ()>) -> Result<bool> {
         let name = self.name(&copy.to);
         lock(&self.copying).insert(name.clone());
@@ -77,7 +95,6 @@ impl Cluster {
     /// A Role cannot read storage classes, so cloning is simply tried.
     async fn clone_or_copy(&self, copy: &CopyClaim) -> Result<bool> {
         let (source, name) = (self.existing(&copy.from).await?, self.name(&copy.to));
-        let size = requested(&source).map_or("1Gi", |size| &size.0);
         let sources: Vec<String> = [&copy.from].into_iter().chain(&copy.jobs).map(|id| self.name(id)).collect();
         self.until("the sandbox's pod has not ended", || async {
             let pods = self.list::<Pod>(None).await?;
@@ -89,15 +106,9 @@ impl Cluster {
         })
         .await?;
 
-        let may_clone = source.annotations().contains_key(PROVISIONER);
-        for origin in may_clone.then(|| Some(source.name_any())).into_iter().chain([None]) {
-            let claim = self.claim(self.metadata(&copy.to, &copy.sandbox, &copy.name), size, origin.as_deref());
-            self.create::<Claim>(claim).await?;
-            let limits = self.config.sandboxes.sizes.of(Size::Small).0;
-            self.create::<Pod>(self.copy_pod(copy, origin.is_some(), limits)).await?;
-            if let Some(said) = self.follow_copy(&name, origin.is_some()).await? {
-                let image = json!({ "metadata": { "annotations": { IMAGE: source.annotations().get(IMAGE) } } });
-                return self.patch_claim(&copy.to, image).await.map(|()| said != CLONED);
+        if source.annotations().contains_key(PROVISIONER) {
+            if let Some(was_copied) = self.make_copy(copy, &source, true).await? {
+                return Ok(was_copied);
             }
             self.delete::<Pod>(&name, None).await?;
             self.delete::<Claim>(&name, None).await?;
@@ -106,17 +117,32 @@ impl Cluster {
             })
             .await?;
         }
-        Err(Error::internal("The claim was not made."))
+        self.make_copy(copy, &source, false).await?.ok_or_else(|| Error::internal("The claim was not made."))
     }
 
-    /// Returns the pod's last words, or `None` if the storage refuses to clone.
+    /// Makes the claim, and runs the pod that copies the files unless the storage has cloned them. Returns whether they
+    /// were copied, or `None` if the storage refuses to clone.
+    async fn make_copy(&self, copy: &CopyClaim, source: &Claim, as_clone: bool) -> Result<Option<bool>> {
+        let size = requested(source).map_or("1Gi", |size| &size.0);
+        let origin = as_clone.then(|| source.name_any());
+        let claim = self.claim(self.metadata(&copy.to, &copy.sandbox, &copy.name), size, origin.as_deref());
+        self.create::<Claim>(claim).await?;
+        let (limits, _) = self.config.sandboxes.sizes.of(Size::Small);
+        self.create::<Pod>(self.copy_pod(copy, as_clone, limits)).await?;
+        let Some(message) = self.follow_copy(&self.name(&copy.to), as_clone).await? else { return Ok(None) };
+        let image = json!({ "metadata": { "annotations": { IMAGE: source.annotations().get(IMAGE) } } });
+        self.patch_claim(&copy.to, image).await?;
+        Ok(Some(message != CLONED))
+    }
+
+    /// Returns the pod's termination message, or `None` if the storage refuses to clone.
     async fn follow_copy(&self, name: &str, is_clone: bool) -> Result<Option<String>> {
         let began = Instant::now();
         let failure = |why: &str| Err(Error::unavailable(format!("The files could not be copied: {why}")));
         loop {
             match self.get::<Pod>(name).await?.as_ref().map(stage::of) {
                 None => return failure("the pod for that was deleted."),
-                Some(Stage::Succeeded(said)) => return Ok(Some(said)),
+                Some(Stage::Succeeded(message)) => return Ok(Some(message)),
                 Some(Stage::Failed { why, .. }) => return failure(&why),
                 Some(Stage::Waiting(_)) if is_clone && self.provisioning_failed(name).await? => return Ok(None),
                 Some(Stage::Waiting(what)) if began.elapsed() > WAIT_TIME => {
@@ -125,7 +151,7 @@ impl Cluster {
                 Some(_) if began.elapsed() > WAIT_TIME + Duration::from_secs(COPY_SECONDS) => {
                     return failure("that took too long.");
                 }
-                Some(_) => pause(began).await,
+                Some(_) => back_off(began).await,
             }
         }
     }
@@ -163,7 +189,7 @@ impl Cluster {
             if began.elapsed() > WAIT_TIME {
                 return Err(Error::unavailable(format!("The files could not be copied: {otherwise}.")));
             }
-            pause(began).await;
+            back_off(began).await;
         }
         Ok(())
     }

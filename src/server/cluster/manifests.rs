@@ -13,7 +13,7 @@ use crate::protocol::runner::{Limits, VERSION};
 /// The container that gets the worker, and checks the network.
 pub const FIRST: &str = "prepare";
 pub const MAIN: &str = "sandbox";
-/// The last of the supplies to arrive.
+/// An empty file at the end of the upload, for which the first container waits.
 pub const ARRIVED: &str = "arrived";
 pub const POLICY: &str = "mcp-sandbox-deny-all";
 /// What a copy's pod says if its claim came with the files.
@@ -81,19 +81,20 @@ impl Cluster {
             supplied.chain(claimed).chain([json!({ "name": "memory", "mountPath": "/dev/shm" })]).collect();
         let main =
             json!({ "command": ([step("start")?, options].concat()), "workingDir": "/", "volumeMounts": mounts });
+        let half_of_memory = format!("{}Ki", limits.memory_mb * 1024 / 2);
         let spec = json!({
             "initContainers": [container(FIRST, &self.settings.image.to_string(), limits, first)],
             "containers": [container(MAIN, image, limits, main)],
             "volumes": [
                 { "name": "claim", "persistentVolumeClaim": { "claimName": self.name(&start.claim) } },
                 { "name": "supplies", "emptyDir": {} },
-                { "name": "memory", "emptyDir": { "medium": "Memory", "sizeLimit": format!("{}Ki", limits.memory_mb << 9) } },
+                { "name": "memory", "emptyDir": { "medium": "Memory", "sizeLimit": half_of_memory } },
             ],
         });
         Ok(self.pod(self.metadata(&start.sandbox, &start.sandbox, &start.name), spec))
     }
 
-    /// It has its new claim's name.
+    /// The pod that fills a new claim. It has that claim's name.
     pub(super) fn copy_pod(&self, copy: &CopyClaim, may_be_clone: bool, limits: Limits) -> Value {
         let script = format!(
             "trap exit TERM; if {may_be_clone} && [ -d /to/files ]; then printf {CLONED} >/dev/termination-log; \

@@ -10,6 +10,7 @@ mod pods;
 mod policy;
 mod service;
 mod stage;
+mod start;
 mod supplies;
 
 pub use api::{Cluster, client};

@@ -6,7 +6,7 @@ use super::manifests::{FIRST, MAIN};
 use crate::base::text::{one_line, tail};
 use crate::protocol::worker::Reason;
 
-/// What the kubelet would try again for ever.
+/// Reasons for which a container waits. The kubelet would retry for ever, so they count as failures.
 const NOT_PULLED: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
 const NOT_MADE: [&str; 3] = ["CreateContainerError", "CreateContainerConfigError", "RunContainerError"];
 
@@ -17,7 +17,7 @@ pub enum Stage {
     /// Its first container waits for the worker.
     Receiving,
     Running,
-    /// With its last words.
+    /// With its termination message.
     Succeeded(String),
     Failed {
         why: String,
@@ -48,7 +48,7 @@ pub fn of(pod: &Pod) -> Stage {
         let (Some(state), is_first) = (&container.state, container.name == FIRST) else { continue };
         if let Some(ended) = &state.terminated {
             return match (ended.reason.as_deref(), ended.exit_code) {
-                // On cgroup v1, a container has this reason even if only a job was killed.
+                // The exit code comes first: on cgroup v1, the reason is OOMKilled even if only a job was killed.
                 (_, 0) if is_first => continue,
                 (_, 0) => Stage::Succeeded(line(&ended.message)),
                 (Some("OOMKilled"), _) => {

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -20,30 +19,30 @@ use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::protocol::cluster::{SETUP, SUPPLIES, StartPod};
 use crate::protocol::error::{Error, Result};
+use crate::server::shared_task;
 
 const BUFFER: usize = 128 << 10;
 const UPLOAD_TIME: Duration = Duration::from_secs(600);
 
 impl Cluster {
-    /// The pod's status shows what came of it. This returns what tar printed.
+    /// Returns what tar printed. Only the pod's status shows whether the upload has arrived.
     pub(super) async fn send_supplies(self: &Arc<Self>, start: &StartPod, uid: String) -> Result<String> {
         let begin = || {
             let (cluster, start, uid) = (self.clone(), start.clone(), uid.clone());
-            let task = tokio::spawn(async move {
+            shared_task::spawn(async move {
                 let printed = tokio::select! {
                     printed = timeout(UPLOAD_TIME, cluster.upload(&start)) => printed,
                     () = cluster.stops_receiving(&start, &uid) => Ok(Ok(String::new())),
                 };
                 lock(&cluster.uploads).remove(&uid);
                 printed.unwrap_or_else(|_| Err(Error::invalid("Its worker and template took too long to upload.")))
-            });
-            task.map(|ended| ended.unwrap_or_else(|panic| Err(Error::internal(panic.to_string())))).boxed().shared()
+            })
         };
         let upload = lock(&self.uploads).entry(uid.clone()).or_insert_with(begin).clone();
         upload.await
     }
 
-    /// An upload that nothing reads any more would block, and not fail.
+    /// Completes once the pod no longer waits for its worker. An upload to it would then block, and not fail.
     async fn stops_receiving(&self, start: &StartPod, uid: &str) {
         let is_receiving = |pod: Pod| pod.metadata.uid.as_deref() == Some(uid) && stage::of(&pod) == Stage::Receiving;
         while self.get::<Pod>(&self.name(&start.sandbox)).await.map_or(true, |pod| pod.is_some_and(is_receiving)) {
@@ -52,7 +51,7 @@ impl Cluster {
     }
 
     async fn upload(&self, start: &StartPod) -> Result<String> {
-        let _turn = self.upload_turns.acquire().await;
+        let _permit = self.upload_permits.acquire().await;
         let script = format!("cd {SUPPLIES} && [ ! -e {ARRIVED} ] && mkdir -p template && exec tar -xf -");
         let options = AttachParams::default().container(FIRST).stdin(true).stdout(false).max_stdin_buf_size(BUFFER);
         let mut tar = call(self.api::<Pod>().exec(&self.name(&start.sandbox), ["sh", "-c", &script], &options)).await?;
@@ -66,7 +65,9 @@ impl Cluster {
         let packing = tokio::task::spawn_blocking(move || pack(near, &setup, template));
         let send = async move {
             let mut input = input;
-            tokio::io::copy(&mut packed, &mut input).await.and(input.shutdown().await).ok();
+            // After a failure, tar's output or the pod's status gives the cause.
+            let _ = tokio::io::copy(&mut packed, &mut input).await;
+            let _ = input.shutdown().await;
             std::future::pending().await
         };
         let mut printed = Vec::new();

@@ -21,8 +21,8 @@ use crate::base::proxy_request::Target;
 use crate::base::sync::lock;
 use crate::base::text::one_line;
 
-/// Well above what the sockets on the way to the library can hold, which the proxy cannot tell from what that keeps.
-const MAX_UNTAKEN: usize = 16 << 20;
+/// The bytes still in the sockets count too, so this is well above what those can hold.
+const MAX_BUFFERED: usize = 16 << 20;
 const SOCKET_BYTES: usize = 256 << 10;
 const MAX_CONNECTIONS: usize = 16;
 
@@ -42,7 +42,8 @@ pub struct Rules {
 
 struct State {
     rules: Rules,
-    untaken: AtomicUsize,
+    /// Bytes passed on since the pull last consumed any.
+    buffered: AtomicUsize,
     /// Why the latest connection has failed. The library would only say that its proxy has hung up.
     failure: Mutex<Option<Failure>>,
 }
@@ -63,13 +64,13 @@ impl Guard {
     pub async fn start(rules: Rules) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", listener.local_addr()?);
-        let state = Arc::new(State { rules, untaken: AtomicUsize::new(0), failure: Mutex::default() });
+        let state = Arc::new(State { rules, buffered: AtomicUsize::new(0), failure: Mutex::default() });
         Ok(Self { url, state: state.clone(), _serving: AbortOnDropHandle::new(tokio::spawn(serve(listener, state))) })
     }
 
-    /// The pull has a reply in hand, or a piece of one.
-    pub fn taken(&self) {
-        self.state.untaken.store(0, Relaxed);
+    /// Called when the pull has consumed a reply or a piece of one, which the library therefore no longer buffers.
+    pub fn reset_count(&self) {
+        self.state.buffered.store(0, Relaxed);
     }
 
     pub fn failure(&self) -> Option<Failure> {
@@ -93,8 +94,10 @@ impl State {
     async fn relay(&self, mut client: TcpStream) {
         let Some(target) = Target::read(&mut client).await else { return };
         match self.connect(&target).await {
-            // The library reports a connection that breaks.
-            Ok(server) => drop(self.pass_on(&target, client, server).await),
+            Ok(server) => {
+                // The library reports a connection that breaks.
+                let _ = self.pass_on(&target, client, server).await;
+            }
             Err(failure) => *lock(&self.failure) = Some(failure),
         }
     }
@@ -132,8 +135,8 @@ impl State {
         let inward = async {
             let mut pieces = ReaderStream::with_capacity(from_server, 64 << 10);
             while let Some(piece) = pieces.next().await.transpose()? {
-                if self.untaken.fetch_add(piece.len(), Relaxed) > MAX_UNTAKEN {
-                    let reason = format!("the registry sent a document of over {} MB", MAX_UNTAKEN >> 20);
+                if self.buffered.fetch_add(piece.len(), Relaxed) > MAX_BUFFERED {
+                    let reason = format!("the registry sent a document of over {} MB", MAX_BUFFERED >> 20);
                     *lock(&self.failure) = Some(Failure::Refused(reason));
                     break;
                 }
@@ -148,8 +151,8 @@ impl State {
     }
 }
 
-/// The kernel would send to such an address from that same one. This sends nothing, and needs no netlink socket, which
-/// the server's unit forbids.
+/// Whether the address is one of this host's: the kernel then picks it as the source address too. This sends nothing,
+/// and needs no netlink socket, which the server's unit forbids.
 fn is_own(address: SocketAddr) -> bool {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let source =

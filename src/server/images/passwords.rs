@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::ensure;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use oci_client::secrets::RegistryAuth;
@@ -21,10 +21,15 @@ pub fn read_passwords(config: &Config, redactor: &mut Redactor) -> anyhow::Resul
 
 fn read_password(file: &Path, redactor: &mut Redactor) -> anyhow::Result<RegistryAuth> {
     let text = read_text(file)?;
-    let parts = text.trim().split_once(':').filter(|_| !text.trim().contains(char::is_control));
-    let parts = parts.filter(|(user, password)| !user.is_empty() && !password.is_empty() && !user.starts_with('{'));
-    let (user, password) = parts.with_context(|| format!("{} must hold user:password, on one line", file.display()))?;
+    let line = text.trim();
+    let (user, password) = line.split_once(':').unwrap_or_default();
+    // A line that starts with a brace is JSON, such as Docker's config.json.
+    ensure!(
+        !user.is_empty() && !password.is_empty() && !line.starts_with('{') && !line.contains(char::is_control),
+        "{} must hold user:password, on one line",
+        file.display()
+    );
     redactor.add(password);
-    redactor.add(&STANDARD.encode(text.trim()));
+    redactor.add(&STANDARD.encode(line));
     Ok(RegistryAuth::Basic(user.into(), password.into()))
 }

@@ -5,8 +5,6 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared};
 use oci_client::secrets::RegistryAuth;
 use tokio::sync::Semaphore;
 use url::Url;
@@ -23,18 +21,18 @@ use crate::server::config::{Config, ImageName};
 use crate::server::deadline::Deadline;
 use crate::server::redact::Redactor;
 use crate::server::runner_client::Runner;
+use crate::server::shared_task::{self, SharedTask};
 use crate::server::store::Store;
 
 const MAX_AT_ONCE: usize = 2;
+/// Counting those that wait for their turn.
 const MAX_PULLS: usize = 10;
-/// With its wait for the others.
+/// For one pull, including its wait for its turn.
 const PULL_TIME: Duration = Duration::from_secs(3600);
 /// For the registry to say what a name stands for.
 const LOOKUP_TIME: Duration = Duration::from_secs(25);
 /// The same where there is a stored image to fall back on.
 const CHECK_TIME: Duration = Duration::from_secs(5);
-
-type Pull = Shared<BoxFuture<'static, Result<()>>>;
 
 pub struct Images {
     config: Arc<Config>,
@@ -42,7 +40,7 @@ pub struct Images {
     store: Store,
     /// By registry.
     passwords: BTreeMap<String, RegistryAuth>,
-    pulls: Mutex<HashMap<ImageId, Pull>>,
+    pulls: Mutex<HashMap<ImageId, SharedTask<()>>>,
     running: Semaphore,
     /// By name: the digest that its registry last gave, and when.
     checked: Mutex<HashMap<String, (String, Instant)>>,
@@ -51,7 +49,7 @@ pub struct Images {
 /// An image that is stored, or that can be pulled.
 pub struct Wanted {
     pub image: Image,
-    /// Why the stored one is taken without the registry's word.
+    /// Why the stored image is used although the registry has not confirmed it.
     pub note: Option<String>,
     source: Option<(Registry, Description)>,
 }
@@ -112,8 +110,8 @@ impl Images {
             let patience = if stored.is_some() { CHECK_TIME } else { LOOKUP_TIME };
             let (registry, is_current) =
                 deadline.within(patience).limit(check).await.unwrap_or_else(|| Err(silent()))?;
-            if let Some(image) = stored.clone().filter(|_| is_current) {
-                return Ok(as_stored(image, None));
+            if is_current && let Some(image) = &stored {
+                return Ok(as_stored(image.clone(), None));
             }
             let description = registry.describe().await?;
             Ok(Wanted { image: description.import.image.clone(), note: None, source: Some((registry, description)) })
@@ -144,10 +142,8 @@ impl Images {
                 ));
             }
             let is_shared = pulls.contains_key(&image.id);
-            (
-                pulls.entry(image.id.clone()).or_insert_with(|| self.clone().spawn(registry, description)).clone(),
-                is_shared,
-            )
+            let begin = || shared_task::spawn(self.clone().run(registry, description));
+            (pulls.entry(image.id.clone()).or_insert_with(begin).clone(), is_shared)
         };
         pull.await.map_err(|error| not_pulled(&image.name, error))?;
         // That pull may have been for another name of the same image. The layers are there now, so this only adds ours.
@@ -157,20 +153,16 @@ impl Images {
         Ok(())
     }
 
-    fn spawn(self: Arc<Self>, registry: Registry, description: Description) -> Pull {
-        let task = tokio::spawn(async move {
-            let Image { name, digest, id, .. } = &description.import.image;
-            let late = || Err(Error::unavailable("That took over an hour."));
-            let pulled =
-                Deadline::after(PULL_TIME).limit(self.send(&registry, &description)).await.unwrap_or_else(late);
-            match &pulled {
-                Ok(()) => tracing::info!("pulled the image {name}, at {digest}"),
-                Err(error) => tracing::warn!("the image {name} was not pulled: {error}"),
-            }
-            lock(&self.pulls).remove(id);
-            pulled
-        });
-        task.map(|ended| ended.unwrap_or_else(|panic| Err(Error::internal(panic.to_string())))).boxed().shared()
+    async fn run(self: Arc<Self>, registry: Registry, description: Description) -> Result<()> {
+        let Image { name, digest, id, .. } = &description.import.image;
+        let late = || Err(Error::unavailable("That took over an hour."));
+        let pulled = Deadline::after(PULL_TIME).limit(self.send(&registry, &description)).await.unwrap_or_else(late);
+        match &pulled {
+            Ok(()) => tracing::info!("pulled the image {name}, at {digest}"),
+            Err(error) => tracing::warn!("the image {name} was not pulled: {error}"),
+        }
+        lock(&self.pulls).remove(id);
+        pulled
     }
 
     async fn send(&self, registry: &Registry, Description { import, digests }: &Description) -> Result<()> {
@@ -190,6 +182,7 @@ impl Images {
         }
         let sent = send_layers(registry, import, digests, &mut stream).await;
         // After a failure, the layers end too early, and the runner's reply comes once it has removed what it has.
+        // If the stream is broken, reading that reply fails too.
         let _ = stream.writer.finish();
         sent.and(runners_reply(&mut stream).await)
     }
@@ -203,9 +196,10 @@ impl Images {
         let is_named = listed.is_some()
             || owner.images.iter().any(|pattern| pattern.names(name))
             || templates.any(|image| image.0.registry() == name);
-        if let Some(url) = Url::parse(&format!("https://{name}")).ok().filter(|_| is_named) {
-            let (host, ports) =
-                (url.host_str().unwrap_or_default(), url.port().map_or(vec![443, 80], |port| vec![port]));
+        // A registry that the owner has named may be at a private address.
+        if is_named && let Ok(url) = Url::parse(&format!("https://{name}")) {
+            let host = url.host_str().unwrap_or_default();
+            let ports = url.port().map_or(vec![443, 80], |port| vec![port]);
             private_hosts.extend(ports.into_iter().map(|port| format!("{host}:{port}")));
         }
         let rules = Rules { private_hosts, allow_documentation_addresses: owner.allow_documentation_addresses };
@@ -232,7 +226,7 @@ async fn send_layers(registry: &Registry, import: &ImportImage, digests: &[Strin
         }
         if !has_ended {
             let reply = runners_reply(stream).await;
-            // A layer that cannot be unpacked may not be the one that the manifest means.
+            // If the layer cannot be unpacked, the rest is read too: a wrong digest would be the better explanation.
             while reply.as_ref().is_err_and(|error| error.kind == Kind::Invalid) && blob.next().await?.is_some() {}
             return reply;
         }

@@ -30,7 +30,7 @@ const MANIFESTS: [&str; 4] = [
 ];
 const MAX_CONFIG: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
-/// Each sandbox's record has them.
+/// Bytes of an image's variables, which are copied into each sandbox's record.
 const MAX_ENV: usize = 16 << 10;
 const STALL: Duration = Duration::from_secs(60);
 
@@ -69,20 +69,20 @@ impl Registry {
             user_agent: concat!("mcp-sandbox/", env!("CARGO_PKG_VERSION")),
             ..ClientConfig::default()
         };
-        // It reads the host's certificates.
+        // Making a client blocks, as it reads the host's certificates.
         let client = tokio::task::spawn_blocking(|| Client::try_from(config).map_err(|error| error.to_string())).await;
         let client = client.unwrap_or_else(|panic| Err(panic.to_string()));
         let client =
             client.map_err(|error| Error::unavailable(format!("The server cannot make requests: {error}.")))?;
         let registry = Self { client, reference, auth, guard };
         // Within a request, the library would drop the reason for which it has got no token.
-        registry.took(registry.client.auth(&registry.reference, &registry.auth, RegistryOperation::Pull).await)?;
+        registry.received(registry.client.auth(&registry.reference, &registry.auth, RegistryOperation::Pull).await)?;
         Ok(registry)
     }
 
     /// What its tag stands for now. Docker Hub does not count this against its limit on pulls.
     pub async fn digest(&self) -> Result<String> {
-        self.took(self.client.fetch_manifest_digest(&self.reference, &self.auth).await)
+        self.received(self.client.fetch_manifest_digest(&self.reference, &self.auth).await)
     }
 
     pub async fn describe(&self) -> Result<Description> {
@@ -99,7 +99,7 @@ impl Registry {
 
     /// A layer's own `urls` are never followed.
     pub async fn blob(&self, digest: &str, bytes: u64) -> Result<Blob<'_>> {
-        let stream = self.took(self.client.pull_blob_stream(&self.reference, checked(digest)?).await)?;
+        let stream = self.received(self.client.pull_blob_stream(&self.reference, checked_digest(digest)?).await)?;
         Ok(Blob { registry: self, stream, left: bytes })
     }
 
@@ -114,7 +114,7 @@ impl Registry {
             let platforms = platforms.map(|platform| format!("{}/{}", platform.os, platform.architecture));
             return Err(other_platform(&list(platforms.filter(|platform| platform != "unknown/unknown"))));
         };
-        match self.manifest(&self.reference.clone_with_digest(checked(&own)?.into())).await? {
+        match self.manifest(&self.reference.clone_with_digest(checked_digest(&own)?.into())).await? {
             (_, hash, OciManifest::Image(manifest)) => Ok((digest, hash, manifest)),
             _ => Err(Error::invalid("Its index leads to another index, which is not supported.")),
         }
@@ -122,18 +122,21 @@ impl Registry {
 
     /// The library has checked it against the digest in the reference, or else in the reply.
     async fn manifest(&self, reference: &Reference) -> Result<(String, String, OciManifest)> {
-        let (body, digest) = self.took(self.client.pull_manifest_raw(reference, &self.auth, &MANIFESTS).await)?;
+        let (body, digest) = self.received(self.client.pull_manifest_raw(reference, &self.auth, &MANIFESTS).await)?;
         let manifest = json::parse(&body).ok().and_then(|value| serde_json::from_value(value).ok());
         let manifest = manifest.ok_or_else(|| Error::invalid("Its manifest is not an OCI or Docker image's."))?;
-        Ok((checked(&digest)?.into(), hex(&sha256(&body)), manifest))
+        Ok((checked_digest(&digest)?.into(), hex(&sha256(&body)), manifest))
     }
 
     async fn environment(&self, config: &OciDescriptor) -> Result<Vec<String>> {
         let types = [manifest::IMAGE_CONFIG_MEDIA_TYPE, manifest::IMAGE_DOCKER_CONFIG_MEDIA_TYPE];
-        let no_image =
-            || Error::invalid(format!("It is no container image, but {}.", one_line(&config.media_type, 100)));
-        let bytes = u64::try_from(config.size).ok().filter(|_| types.contains(&config.media_type.as_str()));
-        let bytes = bytes.ok_or_else(no_image)?;
+        let bytes = match u64::try_from(config.size) {
+            Ok(bytes) if types.contains(&config.media_type.as_str()) => bytes,
+            _ => {
+                let kind = one_line(&config.media_type, 100);
+                return Err(Error::invalid(format!("It is no container image, but {kind}.")));
+            }
+        };
         if bytes > MAX_CONFIG {
             return Err(Error::invalid(format!("Its configuration is over {} MB.", MAX_CONFIG >> 20)));
         }
@@ -155,8 +158,9 @@ impl Registry {
         Ok(env)
     }
 
-    fn took<T>(&self, result: std::result::Result<T, OciError>) -> Result<T> {
-        self.guard.taken();
+    /// Tells the proxy that a reply has been consumed, and translates a failure.
+    fn received<T>(&self, result: std::result::Result<T, OciError>) -> Result<T> {
+        self.guard.reset_count();
         result.map_err(|error| self.explain(error))
     }
 
@@ -214,7 +218,7 @@ impl Blob<'_> {
             Ok(error) => wrong_digest(&error),
             Err(error) => self.registry.broken(error.into()),
         })?;
-        self.registry.guard.taken();
+        self.registry.guard.reset_count();
         let left = match &piece {
             Some(piece) => self.left.checked_sub(piece.len() as u64),
             None => Some(self.left).filter(|&left| left == 0),
@@ -225,7 +229,7 @@ impl Blob<'_> {
     }
 }
 
-/// Only a registry on loopback may, and no other is asked.
+/// Plain HTTP is allowed only for a listed registry on loopback, so no other is probed.
 async fn speaks_plain_http(registry: &str, rules: &Rules) -> bool {
     let is_listed = |url: &Url| rules.lists(url.host_str().unwrap_or_default(), url.port().unwrap_or(80));
     let url = Url::parse(&format!("http://{registry}/v2/")).ok().filter(is_loopback).filter(is_listed);
@@ -247,7 +251,7 @@ fn layer(descriptor: &OciDescriptor) -> Result<Layer> {
 }
 
 /// A digest becomes a part of a URL.
-fn checked(digest: &str) -> Result<&str> {
+fn checked_digest(digest: &str) -> Result<&str> {
     let hash = digest.strip_prefix("sha256:").or(digest.strip_prefix("sha512:"));
     if hash.is_some_and(|hash| matches!(hash.len(), 64 | 128) && hash.bytes().all(|byte| byte.is_ascii_hexdigit())) {
         return Ok(digest);
