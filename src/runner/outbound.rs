@@ -52,7 +52,7 @@ pub async fn serve(worker: Arc<Worker>, routes: Routes) {
     let mut connections = JoinSet::new();
     let accept = async {
         while let Ok(stream) = worker.connection.accept().await {
-            connections.spawn(routes.clone().follow(stream));
+            connections.spawn(routes.clone().route(stream));
             while connections.try_join_next().is_some() {}
             if connections.len() >= MAX_CONNECTIONS {
                 connections.join_next().await;
@@ -67,30 +67,30 @@ pub async fn serve(worker: Arc<Worker>, routes: Routes) {
 
 impl Routes {
     /// A stream that has no route is dropped, which resets it.
-    async fn follow(self: Arc<Self>, mut stream: Stream) {
+    async fn route(self: Arc<Self>, mut stream: Stream) {
         let Ok(Ok(opening)) = timeout(OPENING_TIME, stream.reader.receive(1024)).await else { return };
         match (opening.decode(), &self.sandbox) {
             (Ok(Outbound::Git), None | Some(SandboxRoutes { is_host: true, .. })) => {
                 self.git.relay(GitOrigin::Host, stream).await
             }
-            (Ok(kind), Some(sandbox)) => sandbox.follow(kind, stream, &self.git).await,
+            (Ok(kind), Some(sandbox)) => sandbox.route(kind, stream, &self.git).await,
             _ => {}
         }
     }
 }
 
 impl SandboxRoutes {
-    async fn follow(&self, kind: Outbound, stream: Stream, git: &GitServers) {
+    async fn route(&self, kind: Outbound, stream: Stream, git: &GitServers) {
         let before = self.spec.borrow().clone();
         match (kind, &self.name) {
             (Outbound::Proxy, _) => {
-                self.while_kept(|spec| spec.has_network_of(&before), self.proxy.relay(stream)).await
+                self.while_allowed(|spec| spec.has_network_of(&before), self.proxy.relay(stream)).await
             }
             (_, None) => {}
             (Outbound::Git, Some(name)) => {
                 let origin = GitOrigin::Sandbox { name: name.clone(), repositories: before.repositories.clone() };
                 let has_all = |spec: &Spec| before.repositories.iter().all(|name| spec.repositories.contains(name));
-                self.while_kept(has_all, git.relay(origin, stream)).await;
+                self.while_allowed(has_all, git.relay(origin, stream)).await;
             }
             (kind @ (Outbound::Fetch | Outbound::Index), Some(_)) => {
                 let (_open, closed) = oneshot::channel();
@@ -102,13 +102,13 @@ impl SandboxRoutes {
         }
     }
 
-    /// What is taken from a sandbox is taken from its open connections too.
-    async fn while_kept(&self, is_kept: impl Fn(&Spec) -> bool, connection: impl Future<Output = ()>) {
+    /// Ends an open connection as soon as an update takes away the access that it uses.
+    async fn while_allowed(&self, is_allowed: impl Fn(&Spec) -> bool, connection: impl Future<Output = ()>) {
         let mut spec = self.spec.clone();
-        let taken = async { spec.wait_for(|spec| !is_kept(spec)).await.map(drop) };
+        let revoked = async { spec.wait_for(|spec| !is_allowed(spec)).await.map(drop) };
         tokio::select! {
             () = connection => {}
-            _ = taken => {}
+            _ = revoked => {}
         }
     }
 }

@@ -38,7 +38,7 @@ impl SharedSettings {
         self.owner.try_lock().is_err()
     }
 
-    /// Says whether they were taken.
+    /// Returns whether they were set.
     pub fn set_if_unset(&self, settings: Settings) -> bool {
         let mut current = lock(&self.current);
         let is_unset = current.is_none();

@@ -72,7 +72,7 @@ impl Traffic {
         self.bytes.load(Relaxed)
     }
 
-    /// Those between these times, in milliseconds. The latest come first.
+    /// The distinct notices between these times, in milliseconds. The latest come first.
     pub fn notices(&self, times: RangeInclusive<i64>) -> Vec<Notice> {
         let notices = lock(&self.notices);
         let within =

@@ -53,6 +53,7 @@ impl Flatten {
         Ok(syncfs(&target)?)
     }
 
+    /// Puts what `stack` shows under `name` into `place`, with all that is below it.
     fn add(
         &self,
         level: &Level,
@@ -78,14 +79,15 @@ impl Flatten {
                 if shown.is_opaque && hides_base {
                     fsetxattr(&directory, OPAQUE, b"y", XattrFlags::empty())?;
                 }
-                let base = place.base.filter(|_| !shown.is_opaque);
+                let base = if shown.is_opaque { None } else { place.base };
                 let inside = Place { directory: &directory, path: &path, depth: place.depth + 1, base };
                 for (name, layers) in found.below.names()? {
                     let entry = found.below.find(&name, &layers)?;
                     self.add(&found.below, &name, &entry, &shown.directories, &inside, copies)?;
                 }
             }
-            // In a directory that only one layer has, the kernel would list it.
+            // A whiteout that hides nothing is left out: in a directory that only one layer has, the kernel would list
+            // it.
             _ if is_whiteout(stat) && !hides_base => return Ok(()),
             // A file can have only so many names. Past that, it is copied.
             _ if self.links && linkat(from, name, to, name, AtFlags::empty()).is_ok() => return Ok(()),
@@ -95,7 +97,9 @@ impl Flatten {
                     return Ok(());
                 }
                 self.copy_file(from, to, name, stat)?;
-                copies.extend((stat.st_nlink > 1).then_some((stat.st_ino, path)));
+                if stat.st_nlink > 1 {
+                    copies.insert(stat.st_ino, path);
+                }
             }
             FileType::Symlink => symlinkat(readlinkat(from, name, Vec::new())?, to, name)?,
             other => mknodat(to, name, other, Mode::empty(), 0)?,
@@ -150,7 +154,7 @@ fn copy_mode_and_time(stat: &Stat, directory: &OwnedFd, name: &CStr) -> io::Resu
     Ok(utimensat(directory, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-/// Those that a job can set, without the overlay's own.
+/// Copies the extended attributes that a job can set, without the overlay's own.
 fn copy_attributes(from: impl AsFd, to: impl AsFd) -> io::Result<()> {
     let mut buffer = vec![0; 1 << 16];
     let length = flistxattr(&from, &mut buffer[..]).unwrap_or(0);

@@ -54,17 +54,20 @@ impl Measure {
             let (mut needed, mut below) = (BTreeSet::new(), BTreeSet::new());
             for shown in stacks.iter().map(|stack| found.shown_by(stack)) {
                 needed.extend(shown.directories.iter().copied().chain(shown.last));
-                below.extend((!shown.directories.is_empty()).then_some(shown.directories));
+                if !shown.directories.is_empty() {
+                    below.insert(shown.directories);
+                }
             }
             if found.has_directory() {
                 self.walk(&found.below, &below, depth + 1, tally)?;
             }
             for (layer, stat) in &found.entries {
+                let is_directory = found.below.directory(*layer).is_ok();
                 if needed.contains(layer) {
-                    tally.count(stat, found.below.directory(*layer).is_ok());
+                    tally.count(stat, is_directory);
                     continue;
                 }
-                let flags = if found.below.directory(*layer).is_ok() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+                let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
                 if !self.prune.contains(layer) || unlinkat(level.directory(*layer)?, &name, flags).is_err() {
                     tally.measured.hidden_bytes += bytes(stat);
                 }

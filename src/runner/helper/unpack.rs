@@ -21,9 +21,10 @@ use crate::protocol::image::{Compression, Layer};
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
+/// What even an empty file or directory counts as.
 const MIN_BYTES: u64 = 4096;
 const SET_ID: u32 = 0o6000;
-/// A link in the place of one would lead the mount elsewhere.
+/// Each must be a real directory, since a link would lead the mount elsewhere.
 const MOUNT_POINTS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/workspace"];
 
 /// Leaves `root` in the working directory, and `workspace` if the image has files there.
@@ -171,6 +172,7 @@ fn write(entry: &mut tar::Entry<impl Read>, path: &Path) -> io::Result<()> {
     }
 }
 
+/// Applies a whiteout. `own` has the paths that the current layer has written, which stay.
 fn hide(path: &Path, own: &HashSet<PathBuf>) -> io::Result<()> {
     match own.contains(path) {
         true if is_directory(path) => hide_within(path, own),

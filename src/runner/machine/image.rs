@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use super::files::{node_modules, sandbox_files, ssh_defaults};
 use super::user::network_files;
 use super::variables::{
-    SETTINGS, Variables, basics, behind_proxy, complete, first_programs, is_shown, lending, variables,
+    SETTINGS, Variables, basics, behind_proxy, complete, first_programs, is_shown, package_hooks, variables,
 };
 use crate::protocol::image::Image;
 use crate::protocol::runner::{Settings, Spec};
 
-/// Among the files of settings.
+/// The name of the owner's certificates among the files of settings.
 pub const CERTIFICATES: &str = "certificates.pem";
 const HOME: &str = "/root";
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -46,14 +46,16 @@ pub(super) fn with_image(
     has_certificates: bool,
 ) -> (Variables, Vec<String>) {
     env.insert("PATH".into(), PATH.into());
-    env.extend(has_certificates.then(|| ("SSL_CERT_FILE".into(), format!("{SETTINGS}/{CERTIFICATES}"))));
+    if has_certificates {
+        env.insert("SSL_CERT_FILE".into(), format!("{SETTINGS}/{CERTIFICATES}"));
+    }
     let (for_jobs, own): (Vec<_>, Vec<_>) = image.iter().cloned().partition(|variable| variable.starts_with("LD_"));
     let own = own.iter().filter_map(|variable| variable.split_once('='));
     // The image's home is that of the user which it would run as.
     env.extend(own.filter(|(name, _)| !["", "HOME"].contains(name)).map(|(name, value)| (name.into(), value.into())));
 
     let mut env = complete(env, owners, first);
-    for (name, value) in lending() {
+    for (name, value) in package_hooks() {
         let separator = if name == "PYTHONPATH" { ":" } else { " " };
         env.entry(name).and_modify(|own| *own += &format!("{separator}{value}")).or_insert(value);
     }

@@ -46,22 +46,23 @@ pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_i
     for value in owners.values_mut() {
         *value = value.replace(&*host_workspace.to_string_lossy(), SANDBOX_HOME);
     }
+    // Sandboxes from the first release have their programs there.
     let of_format_1 = format!("{SANDBOX_HOME}/.packages/bin");
     let first = [first_programs(spec, SANDBOX_HOME), vec![of_format_1]].concat();
     let mut env = complete(defaults(settings, user::NAME, SANDBOX_HOME, SETTINGS.as_ref(), true), owners, first);
-    env.extend(lending());
+    env.extend(package_hooks());
     env.extend(behind_proxy(is_installer));
     env
 }
 
 /// What goes in front of a sandbox's `PATH`.
 pub(super) fn first_programs(spec: &Spec, home: &str) -> Vec<String> {
-    let lent = PROGRAM_DIRECTORIES.map(|directory| format!("{home}/{ENVIRONMENTS}/{directory}"));
-    [spec.path.clone(), installed(home), lent.into()].concat()
+    let of_packages = PROGRAM_DIRECTORIES.map(|directory| format!("{home}/{ENVIRONMENTS}/{directory}"));
+    [spec.path.clone(), installed(home), of_packages.into()].concat()
 }
 
-/// These have Python and Node load the sandbox's files of settings.
-pub(super) fn lending() -> Variables {
+/// These make Python and Node load the scripts through which they find the sandbox's packages.
+pub(super) fn package_hooks() -> Variables {
     variables([("PYTHONPATH", SETTINGS), ("NODE_OPTIONS", &format!("--require={SETTINGS}/node.cjs"))])
 }
 

@@ -82,7 +82,8 @@ impl Meter {
                 || (now.time_ms - then.time_ms >= interval_ms && self.is_stale(now, last_use, is_running)))
     }
 
-    /// Takes a new measurement, and returns why the sandbox must be stopped, if it must. `began` is from before the walk.
+    /// Takes a new measurement, and returns why the sandbox must be stopped, if it must. `began` is from before the
+    /// walk.
     pub fn record(&mut self, measured: Measured, began: Conditions, limit: u64) -> Option<Fault> {
         let bytes = measured.bytes;
         // It is not at fault for what it wrote under a higher limit.

@@ -169,7 +169,8 @@ impl Cluster {
     }
 }
 
-/// Makes one request, with a time limit. An error of the kind `Invalid` is the cluster's refusal, and so nothing was done.
+/// Makes one request, with a time limit. An error of the kind `Invalid` is the cluster's refusal, and so nothing was
+/// done.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let failure =
         |cause: String| Error::unavailable(format!("The cluster cannot be reached: {}.", one_line(&cause, 400)));

@@ -58,7 +58,8 @@ impl Cluster {
         Ok(Some(claim))
     }
 
-    /// The host workspace has no record by which the runner could tell its first start from one after a lost `pod.json`.
+    /// The host workspace has no record by which the runner could tell its first start from one after a lost
+    /// `pod.json`.
     async fn check_has_no_other_claim(&self, start: &StartPod) -> Result<()> {
         let mut others = self.list::<Claim>(Some(&start.sandbox)).await?;
         others

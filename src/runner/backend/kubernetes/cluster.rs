@@ -14,7 +14,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Fails if the settings have no cluster. It passes while there are none, since a server with a cluster may yet connect.
+    /// Fails if the settings have no cluster. It passes while there are none, since a server with a cluster may yet
+    /// connect.
     pub fn check(&self) -> Result<()> {
         if self.settings.get().is_ok_and(|settings| !settings.sandboxes.has_cluster) {
             return Err(Error::unavailable("It runs in a cluster, and the owner has removed sandboxes.kubernetes."));

@@ -106,8 +106,8 @@ impl Sandbox {
         self.disk_limit() <= limit && measured.is_some_and(|measured| measured.bytes <= self.disk_limit())
     }
 
-    /// Forgets the earlier measurements. Unless its files are known to `fit` its limit, they are measured now, before it
-    /// can start: what it is first found to have does not count as its fault.
+    /// Forgets the earlier measurements. Unless its files are known to `fit` its limit, they are measured now, before
+    /// it can start: what it is first found to have does not count as its fault.
     pub(super) async fn measure_afresh(&self, fit: bool) {
         {
             let (limit, mut status) = (self.disk_limit(), lock(&self.status));

@@ -113,8 +113,8 @@ impl LocalVolume {
         Ok(())
     }
 
-    /// Makes the upper layer a lower one, unless it is empty. If there are then too many, they are merged into a new one.
-    /// The caller must keep the returned hold on that until it has saved the stack.
+    /// Makes the upper layer a lower one, unless it is empty. If there are then too many, they are merged into a new
+    /// one. The caller must keep the returned hold on that until it has saved the stack.
     async fn freeze(&self, stack: &mut Stack) -> Result<Option<Hold>> {
         let upper = if stack.first.is_some() { self.directory.clone() } else { self.layers.path(&stack.upper) };
         let is_empty = |part| match upper.join(part).read_dir() {
@@ -163,7 +163,8 @@ impl LocalVolume {
         quota.assign().await.map_err(cannot_store)
     }
 
-    /// Has the helper add up its files. If it `prunes`, hidden files are also removed from the layers that no other uses.
+    /// Has the helper add up its files. If it `prunes`, hidden files are also removed from the layers that no other
+    /// uses.
     async fn walk(&self, prunes: bool) -> Result<Measured> {
         let own = PathBuf::from(self.directory.file_name().unwrap_or_default());
         let mut measure = Measure { layers: vec![own], stacks: vec![vec![0]], prune: BTreeSet::new() };
