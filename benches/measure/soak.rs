@@ -77,5 +77,7 @@ fn temporary_files(directory: &Path) -> Vec<String> {
     let mut find = Command::new("find");
     find.arg(directory).args(format!("-mindepth 1 ( {names} ) -print -prune").split(' '));
     // Files come and go meanwhile, so its status says nothing.
-    run(&mut find).stdout.lines().map(Into::into).collect()
+    let found = run(&mut find).stdout;
+    // The host workspace has a mount point that is named after the directory of this run.
+    found.lines().filter(|path| Path::new(path).file_name() != directory.file_name()).map(Into::into).collect()
 }

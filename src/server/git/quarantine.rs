@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use tempfile::TempDir;
 use tokio::io::AsyncWriteExt;
 
 use super::process::{Process, file_error};
 use super::refs::{NO_ID, Refs, Update};
 use super::repositories::Repository;
+use super::scratch::ScratchDirectory;
 use super::workflows::Workflows;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind, Result};
@@ -22,7 +22,7 @@ const ALLOCATION_MARGIN: u64 = 64 << 20;
 /// Dropping it removes its objects.
 pub struct Quarantine {
     pub repository: Arc<Repository>,
-    directory: TempDir,
+    directory: ScratchDirectory,
 }
 
 /// A push that keeps to every rule. Only this can be sent upstream.

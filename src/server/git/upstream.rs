@@ -6,11 +6,10 @@ use std::time::Duration;
 use anyhow::ensure;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use tempfile::TempDir;
 
 use super::process::{Finished, Process, Programs, file_error};
 use super::refs::{Refs, Update};
-use super::scratch::Scratch;
+use super::scratch::{Scratch, ScratchDirectory};
 use crate::base::fs::write_private;
 use crate::base::text::one_line;
 use crate::base::toml::read_text;
@@ -185,7 +184,7 @@ impl Upstream {
     }
 
     /// ssh takes a key only from a file that is private and has plain line endings, which the owner's need not be.
-    fn ssh_options(&self) -> Result<(TempDir, Vec<String>)> {
+    fn ssh_options(&self) -> Result<(ScratchDirectory, Vec<String>)> {
         let Credential::Ssh { key, known_hosts } = &self.credential else {
             return Err(Error::internal("This repository has no SSH key."));
         };
