@@ -1,4 +1,4 @@
-//! The gate's requests, and the values in its list.
+//! What the gate makes of requests, its configuration, commits and logs.
 
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
 
@@ -8,13 +8,16 @@ use std::sync::LazyLock;
 
 use crate::fuzz::{Target, parts, texts};
 use crate::gate::config::Config;
+use crate::gate::git::{lfs, submodules, tree, visible};
 use crate::gate::logs::Cursor;
+use crate::gate::logs::times::TimeReader;
 use crate::gate::passkey::{Approver, Assertion};
 use crate::gate::request::{Change, Request, parse};
+use crate::gate::secrets::{Mask, Scrubber, env_file};
 use crate::gate::step::Step;
 use crate::gate::template::Template;
 
-pub const TARGETS: &[Target] = &[REQUEST, VALUES];
+pub const TARGETS: &[Target] = &[REQUEST, VALUES, COMMIT, ENV_FILE, MASK, LOG_TIMES];
 
 const REQUEST: Target = Target {
     name: "gate-request",
@@ -41,6 +44,40 @@ const VALUES: Target = Target {
         b"--in={a}/{b}{c|{b}|passkey https://a.example AA MCowBQYDK2VwAyEAGb9ECWmEzf6FQbrBZ9w7lshQhqowtrbLDFw4rXAxZuE mine|{}",
     ],
     check: values,
+};
+
+const COMMIT: Target = Target {
+    name: "gate-commit",
+    seeds: &[
+        b"../library.git",
+        b"https://git.example.com/me/library",
+        b"100644 blob 1111111111111111111111111111111111111111 12\ta/p\xd0\xb0th \xe2\x80\xae\xff",
+        b"version https://git-lfs.github.com/spec/v1\n\
+          oid sha256:1111111111111111111111111111111111111111111111111111111111111111\nsize 1\n",
+    ],
+    check: commit,
+};
+
+const ENV_FILE: Target = Target {
+    name: "gate-env-file",
+    seeds: &[b"# A comment\nA=plain value\r\nexport B='two\nlines'\nC=\"a \\\" and a \\$\"\n"],
+    check: variables,
+};
+
+const MASK: Target = Target {
+    name: "gate-mask",
+    seeds: &[b"sk_live 1/2|some \x1b[1moutput\n|and more", b"postgres://me:pass%20word@db/|\r|"],
+    check: mask,
+};
+
+const LOG_TIMES: Target = Target {
+    name: "gate-log-times",
+    seeds: &[
+        b"2026-01-02T03:04:05.678+01:00 started\n2026/01/02 03:04:05 CEST again",
+        b"::1 - - [02/Jan/2026:03:04:05 +0000] \"GET /\"\n{\"ts\": 1767323045}",
+        b"Jan  2 03:04:05 host app: text\n[Fri Jan  2 03:04:05.6 2026] more",
+    ],
+    check: log_times,
 };
 
 const LIST: &str = r#"
@@ -152,4 +189,71 @@ fn values(input: &[u8]) -> bool {
     let assertion = Assertion { credential: approver.credential.clone(), authenticator_data, client_data, signature };
     assert!(assertion.verify(&[approver], "challenge").is_err());
     true
+}
+
+/// Whatever a commit holds, the approval page hides none of it, and its submodules come only from an allowed place.
+fn commit(input: &[u8]) -> bool {
+    let (shown, has_hidden) = visible::visible(input);
+    assert!(!shown.contains(|c: char| (c.is_control() && c != '\t') || ('\u{202a}'..='\u{202e}').contains(&c)));
+    assert!(has_hidden || shown.as_bytes() == input);
+    assert!(visible::lookalike(&shown).is_none_or(|word| !word.is_ascii()));
+
+    let pointer = lfs::parse(input);
+    assert!(pointer.is_none_or(|id| base16ct::mixed::decode_vec(id).is_ok_and(|bytes| bytes.len() == 32)));
+    let entry = tree::parse(input);
+    assert!(entry.as_ref().is_none_or(|(path, _)| input.ends_with(&[b"\t", *path].concat())));
+
+    let url = submodules::resolve("https://git.example.com/me/app.git", &String::from_utf8_lossy(input));
+    let url = url.filter(|url| submodules::is_allowed(&["https://git.example.com/me/*".into()], url));
+    if let Some(url) = &url {
+        let url = url::Url::parse(url).unwrap();
+        assert!(url.as_str().starts_with("https://git.example.com/me/") && url.query().is_none(), "{url}");
+    }
+    pointer.is_some() || entry.is_some() || url.is_some()
+}
+
+/// A file's variables come back the same when they are written out in quotes, and an error names one of its lines.
+fn variables(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    match env_file::parse(&text) {
+        Ok(variables) => {
+            let quoted = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"");
+            let written: String =
+                variables.iter().map(|(name, value)| format!("{name}=\"{}\"\n", quoted(value))).collect();
+            assert_eq!(env_file::parse(&written), Ok(variables));
+            true
+        }
+        Err((line, _)) => {
+            assert!((1..=text.split('\n').count()).contains(&line));
+            false
+        }
+    }
+}
+
+/// A secret is masked wherever it stands in the output, and however that is cut into pieces.
+fn mask(input: &[u8]) -> bool {
+    let [secret, before, after] = texts(&input[..input.len().min(200)]);
+    let mask = Mask::new([&secret]).unwrap();
+    let output = format!("{before}\n{secret} {after}");
+    let [whole, in_pieces] = [output.len(), 1].map(|size| {
+        let mut scrubber = Scrubber::new(&mask);
+        let passed: Vec<u8> = output.as_bytes().chunks(size).flat_map(|piece| scrubber.push(piece)).collect();
+        String::from_utf8_lossy(&[passed, scrubber.finish()].concat()).into_owned()
+    });
+    assert_eq!(whole, in_pieces);
+    let is_masked = secret.trim().chars().count() >= 4 && !secret.contains(char::is_control);
+    assert!(!is_masked || whole.split("[redacted]").all(|text| !text.contains(secret.trim())), "{whole:?}");
+    is_masked
+}
+
+/// A line's time does not depend on the lines before it, nor on the message after it.
+fn log_times(input: &[u8]) -> bool {
+    let (mut reader, mut has_time) = (TimeReader::default(), false);
+    for line in input.split(|&byte| byte == b'\n') {
+        let time = reader.read(line);
+        assert_eq!(time, TimeReader::default().read(line));
+        assert_eq!(reader.read(&[b"2001-09-09T01:46:40Z ", line].concat()), Some(1_000_000_000));
+        has_time |= time.is_some();
+    }
+    has_time
 }

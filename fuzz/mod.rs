@@ -34,8 +34,30 @@ pub(crate) fn texts<const N: usize>(input: &[u8]) -> [String; N] {
     parts(input).map(|part| String::from_utf8_lossy(part).into_owned())
 }
 
+/// A tar archive with an entry for each line: `KIND NAME TARGET`. The kind is tar's own letter, such as 0 for a file,
+/// 1 for a hard link, 2 for a symbolic link and 5 for a directory. Bytes would seldom get past a header's checksum.
+#[cfg(feature = "server")]
+pub(crate) fn archive(input: &[u8]) -> Option<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for line in input.split(|&byte| byte == b'\n').take(12) {
+        let mut words = line.split(|&byte| byte == b' ');
+        let (kind, name, target) = (*words.next()?.first()?, words.next()?, words.next().unwrap_or_default());
+        let mut header = tar::Header::new_gnu();
+        header.as_old_mut().name.get_mut(..name.len())?.copy_from_slice(name);
+        header.set_link_name_literal(target).ok()?;
+        header.set_entry_type(tar::EntryType::new(kind));
+        header.set_mode(0o6755);
+        header.set_size(0);
+        header.set_cksum();
+        archive.append(&header, std::io::empty()).ok()?;
+    }
+    archive.into_inner().ok()
+}
+
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     const PIECES: &str =
@@ -45,6 +67,11 @@ mod tests {
     fn every_target_holds_for_its_seeds_and_for_changes_to_them() {
         let pieces: Vec<&str> = PIECES.split(' ').chain([" ", "\n", " ref=", " project=app"]).collect();
         for &Target { name, seeds, check } in targets() {
+            if name == "image-layers" && !crate::base::privilege::is_root() {
+                // Past the test runner's capture, so that the skip is never silent.
+                writeln!(std::io::stderr(), "SKIPPED the fuzz target {name}: it needs root, for chroot").unwrap();
+                continue;
+            }
             assert!(seeds.iter().all(|seed| check(seed)), "{name} refuses one of its seeds");
             let rounds = if name == "gate-request" { 50_000 } else { 300 };
             let changed = (0..rounds).map(|seed| {

@@ -1,4 +1,4 @@
-//! What the server makes of clients and of workers.
+//! What the server makes of clients, workers, git hosts and previewed applications.
 
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
 
@@ -12,9 +12,12 @@ use crate::base::text::{one_line, wildcard};
 use crate::fuzz::{Target, texts};
 use crate::protocol::error::Error;
 use crate::protocol::packages::Ecosystem;
+use crate::server::activity::{calls, events};
+use crate::server::config::image_name::{ImageName, ImagePattern, RegistryName};
 use crate::server::config::{Address, Config, GitUrl, Origin, PublicUrl, RepositoryName, is_loopback};
-use crate::server::git::{check_branch, check_path, is_id};
+use crate::server::git::{Refs, check_branch, check_path, is_id};
 use crate::server::git_service::packets;
+use crate::server::http::share::origins::{Origins, Translator};
 use crate::server::oauth::authorize::{Callback, Request};
 use crate::server::oauth::client::Client;
 use crate::server::oauth::{Params, document};
@@ -24,7 +27,8 @@ use crate::server::tools::summary::summarize;
 use crate::server::tools::{Reply, Toolbox, job_text, params};
 use crate::server::workspace::JobName;
 
-pub const TARGETS: &[Target] = &[ARGUMENTS, GIT, JSON, NAMES, OAUTH, PACKAGES, REPLIES];
+pub const TARGETS: &[Target] =
+    &[ARGUMENTS, GIT, JSON, NAMES, OAUTH, PACKAGES, REPLIES, GIT_REFS, IMAGE_NAMES, PREVIEW, ACTIVITY];
 
 const ARGUMENTS: Target = Target {
     name: "arguments",
@@ -93,6 +97,35 @@ const REPLIES: Target = Target {
         br#"{"Ok":[{"job":1,"command":"a command line","started_ms":-2,"ending":{"status":"running"},"background":[]}]}"#,
     ],
     check: replies,
+};
+
+const GIT_REFS: Target = Target {
+    name: "git-refs",
+    seeds: &[b"ref: refs/heads/main\tHEAD\n1111111111111111111111111111111111111111\trefs/heads/main\n"],
+    check: git_refs,
+};
+
+const IMAGE_NAMES: Target = Target {
+    name: "image-names",
+    seeds: &[b"python|python:3.12-slim", b"registry.example.com:5000/team/*|registry.example.com:5000/team/app:1"],
+    check: image_names,
+};
+
+const PREVIEW: Target = Target {
+    name: "preview",
+    seeds: &[b"\x03<a href=\"http://localhost:8000/a\">http://localhost:8000</a> url(ws://localhost:8000) 'http://localhost:80001"],
+    check: preview,
+};
+
+const ACTIVITY: Target = Target {
+    name: "activity",
+    seeds: &[
+        br#"call|{"tool":"run_command","arguments":{"command":"a command\nof two lines","sandbox":"box","env":{"A":{}}}}"#,
+        br#"call|{"tool":"prod_deploy","arguments":{"project":"a project","ref":"a branch"}}"#,
+        br#"git|{"operation":"push","repository":"a name","refs":[{"ref":"refs/heads/a"}],"refused":"a reason"}"#,
+        br#"refusal|{"call":{"tool":"sandbox_create","arguments":{"name":"box","files":[{"path":"a"}]}},"reason":"why"}"#,
+    ],
+    check: activity,
 };
 
 /// Checked arguments stay as they are when they are checked again, and the trail keeps little of any.
@@ -242,5 +275,63 @@ fn replies(input: &[u8]) -> bool {
         return false;
     };
     assert!(reply.unwrap_or_else(Reply::from).outcome().to_string().len() < 2000);
+    true
+}
+
+/// Only ids and names below `refs/` are taken from a git host's listing.
+fn git_refs(input: &[u8]) -> bool {
+    let refs = Refs::parse(input).unwrap_or_default();
+    assert!(refs.ids.iter().all(|(name, id)| name.starts_with("refs/") && !name.contains('\n') && is_id(id)));
+    assert!(refs.head.is_none_or(|head| head.starts_with("refs/heads/")));
+    !refs.ids.is_empty()
+}
+
+/// A name that a pattern covers cannot lead a pull to another registry or path, and means the same once it is stored.
+fn image_names(input: &[u8]) -> bool {
+    let [pattern, name] = texts(input);
+    // Only a panic would be a finding.
+    let _ = RegistryName::try_from(name.clone());
+    let Ok(image) = ImageName::try_from(name) else { return false };
+    let (registry, repository) = (image.0.registry(), image.0.repository());
+    assert!(!registry.contains(['/', '@', '?', '#', '\\']), "{image}");
+    assert!(
+        !repository.contains(['?', '#', '%']) && repository.split('/').all(|step| !["", ".", ".."].contains(&step))
+    );
+    if ImagePattern::official().covers(&image) {
+        assert!(registry == "docker.io" && repository.starts_with("library/"), "{image}");
+    }
+    let (Ok(pattern), Ok(stored)) = (ImagePattern::try_from(pattern), ImageName::try_from(image.to_string())) else {
+        return false;
+    };
+    assert_eq!((stored.0.registry(), stored.0.repository()), (registry, repository));
+    assert_eq!(pattern.covers(&stored), pattern.covers(&image));
+    pattern.covers(&image)
+}
+
+/// A page comes out the same however it is cut into pieces, and only the application's origin changes in it.
+fn preview(input: &[u8]) -> bool {
+    let Some((&size, page)) = input.split_first() else { return false };
+    let translate = |size: usize| {
+        let mut translator = Translator::new(Origins { is_https: false, host: "preview.example".into(), port: 8000 });
+        let passed: Vec<u8> = page.chunks(size.max(1)).flat_map(|piece| translator.push(piece)).collect();
+        [passed, translator.finish()].concat()
+    };
+    let whole = translate(page.len());
+    assert_eq!(whole.escape_ascii().to_string(), translate(size.into()).escape_ascii().to_string());
+    let as_local = |page: &[u8]| page.escape_ascii().to_string().replace("preview.example", "localhost:8000");
+    assert_eq!(as_local(&whole), as_local(page));
+    whole != page
+}
+
+/// Whatever a record holds, its entry has a title of one short line, and no control character in its subject.
+fn activity(input: &[u8]) -> bool {
+    let [event, detail] = texts(input);
+    let Ok(detail) = serde_json::from_str::<Value>(&detail) else { return false };
+    let entries =
+        [Some(calls::describe(&detail, true)), events::describe(&event, &detail), events::console(&detail, &detail)];
+    for entry in entries.into_iter().flatten() {
+        assert!(entry.title().len() < 2000 && !entry.title().contains(char::is_control));
+        assert!(!entry.subject.contains(|c: char| c.is_control() && c != '\n'));
+    }
     true
 }

@@ -1,4 +1,4 @@
-//! What a worker makes of a program's output and of a file's bytes.
+//! What a worker makes of programs' output, files, archives, web pages and registries.
 
 #![allow(clippy::unwrap_used, clippy::indexing_slicing, clippy::panic, reason = "a panic is a finding")]
 
@@ -8,15 +8,20 @@ use std::path::PathBuf;
 
 use encoding_rs::UTF_8;
 
-use crate::fuzz::{Target, parts, texts};
+use crate::fuzz::{Target, archive, parts, texts};
 use crate::protocol::worker::{Block, Edit, PAGE, ReadFile};
+use crate::worker::archive::unpack::Staging;
+use crate::worker::browser::devtools::without_lone_surrogates;
+use crate::worker::browser::events::Events;
+use crate::worker::browser::keys;
 use crate::worker::files::charset::Charset;
 use crate::worker::files::{self, replace};
 use crate::worker::jobs::log::Log;
 use crate::worker::jobs::output::{BUDGET, Output};
 use crate::worker::jobs::terminal;
+use crate::worker::packages::installer::pages::{self, NpmPath};
 
-pub const TARGETS: &[Target] = &[TERMINAL, OUTPUT, READ, EDIT];
+pub const TARGETS: &[Target] = &[TERMINAL, OUTPUT, READ, EDIT, BROWSER, REGISTRY, COPY];
 
 const TERMINAL: Target = Target {
     name: "terminal",
@@ -42,6 +47,35 @@ const EDIT: Target = Target {
     name: "edit",
     seeds: &[b"b\nc|B\n\nC||a\r\nb\r\nc\r\n", b"a|\xc3\xa9|all|\xff\xfea\0b\0a\0", b"one|1|all|one, two, one\n"],
     check: edit,
+};
+
+const BROWSER: Target = Target {
+    name: "browser",
+    seeds: &[
+        br#"{"method":"Page.javascriptDialogOpening","params":{"type":"confirm","message":"a \ud83d half, \\ud83d \ud83d\ude00"}}"#,
+        br#"{"method":"Network.requestWillBeSent","params":{"requestId":"1","request":{"method":"GET","url":"a URL"}}}
+            {"method":"Network.loadingFailed","params":{"requestId":"1","errorText":"the reason"}}"#,
+        b"Control+Shift+ArrowDown",
+    ],
+    check: browser,
+};
+
+const REGISTRY: Target = Target {
+    name: "registry",
+    seeds: &[
+        b"/@scope%2fname/-/name-1.0.0.tgz",
+        br#"<a href="../../files/a-1%2Bb.whl?x=1&amp;y#sha256=00">a</a> {"tarball": "https://a.example/a/-/a-1.tgz"}"#,
+    ],
+    check: registry,
+};
+
+const COPY: Target = Target {
+    name: "copy",
+    seeds: &[
+        b"5 copy\n5 copy/dir\n0 copy/dir/file\n2 copy/new ../outside\n1 copy/hard copy/dir/file",
+        b"5 copy\n0 copy/link",
+    ],
+    check: copy,
 };
 
 /// No control sequence gets through, and the text is never much longer than its bytes.
@@ -153,4 +187,62 @@ fn edit(input: &[u8]) -> bool {
         }
     }
     outcome.is_ok()
+}
+
+/// Valid JSON keeps its meaning, and whatever a page does, what is said of it stays on one line.
+fn browser(input: &[u8]) -> bool {
+    let (mut events, mut has_message) = (Events::default(), false);
+    for line in input.split(|&byte| byte == b'\n') {
+        let repaired = serde_json::from_slice::<serde_json::Value>(&without_lone_surrogates(line)).ok();
+        assert!(serde_json::from_slice(line).ok().is_none_or(|message| repaired == Some(message)));
+        if let Some(message) = repaired {
+            events.handle(&message);
+            has_message = true;
+        }
+    }
+    assert!(
+        events.notes.first.iter().chain(&events.failed_requests.first).all(|text| !text.contains(char::is_control))
+    );
+    keys::events(&String::from_utf8_lossy(input)).is_ok() || has_message
+}
+
+/// A sandbox can put only names into a request to a registry, and each link that it is shown can be found again.
+fn registry(input: &[u8]) -> bool {
+    let (text, base) = (String::from_utf8_lossy(input), url::Url::parse("https://a.example/simple/a/").unwrap());
+    let path = NpmPath::parse(&text);
+    if let Some(NpmPath { name, file }) = &path {
+        let path = format!("/npm/{name}/-/{}", file.as_deref().unwrap_or_default());
+        assert_eq!(base.join(&path).unwrap().as_str(), format!("https://a.example{path}"));
+    }
+    if serde_json::from_str::<serde_json::Value>(&text).is_ok() && !text.contains('\\') {
+        serde_json::from_str::<serde_json::Value>(&pages::with_local_tarballs(&text, "http://local/$1/")).unwrap();
+    }
+    let local = pages::with_local_links(&text, &base);
+    let first = text.find("href=").and_then(|at| local.get(at..)?.strip_prefix("href=\"")?.split_once('#'));
+    if local != text
+        && text.matches("href=").count() == 1
+        && let Some((name, _)) = first
+    {
+        assert!(!name.contains('/') && pages::find_link(&text, &base, name).is_some(), "{local}");
+    }
+    path.is_some() || local != text
+}
+
+/// Whatever another workspace sends, a copy changes nothing beside its target, not even through a link that is there.
+fn copy(input: &[u8]) -> bool {
+    // Should a way out be found, it still ends in the temporary directory.
+    let text = String::from_utf8_lossy(input);
+    let Some(archive) = archive(input).filter(|_| !text.contains(" /") && text.matches("..").count() < 3) else {
+        return false;
+    };
+    let top = tempfile::tempdir().unwrap();
+    let parent = top.path().join("a/".repeat(30));
+    let (target, outside) = (parent.join("target"), parent.join("outside"));
+    [&target, &outside].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
+    std::os::unix::fs::symlink("../outside", target.join("link")).unwrap();
+
+    let extracted = Staging::near(&target, 0).unwrap().extract(archive.as_slice());
+    let is_copied = extracted.is_ok_and(|staging| staging.move_to(&target).is_ok());
+    assert_eq!((parent.read_dir().unwrap().count(), outside.read_dir().unwrap().count()), (2, 0));
+    is_copied
 }

@@ -34,7 +34,7 @@ pub fn is_allowed(patterns: &[String], url: &str) -> bool {
 }
 
 /// As git resolves a URL that starts with `./` or `../`.
-fn resolve(parent: &str, mut url: &str) -> Option<String> {
+pub fn resolve(parent: &str, mut url: &str) -> Option<String> {
     if !url.starts_with("./") && !url.starts_with("../") {
         return Some(url.into());
     }

@@ -59,7 +59,7 @@ pub fn mode_of(repository: &Repository, commit: &str, path: &str) -> anyhow::Res
     Ok(files.get(path.as_bytes()).map(|entry| entry.mode))
 }
 
-fn parse(record: &[u8]) -> Option<(&[u8], Entry)> {
+pub fn parse(record: &[u8]) -> Option<(&[u8], Entry)> {
     let mut halves = record.splitn(2, |&byte| byte == b'\t');
     let mut facts = std::str::from_utf8(halves.next()?).ok()?.split_whitespace();
     let mode = u32::from_str_radix(facts.next()?, 8).ok()?;

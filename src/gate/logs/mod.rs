@@ -9,7 +9,7 @@ mod page;
 mod query;
 mod search;
 mod stream;
-mod times;
+pub mod times;
 
 pub use excerpt::Excerpt;
 pub use query::{Cursor, MAX_CONTEXT, Query, parse_pattern, parse_time};

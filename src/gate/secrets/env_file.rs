@@ -40,7 +40,7 @@ fn text(file: &Path) -> Result<String, String> {
 }
 
 /// An error has the number of its line.
-fn parse(text: &str) -> Result<Variables, (usize, &'static str)> {
+pub fn parse(text: &str) -> Result<Variables, (usize, &'static str)> {
     let mut variables = Variables::new();
     let mut rest = text.trim_start();
     while !rest.is_empty() {

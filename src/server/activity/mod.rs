@@ -2,9 +2,9 @@
 //!
 //! Nothing is stored for it. Entries are made as the trail is read, from the newest record back.
 
-mod calls;
+pub mod calls;
 mod entry;
-mod events;
+pub mod events;
 mod outcome;
 mod reader;
 mod search;

@@ -2,7 +2,7 @@
 
 mod git;
 mod git_url;
-mod image_name;
+pub mod image_name;
 mod kubernetes;
 mod sandboxes;
 mod size;

@@ -15,7 +15,7 @@ mod page;
 mod rest;
 mod rights;
 mod sessions;
-mod share;
+pub mod share;
 mod state;
 mod status;
 mod status_cache;

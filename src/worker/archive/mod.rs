@@ -2,7 +2,7 @@
 
 mod pack;
 mod thread;
-mod unpack;
+pub mod unpack;
 
 pub use pack::pack;
 pub use unpack::unpack;

@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use rustix::fs::Access;
 use tokio::io::AsyncWriteExt;
 
-use super::thread::{self, CHUNK, Pipe, STAGING, TOP};
+use super::thread::{self, CHUNK, STAGING, TOP};
 use crate::base::fs::space;
 use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
@@ -22,7 +22,7 @@ use crate::worker::jobs::{Jobs, Task, exited};
 const NOT_COPIED: &str = "Nothing was copied.";
 
 /// A directory on the target's file system, which is removed when this is dropped.
-struct Staging(PathBuf);
+pub struct Staging(PathBuf);
 
 pub async fn unpack(root: &Path, jobs: &Arc<Jobs>, request: Unpack, mut stream: Stream) {
     let prepared = thread::reserve().and_then(|permit| {
@@ -92,7 +92,7 @@ fn target(root: &Path, path: &str, packed: &Packed) -> Result<PathBuf> {
 }
 
 impl Staging {
-    fn near(target: &Path, bytes: u64) -> Result<Self> {
+    pub fn near(target: &Path, bytes: u64) -> Result<Self> {
         let fail = |error| explain("write", target, &error);
         let can_stage_in = |path: &&Path| if *path == target { is_directory(path) } else { path.exists() };
         let parent = target.ancestors().find(can_stage_in).unwrap_or(target);
@@ -107,15 +107,15 @@ impl Staging {
     }
 
     /// The library writes nothing outside the directory, and nothing through a link that leads out of it.
-    fn extract(self, pipe: Pipe) -> io::Result<Self> {
-        let mut archive = tar::Archive::new(BufReader::with_capacity(CHUNK, pipe));
+    pub fn extract(self, input: impl io::Read) -> io::Result<Self> {
+        let mut archive = tar::Archive::new(BufReader::with_capacity(CHUNK, input));
         archive.unpack(&self.0)?;
         io::copy(&mut archive.into_inner(), &mut io::sink())?;
         Ok(self)
     }
 
     /// Directories are merged, and files and links replaced. So no link that is there is followed.
-    fn move_to(self, target: &Path) -> Result<()> {
+    pub fn move_to(self, target: &Path) -> Result<()> {
         let moves = plan(self.0.join(TOP), target.into()).map_err(|error| error.suffix(NOT_COPIED))?;
         if let Some(parent) = target.parent() {
             std::fs::create_dir_all(parent).map_err(|error| explain("write", target, &error).suffix(NOT_COPIED))?;

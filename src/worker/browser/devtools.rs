@@ -215,7 +215,7 @@ fn new_profile() -> io::Result<TempDir> {
 }
 
 /// A page's text can have half a surrogate pair, which no Rust string can hold. This replaces each such half.
-fn without_lone_surrogates(json: &[u8]) -> Vec<u8> {
+pub fn without_lone_surrogates(json: &[u8]) -> Vec<u8> {
     // An escaped backslash and a whole pair match first, so that no part of them is taken for a half.
     let pattern = r"(?i-u)(?<kept>\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}";
     let replacement = |found: &Captures| found.name("kept").map_or(&br"\ufffd"[..], |kept| kept.as_bytes()).to_vec();

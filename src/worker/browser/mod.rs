@@ -1,10 +1,10 @@
 //! Headless Chromium, spoken to in the DevTools protocol over a pipe.
 
 mod actions;
-mod devtools;
+pub mod devtools;
 mod element;
-mod events;
-mod keys;
+pub mod events;
+pub mod keys;
 mod outline;
 mod page;
 mod report;

@@ -1,7 +1,7 @@
 //! Packages: a sandbox's lists and their environments, and the installer that fetches them into the cache.
 
 mod environment;
-mod installer;
+pub mod installer;
 mod interpreter;
 mod list;
 mod node;

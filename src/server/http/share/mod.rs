@@ -4,5 +4,5 @@ mod access;
 mod connector;
 mod download;
 pub mod files;
-mod origins;
+pub mod origins;
 pub mod preview;

@@ -2,18 +2,16 @@
 //! and one of its files. It chooses no host, header or method, so it can send a registry nothing but names.
 
 use std::convert::Infallible;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{Html, IntoResponse};
 use hyper::{HeaderMap, Method, Request, Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use percent_encoding::percent_decode_str;
-use regex::{Captures, Regex};
 use tokio::sync::{OnceCell, Semaphore};
-use url::Url;
 
+use super::pages::{NpmPath, find_link, with_local_links, with_local_tarballs};
 use crate::base::crypto::use_ring_for_tls;
 use crate::base::text::{clip, is_name};
 use crate::protocol::error::{Error, Result};
@@ -29,12 +27,6 @@ const STALL: Duration = Duration::from_secs(60);
 const METADATA: &str = ".metadata";
 const HTML: &str = "text/html, */*;q=0.1";
 const SHORT_DOCUMENT: &str = "application/vnd.npm.install-v1+json";
-
-static LINK: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r#"href=["']([^"']*)["']"#).ok());
-static TARBALL: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r#""tarball": ?"[^"]*/([^"/]*)""#).ok());
-/// A package's name, and perhaps one of its files.
-static NPM_PATH: LazyLock<Option<Regex>> =
-    LazyLock::new(|| Regex::new(r"(?-u)^/((?:@\w[\w.-]{0,99}/)?\w[\w.-]{0,213})(/-/\w[\w.+-]{0,299}\.tgz)?$").ok());
 
 type Answer = std::result::Result<Response<Body>, StatusCode>;
 
@@ -101,21 +93,18 @@ impl Index {
 
     /// `/NAME` is a package's document, whose files' URLs lead back here. `/NAME/-/FILE` is one of those.
     async fn for_npm(&self, path: &str, headers: &HeaderMap) -> Answer {
-        let (form, tarball) = NPM_PATH.as_ref().zip(TARBALL.as_ref()).ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
-        let path = percent_decode_str(path).decode_utf8_lossy();
-        let parts = form.captures(&path).ok_or(StatusCode::NOT_FOUND)?;
+        let NpmPath { name, file } = NpmPath::parse(path).ok_or(StatusCode::NOT_FOUND)?;
         let registry = self.url(Ecosystem::Node).await.map_err(|_| StatusCode::BAD_GATEWAY)?;
-        if parts.get(2).is_some() {
-            let file = self.request(&format!("{registry}{path}"), "*/*").await?;
+        if let Some(file) = file {
+            let file = self.request(&format!("{registry}/{name}/-/{file}"), "*/*").await?;
             return Ok(Response::new(Body::from_stream(file.bytes_stream())));
         }
         let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let accept = if header(header::ACCEPT).contains(SHORT_DOCUMENT) { SHORT_DOCUMENT } else { "application/json" };
-        let name = parts.get(1).map_or("", |name| name.as_str());
         let _reading = self.pages.acquire().await;
         let page = read(self.request(&format!("{registry}/{}", name.replace('/', "%2f")), accept).await?).await?;
-        let local = format!("\"tarball\":\"http://{}/{NPM_INDEX}/{name}/-/$1\"", clip(header(header::HOST), 30));
-        Ok(([(header::CONTENT_TYPE, accept)], tarball.replace_all(&page, local).into_owned()).into_response())
+        let local = format!("http://{}/{NPM_INDEX}/{name}/-/", clip(header(header::HOST), 30));
+        Ok(([(header::CONTENT_TYPE, accept)], with_local_tarballs(&page, &local)).into_response())
     }
 
     /// `/PROJECT/` is the page, with each link as `FILE`. `/PROJECT/FILE` is what that link was to.
@@ -126,21 +115,12 @@ impl Index {
         let reading = self.pages.acquire().await;
         let page = self.request(&format!("{registry}/{project}/"), HTML).await?;
         let base = page.url().clone();
-        let (page, link) = (read(page).await?, LINK.as_ref().ok_or(StatusCode::INTERNAL_SERVER_ERROR)?);
-        let target = |found: &Captures| base.join(&found.get(1)?.as_str().replace("&amp;", "&")).ok();
-
+        let page = read(page).await?;
         if wanted.is_empty() {
-            let local = |found: &Captures| match target(found) {
-                Some(url) => format!("href=\"{}#{}\"", file_name(&url), url.fragment().unwrap_or_default()),
-                None => String::new(),
-            };
-            let page = link.replace_all(&page, local).into_owned();
-            return Ok(Html(page).into_response());
+            return Ok(Html(with_local_links(&page, &base)).into_response());
         }
         let (name, ending) = wanted.strip_suffix(METADATA).map_or((wanted, ""), |name| (name, METADATA));
-        let is_wanted = |url: &Url| percent_decode_str(file_name(url)).eq(percent_decode_str(name));
-        let found = link.captures_iter(&page).filter_map(|found| target(&found)).find(is_wanted);
-        let mut url = found.ok_or(StatusCode::NOT_FOUND)?;
+        let mut url = find_link(&page, &base, name).ok_or(StatusCode::NOT_FOUND)?;
         drop(reading);
         url.set_path(&format!("{}{ending}", url.path()));
         Ok(Response::new(Body::from_stream(self.request(url.as_str(), HTML).await?.bytes_stream())))
@@ -172,10 +152,6 @@ impl Index {
 async fn read(page: reqwest::Response) -> std::result::Result<String, StatusCode> {
     let bytes = axum::body::to_bytes(Body::from_stream(page.bytes_stream()), MAX_PAGE).await;
     Ok(String::from_utf8_lossy(&bytes.map_err(|_| StatusCode::BAD_GATEWAY)?).into_owned())
-}
-
-fn file_name(url: &Url) -> &str {
-    url.path().rsplit('/').next().unwrap_or_default()
 }
 
 /// Each program alone knows its default. pip has no command that prints it.

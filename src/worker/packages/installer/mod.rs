@@ -4,6 +4,7 @@ mod cache;
 mod fetch;
 mod index;
 mod npm;
+pub mod pages;
 mod pip;
 
 pub use fetch::Installer;
