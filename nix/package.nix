@@ -32,6 +32,7 @@ rustPlatform.buildRustPackage (server: {
       ../Cargo.lock
       ../fuzz
       ../src
+      ../tests/fixtures/format-2/project.json
     ];
   };
   cargoLock.lockFile = ../Cargo.lock;

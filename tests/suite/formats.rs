@@ -3,24 +3,34 @@
 
 use std::process::Command;
 
+use crate::github::{GitHub, commit};
 use crate::support::flow::Flow;
+use crate::support::registry::Registry;
 use crate::support::*;
 
 const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
+const FORMAT_2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2");
+
+fn start_from(fixture: &str, setup: Setup) -> Server {
+    std::fs::create_dir_all(setup.path("state/runner")).unwrap();
+    let dump = read(format!("{fixture}/state.sql"));
+    rusqlite::Connection::open(setup.path("state/state.db"))
+        .unwrap()
+        .execute_batch(&format!("PRAGMA foreign_keys = OFF; {dump}"))
+        .unwrap();
+    run(Command::new("cp").arg("-R").arg(format!("{fixture}/sandboxes")).arg(setup.path("state/runner"))).ok();
+    let complete = read(format!("{fixture}/complete.sh"));
+    run(Command::new("sh").args(["-c", &complete]).current_dir(setup.path("state/runner/sandboxes"))).ok();
+    let mut server = setup.for_ordinary_user().start();
+    server.token = read(format!("{fixture}/token")).trim().into();
+    server
+}
 
 #[test]
 fn the_servers_state_of_format_1_opens() {
     let mut setup = Setup::new("");
     setup.config = setup.config.replace("admin_password_file = \"password\"", "");
-    std::fs::create_dir_all(setup.path("state/runner")).unwrap();
-    let dump = read(format!("{FORMAT_1}/state.sql"));
-    rusqlite::Connection::open(setup.path("state/state.db"))
-        .unwrap()
-        .execute_batch(&format!("PRAGMA foreign_keys = OFF; {dump}"))
-        .unwrap();
-    run(Command::new("cp").arg("-R").arg(format!("{FORMAT_1}/sandboxes")).arg(setup.path("state/runner"))).ok();
-    let mut server = setup.for_ordinary_user().start();
-    server.token = read(format!("{FORMAT_1}/token")).trim().into();
+    let server = start_from(FORMAT_1, setup);
 
     assert_eq!(Flow::new(&server).submit("fixture password", &["host"], "allow").status, 303);
     let sandbox = &server.facts("sandbox_list", json!({}))["sandboxes"][0];
@@ -38,13 +48,8 @@ fn the_servers_state_of_format_1_opens() {
     assert_eq!(server.texts("read_file", json!({ "sandbox": "kept", "path": "file" })), ["kept"]);
     assert_eq!(server.trail(&["--event", "call"])[1]["detail"]["arguments"]["command"], "echo out; exit 3");
     server.setup.cli(&["audit", "verify"]).ok();
-    let signed_in =
-        crate::support::server::send(server.post("/admin/sign-in").form(&[("password", "fixture password")]));
-    let request = server.get("/admin/activity?show=failures");
-    let page = crate::support::server::send(
-        request.header("cookie", signed_in.header("set-cookie").split(';').next().unwrap()),
-    );
-    has(&crate::support::owner::text_of(&page.text), "Ran a command Exit code 3 echo out; exit 3");
+    let failures = server.owner_with("fixture password").text("/admin/activity?show=failures");
+    has(&failures, "Ran a command Exit code 3 echo out; exit 3");
 }
 
 #[test]
@@ -54,4 +59,61 @@ fn the_gates_state_of_format_1_opens() {
     let status = production.ask("status project=image").ok();
     assert_eq!([&status["live_revision"], &status["recent"][1]["revision"]], ["v2", "v1"]);
     assert_eq!(production.ask("rollback project=image").ok()["live_revision"], "v1");
+}
+
+#[test]
+fn the_servers_state_of_format_2_opens() {
+    let registry = Registry::start();
+    registry.add_npm("left", "1.0.0", json!({}));
+    let server = start_from(FORMAT_2, registry.setup("sandboxes.images = [\"localhost:1/*\"]"));
+    let files = |sandbox| crate::sandboxes::sh(&server, sandbox, "grep -r . | sort");
+    let (before, after) = ("file:before\ngone:gone\nrenewed/old:old\n", "file:after\nrenewed/new:new\n");
+
+    assert_eq!([files("saved"), files("fork")], [after, before]);
+    let code = json!({ "sandbox": "saved", "code": "require('left')" });
+    assert_eq!(server.finished("run_code", code)["value"], "'left 1.0.0'");
+    assert_eq!(server.job(&"saved.cdd1b6db712c".into())["value"], "'left 1.0.0'");
+    server.facts("sandbox_restore", json!({ "sandbox": "saved", "name": "first" }));
+    assert_eq!(files("saved"), before);
+
+    // The image's registry is gone, so a new sandbox can get it only by its stored name.
+    server.facts("sandbox_create", json!({ "name": "again", "image": "localhost:1/words:1" }));
+    let file = |sandbox, path| server.texts("read_file", json!({ "sandbox": sandbox, "path": path })).concat();
+    assert_eq!(file("pictured", "/own"), "its own");
+    assert_eq!([file("pictured", "/word"), file("again", "/word")], ["from the image"; 2]);
+
+    let listed = server.facts("sandbox_list", json!({}));
+    let pod = listed["sandboxes"].as_array().unwrap().iter().find(|sandbox| sandbox["name"] == "pod").unwrap();
+    assert_eq!([&pod["state"], &pod["snapshots"][0]["name"]], ["stopped", "one"]);
+
+    // Only the database has the output of this job, whose sandbox was deleted.
+    has(&server.owner().text("/admin/jobs/fork.158be36ded56?call=18"), "Exit code 4");
+    has(&server.owner().html("/admin/jobs/fork.158be36ded56?call=18"), "started\nlate");
+    server.setup.cli(&["audit", "verify"]).ok();
+}
+
+#[test]
+fn what_a_client_had_read_in_format_2_still_protects_a_later_change() {
+    let github = GitHub::start("");
+    github.remote.push("two");
+    github.server.texts("read_github_file", json!({ "repo_id": "owner/repo", "file_path": "version" }));
+    let state = github.server.setup.path("state");
+    let file = run(Command::new("find").arg(state).args(["-name", "views.json"])).ok();
+    let client = serde_json::from_str::<Value>(&read(&file)).unwrap()[0]["viewer"].take();
+    write(file, read(format!("{FORMAT_2}/views.json")).replace("f2ebd6a485c80e10564f", client.str()));
+    github.server.refuses(
+        "commit_and_push_to_github",
+        commit("agent/a", "version", "mine"),
+        "newer changes to: version",
+    );
+}
+
+#[test]
+fn the_gates_state_of_format_2_opens() {
+    let production = Production::new("", "[projects.image]\nrefs = [\"v*\"]\ndeploy = [\"true\"]");
+    write(production.path("state/ledgers/image/ledger.json"), read(format!("{FORMAT_2}/ledger.json")));
+    assert_eq!(production.ask("status project=image").ok()["live_revision"], "v2");
+    assert_eq!(production.ask("rollback project=image").ok()["live_revision"], "v1");
+    let waited = production.ask("job job=image-f54ba32beeaa").json;
+    assert_eq!([&waited["revision"], &waited["status"]], ["v3", "expired"]);
 }

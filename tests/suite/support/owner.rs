@@ -10,7 +10,11 @@ pub struct Owner<'a> {
 
 impl Server {
     pub fn owner(&self) -> Owner<'_> {
-        let signed_in = send(self.post("/admin/sign-in").form(&[("password", PASSWORD)]));
+        self.owner_with(PASSWORD)
+    }
+
+    pub fn owner_with(&self, password: &str) -> Owner<'_> {
+        let signed_in = send(self.post("/admin/sign-in").form(&[("password", password)]));
         Owner { server: self, cookie: signed_in.header("set-cookie").split(';').next().unwrap().into() }
     }
 }

@@ -113,3 +113,18 @@ pub async fn set_project(id: u32, directories: &[PathBuf]) -> io::Result<()> {
         Err(error) => Err(failed(&error.to_string())),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_project_of_format_2_opens() {
+        let stored = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2/project.json"));
+        let sandbox = tempfile::tempdir().unwrap();
+        std::fs::write(sandbox.path().join("project.json"), stored).unwrap();
+        let quota =
+            Quota { directory: sandbox.path().into(), size: "small".into(), range: Range { first: 0, count: 0 } };
+        assert_eq!(quota.project().unwrap(), Some(10_007));
+    }
+}
