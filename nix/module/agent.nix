@@ -82,7 +82,7 @@ in
       type = types.listOf types.package;
       default = [ ];
       example = lib.literalExpression "[ pkgs.go pkgs.postgresql ]";
-      description = "More programs for the agent. They win over the default ones, and arrive without ending its jobs.";
+      description = "More programs for the agent. They override the default ones, and a change does not stop running jobs.";
     };
     defaultPackages = mkOption {
       type = types.listOf types.package;

@@ -18,7 +18,7 @@ rec {
     lib.mkOption {
       type = lib.types.nullOr (lib.types.either lib.types.str lib.types.path);
       default = null;
-      description = "${description} Give it as a string, outside the Nix store. It can be readable by root alone.";
+      description = "${description} Give it as a string, outside the Nix store. Only root needs to be able to read it.";
     };
 
   # Where the server finds one of `services.mcp-sandbox.secrets`, if that is set.

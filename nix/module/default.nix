@@ -18,6 +18,6 @@
     type = lib.types.package;
     default = pkgs.mcp-sandbox or (pkgs.callPackage ../package.nix { });
     defaultText = lib.literalMD "this flake's package, built with the host's nixpkgs";
-    description = "The package. The production role uses only its `gate` attribute, which is built apart.";
+    description = "The package. The production role uses only its `gate` attribute, which is built separately.";
   };
 }

@@ -65,14 +65,14 @@ in
       type = runsAs {
         unit = optional (types.strMatching "[A-Za-z0-9:_.@-]+\\.[a-z]+") "Its systemd unit, such as `app.service`. Gives status, logs and restart, and lets `user` restart it.";
         repository = optional types.str "The git URL or path that is fetched before each deploy.";
-        refs = optional (types.listOf types.str) "What may be deployed, such as `refs/heads/main` or `refs/tags/v*`. The first is the default.";
+        refs = optional (types.listOf types.str) "The refs that may be deployed, such as `refs/heads/main` or `refs/tags/v*`. The first is the default.";
         deploy = optional argv "The command that makes a revision live. It can use `{source}` and `{revision}`.";
-        health = optional argv "A command that succeeds once the project is well. If it never does, the deploy is rolled back.";
+        health = optional argv "A command that succeeds once the project is healthy. If it never does, the deploy is rolled back.";
         status = optional argv "Replaces the unit's status.";
         logs = optional argv "Replaces the unit's journal. It can use `{lines}`.";
         restart = optional argv "Replaces the restart of the unit.";
-        submodules = optional (types.listOf types.str) "The URLs that submodules may come from. A `*` stands for one step of a path, or a part of it.";
-        environmentFile = optional (types.either types.str types.path) "Secret variables for its commands, as `NAME=VALUE` lines. Their values are masked in its output and logs. Give it as a string, outside the Nix store. It can be readable by root alone.";
+        submodules = optional (types.listOf types.str) "The URLs that submodules may come from. A `*` matches within one path segment.";
+        environmentFile = optional (types.either types.str types.path) "Secret variables for its commands, as `NAME=VALUE` lines. Their values are masked in its output and logs. Give it as a string, outside the Nix store. Only root needs to be able to read it.";
         readable = optional types.str "The directory below which the agent may read files.";
       };
     };
@@ -83,7 +83,7 @@ in
       type = runsAs {
         description = mkOption {
           type = types.str;
-          description = "What the model reads about it.";
+          description = "The tool's description, which the model reads.";
         };
         argv = mkOption {
           type = argv;

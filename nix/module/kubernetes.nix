@@ -31,7 +31,7 @@ in
     kubeconfigFile = common.secretOption "A kubeconfig that has its token or key, and the cluster's certificate, within it. Required.";
     image = optionalText "The default image. Required.";
     runtimeClass = optionalText "A runtime class, such as gVisor's or Kata's.";
-    storageClass = optionalText "The storage class of their claims, if it is not the cluster's default.";
+    storageClass = optionalText "The storage class of their volume claims, if it is not the cluster's default.";
     nodeSelector = mkOption {
       type = types.attrsOf types.str;
       default = { };
@@ -40,7 +40,7 @@ in
     allowNodeTraffic = mkOption {
       type = types.bool;
       default = false;
-      description = "Whether to accept a network plugin that [lets a pod reach its own node](kubernetes.md#the-network).";
+      description = "Whether to accept a network plugin that [lets a pod reach its own node](kubernetes.md#network).";
     };
   };
 

@@ -24,12 +24,12 @@ let
     workflowPaths = mkOption {
       type = types.nullOr (types.listOf types.str);
       default = null;
-      description = "The files and directories that count as CI workflows, in place of [the usual ones](git.md#the-rules).";
+      description = "The files and directories that count as CI workflows, in place of [the usual ones](git.md#push-rules).";
     };
     maxPushMb = mkOption {
       type = types.ints.between 1 10000;
       default = 100;
-      description = "The most that a push, or a file in it, may have, in MiB.";
+      description = "The largest push, and the largest file in it, in MiB.";
     };
   };
 
@@ -60,7 +60,7 @@ in
             username = mkOption {
               type = types.nullOr types.str;
               default = null;
-              description = "For HTTPS: the name that goes with the token, if the host cares.";
+              description = "For HTTPS: the user name for the token, if the host needs one.";
             };
             keyFile = common.secretOption "For SSH: a private key without a passphrase.";
             hostKey = mkOption {

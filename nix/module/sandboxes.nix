@@ -29,7 +29,7 @@ in
         "python"
         "registry.example.com/team/*"
       ];
-      description = "The [images](images.md#which-images) that a sandbox may be made from. An empty list allows none.";
+      description = "The [images](images.md#allowed-images) that a sandbox may be made from. An empty list allows none.";
     };
 
     registries = mkOption {
@@ -44,7 +44,7 @@ in
 
     templates = mkOption {
       default = { };
-      description = "Your own starters for `sandbox_create`. Every other key of [`sandboxes`](sandboxes.md#settings) goes under `settings.sandboxes`.";
+      description = "Your own templates for `sandbox_create`. Every other key of [`sandboxes`](sandboxes.md#settings) goes under `settings.sandboxes`.";
       type = types.attrsOf (
         types.submodule {
           options = {

@@ -38,11 +38,11 @@ in
       A file with the admin password, or its Argon2 hash. Without one, a password is generated, and
       root can read it in `/var/lib/mcp-sandbox/initial-admin-password`.'';
 
-    notify.urlFile = secretOption "A file with the URL to which [messages for your phone](console.md#messages-to-your-phone) are sent.";
+    notify.urlFile = secretOption "A file with the URL to which [notifications](console.md#notifications) are sent.";
 
     gateways = mkOption {
       default = { };
-      description = "Production hosts. Each name starts the names of its tools, as in `prod_deploy`.";
+      description = "Production hosts. Each name is the prefix of its tools, as in `prod_deploy`.";
       type = types.attrsOf (
         types.submodule {
           options = {
