@@ -1,4 +1,4 @@
-# Each mistake fails the build with its cure, and a sound configuration does not.
+# Each mistake fails the build with a message that says how to fix it, and a sound configuration does not.
 {
   pkgs,
   evaluate,

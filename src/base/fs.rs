@@ -37,12 +37,12 @@ pub fn reachable_directory(directory: &Path) -> io::Result<std::path::PathBuf> {
     if absolute.is_dir() { Ok(absolute) } else { Ok(tempfile::tempdir()?.keep()) }
 }
 
-/// Locks a directory until the returned file is dropped. Blocks for up to `patience`, then fails with `TimedOut`.
-pub fn lock_directory(path: &Path, patience: Duration) -> io::Result<File> {
+/// Locks a directory until the returned file is dropped. Blocks for up to `max_wait`, then fails with `TimedOut`.
+pub fn lock_directory(path: &Path, max_wait: Duration) -> io::Result<File> {
     let directory = File::open(path)?;
     let began = Instant::now();
     while directory.try_lock().is_err() {
-        if began.elapsed() > patience {
+        if began.elapsed() > max_wait {
             return Err(io::ErrorKind::TimedOut.into());
         }
         std::thread::sleep(Duration::from_millis(5));

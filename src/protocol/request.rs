@@ -16,7 +16,7 @@ pub const MAX_REPLY: usize = 8 << 20;
 /// How long a request waits before the other side is pinged.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 /// A part that answers no ping for this long is replaced. That ends its jobs, so it is generous.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub trait Request: Serialize + Sync {
     type Reply: Serialize + DeserializeOwned;
@@ -70,7 +70,7 @@ impl Connection {
         loop {
             tokio::time::sleep(PING_INTERVAL).await;
             before_ping();
-            if !matches!(tokio::time::timeout(PATIENCE, self.call(ping)).await, Ok(Ok(_))) {
+            if !matches!(tokio::time::timeout(ANSWER_TIMEOUT, self.call(ping)).await, Ok(Ok(_))) {
                 return;
             }
         }

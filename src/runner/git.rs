@@ -3,7 +3,7 @@
 use futures_util::stream;
 use tokio::time::timeout;
 
-use super::servers::{PATIENCE, Servers};
+use super::servers::{SERVER_TIMEOUT, Servers};
 use crate::protocol::runner::{GitOrigin, Opening};
 use crate::protocol::stream::Stream;
 
@@ -19,7 +19,7 @@ impl GitServers {
             return client.relay(server).await;
         }
         let reply = stream::iter([Ok(NO_SERVER.into())]);
-        if let Ok(Ok(())) = timeout(PATIENCE, client.writer.send_all(reply)).await {
+        if let Ok(Ok(())) = timeout(SERVER_TIMEOUT, client.writer.send_all(reply)).await {
             client.linger().await;
         }
     }

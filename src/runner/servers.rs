@@ -10,7 +10,7 @@ use crate::protocol::runner::Opening;
 use crate::protocol::stream::{Message, Stream};
 
 /// Long enough for a server to restart.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const SERVER_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The preferred one comes first.
 #[derive(Clone, Default)]
@@ -26,7 +26,7 @@ impl Servers {
 
     /// Waits a while for a server.
     pub async fn open(&self, opening: &Opening) -> Option<Stream> {
-        tokio::time::timeout(PATIENCE, self.first(opening)).await.ok()?
+        tokio::time::timeout(SERVER_TIMEOUT, self.first(opening)).await.ok()?
     }
 
     async fn first(&self, opening: &Opening) -> Option<Stream> {

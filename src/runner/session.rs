@@ -172,7 +172,7 @@ impl Runner {
     }
 
     async fn create(&self, create: Create, mut stream: Stream) {
-        let patience = if create.spec.image.is_some() { IMAGE_COMMIT_TIME } else { COMMIT_TIME };
+        let max_wait = if create.spec.image.is_some() { IMAGE_COMMIT_TIME } else { COMMIT_TIME };
         let created = match self.sandboxes.create(create, now()).await {
             Ok(created) => created,
             Err(error) => return stream.refuse(error),
@@ -182,7 +182,7 @@ impl Runner {
             stream.proceed::<Create>(created).map_err(broken)?;
             stream.request().await
         };
-        let committed = match tokio::time::timeout(patience, next).await {
+        let committed = match tokio::time::timeout(max_wait, next).await {
             Ok(Ok(RunnerRequest::Commit(Commit))) => self.sandboxes.commit(&sandbox, now()).await,
             _ => Err(Error::invalid("The sandbox was not completed.")),
         };

@@ -13,7 +13,7 @@ use super::backend::{Instance, Started};
 use crate::base::sync::lock;
 use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Hint, Result};
-use crate::protocol::request::{MAX_REPLY, PATIENCE, Request, broken, lost};
+use crate::protocol::request::{ANSWER_TIMEOUT, MAX_REPLY, Request, broken, lost};
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::{KillAll, Ping, Reason};
 
@@ -119,7 +119,7 @@ impl Worker {
         });
         let ended = ended.map(|printed| printed.unwrap_or_default()).boxed().shared();
         let worker = Self { label: label.into(), connection, instance, ended, stopped_for: OnceLock::new() };
-        if matches!(timeout(PATIENCE, worker.connection.call(&Ping)).await, Ok(Ok(_))) {
+        if matches!(timeout(ANSWER_TIMEOUT, worker.connection.call(&Ping)).await, Ok(Ok(_))) {
             return Ok(worker);
         }
         let printed = worker.close().await;

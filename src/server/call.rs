@@ -137,7 +137,7 @@ impl Dispatcher {
     }
 }
 
-/// A call that leaves out `sandbox` more likely forgot it than wants the host, and a model can mend that itself.
+/// A call that leaves out `sandbox` more likely forgot it than wants the host, and a model can fix that itself.
 fn require(caller: &Caller, tool: &Entry, scope: Scope) -> Result<(), Refusal> {
     if caller.scopes.allows(scope) {
         return Ok(());

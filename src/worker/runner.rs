@@ -10,7 +10,7 @@ use crate::protocol::connection::Connection;
 use crate::protocol::stream::Stream;
 
 /// Long enough for a server to restart.
-const PATIENCE: Duration = Duration::from_secs(30);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Default)]
 pub struct Runner(watch::Sender<Option<Arc<Connection>>>);
@@ -26,7 +26,8 @@ impl Runner {
     pub async fn open(&self) -> io::Result<Stream> {
         let mut current = self.0.subscribe();
         let is_open = |current: &Option<Arc<Connection>>| current.as_ref().is_some_and(|current| !current.is_closed());
-        let connected = tokio::time::timeout(PATIENCE, async { current.wait_for(is_open).await.ok()?.clone() }).await;
+        let connected =
+            tokio::time::timeout(RECONNECT_TIMEOUT, async { current.wait_for(is_open).await.ok()?.clone() }).await;
         connected.ok().flatten().ok_or(io::ErrorKind::BrokenPipe)?.open().await
     }
 }

@@ -73,7 +73,7 @@ pub fn user() -> String {
 fn project_faults(project: &Project) -> Vec<String> {
     let mut faults = Vec::new();
     if let Some(Err(fault)) = project.env_file.as_deref().map(env_file::read) {
-        faults.push(format!("{fault}. None of its commands runs until that is mended."));
+        faults.push(format!("{fault}. None of its commands runs until that is fixed."));
     }
     if let Some(readable) = &project.readable
         && let Err(error) = readable.read_dir()

@@ -21,7 +21,7 @@ pub struct Settings(String);
 pub fn try_out(command: &str) -> anyhow::Result<()> {
     // Where sshd is started by its socket, this is missing between connections, and every test fails without it.
     std::fs::create_dir_all("/run/sshd")?;
-    output_of(&["sshd", "-t"]).context("sshd is missing, or rejects its configuration as it is. Mend that first")?;
+    output_of(&["sshd", "-t"]).context("sshd is missing, or rejects its configuration as it is. Fix that first")?;
     let mut trial = tempfile::NamedTempFile::new()?;
     write!(trial, "Include {MAIN_FILE}\n{}", drop_in(command))?;
     output_of(&["sshd", "-t", "-f", &trial.path().to_string_lossy()]).context("sshd would reject the drop-in").map(drop)

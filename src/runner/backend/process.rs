@@ -89,7 +89,7 @@ impl Instance for Process {
     }
 }
 
-/// Makes a directory, or mends its mode: a job may have locked itself out.
+/// Makes a directory, or restores its mode: a job may have locked itself out.
 pub fn usable_directory(path: &Path, mode: u32) -> io::Result<()> {
     std::fs::create_dir_all(path)?;
     std::fs::set_permissions(path, Permissions::from_mode(mode))

@@ -73,7 +73,7 @@ enum Command {
         #[arg(long = "static")]
         is_static: bool,
     },
-    /// Connect as a client would, check isolation and gateways, and say what to mend
+    /// Connect as a client would, check isolation and gateways, and say what to fix
     Doctor,
 }
 

@@ -37,7 +37,7 @@ pub const NAME: &str = "mcp-sandbox/name";
 pub const PROTOCOL: &str = "mcp-sandbox/protocol";
 pub const IMAGE: &str = "mcp-sandbox/image";
 /// For one request to the API server.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const FREE_QUOTA: &str = " Stop or delete a sandbox, or delete a snapshot. A restore needs a spare claim too.";
 const MAX_UPLOADS: usize = 4;
 const ID_SETTING: &str = "cluster_id";
@@ -174,7 +174,7 @@ impl Cluster {
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     let failure =
         |cause: String| Error::unavailable(format!("The cluster cannot be reached: {}.", one_line(&cause, 400)));
-    match tokio::time::timeout(PATIENCE, request).await {
+    match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
         Ok(Ok(answer)) => Ok(answer),
         Ok(Err(kube::Error::Api(status))) if status.code == 401 => Err(Error::invalid(
             "The cluster does not take the server's credential. The owner must renew it, and restart the server.",

@@ -110,7 +110,7 @@ pub async fn decide(
 async fn check(server: &Server, peer: &Peer, params: Params) -> Result<Pending, Response> {
     let identified = async {
         let id = params.require("client_id")?;
-        let may_fetch = || server.newcomers.take(&peer.source, now_ms());
+        let may_fetch = || server.registrations.take(&peer.source, now_ms());
         let client =
             document::identify(&server.services.store, &server.services.config.oauth, id, may_fetch, now()).await?;
         Ok((Callback::of(&client, &params)?, client))

@@ -28,7 +28,7 @@ pub struct Server {
     /// Those under way, by link.
     pub transfers: Semaphores,
     /// Registrations and document fetches, by source.
-    pub newcomers: Throttle,
+    pub registrations: Throttle,
     pub sessions: Sessions,
     pub production: StatusCache,
     pub started: Instant,
@@ -45,7 +45,7 @@ impl Server {
             password,
             bodies: Budget::default(),
             transfers: Semaphores::default(),
-            newcomers: Throttle::new(300, 60),
+            registrations: Throttle::new(300, 60),
             sessions: Sessions::default(),
             production: StatusCache::default(),
             started: Instant::now(),

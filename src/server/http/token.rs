@@ -76,7 +76,7 @@ pub async fn revoke(State(server): Shared, headers: HeaderMap, body: Body) -> Re
 
 async fn registration(server: &Server, peer: &Peer, body: &[u8]) -> Result<Value, Error> {
     let (client, reply) = Client::register(body, now())?;
-    server.newcomers.take(&peer.source, now_ms()).map_err(|seconds| {
+    server.registrations.take(&peer.source, now_ms()).map_err(|seconds| {
         Code::TemporarilyUnavailable.because(format!("Too many registrations. Try again in {seconds} s."))
     })?;
     server.services.store.write(move |db| client.save(db, now())).await?;

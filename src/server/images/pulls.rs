@@ -107,9 +107,9 @@ impl Images {
             Ok((registry, is_current))
         };
         let lookup = async {
-            let patience = if stored.is_some() { CHECK_TIME } else { LOOKUP_TIME };
+            let max_wait = if stored.is_some() { CHECK_TIME } else { LOOKUP_TIME };
             let (registry, is_current) =
-                deadline.within(patience).limit(check).await.unwrap_or_else(|| Err(silent()))?;
+                deadline.within(max_wait).limit(check).await.unwrap_or_else(|| Err(silent()))?;
             if is_current && let Some(image) = &stored {
                 return Ok(as_stored(image.clone(), None));
             }

@@ -80,7 +80,7 @@ pub async fn serve_stdio(dispatcher: Arc<Dispatcher>, caller: Caller) -> anyhow:
     }
 }
 
-/// Mends what real clients send and rmcp would refuse.
+/// Corrects what real clients send and rmcp would refuse.
 fn repair(parts: &mut Parts, body: &[u8]) {
     let headers = &mut parts.headers;
     let accept = headers.get("accept").and_then(|value| value.to_str().ok()).unwrap_or("*/*");

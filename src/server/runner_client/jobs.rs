@@ -12,7 +12,7 @@ use crate::server::deadline::Deadline;
 use crate::server::workspace::{JobName, Workspace};
 
 /// One workspace that does not answer must not hide the others.
-const PATIENCE: Duration = Duration::from_secs(10);
+const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct AllJobs {
@@ -29,7 +29,7 @@ pub async fn all_jobs(runner: &Runner, with_host: bool, deadline: Deadline) -> R
         .into_iter()
         .chain(running.map(|info| Workspace::Sandbox(info.name)))
         .collect();
-    let deadline = deadline.within(PATIENCE);
+    let deadline = deadline.within(LIST_TIMEOUT);
     let lists = join_all(workspaces.iter().map(|workspace| runner.work(workspace, &ListJobs, deadline))).await;
     let mut all = AllJobs::default();
     for (workspace, list) in workspaces.into_iter().zip(lists) {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::settings::settings_of;
 use super::standalone::{self, OwnRunner};
 use crate::protocol::connection::Connection;
-use crate::protocol::request::PATIENCE;
+use crate::protocol::request::ANSWER_TIMEOUT;
 use crate::protocol::runner::{Configure, Hello, VERSION, Welcome};
 use crate::server::config::Config;
 
@@ -55,7 +55,7 @@ impl Session {
             let connection = Connection::client(reader, writer).await.ok()?;
             Some((connection.call(&Hello).await.ok()?, connection))
         };
-        let greeted = timeout(PATIENCE, greeting).await.context("the runner does not answer")?;
+        let greeted = timeout(ANSWER_TIMEOUT, greeting).await.context("the runner does not answer")?;
         let (welcome, connection) =
             greeted.ok_or_else(|| anyhow!("the runner ended the connection at once. {restart}"))?;
         let theirs = welcome.version;
@@ -95,7 +95,8 @@ async fn configure(connection: &Connection, config: &Config, role: Role) -> anyh
         Role::Guest { is_sole: true } | Role::Owner => {}
     }
     let request = Configure { settings, as_owner: role == Role::Owner, serves_git: config.has_repositories() };
-    let configured = timeout(PATIENCE, connection.call(&request)).await.context("the runner does not answer")??;
+    let configured =
+        timeout(ANSWER_TIMEOUT, connection.call(&request)).await.context("the runner does not answer")??;
     if role == Role::Owner && !configured.applied {
         tracing::warn!(
             "another server uses this runner, so its settings for the agent and for sandboxes stay in force"

@@ -136,13 +136,13 @@ fn command(data: &Path, workspace: &Path) -> Command {
 
 /// Whoever can write to a directory can swap what is in it, whatever that file's own permissions.
 fn check_workspace(config: &Config, workspace: &Path) -> anyhow::Result<()> {
-    let cure = "Give the agent a directory of its own with --workspace.";
+    let advice = "Give the agent a directory of its own with --workspace.";
     if SYSTEM_DIRECTORIES
         .iter()
         .chain(&["/tmp", "/var", "/home", "/root", "/run", "/proc", "/dev", "/sys"])
         .any(|system| Path::new(system).starts_with(workspace))
     {
-        bail!("the workspace cannot be {}. {cure}", workspace.display());
+        bail!("the workspace cannot be {}. {advice}", workspace.display());
     }
     if !config.isolation {
         return Ok(());
@@ -153,7 +153,7 @@ fn check_workspace(config: &Config, workspace: &Path) -> anyhow::Result<()> {
         // Any step of the path may be a link, and may lie in the workspace.
         if path.ancestors().filter_map(|step| step.canonicalize().ok()).any(|step| step.starts_with(workspace)) {
             bail!(
-                "the workspace {} holds {}, which the agent must not reach. {cure}",
+                "the workspace {} holds {}, which the agent must not reach. {advice}",
                 workspace.display(),
                 path.display()
             );

@@ -13,6 +13,7 @@ use crate::server::workspace::JobName;
 const MAX_NOTICES: usize = 3;
 const MISSED_PROXY: &str = "A program tried to reach the network by itself, but a sandbox's only way out is the HTTP proxy \
                             in $http_proxy. Set that as the program's proxy, or use one that takes it, such as curl.";
+const NO_NETWORK: &str = "A program tried to reach the network, and this sandbox has none.";
 const NO_SPACE: [&str; 2] = ["No space left on device", "ENOSPC"];
 const CROSS_DEVICE: [&str; 2] = ["ross-device link", "EXDEV"];
 const OLD_DIRECTORY: &str = "A directory from an image, a snapshot or a fork cannot be renamed in one step. mv copies it \
@@ -33,17 +34,8 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
         Some(name) => notices(context, name, report).await,
         None => Vec::new(),
     };
-    // Programs check for updates and report home, and do without.
     if !report.ending.is_failure() {
-        let refused: Vec<_> = notices.iter().filter_map(|notice| notice.refused.as_ref()).collect();
-        let hosts = list(refused.iter().map(|(host, port)| format!("{host}:{port}")));
-        let fact = (!refused.is_empty()).then(|| format!("The proxy did not let {hosts} through."));
-        return notices
-            .iter()
-            .filter(|notice| notice.refused.is_none())
-            .map(|notice| notice.text.clone())
-            .chain(fact)
-            .collect();
+        return without_advice(notices);
     }
 
     let info = match sandbox {
@@ -52,42 +44,65 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
     };
     let (spec, disk) = info.map(|info| (info.spec, info.disk)).unwrap_or_default();
     let mut notes: Vec<String> = notices.iter().map(|notice| notice.text.clone()).collect();
-    let mut hints: Vec<Hint> = notices.iter().filter_map(|notice| notice.hint).collect();
     if let Some(spec) = &spec {
+        let mut hints: Vec<Hint> = notices.iter().filter_map(|notice| notice.hint).collect();
         if report.missed_proxy && notices.is_empty() {
-            let has_none = spec.network == Network::None;
-            notes.push(
-                if has_none {
-                    "A program tried to reach the network, and this sandbox has none."
-                } else {
-                    MISSED_PROXY
-                }
-                .into(),
-            );
-            hints.extend(
-                (has_none && context.services.config.sandboxes.network != Network::None).then_some(Hint::MoreNetwork),
-            );
+            let has_network = spec.network != Network::None;
+            notes.push(if has_network { MISSED_PROXY } else { NO_NETWORK }.into());
+            if !has_network && context.services.config.sandboxes.network != Network::None {
+                hints.push(Hint::MoreNetwork);
+            }
         }
-        let said =
-            |words: &[&str]| words.iter().any(|word| report.stderr.contains(word) || report.stdout.contains(word));
-        if let Some(limit) = disk.limit_mb.filter(|_| disk.is_hard && said(&NO_SPACE)) {
+        if let Some(limit) = disk.limit_mb
+            && disk.is_hard
+            && has_printed(report, &NO_SPACE)
+        {
             notes.push(format!("The sandbox may have reached its limit of {limit} MB of disk."));
             hints.push(Hint::FreeDisk);
         }
-        if spec.image.is_some() {
-            notes.extend(said(&OTHER_USER).then(|| ONE_USER.into()));
-            notes.extend((said(&["bind", "listen"]) && said(&["ermission denied"])).then(|| LOW_PORT.into()));
+        notes.extend(explain_output(report, spec));
+        if report.ending.reason == Some(Reason::Memory) {
+            hints.push(Hint::LargerSize);
         }
-        notes.extend((spec.pod.is_some() && said(&NEEDS_ROOT)).then(|| NOT_ROOT.into()));
-        notes.extend(said(&CROSS_DEVICE).then(|| OLD_DIRECTORY.into()));
-        hints.extend((report.ending.reason == Some(Reason::Memory)).then_some(Hint::LargerSize));
         hints.dedup();
-        notes.extend(hints.into_iter().map(|hint| cure(hint, spec).into()));
+        notes.extend(hints.into_iter().map(|hint| advice_for(hint, spec).into()));
     }
     let output = [&report.stderr, &report.stdout].into_iter().find(|text| git_service::has_failed_to_connect(text));
     let given = spec.as_ref().map(|spec| spec.repositories.as_slice());
     notes.extend(output.and_then(|output| git_service::advice(&context.services, &context.caller, output, given)));
     notes
+}
+
+/// For a job that has not failed. Many programs try to check for updates, and work well when the proxy refuses that.
+fn without_advice(notices: Vec<Notice>) -> Vec<String> {
+    let (mut notes, mut refused) = (Vec::new(), Vec::new());
+    for notice in notices {
+        match notice.refused {
+            Some((host, port)) => refused.push(format!("{host}:{port}")),
+            None => notes.push(notice.text),
+        }
+    }
+    if !refused.is_empty() {
+        notes.push(format!("The proxy did not let {} through.", list(refused)));
+    }
+    notes
+}
+
+/// Explains the error messages that come from how a sandbox differs from an ordinary machine.
+fn explain_output(report: &JobReport, spec: &Spec) -> Vec<String> {
+    let printed = |words: &[&str]| has_printed(report, words);
+    let cases = [
+        (spec.image.is_some() && printed(&OTHER_USER), ONE_USER),
+        (spec.image.is_some() && printed(&["bind", "listen"]) && printed(&["ermission denied"]), LOW_PORT),
+        (spec.pod.is_some() && printed(&NEEDS_ROOT), NOT_ROOT),
+        (printed(&CROSS_DEVICE), OLD_DIRECTORY),
+    ];
+    cases.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect()
+}
+
+/// Whether the output has any of these.
+fn has_printed(report: &JobReport, words: &[&str]) -> bool {
+    words.iter().any(|word| report.stderr.contains(word) || report.stdout.contains(word))
 }
 
 async fn notices(context: &Context, sandbox: &SandboxName, report: &JobReport) -> Vec<Notice> {
@@ -99,7 +114,7 @@ async fn notices(context: &Context, sandbox: &SandboxName, report: &JobReport) -
 }
 
 /// A throw-away sandbox is gone by the time that it could be updated.
-fn cure(hint: Hint, spec: &Spec) -> &'static str {
+fn advice_for(hint: Hint, spec: &Spec) -> &'static str {
     match hint {
         Hint::MoreNetwork if spec.throwaway => "Give run_code network=public, or that name in domains.",
         Hint::LargerSize | Hint::FreeDisk if spec.throwaway => "sandbox_create can make a larger sandbox to run it in.",

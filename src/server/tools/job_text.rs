@@ -151,7 +151,7 @@ pub fn state(ending: &Ending) -> String {
     }
 }
 
-/// For a job that was a step of a call: `text`, and the cure if there is one.
+/// For a job that was a step of a call: `text`, and the fix if there is one.
 pub fn failure(ending: &Ending, text: String) -> Error {
     let error = Error::unavailable(text);
     if ending.reason == Some(Reason::Disk) { error.hint(Hint::FreeDisk) } else { error }

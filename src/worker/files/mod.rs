@@ -1,4 +1,4 @@
-//! The file operations. Each fails whole, with the cause and the cure, or does what it says.
+//! The file operations. Each fails whole, with the cause and the fix, or does what it says.
 
 pub mod charset;
 mod edit;

@@ -205,13 +205,13 @@ impl Job {
     /// An answer has begun when there is output after `seen`, and is over when that pauses.
     async fn wait_for_answer(&self, mut seen: Cursor) {
         let deadline = Instant::now() + GRACE;
-        let mut patience = deadline;
-        while self.until(patience, |state| !state.output.open || state.output.end() != seen).await {
+        let mut quiet_at = deadline;
+        while self.until(quiet_at, |state| !state.output.open || state.output.end() != seen).await {
             if !self.state().output.open || Instant::now() >= deadline {
                 break;
             }
             seen = self.state().output.end();
-            patience = deadline.min(Instant::now() + PAUSE);
+            quiet_at = deadline.min(Instant::now() + PAUSE);
         }
     }
 

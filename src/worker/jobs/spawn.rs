@@ -157,13 +157,13 @@ impl Shell {
     }
 
     /// Once the shell has ended, all that it printed is in the pipes. This hands that to `take`.
-    pub async fn drain(&mut self, patience: Duration, mut take: impl FnMut(Event)) {
-        let deadline = Instant::now() + patience;
+    pub async fn drain(&mut self, max_wait: Duration, mut take: impl FnMut(Event)) {
+        let deadline = Instant::now() + max_wait;
         let mut after_deadline = 0;
         loop {
             let next = tokio::task::unconstrained(self.next());
             // A timer would take a millisecond, however short it is.
-            let event = if patience.is_zero() { next.now_or_never() } else { timeout_at(deadline, next).await.ok() };
+            let event = if max_wait.is_zero() { next.now_or_never() } else { timeout_at(deadline, next).await.ok() };
             let Some(Some(event)) = event else { return };
             take(event);
             // A pipe holds at most 256 chunks. More than that comes from the background.

@@ -70,7 +70,7 @@ impl Pods {
 
     async fn connect(&self, mut request: StartPod, can_wait: bool) -> Result<(PodNews, Stream)> {
         let id = request.sandbox.clone();
-        let patience = if can_wait { FIRST_START_TIME } else { START_TIME };
+        let max_wait = if can_wait { FIRST_START_TIME } else { START_TIME };
         let attempts = async {
             let mut attempt = 1;
             loop {
@@ -82,8 +82,8 @@ impl Pods {
                 tokio::time::sleep(RETRY_DELAY).await;
             }
         };
-        let Ok(connected) = self.waits.run(&id, "asking the cluster", timeout(patience, attempts)).await? else {
-            let (progress, seconds) = (self.waits.progress(&id).unwrap_or_default(), patience.as_secs());
+        let Ok(connected) = self.waits.run(&id, "asking the cluster", timeout(max_wait, attempts)).await? else {
+            let (progress, seconds) = (self.waits.progress(&id).unwrap_or_default(), max_wait.as_secs());
             let advice = if can_wait {
                 ""
             } else {
