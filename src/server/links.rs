@@ -142,7 +142,7 @@ pub fn revoke(db: &Connection, name: &str) -> store::Result<Option<String>> {
     let id = token.and_then(|token| hex(&sha256(token)).get(..12).map(String::from)).unwrap_or(name.into());
     let delete = format!("DELETE FROM links WHERE {ID} = ? RETURNING client, sandbox, target");
     let link = db.query_row(&delete, [id], Link::from_row).optional()?.flatten();
-    Ok(link.map(|link| format!("The link to {} in {} was ended.", link.target.describe().1, link.workspace)))
+    Ok(link.map(|link| format!("The link to {} in {} was revoked.", link.target.describe().1, link.workspace)))
 }
 
 /// Whether the client has a link that has not expired.

@@ -138,10 +138,10 @@ const stories = {
 
     await open("Links");
     await look(page, "links");
-    await link("End…", row("report.txt")).click();
+    await link("Revoke…", row("report.txt")).click();
     // The sign-in ends while the question is open.
     await page.context().clearCookies();
-    await button("End the link").click();
+    await button("Revoke the link").click();
     await sees("You were signed out, so nothing was done.");
     await page.getByLabel("Admin password").fill("wrong");
     await button("Sign in").click();
@@ -149,7 +149,7 @@ const stories = {
     await page.goto(page.url());
     await signIn();
     assert.equal((await fetch(url)).status, 200);
-    await button("End the link").click();
+    await button("Revoke the link").click();
     await sees("No link is open.");
     assert.equal((await fetch(url)).status, 404);
 
@@ -177,7 +177,7 @@ const stories = {
     await signIn("/admin/clients");
     assert.match(await row("Change production").innerText(), /Last call\s+\d/);
     await look(page, "clients");
-    await link("Narrow rights…").click();
+    await link("Narrow permissions…").click();
     await page.getByRole("checkbox", { name: /^Use sandboxes/ }).uncheck();
     await sees("It has this anyway, as a part of “Use the workspace”.");
     await page.getByRole("checkbox", { name: /^Change production/ }).uncheck();
@@ -197,7 +197,7 @@ const stories = {
     await assert.rejects(result("list_directory", {}), /the owner revoked/);
     await link("Remove…").click();
     await button("Remove").click();
-    await sees("No client has been let in.");
+    await sees("No client has been authorized.");
     await page.goto(`${origin}/admin`);
     await part("Needs you").getByText("Nothing.").waitFor();
     assert.match(await part("Running").innerText(), /Nothing\.$/);

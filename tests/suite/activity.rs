@@ -140,7 +140,7 @@ fn an_action_of_the_owners_is_shown_with_what_came_of_it() {
     assert_eq!(owner.try_press("stop-sandbox", &[("id", "absent")]).status, 404);
     owner.press("end-link", &[("id", url.str())]);
     let rows = owner.rows("/admin/activity");
-    has(&rows[0], "You ended a link The link to report in the host workspace was ended.");
+    has(&rows[0], "You revoked a link The link to report in the host workspace was revoked.");
     has(&rows[1], "You tried to stop a sandbox Failed");
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::support::nginx::start_nginx;
 use crate::support::site::{Request, Site, response, without_header};
 use crate::support::*;
 
@@ -58,6 +59,24 @@ fn it_checks_tls() {
     has(&server.setup.cli(&["doctor"]).ok(), "TLS is valid");
     server.setup.env.clear();
     server.setup.cli(&["doctor"]).fails("Clients need a certificate for this name");
+}
+
+#[test]
+fn it_passes_behind_the_nginx_of_the_manual() {
+    let manual = include_str!("../../docs/configuration.md");
+    let (block, _) = manual.split_once("```nginx").unwrap().1.split_once("```").unwrap();
+    let (mut setup, port) = (Setup::new(""), free_port());
+    let block = block
+        .replace("listen 443", &format!("listen 127.0.0.1:{port}"))
+        .replace(":8750", &format!(":{}", setup.port))
+        .replace("/etc/ssl/sandbox/fullchain.pem", "tls.pem")
+        .replace("/etc/ssl/sandbox/key.pem", "tls.pem");
+    let _nginx = start_nginx(&setup.path("nginx"), "localhost", port, &block);
+    setup.config += &format!("public_url = \"https://localhost:{port}\"");
+    setup.env.push(("SSL_CERT_FILE".into(), setup.path("nginx/tls.pem").display().to_string()));
+    let report = setup.start().setup.cli(&["doctor"]).ok();
+    has(&report, "TLS is valid");
+    assert!(report.lines().all(|line| line.starts_with("ok")), "{report}");
 }
 
 #[test]
@@ -161,4 +180,31 @@ fn it_notices_a_key_with_too_many_rights_and_a_changed_host_key() {
     production.new_host_key();
     production.start_sshd("");
     server.setup.cli(&["doctor"]).fails("is not the pinned one");
+}
+
+#[test]
+fn it_warns_of_a_proxy_that_refuses_large_requests() {
+    let limited = |request: Request, port| {
+        if request.body.len() > 1 << 20 { response(413, "", "") } else { request.forward(port) }
+    };
+    has(&behind(limited).setup.cli(&["doctor"]).ok(), "warn  large request: /mcp answered 413");
+    assert!(!behind(|request, port| request.forward(port)).setup.cli(&["doctor"]).ok().contains("large request"));
+}
+
+#[test]
+fn it_says_what_it_skips_without_a_configuration() {
+    let server = Server::start();
+    let mut doctor = std::process::Command::new(&server.setup.program);
+    doctor.arg("--state-dir").arg(server.setup.path("state")).arg("doctor");
+    has(&run(&mut doctor).ok(), "no configuration file");
+}
+
+#[test]
+fn it_removes_its_client_when_its_output_is_closed() {
+    let server = Server::start();
+    let doctor = server.setup.command(&["doctor"]);
+    let mut piped = std::process::Command::new("sh");
+    piped.args(["-c", "\"$@\" | head -n 6", "-"]).arg(doctor.get_program()).args(doctor.get_args());
+    assert_eq!(run(&mut piped).stderr, "");
+    assert!(!server.setup.cli(&["clients", "list"]).ok().contains("doctor"));
 }

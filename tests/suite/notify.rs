@@ -53,9 +53,9 @@ fn the_owner_hears_once_of_each_deploy_that_waits_or_fails_and_of_each_new_clien
     let flow = Flow::new(&server);
     flow.tokens();
     flow.tokens();
-    next(&["“Test” was let in", "Change production", "/admin/clients"]);
+    next(&["“Test” was authorized", "Change production", "/admin/clients"]);
     has(&server.setup.cli(&["doctor"]).ok(), "ok    notify");
-    next(&["doctor", "was let in"]);
+    next(&["doctor", "was authorized"]);
     next(&["doctor sent this"]);
 }
 

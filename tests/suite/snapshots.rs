@@ -239,7 +239,11 @@ fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_
     save(&server, "a", "one");
     server.stop("TERM");
     let sandboxes = server.setup.path("state/runner/sandboxes");
-    let (layer, record) = (stored_layers(&server).remove(0), read(sandboxes.join("a/layers.json")));
+    // The record as it is first saved, when the directories have yet to move into their layer.
+    let layer = stored_layers(&server).remove(0);
+    let mut record: Value = serde_json::from_str(&read(sandboxes.join("a/layers.json"))).unwrap();
+    record["first"] = json!(layer);
+    let record = record.to_string();
     std::fs::rename(sandboxes.join(".layers").join(&layer).join("home"), sandboxes.join("a/home")).unwrap();
     write(sandboxes.join("a/layers.json"), &record[1..]);
     server.launch();
@@ -248,4 +252,22 @@ fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_
     write(sandboxes.join("a/layers.json"), record);
     restore(&server, "a", "one");
     assert_eq!(sh(&server, "a", "cat v ~/v"), "1\n1\n");
+}
+
+/// Release 6250b27 does this to a newer state directory: it deletes the layers, and makes empty directories.
+#[test]
+fn lost_layers_are_an_error_and_not_an_empty_sandbox() {
+    let mut server = Setup::new("").for_ordinary_user().start();
+    create(&server, "a");
+    sh(&server, "a", "echo kept >file");
+    save(&server, "a", "one");
+    server.stop("TERM");
+    let mut lose = Command::new("sh");
+    lose.args(["-ec", "rm -r .layers; mkdir a/workspace; chown --reference a a/workspace"]);
+    run(lose.current_dir(server.setup.path("state/runner/sandboxes"))).ok();
+    server.launch();
+    server.refuses("run_command", json!({ "sandbox": "a", "command": "ls" }), "is missing");
+    server.refuses("sandbox_restore", json!({ "sandbox": "a", "name": "one" }), "is missing");
+    server.refuses("sandbox_create", json!({ "name": "b", "from": "a@one" }), "is missing");
+    delete(&server, "a");
 }

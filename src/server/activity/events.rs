@@ -20,7 +20,7 @@ pub fn describe(event: &str, detail: &Value) -> Option<Entry> {
             let count = detail.get("count").map(unquoted).unwrap_or_default();
             other(&format!("{count} more refusals in a minute"), "")
         }
-        "consent" => other("Was let in", &Scopes::parse(at("/scopes")).titles()),
+        "consent" => other("Was authorized", &Scopes::parse(at("/scopes")).titles()),
         "token" if !at("/name").is_empty() => {
             other("Was given a token on the server", &Scopes::parse(at("/scopes")).titles())
         }
@@ -99,12 +99,12 @@ pub fn console(detail: &Value, result: &Value) -> Option<Entry> {
         "pause" => ("paused", "pause", "all access"),
         "resume" => ("resumed", "resume", "access"),
         "revoke" => ("revoked", "revoke", "a client"),
-        "narrow" => ("narrowed", "narrow", "a client's rights"),
+        "narrow" => ("narrowed", "narrow", "a client's permissions"),
         "remove-client" => ("removed", "remove", "a client"),
         "stop-job" => ("stopped", "stop", "a job"),
         "stop-sandbox" => ("stopped", "stop", "a sandbox"),
         "delete-sandbox" => ("deleted", "delete", "a sandbox"),
-        "end-link" => ("ended", "end", "a link"),
+        "end-link" => ("revoked", "revoke", "a link"),
         _ => return None,
     };
     let (title, outcome) = match text(result, "/error") {

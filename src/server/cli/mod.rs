@@ -55,7 +55,7 @@ enum Command {
     /// List, add and revoke clients
     #[command(subcommand)]
     Clients(admin::Clients),
-    /// List and end the links that the agent has shared
+    /// List and revoke the links that the agent has shared
     #[command(subcommand)]
     Links(links::Links),
     /// Change the admin password

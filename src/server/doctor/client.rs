@@ -192,6 +192,15 @@ impl TestClient {
         }
     }
 
+    /// Proxies refuse over 1 MB by default, which shows only when the agent first writes a large file.
+    pub async fn send_large_request(&self) -> anyhow::Result<()> {
+        let request = self.rpc("ping", json!({ "_meta": { "padding": " ".repeat(2 << 20) } }));
+        let response = request.bearer_auth(&self.token).send().await;
+        let response =
+            response.context("a request of 2 MiB broke off. Turn off the proxy's limit on request bodies")?;
+        expect(response, StatusCode::OK).await.map(drop)
+    }
+
     fn rpc(&self, method: &str, params: Value) -> RequestBuilder {
         let request = self.http.post(self.public.resource()).header("accept", "application/json, text/event-stream");
         request
@@ -250,6 +259,7 @@ async fn expect(response: Response, wanted: StatusCode) -> anyhow::Result<Value>
         }
         (300..=399, _) => "Clients follow no redirect here. Set public_url to where it leads, or remove the redirect.",
         (404, _) => "Another site answers there. Correct public_url, or have the proxy pass every path on.",
+        (413, _) => "Turn off the proxy's limit on request bodies. For nginx: client_max_body_size 0.",
         (502..=504, _) => "The proxy cannot reach the server. Check that it runs, and the proxy's upstream address.",
         _ => "Check the proxy's log and the server's.",
     };

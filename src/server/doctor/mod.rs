@@ -2,6 +2,7 @@
 
 mod client;
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,9 +46,14 @@ impl Report {
     }
 
     fn print(&mut self, level: Level, check: &str, text: &str) {
-        println!("{:4}  {check}: {}", level.label(), one_line(text, 1500));
+        print_line(&format!("{:4}  {check}: {}", level.label(), one_line(text, 1500)));
         self.failures += usize::from(level == Level::Fail);
     }
+}
+
+fn print_line(line: &str) {
+    // Whoever reads the output, such as `head`, may have gone. The checks must still end, and remove their client.
+    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
@@ -83,7 +89,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let registered = client.client_id.unwrap_or_default();
     store.write(move |db| password::withdraw(db, &once).and_then(|()| Client::delete(db, &registered))).await?;
     if outcome.context("interrupted")?.is_none() {
-        println!("skip  the checks that depend on that one");
+        print_line("skip  the checks that depend on that one");
     }
 
     if config.runner_socket.is_some() {
@@ -123,6 +129,11 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         report
             .line("notify", sent.await.map(|()| "a test message was taken. See that it has reached your phone".into()));
     }
+    if config.file.is_none() {
+        let text = "no configuration file was read, so no gateway or repository was checked. \
+                    If the server has one, pass the same --config";
+        print_line(&format!("skip  {text}"));
+    }
     ensure!(report.failures == 0, "{} check(s) failed", report.failures);
     Ok(())
 }
@@ -136,6 +147,9 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
     step("registration", client.register().await)?;
     step("token", client.sign_in(password).await)?;
     step("tool call", client.call("list_directory", json!({})).await.map(|_| "list_directory answered".into()))?;
+    if let Err(error) = client.send_large_request().await {
+        report.print(Level::Warn, "large request", &format!("{error:#}"));
+    }
     report.line("isolation", isolation(client, config).await);
     if config.sandboxes.max.0 > 0 {
         match try_sandbox(client, if config.sandboxes.kubernetes.is_some() { "small" } else { "medium" }).await {

@@ -101,8 +101,12 @@ pub async fn decide(
     if scopes.within(pending.held) != scopes {
         // The client chose its name, and a phone makes a link of whatever looks like one.
         let (name, rights) = (pending.client.name.replace(|c: char| !c.is_alphanumeric(), " "), scopes.titles());
-        let text = format!("“{name}” was let in to {}. Its rights: {rights}.", server.public.host());
-        server.services.notifier.send(Message { title: "A client was let in", text, path: "/admin/clients".into() });
+        let text = format!("“{name}” was authorized on {}. Its permissions: {rights}.", server.public.host());
+        server.services.notifier.send(Message {
+            title: "A client was authorized",
+            text,
+            path: "/admin/clients".into(),
+        });
     }
     Ok(answer(Ok(&code)))
 }

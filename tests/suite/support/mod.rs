@@ -6,6 +6,7 @@ pub mod git_host;
 pub mod heavy;
 pub mod images;
 pub mod mixed;
+pub mod nginx;
 pub mod owner;
 pub mod passkey;
 pub mod production;

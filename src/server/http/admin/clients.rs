@@ -1,4 +1,4 @@
-//! `/admin/clients`: who has been let in, with what rights, and when each last made a call.
+//! `/admin/clients`: who has been authorized, with what permissions, and when each last made a call.
 
 use axum::response::Response;
 use maud::{Markup, html};
@@ -25,7 +25,7 @@ pub async fn show(owner: Owner) -> Response {
             rows.collect::<store::Result<Vec<Markup>>>()
         };
         let rows = owner.server.services.store.search(query).await?;
-        Ok(Page { title: "Clients", content: list(&rows, "No client has been let in."), ..Page::default() })
+        Ok(Page { title: "Clients", content: list(&rows, "No client has been authorized."), ..Page::default() })
     };
     framed(&owner, page).await
 }
@@ -42,7 +42,7 @@ fn row(client: &Client, scopes: Scopes, has_links_or_jobs: bool) -> Markup {
             dl {
                 @if !scopes.is_empty() { dt { "May" } dd { (scopes.titles()) } }
                 dt { "Last call" } dd { @if let Some(last) = client.last_active { (time(last)) } @else { "None" } }
-                dt { "Let in" }
+                dt { "Authorized" }
                 dd {
                     (time(client.authorized.unwrap_or_default()))
                     @if client.kind == TOKEN { ", with a token" } @else if let Some(host) = host { ", for " (host) }
@@ -51,10 +51,10 @@ fn row(client: &Client, scopes: Scopes, has_links_or_jobs: bool) -> Markup {
             }
             .actions {
                 @if scopes.is_empty() {
-                    @if has_links_or_jobs { (action("revoke", &client.id, "End its links and jobs")) }
+                    @if has_links_or_jobs { (action("revoke", &client.id, "Revoke its links and stop its jobs")) }
                     (action("remove-client", &client.id, "Remove"))
                 } @else {
-                    (action("narrow", &client.id, "Narrow rights")) (action("revoke", &client.id, "Revoke"))
+                    (action("narrow", &client.id, "Narrow permissions")) (action("revoke", &client.id, "Revoke"))
                 }
             }
         } }

@@ -101,7 +101,7 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
             let row = services.store.search(find).await?.ok_or_else(gone)?;
             let explanation =
                 html! { (list(&[row], "")) p { "It stops working for everyone. The agent can share a new one." } };
-            ("End this link?".into(), explanation, "End the link")
+            ("Revoke this link?".into(), explanation, "Revoke the link")
         }
         Action::Narrow => {
             let (client, held) = find_client(server, id)?;
@@ -110,14 +110,14 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
                 (rights::choices("It may still", held, held))
                 p { "What you untick goes at once, and only a new sign-in brings it back. The links that needed it end, and its jobs run on." }
             };
-            (format!("Narrow the rights of “{}”", client.name), explanation, "Keep only these")
+            (format!("Narrow the permissions of “{}”", client.name), explanation, "Keep only these")
         }
         Action::Revoke => {
             let (client, _) = find_client(server, id)?;
             (format!("Revoke “{}”?", client.name), revocation(server, work_of(server, id).await?)?, "Revoke")
         }
         Action::RemoveClient => {
-            let text = "It leaves the list, its links end, and its activity stays. It can still ask to be let in.";
+            let text = "It is removed from the list, and its links stop working. Its activity is kept, and it can ask for access again.";
             (format!("Remove “{}”?", find_client(server, id)?.0.name), html! { p { (text) } }, "Remove")
         }
     };
@@ -129,7 +129,7 @@ fn revocation(server: &Server, Work { jobs, waiting, begun, is_complete }: Work)
     let begun = job_rows(server, &begun)?;
     let has_work = !jobs.is_empty() || !waiting.is_empty();
     Ok(html! {
-        p { "Its tokens and its links stop working at once. To come back, it must be let in again." }
+        p { "Its tokens and its links stop working at once. To come back, it must be authorized again." }
         @if !is_complete { p.problem { "A workspace did not answer, so it may have more jobs." } }
         @if has_work {
             p.notice { "By itself, that ends none of its jobs, and what it has asked for can still be approved." }

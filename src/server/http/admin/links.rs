@@ -17,8 +17,9 @@ pub async fn show(owner: Owner, Query(params): Query) -> Response {
     let skipped: usize = params.first("skip").parse().unwrap_or(0);
     let query = move |db: &_| {
         let (all, names) = (links::list(db, now())?, Names::new(db));
-        let row =
-            |listed: &Listed| row(listed, &names.of(&listed.link.client), Some(action("end-link", &listed.id, "End")));
+        let row = |listed: &Listed| {
+            row(listed, &names.of(&listed.link.client), Some(action("end-link", &listed.id, "Revoke")))
+        };
         Ok((all.iter().skip(skipped).take(PAGE_SIZE).map(row).collect::<Vec<_>>(), all.len()))
     };
     let page = async {

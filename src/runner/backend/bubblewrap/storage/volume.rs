@@ -58,13 +58,11 @@ impl LocalVolume {
     pub fn parts(&self, spec: &Spec) -> io::Result<Vec<Part>> {
         let (upper, lower) = match self.open()? {
             Some(stack) => {
+                self.check_stored(&stack.lower)?;
                 (self.layers.path(&stack.upper), stack.lower.iter().map(|id| self.layers.path(id)).collect())
             }
             None => (self.directory.clone(), Vec::new()),
         };
-        if let Some(missing) = lower.iter().find(|layer| !layer.exists()) {
-            return Err(io::Error::other(format!("its layer {} is missing", missing.display())));
-        }
         let part = |&(name, target): &(&str, &'static str)| {
             let lower = lower.iter().map(|layer| layer.join(name)).filter(|directory| directory.exists());
             Part { target, upper: upper.join(name), lower: lower.collect() }
@@ -109,8 +107,28 @@ impl LocalVolume {
         self.layers.save(&self.directory, stack).await?;
         if stack.first.take().is_some() {
             self.open()?;
+            // The move is done. If the file went on asking for it, a layer that was lost would be made again, empty.
+            self.layers.save(&self.directory, stack).await?;
         }
         Ok(())
+    }
+
+    fn layers_of(&self, stack: &Stack, name: &SnapshotName) -> Result<Vec<LayerId>> {
+        let saved = stack.snapshots.iter().find(|saved| saved.name == *name);
+        let saved = saved.ok_or_else(|| Error::not_found(format!("There is no snapshot {name}.")))?;
+        self.check_stored(&saved.layers)
+            .map_err(|error| Error::internal(format!("The snapshot cannot be used: {error}.")))?;
+        Ok(saved.layers.clone())
+    }
+
+    fn check_stored(&self, layers: &[LayerId]) -> io::Result<()> {
+        match layers.iter().map(|id| self.layers.path(id)).find(|layer| !layer.exists()) {
+            Some(missing) => Err(io::Error::other(format!(
+                "its layer {} is missing. The owner can restore it from a backup, or the sandbox can be deleted",
+                missing.display()
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Makes the upper layer a lower one, unless it is empty. If there are then too many, they are merged into a new
@@ -280,7 +298,7 @@ impl Volume for LocalVolume {
 
     async fn restore_snapshot(&self, name: &SnapshotName) -> Result<Duplication> {
         let stack = self.for_change().await.map_err(cannot_store)?;
-        let layers = layers_of(&stack, name)?;
+        let layers = self.layers_of(&stack, name)?;
         self.layers.make_room().map_err(cannot_store)?;
         let duplication = self.save_on(stack, layers).await?;
         // Under a hard limit, the next start may need the room.
@@ -302,7 +320,7 @@ impl Volume for LocalVolume {
 
     async fn fork(&self, snapshot: Option<&SnapshotName>, _: &SandboxId, directory: &Path) -> Result<Duplication> {
         let layers = match snapshot {
-            Some(name) => layers_of(&self.open().map_err(cannot_store)?.unwrap_or(Stack::on(Vec::new())), name)?,
+            Some(name) => self.layers_of(&self.open().map_err(cannot_store)?.unwrap_or(Stack::on(Vec::new())), name)?,
             None => {
                 let mut stack = self.for_change().await.map_err(cannot_store)?;
                 let before = stack.current();
@@ -328,9 +346,4 @@ impl Volume for LocalVolume {
         self.wait_for_exit().await.map_err(cannot_store)?;
         self.walk(true).await.map(drop)
     }
-}
-
-fn layers_of(stack: &Stack, name: &SnapshotName) -> Result<Vec<LayerId>> {
-    let saved = stack.snapshots.iter().find(|saved| saved.name == *name);
-    saved.map(|saved| saved.layers.clone()).ok_or_else(|| Error::not_found(format!("There is no snapshot {name}.")))
 }
