@@ -7,11 +7,10 @@
     nixosConfigurations = nixpkgs.lib.genAttrs [ "sandbox" "production" ] (
       name:
       nixpkgs.lib.nixosSystem {
-        # The second is the host's existing configuration, and the third the file from below.
         modules = [
           mcp-sandbox.nixosModules.default
-          ./hosts/${name}
-          ./${name}.nix
+          ./hosts/${name} # the host's existing configuration
+          ./${name}.nix # the file from step 2 or 3
         ];
       }
     );
