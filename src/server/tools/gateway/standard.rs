@@ -182,7 +182,7 @@ impl GateTool for Restart {
     }
 }
 
-/// Put a production project back one revision. To withdraw a request, use {gateway}_cancel.
+/// Put a production project back one revision. For any other ref, use {gateway}_deploy.
 #[derive(Deserialize, JsonSchema)]
 struct Rollback {
     project: String,
