@@ -104,7 +104,7 @@ with subtest("the manual's steps lead to a first deploy"):
     assert [line.split()[0] for line in follow(check).splitlines()[1:]] == ["ok", "ok"]
     block = printed[printed.index("[gateways.prod]") :]
     sandbox.succeed(f"printf %s {shlex.quote(block)} >>/etc/mcp-sandbox/config.toml", f"systemd-run {server} serve")
-    sandbox.wait_for_open_port(8750, timeout=120)
+    sandbox.wait_until_succeeds("curl -fsS http://127.0.0.1:8750/health", timeout=120)
     assert "ok    gateway prod, shop: Its commands run as shop" in sandbox.succeed(f"{server} doctor")
     agent = Mcp(sandbox, "http://127.0.0.1:8750")
     agent.sign_in("a long password")

@@ -208,3 +208,12 @@ fn it_removes_its_client_when_its_output_is_closed() {
     assert_eq!(run(&mut piped).stderr, "");
     assert!(!server.setup.cli(&["clients", "list"]).ok().contains("doctor"));
 }
+
+#[test]
+fn before_the_server_listens_it_says_to_start_it_and_wait() {
+    let setup = Setup::new("");
+    setup.cli(&["doctor"]).fails("no server has run with the state directory");
+    // This makes the database, as the first moments of `serve` do.
+    setup.cli(&["clients", "list"]).ok();
+    setup.cli(&["doctor"]).fails("Run `mcp-sandbox serve`, and wait until it listens");
+}

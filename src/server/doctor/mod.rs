@@ -67,7 +67,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     );
     let store = Store::open(&state)?;
     let public = config.public_url.clone().or_else(|| store.public_url());
-    let public = public.context("the server has never run. Start it first.")?;
+    let public =
+        public.context("the server has not yet served HTTP. Run `mcp-sandbox serve`, and wait until it listens.")?;
 
     let reach = if public.is_local() { "reachable from this machine only, so not by claude.ai" } else { "on port 443" };
     report.line(
