@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def lint(script: str, names: list[str], directory: Path) -> None:
     subprocess.run(["ruff", "check", "--isolated", "--select", "F", typed], check=True, cwd=directory)
 
 
-def run_test(store: Store, name: str, tests: dict[str, Any]) -> bool:
+def prepare_test(store: Store, name: str, tests: dict[str, Any]) -> None:
     directory = WORK / name
     directory.mkdir(parents=True)
     if name == "debian":
@@ -48,9 +49,18 @@ def run_test(store: Store, name: str, tests: dict[str, Any]) -> bool:
     machines = {node: {"name": node, "start_script": str(start)} for node, start in zip(names, starts, strict=True)}
     config = {"vms": machines, "containers": {}, "vlans": [1], "global_timeout": 1200, "enable_ssh_backdoor": False}
     (directory / "driver.json").write_text(json.dumps(config | {"test_script": str(directory / "script.py")}))
+
+
+def run_test(name: str) -> bool:
+    """Prints the test's output when it has ended, since another test runs beside it."""
+    directory = WORK / name
     env = os.environ | {"PYTHONPATH": str(NIXOS / "test-driver/src"), "XDG_RUNTIME_DIR": str(directory / "state")}
     driver = [sys.executable, "-c", "import test_driver; test_driver.main()", "--config", "driver.json"]
-    done = subprocess.run(driver, env=env, cwd=directory, stdin=subprocess.DEVNULL, check=False)
+    with (directory / "log").open("wb") as log:
+        done = subprocess.run(
+            driver, env=env, cwd=directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=False
+        )
+    print(f"== {name}\n{(directory / 'log').read_text(errors='replace')}", flush=True)
     shutil.rmtree(directory, ignore_errors=True)
     return done.returncode == 0
 
@@ -73,7 +83,14 @@ def main(wanted: list[str]) -> int:
     tests = evaluated["tests"]
     # Programs that Nix has built are links into its store, which plain Debian has not.
     plain = [] if Path("/mnt/programs/mcp-sandbox").is_symlink() else ["debian"]
-    results |= {name: run_test(store, name, tests) for name in wanted or [*tests, *plain]}
+    names = wanted or [*tests, *plain]
+    # An emulated guest has one core, and the guests of one test mostly wait for each other.
+    with ThreadPoolExecutor(max_workers=2) as pool:
+        runs = {}
+        for name in names:
+            prepare_test(store, name, tests)
+            runs[name] = pool.submit(run_test, name)
+    results |= {name: run.result() for name, run in runs.items()}
     for name, passed in results.items():
         print(f"{'ok' if passed else 'FAILED'}: {name}")
     failed = list(results.values()).count(False)
