@@ -10,9 +10,15 @@ const objects = { pods: new Map(), persistentvolumeclaims: new Map(), networkpol
 const running = { name: "sandbox", image: "", imageID: "", ready: true, restartCount: 0, state: { running: {} } };
 const route = (request) => request.url.match(/namespaces\/[^/]+\/(\w+)\/?([\w-]*)/).slice(1);
 
+function list(kind, request) {
+  const selector = new URL(request.url, "http://127.0.0.1").searchParams.get("labelSelector");
+  const labels = selector?.split(",").map((pair) => pair.split("=")) ?? [];
+  return [...objects[kind].values()].filter(({ metadata }) => labels.every(([key, value]) => metadata.labels?.[key] === value));
+}
+
 const server = createServer(async (request, response) => {
   const [kind, name] = route(request);
-  let answer = name ? objects[kind].get(name) : { metadata: {}, items: [...objects[kind].values()] };
+  let answer = name ? objects[kind].get(name) : { metadata: {}, items: list(kind, request) };
   if (request.method === "POST") {
     answer = await json(request);
     if (kind === "pods") answer.status = { containerStatuses: [running] };

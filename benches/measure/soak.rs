@@ -32,6 +32,9 @@ pub fn main(minutes: usize, kills: usize) {
                     killed += 1;
                 }
             }
+            if soak.is_over() {
+                return;
+            }
             let steps: usize = soak.passed.lock().unwrap().values().sum();
             let mean = |index: usize| samples.iter().map(|sample| sample[index]).sum::<f64>() / samples.len() as f64;
             let figures = [0, 1, 2, 3, 4].map(|index| format!("{:.0}", mean(index))).join(" | ");

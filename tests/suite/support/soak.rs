@@ -83,7 +83,11 @@ impl Soak {
         // What dies with the victim. Until all of it has gone, a call can still meet a job that is being killed.
         let doomed = if number.is_multiple_of(4) {
             let doomed = descendants(self.server.pid());
-            self.server.crash();
+            // A server that starts before the old runner has noticed the kill joins that runner, which then lives on.
+            eventually("the server has a runner of its own", || {
+                self.server.crash();
+                !self.server.pids("mcp-sandbox runner --data").is_empty()
+            });
             doomed
         } else {
             let mut victim = None;
@@ -95,9 +99,15 @@ impl Soak {
             signal(victim.unwrap(), "KILL");
             doomed
         };
-        eventually("its processes have gone", || {
-            processes().iter().all(|(pid, ..)| doomed.iter().all(|(doomed, _)| doomed != pid))
-        });
+        let survivors = || {
+            let all = processes().into_iter();
+            all.filter(|(pid, ..)| doomed.iter().any(|(doomed, _)| doomed == pid)).collect::<Vec<_>>()
+        };
+        let began = std::time::Instant::now();
+        while !survivors().is_empty() {
+            assert!(began.elapsed().as_secs() < 20, "these outlived kill {number}: {:?}", survivors());
+            sleep(0.025);
+        }
         eventually("the server is healthy", || self.server.get("/health").send().is_ok_and(|it| it.status() == 200));
         self.epoch.fetch_add(1, SeqCst);
     }
