@@ -52,6 +52,28 @@ fn a_broken_upload_stores_nothing_and_the_link_still_works() {
 }
 
 #[test]
+fn the_next_worker_removes_the_temporary_file_of_a_killed_write() {
+    let server = Server::start();
+    create(&server, "a");
+    for sandbox in ["", "a"] {
+        sh(&server, sandbox, "echo before >file; touch .write-mine");
+        let link = server.facts("share", json!({ "sandbox": sandbox, "path": "file", "upload": true }));
+        let path = link["url"].str().replace(&server.url, "");
+        let mut raw = std::net::TcpStream::connect(("127.0.0.1", server.setup.port)).unwrap();
+        write!(raw, "PUT {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 100\r\n\r\nhalf").unwrap();
+        eventually("it has begun", || sh(&server, sandbox, "ls -A").lines().count() == 3);
+        let workers = || server.pids("/proc/self/fd/");
+        let killed = workers();
+        killed.iter().for_each(|&pid| signal(pid, "KILL"));
+        eventually("a new worker answers", || {
+            workers().iter().all(|pid| !killed.contains(pid))
+                && server.call("run_command", json!({ "sandbox": sandbox, "command": "true" }))["isError"] != true
+        });
+        assert_eq!(sh(&server, sandbox, "ls -A | LC_ALL=C sort; cat file"), ".write-mine\nfile\nbefore\n");
+    }
+}
+
+#[test]
 fn a_link_ends_when_it_expires_or_its_sandbox_or_client_goes() {
     let server = Server::start();
     let link = || {

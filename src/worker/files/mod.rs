@@ -8,12 +8,14 @@ mod near_match;
 mod paths;
 mod read;
 pub mod replace;
+mod temporary;
 mod write;
 
 pub use edit::edit;
 pub use list::list;
 pub use paths::{exists, explain, is_directory, kind, open, probe, require_regular, resolve};
 pub use read::read;
+pub use temporary::remove_unfinished_writes;
 pub use write::{Replacement, check_writable, write};
 
 use crate::protocol::error::{Error, Result};

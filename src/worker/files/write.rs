@@ -1,15 +1,14 @@
 //! `write_file`, and the atomic replacement that edits share.
 
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
-use tempfile::NamedTempFile;
-
 use super::charset::{Charset, SAMPLE};
 use super::paths::{explain, open, require_regular, resolve};
+use super::temporary::Temporary;
 use crate::base::encoding::from_base64;
 use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
@@ -65,7 +64,7 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 /// A file's next content, in a temporary file beside it. Dropped without a commit, it leaves nothing.
 pub struct Replacement {
     target: PathBuf,
-    file: Option<NamedTempFile>,
+    temporary: Option<Temporary>,
     existing: Option<Metadata>,
     made_directories: Vec<PathBuf>,
 }
@@ -85,16 +84,16 @@ impl Replacement {
         let mode = existing.as_ref().map_or(0o666, |_| 0o600);
         let made_directories =
             directory.ancestors().take_while(|ancestor| !ancestor.exists()).map(Into::into).collect();
-        let mut replacement = Self { target, file: None, existing, made_directories };
+        let mut replacement = Self { target, temporary: None, existing, made_directories };
         std::fs::create_dir_all(&directory).map_err(fail)?;
-        let file =
-            tempfile::Builder::new().prefix(".write-").permissions(Permissions::from_mode(mode)).tempfile_in(directory);
-        let writer = replacement.file.insert(file.map_err(fail)?).as_file().try_clone().map_err(fail)?;
+        let temporary = Temporary::create(&directory, mode).map_err(fail)?;
+        let writer = replacement.temporary.insert(temporary).file.as_file().try_clone().map_err(fail)?;
         Ok((replacement, writer))
     }
 
     pub fn commit(mut self) -> Result<()> {
-        let Some(file) = self.file.take() else { return Ok(()) };
+        let Some(temporary) = self.temporary.take() else { return Ok(()) };
+        let file = temporary.file;
         let commit = || {
             if let Some(existing) = &self.existing {
                 // Only root can give a file away. Otherwise it becomes the agent's, as it would with most editors.
@@ -110,7 +109,7 @@ impl Replacement {
 
 impl Drop for Replacement {
     fn drop(&mut self) {
-        self.file = None;
+        self.temporary = None;
         for made in &self.made_directories {
             // After a commit the directories are not empty, and so stay.
             let _ = std::fs::remove_dir(made);
