@@ -32,6 +32,8 @@ need_rust() {
   need cc=build-essential
 }
 
+need_browser() { has chromium-browser || has google-chrome || need chromium=chromium; }
+
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/mcp-sandbox
 
 # once NAME KEY COMMAND...: runs the command unless it last succeeded with the same key.

@@ -103,6 +103,7 @@ impl Soak {
             let all = processes().into_iter();
             all.filter(|(pid, ..)| doomed.iter().any(|(doomed, _)| doomed == pid)).collect::<Vec<_>>()
         };
+        // Shorter than the clients' wait for the recovery, so that this failure, which names the cause, comes first.
         let began = std::time::Instant::now();
         while !survivors().is_empty() {
             assert!(began.elapsed().as_secs() < 20, "these outlived kill {number}: {:?}", survivors());
