@@ -94,7 +94,9 @@ pub fn main() -> anyhow::Result<()> {
 async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Result<()> {
     let root: Arc<Path> = options.root.into();
     let jobs = Arc::new(Jobs::load(root.clone(), options.lost_for));
-    files::remove_unfinished_writes();
+    if let Err(error) = files::remove_unfinished_writes() {
+        eprintln!("cannot remove what an unfinished write left: {error}");
+    }
     tokio::spawn(jobs.clone().reap_orphans());
     let runner = Runner::default();
     if let Some(address) = options.proxy {

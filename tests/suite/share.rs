@@ -74,6 +74,18 @@ fn the_next_worker_removes_the_temporary_file_of_a_killed_write() {
 }
 
 #[test]
+fn a_temporary_file_that_cannot_be_removed_is_left_for_a_later_worker() {
+    let server = Server::start();
+    create(&server, "a");
+    let link = "ln -s /workspace/locked/.write-left /run/mcp-sandbox/jobs/left.write";
+    sh(&server, "a", &format!("mkdir locked; touch locked/.write-left; chmod 555 locked; {link}"));
+    for left in [".write-left\n", ""] {
+        server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+        assert_eq!(sh(&server, "a", "ls -A locked; chmod 755 locked"), left);
+    }
+}
+
+#[test]
 fn a_link_ends_when_it_expires_or_its_sandbox_or_client_goes() {
     let server = Server::start();
     let link = || {

@@ -53,7 +53,11 @@ impl Report {
 
 fn print_line(line: &str) {
     // Whoever reads the output, such as `head`, may have gone. The checks must still end, and remove their client.
-    let _ = writeln!(std::io::stdout(), "{line}");
+    if let Err(error) = writeln!(std::io::stdout(), "{line}")
+        && error.kind() != std::io::ErrorKind::BrokenPipe
+    {
+        tracing::warn!("cannot print the report: {error}");
+    }
 }
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
