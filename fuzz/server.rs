@@ -270,7 +270,7 @@ fn replies(input: &[u8]) -> bool {
         report.map(|report| job_text::report(&name, report, Vec::new()))
     } else if let Ok(jobs) = serde_json::from_slice::<Result<Vec<_>, Error>>(input) {
         let named = |jobs: Vec<_>| jobs.into_iter().map(|job| (name.clone(), job)).collect();
-        jobs.map(|jobs| job_text::list(AllJobs { jobs: named(jobs), silent: Vec::new() }))
+        jobs.map(|jobs| job_text::list(AllJobs { jobs: named(jobs), ..AllJobs::default() }, 0))
     } else {
         return false;
     };

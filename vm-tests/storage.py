@@ -56,7 +56,7 @@ with subtest("an image is pulled with a password that the agent cannot read, and
 
 with subtest("on the host's disk, a full sandbox is stopped"):
     assert agent.call("sandbox_create", name="over", size="small")["disk_limit"] == "soft"
-    job = agent.run("fallocate -l 50M big; sleep 600", "over")
+    job = agent.run("fallocate -xl 50M big; sleep 600", "over")
     assert (job["status"], job["reason"]) == ("killed", "disk"), job
     assert "are soft" in sandbox.succeed("mcp-sandbox doctor")
 

@@ -85,4 +85,12 @@ rec {
     // settings;
     groups.${name} = { };
   };
+
+  # The default user of a project or an action. A name that is too long ends in its hash, so that no two share a user.
+  ownUser =
+    name:
+    if lib.stringLength name <= 26 then
+      "gate-${name}"
+    else
+      "gate-${lib.substring 0 17 name}-${lib.substring 0 8 (builtins.hashString "sha256" name)}";
 }

@@ -16,12 +16,14 @@ let
   runsAs =
     options:
     types.attrsOf (
-      types.submodule {
+      types.submodule ({ name, ... }: {
         freeformType = common.toml.type;
         options = options // {
           user = mkOption {
             type = types.str;
-            description = "The existing user that its commands run as.";
+            default = common.ownUser name;
+            defaultText = "gate-NAME";
+            description = "The user that its commands run as. The module creates the default one. Any other must exist.";
           };
           packages = mkOption {
             type = types.listOf types.package;
@@ -34,7 +36,7 @@ let
             description = "Whether a change waits for the owner's approval.";
           };
         };
-      }
+      })
     );
 in
 {
@@ -65,6 +67,7 @@ in
       type = runsAs {
         unit = optional (types.strMatching "[A-Za-z0-9:_.@-]+\\.[a-z]+") "Its systemd unit, such as `app.service`. Gives status, logs and restart, and lets `user` restart it.";
         repository = optional types.str "The git URL or path that is fetched before each deploy.";
+        tokenFile = optional (types.either types.str types.path) "The token for an `https://` repository. Give it as a string, outside the Nix store. Only `mcp-gate` may be able to read it.";
         refs = optional (types.listOf types.str) "The refs that may be deployed, such as `refs/heads/main` or `refs/tags/v*`. The first is the default.";
         deploy = optional argv "The command that makes a revision live. It can use `{source}` and `{revision}`.";
         health = optional argv "A command that succeeds once the project is healthy. If it never does, the deploy is rolled back.";

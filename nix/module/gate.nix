@@ -29,11 +29,10 @@ let
   unitName = serves: "mcp-sandbox-gate-${lib.replaceStrings [ ":" ] [ "-" ] serves}";
   socketPath = serves: "/run/${unitName serves}.sock";
   # A path is not copied to the store by toString, so the assertion below comes in time.
-  secretsOf =
-    target:
-    lib.mapNullable toString (
-      if target.environmentFile or null != null then target.environmentFile else target.env_file or null
-    );
+  fileOf =
+    option: key: target:
+    lib.mapNullable toString (if target.${option} or null != null then target.${option} else target.${key} or null);
+  secretsOf = fileOf "environmentFile" "env_file";
   settingsOf =
     kind:
     lib.mapAttrs (
@@ -42,9 +41,11 @@ let
         "user"
         "packages"
         "environmentFile"
+        "tokenFile"
       ]
       // {
         env_file = secretsOf target;
+        token_file = fileOf "tokenFile" "token_file" target;
         socket = socketPath "${kind}:${name}";
       }
     );
@@ -128,6 +129,12 @@ let
 
   helpers = [ journalHelper ] ++ map targetHelper targets;
 
+  # The defaults give way to an owner who has declared a user of that name.
+  ownUsers = map (
+    { name, target, ... }:
+    common.systemUser target.user (lib.mapAttrs (_: lib.mkDefault) { isSystemUser = true; group = target.user; home = "/var/lib/mcp-sandbox-work/${name}"; })
+  ) (lib.filter ({ name, target, ... }: target.user == common.ownUser name) targets);
+
   withoutGate = extendModules {
     modules = [ { services.mcp-sandbox.gate.enable = lib.mkOverride 0 false; } ];
   };
@@ -160,12 +167,19 @@ in
           '';
         }
         {
+          assertion = !builtins.isPath (target.tokenFile or null) && !lib.hasPrefix builtins.storeDir (toString (fileOf "tokenFile" "token_file" target));
+          message = ''
+            ${option}.tokenFile would put a secret in the Nix store.
+            Give it as a string, such as "/run/secrets/app-token".
+          '';
+        }
+        {
           assertion =
             builtins.match "[a-z]+://[^/]*:[^/]*@.*|https?://[^/]*@.*" (toString (target.repository or null))
             == null;
           message = ''
             ${option}.repository holds credentials, and would put that secret in the Nix store.
-            Use an SSH URL, and name a key file in git_env.GIT_SSH_COMMAND.
+            Put the token in a file, and name that in tokenFile.
           '';
         }
       ]) targets;
@@ -181,11 +195,11 @@ in
 
     # sshd runs a forced command through the account's shell. This one reads no start-up file,
     # and in this home, nobody can add a key.
-    users = common.systemUser account {
+    users = lib.mkMerge ([ (common.systemUser account {
       home = "/var/empty";
       shell = "${pkgs.dash}/bin/dash";
       openssh.authorizedKeys.keys = map (key: ''restrict,command="${lib.getExe wrapper}" ${key}'') keys;
-    };
+    }) ] ++ ownUsers);
 
     services.openssh = {
       enable = true;

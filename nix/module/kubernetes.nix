@@ -37,6 +37,17 @@ in
       default = { };
       description = "Labels that their nodes must have.";
     };
+    tolerations = mkOption {
+      type = types.listOf (types.attrsOf (types.either types.str types.int));
+      default = [ ];
+      description = "The taints that their pods tolerate, each as in a pod's manifest.";
+    };
+    annotations = mkOption {
+      type = types.attrsOf types.str;
+      default = { };
+      description = "Annotations for their pods, such as those that keep an autoscaler from evicting them.";
+    };
+    priorityClass = optionalText "The priority class of their pods.";
     allowNodeTraffic = mkOption {
       type = types.bool;
       default = false;
@@ -71,6 +82,8 @@ in
         runtime_class = ifSet cluster.runtimeClass;
         storage_class = ifSet cluster.storageClass;
         node_selector = cluster.nodeSelector;
+        inherit (cluster) tolerations annotations;
+        priority_class = ifSet cluster.priorityClass;
         allow_node_traffic = cluster.allowNodeTraffic;
       };
     };

@@ -1,5 +1,6 @@
-//! Where a Linux system keeps its programs.
+//! Where a Linux system keeps its programs, and how it numbers its calls.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 /// The system's programs, libraries and settings, without any user's files.
@@ -28,4 +29,12 @@ pub fn search_path(inherited: &str, wanted: impl Fn(&Path) -> bool) -> String {
         }
     }
     entries.join(":")
+}
+
+/// Completes the rules of a seccomp filter. On x86_64, each system call has a twin with one more bit set.
+pub fn with_x32_twins<T: Clone>(mut rules: BTreeMap<i64, T>) -> BTreeMap<i64, T> {
+    if cfg!(target_arch = "x86_64") {
+        rules.extend(rules.clone().into_iter().map(|(call, rule)| (call | 0x4000_0000, rule)));
+    }
+    rules
 }

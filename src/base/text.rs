@@ -35,6 +35,20 @@ pub fn one_line(text: &str, max: usize) -> String {
     line
 }
 
+/// The same for text that keeps its lines.
+#[cfg(feature = "server")]
+pub fn visible_lines(text: &str) -> String {
+    let lines = text.trim_end().lines().map(|line| one_line(&line.replace('\t', "    "), usize::MAX));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+/// Output without its colour codes, and the other escape sequences of a terminal.
+pub fn without_escapes(bytes: &[u8]) -> std::borrow::Cow<'_, [u8]> {
+    let escapes =
+        lazy_regex::bytes_regex!(r"(?-u)\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B])");
+    escapes.replace_all(bytes, b"")
+}
+
 /// Matches `text` against a pattern in which `*` stands for any run of characters.
 pub fn wildcard(pattern: &str, text: &str) -> bool {
     let Some((prefix, pattern)) = pattern.split_once('*') else { return pattern == text };

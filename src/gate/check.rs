@@ -12,7 +12,7 @@ use super::logs::{self, Query};
 use super::step::Step;
 use super::template::{Template, script_of};
 use super::{disk, helper};
-use crate::base::text::{list, one_line, wildcard, without_credentials};
+use crate::base::text::{list, one_line, wildcard};
 use crate::protocol::gate::{BuiltIn, Finding, Level};
 
 type Found = Vec<(Level, String)>;
@@ -22,6 +22,11 @@ const COMMAND_SECONDS: u64 = 5;
 /// What the file alone shows. It is the same on any host.
 pub fn of_file(config: &Config) -> Vec<Finding> {
     config.targets().flat_map(|target| label(target, in_file(config, target))).collect()
+}
+
+/// The projects and actions whose commands are refused until `setup` has run.
+pub fn without_helpers(config: &Config) -> Vec<Finding> {
+    config.targets().flat_map(|target| label(target, missing_helper(config, target))).collect()
 }
 
 /// Also fetches, and tries each helper. `fetch_limit` is for each project, and they are tried in parallel.
@@ -44,14 +49,9 @@ fn label(target: &str, found: Found) -> impl Iterator<Item = Finding> {
 fn in_file(config: &Config, target: &str) -> Found {
     let mut found = Found::new();
     let project = config.project(target);
-    let runs_commands = project.is_none_or(|project| project.unit.is_some() || project.commands().next().is_some());
-    let is_harmless = config.action(target).is_some_and(|action| action.read_only);
-    let uses_sudo = project
-        .and_then(|project| project.deploy.as_ref())
-        .is_some_and(|deploy| deploy.argv().first().is_some_and(|program| program.rsplit('/').next() == Some("sudo")));
-    if Step::Probe.helper(config, target).1.is_none() && runs_commands && !is_harmless && !uses_sudo {
-        let message = "It has no `socket`, so its commands run as the gate's account, and code that they run could \
-                       approve its own jobs. Give it a `user`, and run `mcp-sandbox-gate setup`.";
+    if Step::Probe.helper(config, target).1.is_none() {
+        let message = "Under `allow_gate_account`, its commands run as the gate's account. Code that they run can \
+                       approve any job, and read every project's secrets. Give it a `user`, and run `mcp-sandbox-gate setup`.";
         found.push((Level::Warn, message.into()));
     }
     let logs = project.and_then(|project| project.logs.as_ref()).filter(|logs| !logs.uses("lines"));
@@ -60,16 +60,18 @@ fn in_file(config: &Config, target: &str) -> Found {
             "`logs` prints a fixed number of lines, so a search finds nothing older. Use {lines} for that number.";
         found.push((Level::Warn, message.into()));
     }
-    let url = project.and_then(|project| project.repository.as_ref()).filter(|url| url.starts_with("http"));
-    if url.is_some_and(|url| without_credentials(url) != *url) {
-        let message = "`repository` has credentials, and every project's user can read this file. \
-                       Use an SSH URL and a deploy key.";
-        found.push((Level::Warn, message.into()));
-    }
     found
 }
 
+fn missing_helper(config: &Config, target: &str) -> Found {
+    let fault = |cure| format!("{cure}. On a host without systemd, set `allow_gate_account`.");
+    config.lacks_helper(target).map(|cure| (Level::Fail, fault(cure))).into_iter().collect()
+}
+
 fn on_host(config: &Config, target: &str) -> Found {
+    if config.lacks_helper(target).is_some() {
+        return missing_helper(config, target);
+    }
     let live = match Ledger::read(config, target) {
         Ok(ledger) => ledger.live,
         Err(error) => return vec![(Level::Fail, format!("{error:#}."))],
@@ -128,7 +130,8 @@ fn fetch(config: &Config, target: &str, limit: Duration) -> Found {
         let advice = if disk::is_full(&config.state_dir) {
             "Free some of the disk."
         } else {
-            "The gate's account fetches: check `repository`, and that `git_env` gives it a key and the host's key."
+            "The gate's account fetches: check `repository`, and its `token_file`, or that `git_env` gives \
+             it a key and the host's key."
         };
         vec![(Level::Fail, format!("{}. {advice}", reason.trim_end_matches('.')))]
     })

@@ -79,9 +79,9 @@ pub fn run(
         let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0).spawn();
         // The command holds the pipe's writing end, which would keep the reader from seeing it close.
         drop(command);
-        Ok((child?, reader))
+        Ok((child?, reader.try_clone()?, reader))
     });
-    let (mut child, reader) = match started {
+    let (mut child, reader, for_daemon) = match started {
         Ok(started) => started,
         Err(error) if error.raw_os_error() == Some(rustix::io::Errno::NOEXEC.raw_os_error()) => {
             return Ending::not_started(format!(
@@ -128,7 +128,12 @@ pub fn run(
         }
     }
     match status {
-        Some(Ok(status)) if !overdue && status.success() => Ending::Succeeded,
+        Some(Ok(status)) if !overdue && status.success() => {
+            if !closed && !is_in_unit() {
+                discard_output(for_daemon);
+            }
+            Ending::Succeeded
+        }
         Some(Ok(status)) if !overdue => Ending::Failed(
             status.code().map_or_else(|| format!("ended by {status}"), |code| format!("exited with status {code}")),
         ),
@@ -136,6 +141,20 @@ pub fn run(
             signal(group, Signal::SIGKILL);
             Ending::Failed(format!("did not finish in {} s", limit.as_secs()))
         }
+    }
+}
+
+/// Whether this process is a systemd unit's, so that all it has started is killed when it exits.
+pub fn is_in_unit() -> bool {
+    std::env::var_os("INVOCATION_ID").is_some()
+}
+
+/// For a process that a command has left in the background. Without a reader, it would die of its next line.
+fn discard_output(pipe: io::PipeReader) {
+    let mut reader = with_clean_env("/proc/self/exe");
+    reader.arg0("mcp-sandbox-gate").arg("discard").stdin(pipe).stdout(Stdio::null()).stderr(Stdio::null());
+    if let Err(error) = reader.process_group(0).spawn() {
+        tracing::warn!("a process in the background will be killed when it prints: {error}");
     }
 }
 

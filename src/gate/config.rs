@@ -1,6 +1,6 @@
 //! The gate's configuration: all that the gateway key can make happen.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -30,6 +30,9 @@ pub struct Config {
     pub approvers: Vec<Approver>,
     #[serde(default = "seconds::<900>")]
     pub approval_timeout_seconds: Seconds,
+    /// A project or action with neither `user` nor `socket` runs as the gate's own account, and gets no helper.
+    #[serde(default)]
+    pub allow_gate_account: bool,
     /// Runs the default `logs` of every project, as a user that may read the journal.
     pub journal_socket: Option<PathBuf>,
     #[serde(default)]
@@ -38,6 +41,9 @@ pub struct Config {
     pub actions: BTreeMap<Checked<String>, Checked<Action>>,
     #[serde(skip)]
     pub file: PathBuf,
+    /// The projects and actions that name neither a user nor a socket, and get both from `setup`.
+    #[serde(skip)]
+    pub with_own_user: BTreeSet<String>,
 }
 
 type Seconds = Bounded<1, 86_400>;
@@ -50,6 +56,10 @@ pub struct Project {
     pub logs: Option<Template>,
     pub restart: Option<Template>,
     pub repository: Option<String>,
+    /// Has the token for an `https://` repository. Only the gate's account reads it.
+    pub token_file: Option<PathBuf>,
+    /// Goes with that token.
+    pub username: Option<String>,
     #[serde(default)]
     pub refs: Vec<String>,
     /// The URLs that a submodule may be fetched from.
@@ -154,22 +164,37 @@ impl Config {
         Ok(Self { state_dir: file.parent().unwrap_or(&file).join(&config.state_dir), file, ..config })
     }
 
-    /// A project or action that has a `user` gets the socket that `setup` makes for it.
+    /// Each project and action gets the socket that `setup` makes for it, unless it may run as the gate's account.
     fn fill_in_sockets(&mut self) {
-        let socket = |serves: &str| PathBuf::from(format!("/run/{}.sock", unit_name(serves)));
+        let mut fill = |kind: &str, name: &str, user: &Option<User>, socket: &mut Option<PathBuf>| {
+            let is_unnamed = user.is_none() && socket.is_none();
+            if is_unnamed && self.allow_gate_account {
+                return false;
+            }
+            self.with_own_user.extend(is_unnamed.then(|| name.to_owned()));
+            socket.get_or_insert(default_socket(&format!("{kind}:{name}")));
+            is_unnamed || user.is_some()
+        };
         for (Checked(name), Checked(project)) in &mut self.projects {
-            if project.user.is_some() {
-                project.socket.get_or_insert(socket(&format!("project:{name}")));
-                if project.reads_journal() {
-                    self.journal_socket.get_or_insert(socket("journal"));
-                }
+            if fill("project", name, &project.user, &mut project.socket) && project.reads_journal() {
+                self.journal_socket.get_or_insert(default_socket("journal"));
             }
         }
         for (Checked(name), Checked(action)) in &mut self.actions {
-            if action.user.is_some() {
-                action.socket.get_or_insert(socket(&format!("action:{name}")));
-            }
+            fill("action", name, &action.user, &mut action.socket);
         }
+    }
+
+    /// Says what to do about a project or action that `setup` has yet to give its helper.
+    pub fn lacks_helper(&self, target: &str) -> Option<String> {
+        let project_socket = self.project(target).and_then(|project| project.socket.as_ref());
+        let socket = project_socket.or_else(|| self.action(target)?.socket.as_ref())?;
+        (self.with_own_user.contains(target) && !socket.exists()).then(|| {
+            format!(
+                "{target} has no user of its own yet, and its commands may not run as the gate's account. \
+                 The owner must run `mcp-sandbox-gate setup` on production"
+            )
+        })
     }
 
     /// Returns the state directory, which is created if it is missing. Other users may pass through it, to a commit
@@ -274,8 +299,17 @@ impl Check for Project {
         {
             return Err("`readable` must be an absolute path, and `repository` one or a URL".into());
         }
-        if self.env_file.as_ref().is_some_and(|file| file.is_relative()) {
-            return Err("`env_file` must be an absolute path".into());
+        if self.env_file.iter().chain(&self.token_file).any(|file| file.is_relative()) {
+            return Err("`env_file` and `token_file` must be absolute paths".into());
+        }
+        if self.repository.iter().chain(&self.submodules).any(|url| has_credentials(url)) {
+            return Err("every project's user can read this file, so a URL in it cannot have a token or a password. \
+                        Put the token in a file that only the gate's account can read, name that in `token_file`, \
+                        and move any user's name to `username`"
+                .into());
+        }
+        if self.token_file.is_some() && !self.repository.as_ref().is_some_and(|url| url.starts_with("http")) {
+            return Err("`token_file` is for a `repository` with an https:// URL".into());
         }
         if !self.submodules.is_empty() && !has_repository {
             return Err("`submodules` needs a `repository`".into());
@@ -287,6 +321,13 @@ impl Check for Project {
         }
         Ok(())
     }
+}
+
+/// An SSH URL's user is no secret, but that of an HTTP one is often the token.
+fn has_credentials(url: &str) -> bool {
+    let Some((scheme, rest)) = url.split_once("://") else { return false };
+    let login = rest.split('/').next().and_then(|authority| authority.rsplit_once('@'));
+    login.is_some_and(|(login, _)| login.contains(':') || scheme.to_ascii_lowercase().starts_with("http"))
 }
 
 impl Action {
@@ -332,12 +373,24 @@ impl Param {
         }
         let pattern = self.pattern.as_deref().unwrap_or_default();
         // However loose the pattern, a value is never an option and never climbs out of a directory.
-        let is_harmless =
-            !value.starts_with('-') && !value.split('/').any(|part| part == "..") && !value.contains(char::is_control);
-        if is_harmless && anchored(pattern).is_ok_and(|pattern| pattern.is_match(value)) {
+        if let Some(control) = value.chars().find(|c| c.is_control()) {
+            let found = match control {
+                '\n' | '\r' => "a line break".into(),
+                '\t' => "a tab".into(),
+                other => format!("U+{:04X}", u32::from(other)),
+            };
+            return Err(format!("one line without control characters, and it has {found}"));
+        }
+        if value.starts_with('-') {
+            return Err("text that does not start with -, which a program would take for an option".into());
+        }
+        if value.split('/').any(|part| part == "..") {
+            return Err("text without .. as a part of a path".into());
+        }
+        if anchored(pattern).is_ok_and(|pattern| pattern.is_match(value)) {
             Ok(value.into())
         } else {
-            Err(format!("text that matches {pattern}, with no leading - and no .."))
+            Err(format!("text that matches {pattern}"))
         }
     }
 
@@ -402,6 +455,10 @@ impl std::borrow::Borrow<str> for Checked<String> {
 /// The name of a helper's socket unit and service unit. The NixOS module uses the same.
 pub fn unit_name(serves: &str) -> String {
     format!("mcp-sandbox-gate-{}", serves.replace(':', "-"))
+}
+
+fn default_socket(serves: &str) -> PathBuf {
+    format!("/run/{}.sock", unit_name(serves)).into()
 }
 
 pub fn host_name() -> String {

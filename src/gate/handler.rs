@@ -64,6 +64,11 @@ impl Reply {
 }
 
 pub fn handle(config: &Config, request: Request) -> Result<Reply, Error> {
+    if let Request::Inspect { target, .. } | Request::Logs { target, .. } | Request::Change { target, .. } = &request
+        && let Some(cure) = config.lacks_helper(target)
+    {
+        return refuse(format!("{cure}."));
+    }
     Ok(match request {
         Request::Catalogue => Reply::Catalogue(catalogue(config)),
         Request::Status { project: Some(name) } => Reply::Status(status(config, &name, true)?),
@@ -280,6 +285,7 @@ fn follow(config: &Config, id: &str, wait: Duration, waits_on: impl Fn(&Job) -> 
         project: config.project(target).map(|_| target.to_owned()),
         subject: job.subject,
         message: job.message,
+        reason: job.reason,
         decided_by: job.decided_by,
         output: output.text(),
         notes: job.notes,

@@ -5,15 +5,18 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::passkey::Decision;
+use super::uptime::Uptime;
 use crate::base::crypto::sha256;
 use crate::base::encoding::base64url;
 use crate::base::time::{Time, now};
-use crate::protocol::gate::{JobKind, Status};
+use crate::protocol::gate::{Expiry, JobKind, Status};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Job {
     pub id: String,
+    /// Rises with each job of its project or action. It orders them, whatever the clock has done.
+    pub number: u64,
     pub action: JobKind,
     /// The full name of the ref.
     pub name: Option<String>,
@@ -24,6 +27,10 @@ pub struct Job {
     pub message: String,
     pub requested: Time,
     pub finished: Option<Time>,
+    /// When it was requested, began to wait for approval, or finished: whichever was last.
+    pub changed: Option<Uptime>,
+    /// Why it has expired.
+    pub reason: Option<Expiry>,
     /// When its wait for approval ends.
     pub expires: Option<Time>,
     /// Makes its approval's challenge unpredictable.
@@ -54,6 +61,17 @@ impl Job {
         matches!(self.status, Status::PendingApproval | Status::Running)
     }
 
+    /// How long ago it finished. After a reboot only the clock can say, and it may then put that in the future.
+    pub fn seconds_since_end(&self) -> Option<Time> {
+        let by_clock = now() - self.finished?;
+        Some(self.changed.as_ref().and_then(Uptime::elapsed).unwrap_or(by_clock))
+    }
+
+    /// Whether its wait for approval is over. A clock that is set back does not lengthen that.
+    pub fn has_waited_too_long(&self, max_seconds: Time) -> bool {
+        self.expires <= Some(now()) || self.changed.as_ref().and_then(Uptime::elapsed) > Some(max_seconds)
+    }
+
     /// Binds a signature to this decision on this job, and to all that the job would do.
     pub fn challenge(&self, decision: Decision) -> String {
         let Self { nonce, id, action, revision, params, .. } = self;
@@ -65,6 +83,7 @@ impl Job {
         self.status = status;
         self.message = message.into();
         self.finished = Some(now());
+        self.changed = Some(Uptime::now());
         self.fetch = None;
         tracing::info!("job {} {}: {}", self.id, status, self.message);
     }

@@ -12,6 +12,7 @@ use super::job::{Fetch, Job};
 use super::ledger::{Ledger, LockedLedger};
 use super::passkey::Decision;
 use super::request::Change;
+use super::uptime::Uptime;
 use crate::base::crypto::random;
 use crate::base::encoding::hex;
 use crate::base::text::{list, one_line, wildcard};
@@ -25,7 +26,15 @@ pub const REPEAT_SECONDS: Time = 120;
 pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, bool), Error> {
     let mut locked = LockedLedger::open(config, target)?;
     let id = format!("{target}-{}", hex(&random::<6>()));
-    let new = |action| Job { id: id.clone(), action, requested: now(), ..Job::default() };
+    let number = locked.ledger.recent().first().map_or(0, |newest| newest.number) + 1;
+    let new = |action| Job {
+        id: id.clone(),
+        number,
+        action,
+        requested: now(),
+        changed: Some(Uptime::now()),
+        ..Job::default()
+    };
     let has_repository = config.has_repository(target);
     let (mut job, from) = match change {
         Change::Deploy { refs } if has_repository => return start_fetch(config, locked, new(JobKind::Deploy), refs),
@@ -214,9 +223,11 @@ fn repeated<'a>(ledger: &'a Ledger, job: &Job) -> Option<&'a Job> {
 }
 
 fn repeats(job: &Job, earlier: &Job) -> bool {
+    // A deploy is compared once its fetch has ended, but as of the time of its request.
+    let fetch_seconds = job.changed.as_ref().and_then(Uptime::elapsed).unwrap_or(0);
     let just_succeeded = earlier.status == Status::Succeeded
         && earlier.revision.is_some()
-        && earlier.finished > Some(job.requested - REPEAT_SECONDS);
+        && earlier.seconds_since_end().is_some_and(|seconds| (0..REPEAT_SECONDS + fetch_seconds).contains(&seconds));
     is_same(job, earlier) && (earlier.is_open() || just_succeeded)
 }
 
@@ -271,6 +282,7 @@ fn hold_for_approval(config: &Config, locked: &mut LockedLedger, job: Job) -> an
         message: "Nothing runs until the owner approves.".into(),
         nonce: hex(&random::<32>()),
         expires: Some(now() + config.approval_timeout_seconds.0),
+        changed: Some(Uptime::now()),
         base: locked.ledger.live.clone(),
         ..job
     });

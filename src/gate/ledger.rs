@@ -19,7 +19,7 @@ use super::disk::{self, Reserve};
 use super::job::Job;
 use super::leftovers::Family;
 use crate::base::fs::{create_private_directory, lock_directory};
-use crate::base::time::now;
+use crate::protocol::gate::Expiry;
 use crate::protocol::gate::Status;
 
 const FORMAT: u32 = 1;
@@ -82,7 +82,7 @@ impl Ledger {
     /// Newest first.
     pub fn recent(&self) -> Vec<&Job> {
         let mut jobs: Vec<&Job> = self.jobs.iter().chain(&self.waiting).collect();
-        jobs.sort_by_key(|job| job.requested);
+        jobs.sort_by_key(|job| (job.number, job.requested));
         jobs.reverse();
         jobs
     }
@@ -142,7 +142,7 @@ impl LockedLedger {
             Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
         };
         let mut locked = Self { ledger, directory, reserve: Reserve::of(&config.state_dir), _lock: lock };
-        if locked.close_stale_jobs() {
+        if locked.close_stale_jobs(config) {
             // If this fails, the next reader works the same out again.
             let _ = locked.save();
         }
@@ -216,7 +216,7 @@ impl LockedLedger {
     }
 
     /// Closes each job whose process has died, or whose approval can no longer be given. Returns whether there was one.
-    fn close_stale_jobs(&mut self) -> bool {
+    fn close_stale_jobs(&mut self, config: &Config) -> bool {
         let mut has_changed = false;
         if self.ledger.running().is_some_and(|job| !self.has_process(job))
             && let Some(job) = self.ledger.jobs.last_mut()
@@ -227,31 +227,36 @@ impl LockedLedger {
             has_changed = true;
         }
         for mut job in std::mem::take(&mut self.ledger.waiting) {
-            match self.end_of_wait(&job) {
-                Some((status, message)) => {
-                    job.finish(status, message);
-                    self.ledger.add_unstarted(job);
-                    has_changed = true;
-                }
-                None => self.ledger.waiting.push(job),
+            if self.end_wait(&mut job, config) {
+                self.ledger.add_unstarted(job);
+                has_changed = true;
+            } else {
+                self.ledger.waiting.push(job);
             }
         }
         has_changed
     }
 
-    /// The status and message with which a waiting job has to end, if it does.
-    fn end_of_wait(&self, job: &Job) -> Option<(Status, &'static str)> {
+    /// Finishes a waiting job that can no longer run. Returns whether it has.
+    fn end_wait(&self, job: &mut Job, config: &Config) -> bool {
         if job.fetch.is_some() {
-            let message = "Its fetch was cut off by a crash or a reboot. Nothing ran, so ask again.";
-            return (!self.has_process(job)).then_some((Status::Interrupted, message));
+            if !self.has_process(job) {
+                job.finish(
+                    Status::Interrupted,
+                    "Its fetch was cut off by a crash or a reboot. Nothing ran, so ask again.",
+                );
+            }
+        } else if self.ledger.running().is_none() && job.base != self.ledger.live {
+            // This comes first. Had the time run out before the change, the job that made that would have closed it.
+            job.reason = Some(Expiry::Superseded);
+            let message = "What is live has changed since this was asked for, so its approval is void. \
+                           Nothing ran. If it is still wanted, ask again.";
+            job.finish(Status::Expired, message);
+        } else if job.has_waited_too_long(config.approval_timeout_seconds.0) {
+            job.reason = Some(Expiry::Timeout);
+            job.finish(Status::Expired, "Nobody approved it in time. Nothing ran.");
         }
-        if job.expires <= Some(now()) {
-            return Some((Status::Expired, "Nobody approved it in time. Nothing ran."));
-        }
-        let is_void = self.ledger.running().is_none() && job.base != self.ledger.live;
-        let message = "What is live has changed since this was asked for, so its approval is void. \
-                       Nothing ran. If it is still wanted, ask again.";
-        is_void.then_some((Status::Expired, message))
+        !job.is_open()
     }
 }
 

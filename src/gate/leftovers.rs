@@ -7,6 +7,7 @@ use nix::unistd::Pid;
 use rustix::process::{Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::uptime::boot_id;
 use crate::base::crypto::random;
 use crate::base::process::{self, MAX_MARK};
 use crate::base::text::{list, one_line};
@@ -76,6 +77,15 @@ pub fn end(families: &[Family]) -> Result<(), String> {
     }
 }
 
+/// Ends a family's processes. Returns their ids and names, if there were any.
+pub fn end_and_name(family: &Family) -> Option<String> {
+    let (marked, _) = members(&[family]);
+    let names = (!marked.is_empty()).then(|| list(marked.into_iter().take(5).map(describe)))?;
+    // What is left goes with the helper's unit.
+    let _ = end(std::slice::from_ref(family));
+    Some(names)
+}
+
 /// The live processes that have a family's mark, and those that are only in a family's session.
 fn members(families: &[&Family]) -> (Vec<i32>, Vec<i32>) {
     let sessions: Vec<i32> = families.iter().filter_map(|family| family.session()).collect();
@@ -100,8 +110,4 @@ fn session_of(pid: i32) -> Option<i32> {
 /// A process's id and name. Its arguments are left out, since they may hold a secret.
 fn describe(pid: i32) -> String {
     format!("{pid} ({})", one_line(String::from_utf8_lossy(&process::proc_file(pid, "comm")).trim_end(), 20))
-}
-
-fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }

@@ -27,6 +27,7 @@ mod secrets;
 mod setup;
 mod step;
 mod template;
+mod uptime;
 
 #[cfg(any(test, feature = "fuzz"))]
 #[path = "../../fuzz/gate.rs"]
@@ -102,6 +103,9 @@ enum Command {
     /// Collect the garbage in the copy of a project's repository
     #[command(hide = true)]
     Tidy { project: String },
+    /// Read standard input to its end
+    #[command(hide = true)]
+    Discard,
 }
 
 pub fn main() -> ExitCode {
@@ -177,6 +181,7 @@ fn run_subcommand(config: anyhow::Result<Config>, command: Command) -> anyhow::R
         }
         Command::Step { serves, directory } => helper::serve(config, &serves, &directory)?,
         Command::Run { id } => detached(&config?, &format!("job {id}"), |config| rollout::run(config, &id))?,
+        Command::Discard => std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop)?,
         Command::Tidy { project } => {
             detached(&config?, &format!("tidying {project}"), |config| git::tidy(config, &project, GIT_LIMIT))?;
         }
@@ -193,7 +198,7 @@ fn check(config: &Config, is_live: bool) -> anyhow::Result<()> {
         check::live(config, GIT_LIMIT)
     } else {
         writeln!(stdout(), "Only the file was read. `check --live` also fetches, and tries each helper and program.")?;
-        check::of_file(config)
+        check::of_file(config).into_iter().chain(check::without_helpers(config)).collect()
     };
     for finding in &findings {
         writeln!(stdout(), "{:<5} {}: {}", finding.level.label(), finding.target, finding.message)?;

@@ -42,8 +42,8 @@ pub enum Step {
     Sweep {
         families: Vec<Family>,
     },
-    /// Returns its input without the project's secrets.
-    Mask,
+    /// Returns the project's secret values, which the gate masks in what other helpers print.
+    Secrets,
     /// Tries what the helper's commands need, and runs none.
     Probe,
 }

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// What programs print when the kernel refuses them a process or a thread.
+pub const NO_MORE_TASKS: &str = "Resource temporarily unavailable";
+
 /// Code branches on the kind. The message is for the agent or the owner to read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Error {
@@ -39,6 +42,8 @@ pub enum Hint {
     ListDirectory,
     ListJobs,
     StopJob,
+    /// No process could be started. The workspace that has too many may be another one.
+    FewerTasks,
     CreateSandbox,
     DeleteSandbox,
     MoreNetwork,

@@ -258,6 +258,8 @@ pub struct JobReport {
     pub subject: Option<String>,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Expiry>,
     /// What the commit has that its deploy leaves out.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
@@ -376,6 +378,23 @@ pub struct FileDiff {
     pub warnings: Vec<String>,
     /// Unified hunks, in which every character is visible.
     pub patch: String,
+    /// Of the whole change, however much of it `patch` has. A binary file has none.
+    pub lines: Option<LineCounts>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct LineCounts {
+    pub added: u64,
+    pub removed: u64,
+}
+
+/// Why a job that waited for approval can no longer get it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expiry {
+    Timeout,
+    /// Another job has changed what is live.
+    Superseded,
 }
 
 /// The reply to `gate.check`.

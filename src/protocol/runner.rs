@@ -9,11 +9,11 @@ use super::error::Hint;
 use super::image::{FindImage, Image, ImportImage};
 use super::names::{JobId, SandboxId, SandboxName, SnapshotName};
 use super::request::requests;
-use super::worker::{Access, Reason};
+use super::worker::{Access, Reason, TaskCount};
 
 /// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
 /// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 
 requests! {
     /// The first message on a stream that the server opens.
@@ -33,6 +33,9 @@ requests! {
         Stop(_) -> () { repeatable: true }
         StopAll(_) -> () { repeatable: true }
         Delete(_) -> () { repeatable: false }
+        Expire(_) -> bool { repeatable: false }
+        Orphans(_) -> Vec<PathBuf> { repeatable: true }
+        Busiest(_) -> Option<Tasks> { repeatable: true }
         FindImage(_) -> Option<Image> { repeatable: true }
         ImportImage(_) -> bool { repeatable: true }
     }
@@ -232,6 +235,28 @@ pub struct StopAll;
 #[derive(Serialize, Deserialize)]
 pub struct Delete(pub SandboxRef);
 
+/// Deletes a sandbox if it is stopped, and has not been used since `last_use`. The reply says whether it was deleted.
+#[derive(Serialize, Deserialize)]
+pub struct Expire {
+    pub sandbox: SandboxId,
+    pub last_use: i64,
+}
+
+/// Asks for the stored directories that belong to no sandbox. The runner keeps them, since they may hold a user's files.
+#[derive(Serialize, Deserialize)]
+pub struct Orphans;
+
+/// Asks which workspace has the most processes and threads.
+#[derive(Serialize, Deserialize)]
+pub struct Busiest;
+
+#[derive(Serialize, Deserialize)]
+pub struct Tasks {
+    /// `None` is the host workspace.
+    pub sandbox: Option<SandboxName>,
+    pub used: TaskCount,
+}
+
 /// The part of the owner's configuration that shapes workers. It holds none of the server's secrets.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -251,8 +276,6 @@ pub struct Settings {
 #[serde(deny_unknown_fields)]
 pub struct SandboxSettings {
     pub max: usize,
-    /// Without it, no named sandbox is deleted for its age.
-    pub max_age_days: Option<i64>,
     pub network: Network,
     pub domains: Vec<String>,
     pub private_hosts: Vec<String>,
@@ -286,6 +309,9 @@ pub struct Spec {
     pub idle_seconds: i64,
     /// Made for one run of code. It is listed only while a job runs, and goes a day after its last use.
     pub throwaway: bool,
+    /// The client that made a throw-away sandbox. Only that client's later ones can displace it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub created_by: Option<String>,
     /// The listed repositories that its jobs may use, by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub repositories: Vec<String>,
@@ -330,6 +356,7 @@ pub struct SandboxInfo {
     pub spec: Option<Spec>,
     pub state: State,
     pub running_jobs: usize,
+    pub last_use: i64,
     /// The limits that this host cannot enforce.
     pub unenforced: Vec<String>,
     pub disk: Disk,

@@ -42,6 +42,7 @@ work! {
     Ping(_) -> Pong { repeatable: true, access: Access::POLL }
     MeasureActivity(_) -> Activity { repeatable: true, access: Access::POLL }
     MeasureDeleted(_) -> u64 { repeatable: true, access: Access::POLL }
+    CountTasks(_) -> TaskCount { repeatable: true, access: Access::POLL }
     KillAll(_) -> () { repeatable: true, access: Access::POLL }
     Probe(_) -> Vec<PathBuf> { repeatable: true, access: Access::USE }
     GiveRepositories(_) -> () { repeatable: true, access: Access::POLL }
@@ -51,7 +52,7 @@ work! {
     ControlJob(_) -> JobReport { repeatable: false, access: Access::STORED }
     LatestOutput(_) -> String { repeatable: true, access: Access::POLL }
     IsRunning(_) -> bool { repeatable: true, access: Access::WATCH }
-    ListJobs(_) -> Vec<JobSummary> { repeatable: true, access: Access::POLL }
+    ListJobs(_list) -> Vec<JobSummary> { repeatable: true, access: if _list.even_if_stopped { Access::PEEK } else { Access::POLL } }
     Endings(_) -> Vec<Option<Ending>> { repeatable: true, access: Access::PEEK }
     PeekJob(_) -> Peeked { repeatable: true, access: Access::PEEK }
 
@@ -143,6 +144,17 @@ pub struct Activity {
 #[derive(Serialize, Deserialize)]
 pub struct MeasureDeleted;
 
+#[derive(Serialize, Deserialize)]
+pub struct CountTasks;
+
+/// The processes and threads of a workspace's jobs.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct TaskCount {
+    pub count: u64,
+    /// The limit that the worker was told to set, where no cgroup does.
+    pub limit: Option<u64>,
+}
+
 /// Ends every job and transfer. The reply comes once the jobs' records have the reason.
 #[derive(Serialize, Deserialize)]
 pub struct KillAll {
@@ -166,9 +178,12 @@ pub struct LatestOutput;
 #[derive(Serialize, Deserialize)]
 pub struct IsRunning(pub JobId);
 
-/// Newest first.
-#[derive(Serialize, Deserialize)]
-pub struct ListJobs;
+/// Asks for every job that has a process, and the latest that have none. The newest is first.
+#[derive(Default, Serialize, Deserialize)]
+pub struct ListJobs {
+    pub max_finished: usize,
+    pub even_if_stopped: bool,
+}
 
 /// One for each job. A job that is not known has none.
 #[derive(Serialize, Deserialize)]
@@ -274,7 +289,7 @@ pub enum Reason {
     Stopped,
     /// The owner stopped it or its sandbox, or paused all access.
     Owner,
-    /// Its sandbox was stopped for the disk space that it took.
+    /// Its workspace was stopped for the disk space that it took.
     Disk,
     /// The cluster took its sandbox's pod away.
     Evicted,
@@ -421,7 +436,11 @@ pub struct FileInfo {
 /// After the reply, the caller sends the file's bytes. The file takes its place only if they end cleanly, and a second
 /// reply says whether it has.
 #[derive(Serialize, Deserialize)]
-pub struct Upload(pub String);
+pub struct Upload {
+    pub path: String,
+    /// The version of the file that may be replaced. Any other file at that path stays, and the upload fails.
+    pub replaces: Option<String>,
+}
 
 /// A tar archive of a file, a link or a tree follows the reply. No link in it is followed. It is whole only if the
 /// stream ends cleanly.

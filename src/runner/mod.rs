@@ -9,6 +9,7 @@ mod git;
 mod helper;
 mod host;
 mod machine;
+mod meter;
 mod mounts;
 mod outbound;
 mod sandboxes;
@@ -40,14 +41,17 @@ use crate::base::time::now;
 use backend::bubblewrap::{Bubblewrap, Cgroups, Images, Layers};
 use backend::kubernetes::Pods;
 use git::GitServers;
-use host::Host;
+use host::{Confinement, Host};
 use outbound::ForInstaller;
 use sandboxes::{Registry, Shared};
 use session::Runner;
 use settings::SharedSettings;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-const DISK_INTERVAL: Duration = Duration::from_millis(250);
+const DISK_INTERVAL: Duration = Duration::from_millis(100);
+/// The disk is looked at this often while it loses more than [`FILLING_BYTES`] between two looks.
+const FILLING_INTERVAL: Duration = Duration::from_millis(10);
+const FILLING_BYTES: u64 = 1 << 20;
 /// In the data directory.
 const SANDBOXES: &str = "sandboxes";
 /// Each sandbox can hold four with slow name lookups. Hundreds that do must leave some for saving and deleting.
@@ -130,13 +134,18 @@ pub fn main() -> anyhow::Result<()> {
     let (installer, for_installer) = mpsc::channel(1);
     let pods = Pods::new(Default::default(), settings.clone());
     let shared = Shared::new(backend, pods, settings.clone(), egress, git.clone(), installer, SANDBOXES.into());
-    let host = Host::new(options.workspace, options.isolate.then_some(source), settings.clone(), git.clone());
+    let confinement = match (options.isolate, permanent) {
+        (true, _) => Confinement::Bubblewrap { source },
+        (false, true) => Confinement::Unit,
+        (false, false) => Confinement::None,
+    };
+    let host = Host::new(options.workspace, confinement, settings.clone(), git.clone());
 
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_THREADS).enable_all().build()?;
     runtime.block_on(async {
         let sandboxes = Registry::load(shared, options.host_pod, now())?;
-        let runner = Arc::new(Runner { host, sandboxes, images, settings, git });
+        let runner = Arc::new(Runner { host, sandboxes, images, layers: layers.clone(), settings, git });
         // What a crash has left.
         layers.collect_later();
         tokio::spawn(watch_disk(runner.clone()));
@@ -164,9 +173,10 @@ async fn sweep(runner: Arc<Runner>) {
 }
 
 async fn watch_disk(runner: Arc<Runner>) {
+    let mut lost = 0;
     loop {
-        tokio::time::sleep(DISK_INTERVAL).await;
-        runner.sandboxes.watch_disk();
+        tokio::time::sleep(if lost > FILLING_BYTES { FILLING_INTERVAL } else { DISK_INTERVAL }).await;
+        lost = runner.sandboxes.watch_disk().max(runner.host.watch_disk());
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::net::UnixStream;
 
-use super::backend::bubblewrap::Images;
+use super::backend::bubblewrap::{Images, Layers};
 use super::git::GitServers;
 use super::host::Host;
 use super::sandboxes::{Cause, Registry};
@@ -19,8 +19,9 @@ use crate::protocol::error::{Error, Result};
 use crate::protocol::image::FindImage;
 use crate::protocol::request::{MAX_REQUEST, broken, lost};
 use crate::protocol::runner::{
-    Commit, Configure, Configured, Create, Delete, Describe, Destination, Forward, Hello, List, NotCreated, Notices,
-    RunnerRequest, SandboxRef, Snapshot, Stop, StopAll, Survey, Update, VERSION, Welcome,
+    Busiest, Commit, Configure, Configured, Create, Delete, Describe, Destination, Expire, Forward, Hello, List,
+    NotCreated, Notices, Orphans, RunnerRequest, SandboxRef, Snapshot, Stop, StopAll, Survey, Tasks, Update, VERSION,
+    Welcome,
 };
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::Access;
@@ -34,6 +35,7 @@ pub struct Runner {
     pub host: Host,
     pub sandboxes: Registry,
     pub images: Arc<Images>,
+    pub layers: Arc<Layers>,
     pub settings: SharedSettings,
     pub git: GitServers,
 }
@@ -95,12 +97,21 @@ impl Runner {
             RunnerRequest::Delete(Delete(sandbox)) => {
                 stream.answer::<Delete>(Box::pin(sandboxes.delete(&sandbox, Cause::Requested)).await);
             }
+            RunnerRequest::Expire(expire) => stream.answer::<Expire>(Box::pin(sandboxes.expire(expire)).await),
+            RunnerRequest::Orphans(Orphans) => stream.answer::<Orphans>(self.layers.orphans().await),
+            RunnerRequest::Busiest(Busiest) => stream.answer::<Busiest>(Ok(Box::pin(self.busiest()).await)),
             RunnerRequest::FindImage(FindImage(name)) => stream.answer::<FindImage>(Ok(self.images.find(&name, now()))),
             RunnerRequest::ImportImage(import) => match self.settings.get() {
                 Ok(settings) => Box::pin(self.images.import(import, &settings.sandboxes, stream)).await,
                 Err(error) => stream.refuse(error),
             },
         }
+    }
+
+    async fn busiest(&self) -> Option<Tasks> {
+        let (on_host, others) = tokio::join!(self.host.tasks(), self.sandboxes.tasks());
+        let on_host = on_host.map(|used| Tasks { sandbox: None, used });
+        others.into_iter().chain(on_host).max_by_key(|tasks| tasks.used.count)
     }
 
     fn welcome(&self) -> Welcome {

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::backend::{Instance, Started};
 use crate::base::sync::lock;
 use crate::protocol::connection::Connection;
-use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::error::{Error, Hint, NO_MORE_TASKS, Result};
 use crate::protocol::request::{ANSWER_TIMEOUT, MAX_REPLY, Request, broken, lost};
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::{KillAll, Ping, Reason};
@@ -85,7 +85,11 @@ impl Control<'_> {
             Ok(worker) => Ok(lock(&self.supervisor.worker).insert(Arc::new(worker)).clone()),
             Err(cause) => {
                 tracing::warn!("{label} could not be started: {cause}");
-                let error = Error::unavailable(format!("The workspace could not be started: {cause}"));
+                let mut error = Error::unavailable(format!("The workspace could not be started: {cause}"));
+                // The cause may be what bubblewrap or the worker printed.
+                if cause.to_string().contains(NO_MORE_TASKS) {
+                    error = error.hint(Hint::FewerTasks);
+                }
                 *self.failure = Some((Instant::now(), error.clone()));
                 Err(error)
             }

@@ -7,18 +7,19 @@ use std::time::Instant;
 use futures_util::FutureExt;
 use serde_json::{Map, Value, json};
 
-use crate::base::json::each_string;
+use crate::base::json::{each_string, with};
 use crate::base::text::{clip, one_line};
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::worker::Block;
-use crate::server::audit::elapsed_ms;
+use crate::server::audit::{Change, Outcome, elapsed_ms, inputs};
 use crate::server::deadline::Deadline;
 use crate::server::job_watch;
 use crate::server::oauth::grant::Caller;
 use crate::server::oauth::scope::Scope;
 use crate::server::services::Services;
-use crate::server::tools::summary::summarize;
-use crate::server::tools::{Context, Entry, Refusal, Reply, Toolbox};
+use crate::server::tools::summary::{self, summarize};
+use crate::server::tools::{Context, Entry, Refusal, Reply, Toolbox, crowding};
+use crate::server::workspace::JobName;
 
 /// Characters in a reply's text, and in each string of its structured form.
 const MAX_REPLY: usize = 30_000;
@@ -69,7 +70,8 @@ impl Dispatcher {
             }
         };
 
-        let record = self.record(name, Some(&tool), &arguments);
+        let mut record = self.record(name, Some(&tool), &arguments);
+        let input = self.input(&tool, &arguments, &record);
         let checked = tool.check(arguments);
         // The target's scope comes first, as it may include the tool's, and a client then asks for both at once.
         let target_scope = checked.as_ref().ok().and_then(|invocation| invocation.scope);
@@ -79,16 +81,25 @@ impl Dispatcher {
             Err(refusal) => return Err(self.refuse(caller, record, refusal).await),
         };
 
-        let number = match trail {
-            Trail::Record => Some(services.record(&caller.client, "call", record).await?),
-            Trail::Skip => None,
-        };
+        let (hash, keep_input) = input.unzip();
+        record = with(record, json!({ "input": hash }));
+        let (mut number, mut unrecorded) = (None, None);
+        if trail == Trail::Record {
+            let copy = invocation.is_stop.then(|| record.clone());
+            // The reserve is for records. A text may be a thousand times their size.
+            let keep_input = keep_input.filter(|_| services.store.reserve.has_plenty());
+            match services.record(&caller.client, "call", record, keep_input).await {
+                Ok(recorded) => number = Some(recorded),
+                Err(error) => unrecorded = Some(copy.ok_or(error)?),
+            }
+        }
 
         let _under_way = number.map(|number| services.jobs.begin_call(number));
 
         let context = Context { services: services.clone(), caller: caller.clone(), deadline, call: number };
         let reply = match deadline.limit(AssertUnwindSafe(invocation.run(context)).catch_unwind()).await {
-            Some(Ok(result)) => result.unwrap_or_else(Reply::from),
+            Some(Ok(Ok(reply))) => reply,
+            Some(Ok(Err(error))) => Box::pin(crowding::explain_error(services, caller, error)).await.into(),
             Some(Err(_)) => Error::internal(
                 "The server failed in mid-call; its log has the cause. Check what happened before you repeat this.",
             )
@@ -100,22 +111,37 @@ impl Dispatcher {
         };
         let reply = bound(services, reply, tool.output_schema.is_some());
 
-        if let Some(number) = number {
+        if trail == Trail::Record {
             services.metrics.answered(&tool.name, reply.failure.is_some(), began.elapsed().as_secs_f64());
-            let outcome =
-                json!({ "call": number, "tool": tool.name, "ms": elapsed_ms(began), "outcome": reply.outcome() });
-            self.record_outcome(caller, number, outcome, &reply).await;
+            let detail = json!({ "tool": tool.name, "ms": elapsed_ms(began), "outcome": reply.outcome() });
+            let outcome = Outcome { event: "result", refers_by: "call", detail };
+            match (number, unrecorded) {
+                (Some(number), _) => self.record_outcome(caller, number, outcome, &reply).await,
+                (None, record) => services.audit.note_late(&caller.client, "call", record.unwrap_or_default(), outcome),
+            }
         }
         Ok(reply)
     }
 
     /// With it goes the job that the call has started in a workspace.
-    async fn record_outcome(&self, caller: &Caller, call: i64, outcome: Value, reply: &Reply) {
+    async fn record_outcome(&self, caller: &Caller, call: i64, outcome: Outcome, reply: &Reply) {
         let (services, facts) = (&self.services, reply.structured.as_ref().unwrap_or(&Value::Null));
         let may_have_run = facts.get("job").is_some() || reply.failure.is_none_or(|kind| kind == Kind::OutcomeUnknown);
         let started = services.jobs.of_call_under_way(call).filter(|_| may_have_run);
         let change = started.map(|job| job_watch::started(services, job, facts));
-        services.audit.note_with(&caller.client, "result", outcome, change).await;
+        services.audit.note_outcome(&caller.client, call, outcome, change).await;
+    }
+
+    /// What the call gives a job to run, where its record lacks some of that: the hash, and the change that keeps it.
+    fn input(&self, tool: &Entry, arguments: &Map<String, Value>, record: &Value) -> Option<(String, Change)> {
+        let lacking = summary::inputs(tool.inputs, arguments, record.get("arguments")?);
+        let masked = lacking.into_iter().map(|(name, mut text)| {
+            self.services.redactor.text(&mut text);
+            inputs::Argument::new(&name, &text)
+        });
+        let masked: Vec<_> = masked.collect();
+        let job = arguments.get("job").and_then(|job| JobName::parse(job.as_str()?).ok());
+        (!masked.is_empty()).then(|| inputs::prepare(masked, job.map(|job| job.to_string())))
     }
 
     /// What the trail keeps of a call. Of an unknown tool's arguments, that is only their names and sizes.
@@ -144,7 +170,8 @@ fn require(caller: &Caller, tool: &Entry, scope: Scope) -> Result<(), Refusal> {
     }
     let names = ["sandbox", "from_sandbox", "to_sandbox"].into_iter().filter(|name| tool.has_param(name));
     let arguments: Vec<String> = names.map(|name| format!("`{name}`")).collect();
-    let can_name_a_sandbox = caller.scopes.allows(Scope::Sandbox) && !arguments.is_empty();
+    // A job's name says where it is.
+    let can_name_a_sandbox = caller.scopes.allows(Scope::Sandbox) && !arguments.is_empty() && !tool.has_param("job");
     if scope == Scope::Host && can_name_a_sandbox && caller.scopes.allows(tool.scope) {
         return Err(Refusal::Other(Error::invalid(format!(
             "This token can work only in sandboxes, as it lacks the scope `host`. Name one in {}. \

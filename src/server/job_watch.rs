@@ -13,7 +13,7 @@ use crate::base::json::text;
 use crate::base::text::{is_name, one_line, tail};
 use crate::protocol::error::{Kind, Result};
 use crate::protocol::gate::{JobReport, Status};
-use crate::protocol::worker::{self, Endings, PeekJob};
+use crate::protocol::worker::{self, Endings, KillAll, PeekJob};
 use crate::server::audit::Change;
 use crate::server::deadline::Deadline;
 use crate::server::job_table::{Job, PENDING, RUNNING, UNKNOWN};
@@ -24,6 +24,7 @@ use crate::server::workspace::{JobName, Workspace};
 const INTERVAL: Duration = Duration::from_secs(2);
 /// For a job that waits for approval, and after a failure to ask. Production logs each request.
 const SLOW_INTERVAL: Duration = Duration::from_secs(15);
+const ASK_TIME: Duration = Duration::from_secs(10);
 /// Of each of a sandbox job's two streams.
 const KEPT_BYTES: usize = 4000;
 
@@ -38,7 +39,7 @@ pub async fn watch(services: Arc<Services>) {
 pub fn started(services: &Services, mut job: Job, facts: &Value) -> Change {
     job.status = facts.get("status").and_then(Value::as_str).map_or(RUNNING.into(), |status| one_line(status, 40));
     let output = kept_output(services, &job, facts);
-    Box::new(move |db| job.save(db, output.as_deref()))
+    Arc::new(move |db| job.save(db, output.as_deref()))
 }
 
 /// Stores it at once, so that it is followed whatever becomes of its call. A repeat stays with the first call.
@@ -73,6 +74,19 @@ pub async fn found_ended(services: &Services, job: &JobName, report: &worker::Jo
     }
 }
 
+/// Ends a sandbox's jobs, and stores how each ended and what it printed last. Those go with the sandbox.
+pub async fn before_deletion(services: &Services, sandbox: &Workspace, reason: worker::Reason) -> Result<()> {
+    let open = services.jobs.all_open().unwrap_or_default().into_iter().filter(|job| job.gateway.is_none());
+    let jobs: Vec<JobName> =
+        open.filter_map(|job| JobName::parse(&job.name).ok()).filter(|job| job.workspace == *sandbox).collect();
+    if jobs.is_empty() {
+        return Ok(());
+    }
+    // A sandbox that is stopped refuses this, and has no job to end.
+    let _ = services.runner.work(sandbox, &KillAll { reason, is_final: false }, Deadline::after(ASK_TIME)).await;
+    ask_workspace(services, sandbox, &jobs).await
+}
+
 /// A gateway is believed only about its own jobs. `facts` is as a tool would return it.
 async fn seen(services: &Services, gateway: Option<&str>, facts: &Value) {
     let (name, status) = (text(facts, "/job"), one_line(text(facts, "/status"), 40));
@@ -94,7 +108,12 @@ async fn seen(services: &Services, gateway: Option<&str>, facts: &Value) {
     } else {
         let (call, ms) = (job.call, facts.get("elapsed_ms"));
         let detail = json!({ "job": name, "call": call, "ms": ms, "outcome": job_outcome(facts) });
-        services.audit.record_with(&job.client, "job", detail, Some(Box::new(save))).await.map(drop)
+        let save: Change = Arc::new(save);
+        // Its workspace may be gone by the time that the trail has room, so the ending is kept in memory until then.
+        if gateway.is_none() {
+            return services.audit.note_once(name, &job.client, "job", detail, save).await;
+        }
+        services.audit.record_with(&job.client, "job", detail, Some(save)).await.map(drop)
     };
     match saved {
         Ok(()) => announce(services, &job, facts),
@@ -127,7 +146,7 @@ async fn watch_part(services: &Services, gateway: Option<&String>) {
 async fn ask_production(services: &Services, gateway: &str, jobs: Vec<Job>) -> Vec<String> {
     let (Some(gateway), mut slow) = (services.gateways.get(gateway), Vec::new()) else { return Vec::new() };
     for job in jobs {
-        let answer = gateway.follow(&job.name, Duration::ZERO, Deadline::usual()).await;
+        let answer = gateway.job(&job.name).await;
         match answer.and_then(|answer| answer.parse::<JobReport>()) {
             Ok(report) => {
                 // A deploy can turn out to repeat another, under whose name it is then reported.
@@ -160,7 +179,7 @@ async fn ask_workspaces(services: &Services, jobs: Vec<Job>) -> Vec<String> {
 }
 
 async fn ask_workspace(services: &Services, workspace: &Workspace, jobs: &[JobName]) -> Result<()> {
-    let (ids, deadline) = (jobs.iter().map(|job| job.id).collect(), Deadline::after(Duration::from_secs(10)));
+    let (ids, deadline) = (jobs.iter().map(|job| job.id).collect(), Deadline::after(ASK_TIME));
     let endings = match services.runner.work(workspace, &Endings(ids), deadline).await {
         Err(error) if error.kind == Kind::NotFound => vec![None; jobs.len()],
         endings => endings?,

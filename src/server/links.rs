@@ -11,14 +11,21 @@ use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
 use crate::server::config::PublicUrl;
 use crate::server::oauth::client::Client;
+use crate::server::oauth::grant::{self, Caller};
 use crate::server::oauth::scope::Scope;
 use crate::server::services::Services;
-use crate::server::store;
+use crate::server::store::{self, Stop, Store};
 use crate::server::workspace::Workspace;
 
 const MAX_LINKS: i64 = 10_000;
 /// The SQL for a link's id: the start of its token's hash.
 const ID: &str = "lower(hex(substr(hash, 1, 6)))";
+const COLUMNS: &str = "client, sandbox, target, grant_id, replaces";
+/// The SQL for whether a link was valid at the time `?1`, and the sign-in that made it still is at `?2`.
+const IS_VALID: &str = "expires > ?1 AND (client = 'stdio' OR EXISTS (
+    SELECT 1 FROM grants JOIN tokens ON tokens.grant_id = grants.id
+    WHERE grants.client = links.client AND grants.id = coalesce(links.grant_id, grants.id)
+      AND revoked IS NULL AND used IS NULL AND tokens.expires > ?2))";
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -34,6 +41,15 @@ pub struct Link {
     pub client: String,
     pub workspace: Workspace,
     pub target: Target,
+    /// The sign-in that made it, and with which it ends.
+    pub grant: Option<i64>,
+    /// For an upload: the version of the file that was there when the link was made.
+    pub replaces: Option<String>,
+}
+
+pub struct Created {
+    pub url: String,
+    pub expires: Time,
 }
 
 pub struct Listed {
@@ -44,14 +60,37 @@ pub struct Listed {
 }
 
 impl Link {
+    pub fn new(caller: &Caller, workspace: Workspace, target: Target) -> Self {
+        Self { client: caller.client.clone(), workspace, target, grant: caller.grant, replaces: None }
+    }
+
     fn from_row(row: &Row<'_>) -> store::Result<Option<Self>> {
         let (client, sandbox, target): (String, Option<String>, String) = (row.get(0)?, row.get(1)?, row.get(2)?);
+        let (grant, replaces) = (row.get(3)?, row.get(4)?);
         let workspace = Workspace::sandbox_or_host(&sandbox.unwrap_or_default()).ok();
         Ok(workspace.zip(serde_json::from_str(&target).ok()).map(|(workspace, target)| Self {
             client,
             workspace,
             target,
+            grant,
+            replaces,
         }))
+    }
+}
+
+impl Listed {
+    fn from_row(row: &Row<'_>) -> store::Result<Option<Self>> {
+        let (id, expires) = (row.get(5)?, row.get(6)?);
+        Ok(Link::from_row(row)?.map(|link| Self { id, link, expires }))
+    }
+
+    /// What the owner is told once it is revoked.
+    pub fn revoked(&self) -> String {
+        format!("The link to {} in {} was revoked.", self.link.target.describe().1, self.link.workspace)
+    }
+
+    fn is_being_revoked(&self, store: &Store) -> bool {
+        store.waiting.has(&Stop::Link(self.id.clone())) || store.is_being_revoked(&self.link.client)
     }
 }
 
@@ -67,8 +106,12 @@ impl Target {
     }
 }
 
-/// Stores a new link, and returns its URL.
-pub async fn create(services: &Services, link: Link, expires: Time) -> Result<String> {
+/// Stores a new link. It expires earlier than asked if its token does.
+pub async fn create(services: &Services, link: Link, expires: Time) -> Result<Created> {
+    let cannot_save = |error: anyhow::Error| Error::internal(format!("The link cannot be saved: {error:#}"));
+    let token_ends = link.grant.map(|grant| services.store.read(|db| grant::fixed_end(db, grant))).transpose();
+    let expires =
+        token_ends.map_err(|error| cannot_save(error.into()))?.flatten().map_or(expires, |end| end.min(expires));
     let public = services.running_public_url().await.ok_or_else(|| {
         Error::unavailable(
             "Links need the HTTP server, which is not running. The owner can start it with `mcp-sandbox serve`.",
@@ -93,7 +136,7 @@ pub async fn create(services: &Services, link: Link, expires: Time) -> Result<St
         }
         db.execute("DELETE FROM links WHERE expires <= ?", [now()])?;
         let insert =
-            "INSERT INTO links SELECT ?1, ?2, ?3, ?4, ?5 WHERE (SELECT count(*) FROM links WHERE client = ?2) < ?6";
+            "INSERT INTO links SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7 WHERE (SELECT count(*) FROM links WHERE client = ?2) < ?8";
         db.execute(
             insert,
             params![
@@ -102,17 +145,17 @@ pub async fn create(services: &Services, link: Link, expires: Time) -> Result<St
                 link.workspace.sandbox().map(SandboxName::as_str),
                 serde_json::json!(link.target).to_string(),
                 expires,
-                MAX_LINKS
+ link.grant, link.replaces, MAX_LINKS
             ],
         )
         .map(Some)
     });
-    match saved.await.map_err(|error| Error::internal(format!("The link cannot be saved: {error:#}")))? {
+    match saved.await.map_err(cannot_save)? {
         None => Err(Error::invalid("This client has lost its access, so no link was made.")),
         Some(0) => Err(Error::limit(format!(
             "This client has {MAX_LINKS} links, which is the limit. Wait until some expire, or delete their sandbox."
         ))),
-        _ => Ok(url),
+        _ => Ok(Created { url, expires }),
     }
 }
 
@@ -120,35 +163,32 @@ pub fn preview_domain<'a>(services: &'a Services, public: &PublicUrl) -> Option<
     services.config.preview_domain.as_ref().map(|domain| domain.0.as_str()).or(public.is_local().then_some("localhost"))
 }
 
-pub fn find(db: &Connection, token: &str, now: Time) -> store::Result<Option<Link>> {
-    let mut query = db.prepare_cached("SELECT client, sandbox, target FROM links WHERE hash = ? AND expires > ?")?;
-    Ok(query.query_row(params![sha256(token), now], Link::from_row).optional()?.flatten())
+/// The link, if it had not expired at `began` and has not been revoked since.
+pub fn find(store: &Store, token: &str, began: Time) -> store::Result<Option<Link>> {
+    let query = format!("SELECT {COLUMNS}, {ID}, expires FROM links WHERE {IS_VALID} AND hash = ?3");
+    let values = params![began, now(), sha256(token)];
+    let found = store.read(|db| db.prepare_cached(&query)?.query_row(values, Listed::from_row).optional())?;
+    Ok(found.flatten().filter(|listed| !listed.is_being_revoked(store)).map(|listed| listed.link))
 }
 
-/// The links that have not expired, newest first.
-pub fn list(db: &Connection, now: Time) -> store::Result<Vec<Listed>> {
-    let query =
-        format!("SELECT client, sandbox, target, {ID}, expires FROM links WHERE expires > ? ORDER BY rowid DESC");
-    let listed = |row: &Row<'_>| {
-        let (id, expires) = (row.get(3)?, row.get(4)?);
-        Ok(Link::from_row(row)?.map(|link| Listed { id, link, expires }))
-    };
-    db.prepare(&query)?.query_map([now], listed)?.filter_map(store::Result::transpose).collect()
+/// The links that work, newest first.
+pub fn list(store: &Store, db: &Connection, now: Time) -> store::Result<Vec<Listed>> {
+    let query = format!("SELECT {COLUMNS}, {ID}, expires FROM links WHERE {IS_VALID} ORDER BY rowid DESC");
+    let all: Vec<Option<Listed>> =
+        db.prepare(&query)?.query_map([now, now], Listed::from_row)?.collect::<store::Result<_>>()?;
+    Ok(all.into_iter().flatten().filter(|listed| !listed.is_being_revoked(store)).collect())
 }
 
-/// Deletes the link that has this id or URL. Returns a message for the owner, or `None` if there is no such link.
-pub fn revoke(db: &Connection, name: &str) -> store::Result<Option<String>> {
+/// The link that has this id or URL.
+pub fn find_by_name(db: &Connection, name: &str, now: Time) -> store::Result<Option<Listed>> {
     let token = name.split(['/', '.']).find(|part| part.len() == 40);
     let id = token.and_then(|token| hex(&sha256(token)).get(..12).map(String::from)).unwrap_or(name.into());
-    let delete = format!("DELETE FROM links WHERE {ID} = ? RETURNING client, sandbox, target");
-    let link = db.query_row(&delete, [id], Link::from_row).optional()?.flatten();
-    Ok(link.map(|link| format!("The link to {} in {} was revoked.", link.target.describe().1, link.workspace)))
+    let query = format!("SELECT {COLUMNS}, {ID}, expires FROM links WHERE {IS_VALID} AND {ID} = ?3");
+    Ok(db.query_row(&query, params![now, now, id], Listed::from_row).optional()?.flatten())
 }
 
-/// Whether the client has a link that has not expired.
-pub fn any_of(db: &Connection, client: &str, now: Time) -> store::Result<bool> {
-    let any = "SELECT EXISTS (SELECT 1 FROM links WHERE client = ? AND expires > ?)";
-    db.query_row(any, params![client, now], |row| row.get(0))
+pub fn revoke(db: &Connection, id: &str) -> store::Result<()> {
+    db.execute(&format!("DELETE FROM links WHERE {ID} = ?"), [id]).map(drop)
 }
 
 /// Deletes a link that works only once, and has been used.

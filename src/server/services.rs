@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use crate::base::time::{now, now_ms};
 use crate::protocol::error::Error;
 use crate::protocol::runner::Hello;
-use crate::server::audit::{self, Audit};
+use crate::server::audit::{self, Audit, Change};
 use crate::server::config::{Config, PublicUrl};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::Gateway;
@@ -21,7 +21,7 @@ use crate::server::limits::quota::Quotas;
 use crate::server::notify::Notifier;
 use crate::server::oauth::client::Client;
 use crate::server::redact::Redactor;
-use crate::server::runner_client::{AllJobs, Role, Runner, all_jobs, check_isolation};
+use crate::server::runner_client::{AllJobs, Role, Runner, check_isolation, live_jobs};
 use crate::server::store::Store;
 
 pub struct Services {
@@ -59,10 +59,10 @@ impl Services {
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         let config = Arc::new(config);
         let store = Store::open(&config.state_dir())?;
-        store.reserve.refill();
+        store.refill_reserves();
         let role = match transport {
             Transport::Http => Role::Owner,
-            Transport::Stdio => Role::Guest { is_sole: store.public_url().is_none() },
+            Transport::Stdio => Role::Guest,
         };
         let mut redactor = Redactor::default();
         let mut gateways = BTreeMap::new();
@@ -115,7 +115,7 @@ impl Services {
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(audit::TICK).await;
-                ticking.store.reserve.refill();
+                ticking.store.refill_reserves();
                 ticking.audit.tick().await;
                 ticking.charge_running_jobs().await;
             }
@@ -158,9 +158,18 @@ impl Services {
     }
 
     /// Records what a client is about to do. It must not be done if this fails.
-    pub async fn record(&self, client: &str, event: &'static str, detail: Value) -> Result<i64, Error> {
+    pub async fn record(
+        &self,
+        client: &str,
+        event: &'static str,
+        detail: Value,
+        more: Option<Change>,
+    ) -> Result<i64, Error> {
         let active = client.to_owned();
-        let change = Box::new(move |db: &_| Client::mark_active(db, &active, now()));
+        let change = Arc::new(move |db: &_| {
+            more.iter().try_for_each(|change| change(db))?;
+            Client::mark_active(db, &active, now())
+        });
         let recorded = self.audit.record_with(client, event, detail, Some(change)).await;
         recorded.map_err(|error| Error::unavailable(format!("Nothing was done, because {error}. Tell the owner.")))
     }
@@ -170,8 +179,8 @@ impl Services {
             return;
         }
         let asked = now_ms();
-        match all_jobs(&self.runner, true, Deadline::usual()).await {
-            Ok(AllJobs { jobs, silent }) => {
+        match live_jobs(&self.runner, Deadline::usual()).await {
+            Ok(AllJobs { jobs, silent, .. }) => {
                 let alive = jobs.into_iter().filter(|(_, job)| job.is_alive());
                 let alive: HashSet<_> =
                     alive.map(|(name, job)| name.workspace.job(job.first_cell.unwrap_or(name.id))).collect();
@@ -182,6 +191,7 @@ impl Services {
     }
 
     pub async fn finish(&self) {
+        self.audit.catch_up().await;
         self.audit.tick().await;
         self.runner.close().await;
     }

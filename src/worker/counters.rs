@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
 // Every job asks, so the files stay open.
 static MEMORY: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/vmstat").ok());
+static OWN_MEMORY_KILLS: AtomicU64 = AtomicU64::new(0);
 static NETWORK: OnceLock<Option<File>> = OnceLock::new();
 
 #[derive(Clone, Copy, Default)]
@@ -17,6 +19,11 @@ pub struct Counters {
 /// For a worker whose network is its own, and has only loopback.
 pub fn watch_network() {
     NETWORK.get_or_init(|| File::open("/proc/net/snmp").ok());
+}
+
+/// For a process that the worker itself has killed for its memory.
+pub fn count_memory_kill() {
+    OWN_MEMORY_KILLS.fetch_add(1, Relaxed);
 }
 
 impl Counters {
@@ -33,10 +40,10 @@ impl Counters {
     }
 }
 
-/// How many processes the kernel has killed for lack of memory since it booted.
+/// How many processes the kernel, or the worker, has killed for lack of memory.
 fn memory_kills() -> u64 {
     let count = |text: &str| text.split_once("\noom_kill ")?.1.lines().next()?.parse().ok();
-    with_text(MEMORY.as_ref(), count).unwrap_or(0)
+    with_text(MEMORY.as_ref(), count).unwrap_or(0) + OWN_MEMORY_KILLS.load(Relaxed)
 }
 
 /// Packets for an address outside, and those for a name server on loopback, where there is none.

@@ -20,8 +20,8 @@ use crate::protocol::packages::TidyCache;
 use crate::protocol::request::Request;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{
-    ControlJob, Endings, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity, MeasureDeleted,
-    PeekJob, Ping, Pong, ReadJob, Run, WorkerRequest,
+    ControlJob, CountTasks, Endings, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity,
+    MeasureDeleted, PeekJob, Ping, Pong, ReadJob, Run, TaskCount, WorkerRequest,
 };
 
 pub struct Handler {
@@ -34,10 +34,11 @@ pub struct Handler {
     browser: Browser,
     /// Only the installer's worker is ever asked for this.
     installer: Installer,
+    max_tasks: Option<u64>,
 }
 
 impl Handler {
-    pub fn new(root: Arc<Path>, jobs: Arc<Jobs>, runner: Runner) -> Self {
+    pub fn new(root: Arc<Path>, jobs: Arc<Jobs>, runner: Runner, max_tasks: Option<u64>) -> Self {
         Self {
             transfers: Transfers::default(),
             git: Git::new(runner.clone()),
@@ -46,6 +47,7 @@ impl Handler {
             installer: Installer::new(jobs.clone()),
             root,
             jobs,
+            max_tasks,
         }
     }
 
@@ -54,12 +56,15 @@ impl Handler {
             Ok(request) => request,
             Err(error) => return stream.refuse(error),
         };
-        let Self { root, jobs, transfers, git, code, browser, installer } = &*self;
+        let Self { root, jobs, transfers, git, code, browser, installer, max_tasks } = &*self;
         match request {
             WorkerRequest::Ping(Ping) => stream.answer::<Ping>(Ok(Pong { running_jobs: jobs.running() })),
             WorkerRequest::MeasureActivity(MeasureActivity) => stream.answer::<MeasureActivity>(Ok(jobs.activity())),
             WorkerRequest::MeasureDeleted(measure) => {
                 self.on_files(stream, measure, |_, MeasureDeleted| Ok(processes::deleted_bytes())).await;
+            }
+            WorkerRequest::CountTasks(CountTasks) => {
+                stream.answer::<CountTasks>(Ok(TaskCount { count: processes::task_count(), limit: *max_tasks }));
             }
             WorkerRequest::KillAll(KillAll { reason, is_final }) => {
                 transfers.end_all();
@@ -77,7 +82,7 @@ impl Handler {
             WorkerRequest::ControlJob(control) => stream.answer::<ControlJob>(jobs.control(control).await),
             WorkerRequest::LatestOutput(LatestOutput) => stream.answer::<LatestOutput>(jobs.latest_output().await),
             WorkerRequest::IsRunning(IsRunning(job)) => stream.answer::<IsRunning>(Ok(jobs.is_running(job))),
-            WorkerRequest::ListJobs(ListJobs) => stream.answer::<ListJobs>(Ok(jobs.list())),
+            WorkerRequest::ListJobs(list) => stream.answer::<ListJobs>(Ok(jobs.list(list.max_finished))),
             WorkerRequest::Endings(Endings(ids)) => {
                 stream.answer::<Endings>(Ok(ids.into_iter().map(|id| jobs.ending(id)).collect()));
             }

@@ -12,6 +12,7 @@ mod files;
 mod git;
 mod handler;
 mod jobs;
+mod limits;
 mod oom_score;
 mod outbound;
 mod packages;
@@ -59,6 +60,15 @@ struct Options {
     /// Why the worker before this one was lost
     #[arg(long, value_parser = |reason: &str| serde_json::from_value::<Reason>(reason.into()))]
     lost_for: Option<Reason>,
+    /// Let no job take disk space without writing it
+    #[arg(long)]
+    no_preallocation: bool,
+    /// The most processes and threads, where no cgroup limits them
+    #[arg(long)]
+    max_tasks: Option<u64>,
+    /// The most memory of all jobs, where no cgroup limits it
+    #[arg(long)]
+    max_memory_mb: Option<u64>,
 }
 
 pub fn main() -> anyhow::Result<()> {
@@ -73,6 +83,10 @@ pub fn main() -> anyhow::Result<()> {
     // Jobs run as the same user. This keeps them from the worker's memory and descriptors.
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
     crate::base::process::mark_limit()?;
+    if options.no_preallocation {
+        limits::refuse_preallocation()?;
+    }
+    options.max_tasks.map(limits::limit_tasks).transpose()?;
     rustix::thread::set_name(c"mcp-worker")?;
     // Orphans come back to the worker, wherever it sits in the process tree.
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
@@ -98,12 +112,15 @@ async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Res
         eprintln!("cannot remove what an unfinished write left: {error}");
     }
     tokio::spawn(jobs.clone().reap_orphans());
+    if let Some(max_mb) = options.max_memory_mb {
+        tokio::spawn(limits::limit_memory(max_mb));
+    }
     let runner = Runner::default();
     if let Some(address) = options.proxy {
         counters::watch_network();
         tokio::spawn(outbound::serve(TcpListener::bind(address).await?, Outbound::Proxy, runner.clone()));
     }
-    let handler = Arc::new(Handler::new(root, jobs, runner.clone()));
+    let handler = Arc::new(Handler::new(root, jobs, runner.clone(), options.max_tasks));
     if let Some(name) = options.listen {
         return listen(&name, handler, runner).await;
     }

@@ -51,6 +51,12 @@ pub fn deleted_bytes() -> u64 {
     deleted.collect::<HashMap<_, _>>().values().sum()
 }
 
+/// How many processes and threads the jobs have.
+pub fn task_count() -> u64 {
+    let threads = |pid: i32| stat_fields(pid).split(' ').nth(17)?.parse::<u64>().ok();
+    by_job().into_values().flatten().filter_map(threads).sum()
+}
+
 /// The living processes of every job.
 pub fn by_job() -> HashMap<JobId, Vec<i32>> {
     let mut jobs: HashMap<JobId, Vec<i32>> = HashMap::new();

@@ -1,5 +1,6 @@
 //! Files and ports as streams of raw bytes.
 
+use std::fs::Metadata;
 use std::io::{Seek, SeekFrom};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
@@ -61,7 +62,7 @@ pub async fn download(root: &Path, Download { path, range, if_version }: Downloa
         Err(error) => return stream.refuse(error),
     };
     let size = metadata.len();
-    let version = format!("{:x}-{size:x}-{:x}.{:x}", metadata.ino(), metadata.ctime(), metadata.ctime_nsec());
+    let version = version_of(&metadata);
     let range = range.filter(|_| if_version.is_none_or(|wanted| wanted == version));
     let part = range.and_then(|range| part_of(&range, size));
     let Range { start, end } = part.clone().unwrap_or(0..size);
@@ -76,6 +77,10 @@ pub async fn download(root: &Path, Download { path, range, if_version }: Downloa
     }
 }
 
+fn version_of(file: &Metadata) -> String {
+    format!("{:x}-{:x}-{:x}.{:x}", file.ino(), file.len(), file.ctime(), file.ctime_nsec())
+}
+
 /// The bytes that a range names in a file of this size, by RFC 9110 §14.1.2.
 fn part_of(range: &str, size: u64) -> Option<Range<u64>> {
     let parsed = http_range_header::parse_range_header(range).ok().filter(|parsed| parsed.len() == 1)?;
@@ -83,12 +88,12 @@ fn part_of(range: &str, size: u64) -> Option<Range<u64>> {
     Some(part.map_or(size..size, |part| *part.start()..*part.end() + 1))
 }
 
-pub async fn upload(root: &Path, Upload(path): Upload, mut stream: Stream) {
-    let stored = store(&files::resolve(root, &path), &mut stream).await;
+pub async fn upload(root: &Path, Upload { path, replaces }: Upload, mut stream: Stream) {
+    let stored = store(&files::resolve(root, &path), replaces, &mut stream).await;
     stream.answer::<Upload>(stored);
 }
 
-async fn store(path: &Path, stream: &mut Stream) -> Result<()> {
+async fn store(path: &Path, replaces: Option<String>, stream: &mut Stream) -> Result<()> {
     let broke_off = |_| Error::invalid("The upload broke off.");
     let cannot_write = |error| files::explain("write", path, &error);
     let (replacement, file) = Replacement::begin(path)?;
@@ -98,7 +103,18 @@ async fn store(path: &Path, stream: &mut Stream) -> Result<()> {
         file.write_all(&bytes).await.map_err(cannot_write)?;
     }
     file.flush().await.map_err(cannot_write)?;
-    files::blocking(|| replacement.commit()).await
+    let file = file.into_std().await;
+    let path = path.to_owned();
+    files::blocking(move || {
+        // The wait for the disk comes first, so that the look and the rename follow each other at once.
+        file.sync_data().map_err(|error| files::explain("write", &path, &error))?;
+        let _writing = files::lock_writes();
+        if path.metadata().is_ok_and(|existing| Some(version_of(&existing)) != replaces) {
+            return Err(Error::invalid(format!("{} has been created or changed meanwhile.", path.display())));
+        }
+        replacement.commit()
+    })
+    .await
 }
 
 pub async fn connect(Connect(port): Connect, mut stream: Stream) {

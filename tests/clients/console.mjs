@@ -257,6 +257,15 @@ const stories = {
     await page.waitForFunction(() => document.querySelector("progress:not([hidden])")?.value > 0);
     await sees("Uploaded 3000000 bytes");
     assert.equal(uploads, 1);
+
+    await page.goto((await facts("share", { path: "late.csv", upload: true })).url);
+    await result("write_file", { path: "late.csv", content: "mine" });
+    await page.getByLabel("File").setInputFiles({ name: "new.csv", mimeType: "text/csv", buffer: Buffer.from("theirs") });
+    await button("Upload").click();
+    await sees("There is a file of that name already, of 4 bytes.");
+    await page.getByLabel("Replace it").check();
+    await button("Upload").click();
+    await sees("Uploaded 6 bytes");
   },
 };
 

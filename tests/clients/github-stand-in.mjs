@@ -71,11 +71,17 @@ const routes = {
     const pull = find(number);
     assert.ok(sha, "a merge must name its head");
     assert.notEqual(method, "rebase");
+    // GitHub says this for a moment after another merge into the same branch.
+    if (fault === "base moves" && !pull.wasRefused) {
+      pull.wasRefused = true;
+      return error(405, "Base branch was modified. Review and try the merge again.");
+    }
     // As for a branch that must have a linear history.
-    if (method !== "squash") return error(405, "Merge commits are not allowed on this repository.");
+    if (method !== "squash" && fault !== "base moves") return error(405, "Merge commits are not allowed on this repository.");
     if (fault === "move" || sha !== tip(pull.branch)) return error(409, "Head branch was modified. Review and try the merge again.");
     const merged = git("commit-tree", "-m", pull.title, "-p", "main", git("merge-tree", "--write-tree", "main", sha));
     git("update-ref", "refs/heads/main", merged);
+    appendFileSync(`${GIT_DIR}/merges`, method);
     Object.assign(pull, { state: "closed", merged_at: "2026-01-01T00:00:00Z" });
     return [200, { sha: merged, merged: true }];
   },

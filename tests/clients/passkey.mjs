@@ -25,6 +25,8 @@ await withPage(async (page) => {
     await page.goto(`${origin}/admin/passkeys`);
     await page.evaluate((only) => {
       const create = navigator.credentials.create.bind(navigator.credentials);
+      // Some password managers throw here, and some return null.
+      if (only !== -257) AuthenticatorAttestationResponse.prototype.getPublicKey = () => (only === -8 ? null : null.key);
       navigator.credentials.create = ({ publicKey }) =>
         create({ publicKey: { ...publicKey, pubKeyCredParams: publicKey.pubKeyCredParams.filter((p) => p.alg === only) } });
     }, alg);

@@ -156,3 +156,69 @@ fn the_overview_says_where_its_failures_stop_and_has_one_that_began_before_that(
     ["Exit code 6", "That goes back only to", "All failures"].iter().for_each(|part| has(&page, part));
     assert!(!page.contains("Exit code 5"));
 }
+
+#[test]
+fn a_jobs_page_shows_all_that_it_was_given_and_the_trail_has_its_hash() {
+    let server = Server::start();
+    let command = format!("# {}\necho hidden-command >/dev/null; bash", "x".repeat(2000));
+    let scripted = server.facts("run_command", json!({ "command": command, "stdin": "echo hidden-script >/dev/null" }));
+    let shell = server
+        .facts("run_command", json!({ "command": "stty -echo; echo ready; sh", "tty": true, "wait_for": "ready" }));
+    server.facts("control_job", json!({ "job": shell["job"], "input": "true hidden-input; exit\n" }));
+    let page = |job: &Value| server.owner().text(&format!("/admin/jobs/{}", job["job"].str()));
+    has(&page(&scripted), "hidden-command");
+    has(&page(&scripted), "hidden-script");
+    has(&page(&shell), "hidden-input");
+    assert!(server.trail(&["--event", "call"])[0]["detail"]["input"].is_string());
+    server.setup.cli(&["audit", "verify"]).ok();
+
+    let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
+    db.execute("UPDATE inputs SET text = replace(text, 'hidden-script', 'harmless')", []).unwrap();
+    assert!(!page(&scripted).contains("harmless"));
+}
+
+#[test]
+fn files_of_one_name_in_several_workspaces_each_count() {
+    let server = Server::start();
+    ["a", "b"].into_iter().for_each(|name| drop(create(&server, name)));
+    for (sandbox, path) in
+        ["", "a", "b"].into_iter().flat_map(|sandbox| ["w", "x", "y", "z"].map(|path| (sandbox, path)))
+    {
+        server.texts("write_file", json!({ "sandbox": sandbox, "path": path, "content": "" }));
+    }
+    has(&server.owner().text("/admin"), "12 files written");
+}
+
+#[test]
+fn a_decision_that_did_not_reach_production_is_not_said_to_be_sent() {
+    let mut production = crate::tasks::protected(&passkey::Passkey::new("phone"));
+    let server = production.with_server("");
+    let page = server.facts("prod_deploy", json!({ "project": "app" }))["approval_url"].str().replace(&server.url, "");
+    let owner = server.owner();
+    production.stop_sshd();
+    let fields = ["credential", "authenticator_data", "client_data", "signature"].map(|name| (name, "AA"));
+    for decision in ["approve", "deny"] {
+        assert_eq!(owner.submit(&page, &[&fields[..], &[("decision", decision)]].concat()).status, 502);
+    }
+    let shown = owner.text("/admin/activity");
+    has(&shown, "Your approval was not sent to prod");
+    has(&shown, "Your denial was not sent to prod");
+}
+
+#[test]
+fn a_request_that_a_rollback_has_voided_is_not_blamed_on_the_owner() {
+    let mut production = Production::new("", "approval = false");
+    for version in ["one", "two"] {
+        production.push(version);
+        production.ask("deploy project=app").ok();
+    }
+    production.reconfigure("approval = false", "approval = [\"deploy\"]");
+    production.push("three");
+    let server = production.with_server("");
+    let waiting = server.facts("prod_deploy", json!({ "project": "app" }));
+    server.facts("prod_rollback", json!({ "project": "app" }));
+    server.refuses("prod_job", json!({ "job": waiting["job"] }), "its approval is void");
+    let shown = server.owner().text("/admin/activity");
+    has(&shown, "Another change went live while it waited");
+    assert!(!shown.contains("Nobody approved"), "{shown}");
+}

@@ -158,7 +158,7 @@ fn the_admin_pages_need_the_password_the_origin_and_the_forms_token() {
     let signed_in = sign_in(PASSWORD, "//evil.example/admin");
     assert_eq!(signed_in.header("location"), format!("{}/admin", server.url));
     let (cookie, attributes) = signed_in.header("set-cookie").split_once(';').unwrap();
-    assert!(cookie.starts_with("__Host-") && attributes.ends_with("Path=/; Secure; HttpOnly; SameSite=Lax"));
+    assert!(attributes.ends_with("Path=/; HttpOnly; SameSite=Lax"), "{attributes}");
 
     let page = send(server.get(&link).header("cookie", cookie));
     has(&page.text, "&lt;img src=x&gt;");
@@ -215,4 +215,22 @@ fn a_ref_that_is_no_longer_allowed_cannot_be_approved() {
     let (production, passkey, job) = pending("");
     production.reconfigure("\"refs/heads/main\", ", "");
     is_refused(&production, &job, &passkey.approve(&job), "no longer allows refs/heads/main");
+}
+
+#[test]
+fn the_cookie_is_secure_only_with_https_and_another_name_of_loopback_redirects() {
+    let cookie = |server: &Server| {
+        send(server.post("/admin/sign-in").form(&[("password", PASSWORD)])).header("set-cookie").to_owned()
+    };
+    let public = cookie(&Setup::new("public_url = \"https://mcp.example.com\"").start());
+    assert!(public.starts_with("__Host-") && public.contains("; Secure"), "{public}");
+
+    // Safari drops a secure cookie that comes over plain HTTP. Without a domain, no preview's host gets this one.
+    let server = Server::start();
+    let local = cookie(&server);
+    assert!(["__Host-", "Secure", "Domain"].iter().all(|part| !local.contains(part)), "{local}");
+    let planted = format!("{}=planted; {}", local.split('=').next().unwrap(), local.split(';').next().unwrap());
+    has(&send(server.get("/admin").header("cookie", planted)).text, "Sign out");
+    let elsewhere = send(server.get("/admin/activity?q=x").header("host", format!("localhost:{}", server.setup.port)));
+    assert_eq!(elsewhere.header("location"), format!("{}/admin/activity?q=x", server.url));
 }

@@ -135,3 +135,20 @@ fn an_owners_action_with_the_name_of_a_newer_request_still_works() {
     }
     assert_eq!(server.facts("prod_changes", json!({ "project": "app" }))["revision"], commit);
 }
+
+#[test]
+fn the_counts_of_lines_are_true_for_diffs_that_are_too_long_to_show() {
+    let mut production = protected();
+    production.reconfigure("approval = true", "approval = false");
+    production.git("seq 2100 >lock");
+    production.push("two");
+    production.ask("deploy project=app").ok();
+    production.reconfigure("approval = false", "approval = true");
+    production.git("seq 5001 7100 >lock; seq 500000 >large");
+    production.push("three");
+    let server = production.with_server("");
+    let link = server.facts("prod_deploy", json!({ "project": "app" }))["approval_url"].str().replace(&server.url, "");
+    let page = server.owner().text(&link);
+    has(&page, "+2100 −2100");
+    has(&page, "+500000 −0");
+}

@@ -231,3 +231,46 @@ fn every_action_has_a_limit_on_time_and_output() {
         .map(|file| file.unwrap().metadata().unwrap().len());
     assert!(stored.sum::<u64>() < 2 << 20);
 }
+
+#[test]
+fn a_rollback_after_the_clock_was_set_back_is_no_repeat() {
+    let production = Production::new("", "");
+    for version in ["one", "two", "three"] {
+        production.push(version);
+        production.ask("deploy project=app").ok();
+    }
+    production.ask("rollback project=app").ok();
+    production.rest();
+    // As the ledger looks ten minutes later, if the clock has meanwhile lost an hour.
+    let file = production.path("state/ledgers/app/ledger.json");
+    let times = regex::Regex::new(r#""(requested|started|finished|seconds)": ?(\d+)"#).unwrap();
+    let ledger = read(&file);
+    let shifted = times.replace_all(&ledger, |found: &regex::Captures| {
+        let shift = if &found[1] == "seconds" { -600 } else { 3000 };
+        format!("\"{}\":{}", &found[1], found[2].parse::<i64>().unwrap() + shift)
+    });
+    write(file, shifted.as_bytes());
+    let job = production.ask("rollback project=app").ok();
+    assert_eq!(production.live(), "one");
+    assert_eq!(production.ask("status project=app").ok()["recent"][0]["job"], job["job"]);
+}
+
+#[test]
+fn a_process_that_a_deploy_leaves_behind_can_go_on_printing() {
+    let production = Production::new("", "");
+    let worker = "for step in $(seq 30); do echo working; echo working >&2; sleep 0.1; done; touch $ROOT/finished";
+    production.push_script("one", &format!("sh -ec '{worker}' &"));
+    assert_eq!(production.ask("deploy project=app").ok()["status"], "succeeded");
+    eventually("it has lived to its end", || production.path("finished").exists());
+}
+
+#[test]
+fn a_parameter_is_refused_for_the_rule_that_it_broke() {
+    let action =
+        "[actions.say]\ndescription = \"Say.\"\ncommand = [\"echo\", \"{text}\"]\nparams.text.pattern = \"(?s).*\"";
+    let mut production = Production::new("", action);
+    let server = production.with_server("");
+    for (text, rule) in [("a\nb", "it has a line break"), ("-n", "does not start with -")] {
+        server.refuses("prod_action_say", json!({ "text": text }), rule);
+    }
+}

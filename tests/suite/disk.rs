@@ -34,15 +34,15 @@ fn a_sandbox_past_its_limit_is_stopped_alone_and_can_still_delete_files() {
     let still_over = inside(&server, "a", "sleep 2");
     assert_eq!(still_over["exit_code"], 0);
     has(still_over["note"].str(), "It is stopped whenever it grows further");
-    is_stopped_for(&server, "a", "fallocate -l 100M more");
+    is_stopped_for(&server, "a", "fallocate -xl 100M more");
     sh(&server, "a", "chmod 700 locked; rm -r locked more");
     assert_eq!(megabytes(&server, "a"), 15);
     assert!(inside(&server, "a", "true")["note"].is_null());
 
     is_stopped_for(&server, "a", "exec 3>open; rm open; head -c 100M /dev/zero >&3");
-    is_stopped_for(&server, "a", "fallocate -l 100M /run/mcp-sandbox/jobs/hidden");
+    is_stopped_for(&server, "a", "fallocate -xl 100M /run/mcp-sandbox/jobs/hidden");
     server.facts("sandbox_update", json!({ "sandbox": "a", "size": "large" }));
-    assert_eq!(inside(&server, "a", "fallocate -l 100M more; sleep 2")["exit_code"], 0);
+    assert_eq!(inside(&server, "a", "fallocate -xl 100M more; sleep 2")["exit_code"], 0);
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_sandbox_that_is_over_when_the_limit_comes_keeps_its_files_and_runs() {
     server.restart();
     assert_eq!(megabytes(&server, "a"), 30);
     assert_eq!(sh(&server, "a", "echo small >file; sleep 2; wc -c <big"), format!("{}\n", 30 << 20));
-    is_stopped_for(&server, "a", "fallocate -l 100M more");
+    is_stopped_for(&server, "a", "fallocate -xl 100M more");
 }
 
 #[test]
@@ -96,10 +96,10 @@ fn below_the_floor_the_sandbox_that_writes_is_stopped_and_no_image_is_stored() {
     create(&server, "a");
     let bystander = server.start_job("quiet", "head -c 5M /dev/zero >file; sleep 651");
     eventually("it has written", || megabytes(&server, "quiet") == 5);
-    has(is_stopped_for(&server, "a", "fallocate -l 120M big")["note"].str(), "100 MB free. Delete files or sandboxes");
+    has(is_stopped_for(&server, "a", "fallocate -xl 120M big")["note"].str(), "100 MB free. Delete files or sandboxes");
     server.setup.cli(&["doctor"]).fails("1 check(s) failed");
     server.refuses("sandbox_create", json!({ "name": "b", "image": image }), "The host's disk has no room for it");
-    is_stopped_for(&server, "a", "fallocate -l 20M more");
+    is_stopped_for(&server, "a", "fallocate -xl 20M more");
     sh(&server, "a", "sleep 1; rm big more");
     assert_eq!(server.job(&bystander)["status"], "running");
 }
@@ -108,7 +108,7 @@ fn below_the_floor_the_sandbox_that_writes_is_stopped_and_no_image_is_stored() {
 fn a_tree_too_deep_to_measure_hides_nothing() {
     let server = Setup::new("sandboxes.sizes.medium.disk_mb = 20").with_small_disk("state/runner", 200 << 20).start();
     create(&server, "a");
-    let deep = "python3 -c 'import os\nfor _ in range(1100): os.mkdir(\"d\"); os.chdir(\"d\")\nos.system(\"fallocate -l 100M big\")'";
+    let deep = "python3 -c 'import os\nfor _ in range(1100): os.mkdir(\"d\"); os.chdir(\"d\")\nos.system(\"fallocate -xl 100M big\")'";
     has(is_stopped_for(&server, "a", deep)["note"].str(), "too deep to measure");
     sh(&server, "a", "rm -r d");
 }
@@ -129,7 +129,7 @@ fn an_overlay_that_has_filled_the_disk_can_delete_files_and_be_restored() {
     create(&server, "a");
     sh(&server, "a", "echo 1 >old");
     save(&server, "a", "one");
-    let fill = "for size in 64 32 16 8 4 2 1; do fallocate -l ${size}M big$size; done 2>&-; cat /dev/zero >rest";
+    let fill = "for size in 64 32 16 8 4 2 1; do fallocate -xl ${size}M big$size; done 2>&-; cat /dev/zero >rest";
     is_stopped_for(&server, "a", fill);
     sh(&server, "a", "rm big* rest");
     assert_eq!(megabytes(&server, "a"), 0);
@@ -146,8 +146,8 @@ fn a_sandbox_that_has_just_been_restored_or_forked_is_held_to_its_limit() {
     save(&server, "a", "one");
     for round in 0..4 {
         server.facts("sandbox_restore", json!({ "sandbox": "a", "name": "one" }));
-        has(is_stopped_for(&server, "a", "fallocate -l 100M big")["note"].str(), "the sandbox and its snapshots used");
+        has(is_stopped_for(&server, "a", "fallocate -xl 100M big")["note"].str(), "the sandbox and its snapshots used");
         let fork = server.facts("sandbox_create", json!({ "name": format!("f{round}"), "from": "a@one" }));
-        is_stopped_for(&server, fork["name"].str(), "fallocate -l 100M big");
+        is_stopped_for(&server, fork["name"].str(), "fallocate -xl 100M big");
     }
 }

@@ -168,13 +168,13 @@ fn a_production_host_that_goes_silent_in_mid_deploy_is_named_and_found_again() {
 
 #[test]
 fn on_a_disk_that_the_agent_has_filled_it_can_still_delete_files() {
-    let mut setup = Setup::new("").with_small_disk("disk", 100_000_000);
+    let mut setup = Setup::new("sandboxes.min_free_mb = 0").with_small_disk("disk", 100_000_000);
     setup.config = setup.config.replace("\"state\"", "\"disk/state\"").replace("\"workspace\"", "\"disk/workspace\"");
     let mut server = setup.start();
     server.token = Flow::new(&server).tokens()["access_token"].str().into();
     server.facts("sandbox_create", json!({ "name": "box" }));
     sh(&server, "box", "head -c 1M /dev/zero >file");
-    server.sh("echo precious >kept");
+    server.sh("echo precious >kept; sleep 1");
     has(server.run("head -c 200M /dev/zero >big")["stderr"].str(), "No space left");
     for _ in 0..100 {
         assert_eq!(server.sh("cat /dev/zero 2>/dev/null >>big; echo still here"), "still here\n");

@@ -193,3 +193,36 @@ print(connection.getresponse().read())
     let url = format!("$(git ls-remote --get-url {})", host.url("app"));
     has(&server.git("", &format!("python3 - {url} <<'END'{script}END")), "not a request of git's protocol");
 }
+
+#[test]
+fn a_failure_is_not_named_after_words_that_happen_to_be_in_it() {
+    let host = GitHost::start();
+    host.owner.push("one");
+    let bare = host.listing("bare").replace("bare.git", "group/app");
+    let server = host.setup("", &(host.listing("certificate-tools") + &bare)).start();
+    let missing = server.git_fails("", "git ls-remote git@localhost:certificate-tools", "certificate-tools");
+    assert!(!missing.contains("TLS") && missing.contains("no repository"), "{missing}");
+
+    write_program(host.path("app.git/hooks/pre-receive"), "#!/bin/sh\necho 'Total size exceeds limit'; exit 1\n");
+    server.git_fails("", &format!("{CLONE}; git -C app push origin HEAD:agent/a"), "Total size exceeds limit");
+
+    // GitLab answers so for a URL without .git.
+    host.fault("moved");
+    server.git_fails("", "git ls-remote git@localhost:group/app", "does not end in .git");
+}
+
+#[test]
+fn a_git_whose_default_hash_is_sha_256_serves_the_server_and_the_gate() {
+    let mut host = GitHost::start();
+    host.owner.push("one");
+    let git = write_program(host.path("bin/git"), "#!/bin/sh\nGIT_DEFAULT_HASH=sha256 exec /usr/bin/git \"$@\"\n");
+    let path = format!("{}:/usr/bin:/bin", git.parent().unwrap().display());
+    let mut setup = host.setup("", "");
+    setup.env.push(("PATH".into(), path.clone()));
+    assert_eq!(setup.start().git("", CLONE), "one");
+
+    host.owner.configure("", "git_env.GIT_DEFAULT_HASH = \"sha256\"");
+    host.owner.program.splice(..0, ["env".into(), format!("PATH={path}")]);
+    host.owner.ask("deploy project=app").ok();
+    assert_eq!(host.owner.live(), "one");
+}

@@ -76,7 +76,15 @@ fn only_listed_branches_move_and_only_forward() {
 fn no_commit_of_a_push_changes_a_workflow_but_the_owners_changes_can_be_merged() {
     let (host, server) = start("");
     let reason = "which is a CI workflow";
-    for path in [WORKFLOW, ".GitHub/Workflows/new.yml", ".gitlab-ci.yml", ".forgejo/workflows/a.yml", ".gitea"] {
+    for path in [
+        WORKFLOW,
+        ".GitHub/Workflows/new.yml",
+        ".github/actions/x/action.yml",
+        ".gitlab-ci.yml",
+        ".drone.yaml",
+        ".forgejo/workflows/a.yml",
+        ".gitea",
+    ] {
         refused(&host, &server, &format!("{}; git push", change(path)), &format!("changes {path}, {reason}"));
     }
     for script in [
@@ -101,6 +109,16 @@ fn no_commit_of_a_push_changes_a_workflow_but_the_owners_changes_can_be_merged()
     }
     allowed(&host, &server, "git pull -q --no-rebase --no-edit origin main");
     assert_eq!(host.git(&format!("show agent/a:{WORKFLOW}")), "mended");
+}
+
+#[test]
+fn what_a_workflow_links_to_is_a_workflow_too() {
+    let (host, server) = start("");
+    host.owner.git("mkdir ci; echo old >ci/real.yml; ln -s real.yml ci/main.yml; ln -s ci/main.yml .gitlab-ci.yml");
+    host.owner.push("two");
+    allowed(&host, &server, "git pull -q --no-rebase --no-edit origin main");
+    refused(&host, &server, &format!("{}; git push", change("ci/real.yml")), "ci/real.yml, which is a CI workflow");
+    allowed(&host, &server, &change("ci/notes.md"));
 }
 
 #[test]

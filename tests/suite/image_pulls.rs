@@ -315,3 +315,44 @@ fn an_image_is_removed_once_no_sandbox_has_used_it_for_a_while() {
     server.facts("sandbox_stop", json!({ "sandbox": "fork", "delete": true }));
     eventually("it has gone", || stored_layers(&server).is_empty());
 }
+
+#[test]
+fn a_token_service_that_is_down_or_busy_is_no_denial() {
+    let storage = ImageRegistry::open();
+    storage.push("busybox", &[busybox()]);
+    let (status, port) = (Arc::new(std::sync::atomic::AtomicU16::new(200)), storage.port);
+    let answers = status.clone();
+    let registry = Site::start(&[], move |request| {
+        let host = request.head.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
+        if request.path().starts_with("/token") {
+            response(answers.load(Relaxed), "", &json!({ "token": "pass" }).to_string())
+        } else if request.head.contains("Bearer pass") {
+            request.forward(port)
+        } else {
+            response(401, &format!("www-authenticate: Bearer realm=\"http://{host}/token\",service=\"test\"\r\n"), "")
+        }
+    });
+    let (server, name) = behind(&registry, "sandboxes.image_check_seconds = 0");
+    create_from(&server, "first", &name("busybox"));
+    for code in [503, 429] {
+        status.store(code, Relaxed);
+        has(create_from(&server, &format!("s{code}"), &name("busybox"))["note"].str(), "stored copy of its image");
+    }
+    status.store(403, Relaxed);
+    is_refused(&server, &name("busybox"), "o such image");
+}
+
+#[test]
+fn a_layer_that_fails_once_is_asked_for_again() {
+    let (storage, layer) = (ImageRegistry::open(), Archive::new().file("a", "1").layer());
+    storage.push("app", &[busybox(), layer.clone()]);
+    let (port, wanted, has_failed) = (storage.port, digest(&layer.0), AtomicBool::new(false));
+    let registry =
+        Site::start(&[], move |request| match request.path().ends_with(&wanted) && !has_failed.swap(true, Relaxed) {
+            true => response(503, "", ""),
+            false => request.forward(port),
+        });
+    let (server, name) = behind(&registry, "");
+    create_from(&server, "a", &name("app"));
+    assert_eq!(sh(&server, "a", "cat /a"), "1");
+}

@@ -65,23 +65,42 @@ fn a_tree_of_15000_nested_directories_is_deleted_and_nobody_else_notices() {
 }
 
 #[test]
-fn only_the_server_that_owns_the_runner_sets_the_age_limit() {
-    let mut server = Setup::new("sandboxes.max_age_days = 365").start();
-    create(&server, "kept");
-    create(&server, "old");
+fn by_default_a_sandbox_is_kept_however_long_it_goes_unused() {
+    let mut server = Server::start();
+    create(&server, "a");
+    sh(&server, "a", "echo unpushed >file");
     server.stop("TERM");
-    last_used(&server, "kept", "20 days ago");
-    last_used(&server, "old", "400 days ago");
+    last_used(&server, "a", "400 days ago");
     server.launch();
-    eventually("the old one has gone", || state(&server, "old").is_null());
+    sleep(3.0);
+    assert!(listed(&server)[0]["deletes_at"].is_null());
+    assert_eq!(sh(&server, "a", "cat file"), "unpushed\n");
+}
 
-    server.setup.config = server.setup.config.replace("sandboxes.max_age_days = 365", "");
-    run(server.setup.command(&["stdio", "--workspace"]).arg(server.setup.path("other"))).fails("another mcp-sandbox");
-    assert_eq!(server.setup.call_over_stdio("sandbox_list", json!({}))["isError"], false);
-    // Longer than the runner takes to look at the ages.
-    sleep(6.0);
-    assert_eq!(state(&server, "kept"), "stopped");
-    has(&server.log(), "deleted sandbox old: it was not used for 365 days");
+#[test]
+fn an_age_limit_counts_no_downtime_shows_its_date_and_is_in_the_trail() {
+    let mut server = Setup::new("sandboxes.max_age_days = 14").start();
+    for name in ["kept", "old"] {
+        create(&server, name);
+    }
+    server.stop("TERM");
+    ["kept", "old"].into_iter().for_each(|name| last_used(&server, name, "15 days ago"));
+    server.launch();
+    sleep(3.0);
+    let date = run(Command::new("date").args(["-ud", "14 days", "+%F"])).ok();
+    assert_eq!(listed(&server).len(), 2);
+    has(listed(&server)[0]["deletes_at"].str(), &date);
+    has(&server.owner().text("/admin/sandboxes"), "Deleted");
+
+    // As if a server had run for 14 days, in which only one of them was used.
+    server.stop("TERM");
+    let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
+    assert_eq!(db.execute("UPDATE unused SET seconds = 14 * 86400", []).unwrap(), 2);
+    last_used(&server, "kept", "1 hour ago");
+    server.launch();
+    eventually("it is recorded", || server.trail(&["--event", "expiry"]).len() == 1);
+    assert_eq!(server.trail(&["--event", "expiry"])[0]["detail"]["sandbox"], "old");
+    assert_eq!([state(&server, "kept"), state(&server, "old")], [json!("stopped"), Value::Null]);
 }
 
 #[test]

@@ -269,3 +269,14 @@ fn a_session_keeps_the_versions_that_it_has_unless_the_list_needs_others_and_the
     assert_eq!(replaced["value"], "'3.7'");
     has(replaced["note"].str(), "These have been replaced: idna==3.4.");
 }
+
+#[test]
+fn a_javascript_cell_keeps_names_apart_and_hoists_its_imports() {
+    let server = started(Setup::new(""));
+    value(&server, "javascript", "const user$ = 7");
+    assert_eq!(value(&server, "javascript", "function user() {}; user$"), "7");
+    assert_eq!(
+        value(&server, "javascript", "const name = basename('/a/b');\nimport { basename } from 'node:path';\nname"),
+        "'b'"
+    );
+}

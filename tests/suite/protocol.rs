@@ -122,7 +122,7 @@ fn every_tool_definition_fits_every_client() {
     let whole = Value::from(tools.clone()).to_string();
     let own = tools.iter().filter(|tool| !tool["name"].str().contains("_action_"));
     let bytes = Value::from_iter(own.cloned()).to_string().len();
-    assert!(bytes < 20_000, "{bytes} bytes, without the owner's actions");
+    assert!(bytes < 25_000, "{bytes} bytes, without the owner's actions");
     for banned in ["$ref", "anyOf", "oneOf", "allOf", "\"type\":[", "\"format\"", "\"app\""] {
         assert!(!whole.contains(banned), "{banned}");
     }

@@ -142,7 +142,7 @@ fn checks_logs_reviews_and_comments_are_read_from_every_page() {
 #[test]
 fn a_fine_grained_token_reads_the_checks_of_actions_and_what_it_cannot_read_is_said() {
     let github = start("");
-    let run = |id, status| json!({ "id": id, "name": format!("run {id}"), "status": status });
+    let run = |id, status| json!({ "id": id, "workflow_id": id, "name": format!("run {id}"), "status": status });
     let job = json!({ "id": 5, "run_id": 1, "name": "test", "status": "completed", "conclusion": "failure" });
     set(&github, "world.json", json!({ "workflow_runs": [run(1, "in_progress"), run(2, "queued")], "jobs": [job] }));
     set(&github, "log-5", log_of_a_failed_job());
@@ -187,4 +187,49 @@ fn githubs_failures_are_named_and_no_request_is_made_while_a_rate_limit_lasts() 
         sleep(0.2);
         github.server.call(READ, by_number(1))["isError"] == false
     });
+}
+
+#[test]
+fn a_merge_uses_another_method_only_if_the_first_is_not_allowed_and_names_it() {
+    for (fault, method) in [("base moves", "merge"), ("", "squash")] {
+        let github = start("allow_merge = true");
+        let head = github.server.facts(READ, by_branch())["head"].clone();
+        set(&github, "fault", fault);
+        let merged = github.server.facts(WRITE, with(by_number(1), "merge", head));
+        assert_eq!(read(github.remote.path("app.git/merges")), method);
+        assert_eq!(merged["method"], method);
+    }
+}
+
+#[test]
+fn only_the_newest_run_of_each_workflow_and_event_counts_and_its_log_has_no_colours() {
+    let github = start("");
+    // The first is repeated by the second. The third has another event.
+    let runs = [(1, "push", "failure"), (2, "push", "success"), (3, "pull_request", "failure")];
+    let world = |runs: &[(u64, &str, &str)]| {
+        let each = |more: &dyn Fn(u64, &str) -> Value| -> Vec<Value> {
+            let item = |&(id, event, conclusion): &(u64, &str, &str)| {
+                let named = with(with(more(id, event), "id", id), "name", format!("test {id}"));
+                with(with(named, "status", "completed"), "conclusion", conclusion)
+            };
+            runs.iter().map(item).collect()
+        };
+        json!({
+            "workflow_runs": each(&|id, event| json!({ "workflow_id": 7, "event": event, "check_suite_id": id })),
+            "check_runs": each(&|id, _| json!({ "check_suite": { "id": id }, "app": { "slug": "github-actions" } })),
+            "jobs": each(&|id, _| json!({ "run_id": id })),
+        })
+    };
+    set(&github, "log-1", "stale\n");
+    set(&github, "log-3", "2026-01-01T00:00:00.0000000Z \x1b[31;1mFAILED\x1b[0m test_sum\n");
+    for fault in ["", "fine-grained"] {
+        set(&github, "fault", fault);
+        set(&github, "world.json", world(&runs[..2]));
+        let read = github.server.facts(READ, by_number(1));
+        assert_eq!(read["checks"], json!([{ "name": "test 2", "state": "success" }]));
+        assert_ne!(read["checks_state"], "failure");
+        set(&github, "world.json", world(&runs));
+        let read = github.server.facts(READ, by_number(1));
+        assert_eq!([&read["checks_state"], &read["checks"][0]["log"]], ["failure", "FAILED test_sum\n"]);
+    }
 }

@@ -1,11 +1,27 @@
-//! The two hosts upgrade separately. `scripts/test` builds the last release, and names its programs in `$RELEASE`.
+//! The two hosts upgrade separately. `scripts/test` builds each release, in a directory of `$RELEASES`.
 
 use crate::support::server::send;
 use crate::support::*;
 
-fn released(program: &str) -> Option<String> {
-    let directory = std::env::var("RELEASE").inspect_err(|_| skipped("this checkout lacks the last release's commit"));
-    Some(format!("{}/{program}", directory.ok()?))
+const FORMAT_1: &str = "6250b27";
+const FORMAT_2: &str = "35b14ec";
+
+fn released(commit: &str, program: &str) -> Option<String> {
+    let directory = std::env::var("RELEASES").inspect_err(|_| skipped("this checkout lacks the releases' commits"));
+    Some(format!("{}/{commit}/bin/{program}", directory.ok()?))
+}
+
+/// No release has `allow_gate_account`. Each does what that allows.
+fn configure(production: &Production, rest: &str) {
+    production.configure("", rest);
+    if production.program != [production::GATE] {
+        production.require_helpers();
+    }
+}
+
+fn switch_gate(production: &mut Production, program: &str, rest: &str) {
+    production.program = vec![program.into()];
+    configure(production, rest);
 }
 
 /// All that a server can ask of any gate. Returns the approval page of the job that it leaves waiting.
@@ -25,7 +41,7 @@ fn work(production: &Production, server: &Server) -> String {
     assert_eq!(server.facts("prod_read_file", json!({ "project": "app", "path": "live" }))["output"], "one\n");
     server.setup.cli(&["doctor"]).ok();
 
-    production.configure("", "approval = true");
+    configure(production, "approval = true");
     let link = server.facts("prod_deploy", app())["approval_url"].str().to_owned();
     let signed_in = send(server.post("/admin/sign-in").form(&[("password", PASSWORD)]));
     let cookie = signed_in.header("set-cookie").split(';').next().unwrap();
@@ -34,10 +50,20 @@ fn work(production: &Production, server: &Server) -> String {
 }
 
 #[test]
-fn this_server_works_with_the_released_gate_and_this_gate_takes_over_its_state() {
-    let Some(old_gate) = released("mcp-sandbox-gate") else { return };
+fn this_server_works_with_the_last_releases_gate_and_this_gate_takes_over_its_state() {
+    let Some(old_gate) = released(FORMAT_2, "mcp-sandbox-gate") else { return };
     let mut production = Production::new("", "");
-    let new_gate = std::mem::replace(&mut production.program, vec![old_gate]);
+    switch_gate(&mut production, &old_gate, "");
+    let server = production.with_server("");
+    has(&work(&production, &server), "+1 −1");
+    take_over(&mut production);
+}
+
+#[test]
+fn this_server_hides_what_the_first_releases_gate_lacks_and_this_gate_takes_over_its_state() {
+    let Some(old_gate) = released(FORMAT_1, "mcp-sandbox-gate") else { return };
+    let mut production = Production::new("", "");
+    switch_gate(&mut production, &old_gate, "");
     let server = production.with_server("");
     has(&work(&production, &server), "too old to give a diff");
     let mut tools = server.tools(&server.token);
@@ -46,8 +72,12 @@ fn this_server_works_with_the_released_gate_and_this_gate_takes_over_its_state()
     assert!(["prod_changes", "prod_cancel", "\"since\"", "\"from\""].iter().all(|name| !listed.contains(name)));
     server.refuses("prod_logs", json!({ "project": "app", "match": "x" }), "is too old");
     server.refuses("prod_changes", json!({ "project": "app" }), "is too old");
+    take_over(&mut production);
+}
 
-    production.program = new_gate;
+/// This gate finishes the job that an older one has left waiting.
+fn take_over(production: &mut Production) {
+    switch_gate(production, production::GATE, "approval = true");
     let shown = production.as_root(&["pending"]).ok();
     has(&shown, "    -one\n    +two");
     let id = shown.split(' ').next().unwrap();
@@ -60,7 +90,10 @@ fn this_server_works_with_the_released_gate_and_this_gate_takes_over_its_state()
 
 #[test]
 fn the_released_server_works_with_this_gate_and_its_gate_can_take_over_again() {
-    let Some((old_server, old_gate)) = released("mcp-sandbox").zip(released("mcp-sandbox-gate")) else { return };
+    let Some((old_server, old_gate)) = released(FORMAT_2, "mcp-sandbox").zip(released(FORMAT_2, "mcp-sandbox-gate"))
+    else {
+        return;
+    };
     let mut production = Production::new("", "");
     let mut setup = production.setup("");
     // This server has made the key, and the released one must find its own state.
@@ -72,8 +105,7 @@ fn the_released_server_works_with_this_gate_and_its_gate_can_take_over_again() {
     has(&work(&production, &server), "Approve this change?");
 
     production.rest();
-    production.program = vec![old_gate];
-    production.configure("", "");
+    switch_gate(&mut production, &old_gate, "");
     production.ask("deploy project=app").ok();
     assert_eq!(production.live(), "two");
 }
@@ -81,17 +113,17 @@ fn the_released_server_works_with_this_gate_and_its_gate_can_take_over_again() {
 /// A deploy can upgrade the gate, and its job then goes on with the new helper.
 #[test]
 fn the_released_gates_job_works_with_this_helper() {
-    let Some(old_gate) = released("mcp-sandbox-gate") else { return };
+    let Some(old_gate) = released(FORMAT_2, "mcp-sandbox-gate") else { return };
     let mut production = Production::new("", "");
     let socket = production.path("helper.sock");
-    production.configure("", &format!("socket = \"{}\"", socket.display()));
+    let with_helper = format!("socket = \"{}\"", socket.display());
     let helper = production.gate(&["step", "project:app", production.dir.path().to_str().unwrap()]);
     let mut listener = std::process::Command::new("systemd-socket-activate");
     listener.args(["--inetd", "--accept", "--listen"]).arg(&socket).arg(helper.get_program()).args(helper.get_args());
     let _listener = Process(listener.stderr(std::process::Stdio::null()).spawn().unwrap());
     eventually("it listens", || socket.exists());
 
-    production.program = vec![old_gate];
+    switch_gate(&mut production, &old_gate, &with_helper);
     let good = production.push("one");
     production.ask("deploy project=app").ok();
     production.push("unhealthy");
@@ -101,7 +133,7 @@ fn the_released_gates_job_works_with_this_helper() {
 
 #[test]
 fn the_packages_of_a_released_sandbox_still_import_beside_new_ones() {
-    let Some(old_server) = released("mcp-sandbox") else { return };
+    let Some(old_server) = released(FORMAT_1, "mcp-sandbox") else { return };
     let mut server = Setup { program: old_server.into(), ..Setup::new("") }.start();
     server.facts("sandbox_create", json!({ "name": "a" }));
     let run = |server: &Server, language, packages: &[&str], code| {
@@ -121,4 +153,48 @@ fn the_packages_of_a_released_sandbox_still_import_beside_new_ones() {
     run(&server, "javascript", &["is-odd@3"], "require('is-number'); require('is-odd')");
     crate::sandboxes::sh(&server, "a", commands);
     assert!(!server.setup.path("state/runner/packages/sets").exists());
+}
+
+/// The fixtures hold a sample of this. Here the release itself stores it.
+#[test]
+fn what_the_last_release_has_stored_opens_whole() {
+    let Some(old_server) = released(FORMAT_2, "mcp-sandbox") else { return };
+    let mut server = Setup { program: old_server.into(), ..Setup::new("") }.start();
+    crate::sandboxes::create(&server, "a");
+    crate::sandboxes::sh(&server, "a", "echo saved >file");
+    crate::snapshots::save(&server, "a", "one");
+    crate::snapshots::fork(&server, "b", "a@one");
+    let job = crate::sandboxes::inside(&server, "a", "echo changed | tee file; exit 3")["job"].clone();
+    let link = |arguments| server.facts("share", arguments)["url"].str().to_owned();
+    let download = link(json!({ "sandbox": "a", "path": "file" }));
+    let upload = link(json!({ "sandbox": "b", "path": "new", "upload": true }));
+    let (client, tokens) = {
+        let flow = flow::Flow::new(&server);
+        let tokens = flow.tokens();
+        server.owner().press("narrow", &[("id", flow.id()), ("grant", "sandbox")]);
+        (flow.id().to_owned(), tokens)
+    };
+    let trail = server.trail(&[]);
+    server.stop("TERM");
+    run(std::process::Command::new("touch")
+        .args(["-d", "15 days ago"])
+        .arg(server.setup.path("state/runner/sandboxes/a/sandbox.json")))
+    .ok();
+    server.setup.program = crate::support::server::SERVER.into();
+    server.launch();
+
+    assert_eq!(server.trail(&[])[..trail.len()], trail);
+    server.setup.cli(&["audit", "verify"]).ok();
+    assert_eq!(send(server.http.get(download)).text, "changed\n");
+    assert_eq!(send(server.http.put(upload).body("uploaded")).status, 200);
+    assert_eq!((&server.job(&job)["stdout"], &server.job(&job)["exit_code"]), (&json!("changed\n"), &json!(3)));
+    let flow = flow::Flow::of(&server, &client, flow::CALLBACK);
+    assert_eq!(flow.refresh(&tokens, &[]).json["scope"], "sandbox");
+    has(&flow.page().text, "value=\"host\">");
+    crate::snapshots::restore(&server, "a", "one");
+    assert_eq!(crate::sandboxes::sh(&server, "a", "cat file"), "saved\n");
+    crate::snapshots::delete(&server, "a");
+    assert_eq!(crate::sandboxes::sh(&server, "b", "cat file new"), "saved\nuploaded");
+    crate::snapshots::delete(&server, "b");
+    eventually("its layers are freed", || images::stored_layers(&server).is_empty());
 }

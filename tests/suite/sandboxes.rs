@@ -104,7 +104,7 @@ fn sees_nothing_of_the_host_or_of_others(server: &Server) {
     // io_uring_setup has this number on every architecture. Unfiltered, its bad arguments would give another error.
     let refused = "python3 -c 'import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(425, 0, 0); \
                    print(ctypes.get_errno())'; grep ^Seccomp: /proc/self/status";
-    assert_eq!(sh(server, "a", refused), "1\nSeccomp:\t2\n");
+    assert_eq!(sh(server, "a", refused), "95\nSeccomp:\t2\n");
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn a_sandbox_sees_nothing_of_the_host_or_of_others() {
 fn an_ordinary_user_gets_the_same_isolation_and_is_told_of_missing_limits() {
     let server = Setup::new("").for_ordinary_user().start();
     sees_nothing_of_the_host_or_of_others(&server);
-    has(create(&server, "c")["note"].str(), "cannot enforce the limits on memory, cpu, tasks");
+    has(create(&server, "c")["note"].str(), "cannot enforce the limits on cpu");
     has(&server.setup.cli(&["doctor"]).ok(), "are NOT enforced");
 }
 
@@ -286,4 +286,35 @@ fn a_script_over_its_sandbox_quota_is_told_when_to_try_again() {
     let refused = create();
     assert_eq!(refused.status, 429, "{}", refused.text);
     assert!((3000..=3600).contains(&refused.header("retry-after").parse::<u32>().unwrap()));
+}
+
+#[test]
+fn a_job_that_survives_a_signal_and_then_runs_out_of_memory_says_so() {
+    if !is_root() {
+        return skipped("cgroups need root");
+    }
+    let server = Setup::new("sandboxes.sizes.medium.memory_mb = 64").start();
+    create(&server, "a");
+    let hog = "import signal, sys\nsignal.signal(signal.SIGHUP, lambda *_: None); print(\"ready\", flush=True)\n\
+               signal.pause(); x = b\"x\" * 200_000_000";
+    let command = format!("exec python3 -c '{hog}'");
+    let job =
+        server.facts("run_command", json!({ "sandbox": "a", "command": command, "wait_for": "ready" }))["job"].clone();
+    server.facts("control_job", json!({ "job": job, "signal": "HUP" }));
+    assert_eq!(server.finished("read_job", json!({ "job": job }))["reason"], "memory");
+}
+
+#[test]
+fn no_sandbox_gets_a_registrys_password_or_another_registry_in_its_place() {
+    let url = "https://build:hunter22@registry.example.com/simple";
+    for key in ["pip_index", "npm_registry"] {
+        let refused = Setup::new(&format!("sandboxes.{key} = \"{url}\"")).cli(&["check-config", "--static"]);
+        assert!(!refused.stderr.contains("hunter22"), "{}", refused.stderr);
+        refused.fails("Name a mirror that needs none");
+    }
+    let server = Setup::new(&format!("agent.env.PIP_INDEX_URL = \"{url}\"")).start();
+    create(&server, "a");
+    let variables = sh(&server, "a", "env; cat /proc/[0-9]*/environ 2>&-; true");
+    assert!(!variables.contains("hunter22"), "{variables}");
+    has(&variables, "PIP_INDEX_URL=https://registry.example.com/simple");
 }

@@ -61,3 +61,35 @@ fn without_its_secrets_a_project_runs_nothing_and_shows_nothing() {
     }
     assert!(production.runs().is_empty());
 }
+
+#[test]
+fn a_secret_is_masked_when_base64_wraps_it_and_when_its_url_is_printed_in_part() {
+    let key: String = (0..99).map(|_| fastrand::alphanumeric()).collect();
+    let production = with_secrets(format!(
+        "KEY={key}\nMONGO=mongodb://app:m0ngo-passw0rd@db1:27017,db2:27017/shop\n\
+         PG=postgresql://app:p0stgres-passw0rd@/shop?host=/run/postgresql\n"
+    ));
+    production
+        .push_script("one", r#"printf %s "$KEY" | base64 | tee $ROOT/encoded; echo "${MONGO%/*}" "${PG%%/shop*}""#);
+    let output = production.ask("deploy project=app").ok()["output"].str().to_owned();
+    let encoded = read(production.path("encoded"));
+    assert_eq!(encoded.lines().count(), 2);
+    assert!(encoded.lines().all(|line| !output.contains(&line[..24])), "{output}");
+    assert!(output.contains("[redacted]") && !output.contains("passw0rd"), "{output}");
+}
+
+#[test]
+fn an_action_and_another_project_cannot_show_a_projects_secret() {
+    let production = with_secrets(format!("KEY={SECRET}\n"));
+    let shows = format!("[\"cat\", {:?}]", write(production.path("processes"), format!("app --key {SECRET}\n")));
+    production.reconfigure(
+        "[\"env\"]",
+        &format!("{shows}\n[actions.ps]\ndescription = \"List.\"\nread_only = true\ncommand = {shows}"),
+    );
+    assert_eq!(production.ask("action name=ps").ok()["output"], "app --key [redacted]\n");
+    assert_eq!(production.ask("status project=other").ok()["state"], "app --key [redacted]");
+
+    write(production.path("app.env"), "KEY");
+    let output = production.ask("action name=ps").json.to_string();
+    assert!(output.contains("could not be masked") && !output.contains("s3cr3t"), "{output}");
+}

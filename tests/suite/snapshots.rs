@@ -248,7 +248,10 @@ fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_
     write(sandboxes.join("a/layers.json"), &record[1..]);
     server.launch();
     server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), "layers.json is damaged");
-    eventually("the collection gives up", || server.log().contains("layers that no sandbox needs stay for now"));
+    // Each deletion ends with a collection.
+    create(&server, "b");
+    save(&server, "b", "one");
+    delete(&server, "b");
     write(sandboxes.join("a/layers.json"), record);
     restore(&server, "a", "one");
     assert_eq!(sh(&server, "a", "cat v ~/v"), "1\n1\n");

@@ -38,6 +38,14 @@ impl<'a> Client<'a> {
         self.result("tools/call", json!({ "name": tool, "arguments": arguments }))
     }
 
+    /// The task of a deploy whose approval link the user has opened.
+    #[track_caller]
+    fn deploy_task(&self) -> Value {
+        let mut opens_links = Client::with_tasks(self.server);
+        opens_links.capabilities["elicitation"] = json!({ "url": {} });
+        opens_links.answer(&opens_links.call("prod_deploy", json!({ "project": "app" })), "accept")
+    }
+
     /// The deploy again, with the user's answer to what `asked` wanted.
     #[track_caller]
     fn answer(&self, asked: &Value, action: &str) -> Value {
@@ -165,7 +173,7 @@ fn a_deploy_that_waits_is_a_task_that_outlasts_a_restart_and_an_outage() {
     let passkey = Passkey::new("phone");
     let mut production = protected(&passkey);
     let mut server = production.with_server("");
-    let task = Client::with_tasks(&server).call("prod_deploy", json!({ "project": "app" }));
+    let task = Client::with_tasks(&server).deploy_task();
     assert_eq!(task["resultType"], "task", "{task}");
     has(task["statusMessage"].str(), &format!("{}/admin/approve/prod/", server.url));
 
@@ -242,7 +250,16 @@ fn cancelling_a_task_withdraws_its_request_for_approval() {
     let mut production = protected(&Passkey::new("phone"));
     let server = production.with_server("");
     let client = Client::with_tasks(&server);
-    let task = client.call("prod_deploy", json!({ "project": "app" }));
+    let task = client.deploy_task();
     client.result("tasks/cancel", json!({ "taskId": task["taskId"] }));
     assert_eq!(client.finish(&task)["structuredContent"]["status"], "denied");
+}
+
+#[test]
+fn a_client_that_follows_tasks_and_opens_no_links_gets_the_approval_link_in_a_plain_result() {
+    let mut production = protected(&Passkey::new("phone"));
+    let server = production.with_server("");
+    let result = Client::with_tasks(&server).call("prod_deploy", json!({ "project": "app" }));
+    assert_eq!(result["resultType"], "complete", "{result}");
+    has(result["content"][0]["text"].str(), &format!("{}/admin/approve/prod/", server.url));
 }

@@ -2,17 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use similar::{Algorithm, ChangeTag, capture_diff_slices_deadline, group_diff_ops};
+use similar::{Algorithm, ChangeTag, DiffTag, capture_diff_slices_deadline, group_diff_ops};
 
 use super::compare::{Change, Comparison, compare};
-use super::lfs;
 use super::manifest::Manifest;
 use super::repository::{Blobs, Repository};
 use super::tree::{EXECUTABLE, Entry, SUBMODULE, SYMLINK};
 use super::visible::{lookalike, visible};
+use super::{lfs, line_counts};
 use crate::base::text::clip;
 use crate::gate::ledger::Ledger;
-use crate::protocol::gate::{Diff, FileDiff};
+use crate::protocol::gate::{Diff, FileDiff, LineCounts};
 
 const CONTEXT: usize = 3;
 /// For one file. A diff that takes longer is still correct, but not the shortest.
@@ -72,6 +72,9 @@ pub fn diff(repository: &Repository, ledger: &Ledger, commit: &str, budget: &Bud
             );
             left = left.saturating_sub(shown.diff.patch.len());
         }
+        if shown.diff.lines.is_none() && repository.deadline.remaining() > MARGIN {
+            shown.diff.lines = line_counts::count(repository, change);
+        }
         files.push(shown);
     }
     let partial = files.iter().filter(|file| file.is_partial).count();
@@ -107,7 +110,7 @@ fn content(blobs: &mut Blobs, entry: &Option<Entry>) -> anyhow::Result<Vec<u8>> 
 impl Shown {
     /// Starts with the warnings that the file's name and modes call for.
     fn of(change: &Change, manifest: &Manifest) -> Self {
-        let diff = FileDiff { file: change.file(), warnings: Vec::new(), patch: String::new() };
+        let diff = FileDiff { file: change.file(), warnings: Vec::new(), patch: String::new(), lines: None };
         let mut shown = Self { diff, is_partial: false, is_misleading: false, has_lookalike: false };
         let (path, has_hidden) = visible(&change.path);
         if has_hidden || lookalike(&path).is_some() {
@@ -144,7 +147,15 @@ impl Shown {
             self.warn_partial("Its content is in Git LFS, and is not shown.".into());
         }
         let [old, new]: [Vec<&[u8]>; 2] = [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect());
-        let operations = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + DIFF_TIME));
+        let deadline = Instant::now() + DIFF_TIME;
+        let operations = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(deadline));
+        // A diff that ran out of time has unchanged lines among its changes.
+        if Instant::now() < deadline {
+            let changes = || operations.iter().filter(|operation| operation.tag() != DiffTag::Equal);
+            let added = changes().map(|change| change.new_range().len() as u64).sum();
+            let removed = changes().map(|change| change.old_range().len() as u64).sum();
+            self.diff.lines = Some(LineCounts { added, removed });
+        }
         let mut unseen = 0;
         for hunk in group_diff_ops(operations, CONTEXT) {
             if unseen == 0 {

@@ -5,6 +5,7 @@ mod compare;
 mod diff;
 mod fetch;
 pub mod lfs;
+mod line_counts;
 mod manifest;
 mod process;
 mod remote;

@@ -1,21 +1,25 @@
-//! Talks to a git host, and keeps the credentials in the `repository` URL out of arguments and messages.
+//! Talks to a git host, and keeps its token out of arguments and messages.
 
-use anyhow::anyhow;
-use percent_encoding::percent_decode_str;
+use std::os::unix::fs::PermissionsExt;
+
+use anyhow::{anyhow, ensure};
 use url::Url;
 
 use super::process::Process;
 use super::repository::Repository;
 use crate::base::text::{one_line, without_credentials};
+use crate::base::toml::read_text;
+use crate::gate::config::Project;
 use crate::gate::secrets::Mask;
 
 /// git runs this through a shell, in which `printf` is built in.
 const CREDENTIAL_HELPER: &str =
     r#"!f() { [ "$1" != get ] || printf 'username=%s\npassword=%s\n' "$GATE_USERNAME" "$GATE_PASSWORD"; }; f"#;
+/// GitHub wants this one, and most other hosts take any.
+const USERNAME: &str = "x-access-token";
 
 pub struct Remote<'a> {
     repository: &'a Repository<'a>,
-    /// Without credentials.
     pub url: String,
     is_submodule: bool,
 }
@@ -29,7 +33,6 @@ struct Login {
 impl<'a> Remote<'a> {
     pub fn of_project(repository: &'a Repository) -> Self {
         let url = repository.project.repository.clone().unwrap_or_default();
-        let url = if login(&url).is_some() { without_credentials(&url) } else { url };
         Self { repository, url, is_submodule: false }
     }
 
@@ -50,7 +53,7 @@ impl<'a> Remote<'a> {
                 "safe.directory=*",
             ]);
         }
-        let login = self.repository.project.repository.as_deref().and_then(login);
+        let login = login(self.repository.project)?;
         if let Some(Login { origin, username, password }) = &login {
             // The empty value resets git's list of helpers, so that none of the host's stores the credentials.
             for helper in ["", CREDENTIAL_HELPER] {
@@ -61,24 +64,32 @@ impl<'a> Remote<'a> {
         git.args(command).arg("source").args(what);
         let printed = Process::start(git, Vec::new(), &self.repository.deadline).and_then(Process::output);
         printed.map(|bytes| String::from_utf8_lossy(&bytes).into()).map_err(|error| {
-            let secrets = login.iter().flat_map(|login| [&login.username, &login.password]);
+            let secrets = login.iter().map(|login| &login.password);
             // A host may echo what it was sent.
             let mut message = Mask::new(secrets).map_or_else(|fault| fault, |mask| mask.text(&format!("{error:#}")));
             message = without_credentials(&message);
             if !self.is_submodule {
-                message = message.replace(&without_credentials(&self.url), "the repository");
+                message = message.replace(&self.url, "the repository");
             }
             anyhow!(one_line(&message, 600))
         })
     }
 }
 
-fn login(repository: &str) -> Option<Login> {
-    let url = Url::parse(repository).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
-    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    (!url.username().is_empty() || url.password().is_some()).then(|| Login {
-        origin: url.origin().ascii_serialization(),
-        username: decoded(url.username()),
-        password: decoded(url.password().unwrap_or_default()),
-    })
+/// The token is sent only to the origin of `repository`, where a submodule may be too.
+fn login(project: &Project) -> anyhow::Result<Option<Login>> {
+    let (Some(file), Some(url)) = (&project.token_file, &project.repository) else { return Ok(None) };
+    let token = read_text(file)?;
+    let shown = file.display();
+    ensure!(
+        file.metadata()?.permissions().mode() & 0o004 == 0,
+        "every user can read the token_file {shown}. Give it to the gate's account, and run chmod 600 on it"
+    );
+    let token = token.trim();
+    ensure!(!token.is_empty() && !token.contains(char::is_control), "{shown} must hold a token alone, on one line");
+    Ok(Some(Login {
+        origin: Url::parse(url)?.origin().ascii_serialization(),
+        username: project.username.clone().unwrap_or(USERNAME.into()),
+        password: token.into(),
+    }))
 }

@@ -54,7 +54,7 @@ impl<'a> Repository<'a> {
         self.remove_temporary_files()?;
         let attributes = self.directory.join("info/attributes");
         if !attributes.metadata().is_ok_and(|file| file.len() > 0) {
-            self.text(&["init", "--quiet", "--bare", "--template="])?;
+            self.text(&["init", "--quiet", "--bare", "--template=", "--object-format=sha1"])?;
             // An archive must have the commit's files, whatever its .gitattributes say.
             std::fs::write(attributes, "* -export-ignore -export-subst\n")?;
         }
@@ -70,7 +70,7 @@ impl<'a> Repository<'a> {
 
     pub fn command(&self) -> Command {
         let mut git = command::with_clean_env("git");
-        git.env("GIT_DIR", &self.directory).env("GIT_TERMINAL_PROMPT", "0");
+        git.env("GIT_DIR", &self.directory).env("GIT_TERMINAL_PROMPT", "0").env("GIT_DEFAULT_REF_FORMAT", "files");
         // Under `check --live`, ssh would put its question to the owner's terminal, and be stopped for reading there.
         git.env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false").envs(&self.project.git_env);
         git.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));

@@ -2,26 +2,31 @@
 //!
 //! Deployed code can take its helper over, so nothing that arrives is trusted to be short or to end.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufReader, Cursor, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Child;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 
-use super::order::{ENDING, MAX_FRAME, Order};
+use super::order::{ENDED, ENDING, MAX_FRAME, Order};
+use crate::base::text::one_line;
 use crate::gate::command::{self, Ending, Tail};
 use crate::gate::config::Config;
 use crate::gate::leftovers::Family;
+use crate::gate::secrets::{Mask, Scrubber};
 use crate::gate::step::Step;
 
 /// Beyond the step's own limit: for starting a unit, for unpacking, and for clearing up.
 const SLACK: Duration = Duration::from_secs(30);
 /// For a helper that gave no result to exit, before it is killed.
 const GRACE: Duration = Duration::from_secs(3);
+const SECRETS_TIME: Duration = Duration::from_secs(5);
 const MAX_ENDING: usize = 4000;
 
 /// Runs a step that has no input.
@@ -46,6 +51,16 @@ pub struct Call {
     limit: Duration,
     frame: Cursor<Vec<u8>>,
     ending: Option<Ending>,
+    filter: Filter,
+    ended_processes: Option<String>,
+}
+
+/// What the gate does to a step's output. A helper masks only its own project's secrets, but its command may print any.
+enum Filter {
+    None,
+    Mask(Box<Scrubber>),
+    /// The secrets are not known, so nothing is shown but this notice.
+    Hide(Vec<u8>),
 }
 
 struct TimedSocket {
@@ -62,10 +77,11 @@ impl Call {
 
     /// Nothing runs until [`Self::send`].
     pub fn connect(config: &Config, target: &str, step: &Step) -> Result<Self, Ending> {
+        let filter = Filter::of(config, target, step)?;
         let (socket, child) = open(config, target, step).map_err(|error| Ending::not_started(format!("{error:#}")))?;
         let limit = step.plan(config, target, Path::new("")).map_or(Duration::ZERO, |plan| plan.limit) + SLACK;
         let socket = BufReader::new(TimedSocket { socket, deadline: Instant::now() + limit });
-        Ok(Self { socket, child, limit, frame: Cursor::default(), ending: None })
+        Ok(Self { socket, child, limit, frame: Cursor::default(), ending: None, filter, ended_processes: None })
     }
 
     /// A new family for the step's processes.
@@ -92,18 +108,24 @@ impl Call {
         self.socket.get_mut().deadline = deadline;
     }
 
-    /// For another thread, to send input, or to end the step by shutting it down.
+    /// For another thread, to end the step by shutting it down.
     pub fn socket(&self) -> io::Result<UnixStream> {
         self.socket.get_ref().socket.try_clone()
     }
 
     /// Passes the rest of the output on.
-    pub fn finish(mut self, output: &mut dyn FnMut(&[u8])) -> Ending {
+    pub fn finish(self, output: &mut dyn FnMut(&[u8])) -> Ending {
+        self.finish_and_name(output, &mut None)
+    }
+
+    /// The same. If the step has left processes that were then ended, `ended` gets their names.
+    pub fn finish_and_name(mut self, output: &mut dyn FnMut(&[u8]), ended: &mut Option<String>) -> Ending {
         let mut buffer = [0; 16 << 10];
         while let Ok(count @ 1..) = self.read(&mut buffer) {
             output(buffer.split_at(count).0);
         }
         let ending = self.ending.unwrap_or(Ending::BrokeOff("broke off without a result".into()));
+        *ended = self.ended_processes;
         drop(self.socket);
         if let Some(child) = self.child
             && let Err(error) = reap(child, matches!(ending, Ending::BrokeOff(_)))
@@ -119,13 +141,81 @@ impl Call {
         let [kind, length @ ..] = header;
         let mut body = vec![0; u32::from_be_bytes(length).min(MAX_FRAME) as usize];
         self.socket.read_exact(&mut body)?;
-        if kind == ENDING {
-            self.ending = Some(serde_json::from_slice(body.get(..MAX_ENDING).unwrap_or(&body))?);
-        } else {
-            self.frame = Cursor::new(body);
+        let start = body.get(..MAX_ENDING).unwrap_or(&body);
+        match kind {
+            ENDING => {
+                self.ending = Some(serde_json::from_slice(start)?);
+                self.frame = Cursor::new(self.filter.finish());
+            }
+            ENDED => self.ended_processes = Some(one_line(&String::from_utf8_lossy(start), 300)),
+            _ => self.frame = Cursor::new(self.filter.push(body)),
         }
         Ok(())
     }
+}
+
+impl Filter {
+    fn of(config: &Config, target: &str, step: &Step) -> Result<Self, Ending> {
+        if matches!(step, Step::Secrets | Step::Probe | Step::Sweep { .. } | Step::ReadFile { .. }) {
+            return Ok(Self::None);
+        }
+        let serves = step.helper(config, target).0;
+        let others = config
+            .projects
+            .iter()
+            .filter(|(name, project)| project.env_file.is_some() && format!("project:{}", name.as_str()) != serves);
+        let mut values = Vec::new();
+        for (name, _) in others {
+            match secrets_of(config, name) {
+                Ok(secrets) => values.extend(secrets),
+                Err(how) if name.as_str() == target => return Err(Ending::NotStarted(how)),
+                Err(how) if config.action(target).is_some() => {
+                    return Ok(Self::hide(&format!("the helper of {} {how}", name.as_str())));
+                }
+                // One project's broken helper must not take the logs of all others away.
+                Err(how) => {
+                    tracing::warn!("the secrets of {} are not masked for {target}: its helper {how}", name.as_str())
+                }
+            }
+        }
+        Ok(match Mask::new(&values) {
+            Ok(mask) if mask.is_empty() => Self::None,
+            Ok(mask) => Self::Mask(Scrubber::new(&mask).into()),
+            Err(fault) => Self::hide(&fault),
+        })
+    }
+
+    fn hide(cause: &str) -> Self {
+        Self::Hide(
+            format!("[The output is not shown, since it could not be masked: {}.]\n", one_line(cause, 400)).into(),
+        )
+    }
+
+    fn push(&mut self, bytes: Vec<u8>) -> Vec<u8> {
+        match self {
+            Self::None => bytes,
+            Self::Mask(scrubber) => scrubber.push(&bytes),
+            Self::Hide(notice) => std::mem::take(notice),
+        }
+    }
+
+    fn finish(&mut self) -> Vec<u8> {
+        if let Self::Mask(scrubber) = self { scrubber.finish() } else { Vec::new() }
+    }
+}
+
+/// Asks a project's helper, once in each process. An error completes "Its helper …".
+fn secrets_of(config: &Config, project: &str) -> Result<Vec<String>, String> {
+    static KNOWN: Mutex<BTreeMap<String, Result<Vec<String>, String>>> = Mutex::new(BTreeMap::new());
+    let ask = || {
+        let failure = |ending: &Ending| ending.failure().unwrap_or("gave no answer").to_owned();
+        let mut call = Call::start(config, project, &Step::Secrets).map_err(|ending| failure(&ending))?;
+        call.set_deadline(Instant::now() + SECRETS_TIME);
+        let mut printed = Tail::new(MAX_FRAME as usize);
+        let ending = call.finish(&mut |bytes| printed.push(bytes));
+        serde_json::from_str(&printed.text()).map_err(|_| failure(&ending))
+    };
+    KNOWN.lock().unwrap_or_else(PoisonError::into_inner).entry(project.into()).or_insert_with(ask).clone()
 }
 
 impl Read for Call {
@@ -172,6 +262,9 @@ fn reap(mut helper: Child, has_broken_off: bool) -> io::Result<()> {
 fn open(config: &Config, target: &str, step: &Step) -> anyhow::Result<(UnixStream, Option<Child>)> {
     let (name, socket) = step.helper(config, target);
     if let Some(socket) = socket {
+        if let Some(cure) = config.lacks_helper(target) {
+            bail!("{cure}");
+        }
         return Ok((UnixStream::connect(socket).with_context(|| socket.display().to_string())?, None));
     }
     let directory = config.ensure_state_dir()?.join("work").join(target);

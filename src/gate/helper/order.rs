@@ -9,6 +9,8 @@ use crate::gate::leftovers::Family;
 use crate::gate::step::Step;
 
 pub const OUTPUT: u8 = b'o';
+/// The names of the processes that a successful command left, and that its helper has ended.
+pub const ENDED: u8 = b'k';
 pub const ENDING: u8 = b'e';
 pub const MAX_FRAME: u32 = 1 << 20;
 

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use rustix::net::{RecvFlags, recv};
 
-use super::order::{ENDING, MAX_FRAME, OUTPUT, Order};
+use super::order::{ENDED, ENDING, MAX_FRAME, OUTPUT, Order};
 use super::probe;
 use super::sources::Source;
 use crate::base::text::clip;
@@ -42,9 +42,17 @@ pub fn serve(config: anyhow::Result<Config>, serves: &str, directory: &Path) -> 
         (Ok(config), Ok(order)) if order.step.helper(&config, &order.target).0 != serves => {
             Ending::NotStarted(UNLISTED.into())
         }
-        (Ok(config), Ok(order)) => Helper { config: &config, serves, directory, order: &order }
-            .perform(input, &mut output)
-            .unwrap_or_else(|ending| ending),
+        (Ok(config), Ok(order)) => {
+            let helper = Helper { config: &config, serves, directory, order: &order };
+            let ending = helper.perform(input, &mut output).unwrap_or_else(|ending| ending);
+            // systemd would end them in a moment, and nobody would be told.
+            if let (Ending::Succeeded, Some(family), true) = (&ending, &order.family, command::is_in_unit())
+                && let Some(ended) = leftovers::end_and_name(family)
+            {
+                frame(ENDED, ended.as_bytes())?;
+            }
+            ending
+        }
     };
     Ok(frame(ENDING, &serde_json::to_vec(&ending)?)?)
 }
@@ -67,7 +75,7 @@ struct Helper<'a> {
 
 impl Helper<'_> {
     /// Returns an error if the step ends before its command has run.
-    fn perform(&self, mut input: BufReader<UnixStream>, output: &mut dyn FnMut(&[u8])) -> Result<Ending, Ending> {
+    fn perform(&self, input: BufReader<UnixStream>, output: &mut dyn FnMut(&[u8])) -> Result<Ending, Ending> {
         let (config, Order { target, step, .. }) = (self.config, self.order);
         let project = config.project(target);
         match step {
@@ -78,11 +86,17 @@ impl Helper<'_> {
                 output(serde_json::json!(probe::probe(config, target, self.directory)).to_string().as_bytes());
                 return Ok(Ending::Succeeded);
             }
+            Step::Secrets => {
+                let file = project.and_then(|project| project.env_file.as_deref());
+                let values = file.map(env_file::values).transpose().map_err(Ending::not_started)?;
+                output(serde_json::json!(values.unwrap_or_default()).to_string().as_bytes());
+                return Ok(Ending::Succeeded);
+            }
             _ => {}
         }
         // Without the values, nothing could be masked. So nothing runs, and nothing is shown.
         let secrets = match project.and_then(|project| project.env_file.as_deref()) {
-            // The journal's helper cannot read the file. The project's own helper masks that output afterwards.
+            // The journal's helper cannot read the file. The gate masks that output afterwards.
             Some(file) if self.serves != "journal" => env_file::read(file).map_err(Ending::not_started)?,
             _ => Variables::new(),
         };
@@ -93,14 +107,6 @@ impl Helper<'_> {
                 let readable = project.and_then(|project| project.readable.as_deref());
                 let page = read_file::read(readable.ok_or(Ending::NotStarted(UNLISTED.into()))?, path, *offset, &mask);
                 output(serde_json::json!(page.map_err(Ending::NotStarted)?).to_string().as_bytes());
-                Ending::Succeeded
-            }
-            Step::Mask => {
-                while let Ok(bytes @ [_, ..]) = input.fill_buf() {
-                    let count = bytes.len();
-                    output(&scrubber.push(bytes));
-                    input.consume(count);
-                }
                 Ending::Succeeded
             }
             Step::Action { .. } => self.run(input, &secrets, output)?,

@@ -1,8 +1,6 @@
 //! The lines that a log's command prints, without secrets or colour codes.
 
 use std::io::{BufRead, BufReader, Read};
-use std::net::Shutdown;
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 use crate::base::text::one_line;
@@ -16,8 +14,6 @@ const MAX_LINE: u64 = 16 << 10;
 
 pub struct Stream {
     reader: BufReader<Call>,
-    /// Feeds the journal to the project's helper, which alone knows what to mask.
-    feeder: Option<JoinHandle<Ending>>,
     deadline: Instant,
     last: Vec<u8>,
 }
@@ -33,20 +29,7 @@ impl Stream {
     pub fn start(config: &Config, target: &str, step: &Step, deadline: Instant) -> Result<Self, Ending> {
         let mut call = Call::start(config, target, step)?;
         call.set_deadline(deadline);
-        let has_secrets = config.project(target).is_some_and(|project| project.env_file.is_some());
-        let mut feeder = None;
-        if has_secrets && step.helper(config, target).0 == "journal" {
-            let mut journal = std::mem::replace(&mut call, Call::start(config, target, &Step::Mask)?);
-            call.set_deadline(deadline);
-            let mut input = call.socket().map_err(Ending::not_started)?;
-            feeder = Some(std::thread::spawn(move || {
-                match std::io::copy(&mut journal, &mut input).and_then(|_| input.shutdown(Shutdown::Write)) {
-                    Ok(()) => journal.finish(&mut |_| ()),
-                    Err(error) => Ending::Failed(format!("could not be masked ({error})")),
-                }
-            }));
-        }
-        Ok(Self { reader: BufReader::with_capacity(64 << 10, call), feeder, deadline, last: Vec::new() })
+        Ok(Self { reader: BufReader::with_capacity(64 << 10, call), deadline, last: Vec::new() })
     }
 
     /// Returns the next line, with its line break.
@@ -64,10 +47,7 @@ impl Stream {
         if Instant::now() >= self.deadline {
             return End::OutOfTime;
         }
-        let mut ending = self.reader.into_inner().finish(&mut |_| ());
-        if let (None, Some(feeder)) = (ending.failure(), self.feeder) {
-            ending = feeder.join().unwrap_or(ending);
-        }
+        let ending = self.reader.into_inner().finish(&mut |_| ());
         let last = one_line(String::from_utf8_lossy(&self.last).trim_end(), 1000);
         ending.failure().map_or(End::Whole, |how| End::Failed(format!("The command {how}."), last))
     }

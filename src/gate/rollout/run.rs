@@ -37,7 +37,8 @@ struct Rollout<'a> {
 pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
     let (target, _) = id.rsplit_once('-').context("that is not a job")?;
     let log = Log::inherited()?;
-    let mut rollout = Rollout { config, target, switch: Switch { config, target, survivors: None }, log: &log };
+    let mut rollout =
+        Rollout { config, target, switch: Switch { config, target, survivors: None, ended: None }, log: &log };
     let fetch = rollout.switch.ledger()?.find(id).context("there is no such job")?.fetch.clone();
     let is_to_run = match fetch {
         Some(fetch) => rollout.fetch(id, &fetch.refs)?,
@@ -113,6 +114,12 @@ impl Rollout<'_> {
             None if job.action == JobKind::Restart => self.restart(),
             None => self.action(job),
         };
+        if let Some(ended) = &self.switch.ended {
+            message += &format!(
+                " Its command left processes in the background, which were ended: {ended}. \
+                 What is to keep running needs a systemd unit of its own."
+            );
+        }
         if disk::is_full(&self.config.state_dir) && !message.contains("is full") {
             message += " The disk that holds the gate's state is full. Tell the owner.";
         }
@@ -129,14 +136,14 @@ impl Rollout<'_> {
         })
     }
 
-    fn action(&self, job: &Job) -> (Status, String) {
+    fn action(&mut self, job: &Job) -> (Status, String) {
         match self.switch.run_step(Step::Action { params: job.params.clone() }, &mut |bytes| self.log.write(bytes)) {
             Some(how) => (Status::Failed, format!("The action {how}.")),
             None => (Status::Succeeded, "The action succeeded.".into()),
         }
     }
 
-    fn restart(&self) -> (Status, String) {
+    fn restart(&mut self) -> (Status, String) {
         let excerpt = Excerpt::begin(self.config, self.target, true);
         let failure = match self.switch.run_step(Step::Restart, &mut |bytes| self.log.write(bytes)) {
             Some(how) => Some(format!("The restart {how}.")),

@@ -23,6 +23,8 @@ pub struct Switch<'a> {
     pub target: &'a str,
     /// The processes that could not be ended before the last run.
     pub survivors: Option<String>,
+    /// The processes that the last command left in the background, and that ended with its helper.
+    pub ended: Option<String>,
 }
 
 impl Switch<'_> {
@@ -61,14 +63,14 @@ impl Switch<'_> {
     }
 
     /// Runs a restart or an action. If it fails, returns how, and ends what it has left running.
-    pub fn run_step(&self, step: Step, output: &mut dyn FnMut(&[u8])) -> Option<String> {
+    pub fn run_step(&mut self, step: Step, output: &mut dyn FnMut(&[u8])) -> Option<String> {
         let mut call = match Call::connect(self.config, self.target, &step) {
             Ok(call) => call,
             Err(ending) => return ending.failure().map(Into::into),
         };
         let family = call.family();
         call.send(&Order { family: Some(family.clone()), ..Order::new(self.target, step) }, |_| Ok(()));
-        let how = call.finish(output).failure()?.to_owned();
+        let how = call.finish_and_name(output, &mut self.ended).failure()?.to_owned();
         Some(match self.end(vec![family]) {
             Some(survivors) => format!("{how}, and may have left processes: {survivors}"),
             None => how,
@@ -126,7 +128,7 @@ impl Switch<'_> {
         let order =
             Order { archive_bytes, family: Some(family), source: Some(source), ..Order::new(self.target, step) };
         call.send(&order, |input| archive.map_or(Ok(()), |archive| archive.write(input)));
-        let ending = call.finish(output);
+        let ending = call.finish_and_name(output, &mut self.ended);
         if ending.has_changed_nothing() {
             self.update(|ledger| {
                 ledger.live = was_live;

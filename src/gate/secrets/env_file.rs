@@ -18,12 +18,31 @@ pub fn read(file: &Path) -> Result<Variables, String> {
     parse(&text(file)?).map_err(|(line, fault)| format!("env_file: {}:{line}: {fault}", file.display()))
 }
 
+/// Whatever in the file may be a secret, for masking what others print. A file that is missing has none, and one that
+/// cannot be parsed has all that follows an `=`.
+pub fn values(file: &Path) -> Result<Vec<String>, String> {
+    let Some(text) = text_unless_missing(file)? else { return Ok(Vec::new()) };
+    let guessed = |_| {
+        let values = text.lines().map(|line| line.split_once('=').map_or(line, |(_, value)| value));
+        let words = |value: &'_ str| {
+            [value, value.split(" #").next().unwrap_or(value)]
+                .map(|part| part.trim().trim_matches(['"', '\'']).to_owned())
+        };
+        values.flat_map(words).collect()
+    };
+    Ok(parse(&text).map_or_else(guessed, |variables| variables.into_values().collect()))
+}
+
 /// The gate takes `export NAME=VALUE`, as a shell does. systemd passes over such a line.
 pub fn has_exports(file: &Path) -> bool {
     text(file).is_ok_and(|text| text.lines().any(|line| line.trim_start().starts_with("export ")))
 }
 
 fn text(file: &Path) -> Result<String, String> {
+    text_unless_missing(file)?.ok_or_else(|| format!("the env_file {} does not exist. Create it", file.display()))
+}
+
+fn text_unless_missing(file: &Path) -> Result<Option<String>, String> {
     let name = file.display().to_string();
     let credential =
         std::env::var_os("CREDENTIALS_DIRECTORY").map(|directory| PathBuf::from(directory).join(CREDENTIAL));
@@ -31,12 +50,12 @@ fn text(file: &Path) -> Result<String, String> {
     if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
         return Err(format!("the env_file {name} is over {} KB", MAX_BYTES >> 10));
     }
+    if matches!(path.try_exists(), Ok(false)) {
+        return Ok(None);
+    }
     let text =
         read_text(&path).map_err(|error| format!("env_file: {error:#}").replace(&*path.to_string_lossy(), &name))?;
-    if text == MISSING {
-        return Err(format!("the env_file {name} does not exist. Create it"));
-    }
-    Ok(text)
+    Ok(Some(text).filter(|text| text != MISSING))
 }
 
 /// An error has the number of its line.

@@ -2,29 +2,28 @@
 //!
 //! This guards against a script or an app that prints a secret by mistake. Code that means to leak one can encode it.
 
-use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use base64::Engine;
-use percent_encoding::percent_decode_str;
 use regex::bytes::{Regex, RegexBuilder};
 
+use super::parts::{MIN_LENGTH, parts};
+use crate::base::text::without_escapes;
+
 const REPLACEMENT: &[u8] = b"[redacted]";
-/// To mask a shorter value would garble the output, and give the value away.
-const MIN_LENGTH: usize = 4;
 /// Output is held until its line ends, or is this long.
 const MAX_HELD: usize = 64 << 10;
 /// How many bytes of output may stand for one of a secret.
 const MAX_GROWTH: usize = 8;
+/// Base64 is often broken into lines, which a log may then part further. So it is also found by pieces of this length,
+/// and by half as much of its two ends.
+const PIECE: usize = 8;
 
-static ESCAPES: LazyLock<Option<Regex>> =
-    LazyLock::new(|| Regex::new(r"(?-u)\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B])").ok());
-
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Mask {
     secrets: Option<Regex>,
+    base64_pieces: Option<Regex>,
     /// How far past a piece of output one must look to see a secret that starts in it.
     pub reach: usize,
 }
@@ -35,13 +34,17 @@ impl Mask {
         // Of two that start alike, the longer must win.
         texts.sort_by_key(|text| Reverse(text.len()));
         let Some(reach) = texts.first().map(|longest| longest.len() * MAX_GROWTH) else { return Ok(Self::default()) };
-        let patterns =
-            texts.iter().map(|text| escaped_forms(text)).chain(texts.iter().flat_map(|text| base64_forms(text)));
-        let pattern = patterns.collect::<Vec<_>>().join("|");
-        // The error would quote the values.
-        let secrets =
-            RegexBuilder::new(&pattern).size_limit(256 << 20).build().or(Err("the secrets are too long to mask"))?;
-        Ok(Self { secrets: Some(secrets), reach })
+        let encoded: Vec<String> = texts.iter().flat_map(|text| base64_forms(text)).collect();
+        let forms =
+            texts.iter().map(|text| escaped_forms(text)).chain(encoded.iter().map(|form| either_alphabet(form)));
+        let mut pieces: Vec<&str> = encoded.iter().flat_map(|form| pieces(form)).collect();
+        pieces.sort_by_key(|piece| Reverse(piece.len()));
+        let base64_pieces = any_of(pieces.into_iter().map(either_alphabet))?;
+        Ok(Self { secrets: any_of(forms)?, base64_pieces, reach })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.secrets.is_none()
     }
 
     pub fn text(&self, text: &str) -> String {
@@ -60,19 +63,46 @@ impl Mask {
         masked
     }
 
+    /// In order, and without overlaps.
     fn find(&self, bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
-        self.secrets.iter().flat_map(move |secrets| secrets.find_iter(bytes)).map(|found| found.range())
+        let whole = self.secrets.iter().flat_map(|secrets| secrets.find_iter(bytes)).map(|found| found.range());
+        let mut all: Vec<Range<usize>> = whole.chain(self.base64_runs(bytes)).collect();
+        all.sort_by_key(|found| found.start);
+        all.dedup_by(|later, earlier| {
+            let overlaps = later.start < earlier.end;
+            if overlaps {
+                earlier.end = earlier.end.max(later.end);
+            }
+            overlaps
+        });
+        all.into_iter()
+    }
+
+    /// The runs of base64 that have a piece of a secret. The short piece from one of its ends counts only at the end of a
+    /// line, which is where a line break can have parted it from the rest.
+    fn base64_runs(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
+        let (mut runs, mut run) = (Vec::new(), 0..0);
+        for piece in self.base64_pieces.iter().flat_map(|pieces| pieces.find_iter(bytes)) {
+            if piece.start() >= run.end {
+                let before = bytes.split_at(piece.start()).0.iter().rev().take_while(is_base64).count();
+                let after = bytes.split_at(piece.end()).1.iter().take_while(is_base64).count();
+                run = piece.start() - before..piece.end() + after;
+            }
+            let ends_line = bytes.get(run.end).is_none_or(|next| b"=\r\n".contains(next));
+            if (piece.len() == PIECE || ends_line) && runs.last() != Some(&run) {
+                runs.push(run.clone());
+            }
+        }
+        runs
     }
 }
 
-/// The parts of a value that a program may print alone: each of its lines, and a URL's password.
-fn parts(value: &str) -> Vec<String> {
-    let mut parts: Vec<String> = value.split(['\n', '\r']).map(|line| line.trim().into()).collect();
-    if let Some(password) = url::Url::parse(value).ok().as_ref().and_then(url::Url::password) {
-        parts.extend([password.into(), percent_decode_str(password).decode_utf8_lossy().into()]);
-    }
-    parts.retain(|text| text.chars().count() >= MIN_LENGTH);
-    parts
+fn any_of(patterns: impl Iterator<Item = String>) -> Result<Option<Regex>, &'static str> {
+    let pattern = patterns.collect::<Vec<_>>().join("|");
+    let compiled = (!pattern.is_empty()).then(|| RegexBuilder::new(&pattern).size_limit(256 << 20).build());
+    // The error would quote the values.
+    compiled.transpose().or(Err("the secrets are too long to mask"))
 }
 
 /// Programs differ in which characters they escape for JSON, a URL or a shell. So each may be escaped, or not.
@@ -102,20 +132,31 @@ fn base64_forms(text: &str) -> impl Iterator<Item = String> {
         let encoded = base64::prelude::BASE64_STANDARD.encode([&vec![0; offset], text.as_bytes()].concat());
         let own = encoded.get((offset * 4).div_ceil(3)..(offset + text.len()) * 4 / 3)?;
         // A shorter one would be found in ordinary words.
-        (own.len() > MIN_LENGTH).then(|| own.replace('+', "[+-]").replace('/', "[/_]"))
+        (own.len() > MIN_LENGTH).then(|| own.to_owned())
     };
     (0..3).filter_map(own_characters)
 }
 
+fn pieces(form: &str) -> impl Iterator<Item = &str> {
+    let ends = [0..PIECE / 2, form.len().saturating_sub(PIECE / 2)..form.len()];
+    let ends = ends.into_iter().filter(|_| form.len() >= 2 * PIECE);
+    (0..form.len()).step_by(PIECE).map(|start| start..start + PIECE).chain(ends).filter_map(|piece| form.get(piece))
+}
+
+/// Matches base64 in its standard alphabet, and in that for URLs.
+fn either_alphabet(form: &str) -> String {
+    form.replace('+', "[+-]").replace('/', "[/_]")
+}
+
 /// Cleans output that arrives in pieces, which may be split anywhere.
-pub struct Scrubber<'a> {
-    mask: &'a Mask,
+pub struct Scrubber {
+    mask: Mask,
     held: Vec<u8>,
 }
 
-impl<'a> Scrubber<'a> {
-    pub fn new(mask: &'a Mask) -> Self {
-        Self { mask, held: Vec::new() }
+impl Scrubber {
+    pub fn new(mask: &Mask) -> Self {
+        Self { mask: mask.clone(), held: Vec::new() }
     }
 
     /// Returns what is safe to pass on by now.
@@ -146,10 +187,6 @@ impl<'a> Scrubber<'a> {
     }
 }
 
-fn without_escapes(bytes: &[u8]) -> Cow<'_, [u8]> {
-    ESCAPES.as_ref().map_or(bytes.into(), |escapes| escapes.replace_all(bytes, b""))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -169,6 +206,21 @@ mod tests {
         }
         for piece in [1000, 4099, 16 << 10] {
             assert_eq!(scrub("hunter2", &"hunter2 ".repeat(40_000), piece), "[redacted] ".repeat(40_000));
+        }
+    }
+
+    #[test]
+    fn base64_that_is_broken_into_lines_is_masked_wherever_the_secret_starts() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let secret: String = std::iter::repeat_with(|| rng.alphanumeric()).take(99).collect();
+        for (width, offset) in [64, 76].into_iter().flat_map(|width| (0..60).map(move |offset| (width, offset))) {
+            let encoded = base64::prelude::BASE64_STANDARD.encode(format!("{}{secret}\n", ".".repeat(offset)));
+            let lines =
+                encoded.as_bytes().chunks(width).map(|line| format!("app: {}\n", str::from_utf8(line).unwrap()));
+            let shown = scrub(&secret, &lines.collect::<String>(), 7);
+            // A line that is left has the dots before the secret, and at most three bytes of it.
+            let left = shown.lines().filter(|line| !line.contains("[redacted]")).map(|line| line.replace("Li4u", ""));
+            assert!(left.into_iter().all(|line| line.len() <= "app: ".len() + 8), "{width} {offset}: {shown}");
         }
     }
 

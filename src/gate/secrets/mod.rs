@@ -2,5 +2,6 @@
 
 pub mod env_file;
 mod mask;
+mod parts;
 
 pub use mask::{Mask, Scrubber};

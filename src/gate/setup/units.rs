@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::ensure;
 
 use super::host::{Host, MARK, is_marked, output_of, warn};
+use crate::base::crypto::sha256;
+use crate::base::encoding::hex;
 use crate::gate::config::{ACCOUNT, Config, User, unit_name};
 use crate::gate::secrets::env_file::{CREDENTIAL, MISSING};
 use crate::gate::step::Step;
@@ -32,8 +34,9 @@ pub fn helpers(config: &Config) -> anyhow::Result<Vec<Helper<'_>>> {
         let named =
             project.and_then(|project| project.user.as_ref()).or(action.and_then(|action| action.user.as_ref()));
         let service = project.and_then(|project| project.unit.as_deref());
-        let user = named.map(|User(name)| name.clone()).or_else(|| service_user(service?));
-        let user = Some(user.unwrap_or_else(|| format!("gate-{target:.27}")));
+        // Several projects' services may share a user, so that is taken only beside a `socket` of the owner's.
+        let of_service = || service_user(service.filter(|_| !config.with_own_user.contains(target))?);
+        let user = Some(named.map(|User(name)| name.clone()).or_else(of_service).unwrap_or_else(|| own_user(target)));
         let env_file = project.and_then(|project| project.env_file.as_deref());
         helpers.push(Helper { serves, socket, user, env_file, service });
     }
@@ -136,6 +139,11 @@ polkit.addRule(function (action, subject) {{
         serde_json::json!(own)
     );
     host.write(path, &rule).map(drop)
+}
+
+/// A name that is too long ends in its hash, so that no two share a user.
+fn own_user(target: &str) -> String {
+    if target.len() <= 27 { format!("gate-{target}") } else { format!("gate-{target:.18}-{:.8}", hex(&sha256(target))) }
 }
 
 /// Whom a service runs as, unless that is root or a user of systemd's making.

@@ -10,6 +10,13 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
+/// In the directory of each sandbox whose creation was completed.
+pub const RECORD: &str = "sandbox.json";
+
+pub fn has_record(sandbox: &Path) -> bool {
+    sandbox.join(RECORD).exists()
+}
+
 pub fn open(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }

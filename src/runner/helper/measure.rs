@@ -37,6 +37,13 @@ struct Tally {
     linked: HashSet<u64>,
 }
 
+impl Measured {
+    /// Adds the files that are deleted but still open. They take space too, and only a worker can see them.
+    pub fn add_deleted(&mut self, bytes: u64) {
+        self.bytes = self.bytes.saturating_add(bytes.min(1 << 60));
+    }
+}
+
 impl Measure {
     pub fn run(&self) -> io::Result<Measured> {
         let mut tally = Tally::default();

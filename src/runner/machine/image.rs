@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::files::{node_modules, sandbox_files, ssh_defaults};
 use super::user::network_files;
+use super::variables::inherit;
 use super::variables::{
     SETTINGS, Variables, basics, behind_proxy, complete, first_programs, is_shown, package_hooks, variables,
 };
@@ -32,9 +33,7 @@ pub fn for_image(settings: &Settings, spec: &Spec, image: &Image, has_certificat
 }
 
 pub(super) fn inherited(settings: &Settings) -> Variables {
-    let mut owners = settings.env.clone();
-    owners.retain(|name, _| INHERITED.split_whitespace().any(|inherited| inherited == name));
-    owners
+    inherit(settings, INHERITED.split_whitespace())
 }
 
 /// Adds the image's variables to `env`, and then the owner's. Returns as [`for_image`] does.

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::user::{self, HOSTNAME};
 use crate::base::system::{SYSTEM_DIRECTORIES, search_path};
+use crate::base::text::without_credentials;
 use crate::protocol::packages::{ENVIRONMENTS, PROGRAM_DIRECTORIES};
 use crate::protocol::runner::{Settings, Spec};
 
@@ -40,8 +41,7 @@ pub fn for_host(settings: &Settings, workspace: &Path, files: &Path, isolated: b
 }
 
 pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_installer: bool) -> Variables {
-    let mut owners = settings.env.clone();
-    owners.retain(|name, _| INHERITED.split_whitespace().chain(CERTIFICATE_FILES).any(|inherited| inherited == name));
+    let mut owners = inherit(settings, INHERITED.split_whitespace().chain(CERTIFICATE_FILES));
     // The host's variables may point into its workspace, which is also its home.
     for value in owners.values_mut() {
         *value = value.replace(&*host_workspace.to_string_lossy(), SANDBOX_HOME);
@@ -53,6 +53,11 @@ pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_i
     env.extend(package_hooks());
     env.extend(behind_proxy(is_installer));
     env
+}
+
+/// Those of the owner's variables that have these names. A URL among them loses its user and password.
+pub(super) fn inherit<'a>(settings: &Settings, names: impl Iterator<Item = &'a str>) -> Variables {
+    names.filter_map(|name| Some((name.to_owned(), without_credentials(settings.env.get(name)?)))).collect()
 }
 
 /// What goes in front of a sandbox's `PATH`.

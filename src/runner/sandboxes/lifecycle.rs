@@ -15,7 +15,6 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::activity::Sample;
-use super::meter::Meter;
 use super::record;
 use super::removal::Removal;
 use super::shared::Shared;
@@ -25,10 +24,11 @@ use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::{SandboxId, SandboxName};
 use crate::protocol::runner::{Ended, Notice, SandboxInfo, Spec, State};
-use crate::protocol::worker::{Access, Ping, Reason, WhenStopped};
+use crate::protocol::worker::{Access, CountTasks, Ping, Reason, TaskCount, WhenStopped};
 use crate::runner::backend::kubernetes::has_claims;
 use crate::runner::backend::{Backend, Capabilities, Launch, Started, Volume, VolumeInfo};
 use crate::runner::egress::{Policy, Proxy, Traffic};
+use crate::runner::meter::Meter;
 use crate::runner::outbound::{self, Routes, SandboxRoutes};
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 
@@ -94,7 +94,9 @@ enum Phase {
 pub enum Cause {
     Requested,
     NotCommitted,
-    Unused { days: i64 },
+    /// It has passed the owner's `max_age_days`.
+    Unused,
+    OldThrowaway,
     TooManyThrowaways,
 }
 
@@ -196,6 +198,7 @@ impl Sandbox {
             spec: self.spec(),
             state: self.state(now),
             running_jobs,
+            last_use: self.last_use(),
             unenforced,
             disk: self.disk(volume.hard_limit_mb),
             snapshots: volume.snapshots,
@@ -332,6 +335,29 @@ impl Sandbox {
         self.delete_with(&mut self.control_to_end().await, cause).await
     }
 
+    /// Whether it is stopped, and no request is using it.
+    pub fn is_at_rest(&self) -> bool {
+        self.spec.is_ok()
+            && !self.is_pending()
+            && matches!(self.phase(), Phase::Stopped | Phase::Borrowed)
+            && Arc::strong_count(&self.uses) == 1
+    }
+
+    /// Deletes it only if it is at rest, and has not been used after `last_use`.
+    pub async fn delete_if_unused(&self, last_use: Time, cause: Cause) -> Option<Removal> {
+        let mut control = self.supervisor.control().await;
+        if !self.is_at_rest() || self.last_use() > last_use {
+            return None;
+        }
+        // It fails only for a sandbox that is deleted already, and that is not at rest.
+        self.delete_with(&mut control, cause).await.ok()
+    }
+
+    /// Starts no worker to find out.
+    pub async fn tasks(&self) -> Option<TaskCount> {
+        self.supervisor.worker()?.ask(&CountTasks).await.ok()
+    }
+
     async fn launch(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
         let spec = &spec.borrow().clone();
         let settings = self.shared.settings.get().map_err(io::Error::other)?;
@@ -424,10 +450,11 @@ impl Sandbox {
         control.stop(Some(Reason::Stopped)).await;
         self.set_phase(Phase::Deleted);
         let why = match cause {
-            Cause::Requested => "a client asked for that".into(),
-            Cause::NotCommitted => "its creation was not completed".into(),
-            Cause::Unused { days } => format!("it was not used for {days} days"),
-            Cause::TooManyThrowaways => "it was the oldest of too many throw-away ones".into(),
+            Cause::Requested => "a client asked for that",
+            Cause::NotCommitted => "its creation was not completed",
+            Cause::Unused => "it was not used for sandboxes.max_age_days",
+            Cause::OldThrowaway => "it was a throw-away one, and not used for a day",
+            Cause::TooManyThrowaways => "it was the oldest of its client's throw-away ones",
         };
         tracing::info!("deleted sandbox {}: {why}", self.name);
         let removal = Removal::start(self.backend(), &self.id, &self.directory());

@@ -3,7 +3,6 @@
 mod activity;
 pub mod installer;
 mod lifecycle;
-mod meter;
 #[cfg(test)]
 #[cfg(feature = "kubernetes")]
 mod pod_tests;

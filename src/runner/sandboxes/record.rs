@@ -17,9 +17,8 @@ use crate::base::time::Time;
 use crate::protocol::error::Error;
 use crate::protocol::names::SandboxId;
 use crate::protocol::runner::Spec;
-use crate::runner::backend::state_file::open;
+use crate::runner::backend::state_file::{RECORD as FILE, open};
 
-const FILE: &str = "sandbox.json";
 const PENDING: &str = "sandbox.json.new";
 const MAX_BYTES: u64 = 1 << 20;
 

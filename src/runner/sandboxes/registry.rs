@@ -18,12 +18,13 @@ use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::{SandboxId, SandboxName};
 use crate::protocol::runner::{
-    Changed, Create, Limits, Network, NotCreated, PodSpec, SandboxInfo, SandboxRef, Snapshot, Source, Spec, Surveyed,
-    Update, Updated,
+    Changed, Create, Expire, Limits, Network, NotCreated, PodSpec, SandboxInfo, SandboxRef, Snapshot, Source, Spec,
+    Surveyed, Tasks, Update, Updated,
 };
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::kubernetes::{Pods, has_claims};
 
+/// For each client.
 const MAX_THROWAWAYS: usize = 200;
 const MAX_NOT_CREATED: usize = 10;
 /// After this long, a list shows the earlier measures of the rest.
@@ -50,12 +51,14 @@ impl Registry {
         let host = host_pod.map(|size| own(HOST, Spec { size, network: Network::Public, ..spec.clone() }));
         let installer = own(INSTALLER, spec);
         let registry = Self { named: Mutex::default(), installer, host, not_created: Mutex::default(), shared };
-        let entries = match std::fs::read_dir(&registry.shared.root) {
+        let mut entries = match std::fs::read_dir(&registry.shared.root) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(registry),
             entries => {
                 entries.and_then(Iterator::collect::<io::Result<Vec<_>>>).context("cannot list the sandboxes")?
             }
         };
+        // Of a sandbox and a copy of its directory, the original keeps the id.
+        entries.sort_by_cached_key(|entry| entry.metadata().and_then(|found| found.created()).ok());
         for entry in entries {
             registry.load_one(&entry.file_name().to_string_lossy(), now);
         }
@@ -155,10 +158,10 @@ impl Registry {
     pub async fn create(&self, Create { name, spec, from }: Create, now: Time) -> Result<Changed> {
         self.shared.backend(spec.pod.is_some()).check(&spec)?;
         while spec.throwaway
-            && let Some(oldest) = self.surplus_throwaway()
+            && let Some(oldest) = self.surplus_throwaway(spec.created_by.as_ref())?
         {
-            // Its files go in the background. It fails only if another call has just deleted it.
-            let _ = oldest.delete(Cause::TooManyThrowaways).await;
+            // Its files go in the background. If a call has just used it, the next round finds another.
+            oldest.delete_if_unused(oldest.last_use(), Cause::TooManyThrowaways).await;
             self.forget_deleted();
         }
         let sandbox = self.register(&name, spec.clone(), now)?;
@@ -244,16 +247,18 @@ impl Registry {
         Surveyed { sandboxes: self.list(now).await, not_created: lock(&self.not_created).iter().cloned().collect() }
     }
 
-    /// Begins the measures that are due.
-    pub fn watch_disk(&self) {
+    /// Begins the measures that are due. Returns the bytes that the disk has lost since it was last looked at.
+    pub fn watch_disk(&self) -> u64 {
         let all = self.all();
         if all.is_empty() || self.shared.settings.get().is_err() {
-            return;
+            return 0;
         }
-        self.shared.look_at_disk();
+        let before = self.shared.disk().written;
+        let lost = self.shared.look_at_disk().written - before;
         for (_, sandbox) in all.into_iter().filter(|(_, sandbox)| sandbox.is_measure_due()) {
             tokio::spawn(async move { sandbox.check_disk().await });
         }
+        lost
     }
 
     pub async fn stop(&self, sandbox: &SandboxRef, reason: Reason) -> Result<()> {
@@ -264,6 +269,21 @@ impl Registry {
         let removal = self.get(sandbox)?.delete(cause).await?;
         self.forget_deleted();
         removal.finish().await
+    }
+
+    /// Returns whether the sandbox was still unused, and so has been deleted.
+    pub async fn expire(&self, Expire { sandbox, last_use }: Expire) -> Result<bool> {
+        let removal = self.get(&SandboxRef::Id(sandbox))?.delete_if_unused(last_use, Cause::Unused).await;
+        self.forget_deleted();
+        Ok(removal.is_some())
+    }
+
+    /// The processes and threads of each sandbox that runs on this host.
+    pub async fn tasks(&self) -> Vec<Tasks> {
+        let local = self.all().into_iter().filter(|(_, sandbox)| !sandbox.is_pod);
+        let counts =
+            local.map(async |(name, sandbox)| Some(Tasks { sandbox: Some(name), used: sandbox.tasks().await? }));
+        join_all(counts).await.into_iter().flatten().collect()
     }
 
     /// Deletes a sandbox where nobody waits to hear how that went.
@@ -291,7 +311,7 @@ impl Registry {
         join_all(all.iter().map(|sandbox| sandbox.stop(None))).await;
     }
 
-    /// Stops the idle, and deletes the old. Returns the removals that it has begun.
+    /// Stops the idle sandboxes, and deletes the old throw-away ones. Returns the removals that it has begun.
     pub async fn sweep(&self, now: Time) -> Vec<Removal> {
         let all = self.all();
         let sweeps = all.iter().map(|(_, sandbox)| async move {
@@ -330,14 +350,22 @@ impl Registry {
         Ok(sandbox)
     }
 
-    /// The one that has to go before another is made.
-    fn surplus_throwaway(&self) -> Option<Arc<Sandbox>> {
+    /// The sandbox that has to go before this client gets another throw-away one.
+    fn surplus_throwaway(&self, client: Option<&String>) -> Result<Option<Arc<Sandbox>>> {
         let named = lock(&self.named);
-        let throwaways: Vec<_> = named.values().filter(|sandbox| sandbox.is_throwaway()).collect();
-        if throwaways.len() < MAX_THROWAWAYS {
-            return None;
+        let is_clients = |spec: Spec| spec.created_by.as_ref() == client;
+        let throwaways = named.values().filter(|sandbox| sandbox.is_throwaway());
+        let own: Vec<_> = throwaways.filter(|sandbox| sandbox.spec().is_some_and(is_clients)).collect();
+        if own.len() < MAX_THROWAWAYS {
+            return Ok(None);
         }
-        throwaways.into_iter().min_by_key(|sandbox| sandbox.last_use()).cloned()
+        match own.into_iter().filter(|sandbox| sandbox.is_at_rest()).min_by_key(|sandbox| sandbox.last_use()) {
+            Some(oldest) => Ok(Some(oldest.clone())),
+            None => {
+                let reason = format!("This client has {MAX_THROWAWAYS} throw-away sandboxes that still run.");
+                Err(Error::limit(reason).hint(Hint::DeleteSandbox))
+            }
+        }
     }
 
     fn forget_deleted(&self) {

@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 
 use tokio::sync::{Semaphore, mpsc};
 
-use super::meter::Conditions;
 use crate::base::fs::space;
 use crate::base::sync::lock;
 use crate::base::time::now_ms;
@@ -14,6 +13,7 @@ use crate::runner::backend::Backend;
 use crate::runner::backend::kubernetes::Pods;
 use crate::runner::egress::Capacity;
 use crate::runner::git::GitServers;
+use crate::runner::meter::Conditions;
 use crate::runner::outbound::ForInstaller;
 use crate::runner::settings::SharedSettings;
 

@@ -9,7 +9,7 @@ use super::shared::Shared;
 use crate::base::time::{Time, now};
 use crate::protocol::error::Kind;
 use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{Create, RunnerRequest, SandboxRef, SandboxSettings, Settings, Spec, State};
+use crate::protocol::runner::{Create, Expire, RunnerRequest, SandboxRef, SandboxSettings, Settings, Spec, State};
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::fake::Fake;
 use crate::runner::backend::kubernetes::Pods;
@@ -38,9 +38,9 @@ fn spec() -> Spec {
     Spec { idle_seconds: 3600, ..Spec::default() }
 }
 
-fn load(backend: &Fake, root: &TempDir, max_age_days: Option<i64>, now: Time) -> Registry {
+fn load(backend: &Fake, root: &TempDir, now: Time) -> Registry {
     let settings = SharedSettings::default();
-    let sandboxes = SandboxSettings { max: 3, max_age_days, ..SandboxSettings::default() };
+    let sandboxes = SandboxSettings { max: 3, ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
     let egress = Capacity::for_descriptors(None);
     let (backend, installer) = (Box::new(backend.clone()), tokio::sync::mpsc::channel(1).0);
@@ -56,7 +56,7 @@ fn creation(text: &str, spec: Spec) -> Create {
 impl Rig {
     async fn with(names: &[&str]) -> Self {
         let (backend, root, zero) = (Fake::default(), tempfile::tempdir().unwrap(), now());
-        let rig = Self { registry: load(&backend, &root, Some(14), zero), backend, root, zero };
+        let rig = Self { registry: load(&backend, &root, zero), backend, root, zero };
         for name in names {
             rig.registry.commit(&rig.create(name, spec(), 0).await, 0).await.unwrap();
         }
@@ -67,9 +67,9 @@ impl Rig {
         SandboxRef::Id(self.registry.create(creation(text, spec), self.zero + time).await.unwrap().info.id)
     }
 
-    async fn restart(&mut self, max_age_days: Option<i64>) {
+    async fn restart(&mut self) {
         self.registry.shut_down().await;
-        self.registry = load(&self.backend, &self.root, max_age_days, self.zero);
+        self.registry = load(&self.backend, &self.root, self.zero);
     }
 
     async fn call(&self, name: &str, access: Access, time: Time) -> Result<(), Kind> {
@@ -97,15 +97,19 @@ impl Rig {
 }
 
 #[tokio::test]
-async fn a_sandbox_stops_when_idle_and_goes_when_old_each_counted_from_its_last_use() {
+async fn a_sandbox_stops_when_idle_and_expires_only_if_it_is_stopped_and_was_not_used_since() {
     let rig = Rig::with(&["a"]).await;
     rig.call("a", Access::USE, 1000).await.unwrap();
     rig.call("a", Access::POLL, 4000).await.unwrap();
+    let id = rig.registry.get(&named("a")).unwrap().id.clone();
+    let expire = async |time: Time| {
+        rig.registry.expire(Expire { sandbox: id.clone(), last_use: rig.zero + time }).await.unwrap()
+    };
+    assert!(!expire(1000).await);
     assert_eq!(rig.states_at(4600).await, ["running"]);
     assert_eq!(rig.states_at(4601).await, ["stopped"]);
     assert_eq!(rig.backend.world().reasons, [Reason::Idle]);
-    assert_eq!(rig.states_at(1000 + 14 * DAY).await, ["stopped"]);
-    assert!(rig.states_at(1001 + 14 * DAY).await.is_empty());
+    assert_eq!([expire(999).await, expire(1000).await], [false, true]);
     rig.until_nothing_is_stored().await;
 }
 
@@ -140,14 +144,12 @@ async fn only_real_work_starts_a_stopped_sandbox() {
 }
 
 #[tokio::test]
-async fn the_last_use_outlasts_a_restart_and_without_an_age_limit_nothing_goes() {
+async fn the_last_use_outlasts_a_restart_and_time_alone_deletes_nothing() {
     let mut rig = Rig::with(&["a"]).await;
     rig.call("a", Access::USE, 10 * DAY).await.unwrap();
-    rig.restart(None).await;
+    rig.restart().await;
     assert_eq!(rig.states_at(999 * DAY).await, ["stopped"]);
-    rig.restart(Some(14)).await;
-    assert_eq!(rig.states_at(24 * DAY).await, ["stopped"]);
-    assert!(rig.states_at(25 * DAY).await.is_empty());
+    assert_eq!(rig.registry.describe(name("a"), 0).await.unwrap().last_use, rig.zero + 10 * DAY);
 }
 
 #[tokio::test]
@@ -169,7 +171,7 @@ async fn clean_up_by_id_spares_a_later_sandbox_of_the_same_name() {
 async fn what_is_not_committed_goes_at_a_restart_at_a_pause_and_when_it_cannot_start() {
     let mut rig = Rig::with(&[]).await;
     rig.create("a", spec(), 0).await;
-    rig.restart(Some(14)).await;
+    rig.restart().await;
     rig.until_nothing_is_stored().await;
 
     rig.create("a", spec(), 0).await;
@@ -191,7 +193,7 @@ async fn a_removal_that_fails_is_reported_and_finished_by_the_next_runner() {
     let refusal = rig.registry.delete(&named("a"), Cause::Requested).await.unwrap_err();
     assert!(refusal.message.contains("could not be removed: it is busy"), "{refusal}");
     rig.backend.world().fails_to_delete = false;
-    rig.restart(Some(14)).await;
+    rig.restart().await;
     rig.until_nothing_is_stored().await;
 }
 
@@ -199,7 +201,7 @@ async fn a_removal_that_fails_is_reported_and_finished_by_the_next_runner() {
 async fn a_broken_sandbox_never_ages() {
     let mut rig = Rig::with(&["a"]).await;
     std::fs::write(rig.root.path().join("a/sandbox.json"), "").unwrap();
-    rig.restart(Some(14)).await;
+    rig.restart().await;
     assert_eq!(rig.states_at(999 * DAY).await, ["broken"]);
 }
 
@@ -207,7 +209,7 @@ async fn a_broken_sandbox_never_ages() {
 async fn an_instance_that_outlived_its_runner_is_taken_over() {
     let mut rig = Rig::with(&["a"]).await;
     rig.backend.world().is_left_running = true;
-    rig.restart(Some(14)).await;
+    rig.restart().await;
     let info = rig.registry.describe(name("a"), rig.zero + 5).await.unwrap();
     assert!(matches!(info.state, State::Running { uptime_seconds: 5, .. }));
     // While it cannot be reached, it still counts as running, so that looking at it does not end in a stop.
@@ -226,17 +228,25 @@ async fn throwaway_sandboxes_have_a_limit_and_an_age_of_their_own() {
     let rig = Rig::with(&["a", "b", "c"]).await;
     let refusal = rig.registry.create(creation("d", spec()), 0).await.unwrap_err();
     assert_eq!(refusal.kind, Kind::Limit { retry_after_seconds: None });
-    for number in 0..=200 {
-        let sandbox = rig.create(&format!("run-{number}"), Spec { throwaway: true, ..spec() }, number).await;
-        rig.registry.commit(&sandbox, 0).await.unwrap();
+    let throwaway = |client: &str| Spec { throwaway: true, created_by: Some(client.into()), ..spec() };
+    let make = async |name: &str, client, time| {
+        rig.registry.commit(&rig.create(name, throwaway(client), time).await, 0).await.unwrap()
+    };
+    let stop = async |name| rig.registry.stop(&named(name), Reason::Stopped).await.unwrap();
+    make("theirs", "other", 0).await;
+    stop("theirs").await;
+    for number in 0..200 {
+        make(&format!("run-{number}"), "own", number + 1).await;
     }
-    assert_eq!(rig.call("run-0", Access::POLL, 200).await, Err(Kind::NotFound));
-    let throwaway = || Spec { throwaway: true, ..spec() };
-    let (one, other) = tokio::join!(rig.create("one", throwaway(), 200), rig.create("other", throwaway(), 200));
-    for sandbox in [one, other] {
-        rig.registry.commit(&sandbox, 0).await.unwrap();
+    let refusal = rig.registry.create(creation("more", throwaway("own")), 0).await.unwrap_err();
+    assert!(refusal.message.contains("200 throw-away sandboxes that still run"), "{refusal}");
+    for name in ["run-5", "run-6", "run-7"] {
+        stop(name).await;
     }
-    assert_eq!(rig.states_at(DAY).await.len(), 203);
+    tokio::join!(make("one", "own", 200), make("two", "own", 200));
+    let exists = |name| rig.registry.get(&named(name)).is_ok();
+    assert_eq!(["theirs", "run-0", "run-5", "run-6", "run-7"].map(exists), [true, true, false, false, true]);
+    assert_eq!(rig.states_at(DAY).await.len(), 204);
     assert_eq!(rig.states_at(DAY + 201).await.len(), 3);
 }
 

@@ -1,7 +1,7 @@
 //! One thing that happened. All its text is as the page shows it, so a search finds what the owner has seen.
 
 use super::outcome::{Outcome, Tone};
-use crate::base::text::one_line;
+use crate::base::text::{one_line, visible_lines};
 use crate::server::workspace::Workspace;
 
 #[derive(Clone, Default)]
@@ -40,13 +40,7 @@ pub enum Kind {
 
 impl Entry {
     pub fn new(kind: Kind, title: impl AsRef<str>, subject: impl AsRef<str>) -> Self {
-        let lines = subject.as_ref().trim_end().lines().map(|line| one_line(&line.replace('\t', "    "), usize::MAX));
-        Self {
-            kind,
-            title: one_line(title.as_ref(), 300),
-            subject: lines.collect::<Vec<_>>().join("\n"),
-            ..Self::default()
-        }
+        Self { kind, title: one_line(title.as_ref(), 300), subject: visible_lines(subject.as_ref()), ..Self::default() }
     }
 
     pub fn title(&self) -> &str {

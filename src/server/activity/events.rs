@@ -37,10 +37,18 @@ pub fn describe(event: &str, detail: &Value) -> Option<Entry> {
         }
         "sign-in" => other("You signed in", at("/source")),
         "password" => other("You changed the admin password", ""),
-        "approval" => {
-            let verb = if at("/decision") == "approve" { "approval" } else { "denial" };
-            let (job, gateway) = (Some(at("/job").into()), Some(at("/gateway").into()));
-            Entry { job, gateway, ..other(&format!("You sent your {verb} to {}", at("/gateway")), "") }
+        "expiry" => {
+            let days = detail.get("days").map(unquoted).unwrap_or_default();
+            let workspaces = Workspace::sandbox_or_host(at("/sandbox")).into_iter().collect();
+            Entry { workspaces, ..other("A sandbox was deleted", &format!("Unused for max_age_days, which is {days}")) }
+        }
+        "stored late" => {
+            let what = match at("/action") {
+                "pause" => "Your pause",
+                "revoke" => "Your revocation of a client",
+                _ => "Your revocation of a link",
+            };
+            other(&format!("{what} was stored, now that the disk has room"), at("/id"))
         }
         _ => return None,
     })
@@ -90,6 +98,20 @@ fn refusal(detail: &Value) -> Option<Entry> {
         _ => return None,
     };
     Some(Entry { outcome: Outcome::refused(reason), ..entry })
+}
+
+/// The owner's decision on a production job. `result` says what became of it, if that was recorded.
+pub fn approval(detail: &Value, result: Option<&Value>) -> Entry {
+    let (job, gateway) = (text(detail, "/job"), text(detail, "/gateway"));
+    let decision = if text(detail, "/decision") == "approve" { "approval" } else { "denial" };
+    let (title, outcome) = match result.map(|result| (text(result, "/delivery"), text(result, "/error"))) {
+        Some(("taken", _)) => (format!("You sent your {decision} to {gateway}"), Outcome::default()),
+        Some(("refused", error)) => (format!("{gateway} did not take your {decision}"), Outcome::refused(error)),
+        Some(("unsent", error)) => (format!("Your {decision} was not sent to {gateway}"), Outcome::failed(error)),
+        Some((_, error)) => (format!("Your {decision} may not have reached {gateway}"), Outcome::failed(error)),
+        None => (format!("You signed your {decision} for {gateway}"), Outcome::default()),
+    };
+    Entry { job: Some(job.into()), gateway: Some(gateway.into()), outcome, ..Entry::new(Kind::Other, title, "") }
 }
 
 /// One of the owner's actions. `result` has what it `said`, or its `error`.

@@ -48,6 +48,12 @@ impl Outcome {
             ("exited", Some(code)) => Self::new(Tone::Failed, format!("Exit code {code}"), ""),
             ("exited", None) => Self::failed(""),
             ("killed", _) => Self::of_kill(text(facts, "/reason"), text(facts, "/signal")),
+            ("expired", _) if text(facts, "/reason") == "timeout" => {
+                Self::new(Tone::Failed, "Expired", "Nobody approved it in time, so nothing ran.")
+            }
+            ("expired", _) if text(facts, "/reason") == "superseded" => {
+                Self::new(Tone::Plain, "Void", "Another change went live while it waited for approval, so nothing ran.")
+            }
             (status, _) => Self::of_status(status),
         }
     }
@@ -63,7 +69,11 @@ impl Outcome {
             "pending_approval" => (Tone::Waiting, "Needs approval", ""),
             "succeeded" => (Tone::Good, "Succeeded", ""),
             "denied" => (Tone::Plain, "Denied or withdrawn", ""),
-            "expired" => (Tone::Failed, "Expired", "Nobody approved it in time, so nothing ran."),
+            "expired" => (
+                Tone::Failed,
+                "Expired",
+                "Its time for approval ran out, or another change went live first. Nothing ran.",
+            ),
             "failed" => (Tone::Failed, "Failed", ""),
             "rolled_back" => (Tone::Failed, "Rolled back", "It failed, and the revision before it was put back."),
             "rollback_failed" => (Tone::Failed, "Rollback failed", "It failed, and so did going back."),
@@ -78,7 +88,7 @@ impl Outcome {
         let (tone, label, detail) = match (reason, signal) {
             ("timeout", _) => (Tone::Failed, "Timed out", ""),
             ("memory", _) => (Tone::Failed, "Out of memory", ""),
-            ("disk", _) => (Tone::Failed, "Out of disk", "Its sandbox was stopped for that."),
+            ("disk", _) => (Tone::Failed, "Out of disk", "Its workspace was stopped for that."),
             ("worker_lost", _) => (Tone::Failed, "Lost", "Its workspace crashed or was restarted."),
             ("evicted", _) => (Tone::Failed, "Evicted", "The cluster took its pod away."),
             ("owner", _) => (Tone::Plain, "Stopped by you", ""),

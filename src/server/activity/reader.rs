@@ -98,6 +98,8 @@ impl<'a> Reader<'a> {
             Some(self.call(record, &detail, result.map_or_else(later, |result| Ok(Some(result)))?)?)
         } else if record.event == "console" {
             events::console(&detail, later()?.as_ref().unwrap_or(&detail))
+        } else if record.event == "approval" {
+            Some(events::approval(&detail, later()?.as_ref()))
         } else {
             match events::describe(&record.event, &detail) {
                 Some(push) if push.kind == Kind::Push && push.outcome.tone == Tone::Plain => {
@@ -111,7 +113,9 @@ impl<'a> Reader<'a> {
                 other => other,
             }
         };
-        let (id, time_ms, client) = (record.id, record.time_ms, &record.client);
+        // A record that had to wait for room on the disk says when its event happened.
+        let time_ms = detail.get("happened_ms").and_then(Value::as_i64).unwrap_or(record.time_ms);
+        let (id, client) = (record.id, &record.client);
         Ok(entry.map(|entry| Entry {
             id,
             time_ms,

@@ -36,6 +36,7 @@ pub fn outcome_of(db: &Connection, record: &Record) -> Result<Option<Record>> {
     let (event, member) = match record.event.as_str() {
         "git" => ("git", "push"),
         "console" => ("console result", "console"),
+        "approval" => ("approval result", "approval"),
         _ => ("result", "call"),
     };
     let mut query = db.prepare_cached(&format!(

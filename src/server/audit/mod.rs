@@ -1,11 +1,12 @@
 //! The audit trail: what each client did, written before it happens.
 
 pub mod chain;
+pub mod inputs;
 pub mod lookup;
 
-use std::collections::HashMap;
-use std::sync::Mutex;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
@@ -13,6 +14,7 @@ use rusqlite::Connection;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::base::json::{text, with};
 use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::server::store::{self, Store};
@@ -20,9 +22,31 @@ use chain::{Entry, Head};
 
 /// Limited events of one kind that a client can have recorded between two calls of [`Audit::tick`].
 const SINGLY: u64 = 20;
+/// Records that wait for room on the disk. Further ones are only in the log.
+const MAX_LATE: usize = 10_000;
 
 /// A further change to the database, in the transaction of a record.
-pub type Change = Box<dyn Fn(&Connection) -> store::Result<()> + Send>;
+pub type Change = Arc<dyn Fn(&Connection) -> store::Result<()> + Send + Sync>;
+
+/// A record that could not be written when its event happened.
+#[derive(Clone)]
+struct Late {
+    client: String,
+    event: &'static str,
+    detail: Value,
+    change: Option<Change>,
+    /// The record that follows it, and refers to it by its number.
+    outcome: Option<Outcome>,
+}
+
+/// The record that says how a call, or an action of the owner's, has gone.
+#[derive(Clone)]
+pub struct Outcome {
+    pub event: &'static str,
+    /// The member that gets the first record's number.
+    pub refers_by: &'static str,
+    pub detail: Value,
+}
 
 struct Queued {
     entry: Entry,
@@ -36,6 +60,8 @@ pub struct Audit {
     store: Store,
     logged: Mutex<i64>,
     failing: AtomicBool,
+    late: Mutex<VecDeque<Late>>,
+    catching_up: tokio::sync::Mutex<()>,
 }
 
 impl Audit {
@@ -63,6 +89,8 @@ impl Audit {
             store: store.clone(),
             logged: Mutex::default(),
             failing: AtomicBool::new(false),
+            late: Mutex::default(),
+            catching_up: Default::default(),
         })
     }
 
@@ -95,14 +123,57 @@ impl Audit {
         !self.failing.load(Relaxed)
     }
 
-    /// Records what has already happened, where a failure can only be logged.
+    /// Records what has already happened: now, or else once the trail can be written again.
     pub async fn note(&self, client: &str, event: &'static str, detail: Value) {
         self.note_with(client, event, detail, None).await;
     }
 
     pub async fn note_with(&self, client: &str, event: &'static str, detail: Value, change: Option<Change>) {
-        if let Err(error) = self.record_with(client, event, detail, change).await {
+        if let Err(error) = self.record_with(client, event, detail.clone(), change.clone()).await {
             tracing::error!("{error:#}");
+            self.keep_for_later(Late { client: client.into(), event, detail, change, outcome: None });
+        }
+    }
+
+    /// Like [`Self::note_with`], but does nothing while a record of this event for this job is waiting.
+    pub async fn note_once(&self, job: &str, client: &str, event: &'static str, detail: Value, change: Change) {
+        if !lock(&self.late).iter().any(|late| late.event == event && text(&late.detail, "/job") == job) {
+            self.note_with(client, event, detail, Some(change)).await;
+        }
+    }
+
+    /// For a stop that was carried out although its own record could not be written.
+    pub fn note_late(&self, client: &str, event: &'static str, detail: Value, outcome: Outcome) {
+        self.keep_for_later(Late { client: client.into(), event, detail, change: None, outcome: Some(outcome) });
+    }
+
+    /// Writes the records that wait, in their order, until one fails.
+    pub async fn catch_up(&self) {
+        let _alone = self.catching_up.lock().await;
+        loop {
+            let Some(Late { client, event, detail, change, outcome }) = lock(&self.late).front().cloned() else {
+                return;
+            };
+            let Ok(number) = self.record_with(&client, event, detail, change).await else { return };
+            lock(&self.late).pop_front();
+            if let Some(outcome) = outcome {
+                self.note_outcome(&client, number, outcome, None).await;
+            }
+        }
+    }
+
+    pub async fn note_outcome(&self, client: &str, first: i64, outcome: Outcome, change: Option<Change>) {
+        self.note_with(client, outcome.event, with(json!({ (outcome.refers_by): first }), outcome.detail), change)
+            .await;
+    }
+
+    fn keep_for_later(&self, mut late: Late) {
+        tracing::warn!("not in the audit trail yet: {} {} {}", late.client, late.event, late.detail);
+        late.detail = with(late.detail, json!({ "happened_ms": now_ms() }));
+        let mut waiting = lock(&self.late);
+        // A flood of refusals must not displace what was done.
+        if waiting.len() < if late.event == "refusal" { MAX_LATE / 10 } else { MAX_LATE } {
+            waiting.push_back(late);
         }
     }
 

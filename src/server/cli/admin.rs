@@ -16,7 +16,8 @@ use crate::server::oauth::scope::{Scope, Scopes};
 use crate::server::oauth::{grant, password, redirect};
 use crate::server::runner_client::check_read_only;
 use crate::server::ssh::Key;
-use crate::server::store::Store;
+use crate::server::stops;
+use crate::server::store::{Stop, Store};
 
 #[derive(Subcommand)]
 pub enum Token {
@@ -91,7 +92,8 @@ pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
         Clients::List => {
             writeln!(stdout(), "{:20}  {:10}  {:20}  {:40}  NAME", "ID", "KIND", "AUTHORIZED", "SCOPES")?;
             for (Client { id, kind, name, authorized, .. }, scopes) in store.read(|db| Client::authorized(db, now()))? {
-                let scopes = if scopes.is_empty() { "(no access)".into() } else { scopes.to_string() };
+                let has_none = scopes.is_empty() || store.is_being_revoked(&id);
+                let scopes = if has_none { "(no access)".into() } else { scopes.to_string() };
                 writeln!(
                     stdout(),
                     "{id:20}  {kind:10}  {}  {scopes:40}  {name}",
@@ -100,12 +102,11 @@ pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
             }
         }
         Clients::Revoke { id } => {
-            let revoked = id.clone();
             ensure!(
-                store.write(move |db| Client::revoke(db, &revoked)).await?,
+                store.read(|db| Client::find(db, &id))?.is_some(),
                 "there is no client {id}. `mcp-sandbox clients list` shows the ids."
             );
-            audit_event(config, &store, &id, "revoke", json!({ "by": "owner" })).await?;
+            stop(config, &store, Stop::client(&id), &id, "revoke", json!({ "by": "owner" })).await?;
             eprintln!(
                 "Revoked. Jobs that it started run on, and its deploys can still be approved. /admin shows both."
             );
@@ -185,6 +186,21 @@ pub async fn check_config(config: &Config, is_static: bool) -> anyhow::Result<()
 
 pub fn open_store(config: &Config) -> anyhow::Result<Store> {
     Store::open(&config.state_dir())
+}
+
+/// Orders a stop, and records it as `event`. If the disk is full, the server records it later.
+pub async fn stop(
+    config: &Config,
+    store: &Store,
+    stop: Stop,
+    client: &str,
+    event: &'static str,
+    detail: Value,
+) -> anyhow::Result<()> {
+    if stops::order(store, stop.clone()).await? && audit_event(config, store, client, event, detail).await.is_err() {
+        store.waiting.add(&stop).context("that is done, but cannot be recorded")?;
+    }
+    Ok(())
 }
 
 pub async fn audit_event(

@@ -16,10 +16,11 @@ use crate::server::oauth::grant::Caller;
 use crate::server::oauth::password::{INITIAL_FILE, Password};
 use crate::server::oauth::scope::Scopes;
 use crate::server::services::{Services, Transport};
-use crate::server::store;
+use crate::server::{deletion, stops, store};
 
 /// Room for every connection, and in a worker, for every job.
 const DESCRIPTORS: u64 = 8192;
+const CATCH_UP_INTERVAL: std::time::Duration = std::time::Duration::from_secs(1);
 
 pub async fn http(config: Config, socket_activated: bool) -> anyhow::Result<()> {
     let stop = stop_signal()?;
@@ -59,7 +60,7 @@ pub async fn http(config: Config, socket_activated: bool) -> anyhow::Result<()> 
         let claude_ai = if public.is_local() {
             "needs a public https URL: put a proxy in front, and pass --public-url"
         } else {
-            "Settings, Connectors, Add custom connector, and paste the URL"
+            "Customize, Connectors, Add custom connector, and paste the URL"
         };
         eprintln!(
             "\nMCP URL:      {url}\nWorkspace:    {}\nClaude Code:  claude mcp add --scope user --transport http sandbox {url}",
@@ -105,7 +106,23 @@ async fn start(config: Config, transport: Transport) -> anyhow::Result<std::sync
     let services = Services::start(config, transport).await?;
     tokio::spawn(git_service::serve(services.clone()));
     tokio::spawn(job_watch::watch(services.clone()));
+    tokio::spawn(catch_up(services.clone()));
+    // A `stdio` beside a server may have been given another configuration, and must not delete by that.
+    if matches!(transport, Transport::Http) || services.store.public_url().is_none() {
+        tokio::spawn(deletion::watch_ages(services.clone()));
+    }
     Ok(services)
+}
+
+/// Stores and records what had to wait for room on the disk.
+async fn catch_up(services: std::sync::Arc<Services>) {
+    loop {
+        services.audit.catch_up().await;
+        if let Err(error) = stops::settle(&services.store, &services.audit).await {
+            tracing::debug!("the owner's stops wait on: {error:#}");
+        }
+        tokio::time::sleep(CATCH_UP_INTERVAL).await;
+    }
 }
 
 /// A password in the journal would be there for good, so under systemd it goes to a file.

@@ -26,6 +26,7 @@ use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxId;
 use crate::server::config::{Config, Kubernetes};
+use crate::server::limits::semaphores::Semaphores;
 use crate::server::shared_task::SharedTask;
 use crate::server::store::{self, Store};
 
@@ -53,6 +54,8 @@ pub struct Cluster {
     pub upload_permits: Semaphore,
     /// By the pod's uid. Each outlasts the call that began it.
     pub uploads: Mutex<HashMap<String, SharedTask<String>>>,
+    /// By the claim that is being copied.
+    pub copy_turns: Semaphores,
     pub settings: Kubernetes,
 }
 
@@ -118,6 +121,7 @@ impl Cluster {
             config: config.clone(),
             id,
             copying: Mutex::default(),
+            copy_turns: Semaphores::default(),
             upload_permits: Semaphore::new(MAX_UPLOADS),
             uploads: Mutex::default(),
             settings,

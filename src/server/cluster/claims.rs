@@ -95,6 +95,8 @@ impl Cluster {
 
     /// A Role cannot read storage classes, so cloning is simply tried.
     async fn clone_or_copy(&self, copy: &CopyClaim) -> Result<bool> {
+        // A volume is attached to one node at a time. A second copy's pod could be put on another, and wait there.
+        let _turn = self.copy_turns.acquire(&[(self.name(&copy.from), 1)]).await;
         let (source, name) = (self.existing(&copy.from).await?, self.name(&copy.to));
         let sources: Vec<String> = [&copy.from].into_iter().chain(&copy.jobs).map(|id| self.name(id)).collect();
         self.until("the sandbox's pod has not ended", || async {
@@ -139,12 +141,18 @@ impl Cluster {
     /// Returns the pod's termination message, or `None` if the storage refuses to clone.
     async fn follow_copy(&self, name: &str, is_clone: bool) -> Result<Option<String>> {
         let began = Instant::now();
+        let mut first_pull_failure = None;
         let failure = |why: &str| Err(Error::unavailable(format!("The files could not be copied: {why}")));
         loop {
             match self.get::<Pod>(name).await?.as_ref().map(stage::of) {
                 None => return failure("the pod for that was deleted."),
                 Some(Stage::Succeeded(message)) => return Ok(Some(message)),
                 Some(Stage::Failed { why, .. }) => return failure(&why),
+                Some(Stage::NotPulled(why))
+                    if first_pull_failure.get_or_insert_with(Instant::now).elapsed() > stage::PULL_PATIENCE =>
+                {
+                    return failure(&why);
+                }
                 Some(Stage::Waiting(_)) if is_clone && self.provisioning_failed(name).await? => return Ok(None),
                 Some(Stage::Waiting(what)) if began.elapsed() > WAIT_TIME => {
                     return failure(&format!("its pod is {what}."));

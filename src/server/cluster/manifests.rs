@@ -114,7 +114,10 @@ impl Cluster {
         self.pod(self.metadata(&copy.to, &copy.sandbox, &copy.name), spec)
     }
 
-    fn pod(&self, metadata: Value, spec: Value) -> Value {
+    fn pod(&self, mut metadata: Value, spec: Value) -> Value {
+        if let Some(own) = metadata.get_mut("annotations") {
+            *own = with(json!(self.settings.annotations), own.take());
+        }
         // The worker is the server's own program.
         let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let nodes = json!({ "kubernetes.io/os": "linux", "kubernetes.io/arch": architecture });
@@ -128,6 +131,8 @@ impl Cluster {
             "dnsPolicy": "None",
             "dnsConfig": { "nameservers": ["127.0.0.1"] },
             "runtimeClassName": self.settings.runtime_class,
+            "priorityClassName": self.settings.priority_class,
+            "tolerations": self.settings.tolerations,
             "nodeSelector": with(nodes, json!(self.settings.node_selector)),
             "securityContext": {
                 "runAsNonRoot": true,

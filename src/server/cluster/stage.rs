@@ -1,19 +1,28 @@
 //! How far a pod is, from its status. This is a pure function.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 
 use super::manifests::{FIRST, MAIN};
 use crate::base::text::{one_line, tail};
 use crate::protocol::worker::Reason;
 
-/// Reasons for which a container waits. The kubelet would retry for ever, so they count as failures.
-const NOT_PULLED: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
+/// How long a pull may keep failing. The kubelet would retry for ever.
+pub const PULL_PATIENCE: Duration = Duration::from_secs(60);
+/// Reasons for which a container waits. Only the first two may pass.
+const NOT_PULLED_YET: [&str; 2] = ["ErrImagePull", "ImagePullBackOff"];
+const NOT_PULLED: [&str; 2] = ["InvalidImageName", "ErrImageNeverPull"];
+/// What containerd and CRI-O say of an image that the registry does not have.
+const NO_SUCH_IMAGE: [&str; 2] = [": not found", "manifest unknown"];
 const NOT_MADE: [&str; 3] = ["CreateContainerError", "CreateContainerConfigError", "RunContainerError"];
 
 #[derive(Debug, PartialEq)]
 pub enum Stage {
     /// It completes "The sandbox is".
     Waiting(String),
+    /// The pull of its image has failed for this reason, and the kubelet will try again.
+    NotPulled(String),
     /// Its first container waits for the worker.
     Receiving,
     Running,
@@ -67,7 +76,11 @@ pub fn of(pod: &Pod) -> Stage {
         let Some(waiting) = &state.waiting else { return if is_first { Stage::Receiving } else { Stage::Running } };
         let (reason, image) = (waiting.reason.as_deref().unwrap_or_default(), &container.image);
         return match line(&waiting.message) {
-            why if NOT_PULLED.contains(&reason) => failed(format!("the cluster cannot pull the image {image}: {why}")),
+            why if NOT_PULLED.contains(&reason) || NOT_PULLED_YET.contains(&reason) => {
+                let is_final = NOT_PULLED.contains(&reason) || NO_SUCH_IMAGE.iter().any(|sign| why.contains(sign));
+                let why = format!("the cluster cannot pull the image {image}: {why}");
+                if is_final { failed(why) } else { Stage::NotPulled(why) }
+            }
             why if NOT_MADE.contains(&reason) => failed(format!("the cluster cannot start its container: {why}")),
             _ => Stage::Waiting(format!("waiting for its node to mount its claim and pull {image}")),
         };

@@ -45,6 +45,8 @@ struct Attempt<'a> {
     upload: Option<(Instant, String)>,
     /// When a connection to the current pod first failed.
     first_refusal: Option<Instant>,
+    /// When the pull of its image first failed, and why. Later failures say only that the kubelet is backing off.
+    first_pull_failure: Option<(Instant, String)>,
 }
 
 impl Cluster {
@@ -63,6 +65,7 @@ impl Cluster {
             lost_for: None,
             upload: None,
             first_refusal: None,
+            first_pull_failure: None,
         };
         loop {
             let pod = self.get::<Pod>(&name).await?;
@@ -95,6 +98,11 @@ impl Attempt<'_> {
             Stage::Waiting(what) => {
                 self.report_wait(pod, what).await;
                 Ok(None)
+            }
+            Stage::NotPulled(why) => {
+                let (since, why) = self.first_pull_failure.get_or_insert((Instant::now(), why)).clone();
+                self.report(format!("waiting for its node to try again, since {why}"));
+                Ok((since.elapsed() > stage::PULL_PATIENCE).then_some(Outcome::Failed(why)))
             }
             Stage::Receiving => self.upload(pod).await,
             Stage::Running => self.connect(pod).await,

@@ -13,27 +13,16 @@ use crate::base::text::is_name;
 use crate::base::toml::Bounded;
 use crate::server::ssh::HostKey;
 
-const GITHUB_WORKFLOWS: &str = ".github/workflows";
-/// Where the common CI services look for what to run.
-const WORKFLOWS: [&str; 17] = [
-    GITHUB_WORKFLOWS,
-    ".gitea/workflows",
-    ".forgejo/workflows",
-    ".gitlab-ci.yml",
-    ".gitlab/ci",
-    ".woodpecker",
-    ".woodpecker.yml",
-    ".woodpecker.yaml",
-    ".drone.yml",
-    ".circleci",
-    ".buildkite",
-    ".builds",
-    ".build.yml",
-    ".travis.yml",
-    "azure-pipelines.yml",
-    "bitbucket-pipelines.yml",
-    "Jenkinsfile",
-];
+/// A workflow runs the repository's own actions with the same secrets.
+const GITHUB_WORKFLOWS: [&str; 2] = [".github/workflows", ".github/actions"];
+/// Where the other common CI services look for what to run.
+const OTHER_WORKFLOWS: &str = "\
+    .gitea/workflows .gitea/actions .forgejo/workflows .forgejo/actions .gitlab-ci.yml .gitlab-ci.yaml .gitlab/ci \
+    .woodpecker .woodpecker.yml .woodpecker.yaml .drone.yml .drone.yaml .drone.jsonnet .drone.star .drone.starlark \
+    .circleci .buildkite buildkite.yml buildkite.yaml .builds .build.yml .build.yaml .travis.yml .travis.yaml \
+    azure-pipelines.yml azure-pipelines.yaml .azure-pipelines .azure-pipelines.yml .azure-pipelines.yaml \
+    bitbucket-pipelines.yml Jenkinsfile .cirrus.yml .cirrus.yaml .cirrus.star .semaphore .tekton .teamcity \
+    appveyor.yml .appveyor.yml cloudbuild.yml cloudbuild.yaml buildspec.yml buildspec.yaml";
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -198,11 +187,15 @@ impl GitHub {
 }
 
 fn all_workflows() -> Vec<WorkflowPath> {
-    WORKFLOWS.map(|path| WorkflowPath(path.into())).into()
+    GITHUB_WORKFLOWS
+        .into_iter()
+        .chain(OTHER_WORKFLOWS.split_whitespace())
+        .map(|path| WorkflowPath(path.into()))
+        .collect()
 }
 
 fn github_workflows() -> Vec<WorkflowPath> {
-    vec![WorkflowPath(GITHUB_WORKFLOWS.into())]
+    GITHUB_WORKFLOWS.map(|path| WorkflowPath(path.into())).into()
 }
 
 fn max_push_mb() -> Bounded<1, 10_000> {

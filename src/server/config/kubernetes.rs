@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::image_name::ImageName;
 use super::size::Size;
@@ -24,11 +24,41 @@ pub struct Kubernetes {
     pub storage_class: Option<String>,
     #[serde(default)]
     pub node_selector: BTreeMap<String, String>,
+    #[serde(default)]
+    pub tolerations: Vec<Toleration>,
+    /// For each pod, such as those that keep an autoscaler from evicting it.
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
+    pub priority_class: Option<String>,
     /// A pod that reaches its own node is no sign that the policy is not enforced.
     #[serde(default)]
     pub allow_node_traffic: bool,
     /// With it, the host workspace is a pod of this size.
     pub host_workspace: Option<Size>,
+}
+
+/// As in a pod's manifest.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Toleration {
+    key: Option<String>,
+    operator: Option<Operator>,
+    value: Option<String>,
+    effect: Option<Effect>,
+    toleration_seconds: Option<i64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Operator {
+    Equal,
+    Exists,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Effect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
 }
 
 impl Kubernetes {

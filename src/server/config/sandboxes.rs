@@ -9,6 +9,7 @@ use url::Url;
 use super::image_name::{ImageName, ImagePattern, RegistryName};
 use super::kubernetes::Kubernetes;
 use super::size::Size;
+use crate::base::text::without_credentials;
 use crate::base::toml::{Bounded, read_text};
 use crate::protocol::runner::{Limits, Network};
 
@@ -16,7 +17,8 @@ use crate::protocol::runner::{Limits, Network};
 #[serde(default, deny_unknown_fields)]
 pub struct Sandboxes {
     pub max: Bounded<0, 1000>,
-    pub max_age_days: Bounded<1, 3650>,
+    /// At 0, no named sandbox is deleted for its age.
+    pub max_age_days: Bounded<0, 3650>,
     pub auto_stop_minutes: Bounded<1, 1440>,
     pub browser_idle_seconds: Bounded<1, 86_400>,
     /// The most that a sandbox may ask for.
@@ -26,8 +28,8 @@ pub struct Sandboxes {
     pub private_hosts: Vec<String>,
     /// Whether the IPv4 ranges that are set aside for documentation count as public.
     pub allow_documentation_addresses: bool,
-    pub npm_registry: Option<Url>,
-    pub pip_index: Option<Url>,
+    pub npm_registry: Option<RegistryUrl>,
+    pub pip_index: Option<RegistryUrl>,
     pub sizes: Sizes,
     pub min_free_mb: Option<Megabytes>,
     pub images: Vec<ImagePattern>,
@@ -38,6 +40,23 @@ pub struct Sandboxes {
     pub templates: BTreeMap<String, Template>,
     /// With it, new sandboxes are pods.
     pub kubernetes: Option<Kubernetes>,
+}
+
+/// The URL of a package registry. It has no user or password, since every sandbox gets it.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "Url")]
+pub struct RegistryUrl(Url);
+
+impl TryFrom<Url> for RegistryUrl {
+    type Error = &'static str;
+
+    fn try_from(url: Url) -> Result<Self, Self::Error> {
+        if url.username().is_empty() && url.password().is_none() {
+            return Ok(Self(url));
+        }
+        Err("every sandbox gets this URL, so it cannot have a user or a password. \
+             Name a mirror that needs none, such as a proxy on this host that adds them")
+    }
 }
 
 type Megabytes = Bounded<0, 1_000_000_000>;
@@ -84,7 +103,7 @@ impl Default for Sandboxes {
     fn default() -> Self {
         Self {
             max: Bounded(100),
-            max_age_days: Bounded(14),
+            max_age_days: Bounded(0),
             auto_stop_minutes: Bounded(60),
             browser_idle_seconds: Bounded(600),
             network: Network::Public,
@@ -126,7 +145,8 @@ impl Sizes {
 }
 
 impl Sandboxes {
-    /// The variables that point npm and pip where the host's own would go. A URL with a password stays with the host.
+    /// The variables that point npm and pip where the host's own would go. A password in the host's URL stays
+    /// with the host. The registry does not change for that: a public one may have other packages of the same names.
     pub fn package_registries(&self) -> Vec<(&'static str, Url)> {
         let home = std::env::home_dir().unwrap_or_default();
         let npm = || host_setting("NPM_CONFIG_REGISTRY", "registry", &[&home.join(".npmrc"), "/etc/npmrc".as_ref()]);
@@ -137,28 +157,26 @@ impl Sandboxes {
                 &[&home.join(".config/pip/pip.conf"), &home.join(".pip/pip.conf"), "/etc/pip.conf".as_ref()],
             )
         };
+        let named = |setting: &Option<RegistryUrl>| setting.clone().map(|RegistryUrl(url)| url);
         let found = [
-            ("NPM_CONFIG_REGISTRY", self.npm_registry.clone().or_else(npm)),
-            ("PIP_INDEX_URL", self.pip_index.clone().or_else(pip)),
+            ("NPM_CONFIG_REGISTRY", named(&self.npm_registry).or_else(npm)),
+            ("PIP_INDEX_URL", named(&self.pip_index).or_else(pip)),
         ];
-        found
-            .into_iter()
-            .filter_map(|(name, url)| {
-                Some((name, url.filter(|url| url.username().is_empty() && url.password().is_none())?))
-            })
-            .collect()
+        found.into_iter().filter_map(|(name, url)| Some((name, url?))).collect()
     }
 }
 
 fn host_setting(variable: &str, key: &str, files: &[&Path]) -> Option<Url> {
     let in_file = |file: &&Path| {
         read_text(file).ok()?.lines().find_map(|line| {
-            line.split_once('=').filter(|(name, _)| name.trim() == key).map(|(_, value)| value.to_owned())
+            line.split_once('=')
+                .filter(|(name, _)| name.trim().replace('_', "-") == key)
+                .map(|(_, value)| value.to_owned())
         })
     };
     let value = std::env::var(variable)
         .or_else(|_| std::env::var(variable.to_lowercase()))
         .ok()
         .or_else(|| files.iter().find_map(in_file))?;
-    value.trim().parse().ok()
+    without_credentials(value.trim().trim_matches(['"', '\''])).parse().ok()
 }

@@ -15,6 +15,7 @@ use crate::base::json::text;
 use crate::base::text::{list, one_line};
 use crate::base::time::now;
 use crate::protocol::gate::{Checkup, Feature, Level};
+use crate::protocol::runner::{List, Orphans};
 use crate::server::config::{Config, DATABASE_FILE};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
@@ -93,10 +94,14 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     };
     let registered = client.client_id.unwrap_or_default();
     store.write(move |db| password::withdraw(db, &once).and_then(|()| Client::delete(db, &registered))).await?;
-    if outcome.context("interrupted")?.is_none() {
+    let is_running = outcome.context("interrupted")?.is_some();
+    if !is_running {
         print_line("skip  the checks that depend on that one");
     }
 
+    if is_running && let Err(error) = leftovers(&mut report, &config).await {
+        report.print(Level::Fail, "sandboxes", &format!("{error:#}"));
+    }
     if config.runner_socket.is_some() {
         report.line("runner", runner(&config).await);
     }
@@ -169,17 +174,24 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
             Err(error) => report.print(Level::Fail, "sandboxes", &format!("{error:#}")),
         }
     }
-    if config.sandboxes.kubernetes.is_none() {
-        let listed = client.call("sandbox_list", json!({})).await.unwrap_or_default();
-        let all = listed.pointer("/structuredContent/sandboxes").and_then(Value::as_array).into_iter().flatten();
-        let pods: Vec<&str> =
-            all.filter(|facts| facts.get("pod").is_some()).map(|facts| text(facts, "/name")).collect();
-        if !pods.is_empty() {
-            let advice = "Their pods may still run. To delete them, put sandboxes.kubernetes back";
-            report.print(Level::Warn, "cluster", &format!("it is not configured, but has {}. {advice}", list(pods)));
-        }
-    }
     Some(())
+}
+
+/// Names what is kept although no sandbox can use it.
+async fn leftovers(report: &mut Report, config: &Arc<Config>) -> anyhow::Result<()> {
+    let runner = Runner::new(config.clone(), Role::Observer);
+    for path in runner.ask(&Orphans, Deadline::usual()).await? {
+        let text =
+            format!("{} belongs to no sandbox. It may hold files, and is kept until you delete it", path.display());
+        report.print(Level::Warn, "orphan", &text);
+    }
+    let sandboxes = runner.ask(&List, Deadline::usual()).await?;
+    let pods: Vec<&str> = sandboxes.iter().filter(|info| info.is_pod()).map(|info| info.name.as_str()).collect();
+    if config.sandboxes.kubernetes.is_none() && !pods.is_empty() {
+        let advice = "Their pods may still run. To delete them, put sandboxes.kubernetes back";
+        report.print(Level::Warn, "cluster", &format!("it is not configured, but has {}. {advice}", list(pods)));
+    }
+    Ok(())
 }
 
 /// Tries the server's files as the agent would, through the running server. Nothing is read or changed.
@@ -231,7 +243,7 @@ async fn wait_for_start(client: &TestClient, name: &str, created: Value) -> anyh
     while !progress.is_empty() {
         ensure!(!deadline.remaining().is_zero(), "a new one is still {progress}");
         tokio::time::sleep(Duration::from_secs(2)).await;
-        let listed = client.call("sandbox_list", json!({})).await?;
+        let listed = client.call("sandbox_list", json!({ "sandbox": name })).await?;
         let entry_in = |list| listed.pointer(list)?.as_array()?.iter().find(|entry| text(entry, "/name") == name);
         if let Some(failed) = entry_in("/structuredContent/not_created") {
             bail!("{}", text(failed, "/reason"));
@@ -289,7 +301,7 @@ async fn cluster_lines(report: &mut Report, cluster: &crate::server::cluster::Cl
         Err(error) => return report.print(Level::Fail, "cluster", &format!("{error:#}")),
     }
     let runner = Runner::new(cluster.config.clone(), Role::Observer);
-    if let Ok(sandboxes) = runner.ask(&crate::protocol::runner::List, Deadline::usual()).await
+    if let Ok(sandboxes) = runner.ask(&List, Deadline::usual()).await
         && let Ok(stray) = cluster.stray_claims(&sandboxes).await
         && !stray.is_empty()
     {

@@ -1,7 +1,8 @@
-//! The client of a gate, over one kept SSH connection.
+//! The client of a gate, over two kept SSH connections.
 //!
 //! Whatever a gate sends is untrusted: it is bounded here, and is only ever shown as text.
 
+mod lanes;
 mod request;
 
 use std::sync::atomic::AtomicU64;
@@ -10,7 +11,6 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use crate::base::sync::lock;
@@ -19,8 +19,10 @@ use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::gate::{Catalogue, Failure, Feature, PROTOCOL, REFUSED};
 use crate::server::config;
 use crate::server::deadline::Deadline;
+use crate::server::limits::semaphores::Semaphores;
 use crate::server::ssh::{Connection, Key, Session};
 use crate::server::store::{self, Store};
+use lanes::{Lane, MAX_OWN_WAITS, MAX_WAITS};
 pub use request::Request;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -31,15 +33,16 @@ const CATALOGUE_WAIT: Duration = Duration::from_secs(2);
 /// Ends the error for a request that never left.
 pub const UNSENT: &str = " Nothing was sent.";
 
+type Kept = tokio::sync::Mutex<Option<Arc<Connection>>>;
+
 pub struct Gateway {
     pub name: String,
     pub config: config::Gateway,
     key: Key,
     store: Store,
-    connection: tokio::sync::Mutex<Option<Arc<Connection>>>,
-    /// sshd allows ten sessions, and frees one a moment after it is closed. Waiting for jobs may take half of ours.
-    channels: Semaphore,
-    waits: Semaphore,
+    for_reads: Kept,
+    for_jobs: Kept,
+    channels: Semaphores,
     catalogue: Mutex<Arc<Catalogue>>,
     /// Held during a refresh. Says whether the last one worked.
     refreshing: Arc<tokio::sync::Mutex<bool>>,
@@ -86,23 +89,29 @@ impl Gateway {
             config: config.clone(),
             key,
             store: store.clone(),
-            connection: Default::default(),
-            channels: Semaphore::new(8),
-            waits: Semaphore::new(4),
+            for_reads: Kept::default(),
+            for_jobs: Kept::default(),
+            channels: Semaphores::default(),
             catalogue: Mutex::new(Arc::new(catalogue)),
             refreshing: Arc::default(),
             changes: AtomicU64::default(),
         }
     }
 
+    /// A job's state as it is now, for the server itself.
+    pub async fn job(&self, job: &str) -> Result<Answer> {
+        self.send(&Request::Job { job: job.into(), wait_seconds: 0 }, Deadline::after(CHANNEL_TIME * 2)).await
+    }
+
     /// A job's state, once it has ended or `wait` has passed.
-    pub async fn follow(&self, job: &str, wait: Duration, deadline: Deadline) -> Result<Answer> {
+    pub async fn follow(&self, client: &str, job: &str, wait: Duration, deadline: Deadline) -> Result<Answer> {
         let began = Instant::now();
-        let permit = timeout(wait, self.waits.acquire()).await;
+        let shares = [(format!("waits of {client}"), MAX_OWN_WAITS), ("waits".into(), MAX_WAITS)];
+        let permit = timeout(wait, self.channels.acquire(&shares)).await;
         // Without a permit, the time to wait has passed, and the job's state is asked for as it is now.
         let left = if permit.is_ok() { wait.saturating_sub(began.elapsed()) } else { Duration::ZERO };
         let request = Request::Job { job: job.into(), wait_seconds: left.as_secs_f64().round() as u64 };
-        self.send(&request, deadline.within(left + CHANNEL_TIME * 2)).await
+        self.send_for(client, &request, deadline.within(left + CHANNEL_TIME * 2)).await
     }
 
     /// The gate's catalogue, and whether it is current. While production is down or slow, it is the last one seen.
@@ -165,15 +174,28 @@ impl Gateway {
         timeout(Deadline::usual().remaining(), probe).await?
     }
 
-    /// The error says what is wrong, and its kind whether the request may have been carried out.
+    /// For the server itself, or the owner. The error says what is wrong, and its kind whether the request may have been
+    /// carried out.
     pub async fn send(&self, request: &Request, deadline: Deadline) -> Result<Answer> {
-        let name = &self.name;
-        let ready = deadline.limit(async { anyhow::Ok((self.channels.acquire().await?, self.session().await?)) }).await;
-        let (_permit, session) =
-            ready.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer"))).map_err(|error| {
-                let (address, cause) = (&self.config.address, one_line(&error.to_string(), 400));
-                Error::unavailable(format!("Production host {name} ({address}) cannot be reached: {cause}.{UNSENT}"))
-            })?;
+        self.exchange(None, request, deadline).await
+    }
+
+    /// The same within a client's share.
+    pub async fn send_for(&self, client: &str, request: &Request, deadline: Deadline) -> Result<Answer> {
+        self.exchange(Some(client), request, deadline).await
+    }
+
+    async fn exchange(&self, client: Option<&str>, request: &Request, deadline: Deadline) -> Result<Answer> {
+        let (name, lane) = (&self.name, Lane::of(request));
+        let _permits = deadline.limit(self.channels.acquire(&lane.shares(client))).await.ok_or_else(|| {
+            Error::unavailable(format!("Production host {name} is still busy with earlier requests.{UNSENT}"))
+        })?;
+        let ready =
+            deadline.limit(self.session(if lane == Lane::Reads { &self.for_reads } else { &self.for_jobs })).await;
+        let session = ready.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer"))).map_err(|error| {
+            let (address, cause) = (&self.config.address, one_line(&error.to_string(), 400));
+            Error::unavailable(format!("Production host {name} ({address}) cannot be reached: {cause}.{UNSENT}"))
+        })?;
         // Closing the channel takes a moment too.
         let output =
             session.run(&request.line(), deadline.remaining().saturating_sub(Duration::from_millis(600))).await;
@@ -195,14 +217,14 @@ impl Gateway {
     }
 
     /// Nothing has been sent until there is a session, so a dead connection is safe to replace.
-    async fn session(&self) -> anyhow::Result<Session> {
-        let kept = self.connection.lock().await.clone();
+    async fn session(&self, slot: &Kept) -> anyhow::Result<Session> {
+        let kept = slot.lock().await.clone();
         if let Some(kept) = &kept
             && let Ok(Ok(session)) = timeout(CHANNEL_TIME, kept.session()).await
         {
             return Ok(session);
         }
-        let mut slot = self.connection.lock().await;
+        let mut slot = slot.lock().await;
         // Another request may have replaced the dead connection meanwhile. That one stays.
         slot.take_if(|current| kept.as_ref().is_some_and(|kept| Arc::ptr_eq(current, kept)));
         let connection = match &*slot {

@@ -104,7 +104,7 @@ impl Mirror {
         let present = self.refs().await?;
         if present.is_none() {
             remove_tree(&self.directory).map_err(file_error)?;
-            self.git().args(["init", "--bare", "--template=", "--initial-branch=main"]).output().await?;
+            self.git().init().output().await?;
         }
         if present.unwrap_or_default().ids != wanted.ids {
             upstream.fetch(self.locked(lock)?).await?;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
+use lazy_regex::regex_is_match;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
@@ -81,6 +82,17 @@ impl Process {
     pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.command.args(arguments);
         self
+    }
+
+    /// Makes the repository. Its formats are named, since git 3 has other defaults. An older git ignores the variable.
+    pub fn init(self) -> Self {
+        self.env("GIT_DEFAULT_REF_FORMAT", "files").args([
+            "init",
+            "--bare",
+            "--template=",
+            "--initial-branch=main",
+            "--object-format=sha1",
+        ])
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -184,6 +196,12 @@ impl Finished {
         self.messages.iter().any(|line| line.contains(text))
     }
 
+    /// Like [`Self::stderr_contains`], without what the other side has printed, and without quoted names and URLs.
+    pub fn own_words_contain(&self, text: &str) -> bool {
+        let mut own = self.messages.iter().filter(|line| !line.starts_with("remote: "));
+        own.any(|line| lazy_regex::regex!("'[^']*'").replace_all(line, "''").contains(text))
+    }
+
     pub fn local_error(&self) -> Error {
         if self.stderr_contains("No space left on device") || self.stderr_contains("Out of diskspace") {
             return full_disk();
@@ -227,8 +245,10 @@ impl Messages {
 
     fn end_line(&mut self) {
         let line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).trim().to_owned();
-        let is_progress =
-            [" objects: ", " deltas: ", "Delta compression ", "Total "].iter().any(|sign| line.contains(sign));
+        let is_progress = regex_is_match!(
+            r"^(remote: )?([A-Z][a-z]+ (objects|deltas): +\d+(% \(|, done|$)|Delta compression using |Total \d+ \(delta )",
+            &line
+        );
         if !is_progress && !["", "remote:", "remote: error:"].contains(&line.as_str()) {
             self.lines.push_back(line);
         }

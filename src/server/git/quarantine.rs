@@ -108,7 +108,7 @@ impl Quarantine {
             return Err(rules.file_too_large(&one_line(path.unwrap_or("A file"), 200)));
         }
         let commits = new(&["rev-list", "--parents"]).text().await?;
-        Workflows { rules, git: &|| self.git() }.check(&commits).await?;
+        Workflows { rules: rules.clone(), git: &|| self.git() }.check(&commits, refs).await?;
         let commits = commits.lines().filter_map(|line| line.split(' ').next()).map(Into::into).collect();
         Ok(Checked { quarantine: self, updates, commits })
     }

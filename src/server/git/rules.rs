@@ -10,6 +10,7 @@ use crate::server::config::{GitRepository, WorkflowPath};
 
 const MAX_UPDATES: usize = 100;
 
+#[derive(Clone)]
 pub struct Rules {
     name: String,
     pub write_branches: Vec<String>,

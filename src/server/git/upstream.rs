@@ -128,7 +128,7 @@ impl Upstream {
     pub async fn check_writable(&self) -> Result<()> {
         let empty = self.scratch.directory()?;
         let git = || self.programs.git(empty.path());
-        git().args(["init", "--bare", "--template="]).output().await?;
+        git().init().output().await?;
         // From an empty repository, this pattern matches nothing.
         let push = git().args(["push", "--dry-run", "--", &self.url.text, "refs/heads/*:refs/heads/*"]);
         let finished = self.run(push.idle_timeout(self.timeout)).await?;
@@ -210,16 +210,18 @@ impl Upstream {
     fn explain(&self, finished: &Finished) -> Error {
         let (name, host) = (&self.name, &self.url.host);
         let said = |signs: &[&str]| signs.iter().any(|sign| finished.stderr_contains(sign));
+        // A repository's name, or a hook's message, may have any words.
+        let git_said = |signs: &[&str]| signs.iter().any(|sign| finished.own_words_contain(sign));
         let local = finished.local_error();
         let words = self.mask(&finished.messages.join(" "), 600);
         Error::unavailable(if finished.code.is_none() {
             format!("{host}, which has {name}, does not answer in time. Try again later.")
-        } else if said(&["Host key verification failed"]) {
+        } else if git_said(&["Host key verification failed"]) {
             format!(
                 "{host} shows another SSH key than the host_key of {name}. \
                  If it has a new one, the owner must update host_key; if not, someone is in between."
             )
-        } else if said(&["could not read Username", "Authentication failed", "Permission denied (", "error: 401"]) {
+        } else if git_said(&["could not read Username", "Authentication failed", "Permission denied (", "error: 401"]) {
             match self.credential {
                 Credential::None => format!("{host} wants a credential for {name}. The owner must set token_file."),
                 Credential::Http(_) => format!(
@@ -231,7 +233,7 @@ impl Upstream {
                      The owner must check that the host has its public key, and the URL the right user, such as git@."
                 ),
             }
-        } else if said(&["certificate"]) {
+        } else if git_said(&["certificate"]) {
             format!(
                 "The certificate of {host} is not trusted. For a private authority, \
                  the owner can set SSL_CERT_FILE for the server, and for doctor. {words}"
@@ -245,11 +247,16 @@ impl Upstream {
             format!(
                 "{host} has no {name}, or hides it. The owner must check its url, and the credential's rights. {words}"
             )
-        } else if said(&["error: 403"]) {
+        } else if git_said(&["error: 403"]) {
             format!("{host} forbids that. The owner must give the credential for {name} more rights. {words}")
-        } else if said(&["error: 30"]) {
+        } else if git_said(&["error: 30"]) && !self.url.text.trim_end_matches('/').ends_with(".git") {
+            format!(
+                "{host} answers with a redirect, which the server does not follow. The url of {name} does not end \
+                 in .git, which GitLab needs. The owner must add that, or list the new URL if it has moved."
+            )
+        } else if git_said(&["error: 30"]) {
             format!("{name} has moved: {host} answers with a redirect. The owner must list its new URL.")
-        } else if said(&["ssh: not found", "ssh: command not found"]) {
+        } else if git_said(&["ssh: not found", "ssh: command not found"]) {
             "The server cannot find ssh on its PATH. The owner must install OpenSSH's client.".into()
         } else if matches!(local.kind, Kind::Limit { .. }) && !said(&["remote: "]) {
             return local;

@@ -2,26 +2,31 @@
 
 use std::collections::BTreeSet;
 
+use lazy_regex::regex;
+
 use super::names::is_id;
 use super::process::Process;
+use super::refs::Refs;
 use super::rules::Rules;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 
 const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
+const MAX_LINKS: usize = 200;
 
 pub struct Workflows<'a> {
-    pub rules: &'a Rules,
+    pub rules: Rules,
     /// Makes a git that sees the new commits.
     pub git: &'a (dyn Fn() -> Process + Sync),
 }
 
 impl Workflows<'_> {
     /// Each of `commits` is a line of `rev-list --parents`.
-    pub async fn check(&self, commits: &str) -> Result<()> {
+    pub async fn check(mut self, commits: &str, refs: &Refs) -> Result<()> {
         if self.rules.workflow_paths.is_empty() || commits.is_empty() {
             return Ok(());
         }
+        self.guard_link_targets(commits, refs).await?;
         // One process finds the few commits that need a closer look.
         let all = self.diff(&["--stdin", "--root", "-m", "--no-patch"]).input(format!("{commits}\n")).text().await?;
         let suspects: BTreeSet<&str> = all.split(['\0', '\n']).collect();
@@ -41,6 +46,39 @@ impl Workflows<'_> {
             }
         }
         Ok(())
+    }
+
+    /// A workflow that is a symbolic link is whatever that leads to. No new commit can change such a link, so they are
+    /// looked for in the commits on which the new ones build, and in the default branch, into which they may be merged.
+    async fn guard_link_targets(&mut self, commits: &str, refs: &Refs) -> Result<()> {
+        let new: BTreeSet<&str> = commits.lines().filter_map(|line| line.split(' ').next()).collect();
+        let mut bases: BTreeSet<&str> = commits.split_whitespace().filter(|id| !new.contains(id)).collect();
+        bases.extend(refs.head.as_ref().and_then(|head| refs.ids.get(head)).map(String::as_str));
+        let names: String = bases.iter().map(|base| format!("{base}^{{tree}}\n")).collect();
+        let trees = (self.git)().args(["cat-file", "--batch-check=%(objectname)"]).input(names).text().await?;
+        let pairs: String = trees.lines().map(|tree| format!("{EMPTY_TREE} {tree}\n")).collect();
+        let mut followed = BTreeSet::new();
+        loop {
+            let listing = self.diff(&["--stdin"]).input(pairs.clone()).text().await?;
+            let mut links = links_in(&listing);
+            links.retain(|&(path, blob)| {
+                self.rules.is_workflow(path) && followed.insert((path.to_owned(), blob.to_owned()))
+            });
+            if links.is_empty() {
+                return Ok(());
+            }
+            if followed.len() > MAX_LINKS {
+                return Err(Error::limit(format!(
+                    "The CI workflows have over {MAX_LINKS} symbolic links, which is too many to check."
+                )));
+            }
+            for (path, blob) in links {
+                let target = (self.git)().args(["cat-file", "blob", blob]).text().await?;
+                let reached =
+                    through_link(&self.rules.workflow_paths, &path.to_ascii_lowercase(), &target.to_ascii_lowercase());
+                self.rules.workflow_paths.extend(reached);
+            }
+        }
     }
 
     /// A workflow that the commit changes itself, and does not just merge in.
@@ -86,4 +124,31 @@ impl Workflows<'_> {
         let git = (self.git)().args(["diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none"]);
         git.args(options).args(["--"]).args(tops.map(|top| format!(":(icase,literal){top}")))
     }
+}
+
+/// The path and the blob of each symbolic link in the raw output of `diff-tree -z`.
+fn links_in(listing: &str) -> Vec<(&str, &str)> {
+    let links = regex!(r":000000 120000 0+ ([0-9a-f]+) A\x00([^\x00]*)").captures_iter(listing);
+    links.filter_map(|link| Some((link.get(2)?.as_str(), link.get(1)?.as_str()))).collect()
+}
+
+/// Where the guarded paths that are at, above or below a link lead. One that leaves the repository leads nowhere.
+fn through_link(guarded: &[String], link: &str, target: &str) -> Vec<String> {
+    let resolve = |below: &str| {
+        let mut parts: Vec<&str> = link.split('/').collect();
+        parts.pop();
+        for part in target.split('/').chain(below.split('/')) {
+            match part {
+                "" | "." => {}
+                ".." => parts.truncate(parts.len().checked_sub(1)?),
+                name => parts.push(name),
+            }
+        }
+        Some(parts.join("/")).filter(|path| !path.is_empty() && !target.starts_with('/'))
+    };
+    let below_link = |path: &'_ String| {
+        let is_within = format!("{link}/").starts_with(&format!("{path}/"));
+        if is_within { resolve("") } else { resolve(path.strip_prefix(link)?.strip_prefix('/')?) }
+    };
+    guarded.iter().filter_map(below_link).collect()
 }

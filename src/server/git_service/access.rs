@@ -86,7 +86,8 @@ impl Access {
         services.check_not_paused()?;
         if let Some(grant) = ticket.grant {
             let scopes = services.store.read(|db| scopes_in_force(db, grant, now()));
-            if !scopes.is_ok_and(|scopes| scopes.allows(Scope::Git)) {
+            if services.store.is_being_revoked(&ticket.client) || !scopes.is_ok_and(|scopes| scopes.allows(Scope::Git))
+            {
                 return Err(Error::invalid(
                     "The access of the client that started this job was revoked, or has expired.",
                 ));
@@ -128,7 +129,7 @@ impl Access {
 
     /// Writes to the audit trail. If that fails, the operation must not go on.
     pub async fn record(&self, operation: &str, more: Value) -> Result<()> {
-        self.services.record(&self.ticket.client, "git", self.detail(operation, more)).await.map(drop)
+        self.services.record(&self.ticket.client, "git", self.detail(operation, more), None).await.map(drop)
     }
 
     /// What the trail has of an operation.

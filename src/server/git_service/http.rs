@@ -28,8 +28,13 @@ use crate::server::limits::semaphores::Semaphores;
 use crate::server::services::Services;
 
 const MAX_CONNECTIONS: usize = 512;
-/// Requests under way, most of which have a process. One client can have half of them, and further ones wait.
+/// Requests under way, most of which have a process. Further ones wait.
 const MAX_REQUESTS: usize = 32;
+/// The shares of those. A host that stalls leaves room for the others, even for the client that is waiting on it.
+const PER_CLIENT_AND_REPOSITORY: usize = 8;
+const PER_REPOSITORY: usize = 12;
+const PER_HOST: usize = 16;
+const PER_CLIENT: usize = 24;
 const QUEUE_TIME: Duration = Duration::from_secs(120);
 const HEADER_TIME: Duration = Duration::from_secs(30);
 /// For one request, with all that it transfers.
@@ -39,8 +44,7 @@ const UNLISTED: &str = "The owner has not listed this repository. git came here 
 
 struct Service {
     services: Arc<Services>,
-    requests: Arc<Semaphore>,
-    requests_by_client: Semaphores,
+    requests: Semaphores,
 }
 
 struct Connection {
@@ -64,8 +68,7 @@ enum Route<'a> {
 }
 
 pub async fn serve(services: Arc<Services>) {
-    let requests = Arc::new(Semaphore::new(MAX_REQUESTS));
-    let service = Arc::new(Service { services, requests, requests_by_client: Semaphores::default() });
+    let service = Arc::new(Service { services, requests: Semaphores::default() });
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = connections.clone().acquire_owned().await
         && let Some((origin, stream)) = service.services.runner.git.accept().await
@@ -141,16 +144,17 @@ impl Connection {
         guard
     }
 
-    async fn acquire_permits(&self, access: &Access) -> Result<[OwnedSemaphorePermit; 2]> {
-        let own = self.service.requests_by_client.of(&access.ticket.client, MAX_REQUESTS / 2);
-        let both = async {
-            Some([own.acquire_owned().await.ok()?, self.service.requests.clone().acquire_owned().await.ok()?])
-        };
-        timeout(QUEUE_TIME, both)
-            .await
-            .ok()
-            .flatten()
-            .ok_or_else(|| Error::retry_after(60, "Too many transfers are under way."))
+    async fn acquire_permits(&self, access: &Access) -> Result<Vec<OwnedSemaphorePermit>> {
+        let (client, repository) = (&access.ticket.client, &access.repository);
+        let shares = [
+            (format!("pair {} {client}", repository.name), PER_CLIENT_AND_REPOSITORY),
+            (format!("repository {}", repository.name), PER_REPOSITORY),
+            (format!("host {} {:?}", repository.url.host, repository.url.port), PER_HOST),
+            (format!("client {client}"), PER_CLIENT),
+            ("all".into(), MAX_REQUESTS),
+        ];
+        let permits = timeout(QUEUE_TIME, self.service.requests.acquire(&shares)).await;
+        permits.map_err(|_| Error::retry_after(60, "Too many transfers are under way."))
     }
 
     /// The rule for `site` also brings `site2` here. If that is not listed, git is sent on to where it meant to go,

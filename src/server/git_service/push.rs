@@ -94,7 +94,7 @@ pub async fn forward(services: &Arc<Services>, client: &str, job: Option<&str>, 
         .fold(detail, with);
     // Once it has begun, it is not broken off for a client that leaves, so that the trail has its outcome.
     let sent = tokio::spawn(async move {
-        let (number, name) = (services.record(&client, "git", detail).await?, push.repository().name.clone());
+        let (number, name) = (services.record(&client, "git", detail, None).await?, push.repository().name.clone());
         let sent = push.send().await;
         let result = json!({ "operation": "push result", "repository": name, "push": number, "ok": sent.is_ok() });
         let error = json!({ "error": sent.as_ref().err().map(|error| &error.message) });

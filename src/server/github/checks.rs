@@ -1,13 +1,13 @@
 //! A commit's checks, and the end of each failed one's log.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use serde::Serialize;
 use serde_json::Value;
 
 use super::api::{Api, ApiError, Pages};
 use crate::base::json::text;
-use crate::base::text::clip;
+use crate::base::text::{clip, without_escapes};
 use crate::protocol::error::{Error, Result};
 
 const MAX_LOGS: usize = 4;
@@ -41,6 +41,18 @@ pub struct Check {
     /// What another service has reported.
     #[serde(skip)]
     summary: String,
+    /// The check suite of a job in Actions. Each run of a workflow has its own.
+    #[serde(skip)]
+    suite: Option<u64>,
+}
+
+/// One run of a workflow.
+struct Run {
+    id: u64,
+    /// The workflow and the event. Of the runs that share these, only the newest counts, as in `gh`.
+    kind: (Option<u64>, String),
+    suite: Option<u64>,
+    check: Check,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -71,7 +83,10 @@ impl Api {
                 checks.gaps.push("The token cannot read the checks of apps other than Actions.".into());
                 checks.add(self.jobs(commit).await, "Actions")?;
             }
-            runs => checks.add(runs, "Checks")?,
+            runs => {
+                checks.add(runs, "Checks")?;
+                self.drop_superseded(commit, &mut checks).await?;
+            }
         }
         checks.add(self.pages(&format!("/commits/{commit}/status"), "/statuses", status).await, "Commit statuses")?;
         checks.all.sort_by_key(Check::verdict);
@@ -89,12 +104,41 @@ impl Api {
         Ok(checks)
     }
 
+    /// A commit keeps the checks of every run, even when a later run of the same workflow has replaced them.
+    async fn drop_superseded(&self, commit: &str, checks: &mut Checks) -> Result<()> {
+        if checks.all.iter().filter_map(|check| check.suite).collect::<HashSet<_>>().len() < 2 {
+            return Ok(());
+        }
+        match self.runs(commit).await {
+            Ok(Pages { items, .. }) => {
+                let superseded: HashSet<u64> = items.iter().filter(|run| run.is_superseded(&items)).filter_map(|run| run.suite).collect();
+                checks.all.retain(|check| check.suite.is_none_or(|suite| !superseded.contains(&suite)));
+            }
+            Err(ApiError { is_forbidden: true, .. }) => checks.gaps.push(
+                "Checks of runs that were later repeated may be listed: the owner can give the token read access to Actions.".into(),
+            ),
+            Err(failure) => return Err(failure.error),
+        }
+        Ok(())
+    }
+
+    async fn runs(&self, commit: &str) -> std::result::Result<Pages<Run>, ApiError> {
+        let run = |found: &Value| Run {
+            id: id(found).unwrap_or(0),
+            kind: (found.get("workflow_id").and_then(Value::as_u64), text(found, "/event").into()),
+            suite: found.get("check_suite_id").and_then(Value::as_u64),
+            check: check(found, false),
+        };
+        self.pages(&format!("/actions/runs?head_sha={commit}"), "/workflow_runs", run).await
+    }
+
     async fn jobs(&self, commit: &str) -> std::result::Result<Pages<Check>, ApiError> {
-        let path = format!("/actions/runs?head_sha={commit}");
-        let runs = self.pages(&path, "/workflow_runs", |run| (id(run), check(run, false))).await?;
-        let mut all = Pages { items: Vec::new(), is_whole: runs.is_whole && runs.items.len() <= MAX_RUNS };
-        for (id, run) in runs.items.into_iter().take(MAX_RUNS) {
-            let path = format!("/actions/runs/{}/jobs", id.unwrap_or(0));
+        let Pages { items: mut runs, is_whole } = self.runs(commit).await?;
+        let newest: HashSet<u64> = runs.iter().filter(|run| !run.is_superseded(&runs)).map(|run| run.id).collect();
+        runs.retain(|run| newest.contains(&run.id));
+        let mut all = Pages { items: Vec::new(), is_whole: is_whole && runs.len() <= MAX_RUNS };
+        for Run { id, check: run, .. } in runs.into_iter().take(MAX_RUNS) {
+            let path = format!("/actions/runs/{id}/jobs");
             let jobs = self.pages(&path, "/jobs", |job| check(job, true)).await?;
             all.is_whole &= jobs.is_whole;
             // A run that waits, or could not start, has no job to show that.
@@ -143,6 +187,12 @@ impl Checks {
     }
 }
 
+impl Run {
+    fn is_superseded(&self, all: &[Self]) -> bool {
+        all.iter().any(|other| other.kind == self.kind && other.id > self.id)
+    }
+}
+
 impl Check {
     pub fn verdict(&self) -> Verdict {
         match self.state.as_str() {
@@ -155,7 +205,7 @@ impl Check {
 
 impl Tail {
     fn end_line(&mut self) {
-        let whole = String::from_utf8_lossy(&std::mem::take(&mut self.line)).into_owned();
+        let whole = String::from_utf8_lossy(&without_escapes(&std::mem::take(&mut self.line))).into_owned();
         let is_time = |word: &str| word.ends_with('Z') && word.contains('T') && word.contains(':');
         let line = whole.split_once(' ').filter(|(first, _)| is_time(first)).map_or(whole.as_str(), |(_, rest)| rest);
         let line = format!("{}\n", line.trim_end());
@@ -184,6 +234,7 @@ fn check(found: &Value, is_job: bool) -> Check {
         log: None,
         job: if is_job { id(found) } else { None },
         summary: clip(summary.trim(), TAIL),
+        suite: found.pointer("/check_suite/id").and_then(Value::as_u64).filter(|_| is_job),
     }
 }
 
@@ -195,6 +246,7 @@ fn status(found: &Value) -> Check {
         log: None,
         job: None,
         summary: clip(text(found, "/description"), TAIL),
+        suite: None,
     }
 }
 

@@ -7,4 +7,4 @@ mod pull_request;
 
 pub use api::{Api, GitHub};
 pub use checks::{Check, Checks};
-pub use pull_request::PullRequest;
+pub use pull_request::{Merged, PullRequest};

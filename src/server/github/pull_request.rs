@@ -25,6 +25,14 @@ pub struct PullRequest {
     pub mergeable_state: Option<String>,
 }
 
+pub struct Merged {
+    pub commit: String,
+    /// `merge`, `squash` or `rebase`.
+    pub method: &'static str,
+}
+
+const RETRIES: usize = 2;
+
 impl Api {
     pub async fn pull_request(&self, number: u64) -> Result<PullRequest> {
         self.parse(&self.get(&format!("/pulls/{number}")).await?)
@@ -58,20 +66,31 @@ impl Api {
     }
 
     /// GitHub refuses if the pull request's head is no longer `head`. Returns the base branch's new commit.
-    pub async fn merge(&self, number: u64, head: &str) -> Result<String> {
+    pub async fn merge(&self, number: u64, head: &str) -> Result<Merged> {
         let settings = self.get("").await?;
         let methods =
             [("allow_merge_commit", "merge"), ("allow_squash_merge", "squash"), ("allow_rebase_merge", "rebase")];
         let mut refusal = Error::invalid("The repository allows no way to merge.");
         // The base branch's own rules may forbid a method too, and the token cannot read those.
         for (_, method) in methods.into_iter().filter(|(setting, _)| settings.get(setting) != Some(&false.into())) {
-            let request = json!({ "sha": head, "merge_method": method });
-            match self.change(Method::PUT, &format!("/pulls/{number}/merge"), request).await {
-                Err(error) if error.kind == Kind::Invalid => refusal = error,
-                merged => return Ok(text(&merged?, "/sha").into()),
+            match self.merge_by(method, number, head).await {
+                Err(error) if error.kind == Kind::Invalid && forbids_method(&error.message) => refusal = error,
+                merged => return Ok(Merged { commit: text(&merged?, "/sha").into(), method }),
             }
         }
         Err(refusal)
+    }
+
+    /// GitHub refuses for a moment after another merge into the same branch. A request waits a second for the last.
+    async fn merge_by(&self, method: &str, number: u64, head: &str) -> Result<Value> {
+        let (path, request) = (format!("/pulls/{number}/merge"), json!({ "sha": head, "merge_method": method }));
+        for _ in 0..RETRIES {
+            match self.change(Method::PUT, &path, request.clone()).await {
+                Err(error) if error.kind == Kind::Invalid && error.message.contains("Base branch was modified") => {}
+                answer => return answer,
+            }
+        }
+        self.change(Method::PUT, &path, request).await
     }
 
     fn parse(&self, found: &Value) -> Result<PullRequest> {
@@ -91,4 +110,12 @@ impl Api {
             mergeable_state: Some(field("/mergeable_state")).filter(|state| !state.is_empty()),
         })
     }
+}
+
+/// GitHub answers 405 for every merge that it refuses, so its words are all that there is to go by.
+fn forbids_method(message: &str) -> bool {
+    lazy_regex::regex_is_match!(
+        r"(?i)(merge commits|merges) are not allowed|must not contain merge commits|merge method.* not (allowed|enabled)",
+        message
+    )
 }

@@ -59,7 +59,14 @@ pub async fn admit(server: &Server, parts: &Parts) -> Result<Caller, Response> {
         return Err(challenge(server, response, "", Scopes::all()));
     };
     let peer = parts.extensions.get::<Peer>();
-    match server.services.store.read(|db| grant::authenticate(db, token, now())) {
+    let store = &server.services.store;
+    let authenticated = store.read(|db| grant::authenticate(db, token, now())).map(|caller| match caller {
+        Ok(caller) if store.is_being_revoked(&caller.client) => {
+            Err(Code::InvalidToken.because("The access token is revoked: the owner revoked this client."))
+        }
+        other => other,
+    });
+    match authenticated {
         Ok(Ok(caller)) => {
             peer.inspect(|peer| peer.belongs_to(Party::Client(caller.client.clone())));
             Ok(caller)

@@ -53,7 +53,10 @@ pub async fn show(
     Query(params): Query,
 ) -> Result<Response, Response> {
     let pending = check(&server, &peer, params).await?;
-    Ok(form(&server, &pending, Scopes::all().within(pending.request.scopes), true, None))
+    let withheld = server.services.store.read(|db| Client::withheld(db, &pending.client.id));
+    let withheld = withheld.map_err(|failure| error_page(&failure.into(), None))?;
+    let ticked = Scopes::all().within(pending.request.scopes).iter().filter(|&scope| !withheld.contains(scope));
+    Ok(form(&server, &pending, ticked.collect(), true, None))
 }
 
 pub async fn decide(
@@ -91,11 +94,13 @@ pub async fn decide(
     let client = pending.client.clone();
     let request = pending.request.clone();
     let uri = pending.callback.uri.clone();
+    let offered = rights::available(&server.services.config).within(request.scopes);
     let grant = move |db: &_| {
         if narrows {
             Client::narrow(db, &client.id, scopes)?;
         }
-        grant::consent(db, &client, &request, scopes, &uri, now())
+        let code = grant::consent(db, &client, &request, scopes, &uri, now())?;
+        Client::decide(db, &client.id, offered, scopes).map(|()| code)
     };
     let code = server.services.store.write(grant).await.map_err(|failure| error_page(&failure.into(), None))?;
     if scopes.within(pending.held) != scopes {

@@ -3,16 +3,20 @@
 use std::convert::Infallible;
 
 use axum::body::Body;
-use axum::extract::FromRequestParts;
+use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 use serde_json::json;
 
 use super::body;
+use super::headers::header_text;
 use super::listen::Peer;
 use super::page::Problem;
-use super::state::Server;
+use super::state::{Server, Shared};
 use crate::base::time::now_ms;
 use crate::server::oauth::Params;
 use crate::server::oauth::password::Verdict;
@@ -38,6 +42,19 @@ pub async fn read_form(server: &Server, headers: &HeaderMap, body: Body) -> Resu
         ));
     }
     Ok(Params::parse(&body::small(headers, body).await?))
+}
+
+/// Sends a browser that has come by another name of this machine to the one from which forms are taken. Behind a proxy
+/// the `Host` header may be the proxy's choice, so this is only for a local server.
+pub async fn on_own_host(State(server): Shared, request: Request, next: Next) -> Response {
+    let host = header_text(request.headers(), header::HOST).and_then(|host| host.parse::<Authority>().ok());
+    let is_other = host.is_some_and(|host| !host.host().eq_ignore_ascii_case(server.public.host()));
+    match request.uri().path_and_query() {
+        Some(path) if is_other && server.public.is_local() && request.method() == Method::GET => {
+            Redirect::temporary(&format!("{}{path}", server.public.origin)).into_response()
+        }
+        _ => next.run(request).await,
+    }
 }
 
 pub fn password_field(problem: Option<&Problem>) -> Markup {

@@ -55,13 +55,15 @@ pub fn router(services: Arc<Services>, public: PublicUrl, password: Password) ->
         .route("/register", post(token::register))
         .route("/token", post(token::token))
         .route("/revoke", post(token::revoke));
+    let with_forms = admin::routes()
+        .route("/authorize", get(consent::show).post(consent::decide))
+        .route_layer(axum::middleware::from_fn_with_state(server.clone(), forms::on_own_host));
     Router::new()
         .route("/mcp", any(authentication::mcp))
         .route("/mcp/", any(authentication::mcp))
         .layer(cors.clone().allow_origin(known_origins))
         .merge(oauth.layer(cors))
-        .merge(admin::routes())
-        .route("/authorize", get(consent::show).post(consent::decide))
+        .merge(with_forms)
         .route("/sandbox/create", post(rest::create))
         .route("/sandbox/{id}/run", post(rest::run))
         .route("/sandbox/{id}/stop", post(rest::stop))

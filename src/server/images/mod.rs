@@ -4,6 +4,7 @@ mod guard;
 mod passwords;
 mod pulls;
 mod registry;
+mod token;
 
 pub use passwords::read_passwords;
 pub use pulls::{Images, Wanted};

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use oci_client::secrets::RegistryAuth;
-use tokio::sync::Semaphore;
 use url::Url;
 
 use super::guard::Rules;
@@ -19,12 +18,15 @@ use crate::protocol::image::{FindImage, Image, ImageId, ImportImage};
 use crate::protocol::stream::Stream;
 use crate::server::config::{Config, ImageName};
 use crate::server::deadline::Deadline;
+use crate::server::limits::semaphores::Semaphores;
 use crate::server::redact::Redactor;
 use crate::server::runner_client::Runner;
 use crate::server::shared_task::{self, SharedTask};
 use crate::server::store::Store;
 
-const MAX_AT_ONCE: usize = 2;
+const MAX_AT_ONCE: usize = 3;
+/// So a registry that stalls leaves room for the others.
+const MAX_OF_ONE_REGISTRY: usize = 2;
 /// Counting those that wait for their turn.
 const MAX_PULLS: usize = 10;
 /// For one pull, including its wait for its turn.
@@ -41,7 +43,7 @@ pub struct Images {
     /// By registry.
     passwords: BTreeMap<String, RegistryAuth>,
     pulls: Mutex<HashMap<ImageId, SharedTask<()>>>,
-    running: Semaphore,
+    running: Semaphores,
     /// By name: the digest that its registry last gave, and when.
     checked: Mutex<HashMap<String, (String, Instant)>>,
 }
@@ -68,7 +70,7 @@ impl Images {
             store,
             passwords,
             pulls: Mutex::default(),
-            running: Semaphore::new(MAX_AT_ONCE),
+            running: Semaphores::default(),
             checked: Mutex::default(),
         }))
     }
@@ -172,7 +174,7 @@ impl Images {
                 "It is over {max_mb} MB. Use a smaller image, or have the owner raise sandboxes.max_image_mb."
             )));
         }
-        let _running = self.running.acquire().await;
+        let _running = self.running.acquire(&[(registry.host(), MAX_OF_ONE_REGISTRY), ("", MAX_AT_ONCE)]).await;
         if self.store.is_paused() {
             return Err(Error::unavailable("The owner stopped that."));
         }

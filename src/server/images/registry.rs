@@ -1,4 +1,4 @@
-//! One image at its registry. This is the only module that knows the client library's requests and errors.
+//! One image at its registry. It translates the client library's requests and errors.
 
 use std::time::Duration;
 
@@ -13,11 +13,12 @@ use serde_json::Value;
 use url::Url;
 
 use super::guard::{Failure, Guard, Rules};
+use super::token;
 use crate::base::crypto::{sha256, use_ring_for_tls};
 use crate::base::encoding::hex;
 use crate::base::json::{self, text};
 use crate::base::text::{list, one_line};
-use crate::protocol::error::{Error, Result};
+use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::image::{Compression, Image, ImportImage, Layer};
 use crate::server::config::is_loopback;
 use crate::server::http_client::shared_client;
@@ -33,6 +34,9 @@ const MAX_LAYERS: usize = 256;
 /// Bytes of an image's variables, which are copied into each sandbox's record.
 const MAX_ENV: usize = 16 << 10;
 const STALL: Duration = Duration::from_secs(60);
+const RETRIES: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const WRONG_PART: &str = "A part of it does not have the size and digest that its manifest gives.";
 
 pub struct Registry {
     client: Client,
@@ -51,8 +55,14 @@ pub struct Description {
 /// A layer or a configuration on its way. It ends cleanly only if it has its size and its digest.
 pub struct Blob<'a> {
     registry: &'a Registry,
+    digest: String,
     stream: SizedStream,
+    bytes: u64,
     left: u64,
+    /// The hash of what has been passed on.
+    received: ring::digest::Context,
+    /// How often the transfer has broken off.
+    breaks: u32,
 }
 
 impl Registry {
@@ -76,8 +86,26 @@ impl Registry {
             client.map_err(|error| Error::unavailable(format!("The server cannot make requests: {error}.")))?;
         let registry = Self { client, reference, auth, guard };
         // Within a request, the library would drop the reason for which it has got no token.
-        registry.received(registry.client.auth(&registry.reference, &registry.auth, RegistryOperation::Pull).await)?;
+        match registry.client.auth(&registry.reference, &registry.auth, RegistryOperation::Pull).await {
+            Err(OciError::AuthenticationFailure(_)) => return Err(registry.why_no_token(is_plain).await),
+            result => drop(registry.received(result)?),
+        }
         Ok(registry)
+    }
+
+    /// The library reports every answer of a token service but 200 as a denial. Only 401 and 403 are one.
+    async fn why_no_token(&self, is_plain: bool) -> Error {
+        let status = token::status(&self.guard.url, is_plain, &self.reference, &self.auth).await;
+        let error = match status {
+            Some(401 | 403) => OciError::AuthenticationFailure(String::new()),
+            Some(code @ (429 | 500..)) => OciError::ServerError { code, url: String::new(), message: String::new() },
+            _ => return Error::unavailable(format!("The token service of {} has failed.", self.reference.registry())),
+        };
+        self.explain(error)
+    }
+
+    pub fn host(&self) -> &str {
+        self.reference.registry()
     }
 
     /// What its tag stands for now. Docker Hub does not count this against its limit on pulls.
@@ -97,10 +125,15 @@ impl Registry {
         Ok(Description { import: ImportImage { image, layers }, digests })
     }
 
-    /// A layer's own `urls` are never followed.
     pub async fn blob(&self, digest: &str, bytes: u64) -> Result<Blob<'_>> {
-        let stream = self.received(self.client.pull_blob_stream(&self.reference, checked_digest(digest)?).await)?;
-        Ok(Blob { registry: self, stream, left: bytes })
+        let stream = with_retries(|| self.open_blob(digest)).await?;
+        let received = ring::digest::Context::new(&ring::digest::SHA256);
+        Ok(Blob { registry: self, digest: digest.into(), stream, bytes, left: bytes, received, breaks: 0 })
+    }
+
+    /// A layer's own `urls` are never followed.
+    async fn open_blob(&self, digest: &str) -> Result<SizedStream> {
+        self.received(self.client.pull_blob_stream(&self.reference, checked_digest(digest)?).await)
     }
 
     /// Returns the digest that the name stands for, and the manifest with its SHA-256.
@@ -122,7 +155,8 @@ impl Registry {
 
     /// The library has checked it against the digest in the reference, or else in the reply.
     async fn manifest(&self, reference: &Reference) -> Result<(String, String, OciManifest)> {
-        let (body, digest) = self.received(self.client.pull_manifest_raw(reference, &self.auth, &MANIFESTS).await)?;
+        let pull = || async { self.received(self.client.pull_manifest_raw(reference, &self.auth, &MANIFESTS).await) };
+        let (body, digest) = with_retries(pull).await?;
         let manifest = json::parse(&body).ok().and_then(|value| serde_json::from_value(value).ok());
         let manifest = manifest.ok_or_else(|| Error::invalid("Its manifest is not an OCI or Docker image's."))?;
         Ok((checked_digest(&digest)?.into(), hex(&sha256(&body)), manifest))
@@ -214,19 +248,58 @@ impl Registry {
 
 impl Blob<'_> {
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let mut piece = self.read().await;
+        while piece.as_ref().is_err_and(|error| error.kind == Kind::Unavailable) && self.breaks < RETRIES {
+            self.breaks += 1;
+            piece = self.resume().await;
+        }
+        let piece = piece?;
+        self.received.update(piece.as_deref().unwrap_or_default());
+        let left = match &piece {
+            Some(piece) => self.left.checked_sub(piece.len() as u64),
+            None => Some(self.left).filter(|&left| left == 0),
+        };
+        self.left = left.ok_or_else(|| Error::invalid(WRONG_PART))?;
+        Ok(piece)
+    }
+
+    async fn read(&mut self) -> Result<Option<Bytes>> {
         let piece = self.stream.try_next().await.map_err(|error| match error.downcast::<DigestError>() {
             Ok(error) => wrong_digest(&error),
             Err(error) => self.registry.broken(error.into()),
         })?;
         self.registry.guard.reset_count();
-        let left = match &piece {
-            Some(piece) => self.left.checked_sub(piece.len() as u64),
-            None => Some(self.left).filter(|&left| left == 0),
-        };
-        let wrong = "A part of it does not have the size and digest that its manifest gives.";
-        self.left = left.ok_or_else(|| Error::invalid(wrong))?;
         Ok(piece)
     }
+
+    /// Fetches it again, and returns the first piece that is new. The library checks the digest of this download
+    /// alone, so its start must be what has been passed on.
+    async fn resume(&mut self) -> Result<Option<Bytes>> {
+        self.stream = with_retries(|| self.registry.open_blob(&self.digest)).await?;
+        let (mut known, mut again) = (self.bytes - self.left, ring::digest::Context::new(&ring::digest::SHA256));
+        let mut rest = Bytes::new();
+        while known > 0 {
+            rest = self.read().await?.ok_or_else(|| Error::invalid(WRONG_PART))?;
+            let start = rest.split_to(known.min(rest.len() as u64) as usize);
+            again.update(&start);
+            known -= start.len() as u64;
+        }
+        if again.finish().as_ref() != self.received.clone().finish().as_ref() {
+            return Err(Error::invalid(WRONG_PART));
+        }
+        Ok(Some(rest))
+    }
+}
+
+/// Repeats a request whose failure may pass, such as a 503 or a connection that breaks.
+async fn with_retries<T, F: Future<Output = Result<T>>>(request: impl Fn() -> F) -> Result<T> {
+    for retry in 0..RETRIES {
+        match request().await {
+            Err(error) if error.kind == Kind::Unavailable => tokio::time::sleep(FIRST_PAUSE * 2u32.pow(retry)).await,
+            result => return result,
+        }
+    }
+    request().await
 }
 
 /// Plain HTTP is allowed only for a listed registry on loopback, so no other is probed.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::base::sync::lock;
 
@@ -21,5 +21,16 @@ impl Semaphores {
         holders.retain(|_, semaphore| semaphore.strong_count() > 0);
         holders.insert(holder.into(), Arc::downgrade(&semaphore));
         semaphore
+    }
+
+    /// Waits for one permit from each of these semaphores, given by name and size. With the narrowest first, a holder
+    /// that has used up its share waits without taking a permit that others could use.
+    pub async fn acquire(&self, shares: &[(impl AsRef<str>, usize)]) -> Vec<OwnedSemaphorePermit> {
+        let mut permits = Vec::new();
+        for (holder, size) in shares {
+            // It fails only for a semaphore that has been closed, and none is.
+            permits.extend(self.of(holder.as_ref(), *size).acquire_owned().await.ok());
+        }
+        permits
     }
 }

@@ -28,6 +28,8 @@ use crate::server::workspace::JobName;
 
 /// The name of the one thing that the user is ever asked.
 const APPROVAL: &str = "approval";
+/// Starts the id of a task whose user has the link.
+const HAS_LINK: &str = "shown:";
 /// After this long, a client may give up a task. Its job runs on.
 const TTL_MS: u64 = 7 * 86_400_000;
 
@@ -41,6 +43,8 @@ pub struct Tasks<'a> {
 struct TaskId {
     job: Job,
     created: Time,
+    /// The user has been given the link at which the job is approved. A model sees nothing of a task until it ends.
+    has_link: bool,
 }
 
 enum Progress {
@@ -72,8 +76,9 @@ impl Tasks<'_> {
     /// A tool's reply, in the best form that this client has declared. Only one that opens links has a `call_digest`.
     fn respond(&self, reply: Reply, call_digest: Option<String>) -> Result<CallToolResponse, ErrorData> {
         if let Some(unfinished) = reply.unfinished.as_ref().filter(|unfinished| unfinished.is_awaited) {
-            let id = TaskId { job: unfinished.job.clone(), created: now() };
+            let id = TaskId { job: unfinished.job.clone(), created: now(), has_link: false };
             if let (Some(url), Some(call_digest)) = (&unfinished.approval_url, call_digest) {
+                let id = TaskId { has_link: true, ..id };
                 let message = format!("Job {} waits for the owner's approval. This page shows the request.", id.job);
                 let params = json!({ "mode": "url", "url": url, "message": message });
                 let requests = typed(json!({ APPROVAL: { "method": "elicitation/create", "params": params } }))?;
@@ -82,7 +87,7 @@ impl Tasks<'_> {
                     Some(format!("{call_digest}{id}")),
                 )));
             }
-            if self.client_follows_tasks() {
+            if self.client_follows_tasks() && unfinished.approval_url.is_none() {
                 return Ok(CallToolResponse::Task(CreateTaskResult::new(
                     id.task().with_status_message(status(unfinished)),
                 )));
@@ -111,8 +116,8 @@ impl Tasks<'_> {
     pub async fn get(&self, id: &str) -> Result<GetTaskResult, ErrorData> {
         let id = self.parse(id)?;
         // A poll shows nothing but that the job runs. The read that gives its result is recorded.
-        let progress = match self.progress(&id.job, Trail::Skip).await? {
-            Progress::Finished(_) => self.progress(&id.job, Trail::Record).await?,
+        let progress = match self.progress(&id.job, id.has_link, Trail::Skip).await? {
+            Progress::Finished(_) => self.progress(&id.job, id.has_link, Trail::Record).await?,
             working => working,
         };
         Ok(GetTaskResult::new(match progress {
@@ -128,14 +133,16 @@ impl Tasks<'_> {
 
     /// No task asks for input, so there is only the id to check.
     pub async fn update(&self, id: &str) -> Result<(), ErrorData> {
-        self.progress(&self.parse(id)?.job, Trail::Skip).await.map(drop)
+        self.progress(&self.parse(id)?.job, true, Trail::Skip).await.map(drop)
     }
 
     /// Stops a command, and withdraws a request for approval. A job that runs on production runs on, since half a
     /// deploy is worse than a whole one.
     pub async fn cancel(&self, id: &str) -> Result<(), ErrorData> {
         let TaskId { job, .. } = self.parse(id)?;
-        let Progress::Working { needs_approval, .. } = self.progress(&job, Trail::Skip).await? else { return Ok(()) };
+        let Progress::Working { needs_approval, .. } = self.progress(&job, true, Trail::Skip).await? else {
+            return Ok(());
+        };
         let mut arguments = Map::from_iter([("job".into(), job.to_string().into())]);
         let gateways = &self.dispatcher.services.gateways;
         let can_cancel = |name: &str| gateways.get(name).is_some_and(|gateway| gateway.offers(Feature::Cancel));
@@ -154,10 +161,12 @@ impl Tasks<'_> {
         }
     }
 
-    async fn progress(&self, job: &Job, trail: Trail) -> Result<Progress, ErrorData> {
+    /// A deploy can come to need approval after its task was made. Unless the user `has_link`, the task ends with that.
+    async fn progress(&self, job: &Job, has_link: bool, trail: Trail) -> Result<Progress, ErrorData> {
         let reply = self.read(job, false, trail).await.unwrap_or_else(|refusal| refusal.error().into());
         let names_a_job = reply.structured.as_ref().is_some_and(|facts| facts.get("job").is_some());
         match (&reply.unfinished, reply.failure) {
+            (Some(Unfinished { approval_url: Some(_), .. }), _) if !has_link => Ok(Progress::Finished(reply)),
             (Some(unfinished), _) => {
                 Ok(Progress::Working { status: status(unfinished), needs_approval: unfinished.approval_url.is_some() })
             }
@@ -187,6 +196,7 @@ impl Tasks<'_> {
     }
 
     fn parse(&self, id: &str) -> Result<TaskId, ErrorData> {
+        let (has_link, id) = id.strip_prefix(HAS_LINK).map_or((false, id), |rest| (true, rest));
         let parsed = || {
             let (job, created) = match id.split(':').collect::<Vec<_>>()[..] {
                 ["job", job, created] => (Job::Command(JobName::parse(job).ok()?), created),
@@ -195,7 +205,7 @@ impl Tasks<'_> {
                 }
                 _ => return None,
             };
-            Some(TaskId { job, created: created.parse().ok()? })
+            Some(TaskId { job, created: created.parse().ok()?, has_link })
         };
         parsed().ok_or_else(|| ErrorData::invalid_params("This server gave out no such task id or requestState.", None))
     }
@@ -227,6 +237,7 @@ impl TaskId {
 
 impl fmt::Display for TaskId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.has_link { HAS_LINK } else { "" })?;
         match &self.job {
             Job::Command(job) => write!(f, "job:{job}:{}", self.created),
             Job::Production { gateway, job } => write!(f, "production:{gateway}:{job}:{}", self.created),

@@ -134,7 +134,7 @@ impl Client {
     pub fn save(&self, db: &Connection, now: Time) -> store::Result<()> {
         let uris = Value::from(self.redirect_uris.clone()).to_string();
         db.execute(
-            "INSERT INTO clients VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, NULL)
+            "INSERT INTO clients VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, NULL, '')
              ON CONFLICT DO UPDATE SET name = ?3, redirect_uris = ?4, fresh_until = ?7,
                                        authorized = coalesce(?8, authorized)",
             params![self.id, self.kind, self.name, uris, self.secret_hash, now, self.fresh_until, self.authorized],
@@ -171,6 +171,20 @@ impl Client {
         db.prepare_cached(update)?.execute(params![id, now]).map(drop)
     }
 
+    /// The scopes that the owner has refused it, or taken from it.
+    pub fn withheld(db: &Connection, id: &str) -> store::Result<Scopes> {
+        let stored = db.query_row("SELECT withheld FROM clients WHERE id = ?", [id], |row| row.get::<_, String>(0));
+        Ok(Scopes::parse(&stored.optional()?.unwrap_or_default()))
+    }
+
+    /// Remembers the owner's decision: of the scopes that were `offered`, the client is to have only those `kept`.
+    pub fn decide(db: &Connection, id: &str, offered: Scopes, kept: Scopes) -> store::Result<()> {
+        let earlier = Self::withheld(db, id)?;
+        let is_withheld = |&scope: &Scope| (earlier.contains(scope) || offered.allows(scope)) && !kept.allows(scope);
+        let withheld: Scopes = Scope::ALL.into_iter().filter(is_withheld).collect();
+        db.execute("UPDATE clients SET withheld = ? WHERE id = ?", [&withheld.to_string(), id]).map(drop)
+    }
+
     /// Takes from its tokens and links whatever `kept` does not allow.
     pub fn narrow(db: &Connection, id: &str, kept: Scopes) -> store::Result<()> {
         let mut query = db.prepare(
@@ -180,6 +194,7 @@ impl Client {
         for old in query.query_map([id], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()? {
             let scopes = Scopes::parse(&old);
             if scopes.within(kept) != scopes {
+                Self::decide(db, id, scopes, kept)?;
                 let values = params![id, old, scopes.narrowed(kept).to_string()];
                 db.execute("UPDATE grants SET scopes = ?3 WHERE client = ?1 AND scopes = ?2", values)?;
                 let own = "grant_id IN (SELECT id FROM grants WHERE client = ?1)";
@@ -205,11 +220,10 @@ impl Client {
         Ok(true)
     }
 
-    /// Ends all its access. Its id stays valid, so that it can ask the owner again. Returns whether it exists.
-    pub fn revoke(db: &Connection, id: &str) -> store::Result<bool> {
+    /// Ends all its access. Its id stays valid, so that it can ask the owner again.
+    pub fn revoke(db: &Connection, id: &str) -> store::Result<()> {
         db.execute("UPDATE grants SET revoked = 'the owner revoked this client' WHERE client = ?", [id])?;
-        db.execute("DELETE FROM links WHERE client = ?", [id])?;
-        Ok(Self::find(db, id)?.is_some())
+        db.execute("DELETE FROM links WHERE client = ?", [id]).map(drop)
     }
 
     pub fn delete(db: &Connection, id: &str) -> store::Result<()> {

@@ -89,6 +89,12 @@ pub fn scopes_in_force(db: &Connection, grant: i64, now: Time) -> store::Result<
     Ok(Scopes::parse(&scopes.unwrap_or_default()))
 }
 
+/// When a grant ends at the latest. One that can be refreshed has no such time.
+pub fn fixed_end(db: &Connection, grant: i64) -> store::Result<Option<Time>> {
+    let query = "SELECT iif(max(kind = 'refresh'), NULL, max(expires)) FROM tokens WHERE grant_id = ?";
+    db.query_row(query, [grant], |row| row.get(0))
+}
+
 pub struct Exchange {
     pub code: String,
     pub verifier: String,

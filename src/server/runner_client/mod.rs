@@ -10,6 +10,6 @@ mod transfer;
 
 pub use client::{NewSandbox, Runner};
 pub use isolation::{check_isolation, check_read_only};
-pub use jobs::{AllJobs, all_jobs};
+pub use jobs::{AllJobs, all_jobs, jobs_of, live_jobs};
 pub use session::Role;
 pub use transfer::Uploading;

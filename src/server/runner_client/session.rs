@@ -19,9 +19,8 @@ use crate::server::config::Config;
 pub enum Role {
     /// `serve`. Its settings are the ones that count.
     Owner,
-    /// `stdio`. Its settings apply only while there are no others, and its age limit only if `is_sole`: no `serve` has
-    /// ever run with this state directory.
-    Guest { is_sole: bool },
+    /// `stdio`. Its settings apply only while there are no others.
+    Guest,
     /// `doctor`. It changes nothing.
     Observer,
 }
@@ -88,12 +87,10 @@ impl Session {
 
 /// Returns the paths that the runner cannot reach.
 async fn configure(connection: &Connection, config: &Config, role: Role) -> anyhow::Result<Vec<PathBuf>> {
-    let mut settings = settings_of(config);
-    match role {
-        Role::Observer => return Ok(Vec::new()),
-        Role::Guest { is_sole: false } => settings.sandboxes.max_age_days = None,
-        Role::Guest { is_sole: true } | Role::Owner => {}
+    if role == Role::Observer {
+        return Ok(Vec::new());
     }
+    let settings = settings_of(config);
     let request = Configure { settings, as_owner: role == Role::Owner, serves_git: config.has_repositories() };
     let configured =
         timeout(ANSWER_TIMEOUT, connection.call(&request)).await.context("the runner does not answer")??;

@@ -26,7 +26,6 @@ pub fn settings_of(config: &Config) -> Settings {
         read_only: config.agent.read_only.clone(),
         sandboxes: SandboxSettings {
             max: owner.max.0 as usize,
-            max_age_days: Some(owner.max_age_days.0),
             network: owner.network,
             domains: owner.domains.clone(),
             private_hosts: owner.private_hosts.clone(),

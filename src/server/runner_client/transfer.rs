@@ -14,8 +14,8 @@ use crate::server::workspace::Workspace;
 pub struct Uploading(Stream);
 
 impl Uploading {
-    pub async fn start(runner: &Runner, workspace: &Workspace, path: &str, deadline: Deadline) -> Result<Self> {
-        Ok(Self(runner.open(workspace, &Upload(path.into()), deadline).await?.1))
+    pub async fn start(runner: &Runner, workspace: &Workspace, upload: &Upload, deadline: Deadline) -> Result<Self> {
+        Ok(Self(runner.open(workspace, upload, deadline).await?.1))
     }
 
     pub async fn write(&mut self, bytes: Bytes, deadline: Deadline) -> Result<()> {

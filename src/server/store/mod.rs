@@ -1,6 +1,7 @@
 //! The SQLite database in the state directory. The server and its commands share it.
 
 mod reserve;
+mod waiting;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use rustix::fs::Access;
 use crate::base::fs::create_private_directory;
 use crate::base::sync::lock;
 use crate::server::config::{DATABASE_FILE, PublicUrl};
+pub use waiting::Stop;
 
 /// The setting that holds the origin at which the server last ran, for the commands that run beside it.
 pub const PUBLIC_URL: &str = "public_url";
@@ -23,12 +25,14 @@ pub const PAUSED: &str = "paused";
 pub type Result<T> = rusqlite::Result<T>;
 
 /// Released migrations never change. Add a file.
-const MIGRATIONS: &[M<'_>] = &[M::up(include_str!("001.sql")), M::up(include_str!("002.sql"))];
+const MIGRATIONS: &[M<'_>] =
+    &[M::up(include_str!("001.sql")), M::up(include_str!("002.sql")), M::up(include_str!("003.sql"))];
 
 #[derive(Clone)]
 pub struct Store {
     path: PathBuf,
     pub reserve: reserve::Reserve,
+    pub waiting: waiting::WaitingStops,
     reader: Arc<Mutex<Connection>>,
     /// One for the whole process. Two would wait for each other by sleeping, and a flood could starve the trail.
     writer: Arc<Mutex<Connection>>,
@@ -39,6 +43,7 @@ pub struct Store {
 impl Store {
     pub fn open(directory: &Path) -> anyhow::Result<Self> {
         let path = directory.join(DATABASE_FILE);
+        let reserve = reserve::Reserve::new(directory);
         let open = || {
             std::fs::create_dir_all(directory.parent().unwrap_or(directory))?;
             create_private_directory(directory)?;
@@ -54,8 +59,11 @@ impl Store {
             // SQLite would not say why.
             rustix::fs::access(&path, Access::READ_OK | Access::WRITE_OK)
                 .context("this user may not read and write it. Make the server's user its owner, with mode 600")?;
-            let mut writer = connect(&path)?;
-            writer.pragma_update(None, "journal_mode", "WAL")?;
+            // The first connection makes the side files.
+            let mut writer = reserve.draw_on(|_| {
+                let writer = connect(&path)?;
+                writer.pragma_update(None, "journal_mode", "WAL").map(|()| writer)
+            })?;
             Migrations::from_slice(MIGRATIONS).to_latest(&mut writer).map_err(|error| match error {
                 rusqlite_migration::Error::MigrationDefinition(MigrationDefinitionError::DatabaseTooFarAhead) => {
                     anyhow!("a newer mcp-sandbox wrote it. Upgrade again, or restore a backup.")
@@ -69,11 +77,21 @@ impl Store {
         let (reader, writer) = open().with_context(|| format!("cannot open {}", path.display()))?;
         Ok(Self {
             path,
-            reserve: reserve::Reserve::new(directory),
+            reserve,
+            waiting: waiting::WaitingStops::new(directory),
             reader: Arc::new(reader.into()),
             writer: Arc::new(writer.into()),
             queue: Arc::default(),
         })
+    }
+
+    /// Sets aside what the server needs on a full disk.
+    pub fn refill_reserves(&self) {
+        self.reserve.refill();
+        if let Err(error) = self.waiting.make_spares() {
+            // The next tick tries again, so this is no warning.
+            tracing::debug!("not all spare files are there: {error}");
+        }
     }
 
     pub fn connect(&self) -> Result<Connection> {
@@ -101,7 +119,14 @@ impl Store {
 
     /// The switch is here so that it binds `stdio` too, and outlasts a restart. If it cannot be read, assume so.
     pub fn is_paused(&self) -> bool {
-        self.read(|db| setting(db, PAUSED)).map_or(true, |paused| paused.is_some_and(|paused| paused == "yes"))
+        // In this order, a stop that moves into the database meanwhile is seen in one of the two.
+        self.waiting.has(&Stop::Pause)
+            || self.read(|db| setting(db, PAUSED)).map_or(true, |paused| paused.is_some_and(|paused| paused == "yes"))
+    }
+
+    /// Whether the owner has revoked this client, and the database does not say so yet.
+    pub fn is_being_revoked(&self, client: &str) -> bool {
+        self.waiting.has(&Stop::client(client))
     }
 
     /// Runs `change` in a transaction, which is on disk when this returns. `Err` rolls it back.
@@ -128,7 +153,11 @@ impl Store {
     }
 
     fn transact<T>(&self, writer: &mut Connection, change: impl Fn(&Connection) -> Result<T>) -> Result<T> {
-        self.reserve.draw_on(|| {
+        self.reserve.draw_on(|is_repeat| {
+            if is_repeat {
+                // Once the log has been copied into the database, it is reused. Without room for that, it only grows.
+                writer.execute_batch("PRAGMA wal_checkpoint(PASSIVE)")?;
+            }
             let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let result = change(&transaction)?;
             transaction.commit().map(|()| result)

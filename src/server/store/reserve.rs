@@ -5,6 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use rusqlite::ErrorCode;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::base::fs::space;
@@ -12,6 +13,11 @@ use crate::base::fs::space;
 const SIZE: u64 = 32 << 20;
 /// Small, because a job that is still writing competes for whatever is given up.
 const STEP: u64 = 256 << 10;
+/// The most for one write, with the checkpoint of a full log. If that is not enough,
+/// a job is taking what is given up, and would take the rest too.
+const MAX_DRAW: u64 = 6 << 20;
+/// Space is taken back in pieces of this size.
+const PIECE: u64 = 4096;
 
 #[derive(Clone)]
 pub struct Reserve(PathBuf);
@@ -21,10 +27,14 @@ impl Reserve {
         Self(state_dir.join("reserve"))
     }
 
+    /// Whether the disk has room for more than the server's own records.
+    pub fn has_plenty(&self) -> bool {
+        self.free().is_some_and(|free| free > 2 * SIZE)
+    }
+
     /// Takes its space, or takes it back, if there is plenty.
     pub fn refill(&self) {
-        let disk = self.0.parent().and_then(|directory| space(directory).ok());
-        if disk.is_some_and(|disk| disk.free > 2 * SIZE)
+        if self.has_plenty()
             && let Ok(file) = File::options().mode(0o600).write(true).create(true).truncate(false).open(&self.0)
             && let Err(error) = fallocate(&file, FallocateFlags::empty(), 0, SIZE)
         {
@@ -33,13 +43,30 @@ impl Reserve {
         }
     }
 
-    /// Runs `write`, and again after giving up some space, for as long as the disk is full.
-    pub fn draw_on<T>(&self, mut write: impl FnMut() -> rusqlite::Result<T>) -> rusqlite::Result<T> {
-        loop {
-            match write() {
-                Err(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull) && self.release() => {}
-                result => return result,
+    /// Runs `write`, and again after giving up some space, for as long as the disk is full. `write` is told whether it
+    /// is a repeat. What it has not needed is taken back at once, or the next job would take it.
+    pub fn draw_on<T>(&self, mut write: impl FnMut(bool) -> rusqlite::Result<T>) -> rusqlite::Result<T> {
+        let mut released = 0;
+        let result = loop {
+            match write(released > 0) {
+                Err(error) if self.is_for_lack_of_space(&error) && released < MAX_DRAW && self.release() => {
+                    released += STEP;
+                }
+                result => break result,
             }
+        };
+        if released > 0 {
+            self.take_back(released);
+        }
+        result
+    }
+
+    /// SQLite reports a failure to grow its shared memory as an error of I/O.
+    fn is_for_lack_of_space(&self, error: &rusqlite::Error) -> bool {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DiskFull) => true,
+            Some(ErrorCode::SystemIoFailure) => self.free().is_some_and(|free| free < STEP),
+            _ => false,
         }
     }
 
@@ -48,5 +75,19 @@ impl Reserve {
             file.metadata().and_then(|held| file.set_len(held.len().saturating_sub(STEP)).map(|()| held.len() > 0))
         };
         File::options().write(true).open(&self.0).and_then(shrink).unwrap_or(false)
+    }
+
+    fn take_back(&self, bytes: u64) {
+        let Ok((held, file)) = File::options().write(true).open(&self.0).and_then(|file| Ok((file.metadata()?, file)))
+        else {
+            return;
+        };
+        let mut offsets = (held.len()..held.len() + bytes).step_by(PIECE as usize);
+        // It ends at the first piece for which there is no room.
+        offsets.all(|offset| fallocate(&file, FallocateFlags::empty(), offset, PIECE).is_ok());
+    }
+
+    fn free(&self) -> Option<u64> {
+        Some(space(self.0.parent()?).ok()?.free)
     }
 }

@@ -1,9 +1,10 @@
 //! What a job has run into in its sandbox, or with git, that its own output does not explain.
 
 use super::context::Context;
+use super::crowding;
 use super::reply::advice;
 use crate::base::text::list;
-use crate::protocol::error::Hint;
+use crate::protocol::error::{Hint, NO_MORE_TASKS};
 use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Describe, Network, Notice, Notices, SandboxRef, Spec};
 use crate::protocol::worker::{JobReport, Reason, Status};
@@ -15,6 +16,10 @@ const MISSED_PROXY: &str = "A program tried to reach the network by itself, but 
                             in $http_proxy. Set that as the program's proxy, or use one that takes it, such as curl.";
 const NO_NETWORK: &str = "A program tried to reach the network, and this sandbox has none.";
 const NO_SPACE: [&str; 2] = ["No space left on device", "ENOSPC"];
+const BELOW_FLOOR: &str = "The host workspace kept growing while the host's disk was nearly full, so all its jobs were ended. \
+                           Its files are kept. Delete files or sandboxes, or ask the owner to free space.";
+const NO_PREALLOCATION: &str =
+    "Space cannot be reserved here, only written. Use truncate for a sparse file, or write it.";
 const CROSS_DEVICE: [&str; 2] = ["ross-device link", "EXDEV"];
 const OLD_DIRECTORY: &str = "A directory from an image, a snapshot or a fork cannot be renamed in one step. mv copies it \
                              instead, and after that it can be. For git mv, use mv and git add.";
@@ -34,8 +39,11 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
         Some(name) => notices(context, name, report).await,
         None => Vec::new(),
     };
+    // A shell goes on after a fork has failed, so its job need not have.
+    let is_crowded = has_printed(report, &[NO_MORE_TASKS, "Cannot fork", "can't start new thread", "spawn EAGAIN"]);
+    let crowding = if is_crowded { crowding::busiest(&context.services, &context.caller).await } else { None };
     if !report.ending.is_failure() {
-        return without_advice(notices);
+        return without_advice(notices).into_iter().chain(crowding).collect();
     }
 
     let info = match sandbox {
@@ -44,6 +52,10 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
     };
     let (spec, disk) = info.map(|info| (info.spec, info.disk)).unwrap_or_default();
     let mut notes: Vec<String> = notices.iter().map(|notice| notice.text.clone()).collect();
+    notes.extend(crowding);
+    if sandbox.is_none() && report.ending.reason == Some(Reason::Disk) {
+        notes.push(BELOW_FLOOR.into());
+    }
     if let Some(spec) = &spec {
         let mut hints: Vec<Hint> = notices.iter().filter_map(|notice| notice.hint).collect();
         if report.missed_proxy && notices.is_empty() {
@@ -66,6 +78,9 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
         }
         hints.dedup();
         notes.extend(hints.into_iter().map(|hint| advice_for(hint, spec).into()));
+    }
+    if has_printed(report, &["fallocate"]) && has_printed(report, &["not supported"]) {
+        notes.push(NO_PREALLOCATION.into());
     }
     let output = [&report.stderr, &report.stdout].into_iter().find(|text| git_service::has_failed_to_connect(text));
     let given = spec.as_ref().map(|spec| spec.repositories.as_slice());

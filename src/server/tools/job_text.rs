@@ -4,15 +4,18 @@ use serde_json::{Value, json};
 
 use super::reply::{Job, Reply, Unfinished};
 use crate::base::json::with;
-use crate::base::text::{list as join, one_line};
+use crate::base::text::{clip, list as join, one_line};
 use crate::base::time::timestamp;
 use crate::protocol::code::{Outcome, Stage};
 use crate::protocol::error::{Error, Hint};
+use crate::protocol::names::SandboxName;
 use crate::protocol::worker::{Cursor, Ending, JobReport, JobSummary, Process, Reason, Status};
 use crate::server::runner_client::AllJobs;
 use crate::server::workspace::JobName;
 
 const MAX_LISTED: usize = 100;
+/// On the first page, which is mostly all that a caller wants.
+const MAX_FIRST_FINISHED: usize = 20;
 
 pub fn report(job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply {
     let cursor = |[out, err]: Cursor| format!("{out}:{err}");
@@ -102,14 +105,15 @@ fn outcome_notes(job: &JobName, ending: &Ending, Outcome { stage, made, notes, .
     notes.iter().cloned().chain(waiting).chain(files).collect()
 }
 
-/// Jobs that have a process come first, so that a long list never hides one.
-pub fn list(AllJobs { mut jobs, silent }: AllJobs) -> Reply {
+/// One page of the list, from the job at `skip`. Jobs that have a process come first.
+pub fn list(AllJobs { mut jobs, silent, not_asked }: AllJobs, skip: usize) -> Reply {
     jobs.sort_by_key(|(_, job)| (!job.is_alive(), std::cmp::Reverse(job.started_ms)));
+    let alive = jobs.iter().filter(|(_, job)| job.is_alive()).count();
+    let max_listed = if skip == 0 { MAX_LISTED.min(alive + MAX_FIRST_FINISHED) } else { MAX_LISTED };
     let mut text = String::new();
     let mut facts = Vec::<Value>::new();
-    for (job, JobSummary { command, started_ms, ending, background, .. }) in &jobs {
-        if facts.len() == MAX_LISTED || text.len() > 16_000 {
-            text += &format!("[{} older jobs are not shown.]", jobs.len() - facts.len());
+    for (job, JobSummary { command, started_ms, ending, background, .. }) in jobs.iter().skip(skip).take(max_listed) {
+        if text.len() > 16_000 {
             break;
         }
         let command = one_line(command, 120);
@@ -123,16 +127,22 @@ pub fn list(AllJobs { mut jobs, silent }: AllJobs) -> Reply {
             "started": started, "command": command, "background": background,
         }));
     }
-    let not_shown = jobs.len() - facts.len();
-    let notes: Vec<String> =
+    let not_shown = jobs.len().saturating_sub(skip + facts.len());
+    let cursor = (not_shown > 0).then(|| (skip + facts.len()).to_string());
+    let mut notes: Vec<String> =
         silent.iter().map(|silent| format!("The jobs of {silent} are not shown: it did not answer.")).collect();
+    notes.extend(cursor.iter().map(|cursor| format!("{not_shown} older jobs follow. List them with cursor={cursor}.")));
+    if !not_asked.is_empty() {
+        let names = clip(&join(not_asked.iter().map(SandboxName::as_str)), 2000);
+        notes.push(format!("For the jobs of these stopped sandboxes, name one in sandbox: {names}."));
+    }
     let note = (!notes.is_empty()).then(|| notes.join(" "));
     match &note {
         Some(note) => text += &format!("[{note}]"),
         None if jobs.is_empty() => text += "There are no jobs.",
         None => {}
     }
-    Reply::both(text, with(json!({ "jobs": facts, "not_shown": not_shown }), json!({ "note": note })))
+    Reply::both(text, with(json!({ "jobs": facts, "not_shown": not_shown }), json!({ "cursor": cursor, "note": note })))
 }
 
 pub fn state(ending: &Ending) -> String {
@@ -145,7 +155,7 @@ pub fn state(ending: &Ending) -> String {
         (_, Some(Reason::WorkerLost)) => "was killed when its worker was lost".into(),
         (_, Some(Reason::Idle)) => "was killed when its sandbox stopped for being idle".into(),
         (_, Some(Reason::Stopped)) => "was killed when its sandbox was stopped".into(),
-        (_, Some(Reason::Disk)) => "was killed when its sandbox was stopped for taking too much disk".into(),
+        (_, Some(Reason::Disk)) => "was killed because its workspace took too much disk".into(),
         (_, Some(Reason::Evicted)) => "was killed when the cluster evicted its sandbox's pod".into(),
         (_, Some(Reason::Owner)) => "was stopped by the owner".into(),
     }

@@ -2,6 +2,7 @@
 
 mod context;
 mod copy;
+pub mod crowding;
 mod files;
 mod gateway;
 mod git;

@@ -88,6 +88,7 @@ pub fn advice(hint: Hint) -> &'static str {
         Hint::ListDirectory => "list_directory shows what is there.",
         Hint::ListJobs => "Call read_job without a job to list them.",
         Hint::StopJob => "Stop a job with control_job.",
+        Hint::FewerTasks => "read_job lists the jobs, and control_job stops one.",
         Hint::CreateSandbox => "Make a new one with sandbox_create.",
         Hint::DeleteSandbox => "To remove a sandbox and its files, call sandbox_stop with delete=true.",
         Hint::MoreNetwork => "sandbox_update can give it network=public, or network=domains with that name in domains.",

@@ -10,7 +10,7 @@ use super::tool::{Effect, Tool};
 use crate::base::time::{now, timestamp};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::worker::{CheckWritable, Connect, Download, IsDirectory, Pack};
-use crate::server::links::{self, Link, Target};
+use crate::server::links::{self, Created, Link, Target};
 use crate::server::oauth::scope::Scope;
 use crate::server::workspace::Workspace;
 
@@ -47,6 +47,7 @@ impl Tool for Share {
     /// A link that could not work is refused now, not when the user clicks it.
     async fn run(self, workspace: Workspace, context: &Context) -> Result<Reply> {
         let Self { path, port, upload, minutes, .. } = self;
+        let mut replaces = None;
         let (target, how) = match (port, path.is_empty(), upload) {
             (Some(port), true, false) => {
                 context.work(&workspace, &Connect(port)).await?;
@@ -62,13 +63,14 @@ impl Tool for Share {
             }
             (None, false, true) => {
                 context.work(&workspace, &CheckWritable(path.clone())).await?;
+                replaces = context.work(&workspace, &Download::whole(path.clone())).await.ok().map(|file| file.version);
                 (Target::Upload(path), "It takes one file, from a browser or from curl -T FILE URL.")
             }
             _ => return Err(Error::invalid("Give either port, or path with or without upload.")),
         };
         let expires = now() + 60 * minutes.unwrap_or(60);
-        let link = Link { client: context.caller.client.clone(), workspace, target };
-        let url = links::create(&context.services, link, expires).await?;
+        let link = Link { replaces, ..Link::new(&context.caller, workspace, target) };
+        let Created { url, expires } = links::create(&context.services, link, expires).await?;
         let expires = timestamp(expires);
         Ok(Reply::both(
             format!("{url}\nGive this link to the user. {how} It expires at {expires}."),

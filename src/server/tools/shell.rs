@@ -15,7 +15,7 @@ use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
 use crate::protocol::worker::{self, Cursor, JobReport, Reason, Run, Wait, Work};
 use crate::server::oauth::scope::Scope;
-use crate::server::runner_client::all_jobs;
+use crate::server::runner_client::{all_jobs, jobs_of};
 use crate::server::workspace::{JobName, Workspace};
 use crate::server::{git_service, job_watch};
 
@@ -54,6 +54,7 @@ impl Tool for RunCommand {
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Sandbox;
     const ALWAYS_LOADED: bool = true;
+    const INPUTS: &[&str] = &["command", "env", "stdin"];
     const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::job);
     type Target = Workspace;
 
@@ -109,6 +110,9 @@ pub struct ReadJob {
     wait_seconds: Option<f64>,
     /// Text or regex in the output
     wait_for: Option<String>,
+    /// List only its jobs
+    #[serde(default)]
+    sandbox: String,
 }
 
 impl Tool for ReadJob {
@@ -124,14 +128,25 @@ impl Tool for ReadJob {
     }
 
     async fn run(self, job: Option<JobName>, context: &Context) -> Result<Reply> {
+        let Some(job) = job else { return self.list(context).await };
         let cursor = parse_cursor(&self.cursor)?;
-        let Some(job) = job else {
-            let with_host = context.caller.scopes.allows(Scope::Host);
-            return Ok(job_text::list(all_jobs(&context.services.runner, with_host, context.deadline).await?));
-        };
         let read = worker::ReadJob { job: job.id, cursor, wait: wait(context, self.wait_seconds, self.wait_for) };
         let report = wait_for(context, &job, &read, cursor).await?;
         Ok(later_reply(context, &job, report).await)
+    }
+}
+
+impl ReadJob {
+    async fn list(&self, context: &Context) -> Result<Reply> {
+        let Context { services, caller, deadline, .. } = context;
+        let skip = if self.cursor.is_empty() { Ok(0) } else { self.cursor.parse() };
+        let skip =
+            skip.map_err(|_| Error::invalid("That is no cursor of the list of jobs. To read a job, name it in job."))?;
+        let jobs = match Workspace::sandbox_or_host(&self.sandbox)? {
+            Workspace::Host => all_jobs(&services.runner, caller.scopes.allows(Scope::Host), *deadline).await?,
+            sandbox => jobs_of(&services.runner, &sandbox, *deadline).await?,
+        };
+        Ok(job_text::list(jobs, skip))
     }
 }
 
@@ -156,7 +171,15 @@ impl Tool for ControlJob {
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Sandbox;
     const OUTPUT_SCHEMA: Option<fn() -> Value> = Some(output_schema::job);
+    const INPUTS: &[&str] = &["input"];
     type Target = JobName;
+
+    fn is_stop(&self) -> bool {
+        let signal = self.signal.trim().to_uppercase();
+        let ends =
+            ["KILL", "TERM", "INT", "9", "15", "2"].contains(&signal.trim_start_matches('-').trim_start_matches("SIG"));
+        ends && self.input.as_deref().is_none_or(str::is_empty)
+    }
 
     fn target(&self) -> Result<JobName> {
         JobName::parse(&self.job)

@@ -32,6 +32,18 @@ pub fn summarize(params: &[Param], arguments: &Map<String, Value>) -> Value {
     summary.into()
 }
 
+/// The arguments of these names as text, if the summary lacks any part of them.
+pub fn inputs(names: &[&str], arguments: &Map<String, Value>, summary: &Value) -> Vec<(String, String)> {
+    let as_text = |value: &Value| match value {
+        Value::Null => String::new(),
+        Value::Object(members) => members.iter().map(|(name, value)| format!("{name}={}\n", unquoted(value))).collect(),
+        other => unquoted(other),
+    };
+    let given = names.iter().filter_map(|&name| Some((name, arguments.get(name)?)));
+    let lacking = given.filter(|(name, value)| summary.get(name) != Some(value));
+    lacking.map(|(name, value)| (name.to_owned(), as_text(value))).filter(|(_, text)| !text.is_empty()).collect()
+}
+
 fn of_kind(kind: &Type, audit: Audit, value: &Value) -> Value {
     match (kind, audit, value) {
         (_, _, Value::Null) => Value::Null,

@@ -33,8 +33,15 @@ pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
     const ALWAYS_LOADED: bool = false;
     /// Binds every result that is no error to have a structure that fits.
     const OUTPUT_SCHEMA: Option<fn() -> Value> = None;
+    /// The arguments that decide what a job does. The owner's pages show them in full.
+    const INPUTS: &'static [&'static str] = &[];
 
     type Target: Target;
+
+    /// Whether this call only ends or deletes something. It then runs even if the trail cannot be written.
+    fn is_stop(&self) -> bool {
+        false
+    }
 
     /// Where this call acts. The check of the scope and [`Self::run`] both go by this one answer.
     fn target(&self) -> Result<Self::Target>;
@@ -113,6 +120,7 @@ pub struct Entry {
     pub effect: Effect,
     pub scope: Scope,
     pub output_schema: Option<fn() -> Value>,
+    pub inputs: &'static [&'static str],
     pub(super) always_loaded: bool,
     /// Clients that can are told to ask their user before each call.
     pub(super) needs_user: bool,
@@ -123,6 +131,7 @@ pub struct Entry {
 pub struct Invocation {
     /// What its target needs.
     pub scope: Option<Scope>,
+    pub is_stop: bool,
     run: Box<dyn FnOnce(Context) -> BoxFuture<'static, Result<Reply>> + Send>,
 }
 
@@ -132,7 +141,9 @@ impl Entry {
         let bind = |arguments| {
             let tool: T = parse(arguments)?;
             let target = tool.target()?;
-            Ok(Invocation::new(target.scope(), |context| async move { tool.run(target, &context).await }))
+            let is_stop = tool.is_stop();
+            Ok(Invocation::new(target.scope(), |context| async move { tool.run(target, &context).await })
+                .stop_if(is_stop))
         };
         Self {
             name: T::NAME.into(),
@@ -142,6 +153,7 @@ impl Entry {
             effect: T::EFFECT,
             scope: T::SCOPE,
             output_schema: T::OUTPUT_SCHEMA,
+            inputs: T::INPUTS,
             always_loaded: T::ALWAYS_LOADED,
             needs_user: false,
             bind: Box::new(bind),
@@ -186,7 +198,11 @@ impl Invocation {
     where
         F: Future<Output = Result<Reply>> + Send + 'static,
     {
-        Self { scope, run: Box::new(|context| run(context).boxed()) }
+        Self { scope, is_stop: false, run: Box::new(|context| run(context).boxed()) }
+    }
+
+    pub(super) fn stop_if(self, is_stop: bool) -> Self {
+        Self { is_stop, ..self }
     }
 
     pub async fn run(self, context: Context) -> Result<Reply> {

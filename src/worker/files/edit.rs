@@ -1,17 +1,16 @@
 //! `edit_file`: all of the edits or none, and a diff of the result.
 
+use std::borrow::Cow;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
 use super::charset::Charset;
 use super::paths::{explain, open, resolve};
 use super::replace::{MAX_FILE, apply};
-use super::write;
-use crate::base::text::clip;
+use super::{diff, write};
 use crate::protocol::error::{Error, Hint, Result};
-use crate::protocol::worker::{Block, Content, EditFile, PAGE};
+use crate::protocol::worker::{Block, Content, EditFile};
 
 pub fn edit(root: &Path, request: &EditFile) -> Result<Content> {
     let path = resolve(root, &request.path);
@@ -21,17 +20,17 @@ pub fn edit(root: &Path, request: &EditFile) -> Result<Content> {
         let reason = format!("{} is over {} MiB, which is too large to edit here.", path.display(), MAX_FILE >> 20);
         return Err(Error::invalid(reason).hint(Hint::RunCommand));
     }
-    let mut original = Vec::new();
+    let mut original = Vec::with_capacity(metadata.len() as usize);
     file.take(MAX_FILE as u64).read_to_end(&mut original).map_err(|error| explain("read", &path, &error))?;
     let charset = Charset::detect(&original)
         .ok_or_else(|| Error::invalid(format!("{} is a binary file.", path.display())).hint(Hint::WriteFile))?;
     let (bom, before) = original.split_at(charset.bom);
 
-    let (mut after, mut changed) = (before.to_vec(), 0);
+    let (mut after, mut changed) = (Cow::Borrowed(before), 0);
     for (index, edit) in request.edits.iter().enumerate() {
         let which = format!("The file is unchanged. Edit {} of {}:", index + 1, request.edits.len());
         let (edited, count) = apply(&after, charset, edit).map_err(|error| error.prefix(&which))?;
-        after = edited;
+        after = edited.into();
         changed += count;
     }
     let version = |file: &std::fs::Metadata| (file.ino(), file.len(), file.mtime(), file.mtime_nsec());
@@ -43,9 +42,6 @@ pub fn edit(root: &Path, request: &EditFile) -> Result<Content> {
     }
     write::replace(&path, &[bom, &after].concat())?;
 
-    let before = charset.decode(before);
-    let after = charset.decode(&after);
-    let diff = similar::TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(&*before, &*after);
-    let diff = clip(&diff.unified_diff().header(&request.path, &request.path).to_string(), PAGE);
+    let diff = diff::unified(&request.path, before, &after, charset);
     Ok(vec![Block::Text(format!("Changed {changed} place(s) in {}.\n{diff}", path.display()))])
 }

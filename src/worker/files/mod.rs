@@ -1,6 +1,7 @@
 //! The file operations. Each fails whole, with the cause and the fix, or does what it says.
 
 pub mod charset;
+mod diff;
 mod edit;
 mod list;
 mod media;
@@ -16,7 +17,7 @@ pub use list::list;
 pub use paths::{exists, explain, is_directory, kind, open, probe, require_regular, resolve};
 pub use read::read;
 pub use temporary::remove_unfinished_writes;
-pub use write::{Replacement, check_writable, write};
+pub use write::{Replacement, check_writable, lock_writes, write};
 
 use crate::protocol::error::{Error, Result};
 

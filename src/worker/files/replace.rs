@@ -1,6 +1,7 @@
 //! Replaces text inside a file's bytes. The file is never decoded and written back, so every byte
 //! outside a match stays as it is, whatever the encoding and however the lines end.
 
+use std::iter::Peekable;
 use std::ops::Range;
 
 use memchr::memmem;
@@ -42,7 +43,7 @@ pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usi
     let mut edited = Vec::with_capacity(body.len());
     let mut position = 0;
     let adapts = !literal && !edit.new.contains('\r') && edit.new.contains('\n');
-    let endings = if adapts { Endings::of(body, charset) } else { Endings(Vec::new()) };
+    let mut endings = Endings { lines: line_endings(body, charset).peekable(), last_is_crlf: false };
     for found in &matches {
         edited.extend(body.get(position..found.start).unwrap_or_default());
         edited.extend(charset.encode(&if adapts { endings.adapt(&edit.new, found) } else { edit.new.clone() })?);
@@ -58,22 +59,31 @@ pub fn apply(body: &[u8], charset: Charset, edit: &Edit) -> Result<(Vec<u8>, usi
 }
 
 /// Where each line ends, and whether with CRLF.
-struct Endings(Vec<(usize, bool)>);
+fn line_endings(body: &[u8], charset: Charset) -> impl Iterator<Item = (usize, bool)> {
+    let crlf = charset.encode("\r\n").unwrap_or_default();
+    charset.line_ends(body).map(move |end| (end, body.split_at(end).0.ends_with(&crlf)))
+}
 
-impl Endings {
-    fn of(body: &[u8], charset: Charset) -> Self {
-        let crlf = charset.encode("\r\n").unwrap_or_default();
-        Self(charset.line_ends(body).map(|end| (end, body.split_at(end).0.ends_with(&crlf))).collect())
-    }
+/// The line endings of the rest of a file. A list of all would take several times the file's size.
+struct Endings<I: Iterator> {
+    lines: Peekable<I>,
+    last_is_crlf: bool,
+}
 
-    /// Gives the new text the endings of the lines that it replaces, in order, and then the last of them.
-    fn adapt(&self, new: &str, found: &Range<usize>) -> String {
-        let first = self.0.partition_point(|&(end, _)| end <= found.start).min(self.0.len().saturating_sub(1));
-        let last = self.0.partition_point(|&(end, _)| end <= found.end).saturating_sub(1).max(first);
+impl<I: Iterator<Item = (usize, bool)>> Endings<I> {
+    /// Gives the new text the endings of the lines that it replaces, in order, and then the last of them. Each call
+    /// must be for a later place than the one before.
+    fn adapt(&mut self, new: &str, found: &Range<usize>) -> String {
+        let mut replaced = Vec::new();
+        while let Some((end, is_crlf)) = self.lines.next_if(|&(end, _)| end <= found.end) {
+            self.last_is_crlf = is_crlf;
+            replaced.extend((end > found.start).then_some(is_crlf));
+        }
+        let surrounding = self.lines.peek().map_or(self.last_is_crlf, |&(_, is_crlf)| is_crlf);
         let mut text = String::new();
         for (index, line) in new.split_inclusive('\n').enumerate() {
-            match (line.strip_suffix('\n'), self.0.get(last.min(first + index))) {
-                (Some(line), Some((_, true))) => text.extend([line, "\r\n"]),
+            match (line.strip_suffix('\n'), replaced.get(index).or(replaced.last()).unwrap_or(&surrounding)) {
+                (Some(line), true) => text.extend([line, "\r\n"]),
                 _ => text.push_str(line),
             }
         }
@@ -83,26 +93,36 @@ impl Endings {
 
 /// The places where `old` stands. Without `all`, overlapping ones count too, as they make the edit ambiguous.
 fn find(body: &[u8], charset: Charset, edit: &Edit, literal: bool) -> Option<Vec<Range<usize>>> {
-    let (Ok(needle), Ok(crlf)) = (charset.encode(&edit.old), charset.encode("\r\n")) else { return Some(Vec::new()) };
+    let Ok(needle) = charset.encode(&edit.old) else { return Some(Vec::new()) };
     let unit = charset.unit();
-    // Search a copy without the CR of each CRLF. `cuts` has the places in the copy where one went.
+    // Search a copy without the CR of each CRLF.
+    let carriage_returns =
+        || line_endings(body, charset).filter(|&(_, is_crlf)| is_crlf && !literal).map(|(end, _)| end - 2 * unit);
     let mut copy = Vec::with_capacity(body.len());
-    let mut cuts = Vec::new();
     let mut position = 0;
-    for end in charset.line_ends(body).filter(|&end| !literal && body.split_at(end).0.ends_with(&crlf)) {
-        copy.extend(body.get(position..end - 2 * unit).unwrap_or_default());
-        cuts.push(copy.len());
-        position = end - unit;
+    for at in carriage_returns() {
+        copy.extend(body.get(position..at).unwrap_or_default());
+        position = at + unit;
     }
     copy.extend(body.split_at(position).1);
-    let original = |at: usize| at + unit * cuts.partition_point(|&cut| cut < at);
+    // Each of these turns rising offsets in the copy into those in the file.
+    let to_original = || {
+        let (mut cuts, mut removed) = (carriage_returns().peekable(), 0);
+        move |at: usize| {
+            while cuts.next_if(|&cut| cut < at + removed).is_some() {
+                removed += unit;
+            }
+            at + removed
+        }
+    };
+    let (mut start_of, mut end_of) = (to_original(), to_original());
 
     let finder = memmem::Finder::new(&needle);
     let mut boundaries = Boundaries { bytes: &copy, charset, known: 0 };
     let (mut matches, mut from, mut looks, began) = (Vec::new(), 0, 0, std::time::Instant::now());
     while let Some(at) = copy.get(from..).and_then(|rest| finder.find(rest)).map(|at| from + at) {
         let found = boundaries.has(at);
-        matches.extend(found.then(|| original(at)..original(at + needle.len())));
+        matches.extend(found.then(|| start_of(at)..end_of(at + needle.len())));
         from = at + if found && edit.all { needle.len() } else { 1 };
         looks += 1;
         if looks > MAX_PLACES || (!edit.all && matches.len() > MAX_NAMED) || began.elapsed().as_secs() > 10 {

@@ -134,7 +134,7 @@ impl Job {
             Some((reason, signal)) if died_of == Some(signal as i32) || code == Some(128 + signal as i32) => {
                 (Some(reason), Some(signal as i32))
             }
-            None if by_kill && state.counters.has_killed_for_memory() => (Some(Reason::Memory), Some(9)),
+            _ if by_kill && state.counters.has_killed_for_memory() => (Some(Reason::Memory), Some(9)),
             _ => (died_of.map(|_| Reason::Signal), None),
         };
         let signal = died_of.or(signal).and_then(|number| Signal::try_from(number).ok());

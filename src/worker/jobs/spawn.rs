@@ -87,7 +87,7 @@ pub fn spawn(root: &Path, run: &Run) -> Result<(Shell, Option<Input>)> {
 
 pub fn cannot_start(what: &str, error: &io::Error) -> Error {
     match error.kind() {
-        io::ErrorKind::WouldBlock => Error::limit("The workspace is at its limit of processes.").hint(Hint::StopJob),
+        io::ErrorKind::WouldBlock => Error::limit("No further process can be started.").hint(Hint::FewerTasks),
         _ => Error::invalid(format!("Cannot start {what}: {error}")),
     }
 }

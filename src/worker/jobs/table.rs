@@ -31,7 +31,6 @@ const MAX_RUNNING: usize = 256;
 const MIN_KEPT: usize = 1000;
 const MAX_KEPT: usize = 1100;
 const MAX_STORED: u64 = 1 << 30;
-const MAX_LISTED_FINISHED: usize = 20;
 /// After the shell ends, how long to collect output if something else still holds the pipes.
 pub(super) const DRAIN: Duration = Duration::from_millis(50);
 
@@ -112,7 +111,7 @@ impl Jobs {
     }
 
     /// Every job that has a process, and the latest that have none.
-    pub fn list(&self) -> Vec<JobSummary> {
+    pub fn list(&self, max_finished: usize) -> Vec<JobSummary> {
         let (alive, mut finished) = (processes::by_job(), 0);
         let table = lock(&self.table);
         let summaries = table.iter().rev().filter(|job| !job.state().record.unlisted).filter_map(|job| {
@@ -120,7 +119,7 @@ impl Jobs {
             let pids = if state.running() { None } else { alive.get(&job.id) };
             let is_finished = !state.running() && pids.is_none();
             finished += usize::from(is_finished);
-            (!is_finished || finished <= MAX_LISTED_FINISHED).then(|| JobSummary {
+            (!is_finished || finished <= max_finished).then(|| JobSummary {
                 job: job.id,
                 command: state.record.command.clone(),
                 started_ms: state.record.started_ms,

@@ -243,7 +243,7 @@ pub fn stored_layers(server: &Server) -> Vec<String> {
     let entries = std::fs::read_dir(server.setup.path("state/runner/sandboxes/.layers")).into_iter().flatten();
     entries
         .map(|entry| entry.unwrap().file_name().into_string().unwrap())
-        .filter(|name| name != "images.json" && name != "reserve")
+        .filter(|name| name != "images.json" && name != "reserve" && !name.starts_with(".freed-"))
         .collect()
 }
 

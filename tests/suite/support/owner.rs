@@ -51,9 +51,13 @@ impl Owner<'_> {
     }
 
     pub fn try_press(&self, action: &str, fields: &[(&str, &str)]) -> Answer {
+        self.submit(&format!("/admin/do/{action}"), fields)
+    }
+
+    pub fn submit(&self, path: &str, fields: &[(&str, &str)]) -> Answer {
         let page = self.html("/admin/clients");
         let token = page.split("name=\"token\" value=\"").nth(1).unwrap().split('"').next().unwrap();
-        let request = self.server.post(&format!("/admin/do/{action}")).header("cookie", &self.cookie);
+        let request = self.server.post(path).header("cookie", &self.cookie);
         send(request.form(&[fields, &[("token", token)]].concat()))
     }
 }

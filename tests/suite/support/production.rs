@@ -66,6 +66,7 @@ impl Production {
         let root = self.dir.path().display();
         let config = format!(
             r#"state_dir = "{root}/state"
+allow_gate_account = true
 {top}
 [projects.app]
 repository = "{root}/app.git"
@@ -82,6 +83,11 @@ env.ROOT = "{root}"
 "#
         );
         write(self.path("gate.toml"), config);
+    }
+
+    /// Takes the setting back with which commands run as the gate's own account.
+    pub fn require_helpers(&self) {
+        self.reconfigure("allow_gate_account = true\n", "");
     }
 
     /// Changes a part of the configuration.

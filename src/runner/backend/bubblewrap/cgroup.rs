@@ -68,9 +68,8 @@ impl Cgroups {
         }
     }
 
-    pub fn unenforced(&self) -> Vec<String> {
-        let missing = CONTROLLERS.into_iter().filter(|controller| self.directory(controller).is_none());
-        missing.map(|controller| controller.replace("pids", "tasks")).collect()
+    pub fn has(&self, controller: &str) -> bool {
+        self.directory(controller).is_some()
     }
 
     /// Names a sandbox's groups, and makes nothing yet.
@@ -114,6 +113,11 @@ impl Cgroups {
 }
 
 impl Cgroup {
+    /// Whether it limits memory and tasks. Otherwise the worker does, with limits that are fixed at its start.
+    pub fn can_grow(&self) -> bool {
+        self.0.has("memory") && self.0.has("pids")
+    }
+
     /// Makes the groups, and moves a process into them.
     pub fn enter(&self, pid: u32) -> io::Result<()> {
         let mut directories: Vec<&PathBuf> = self.0.0.iter().map(|(_, directory)| directory).collect();
@@ -224,7 +228,7 @@ fn enable(directory: &Path) -> Vec<&'static str> {
 }
 
 /// This process's group for a v1 controller, or for v2 if the name is empty.
-fn own_group(controller: &str) -> Option<PathBuf> {
+pub fn own_group(controller: &str) -> Option<PathBuf> {
     let groups = fs::read_to_string("/proc/self/cgroup").ok()?;
     let mut lines = groups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
     let (_, path) = lines.find(|(names, _)| names.split(',').any(|name| name == controller))?;

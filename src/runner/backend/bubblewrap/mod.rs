@@ -6,6 +6,7 @@ mod launcher;
 mod seccomp;
 mod ssh_config;
 mod storage;
+pub mod task_budget;
 
 use std::fs::File;
 use std::io;
@@ -32,7 +33,7 @@ pub use cgroup::Cgroups;
 pub use command::{BubblewrapCommand, is_unusable};
 pub use launcher::launch;
 use launcher::{Launcher, Launchers};
-pub use storage::{Images, Layers};
+pub use storage::{Images, Layers, measure_directory};
 use storage::{LocalVolume, Part};
 
 /// The cache of packages, in the runner's data directory.
@@ -81,7 +82,8 @@ impl Bubblewrap {
     /// What a sandbox sees: a system, its own directories, and no network.
     async fn command(&self, launch: &Launch<'_>, cgroup: &Cgroup) -> io::Result<BubblewrapCommand> {
         let spec = launch.spec;
-        let parts = self.local_volume(launch.directory).parts(spec)?;
+        let volume = self.local_volume(launch.directory);
+        let parts = volume.parts(spec)?;
         let (mut command, program, for_jobs) = match &spec.image {
             None => (self.on_host_system(launch, &parts)?, None, Vec::new()),
             Some(image) => {
@@ -106,6 +108,15 @@ impl Bubblewrap {
         command.pass("--add-seccomp-fd", seccomp::filter()?);
         let mut command = command.worker(program, "/workspace".as_ref(), &launch.directory.join("jobs"))?;
         command.args(["--proxy", PROXY]);
+        if !volume.has_quota(spec)? {
+            command.args(["--no-preallocation"]);
+        }
+        if !self.cgroups.has("memory") {
+            command.args([format!("--max-memory-mb={}", spec.limits.memory_mb)]);
+        }
+        if !self.cgroups.has("pids") {
+            command.args(task_budget::rlimit(spec.limits.tasks).map(|tasks| format!("--max-tasks={tasks}")));
+        }
         command.args(for_jobs.iter().map(|variable| format!("--job-variable={variable}")));
         Ok(command)
     }
@@ -212,7 +223,7 @@ impl Backend for Bubblewrap {
     }
 
     fn check(&self, Spec { size, limits, .. }: &Spec) -> Result<()> {
-        if (limits.memory_mb == 0 || limits.tasks == 0) && self.cgroups.unenforced().is_empty() {
+        if limits.memory_mb == 0 || limits.tasks == 0 {
             return Err(Error::invalid(format!(
                 "Nothing can run in a {size} sandbox, which has no memory or no tasks. The owner can change sandboxes.sizes."
             )));
@@ -221,7 +232,9 @@ impl Backend for Bubblewrap {
     }
 
     fn unenforced_limits(&self) -> Vec<String> {
-        self.cgroups.unenforced()
+        let limits =
+            [("cpu", self.cgroups.has("cpu")), ("tasks", self.cgroups.has("pids") || task_budget::is_enforceable())];
+        limits.into_iter().filter(|(_, is_enforced)| !is_enforced).map(|(name, _)| name.into()).collect()
     }
 
     fn progress(&self, _: &SandboxId, spec: &Spec) -> Option<String> {
@@ -265,6 +278,9 @@ impl Instance for Confined {
     }
 
     fn grow(&self, limits: Limits) -> io::Result<()> {
+        if !self.cgroup.can_grow() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
         self.cgroup.limit(limits)
     }
 

@@ -11,6 +11,7 @@ use seccompiler::{
 };
 
 use super::command::memory_file;
+use crate::base::system::with_x32_twins;
 
 const REFUSED: [libc::c_long; 33] = [
     libc::SYS_acct,
@@ -47,8 +48,6 @@ const REFUSED: [libc::c_long; 33] = [
     libc::SYS_userfaultfd,
     libc::SYS_fanotify_init,
 ];
-/// On x86_64, each call has a twin with this bit set.
-const X32: libc::c_long = 0x4000_0000;
 
 /// In a user namespace with one user, these would fail for any other owner, and so would most installs of a package.
 #[cfg(target_arch = "x86_64")]
@@ -86,12 +85,9 @@ fn refused() -> Result<Rules, BackendError> {
     Ok(rules)
 }
 
-fn compile(mut rules: Rules, errno: i32) -> Result<Vec<u8>, BackendError> {
-    if cfg!(target_arch = "x86_64") {
-        rules.extend(rules.clone().into_iter().map(|(call, rules)| (call | X32, rules)));
-    }
+fn compile(rules: Rules, errno: i32) -> Result<Vec<u8>, BackendError> {
     let filter = SeccompFilter::new(
-        rules,
+        with_x32_twins(rules),
         SeccompAction::Allow,
         SeccompAction::Errno(errno as u32),
         std::env::consts::ARCH.try_into()?,

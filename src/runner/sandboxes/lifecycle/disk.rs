@@ -10,7 +10,7 @@ use crate::base::time::now_ms;
 use crate::protocol::error::Hint;
 use crate::protocol::runner::{Disk, Notice};
 use crate::protocol::worker::{MeasureDeleted, Reason};
-use crate::runner::sandboxes::meter::{Fault, Meter};
+use crate::runner::meter::{Fault, Meter};
 
 /// Fewer hidden bytes than this are not worth a second walk to remove them.
 const MIN_RECLAIMED: u64 = 1 << 20;
@@ -126,7 +126,6 @@ impl Sandbox {
         let layout_version = lock(&self.status).layout_version;
         let timer = Instant::now();
         let measured = self.volume().measure().await;
-        // Files that are deleted but still open take space too, and only the worker can see them.
         let deleted = match self.supervisor.worker() {
             Some(worker) => worker.ask(&MeasureDeleted).await.unwrap_or(0),
             None => 0,
@@ -136,7 +135,7 @@ impl Sandbox {
             Ok(_) if status.layout_version != layout_version => None,
             Ok(mut measured) => {
                 status.meter.rest(now_ms() + 2 * timer.elapsed().as_millis() as i64);
-                measured.bytes = measured.bytes.saturating_add(deleted.min(1 << 60));
+                measured.add_deleted(deleted);
                 status.reclaimed = None;
                 status.meter.record(measured, began, limit)
             }

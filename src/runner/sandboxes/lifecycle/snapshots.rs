@@ -79,7 +79,7 @@ impl Sandbox {
     /// Returns the jobs that this has ended.
     async fn stop_for_change(&self, control: &mut Control<'_>) -> Ended {
         let jobs = match self.supervisor.worker() {
-            Some(worker) => worker.ask(&ListJobs).await.unwrap_or_default(),
+            Some(worker) => worker.ask(&ListJobs::default()).await.unwrap_or_default(),
             None => Vec::new(),
         };
         self.stop_or_log(control, Reason::Stopped).await;

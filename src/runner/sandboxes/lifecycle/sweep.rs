@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Cause, INSTALLER, Phase, Sandbox};
+use super::{Cause, Phase, Sandbox};
 use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::protocol::worker::{MeasureActivity, Reason};
@@ -15,11 +15,11 @@ const DAY: Time = 86_400;
 #[derive(Clone, Copy)]
 enum Due {
     Stop,
-    Delete(Cause),
+    Delete,
 }
 
 impl Sandbox {
-    /// Stops the sandbox if it is idle, and deletes it if it is old.
+    /// Stops the sandbox if it is idle, and deletes a throw-away one that is old.
     pub async fn sweep(&self, now: Time) -> Option<Removal> {
         self.observe(now).await;
         self.save_last_use();
@@ -32,7 +32,7 @@ impl Sandbox {
                 None
             }
             // It fails only for a sandbox that is deleted already.
-            Due::Delete(cause) => self.delete_with(&mut control, cause).await.ok(),
+            Due::Delete => self.delete_with(&mut control, Cause::OldThrowaway).await.ok(),
         }
     }
 
@@ -60,21 +60,16 @@ impl Sandbox {
     fn due(&self, now: Time) -> Option<Due> {
         // Nothing is known of a broken sandbox's use, so it waits for a person.
         let spec = self.spec.as_ref().ok()?.borrow();
-        let max_age_days = match self.shared.settings.get() {
-            _ if spec.throwaway => Some(1),
-            Ok(settings) if self.name != INSTALLER => settings.sandboxes.max_age_days,
-            _ => None,
-        };
         let status = lock(&self.status);
         if status.pending || Arc::strong_count(&self.uses) > 1 {
             return None;
         }
         let idle = now - status.last_use;
         let borrow_seconds = self.capabilities().borrow_seconds;
-        match (status.phase, max_age_days) {
-            (Phase::Running { .. }, _) if idle > spec.idle_seconds => Some(Due::Stop),
-            (Phase::Borrowed, _) if idle > borrow_seconds && Arc::strong_count(&self.polls) == 1 => Some(Due::Stop),
-            (Phase::Stopped, Some(days)) if idle > days * DAY => Some(Due::Delete(Cause::Unused { days })),
+        match status.phase {
+            Phase::Running { .. } if idle > spec.idle_seconds => Some(Due::Stop),
+            Phase::Borrowed if idle > borrow_seconds && Arc::strong_count(&self.polls) == 1 => Some(Due::Stop),
+            Phase::Stopped if spec.throwaway && idle > DAY => Some(Due::Delete),
             _ => None,
         }
     }

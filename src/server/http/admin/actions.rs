@@ -17,8 +17,9 @@ use crate::base::time::now;
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::gate::JobReport;
 use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{Delete, Describe, SandboxRef, Stop, StopAll};
+use crate::protocol::runner::{Describe, SandboxRef, Stop, StopAll};
 use crate::protocol::worker::{ControlJob, PeekJob, Reason};
+use crate::server::audit::Outcome;
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::Request;
 use crate::server::http::page::Problem;
@@ -28,10 +29,10 @@ use crate::server::job_table::{Job, PENDING};
 use crate::server::oauth::Params;
 use crate::server::oauth::client::Client;
 use crate::server::oauth::scope::Scopes;
-use crate::server::runner_client::all_jobs;
+use crate::server::runner_client::live_jobs;
 use crate::server::services::Services;
 use crate::server::workspace::JobName;
-use crate::server::{job_watch, links, store};
+use crate::server::{deletion, job_watch, links, stops, store};
 
 #[derive(Clone, Copy, PartialEq, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -87,10 +88,15 @@ pub async fn act(Path(name): Path<String>, OwnerForm(owner, form): OwnerForm) ->
         let record = with(json!({ "action": name, "id": one_line(id, 200) }), json!({ "scopes": kept }));
         // A trail that cannot be written must not keep the owner from stopping the agent.
         let audit = &server.services.audit;
-        let number = audit.record("owner", "console", record).await.inspect_err(|error| tracing::error!("{error:#}"));
+        let number = audit.record("owner", "console", record.clone()).await;
         let done = carry_out(server, action, &form).await;
         let (said, error) = (done.as_ref().ok(), done.as_ref().err().map(|Problem(_, text)| text));
-        audit.note("owner", "console result", json!({ "console": number.ok(), "said": said, "error": error })).await;
+        let detail = json!({ "said": said, "error": error });
+        let outcome = Outcome { event: "console result", refers_by: "console", detail };
+        match number {
+            Ok(number) => audit.note_outcome("owner", number, outcome, None).await,
+            Err(_) => audit.note_late("owner", "console", record, outcome),
+        }
         match done {
             Ok(said) => {
                 owner.set_message(said);
@@ -110,6 +116,7 @@ async fn carry_out(server: &Server, action: Action, form: &Params) -> Result<Str
             "You paused agent access. All jobs and sandboxes were stopped. A deploy under way runs on.".into()
         }
         Action::Resume => {
+            stops::settle(&services.store, &services.audit).await?;
             services.store.write(|db| store::set(db, store::PAUSED, "no")).await?;
             "Agent access is on again.".into()
         }
@@ -122,8 +129,11 @@ async fn carry_out(server: &Server, action: Action, form: &Params) -> Result<Str
         }
         Action::DeleteSandbox => delete_sandbox(services, SandboxName::parse(&id)?, form.first("sandbox")).await?,
         Action::EndLink => {
-            let said = services.store.write(move |db| links::revoke(db, &id)).await?;
-            said.unwrap_or("The link had ended already.".into())
+            let Some(listed) = services.store.read(|db| links::find_by_name(db, &id, now()))? else {
+                return Ok("The link had ended already.".into());
+            };
+            stops::order(&services.store, store::Stop::Link(listed.id.clone())).await?;
+            listed.revoked()
         }
         Action::Narrow => {
             let ((client, held), kept) = (find_client(server, &id)?, rights::ticked(form));
@@ -145,11 +155,13 @@ async fn carry_out(server: &Server, action: Action, form: &Params) -> Result<Str
 }
 
 async fn pause(services: &Services, deadline: Deadline) -> Result<(), Problem> {
-    services.store.write(|db| store::set(db, store::PAUSED, "yes")).await?;
+    // The jobs are ended whatever becomes of the switch.
+    let switched = stops::order(&services.store, store::Stop::Pause).await;
     let first = services.runner.ask(&StopAll, deadline).await;
     // Once more, for a call that was admitted just before the switch.
     tokio::time::sleep(Duration::from_millis(100)).await;
     let second = services.runner.ask(&StopAll, deadline).await;
+    switched?;
     Ok(first.and(second).map_err(|error| error.prefix("Access is paused, but jobs may still run."))?)
 }
 
@@ -175,12 +187,7 @@ async fn delete_sandbox(services: &Services, name: SandboxName, shown: &str) -> 
         if !shown.is_empty() && info.id.to_string() != shown {
             return Err(Error::invalid(format!("{name} is another sandbox by now, so nothing was deleted.")));
         }
-        links::forget(services, &name).await?;
-        services
-            .runner
-            .ask(&Stop { sandbox: SandboxRef::Id(info.id.clone()), reason: Reason::Owner }, Deadline::usual())
-            .await?;
-        services.runner.ask(&Delete(SandboxRef::Id(info.id)), Deadline::usual()).await
+        deletion::delete(services, &info, Reason::Owner, Deadline::usual()).await
     };
     match deleted.await {
         Ok(()) => Ok(format!("The sandbox {name} was deleted.")),
@@ -191,7 +198,7 @@ async fn delete_sandbox(services: &Services, name: SandboxName, shown: &str) -> 
 
 async fn revoke(server: &Server, id: String, ends_work: bool) -> Result<String, Problem> {
     let (services, (client, _)) = (&server.services, find_client(server, &id)?);
-    services.store.write(move |db| Client::revoke(db, &id)).await?;
+    stops::order(&services.store, store::Stop::client(&id)).await?;
     let mut said = format!("“{}” was revoked.", client.name);
     let Work { jobs, waiting, begun, is_complete } = work_of(server, &client.id).await?;
     let (job_count, request_count) = (count(jobs.len(), "job", "jobs"), count(waiting.len(), "request", "requests"));
@@ -238,7 +245,7 @@ pub fn find_client(server: &Server, id: &str) -> Result<(Client, Scopes), Proble
 
 pub async fn work_of(server: &Server, client: &str) -> anyhow::Result<Work> {
     let table = &server.services.jobs;
-    let alive = all_jobs(&server.services.runner, true, Deadline::usual()).await;
+    let alive = live_jobs(&server.services.runner, Deadline::usual()).await;
     let is_complete = alive.as_ref().is_ok_and(|all| all.silent.is_empty());
     let mut jobs = Vec::new();
     for (name, job) in alive.unwrap_or_default().jobs.into_iter().filter(|(_, job)| job.is_alive()) {

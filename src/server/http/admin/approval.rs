@@ -1,7 +1,5 @@
 //! A production job's page, on which a passkey approves it. The server only carries the signature: the gate checks it.
 
-use std::time::Duration;
-
 use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
@@ -17,8 +15,9 @@ use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::gate::{Approval, Diff, JobReport, Status, is_job_id};
 use crate::server::activity::{Names, Outcome, Tone};
+use crate::server::audit;
 use crate::server::deadline::Deadline;
-use crate::server::gate_client::{Gateway, Request};
+use crate::server::gate_client::{Answer, Gateway, Request};
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
 use crate::server::http::status_cache::without_unsent_note;
@@ -38,9 +37,24 @@ pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owne
         let value = |name| form.first(name).to_owned();
         let assertion = ASSERTION.into_iter().map(|name| (name.to_owned(), value(name))).collect();
         let detail = json!({ "gateway": gateway.name, "job": job, "decision": one_line(&value("decision"), 20) });
-        services.audit.record("owner", "approval", detail).await?;
-        let request = Request::Passkey { job: job.clone(), assertion };
-        match gateway.send(&request, Deadline::usual()).await.map_err(bad_gateway)?.parse::<JobReport>() {
+        let number = services.audit.record("owner", "approval", detail.clone()).await;
+        let answer = gateway.send(&Request::Passkey { job: job.clone(), assertion }, Deadline::usual()).await;
+        let report = answer.as_ref().map_err(Error::clone).and_then(Answer::parse::<JobReport>);
+        let delivery = match (&answer, &report) {
+            (_, Ok(_)) => "taken",
+            (Ok(_), Err(_)) => "refused",
+            (Err(error), _) if error.kind == Kind::OutcomeUnknown => "unknown",
+            (Err(_), _) => "unsent",
+        };
+        let result = json!({ "delivery": delivery, "error": report.as_ref().err().map(|error| &error.message) });
+        let outcome = audit::Outcome { event: "approval result", refers_by: "approval", detail: result };
+        // The decision may be on a rollback, which a full disk must not hold up. Production keeps its own record.
+        match number {
+            Ok(number) => services.audit.note_outcome("owner", number, outcome, None).await,
+            Err(_) => services.audit.note_late("owner", "approval", detail, outcome),
+        }
+        answer.map_err(bad_gateway)?;
+        match report {
             Ok(report) => {
                 job_watch::seen_on(services, &gateway.name, &report).await;
                 owner.set_message(if report.status == Status::Denied {
@@ -50,10 +64,7 @@ pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owne
                 });
                 Ok(Redirect::to(&format!("/admin/approve/{}/{job}", gateway.name)).into_response())
             }
-            Err(Error { message: reason, .. }) => {
-                services.audit.refusal("owner", json!({ "gateway": gateway.name, "job": job, "reason": reason })).await;
-                page(&owner, gateway, &job, Some(&reason)).await
-            }
+            Err(Error { message: reason, .. }) => page(&owner, gateway, &job, Some(&reason)).await,
         }
     };
     decided.await.unwrap_or_else(|failure| problem(&owner, failure))
@@ -69,7 +80,7 @@ fn find<'a>(server: &'a Server, gateway: &str, job: &str) -> Result<&'a Gateway,
 /// Every fact about the change comes from production now, and none from the link.
 async fn page(owner: &Owner, gateway: &Gateway, job: &str, refusal: Option<&str>) -> Result<Response, Problem> {
     let server = &owner.server;
-    let answer = match gateway.follow(job, Duration::ZERO, Deadline::usual()).await {
+    let answer = match gateway.job(job).await {
         Ok(answer) => answer,
         Err(error) => return unreachable_page(owner, job, &error),
     };

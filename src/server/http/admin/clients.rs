@@ -10,17 +10,20 @@ use crate::base::time::now;
 use crate::server::activity::{Outcome, Tone};
 use crate::server::oauth::client::{Client, TOKEN};
 use crate::server::oauth::scope::Scopes;
-use crate::server::{links, store};
+use crate::server::store;
 
 pub async fn show(owner: Owner) -> Response {
     let page = async {
         let services = owner.server.services.clone();
         let query = move |db: &_| {
             let (mut clients, open) = (Client::authorized(db, now())?, services.jobs.all_open()?);
+            for (_, scopes) in clients.iter_mut().filter(|(client, _)| services.store.is_being_revoked(&client.id)) {
+                *scopes = Scopes::default();
+            }
             clients.sort_by_key(|(client, scopes)| (scopes.is_empty(), std::cmp::Reverse(client.last_active)));
             let rows = clients.iter().map(|(client, scopes)| {
                 let has_jobs = open.iter().any(|job| job.client == client.id);
-                Ok(row(client, *scopes, has_jobs || links::any_of(db, &client.id, now())?))
+                Ok(row(client, *scopes, has_jobs))
             });
             rows.collect::<store::Result<Vec<Markup>>>()
         };
@@ -30,8 +33,8 @@ pub async fn show(owner: Owner) -> Response {
     framed(&owner, page).await
 }
 
-/// A client that has signed out can have left links or jobs.
-fn row(client: &Client, scopes: Scopes, has_links_or_jobs: bool) -> Markup {
+/// A client that has signed out can have left jobs.
+fn row(client: &Client, scopes: Scopes, has_jobs: bool) -> Markup {
     let host = client.redirect_uris.first().and_then(|uri| url::Url::parse(uri).ok()?.host_str().map(str::to_owned));
     html! {
         li aria-label=(client.name) { div {
@@ -51,7 +54,7 @@ fn row(client: &Client, scopes: Scopes, has_links_or_jobs: bool) -> Markup {
             }
             .actions {
                 @if scopes.is_empty() {
-                    @if has_links_or_jobs { (action("revoke", &client.id, "Revoke its links and stop its jobs")) }
+                    @if has_jobs { (action("revoke", &client.id, "Stop its jobs")) }
                     (action("remove-client", &client.id, "Remove"))
                 } @else {
                     (action("narrow", &client.id, "Narrow permissions")) (action("revoke", &client.id, "Revoke"))

@@ -94,7 +94,7 @@ async fn question(server: &Server, action: Action, id: &str) -> Result<Question,
         Action::EndLink => {
             let id = id.to_owned();
             let find = move |db: &_| {
-                let listed = crate::server::links::list(db, now())?.into_iter().find(|listed| listed.id == id);
+                let listed = crate::server::links::find_by_name(db, &id, now())?;
                 Ok(listed.map(|listed| links::row(&listed, &Names::new(db).of(&listed.link.client), None)))
             };
             let gone = || Problem(StatusCode::NOT_FOUND, "That link has ended already.".into());

@@ -51,8 +51,8 @@ fn commits(title: &str, commits: &[Commit]) -> Markup {
 }
 
 fn size(file: &FileDiff) -> String {
-    let count = |sign| file.patch.lines().filter(|line| line.starts_with(sign)).count();
-    format!("{}, +{} −{}", one_line(&file.file.status, 20), count('+'), count('-'))
+    let counts = file.lines.map(|lines| format!(", +{} −{}", lines.added, lines.removed));
+    format!("{}{}", one_line(&file.file.status, 20), counts.unwrap_or_default())
 }
 
 fn file_diff(index: usize, file: &FileDiff) -> Markup {

@@ -8,6 +8,7 @@ use axum::response::{IntoResponse, Redirect, Response};
 use maud::{Markup, html};
 
 use super::entries;
+use super::given::{self, Given};
 use super::layout::{FAST_REFRESH, Page, SLOW_REFRESH, framed};
 use super::session::Owner;
 use super::widgets::{action, badge, time, url};
@@ -43,6 +44,8 @@ async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -
     let offset = |name| params.first(name).parse().ok();
     let cursor = offset("out").zip(offset("err")).map(Cursor::from);
 
+    let given = given::load(server, &job, entry.as_ref(), params.first("typed").parse().unwrap_or(0)).await?;
+
     let peek = PeekJob { job: job.id, cursor };
     let (content, refresh) = match services.runner.work(&job.workspace, &peek, Deadline::after(MAX_WAIT)).await {
         Ok(Peeked { command, mut report }) => {
@@ -57,13 +60,14 @@ async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -
             let is_recorded = matches!(entry.outcome.tone, Tone::Good | Tone::Failed);
             let outcome = if is_recorded { entry.outcome.clone() } else { Outcome::of_job(&facts) };
             let entry = Entry { time_ms: report.started_ms, outcome, ..entry };
-            let content = html! { (facts_of(&job, &entry, Some(&report))) (output(&job, &report, cursor.is_some())) };
+            let content =
+                html! { (facts_of(&job, &entry, &given, Some(&report))) (output(&job, &report, cursor.is_some())) };
             (content, (report.is_alive() && cursor.is_none()).then_some(FAST_REFRESH))
         }
         Err(error) => match entry {
             Some(entry) => {
                 let kept = services.jobs.output(name)?;
-                let content = html! { (facts_of(&job, &entry, None)) (kept_output(&error, kept)) };
+                let content = html! { (facts_of(&job, &entry, &given, None)) (kept_output(&error, kept)) };
                 (content, (error.kind != Kind::NotFound).then_some(SLOW_REFRESH))
             }
             None if error.kind == Kind::NotFound => return Err(missing()),
@@ -73,10 +77,10 @@ async fn page(server: &Server, name: &str, known: Option<Job>, params: Params) -
     Ok(Page { title: "Job", refresh, content, ..Page::default() })
 }
 
-fn facts_of(job: &JobName, entry: &Entry, report: Option<&JobReport>) -> Markup {
+fn facts_of(job: &JobName, entry: &Entry, given: &Given, report: Option<&JobReport>) -> Markup {
     let is_alive = report.is_some_and(JobReport::is_alive);
     html! {
-        div { pre.command aria-label="Command" { (entry.subject) } small { (entry.inputs) } }
+        div { pre.command aria-label="Command" { (given.command.as_ref().unwrap_or(&entry.subject)) } small { (entry.inputs) } }
         dl {
             dt { "Status" } dd #status { (badge(&entry.outcome)) " " (entry.outcome.detail) }
             dt { "Started" }
@@ -94,6 +98,7 @@ fn facts_of(job: &JobName, entry: &Entry, report: Option<&JobReport>) -> Markup 
             }
         }
         div { @if is_alive { (action("stop-job", &job.to_string(), "Stop")) } }
+        div { (given.sections) }
     }
 }
 

@@ -15,8 +15,9 @@ const PAGE_SIZE: usize = 100;
 
 pub async fn show(owner: Owner, Query(params): Query) -> Response {
     let skipped: usize = params.first("skip").parse().unwrap_or(0);
+    let store = owner.server.services.store.clone();
     let query = move |db: &_| {
-        let (all, names) = (links::list(db, now())?, Names::new(db));
+        let (all, names) = (links::list(&store, db, now())?, Names::new(db));
         let row = |listed: &Listed| {
             row(listed, &names.of(&listed.link.client), Some(action("end-link", &listed.id, "Revoke")))
         };

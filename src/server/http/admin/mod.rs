@@ -8,6 +8,7 @@ mod clients;
 mod confirmation;
 mod diff;
 mod entries;
+mod given;
 mod job;
 mod layout;
 mod links;

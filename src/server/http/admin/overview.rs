@@ -23,7 +23,8 @@ use crate::server::deadline::Deadline;
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
 use crate::server::job_table::{Job, PENDING};
-use crate::server::runner_client::{AllJobs, all_jobs};
+use crate::server::runner_client::{AllJobs, live_jobs};
+use crate::server::workspace::Workspace;
 
 /// The page, and with it the pause switch, does not wait longer for the workspaces.
 const MAX_WAIT: Duration = Duration::from_secs(3);
@@ -38,7 +39,8 @@ struct Recent {
     /// When the summary starts, if it covers less than the day.
     since_ms: Option<i64>,
     commands: usize,
-    files: BTreeSet<String>,
+    /// Each by its workspace and its path.
+    files: BTreeSet<(Option<String>, String)>,
     pushes: usize,
     deploys: usize,
     failed: usize,
@@ -53,7 +55,7 @@ pub async fn show(owner: Owner) -> Response {
 async fn page(server: &Server) -> Result<Page<'static>, Problem> {
     let (services, deadline) = (&server.services, Deadline::after(MAX_WAIT));
     let (jobs, sandboxes, hosts, recent) = tokio::join!(
-        all_jobs(&services.runner, true, deadline),
+        live_jobs(&services.runner, deadline),
         services.runner.ask(&List, deadline),
         production::hosts(server),
         recent(server)
@@ -145,7 +147,7 @@ fn running(server: &Server, jobs: Result<AllJobs, Error>, open: &[Job]) -> Resul
     for job in open.iter().filter(|job| job.gateway.is_some() && job.status != PENDING) {
         rows.extend(entries::of_job(server, job)?.map(|entry| entries::row(&entry, None)));
     }
-    let (AllJobs { mut jobs, silent }, failure) = match jobs {
+    let (AllJobs { mut jobs, silent, .. }, failure) = match jobs {
         Ok(all) => (all, None),
         Err(error) => (AllJobs::default(), Some(error)),
     };
@@ -204,7 +206,7 @@ impl Recent {
         match (entry.kind, tone) {
             (Kind::Command, _) => self.commands += 1,
             (Kind::Files, Tone::Plain) => {
-                self.files.insert(entry.subject.clone());
+                self.files.insert((entry.workspaces.last().map(Workspace::label), entry.subject.clone()));
             }
             (Kind::Push, Tone::Good) => self.pushes += 1,
             (Kind::Deploy, Tone::Good) => self.deploys += 1,

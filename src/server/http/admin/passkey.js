@@ -7,6 +7,42 @@ const encode = (buffer) =>
 const decode = (text) => Uint8Array.from(atob(text.replaceAll("-", "+").replaceAll("_", "/")), (c) => c.charCodeAt(0));
 const random = (length) => crypto.getRandomValues(new Uint8Array(length));
 
+// The CBOR item at the start of the bytes, which are consumed. An attestation has only numbers, strings, lists and maps.
+function readCbor(bytes) {
+  const [head] = bytes.splice(0, 1);
+  const [type, info] = [head >> 5, head & 31];
+  const size = info < 24 ? info : bytes.splice(0, 2 ** (info - 24)).reduce((sum, byte) => sum * 256 + byte, 0);
+  if (type < 2) return type === 0 ? size : -1 - size;
+  if (type < 4) return type === 2 ? bytes.splice(0, size) : String.fromCharCode(...bytes.splice(0, size));
+  if (type === 4) return Array.from({ length: size }, () => readCbor(bytes));
+  return type === 5 ? new Map(Array.from({ length: size }, () => [readCbor(bytes), readCbor(bytes)])) : null;
+}
+
+// Some password managers fail at getPublicKey(). The key is in the attestation too (WebAuthn Level 3, §6.5.1).
+async function publicKeyOf(response) {
+  try {
+    const key = response.getPublicKey();
+    if (key?.byteLength) return key;
+  } catch {
+    // The attestation is read instead.
+  }
+  const data = readCbor([...new Uint8Array(response.attestationObject)])?.get?.("authData") ?? [];
+  const key = readCbor(data.slice(55 + data[53] * 256 + data[54]));
+  const part = (label) => encode(key.get(label));
+  const exported = async (jwk, algorithm) => crypto.subtle.exportKey("spki", await crypto.subtle.importKey("jwk", jwk, algorithm, true, ["verify"]));
+  switch (key?.get?.(3)) {
+    case -7:
+      return exported({ kty: "EC", crv: "P-256", x: part(-2), y: part(-3) }, { name: "ECDSA", namedCurve: "P-256" });
+    case -8:
+      // Not every browser can import such a key. Its header is always the same.
+      return [...decode("MCowBQYDK2VwAyEA"), ...key.get(-2)];
+    case -257:
+      return exported({ kty: "RSA", n: part(-1), e: part(-2) }, { name: "RSASSA-PKCS1-v1_5", hash: "SHA-256" });
+    default:
+      throw new Error("this browser or password manager does not give the passkey's public key. Create it with another.");
+  }
+}
+
 // The buttons can come with a refresh of the page.
 function onClick(selector, handle) {
   document.addEventListener("click", async ({ target }) => {
@@ -49,8 +85,9 @@ onClick("#enrol", async () => {
   });
   // Nothing in the name may mean anything in a string of TOML or Nix.
   const label = document.getElementById("label").value.replace(/[^\p{L}\p{N} .'-]/gu, "");
+  const key = await publicKeyOf(response);
   enrolled = encode(rawId);
-  const line = `passkey ${location.origin} ${enrolled} ${encode(response.getPublicKey())} ${label}`.trim();
+  const line = `passkey ${location.origin} ${enrolled} ${encode(key)} ${label}`.trim();
   document.getElementById("toml").textContent = `approvers = [\n  "${line}",\n]\n`;
   document.getElementById("nix").textContent = `services.mcp-sandbox.gate.approvers = [\n  "${line}"\n];\n`;
   document.getElementById("enrolled").hidden = false;

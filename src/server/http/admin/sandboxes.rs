@@ -10,21 +10,27 @@ use super::session::Owner;
 use super::widgets::{action, badge, list, time, url};
 use crate::base::json::unquoted;
 use crate::base::text::{self, one_line};
+use crate::base::time::Time;
 use crate::protocol::runner::{Disk, SandboxInfo, State, Survey};
 use crate::server::activity::{Outcome, Tone};
 use crate::server::deadline::Deadline;
+use crate::server::deletion;
 
 pub async fn show(owner: Owner) -> Response {
     let page = async {
         let all = owner.server.services.runner.ask(&Survey, Deadline::after(Duration::from_secs(20))).await?.sandboxes;
-        let rows: Vec<Markup> = all.iter().filter(|info| !info.is_throwaway() || info.is_running()).map(row).collect();
+        let rows: Vec<Markup> = all
+            .iter()
+            .filter(|info| !info.is_throwaway() || info.is_running())
+            .map(|info| row(info, deletion::deletes_at(&owner.server.services, info)))
+            .collect();
         let content = list(&rows, "There are no sandboxes.");
         Ok(Page { title: "Sandboxes", refresh: Some(SLOW_REFRESH), content, ..Page::default() })
     };
     framed(&owner, page).await
 }
 
-fn row(info: &SandboxInfo) -> Markup {
+fn row(info: &SandboxInfo, deletes_at: Option<Time>) -> Markup {
     let (name, Disk { bytes, limit_mb, is_hard, .. }) = (info.name.as_str(), info.disk);
     let state = match &info.state {
         State::Stopped => Outcome::new(Tone::Plain, "Stopped", ""),
@@ -71,6 +77,7 @@ fn row(info: &SandboxInfo) -> Markup {
                         },
                     }
                 }
+                @if let Some(when) = deletes_at { dt { "Will be deleted" } dd { (time(when)) ", unless it is used" } }
                 @if !info.snapshots.is_empty() {
                     dt { "Snapshots" }
                     dd { @for saved in info.snapshots.iter().rev() { div { (saved.name) " " span.quiet { (time(saved.created)) } } } }

@@ -24,9 +24,8 @@ use crate::server::http::sessions::Session;
 use crate::server::http::state::{Server, Shared};
 use crate::server::oauth::{Params, new_secret};
 
-/// `__Host-` keeps a sibling subdomain from setting it. Lax lets an approval link from a chat open signed in.
-const COOKIE: &str = "__Host-mcp-admin";
-const ATTRIBUTES: &str = "Path=/; Secure; HttpOnly; SameSite=Lax";
+/// Lax lets an approval link from a chat open signed in.
+const ATTRIBUTES: &str = "Path=/; HttpOnly; SameSite=Lax";
 const LIFETIME: Time = 12 * 3600;
 
 /// Proof that the owner is signed in. Without it, a request gets the sign-in page.
@@ -65,16 +64,17 @@ impl FromRequestParts<Arc<Server>> for Owner {
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self, Response> {
         let version = server.password.version().map_err(Problem::from)?;
         let cookies = parts.headers.get_all(header::COOKIE).iter().filter_map(|value| value.to_str().ok());
-        let secret = cookies
+        let secrets = cookies
             .flat_map(|line| line.split(';'))
-            .find_map(|cookie| cookie.trim().strip_prefix(COOKIE)?.strip_prefix('='));
-        let hash = sha256(secret.unwrap_or_default());
-        if server.sessions.is_valid(&hash, &version, now()) {
+            .filter_map(|cookie| cookie.trim().strip_prefix(cookie_name(server))?.strip_prefix('='));
+        // Another cookie of that name, from whoever could plant one, neither signs anyone in nor signs the owner out.
+        let mut hashed = secrets.map(|secret| (secret, sha256(secret)));
+        if let Some((secret, hash)) = hashed.find(|(_, hash)| server.sessions.is_valid(hash, &version, now())) {
             return Ok(Self {
                 server: server.clone(),
                 is_get: parts.method == "GET",
                 shown_state: header_text(&parts.headers, HeaderName::from_static("x-shown")).map(Into::into),
-                form_token: base64url(sha256(format!("form {}", secret.unwrap_or_default()))),
+                form_token: base64url(sha256(format!("form {secret}"))),
                 hash,
             });
         }
@@ -125,7 +125,7 @@ pub async fn sign_in(
     };
     server.sessions.add(session);
     let back = Redirect::to(&format!("{}{next}", server.public.origin));
-    Ok(([(header::SET_COOKIE, format!("{COOKIE}={secret}; Max-Age={LIFETIME}; {ATTRIBUTES}"))], back).into_response())
+    Ok(([(header::SET_COOKIE, cookie(&server, &secret, LIFETIME))], back).into_response())
 }
 
 /// Answers a GET of the form's address, where a wrong password has left the browser.
@@ -135,7 +135,18 @@ pub async fn return_to_page(Query(params): Query) -> Redirect {
 
 pub async fn sign_out(State(server): Shared, OwnerForm(owner, _): OwnerForm) -> Response {
     server.sessions.remove(&owner.hash);
-    ([(header::SET_COOKIE, format!("{COOKIE}=; Max-Age=0; {ATTRIBUTES}"))], Redirect::to("/admin")).into_response()
+    ([(header::SET_COOKIE, cookie(&server, "", 0))], Redirect::to("/admin")).into_response()
+}
+
+/// `__Host-` keeps a sibling subdomain from setting the cookie. It needs `Secure`, and Safari drops such a cookie over
+/// plain HTTP even on loopback, which is the only place where that is allowed.
+fn cookie_name(server: &Server) -> &'static str {
+    if server.public.url.scheme() == "https" { "__Host-mcp-admin" } else { "mcp-admin" }
+}
+
+fn cookie(server: &Server, value: &str, seconds: Time) -> String {
+    let secure = if server.public.url.scheme() == "https" { "; Secure" } else { "" };
+    format!("{}={value}; Max-Age={seconds}; {ATTRIBUTES}{secure}", cookie_name(server))
 }
 
 /// Returns `path` if it is one of the console's, and otherwise the overview's.

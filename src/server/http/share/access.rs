@@ -1,17 +1,35 @@
 //! Whether a link may be used now.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use crate::base::time::now;
+use crate::base::time::{Time, now};
 use crate::protocol::error::{Error, Result};
 use crate::server::http::state::Server;
 use crate::server::links::{self, Link};
 
+/// Another process can revoke a link or its client, so a transfer has to look.
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+
 pub fn find(server: &Server, token: &str) -> Result<Link> {
-    let found = server.services.store.read(|db| links::find(db, token, now())).map_err(|error| {
+    find_as_of(server, token, now())
+}
+
+/// Completes once a link is no longer valid. A transfer that `began` in time may outlast the link's expiry.
+pub async fn ended(server: Arc<Server>, token: String, began: Option<Time>) -> Error {
+    loop {
+        tokio::time::sleep(WATCH_INTERVAL).await;
+        if let Err(error) = find_as_of(&server, &token, began.unwrap_or_else(now)) {
+            return error;
+        }
+    }
+}
+
+pub fn find_as_of(server: &Server, token: &str, began: Time) -> Result<Link> {
+    let found = links::find(&server.services.store, token, began).map_err(|error| {
         tracing::error!("cannot read a link: {error}");
         Error::internal("The server failed. Its log says why.")
     })?;

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::access::{find, for_visitor, gone, permit};
+use super::access::{ended, find, for_visitor, gone, permit};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::Connect;
@@ -24,8 +24,6 @@ use crate::server::links::{Link, Target};
 
 const MAX_CONNECTIONS: usize = 128;
 const QUEUE_TIME: Duration = Duration::from_secs(100);
-/// How soon an open connection notices that its link has expired or been revoked.
-const RECHECK: Duration = Duration::from_secs(5);
 
 /// Takes a link's token for the host name, so that each link has connections of its own.
 #[derive(Clone)]
@@ -58,14 +56,7 @@ async fn connect(server: Arc<Server>, token: String) -> Result<TokioIo<PortConne
     let ((), stream) = opened.map_err(|error| {
         for_visitor(error, "The application behind this link is not running. Ask whoever sent it to start that again.")
     })?;
-    let link_ended = async move {
-        loop {
-            tokio::time::sleep(RECHECK).await;
-            if find(&server, &token).is_err() {
-                return;
-            }
-        }
-    };
+    let link_ended = ended(server, token, None).map(drop);
     Ok(TokioIo::new(PortConnection { stream, link_ended: link_ended.boxed().fuse(), _permit: permit }))
 }
 

@@ -1,16 +1,19 @@
 //! What a link to a file or a directory answers. It is always an attachment.
 
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
-use futures_util::StreamExt;
+use futures_util::TryStreamExt;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use super::access::{for_visitor, gone, permit};
+use super::access::{ended, for_visitor, gone, permit};
 use crate::base::text::one_line;
+use crate::base::time::now;
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{Download, FileInfo, Pack};
@@ -31,12 +34,13 @@ struct Opened {
 }
 
 pub async fn respond(
-    server: &Server,
+    server: &Arc<Server>,
     peer: &Peer,
     token: &str,
     link: &Link,
     asked: &HeaderMap,
 ) -> Result<Response, Problem> {
+    let ended = Box::pin(ended(server.clone(), token.into(), Some(now())));
     let permit = permit(server, token, 16, QUEUE_TIME).await?;
     let (path, opened) = match &link.target {
         Target::Download(path) => (path, open_file(server, link, path, asked).await),
@@ -63,8 +67,14 @@ pub async fn respond(
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
         (header::CACHE_CONTROL, "no-store".into()),
     ];
-    let pieces = futures_util::stream::unfold((stream, permit), async |(mut stream, permit)| {
-        Some((stream.reader.next().await?, (stream, permit)))
+    // An error cuts the connection off, so the visitor cannot take what has arrived for the whole.
+    let pieces = futures_util::stream::try_unfold((stream, permit, ended), async |(mut stream, permit, mut ended)| {
+        let piece = tokio::select! {
+            biased;
+            error = &mut ended => Err(io::Error::other(error)),
+            piece = stream.reader.try_next() => piece,
+        };
+        io::Result::Ok(piece?.map(|piece| (piece, (stream, permit, ended))))
     });
     Ok((status, always, AppendHeaders(headers), Body::from_stream(pieces)).into_response())
 }

@@ -1,5 +1,6 @@
 //! `/share/…`: its two routes, and uploads.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Extension;
@@ -11,23 +12,36 @@ use futures_util::StreamExt;
 use maud::{PreEscaped, html};
 use serde_json::json;
 
-use super::access::{find, for_visitor, gone, permit};
+use super::access::{ended, find, find_as_of, for_visitor, gone, permit};
 use super::download;
 use crate::base::text::one_line;
+use crate::base::time::now;
 use crate::protocol::error::{Error, Kind};
-use crate::protocol::worker::{Download, FileInfo};
+use crate::protocol::worker::{Download, FileInfo, Upload};
 use crate::server::deadline::Deadline;
+use crate::server::http::forms::Query;
 use crate::server::http::listen::{Party, Peer};
 use crate::server::http::page::{self, Problem, UPLOAD_SCRIPT};
 use crate::server::http::state::{Server, Shared};
 use crate::server::http::status::failure;
 use crate::server::links::{self, Link, Target};
 use crate::server::runner_client::Uploading;
+use crate::server::workspace::Workspace;
 
 const MAX_UPLOAD: usize = 1 << 30;
 const TOO_LARGE: &str = "The file is over 1 GiB. Send it in parts.";
 const STALL: Duration = Duration::from_secs(60);
 const QUEUE_TIME: Duration = Duration::from_secs(10);
+/// Stands for a file's version on the page, where there is no file.
+const NO_FILE: &str = "none";
+
+enum Received {
+    Stored {
+        bytes: usize,
+    },
+    /// This file is in the way, and nobody has agreed to replace it.
+    Conflict(FileInfo),
+}
 
 pub async fn get(
     State(server): Shared,
@@ -40,8 +54,7 @@ pub async fn get(
     let Target::Upload(path) = &link.target else {
         return download::respond(&server, &peer, &token, &link, &headers).await;
     };
-    let existing = Download::whole(path.clone());
-    let existing = server.services.runner.work(&link.workspace, &existing, Deadline::usual()).await.ok();
+    let existing = existing(&server, &link.workspace, path).await;
     let content = html! {
         h1 { "Upload a file" }
         p {
@@ -50,10 +63,12 @@ pub async fn get(
         }
         form {
             label.field { "File" input type="file" name="file" required; }
-            @if let Some(FileInfo { size, .. }) = existing {
-                .notice {
-                    "There is a file of that name already, of " (size) " bytes."
-                    label.choice { input type="checkbox" required; span { "Replace it" } }
+            #existing data-version=(existing.as_ref().map_or(NO_FILE, |file| &file.version)) {
+                @if let Some(FileInfo { size, .. }) = existing {
+                    .notice {
+                        "There is a file of that name already, of " (size) " bytes."
+                        label.choice { input type="checkbox" required; span { "Replace it" } }
+                    }
                 }
             }
             .buttons { button.primary { "Upload" } }
@@ -69,42 +84,79 @@ pub async fn put(
     State(server): Shared,
     Extension(peer): Extension<Peer>,
     Path(token): Path<String>,
+    Query(params): Query,
     body: Body,
 ) -> Response {
     if body.size_hint().lower() > MAX_UPLOAD as u64 {
         return (StatusCode::PAYLOAD_TOO_LARGE, format!("{TOO_LARGE}\n")).into_response();
     }
     // In a task of its own, a file that has been stored uses the link up even if its sender has gone.
-    let received = tokio::spawn(async move { receive(&server, &peer, token, body).await }).await;
+    let confirmed = params.all("replace").next().map(String::from);
+    let received = tokio::spawn(async move { receive(&server, &peer, token, confirmed, body).await }).await;
     match received.unwrap_or_else(|_| Err(Error::internal("The server failed. Its log says why."))) {
-        Ok(size) => format!("Uploaded {size} bytes.\n").into_response(),
+        Ok(Received::Stored { bytes }) => format!("Uploaded {bytes} bytes.\n").into_response(),
+        Ok(Received::Conflict(FileInfo { size, version, .. })) => {
+            let text = format!(
+                "A file of that name, of {size} bytes, has been created or changed meanwhile, so nothing was stored. \
+                 To replace it, upload again, with ?replace={} after the link.\n",
+                one_line(&version, 100)
+            );
+            (StatusCode::CONFLICT, text).into_response()
+        }
         Err(error) => failure(error.kind, format!("{error}\n")),
     }
 }
 
-/// The file appears whole or not at all, and only a whole one uses the link up. Returns its size.
-async fn receive(server: &Server, peer: &Peer, token: String, body: Body) -> Result<usize, Error> {
-    let services = &server.services;
-    let Link { client, workspace, target: Target::Upload(path) } = find(server, &token)? else { return Err(gone()) };
+async fn existing(server: &Server, workspace: &Workspace, path: &str) -> Option<FileInfo> {
+    server.services.runner.work(workspace, &Download::whole(path.into()), Deadline::usual()).await.ok()
+}
+
+/// The file appears whole or not at all, and only a whole one uses the link up. It replaces only the version that the
+/// visitor has `confirmed`, or else the one that was there when the link was made.
+async fn receive(
+    server: &Arc<Server>,
+    peer: &Peer,
+    token: String,
+    confirmed: Option<String>,
+    body: Body,
+) -> Result<Received, Error> {
+    let (services, began) = (&server.services, now());
+    let Link { client, workspace, target: Target::Upload(path), replaces, .. } = find(server, &token)? else {
+        return Err(gone());
+    };
     peer.belongs_to(Party::LinkHolders);
     // More than one, since an upload whose network has gone holds its permit until it stalls.
     let _permit = permit(server, &token, 4, QUEUE_TIME).await?;
+    let upload = Upload { path: path.clone(), replaces: confirmed.or(replaces) };
+    let conflict = async || {
+        existing(server, &workspace, &path).await.filter(|file| Some(&file.version) != upload.replaces.as_ref())
+    };
+    if let Some(file) = conflict().await {
+        return Ok(Received::Conflict(file));
+    }
     let not_stored = |error: Error| error.suffix("Nothing was stored.");
-    let file = Uploading::start(&services.runner, &workspace, &path, Deadline::usual()).await;
+    let file = Uploading::start(&services.runner, &workspace, &upload, Deadline::usual()).await;
     let mut file = file.map_err(cannot_store).map_err(not_stored)?;
-    let size = copy(body, &mut file).await.map_err(not_stored)?;
+    let copied = tokio::select! {
+        copied = copy(body, &mut file) => copied,
+        error = ended(server.clone(), token.clone(), Some(began)) => Err(error),
+    };
+    let size = copied.map_err(not_stored)?;
 
     // Of several uploads at once, the first to get here takes the link.
     let _last_step = permit(server, &format!("{token} last step"), 1, STALL).await?;
-    find(server, &token)?;
-    file.finish(Deadline::usual()).await.map_err(cannot_store)?;
+    find_as_of(server, &token, began)?;
+    if let Err(error) = file.finish(Deadline::usual()).await {
+        let file = if error.kind == Kind::Invalid { conflict().await } else { None };
+        return file.map(Received::Conflict).ok_or_else(|| cannot_store(error));
+    }
     let record =
         json!({ "path": one_line(&path, 300), "sandbox": workspace.sandbox(), "bytes": size, "source": peer.source });
     services.audit.note(&client, "upload", record).await;
     if let Err(error) = services.store.write(move |db| links::spend(db, &token)).await {
         tracing::error!("an upload link that has been used stays valid: {error:#}");
     }
-    Ok(size)
+    Ok(Received::Stored { bytes: size })
 }
 
 async fn copy(body: Body, file: &mut Uploading) -> Result<usize, Error> {

@@ -47,6 +47,7 @@ fn action_entry(gateway: &Arc<Gateway>, action: &ActionEntry) -> Entry {
         effect,
         scope: scope(effect),
         output_schema: None,
+        inputs: &[],
         always_loaded: false,
         needs_user: needs_user(gateway, effect),
         bind: Box::new(bind),

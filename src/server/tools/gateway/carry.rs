@@ -28,17 +28,21 @@ pub fn needs_user(gateway: &Gateway, effect: Effect) -> bool {
 
 pub fn invocation(gateway: &Arc<Gateway>, wait_seconds: Option<f64>, request: Request) -> Invocation {
     let gateway = gateway.clone();
+    let is_stop = matches!(request, Request::Rollback { .. } | Request::Cancel { .. });
     Invocation::new(None, move |context| async move { carry(&context, &gateway, &request, wait_seconds).await })
+        .stop_if(is_stop)
 }
 
 async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_seconds: Option<f64>) -> Result<Reply> {
     let name = &gateway.name;
     let until = context.deadline.within(context.wait(wait_seconds).min(MAX_WAIT));
-    let mut answer = gateway.send(request, context.deadline).await.map_err(|error| match error.kind {
-        Kind::OutcomeUnknown => {
-            error.suffix(&format!("A job that had started runs on: {name}_status lists the recent ones."))
+    let mut answer = gateway.send_for(&context.caller.client, request, context.deadline).await.map_err(|error| {
+        match error.kind {
+            Kind::OutcomeUnknown => {
+                error.suffix(&format!("A job that had started runs on: {name}_status lists the recent ones."))
+            }
+            _ => error,
         }
-        _ => error,
     })?;
 
     // A client may have cached the tool list before the server learned which features this gate lacks.
@@ -69,7 +73,7 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
         && until.remaining() > Duration::from_millis(500)
         && !context.services.stopping.is_cancelled()
     {
-        match gateway.follow(job, POLL.min(until.remaining()), context.deadline).await {
+        match gateway.follow(&context.caller.client, job, POLL.min(until.remaining()), context.deadline).await {
             Ok(later) => {
                 report = later.parse().ok();
                 answer = later;

@@ -270,6 +270,7 @@ fn entry<T: GateTool>(gateway: &Arc<Gateway>) -> Entry {
         effect: T::EFFECT,
         scope: scope(T::EFFECT),
         output_schema: T::OUTPUT_SCHEMA,
+        inputs: &[],
         always_loaded: false,
         needs_user: needs_user(gateway, T::EFFECT),
         bind: Box::new(bind),

@@ -8,6 +8,7 @@ use super::listed::{find, path_of, pull_request};
 use crate::base::json::with;
 use crate::protocol::error::{Error, Result};
 use crate::server::git::Repository;
+use crate::server::github::Merged;
 use crate::server::github::{Api, PullRequest};
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
@@ -152,8 +153,11 @@ impl WriteGithubPullRequest {
         if !wants_merge {
             return Ok(None);
         }
-        let commit = api.merge(request.number, &request.head).await?;
-        done.push(format!("Merged {} into {}, which is now at {commit}.", request.head, request.base));
+        let Merged { commit, method } = api.merge(request.number, &request.head).await?;
+        done.push(format!(
+            "Merged {} into {}, by the method `{method}`. That is now at {commit}.",
+            request.head, request.base
+        ));
         Ok(Some(commit))
     }
 }

@@ -116,7 +116,7 @@ impl Tool for SandboxCreate {
         if let Ok(outcome) = receiver.try_recv() {
             return outcome;
         }
-        let facts = describe(&info?);
+        let facts = describe(context, &info?);
         let progress = facts.get("progress").and_then(|progress| progress.as_str()).unwrap_or("nearly ready");
         let note = format!(
             "The sandbox {name} is still being created, and is {progress}. \
@@ -244,6 +244,9 @@ impl Creation {
         let image = image.or(spec.image_name().map(|name| format!(", image {name}")));
         let settings = format!("{}, network {}{}", spec.size, json!(spec.network), image.unwrap_or_default());
         let more = with(json!({ "note": note }), facts);
-        Ok(Reply::both(format!("Created the sandbox {name} ({settings}). {note}"), with(describe(&info), more)))
+        Ok(Reply::both(
+            format!("Created the sandbox {name} ({settings}). {note}"),
+            with(describe(context, &info), more),
+        ))
     }
 }

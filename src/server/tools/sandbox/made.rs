@@ -53,7 +53,6 @@ pub async fn deliver(context: &Context, workspace: &Workspace, mut made: Made, n
 
 /// Over `stdio` there may be no HTTP server to link to.
 async fn link(context: &Context, workspace: &Workspace, path: String) -> Option<String> {
-    let link =
-        Link { client: context.caller.client.clone(), workspace: workspace.clone(), target: Target::Download(path) };
-    links::create(&context.services, link, now() + LINK_SECONDS).await.ok()
+    let link = Link::new(&context.caller, workspace.clone(), Target::Download(path));
+    Some(links::create(&context.services, link, now() + LINK_SECONDS).await.ok()?.url)
 }

@@ -9,18 +9,28 @@ use crate::base::text::{clip, list};
 use crate::base::time::timestamp;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{Delete, Describe, Disk, SandboxInfo, SandboxRef, State, Stop, Survey, Surveyed};
+use crate::protocol::runner::{Describe, Disk, SandboxInfo, SandboxRef, State, Stop, Survey, Surveyed};
 use crate::protocol::worker::{LatestOutput, Reason};
-use crate::server::links;
+use crate::server::deletion;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
 use crate::server::tools::reply::Reply;
-use crate::server::tools::tool::{Effect, Tool};
+use crate::server::tools::tool::{Effect, Tool, non_empty};
 use crate::server::workspace::Workspace;
+
+/// With the reasons of the failed creations, a page stays within the size of a reply.
+const PAGE_BYTES: usize = 20_000;
 
 /// List the sandboxes: state, use and snapshots. For jobs, use read_job.
 #[derive(Deserialize, JsonSchema)]
-pub struct SandboxList {}
+pub struct SandboxList {
+    /// Only this one
+    #[serde(default)]
+    sandbox: String,
+    /// From an earlier reply
+    #[serde(default)]
+    cursor: String,
+}
 
 impl Tool for SandboxList {
     const NAME: &str = "sandbox_list";
@@ -34,17 +44,36 @@ impl Tool for SandboxList {
     }
 
     async fn run(self, (): (), context: &Context) -> Result<Reply> {
-        let Surveyed { sandboxes: mut all, not_created } = context.ask_runner(&Survey).await?;
-        all.retain(|info| !info.is_throwaway() || info.running_jobs > 0);
-        let facts: Vec<Value> = all.iter().map(describe).collect();
-        let mut lines: Vec<String> =
-            facts.iter().map(Value::to_string).chain(all.first().and_then(unenforced)).collect();
-        if all.is_empty() {
-            lines.push("There are no sandboxes.".into());
+        let Surveyed { sandboxes: mut all, mut not_created } = context.ask_runner(&Survey).await?;
+        let only = non_empty(self.sandbox).map(|name| SandboxName::parse(&name)).transpose()?;
+        match &only {
+            Some(name) => all.retain(|info| info.name == *name),
+            None => all.retain(|info| !info.is_throwaway() || info.running_jobs > 0),
         }
-        lines.extend(not_created.iter().map(|failed| format!("{}: {}", failed.name, failed.reason)));
+        not_created.retain(|failed| self.cursor.is_empty() && only.as_ref().is_none_or(|name| failed.name == *name));
+        // They are in the order of their names, and the cursor is the first name of a page.
+        all.retain(|info| info.name.as_str() >= self.cursor.as_str());
+        let (mut facts, mut lines) = (Vec::new(), Vec::<String>::new());
+        for info in &all {
+            let described = describe(context, info);
+            let line = described.to_string();
+            if !lines.is_empty() && lines.iter().map(String::len).sum::<usize>() + line.len() > PAGE_BYTES {
+                break;
+            }
+            facts.push(described);
+            lines.push(line);
+        }
+        let cursor = all.get(facts.len()).map(|next| &next.name);
+        let rest = all.len() - facts.len();
+        let note = cursor.map(|cursor| format!("{rest} more sandboxes follow. List them with cursor={cursor}."));
+        lines.extend(all.first().and_then(unenforced).into_iter().chain(note.clone()));
+        if all.is_empty() {
+            lines.push(only.map_or("There are no sandboxes.".into(), |name| format!("There is no sandbox {name}.")));
+        }
+        lines.extend(not_created.iter().map(|failed| format!("{}: {}", failed.name, clip(&failed.reason, 800))));
         let not_created = (!not_created.is_empty()).then_some(not_created);
-        Ok(Reply::both(lines.join("\n"), with(json!({ "sandboxes": facts }), json!({ "not_created": not_created }))))
+        let more = json!({ "cursor": cursor, "note": note, "not_created": not_created });
+        Ok(Reply::both(lines.join("\n"), with(json!({ "sandboxes": facts }), more)))
     }
 }
 
@@ -80,7 +109,7 @@ impl Tool for SandboxStatus {
                 }
             }
         }
-        let facts = with(describe(&info), json!({ "recent_output": output }));
+        let facts = with(describe(context, &info), json!({ "recent_output": output }));
         Ok(Reply::both(facts.to_string(), facts))
     }
 }
@@ -105,14 +134,17 @@ impl Tool for SandboxStop {
         required_name(&self.sandbox)
     }
 
+    fn is_stop(&self) -> bool {
+        true
+    }
+
     async fn run(self, name: SandboxName, context: &Context) -> Result<Reply> {
-        let sandbox = SandboxRef::Name(name.clone());
         let state = if self.delete {
-            links::forget(&context.services, &name).await?;
-            context.ask_runner(&Delete(sandbox)).await?;
+            let sandbox = context.ask_runner(&Describe(name.clone())).await?;
+            deletion::delete(&context.services, &sandbox, Reason::Stopped, context.deadline).await?;
             "deleted"
         } else {
-            context.ask_runner(&Stop { sandbox, reason: Reason::Stopped }).await?;
+            context.ask_runner(&Stop { sandbox: SandboxRef::Name(name.clone()), reason: Reason::Stopped }).await?;
             "stopped"
         };
         Ok(Reply::both(format!("The sandbox {name} is {state}."), json!({ "name": name, "state": state })))
@@ -126,7 +158,7 @@ pub fn required_name(text: &str) -> Result<SandboxName> {
     SandboxName::parse(text)
 }
 
-pub fn describe(info: &SandboxInfo) -> Value {
+pub fn describe(context: &Context, info: &SandboxInfo) -> Value {
     let spec = info.spec.as_ref().map(|spec| {
         let domains = (!spec.domains.is_empty()).then_some(&spec.domains);
         let repositories = (!spec.repositories.is_empty()).then_some(&spec.repositories);
@@ -160,6 +192,7 @@ pub fn describe(info: &SandboxInfo) -> Value {
         spec.unwrap_or_default(),
         state,
         json!({ "disk_bytes": bytes, "disk_mb": limit_mb, "disk_limit": kind, "snapshots": snapshots }),
+        json!({ "deletes_at": deletion::deletes_at(&context.services, info).map(timestamp) }),
         json!({ "host_disk_full": is_below_floor.then_some(true) }),
         json!({ "running_jobs": info.running_jobs, "unenforced_limits": unenforced }),
     ];

@@ -75,6 +75,7 @@ impl Tool for RunCode {
     const TITLE: &str = "Run code";
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Sandbox;
+    const INPUTS: &[&str] = &["code", "package_json"];
     /// Without one, it makes a throw-away sandbox.
     type Target = Option<SandboxName>;
 
@@ -135,7 +136,7 @@ impl RunCode {
         }
         let name = SandboxName::parse(&format!("run-{}", hex(&random::<6>())))?;
         let spec = spec::spec(&context.services.config, Size::Medium, self.network, &self.domains)?;
-        let mut spec = Spec { throwaway: true, ..spec };
+        let mut spec = Spec { throwaway: true, created_by: Some(context.caller.client.clone()), ..spec };
         let image = Some(self.image.trim()).filter(|image| !image.is_empty());
         let image = image.map(|image| context.services.images.allowed(image)).transpose()?;
         let mut wanted = spec::give_image(context, &mut spec, image).await?;

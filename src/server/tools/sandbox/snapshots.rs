@@ -88,7 +88,7 @@ async fn act(context: &Context, sandbox: SandboxName, name: String, action: Snap
     let (facts, notes) = consequences(&sandbox, &changed);
     let note = [vec![summary], notes].concat().join(" ");
     let more = with(json!({ "snapshot": name, "note": note }), facts);
-    Ok(Reply::both(note, with(describe(&changed.info), more)))
+    Ok(Reply::both(note, with(describe(context, &changed.info), more)))
 }
 
 /// The jobs of `stopped` that a change has ended, and whether it was a copy: as facts, and in words.

@@ -70,7 +70,7 @@ impl Tool for SandboxUpdate {
             old.repositories.iter().filter(|name| !kept.contains(name)).map(|name| format!("It no longer has {name}.")),
         );
         notes.extend(unenforced(&info));
-        let facts = with(describe(&info), json!({ "note": notes.join(" ") }));
+        let facts = with(describe(context, &info), json!({ "note": notes.join(" ") }));
         Ok(Reply::both(facts.to_string(), facts))
     }
 }

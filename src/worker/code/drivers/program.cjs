@@ -39,9 +39,9 @@ function run(cell, code) {
     const imports = require("./imports.cjs");
     imports.configure(file, cell.packages);
     source?.redirectDynamicImports();
-    for (const statement of source?.statements ?? []) {
-      if (statement.type === "ImportDeclaration" && imports.isListed(statement.source.value)) source.assignImport(statement, "const");
-    }
+    const listed = source?.statements.filter((one) => one.type === "ImportDeclaration" && imports.isListed(one.source.value));
+    const first = listed?.map((statement) => `const ${source.takeImport(statement).assignment} `);
+    if (first?.length) source.prepend(first.join(""));
   }
 
   if (!isScript) Object.assign(globalThis, { require: Module.createRequire(file), __dirname: root, __filename: file });

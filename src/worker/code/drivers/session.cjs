@@ -49,7 +49,7 @@ function assignVariables(source, { start, end, kind, declarations }, loop) {
 
 /** Turns each declaration that is to last into an assignment. Returns the statements that have to come first. */
 function assignAll(source) {
-  const first = [];
+  const [functions, imported] = [[], []];
   for (let statement of source.statements) {
     if (statement.type.startsWith("Export") && statement.declaration) {
       source.replace(statement.start, statement.declaration.start, ";");
@@ -57,13 +57,18 @@ function assignAll(source) {
       if (statement.id === null) source.wrap(statement, "(", ");");
     }
     const { type, id, kind } = statement;
-    if (type === "ImportDeclaration") source.assignImport(statement, "").forEach(declare);
+    if (type === "ImportDeclaration") {
+      const { names, assignment } = source.takeImport(statement);
+      names.forEach(declare);
+      imported.push(assignment);
+    }
     if (kind === "let" || kind === "const") assignVariables(source, statement).forEach(declare);
     if (type === "ClassDeclaration" && id) source.wrap(statement, `;${id.name} = `, ";");
     if (type === "FunctionDeclaration" && id) {
       // It is hoisted under another name, so that even the calls in its own cell go to the variable that lasts.
-      source.replace(id.end, id.end, "$");
-      first.push(`${id.name} = __cell.rename(${id.name}$, "${id.name}");`);
+      const hoisted = source.unusedName(`${id.name}$${functions.length}$`);
+      source.replace(id.start, id.end, hoisted);
+      functions.push(`${id.name} = __cell.rename(${hoisted}, "${id.name}");`);
     }
     if (id && type.endsWith("Declaration")) declare(id.name);
   }
@@ -72,7 +77,7 @@ function assignAll(source) {
     const loop = loops.find(({ init, left }) => variables === (init ?? left));
     assignVariables(source, variables, loop).forEach(declare);
   }
-  return first;
+  return [...functions, ...imported];
 }
 
 /** Returns the code as an async function. Its argument wraps what it awaits, and never settles after an interrupt. */

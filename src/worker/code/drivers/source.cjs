@@ -79,6 +79,12 @@ class Source {
     this.#edits.push({ start, end, text: text + this.code.slice(start, end).replace(/[^\n]/g, "") });
   }
 
+  /** Puts text before the first statement, and before all other edits there. */
+  prepend(text) {
+    const [{ start }] = this.statements;
+    this.#edits.unshift({ start, end: start, text });
+  }
+
   /** Of two that wrap the same text, the later one is inside. */
   wrap({ start, end }, before, after) {
     this.#edits.push({ start, end: start, text: before });
@@ -91,16 +97,21 @@ class Source {
     return last?.type === "ExpressionStatement" && last.expression.type !== "AssignmentExpression" ? last.expression : null;
   }
 
-  /** Turns an import statement into `[names] = await …`, with `keyword` before it. Returns the names. */
-  assignImport({ start, end, source, specifiers, attributes = [] }, keyword) {
+  /** Takes an import statement out. Returns its names, and `[names] = await …`, for the caller to put before the code. */
+  takeImport({ start, end, source, specifiers, attributes = [] }) {
     const names = specifiers.map(({ local }) => local.name);
     const exported = specifiers.map(({ type, imported }) =>
       imported ? (imported.name ?? imported.value) : type === "ImportDefaultSpecifier" ? "default" : null,
     );
     const options = { with: Object.fromEntries(attributes.map(({ key, value }) => [key.name ?? key.value, value.value])) };
     const parameters = JSON.stringify([source.value, options, exported]).slice(1, -1);
-    this.replace(start, end, `;${keyword}[${names}] = await __cell.importNames(${parameters});`);
-    return names;
+    this.replace(start, end, ";");
+    return { names, assignment: `[${names}] = await __cell.importNames(${parameters});` };
+  }
+
+  /** A name that starts with this one, and that the code does not have. */
+  unusedName(name) {
+    return this.code.includes(name) ? this.unusedName(`${name}$`) : name;
   }
 
   redirectDynamicImports() {

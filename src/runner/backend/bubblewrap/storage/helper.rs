@@ -11,7 +11,7 @@ use tokio::process::{Child, ChildStdin};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 use crate::runner::backend::bubblewrap::command::BubblewrapCommand;
-use crate::runner::helper::Order;
+use crate::runner::helper::{Measure, Measured, Order};
 
 const DIRECTORY: &str = "/files";
 
@@ -53,6 +53,12 @@ impl Helper {
 
 pub async fn run<T: DeserializeOwned>(command: BubblewrapCommand, order: &Order) -> Result<T> {
     Helper::start(command, order).await?.0.result().await
+}
+
+/// Adds up the files below a plain directory.
+pub async fn measure_directory(directory: &Path) -> Result<Measured> {
+    let measure = Measure { layers: vec![".".into()], stacks: vec![vec![0]], prune: Default::default() };
+    run(Helper::command(directory)?, &Order::Measure(measure)).await
 }
 
 fn cannot_start(error: io::Error) -> Error {

@@ -148,7 +148,7 @@ impl Images {
         let cannot_store = |error: io::Error| Error::unavailable(format!("It cannot be stored: {error}."));
         let cut_off = || Error::unavailable("Its transfer was cut off.");
         let cancelled = self.cancelled.notified();
-        let staging = self.layers.hold(LayerId::random());
+        let staging = self.layers.new_layer();
         let directory = self.layers.path(&staging.id);
         std::fs::create_dir_all(&directory).map_err(cannot_store)?;
         let order = Order::Unpack(Unpack {

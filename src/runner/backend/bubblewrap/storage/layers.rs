@@ -1,4 +1,6 @@
-//! The layers of all sandboxes and images. A layer is kept while a stack, an image's name or a [`Hold`] refers to it.
+//! The layers of all sandboxes and images.
+//!
+//! A layer is removed only if it is an image's or has been [freed](super::freed), and no stack or [`Hold`] has it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -8,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::task::spawn_blocking;
 
+use super::freed::Freed;
 use super::helper::{self, Helper};
 use super::reserve::{self, RESERVE};
 use super::stack::{self, LayerId, Stack};
@@ -34,6 +37,7 @@ pub struct Layers {
     settings: SharedSettings,
     /// One entry for each [`Hold`]. This stays locked while all stacks are read, so no layer slips between the two.
     held: Mutex<Vec<LayerId>>,
+    freed: Freed,
     /// Held while the trash is emptied.
     removing: Mutex<()>,
     has_overlays: AtomicBool,
@@ -47,8 +51,17 @@ pub struct Hold {
 
 impl Layers {
     pub fn new(root: PathBuf, settings: SharedSettings) -> Arc<Self> {
-        let (held, removing, has_overlays) = Default::default();
-        Arc::new(Self { root, settings, held, removing, has_overlays })
+        let directory = root.join(DIRECTORY);
+        // If the directory cannot be read, its layers are kept.
+        let names = names(&directory).unwrap_or_default();
+        Arc::new(Self {
+            root,
+            settings,
+            held: Mutex::default(),
+            freed: Freed::new(directory, &names),
+            removing: Mutex::default(),
+            has_overlays: AtomicBool::default(),
+        })
     }
 
     pub fn directory(&self) -> PathBuf {
@@ -68,6 +81,20 @@ impl Layers {
         Hold { id, layers: self.clone() }
     }
 
+    /// Names a new layer, which is removed again unless it gets into a stack.
+    pub fn new_layer(self: &Arc<Self>) -> Hold {
+        let hold = self.hold(LayerId::random());
+        self.freed.add(&hold.id);
+        hold
+    }
+
+    /// For a sandbox that is being deleted. Its layers go once its stack has, unless another sandbox has them.
+    pub fn free(self: &Arc<Self>, stack: &Stack) -> Vec<Hold> {
+        let holds: Vec<Hold> = stack.all_layers().map(|id| self.hold(id.clone())).collect();
+        holds.iter().for_each(|hold| self.freed.add(&hold.id));
+        holds
+    }
+
     /// Bytes that must stay free.
     pub fn floor(&self) -> u64 {
         let settings = self.settings.get().unwrap_or_default();
@@ -85,12 +112,15 @@ impl Layers {
         let (layers, path, content) = (self.clone(), sandbox.join(stack::FILE), serde_json::to_vec(stack)?);
         // Until then, either stack may be the one that counts.
         let old = Stack::read(sandbox)?;
-        let both: BTreeSet<&LayerId> = old.iter().chain([stack]).flat_map(Stack::all_layers).collect();
-        let holds: Vec<Hold> = both.into_iter().map(|id| self.hold(id.clone())).collect();
+        let old: BTreeSet<LayerId> = old.iter().flat_map(Stack::all_layers).cloned().collect();
+        let new: BTreeSet<LayerId> = stack.all_layers().cloned().collect();
+        let holds: Vec<Hold> = old.union(&new).map(|id| self.hold(id.clone())).collect();
         let write = move || {
             let _holds = holds;
             layers.make_room()?;
-            write_private(&path, &content)
+            old.difference(&new).for_each(|id| layers.freed.add(id));
+            write_private(&path, &content)?;
+            new.iter().try_for_each(|id| layers.freed.remove(id))
         };
         spawn_blocking(write).await?
     }
@@ -106,7 +136,7 @@ impl Layers {
         if self.has_overlays.load(Relaxed) {
             return Ok(true);
         }
-        let scratch = self.hold(LayerId::random());
+        let scratch = self.new_layer();
         let top = self.path(&scratch.id);
         for directory in ["lower/outer/inner", "upper", "work"] {
             std::fs::create_dir_all(top.join(directory))?;
@@ -117,6 +147,7 @@ impl Layers {
         let tried = helper.result::<()>().await;
         let is_full = reserve::is_full(&top)?;
         remove_tree(&top)?;
+        self.freed.remove(&scratch.id)?;
         if let Err(error) = &tried {
             if is_full {
                 return Err(io::ErrorKind::StorageFull.into());
@@ -130,7 +161,7 @@ impl Layers {
     /// Makes one layer of these, which have the lowest first. With `links`, it costs little, must stay read-only, and
     /// leaves out an image, on which it then lies.
     pub async fn flatten(self: &Arc<Self>, layers: &[LayerId], parts: &[&str], links: bool) -> Result<Hold> {
-        let new = self.hold(LayerId::random());
+        let new = self.new_layer();
         let order = Order::Flatten(Flatten {
             layers: layers.iter().rev().map(|layer| layer.as_str().into()).collect(),
             parts: parts.iter().map(ToString::to_string).collect(),
@@ -152,7 +183,34 @@ impl Layers {
         self.used(&lock(&self.held), Some(sandbox))
     }
 
-    /// Removes the layers to which nothing refers any more.
+    /// Whether a copy of this sandbox's directory, or the sandbox of which it is a copy, has the layer too.
+    pub fn is_in_another_stack(&self, sandbox: &Path, layer: &LayerId) -> io::Result<bool> {
+        let others = self.directories()?.into_iter().filter(|other| other != sandbox);
+        // A sandbox whose stack cannot be read does not start, and so writes to no layer.
+        let mut stacks = others.filter_map(|other| Stack::read(&other).ok().flatten());
+        Ok(stacks.any(|stack| stack.all_layers().any(|id| id == layer)))
+    }
+
+    /// The directories that belong to no sandbox, and the layers that are kept although no stack has them.
+    pub async fn orphans(self: &Arc<Self>) -> Result<Vec<PathBuf>> {
+        let layers = self.clone();
+        let find = move || {
+            let held = lock(&layers.held);
+            let directories = layers.directories()?;
+            let stacks: Vec<Stack> = directories.iter().filter_map(|other| Stack::read(other).ok().flatten()).collect();
+            let mut known = layers.freed.all();
+            known.extend(stacks.iter().flat_map(Stack::all_layers).chain(&*held).cloned());
+            let stray = layers.stored()?.into_iter().filter(|id| !id.is_image() && !known.contains(id));
+            let is_sandbox =
+                |path: &Path| SandboxName::parse(&path.file_name().unwrap_or_default().to_string_lossy()).is_ok();
+            let others = directories.into_iter().filter(|path| !is_sandbox(path));
+            others.chain(stray.map(|id| layers.path(&id))).map(std::path::absolute).collect::<io::Result<_>>()
+        };
+        let found = spawn_blocking(find).await.unwrap_or_else(|panic| Err(panic.into()));
+        found.map_err(|error| Error::unavailable(format!("The sandboxes' directory cannot be read: {error}.")))
+    }
+
+    /// Removes the freed layers and the images to which nothing refers any more.
     pub async fn collect(self: &Arc<Self>) {
         let layers = self.clone();
         let removed = spawn_blocking(move || layers.discard_unused().and_then(|()| layers.empty_trash())).await;
@@ -166,29 +224,48 @@ impl Layers {
         tokio::spawn(async move { layers.collect().await });
     }
 
-    /// Fails if any stack cannot be read: it might have any layer.
+    /// Each directory that may have a stack. That includes one that the owner has renamed or copied.
+    fn directories(&self) -> io::Result<Vec<PathBuf>> {
+        let names = names(&self.root)?.into_iter().filter(|name| !name.starts_with('.') && name != "lost+found");
+        Ok(names.map(|name| self.root.join(name)).collect())
+    }
+
+    fn stored(&self) -> io::Result<Vec<LayerId>> {
+        Ok(names(&self.directory())?.into_iter().filter_map(|name| LayerId::try_from(name).ok()).collect())
+    }
+
+    /// Fails if any stack is unreadable or lost: it might have any layer.
     fn used(&self, held: &[LayerId], except: Option<&Path>) -> io::Result<BTreeSet<LayerId>> {
         let mut used: BTreeSet<LayerId> = held.iter().cloned().collect();
-        for name in names(&self.root)?.into_iter().filter(|name| SandboxName::parse(name).is_ok()) {
-            let sandbox = self.root.join(name);
-            if Some(sandbox.as_path()) != except {
-                used.extend(Stack::read(&sandbox)?.iter().flat_map(Stack::all_layers).cloned());
-            }
+        for sandbox in self.directories()?.into_iter().filter(|sandbox| Some(sandbox.as_path()) != except) {
+            used.extend(Stack::read_unless_lost(&sandbox)?.iter().flat_map(Stack::all_layers).cloned());
         }
         Ok(used)
     }
 
     fn discard_unused(&self) -> io::Result<()> {
         let held = lock(&self.held);
-        let (all, used) = (names(&self.directory())?, self.used(&held, None)?);
-        for id in all.into_iter().filter_map(|name| LayerId::try_from(name).ok()).filter(|id| !used.contains(id)) {
-            let trash = self.directory().join(format!("{TRASH}{}", LayerId::random().as_str()));
-            match std::fs::rename(self.path(&id), trash) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                moved => moved?,
+        let mut candidates = self.freed.all();
+        candidates.extend(self.stored()?.into_iter().filter(LayerId::is_image));
+        candidates.retain(|id| !held.contains(id));
+        if candidates.is_empty() {
+            return Ok(());
+        }
+        let used = self.used(&[], None)?;
+        for id in &candidates {
+            if !used.contains(id) {
+                self.discard(id)?;
             }
+            // A layer that another sandbox has is freed again when that one lets it go.
+            self.freed.remove(id)?;
         }
         Ok(())
+    }
+
+    fn discard(&self, id: &LayerId) -> io::Result<()> {
+        let trash = self.directory().join(format!("{TRASH}{}", LayerId::random().as_str()));
+        // A new name may need a block, and the disk may have none.
+        std::fs::rename(self.path(id), trash).or_else(|_| remove_tree(&self.path(id)))
     }
 
     fn empty_trash(&self) -> io::Result<()> {

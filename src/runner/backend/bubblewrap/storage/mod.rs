@@ -3,6 +3,7 @@
 //! The runner makes, moves and removes whole directories, and never opens a file inside: it would follow the sandbox's
 //! links. What has to look inside runs in the helper.
 
+mod freed;
 mod helper;
 mod images;
 mod layers;
@@ -11,6 +12,7 @@ mod reserve;
 mod stack;
 mod volume;
 
+pub use helper::measure_directory;
 pub use images::Images;
 pub use layers::Layers;
 pub use volume::{LocalVolume, Part};

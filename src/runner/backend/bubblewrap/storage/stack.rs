@@ -13,6 +13,7 @@ use crate::base::encoding::hex;
 use crate::base::time::Time;
 use crate::protocol::image::ImageId;
 use crate::protocol::names::SnapshotName;
+use crate::runner::backend::kubernetes::has_claims;
 use crate::runner::backend::state_file;
 
 pub const FILE: &str = "layers.json";
@@ -52,6 +53,22 @@ impl Stack {
     /// `None` for a sandbox that has plain directories.
     pub fn read(sandbox: &Path) -> io::Result<Option<Self>> {
         read_json(&sandbox.join(FILE))
+    }
+
+    /// Like [`Self::read`], but fails for a sandbox that has neither a stack nor plain directories. Its files are in
+    /// layers that nothing names any more.
+    pub fn read_unless_lost(sandbox: &Path) -> io::Result<Option<Self>> {
+        // In this order, a sandbox that gets its first stack, or is deleted, meanwhile is not taken for lost.
+        let is_plain = sandbox.join("workspace").exists();
+        let stack = Self::read(sandbox)?;
+        if stack.is_none() && !is_plain && state_file::has_record(sandbox) && !has_claims(sandbox) {
+            return Err(io::Error::other(format!(
+                "{} is missing. The layers that it named are kept: the owner can restore it from a backup, \
+                 or find them with `mcp-sandbox doctor`",
+                sandbox.join(FILE).display()
+            )));
+        }
+        Ok(stack)
     }
 
     /// What the sandbox shows, with the lowest layer first.

@@ -70,9 +70,14 @@ impl LocalVolume {
         Ok(if spec.image.is_some() { &ON_IMAGE[..] } else { &PLAIN }.iter().map(part).collect())
     }
 
+    /// Whether the file system holds a sandbox of this size to its limit.
+    pub fn has_quota(&self, spec: &Spec) -> io::Result<bool> {
+        Ok(Quota::of(&self.layers.root, &self.directory, &spec.size)?.is_some())
+    }
+
     /// Reads the stack, and finishes the move of the plain directories into their layer.
     fn open(&self) -> io::Result<Option<Stack>> {
-        let Some(mut stack) = Stack::read(&self.directory)? else { return Ok(None) };
+        let Some(mut stack) = Stack::read_unless_lost(&self.directory)? else { return Ok(None) };
         if let Some(first) = stack.first.take().map(|id| self.layers.path(&id)) {
             let has_to_move = |name: &&str| self.directory.join(name).exists() && !first.join(name).exists();
             for name in PLAIN.into_iter().map(|(name, _)| name).filter(has_to_move) {
@@ -151,6 +156,17 @@ impl LocalVolume {
         Ok(Some(flat))
     }
 
+    /// An owner who copies a sandbox's directory gets two stacks with one upper layer. Like a fork, each then keeps
+    /// that as a lower layer, and writes to a new one.
+    async fn part_from_copies(&self, stack: &mut Stack) -> Result<()> {
+        if !self.layers.is_in_another_stack(&self.directory, &stack.upper).map_err(cannot_store)? {
+            return Ok(());
+        }
+        let _flat = self.freeze(stack).await?;
+        stack.upper = LayerId::random();
+        self.save(stack).await.map_err(cannot_store)
+    }
+
     async fn copy(&self, layers: &[LayerId]) -> Result<Hold> {
         self.layers.flatten(layers, &ALL_PARTS, false).await
     }
@@ -217,9 +233,10 @@ impl Volume for LocalVolume {
                 }
                 self.save_on(Stack::on(Vec::new()), vec![image]).await?;
             }
-            (Some(stack), _) => {
+            (Some(mut stack), _) => {
                 self.wait_for_exit().await.map_err(cannot_store)?;
                 self.layers.make_room().map_err(cannot_store)?;
+                self.part_from_copies(&mut stack).await?;
                 // On a full disk, no overlay can be tried, and one may still be mounted.
                 if !stack.lower.is_empty() && !self.layers.has_overlays().await.unwrap_or(true) {
                     self.save_on(stack.clone(), stack.current()).await?;
@@ -261,8 +278,11 @@ impl Volume for LocalVolume {
 
     async fn delete(&self) -> io::Result<()> {
         let (directory, has_layers) = (self.directory.clone(), self.directory.join(stack::FILE).exists());
+        // The layers of a stack that cannot be read are not known, and so are kept.
+        let holds = Stack::read(&directory).ok().flatten().map(|stack| self.layers.free(&stack));
         let names = PLAIN.map(|(name, _)| name).into_iter().chain([stack::FILE]);
         spawn_blocking(move || names.into_iter().try_for_each(|name| remove_tree(&directory.join(name)))).await??;
+        drop(holds);
         if has_layers {
             self.layers.collect().await;
         }

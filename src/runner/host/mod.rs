@@ -1,5 +1,7 @@
 //! The host workspace.
 
+mod floor;
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -7,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use tokio::process::Command;
 
 use super::backend::Started;
-use super::backend::bubblewrap::{self, BubblewrapCommand};
+use super::backend::bubblewrap::{self, BubblewrapCommand, task_budget};
 use super::backend::process::{Process, usable_directory};
 use super::git::GitServers;
 use super::machine::{self, SETTINGS, Variables};
@@ -19,8 +21,10 @@ use crate::base::sync::lock;
 use crate::protocol::error::Result;
 use crate::protocol::request::Request;
 use crate::protocol::runner::Settings;
-use crate::protocol::worker::{KillAll, Reason};
+use crate::protocol::worker::{CountTasks, KillAll, Reason, TaskCount};
+use floor::Place;
 
+const OWN: &str = "host";
 const JOBS: &str = "host/jobs";
 const TMP: &str = "host/tmp";
 /// The files of settings, where no bubblewrap supplies them.
@@ -28,8 +32,8 @@ const ETC: &str = "host/etc";
 
 pub struct Host {
     pub workspace: PathBuf,
-    /// The workspace as the runner sees it, if the worker is to run under bubblewrap.
-    isolated_from: Option<PathBuf>,
+    confinement: Confinement,
+    places: Vec<Arc<Place>>,
     settings: SharedSettings,
     /// Those with which the worker was last started.
     used_settings: Mutex<Arc<Settings>>,
@@ -37,11 +41,28 @@ pub struct Host {
     git: GitServers,
 }
 
+/// What keeps the host workspace's jobs in bounds.
+pub enum Confinement {
+    /// `source` is the workspace as the runner sees it.
+    Bubblewrap {
+        source: PathBuf,
+    },
+    /// The runner's own systemd unit, which also gives it private temporary directories.
+    Unit,
+    None,
+}
+
 impl Host {
-    pub fn new(workspace: PathBuf, isolated_from: Option<PathBuf>, settings: SharedSettings, git: GitServers) -> Self {
+    pub fn new(workspace: PathBuf, confinement: Confinement, settings: SharedSettings, git: GitServers) -> Self {
+        let writable: Vec<PathBuf> = match &confinement {
+            Confinement::Bubblewrap { source } => vec![source.clone(), OWN.into()],
+            Confinement::Unit => vec![workspace.clone(), OWN.into(), "/tmp".into(), "/var/tmp".into()],
+            Confinement::None => vec![workspace.clone(), OWN.into()],
+        };
         Self {
             workspace,
-            isolated_from,
+            confinement,
+            places: writable.into_iter().map(|directory| Arc::new(Place::new(directory))).collect(),
             settings,
             used_settings: Mutex::default(),
             supervisor: Supervisor::default(),
@@ -50,7 +71,7 @@ impl Host {
     }
 
     pub fn is_isolated(&self) -> bool {
-        self.isolated_from.is_some()
+        matches!(self.confinement, Confinement::Bubblewrap { .. })
     }
 
     /// Whether a worker that was started now would see something else than the running one does.
@@ -73,6 +94,25 @@ impl Host {
         // If the worker has died, a new one ends the processes that it left.
         let request = KillAll { reason: Reason::Owner, is_final: false };
         self.lease().await?.worker.exchange(request.encode()?, false).await.map(drop)
+    }
+
+    /// Begins the measures that are due. Returns the most bytes that one of its disks has lost since the last call.
+    pub fn watch_disk(&self) -> u64 {
+        let (Some(worker), Ok(settings)) = (self.supervisor.worker(), self.settings.get()) else { return 0 };
+        let mut lost = 0;
+        for place in &self.places {
+            lost = lost.max(place.look_at_disk(&settings.sandboxes));
+            if place.claim_walk() {
+                let (place, worker) = (place.clone(), worker.clone());
+                tokio::spawn(async move { place.check(&worker).await });
+            }
+        }
+        lost
+    }
+
+    /// Starts no worker to find out.
+    pub async fn tasks(&self) -> Option<TaskCount> {
+        self.supervisor.worker()?.ask(&CountTasks).await.ok()
     }
 
     pub async fn shut_down(&self) {
@@ -109,8 +149,8 @@ impl Host {
 
     fn launch(&self, settings: &Settings) -> io::Result<Started> {
         usable_directory(Path::new(JOBS), 0o755)?;
-        let command = match &self.isolated_from {
-            None => {
+        let mut command = match &self.confinement {
+            Confinement::Unit | Confinement::None => {
                 let files = reachable_directory(Path::new("."))?.join(ETC);
                 let env = self.environment(settings, &files);
                 // A full disk must not stop the command that would clean it up.
@@ -122,7 +162,7 @@ impl Host {
                 command
             }
             // The system read-only, the workspace writable, and the host's network.
-            Some(source) => {
+            Confinement::Bubblewrap { source } => {
                 usable_directory(Path::new(TMP), 0o755)?;
                 let env = self.environment(settings, SETTINGS.as_ref());
                 let mut command = BubblewrapCommand::new(&env)?;
@@ -137,6 +177,13 @@ impl Host {
                 command.worker(None, &self.workspace, JOBS.as_ref())?.into_command()?
             }
         };
+        // The filter would also take sudo from an agent that the owner has left unconfined.
+        if !matches!(self.confinement, Confinement::None) {
+            command.arg("--no-preallocation");
+        }
+        if let Some(tasks) = task_budget::rlimit(u64::MAX).filter(|&tasks| self.is_isolated() && tasks < u64::MAX) {
+            command.arg(format!("--max-tasks={tasks}"));
+        }
         Process::spawn(command).map(|(process, pipes)| pipes.lead_to(process))
     }
 }

@@ -1,4 +1,4 @@
-//! When to measure a sandbox's files, and when it is at fault for what they take. These are pure functions.
+//! When to measure a workspace's files, and when it is at fault for what they take. These are pure functions.
 //!
 //! A walk is slow, and the disk's free space is known at once. So a sandbox is measured when all writers together have
 //! taken more than it had left, and otherwise only now and then.
@@ -10,8 +10,10 @@ use crate::runner::helper::Measured;
 const SLACK: u64 = 2 << 20;
 /// Deletions elsewhere can hide its growth. So one that is in use is measured at least this often.
 const INTERVAL_MS: i64 = 30_000;
+/// No job can write this much between two looks at the disk.
+const PLENTY: u64 = 8 << 30;
 
-/// The disk that all sandboxes share, at one time. Sizes are in bytes.
+/// A disk at one time. Sizes are in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Conditions {
     pub time_ms: i64,
@@ -80,6 +82,17 @@ impl Meter {
         now.time_ms >= self.rests_until_ms
             && ((is_running && now.written.saturating_sub(then.written) > room)
                 || (now.time_ms - then.time_ms >= interval_ms && self.is_stale(now, last_use, is_running)))
+    }
+
+    /// Like [`Self::is_due`], for files that have no limit but the floor. They are measured whenever the disk has lost
+    /// half of its room above that, so a disk with plenty of room costs no walk.
+    pub fn is_due_for_floor(&self, now: Conditions) -> bool {
+        let room = |disk: Conditions| disk.free.saturating_sub(disk.floor);
+        let is_due = match self.last {
+            Some((_, then)) => now.written.saturating_sub(then.written) > (room(then).max(room(now)) / 2).max(SLACK),
+            None => room(now) < PLENTY,
+        };
+        is_due && now.time_ms >= self.rests_until_ms
     }
 
     /// Takes a new measurement, and returns why the sandbox must be stopped, if it must. `began` is from before the

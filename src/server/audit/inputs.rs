@@ -1,0 +1,89 @@
+//! What jobs were given to run, in full: a long command, standard input, variables, and typed text.
+//!
+//! A call's record has only a part of these, and the hash of the text that is kept here. That text has a random salt, so
+//! the hash does not give away a typed password once the text has been removed.
+
+use std::sync::Arc;
+
+use rusqlite::{Connection, OptionalExtension, params};
+use serde::{Deserialize, Serialize};
+
+use super::Change;
+use crate::base::crypto::{random, sha256};
+use crate::base::encoding::hex;
+use crate::base::text::clip;
+use crate::base::time::now_ms;
+use crate::server::store::Result;
+
+/// Of each argument.
+pub const MAX_BYTES: usize = 1 << 20;
+/// Of all texts together. The oldest go first.
+const MAX_TOTAL: i64 = 256 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Input {
+    salt: String,
+    pub arguments: Vec<Argument>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Argument {
+    pub name: String,
+    /// Cut at [`MAX_BYTES`].
+    pub text: String,
+    /// The size and the hash of all of it.
+    pub bytes: usize,
+    sha256: String,
+}
+
+/// What was typed into a job.
+pub struct Typed {
+    pub time_ms: i64,
+    pub input: Input,
+}
+
+impl Argument {
+    pub fn new(name: &str, text: &str) -> Self {
+        Self { name: name.into(), text: clip(text, MAX_BYTES), bytes: text.len(), sha256: hex(&sha256(text)) }
+    }
+}
+
+/// Returns the hash for the call's record, and the change that keeps the text. `job` is the one that it is typed into.
+pub fn prepare(arguments: Vec<Argument>, job: Option<String>) -> (String, Change) {
+    let text = serde_json::json!(Input { salt: hex(&random::<16>()), arguments }).to_string();
+    let hash = sha256(&text);
+    (hex(&hash), Arc::new(move |db| keep(db, &hash, job.as_deref(), &text)))
+}
+
+/// `None` if it is no longer kept, or has been changed.
+pub fn find(db: &Connection, hash: &str) -> Result<Option<Input>> {
+    let query = "SELECT text FROM inputs WHERE hash = unhex(?)";
+    let text: Option<String> = db.query_row(query, [hash], |row| row.get(0)).optional()?;
+    Ok(text.filter(|text| hex(&sha256(text)) == hash).and_then(|text| serde_json::from_str(&text).ok()))
+}
+
+/// What was typed into a job, oldest first, from the entry at `skip`. Also returns whether more follows.
+pub fn typed_into(db: &Connection, job: &str, skip: u32) -> Result<(Vec<Typed>, bool)> {
+    let mut query = db.prepare("SELECT time_ms, text FROM inputs WHERE job = ? ORDER BY position LIMIT -1 OFFSET ?")?;
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    for row in query.query_map(params![job, skip], |row| <(i64, String)>::try_from(row))? {
+        if bytes > MAX_BYTES {
+            return Ok((page, true));
+        }
+        let (time_ms, text) = row?;
+        bytes += text.len();
+        page.extend(serde_json::from_str(&text).ok().map(|input| Typed { time_ms, input }));
+    }
+    Ok((page, false))
+}
+
+fn keep(db: &Connection, hash: &[u8], job: Option<&str>, text: &str) -> Result<()> {
+    let insert = "INSERT INTO inputs SELECT coalesce(max(position), 0) + ?1, ?2, ?3, ?4, ?5 FROM inputs";
+    db.prepare_cached(insert)?.execute(params![text.len() as i64, hash, job, now_ms(), text])?;
+    let surplus = "DELETE FROM inputs WHERE position <= ?";
+    db.prepare_cached(surplus)?.execute([db.last_insert_rowid() - MAX_TOTAL])?;
+    // A text goes soon after its record has.
+    let outlived = "DELETE FROM inputs WHERE position < (SELECT position FROM inputs
+                    WHERE time_ms >= (SELECT time_ms - 60000 FROM audit ORDER BY id LIMIT 1) ORDER BY position LIMIT 1)";
+    db.prepare_cached(outlived)?.execute([]).map(drop)
+}

@@ -1,0 +1,67 @@
+//! For a job's page: all that the job was given to run, beyond what its call's record has.
+
+use maud::{Markup, html};
+
+use super::widgets::time;
+use crate::base::json::text;
+use crate::base::text::visible_lines;
+use crate::server::activity::Entry;
+use crate::server::audit::inputs::{self, Argument, MAX_BYTES};
+use crate::server::audit::lookup;
+use crate::server::http::state::Server;
+use crate::server::workspace::JobName;
+
+pub struct Given {
+    /// The whole command or code, if the record has only its start.
+    pub command: Option<String>,
+    pub sections: Markup,
+}
+
+/// `skip` is how many of the texts that were typed into the job are left out, for a later page.
+pub async fn load(server: &Server, job: &JobName, entry: Option<&Entry>, skip: u32) -> anyhow::Result<Given> {
+    let (call, name) = (entry.map(|entry| entry.id), job.to_string());
+    let query = move |db: &_| {
+        let record = call.map(|call| lookup::by_number(db, call)).transpose()?.flatten();
+        let detail = record.map(|record| record.parsed_detail()).unwrap_or_default();
+        let hash = Some(text(&detail, "/input")).filter(|hash| !hash.is_empty());
+        Ok((hash.map(|hash| inputs::find(db, hash)).transpose()?, inputs::typed_into(db, &name, skip)?))
+    };
+    let (input, (typed, has_more)) = server.services.store.search(query).await?;
+    let is_lost = matches!(input, Some(None));
+    let arguments = input.flatten().map(|input| input.arguments).unwrap_or_default();
+    let (commands, others): (Vec<Argument>, Vec<Argument>) =
+        arguments.into_iter().partition(|argument| ["command", "code"].contains(&argument.name.as_str()));
+    let sections = html! {
+        @if is_lost {
+            p.notice { "This page does not show all that the job was given. The rest was too old to keep, or the disk was nearly full." }
+        }
+        @for command in &commands { (cut_notice(command)) }
+        @for argument in &others {
+            @let title = match argument.name.as_str() { "stdin" => "Standard input", "env" => "Variables", other => other };
+            section aria-label=(title) { h2 { (title) } (whole(argument)) }
+        }
+        @if !typed.is_empty() {
+            section aria-label="Input" {
+                h2 { "Input that was sent to it" }
+                @for sent in &typed {
+                    small { (time(sent.time_ms / 1000)) }
+                    @for argument in &sent.input.arguments { (whole(argument)) }
+                }
+                @if has_more { p.more { a href={ "/admin/jobs/" (job) "?typed=" (skip as usize + typed.len()) } { "Later input" } } }
+            }
+        }
+    };
+    Ok(Given { command: commands.first().map(|command| visible_lines(&command.text)), sections })
+}
+
+fn whole(argument: &Argument) -> Markup {
+    html! { pre.output { (visible_lines(&argument.text)) } (cut_notice(argument)) }
+}
+
+fn cut_notice(argument: &Argument) -> Markup {
+    html! {
+        @if argument.bytes > MAX_BYTES {
+            p.problem { "Of " code { (argument.name) } ", only the first " (MAX_BYTES >> 20) " MiB is kept. It had " (argument.bytes) " bytes." }
+        }
+    }
+}

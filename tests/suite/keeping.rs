@@ -1,0 +1,122 @@
+//! Nothing takes a user's files or a job's result but a call that names them.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::sandboxes::{create, inside, listed, sh};
+use crate::snapshots::{delete, save};
+use crate::support::images::stored_layers;
+use crate::support::server::send;
+use crate::support::*;
+
+/// A stopped server whose sandbox `app` has a file in a snapshot, and another that is newer.
+fn stopped_with_a_snapshot() -> (Server, PathBuf) {
+    let mut server = Server::start();
+    create(&server, "app");
+    sh(&server, "app", "echo saved >old");
+    save(&server, "app", "one");
+    sh(&server, "app", "echo unsaved >new");
+    server.stop("TERM");
+    let sandboxes = server.setup.path("state/runner/sandboxes");
+    (server, sandboxes)
+}
+
+/// Each deletion of a sandbox with layers ends with a look for layers to remove.
+fn collect_layers(server: &Server) {
+    create(server, "other");
+    save(server, "other", "one");
+    delete(server, "other");
+    sleep(1.0);
+}
+
+#[test]
+fn the_layers_of_a_sandbox_that_was_moved_aside_or_has_lost_its_record_are_kept_and_named() {
+    for (from, to) in [("app", "app.bak"), ("app/layers.json", "../layers.json"), ("app", "../app")] {
+        let (mut server, sandboxes) = stopped_with_a_snapshot();
+        let layers = stored_layers(&server);
+        std::fs::rename(sandboxes.join(from), sandboxes.join(to)).unwrap();
+        server.launch();
+        collect_layers(&server);
+        assert!(layers.iter().all(|layer| stored_layers(&server).contains(layer)), "{from} as {to}");
+        has(&server.setup.cli(&["doctor"]).stdout, if to == "app.bak" { to } else { &layers[0] });
+
+        server.stop("TERM");
+        std::fs::rename(sandboxes.join(to), sandboxes.join(from)).unwrap();
+        server.launch();
+        assert_eq!(sh(&server, "app", "cat old new"), "saved\nunsaved\n");
+    }
+}
+
+#[test]
+fn a_copy_of_a_sandboxs_directory_is_a_sandbox_of_its_own() {
+    let (mut server, sandboxes) = stopped_with_a_snapshot();
+    run(Command::new("cp").args(["-a", "app", "copy"]).current_dir(sandboxes)).ok();
+    server.launch();
+    sh(&server, "copy", "echo copy >>new");
+    sh(&server, "app", "echo app >>new");
+    assert_eq!(sh(&server, "app", "cat new"), "unsaved\napp\n");
+    delete(&server, "app");
+    server.restart();
+    assert_eq!(sh(&server, "copy", "cat old new"), "saved\nunsaved\ncopy\n");
+}
+
+#[test]
+fn a_clients_throwaway_sandboxes_displace_neither_another_clients_nor_a_running_job() {
+    let server = Setup::new("limits.calls_per_minute = 10000\nlimits.sandboxes_per_hour = 1000").start();
+    let writes = "open('result.txt', 'w').write('kept')";
+    let link = server.facts("run_code", json!({ "code": writes }))["files"][0]["url"].str().to_owned();
+    let other = server.new_token(&["--scope", "sandbox"]);
+    let run_code = |code: &str, wait: u32| {
+        let arguments = json!({ "code": code, "wait_seconds": wait });
+        server.call_as(&other, "run_code", arguments).json["result"]["structuredContent"].take()
+    };
+    let long = run_code("import time; time.sleep(600)", 0)["job"].clone();
+    let first = run_code(writes, 45)["files"][0]["url"].str().to_owned();
+    parallel(2, |_| (0..101).for_each(|_| assert_eq!(run_code(writes, 45)["exit_code"], 0)));
+
+    assert_eq!(server.job(&long)["status"], "running");
+    assert_eq!(send(server.http.get(link)).text, "kept");
+    eventually("its own oldest has gone", || send(server.http.get(&first)).status == 404);
+}
+
+#[test]
+fn an_edit_of_a_large_file_in_a_small_sandbox_spares_its_jobs() {
+    let server = Server::start();
+    server.facts("sandbox_create", json!({ "name": "a", "size": "small" }));
+    sh(&server, "a", "{ echo id,name; yes 1,a | head -c 50000000; } >data.csv");
+    let bystander = server.start_job("a", "sleep 660");
+    let edit = json!({ "sandbox": "a", "path": "data.csv", "old_string": "id,name", "new_string": "key,name" });
+    has(&server.texts("edit_file", edit).concat(), "+key,name");
+    assert_eq!(sh(&server, "a", "head -n 2 data.csv; wc -c <data.csv"), "key,name\n1,a\n50000009\n");
+    assert_eq!(server.job(&bystander)["status"], "running");
+}
+
+#[test]
+fn an_upload_asks_about_a_file_that_was_made_or_changed_after_its_link() {
+    let server = Server::start();
+    for before in ["rm -f file", "echo first >file"] {
+        server.sh(before);
+        let url = server.facts("share", json!({ "path": "file", "upload": true }))["url"].str().to_owned();
+        server.sh("echo precious >file");
+        let asked = send(server.http.put(&url).body("uploaded"));
+        assert_eq!((asked.status, read(server.file("file")).as_str()), (409, "precious\n"));
+        let answer = asked.text.split(' ').find(|word| word.starts_with("?replace=")).unwrap();
+        assert_eq!(send(server.http.put(format!("{url}{answer}")).body("uploaded")).status, 200);
+        assert_eq!(read(server.file("file")), "uploaded");
+    }
+}
+
+#[test]
+fn the_console_keeps_the_last_output_and_the_exit_code_of_a_deleted_sandboxs_jobs() {
+    let server = Server::start();
+    create(&server, "a");
+    let prints = server.start_job("a", "until [ -e go ]; do sleep 0.01; done; echo $((6 * 7))nd line; sleep 661");
+    let fails = server.start_job("a", "until [ -e go ]; do sleep 0.01; done; echo $((5 * 7))th line; exit 4");
+    inside(&server, "a", "touch go; sleep 0.2");
+    delete(&server, "a");
+    assert!(listed(&server).is_empty());
+    let page = |job: &Value| server.owner().text(&format!("/admin/jobs/{}", job.str()));
+    has(&page(&prints), "42nd line");
+    has(&page(&fails), "35th line");
+    has(&page(&fails), "Exit code 4");
+}
