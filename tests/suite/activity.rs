@@ -212,11 +212,13 @@ fn a_request_that_a_rollback_has_voided_is_not_blamed_on_the_owner() {
         production.push(version);
         production.ask("deploy project=app").ok();
     }
-    production.reconfigure("approval = false", "approval = [\"deploy\"]");
+    production.reconfigure("approval = false", "approval = true");
     production.push("three");
     let server = production.with_server("");
     let waiting = server.facts("prod_deploy", json!({ "project": "app" }));
-    server.facts("prod_rollback", json!({ "project": "app" }));
+    let rollback = server.facts("prod_rollback", json!({ "project": "app" }));
+    production.as_root(&["approve", rollback["job"].str()]).ok();
+    assert_eq!(production.finish(&rollback)["status"], "succeeded");
     server.refuses("prod_job", json!({ "job": waiting["job"] }), "its approval is void");
     let shown = server.owner().text("/admin/activity");
     has(&shown, "Another change went live while it waited");

@@ -267,7 +267,7 @@ fn a_process_that_a_deploy_leaves_behind_can_go_on_printing() {
 #[test]
 fn a_parameter_is_refused_for_the_rule_that_it_broke() {
     let action =
-        "[actions.say]\ndescription = \"Say.\"\ncommand = [\"echo\", \"{text}\"]\nparams.text.pattern = \"(?s).*\"";
+        "[actions.say]\ndescription = \"Say.\"\nargv = [\"echo\", \"{text}\"]\nparams.text.pattern = \"(?s).*\"";
     let mut production = Production::new("", action);
     let server = production.with_server("");
     for (text, rule) in [("a\nb", "it has a line break"), ("-n", "does not start with -")] {

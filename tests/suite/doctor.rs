@@ -29,7 +29,7 @@ fn a_sound_setup_passes_and_nothing_is_left_behind() {
     let before = rows();
     let report = server.setup.cli(&["doctor"]).ok();
     let (warnings, passed): (Vec<&str>, Vec<&str>) = report.lines().partition(|line| line.starts_with("warn"));
-    assert!(matches!(warnings[..], [only] if only.contains("It has no `socket`")), "{report}");
+    assert!(matches!(warnings[..], [only] if only.contains("Under `allow_gate_account`")), "{report}");
     let checks: Vec<&str> =
         passed.iter().map(|line| line.strip_prefix("ok    ").unwrap().split(':').next().unwrap()).collect();
     assert_eq!(

@@ -207,7 +207,8 @@ fn without_one_free_byte_the_owners_controls_work_and_are_recorded_later() {
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| host.keep_full(&is_done));
-        // Records use up what the server has set aside, and the room in its journal.
+        // Records use up the room in the server's journal. Its reserve would last for thousands more.
+        std::fs::File::options().write(true).open(host.disk.join("state/reserve")).unwrap().set_len(0).unwrap();
         let padding = "x".repeat(1000);
         let is_refused =
             |_| server.call("read_file", json!({ "path": padding }))["content"].to_string().contains("trail");

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-const ACTION: &str = "[actions.flush]\ndescription = \"Flush.\"\ncommand = [\"touch\", \"ROOT/flushed\"]";
+const ACTION: &str = "[actions.flush]\ndescription = \"Flush.\"\nargv = [\"touch\", \"ROOT/flushed\"]";
 
 fn without_users() -> Production {
     let production = Production::new("", "");
@@ -15,7 +15,7 @@ fn without_users() -> Production {
 fn without_a_helper_nothing_runs_and_the_refusal_names_the_step_to_take() {
     let production = without_users();
     production.push("one");
-    for request in ["deploy project=app", "restart project=app", "logs project=app", "action name=flush"] {
+    for request in ["deploy project=app", "restart project=app", "logs project=app", "flush"] {
         let reply = production.ask(request);
         assert_ne!(reply.code, 0, "{request}: {}", reply.json);
         has(&reply.json.to_string(), "must run `mcp-sandbox-gate setup`");
@@ -40,29 +40,4 @@ fn setup_gives_each_project_and_action_a_user_of_its_own() {
     let plan = run(&mut production.gate(&["setup", "--dry-run", &key])).ok();
     has(&plan, "User=gate-app");
     has(&plan, "User=gate-flush");
-}
-
-#[test]
-fn a_repositorys_token_comes_from_a_private_file_and_one_in_its_url_is_refused() {
-    let host = git_host::GitHost::start();
-    host.owner.push("one");
-    let production = Production::new("", "");
-    let token = write(production.path("token"), format!("\u{feff}{}\r\n", git_host::TOKEN));
-    set_mode(&token, 0o600);
-    let local = production.path("app.git").display().to_string();
-    let trust = format!("git_env.GIT_SSL_CAINFO = {:?}", host.path("tls.pem"));
-
-    production.configure("", &trust);
-    let with_token = host.url("app.git").replace("//", &format!("//x-access-token:{}@", git_host::TOKEN));
-    production.reconfigure(&local, &with_token);
-    let refused = run(&mut production.gate(&["check"]));
-    assert!(!refused.stderr.contains(git_host::TOKEN), "{}", refused.stderr);
-    refused.fails("token_file");
-
-    production.configure("", &format!("{trust}\ntoken_file = {token:?}"));
-    production.reconfigure(&local, &host.url("app.git"));
-    production.ask("deploy project=app").ok();
-    assert_eq!(production.live(), "one");
-    let stored = run(std::process::Command::new("grep").args(["-rl", git_host::TOKEN]).arg(production.path("state")));
-    assert_eq!(stored.stdout, "");
 }

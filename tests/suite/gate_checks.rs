@@ -7,7 +7,7 @@ fn each_fault_is_named_with_its_cure_by_check_and_by_doctor() {
     let mut production = Production::new("", "");
     production.push("one");
     let server = production.with_server("");
-    has(&run(&mut production.gate(&["check"])).ok(), "warn  app: It has no `socket`");
+    has(&run(&mut production.gate(&["check"])).ok(), "warn  app: Under `allow_gate_account`");
     has(&run(&mut production.gate(&["check", "--live"])).ok(), "ok    app: It has fetched refs/heads/main");
     let windows = write_program(production.path("windows"), "#!/bin/sh\r\n").display().to_string();
     let bare = write_program(production.path("bare"), "echo\n").display().to_string();
@@ -29,7 +29,7 @@ fn each_fault_is_named_with_its_cure_by_check_and_by_doctor() {
         ("/app.git", "/typo.git", "check `repository`"),
         ("/public\"\n", "/typo\"\n", "`readable`"),
         ("env.ROOT", "socket = \"/run/missing.sock\"\nenv.ROOT", "Run `mcp-sandbox-gate setup`"),
-        ("env.ROOT", "env_file = \"/missing.env\"\nenv.ROOT", "cannot read /missing.env"),
+        ("env.ROOT", "env_file = \"/missing.env\"\nenv.ROOT", "/missing.env does not exist"),
     ] {
         production.reconfigure(old, new);
         run(&mut production.gate(&["check", "--live"])).fails(reason);

@@ -201,7 +201,7 @@ fn a_failure_is_not_named_after_words_that_happen_to_be_in_it() {
     let bare = host.listing("bare").replace("bare.git", "group/app");
     let server = host.setup("", &(host.listing("certificate-tools") + &bare)).start();
     let missing = server.git_fails("", "git ls-remote git@localhost:certificate-tools", "certificate-tools");
-    assert!(!missing.contains("TLS") && missing.contains("no repository"), "{missing}");
+    assert!(!missing.contains("TLS") && missing.contains("or hides it"), "{missing}");
 
     write_program(host.path("app.git/hooks/pre-receive"), "#!/bin/sh\necho 'Total size exceeds limit'; exit 1\n");
     server.git_fails("", &format!("{CLONE}; git -C app push origin HEAD:agent/a"), "Total size exceeds limit");

@@ -62,21 +62,22 @@ fn a_copy_of_a_sandboxs_directory_is_a_sandbox_of_its_own() {
 
 #[test]
 fn a_clients_throwaway_sandboxes_displace_neither_another_clients_nor_a_running_job() {
-    let server = Setup::new("limits.calls_per_minute = 10000\nlimits.sandboxes_per_hour = 1000").start();
-    let writes = "open('result.txt', 'w').write('kept')";
-    let link = server.facts("run_code", json!({ "code": writes }))["files"][0]["url"].str().to_owned();
-    let other = server.new_token(&["--scope", "sandbox"]);
-    let run_code = |code: &str, wait: u32| {
-        let arguments = json!({ "code": code, "wait_seconds": wait });
-        server.call_as(&other, "run_code", arguments).json["result"]["structuredContent"].take()
+    let limits = "[limits]\ncalls_per_minute = 0\nsandboxes_per_hour = 1000\nmax_wait_seconds = 10";
+    let server = Setup::new(limits).start();
+    let run_code = |token: &str, code: &str| {
+        let mut result = server.call_as(token, "run_code", json!({ "language": "python", "code": code })).json;
+        assert_eq!(result["result"]["isError"], false, "{result}");
+        result["result"]["structuredContent"].take()
     };
-    let long = run_code("import time; time.sleep(600)", 0)["job"].clone();
-    let first = run_code(writes, 45)["files"][0]["url"].str().to_owned();
-    parallel(2, |_| (0..101).for_each(|_| assert_eq!(run_code(writes, 45)["exit_code"], 0)));
+    let write = |token: &str| run_code(token, "open('result.csv', 'w').write('kept')")["files"][0]["url"].take();
+    let (link, other) = (write(&server.token), server.new_token(&["--scope", "sandbox"]));
+    let long = run_code(&other, "import time; time.sleep(600)")["job"].clone();
+    let first = write(&other);
+    parallel(2, |_| (0..101).for_each(|_| drop(write(&other))));
 
     assert_eq!(server.job(&long)["status"], "running");
-    assert_eq!(send(server.http.get(link)).text, "kept");
-    eventually("its own oldest has gone", || send(server.http.get(&first)).status == 404);
+    assert_eq!(send(server.http.get(link.str())).text, "kept");
+    eventually("its own oldest has gone", || send(server.http.get(first.str())).status == 404);
 }
 
 #[test]
@@ -85,7 +86,7 @@ fn an_edit_of_a_large_file_in_a_small_sandbox_spares_its_jobs() {
     server.facts("sandbox_create", json!({ "name": "a", "size": "small" }));
     sh(&server, "a", "{ echo id,name; yes 1,a | head -c 50000000; } >data.csv");
     let bystander = server.start_job("a", "sleep 660");
-    let edit = json!({ "sandbox": "a", "path": "data.csv", "old_string": "id,name", "new_string": "key,name" });
+    let edit = json!({ "sandbox": "a", "path": "data.csv", "edits": [{ "old": "id,name", "new": "key,name" }] });
     has(&server.texts("edit_file", edit).concat(), "+key,name");
     assert_eq!(sh(&server, "a", "head -n 2 data.csv; wc -c <data.csv"), "key,name\n1,a\n50000009\n");
     assert_eq!(server.job(&bystander)["status"], "running");

@@ -90,7 +90,7 @@ fn an_age_limit_counts_no_downtime_shows_its_date_and_is_in_the_trail() {
     let date = run(Command::new("date").args(["-ud", "14 days", "+%F"])).ok();
     assert_eq!(listed(&server).len(), 2);
     has(listed(&server)[0]["deletes_at"].str(), &date);
-    has(&server.owner().text("/admin/sandboxes"), "Deleted");
+    has(&server.owner().text("/admin/sandboxes"), &format!("Will be deleted {date}"));
 
     // As if a server had run for 14 days, in which only one of them was used.
     server.stop("TERM");

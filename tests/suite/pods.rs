@@ -247,3 +247,71 @@ fn the_manifests_bring_up_the_image_and_a_client_signs_in_and_runs_a_command() {
     eventually("it has stopped cleanly", || run(&mut own(ending)).ok() == "0");
     run(&mut kubectl("delete namespace mcp-sandbox mcp-sandbox-server --wait=false")).ok();
 }
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_pull_that_fails_for_a_moment_is_waited_out() {
+    let (namespace, registry) = (Namespace::new(), ImageRegistry::open());
+    registry.push("app:1", &[busybox(), Archive::new().file("flaky", fastrand::u64(..).to_string().as_str()).layer()]);
+    let (port, first) = (registry.port, std::sync::OnceLock::new());
+    let flaky =
+        site::Site::start(&[], move |request| match first.get_or_init(std::time::Instant::now).elapsed().as_secs() {
+            0..3 => site::response(503, "", ""),
+            _ => request.forward(port),
+        });
+    let allowed = format!("sandboxes.images = [\"localhost:{}/*\"]", flaky.port);
+    let server = namespace.allow(Setup::new(&allowed), "").start();
+    server.facts("sandbox_create", json!({ "name": "a", "image": format!("localhost:{}/app:1", flaky.port) }));
+    eventually("it runs", || listed(&server)[0]["state"] == "running");
+    has(&namespace.kubectl("get events"), "ErrImagePull");
+    sh(&server, "a", "test -s /flaky");
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn a_pod_gets_onto_a_tainted_node_with_the_owners_annotations_and_priority() {
+    let namespace = Namespace::alone();
+    let keys = "tolerations = [{ key = \"agents\", operator = \"Exists\", effect = \"NoSchedule\" }]\n\
+                annotations.\"karpenter.sh/do-not-disrupt\" = \"true\"\npriority_class = \"agents\"";
+    namespace.kubectl("create priorityclass agents --value 10");
+    let server = namespace.allow(Setup::new(""), keys).start();
+    namespace.kubectl("taint nodes --all agents=yes:NoSchedule");
+    let created = server.call("sandbox_create", json!({ "name": "a" }));
+    let forked = server.call("sandbox_create", json!({ "name": "b", "from": "a" }));
+    namespace.kubectl("taint nodes --all agents-");
+    assert_eq!(
+        [&created["structuredContent"]["state"], &forked["structuredContent"]["state"]],
+        ["running"; 2],
+        "{forked}"
+    );
+    let pods: Value = serde_json::from_str(&namespace.kubectl("get pods -o json")).unwrap();
+    let pod = &pods["items"][0];
+    assert_eq!(pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"], "true");
+    assert_eq!(pod["spec"]["priority"], 10);
+}
+
+#[test]
+#[ignore = "it needs scripts/test --cluster"]
+fn two_forks_of_one_volume_are_copied_one_after_another() {
+    let namespace = Namespace::new();
+    let server = namespace.allow(Setup::new(""), "").start();
+    create(&server, "a");
+    sh(&server, "a", "echo saved >file");
+    server.facts("sandbox_snapshot", json!({ "sandbox": "a", "name": "one" }));
+    let copying = || {
+        let pods: Value = serde_json::from_str(&namespace.kubectl("get pods -o json")).unwrap();
+        let is_copying = |pod: &&Value| {
+            pod["spec"]["volumes"][0]["name"] == "from"
+                && ["Pending", "Running"].contains(&pod["status"]["phase"].str())
+        };
+        pods["items"].as_array().unwrap().iter().filter(is_copying).count()
+    };
+    let most = std::thread::scope(|scope| {
+        let server = &server;
+        let forks = ["b", "c"]
+            .map(|name| scope.spawn(move || server.facts("sandbox_create", json!({ "name": name, "from": "a@one" }))));
+        std::iter::from_fn(|| (!forks.iter().all(|fork| fork.is_finished())).then(copying)).max()
+    });
+    assert_eq!(most, Some(1));
+    assert_eq!([sh(&server, "b", "cat file"), sh(&server, "c", "cat file")], ["saved\n"; 2]);
+}

@@ -197,7 +197,7 @@ fn a_merge_uses_another_method_only_if_the_first_is_not_allowed_and_names_it() {
         set(&github, "fault", fault);
         let merged = github.server.facts(WRITE, with(by_number(1), "merge", head));
         assert_eq!(read(github.remote.path("app.git/merges")), method);
-        assert_eq!(merged["method"], method);
+        has(merged["note"].str(), &format!("by the method `{method}`"));
     }
 }
 
@@ -230,6 +230,6 @@ fn only_the_newest_run_of_each_workflow_and_event_counts_and_its_log_has_no_colo
         assert_ne!(read["checks_state"], "failure");
         set(&github, "world.json", world(&runs));
         let read = github.server.facts(READ, by_number(1));
-        assert_eq!([&read["checks_state"], &read["checks"][0]["log"]], ["failure", "FAILED test_sum\n"]);
+        assert_eq!([read["checks_state"].str(), read["checks"][0]["log"].str().trim()], ["failure", "FAILED test_sum"]);
     }
 }

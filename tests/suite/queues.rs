@@ -38,18 +38,18 @@ fn a_stalled_git_host_leaves_room_for_another() {
     let (stalled, sound) = (GitHost::start(), GitHost::start());
     stalled.owner.push("one");
     sound.owner.push("sound");
-    let other = sound.listing("app").replace("repos.app", "repos.other");
-    let mut setup = stalled.setup("", &other);
+    sound.owner.git("ln -s app.git ../other.git");
+    let mut setup = stalled.setup("", &sound.listing("other"));
     let both = write(setup.path("both.pem"), read(stalled.path("tls.pem")) + &read(sound.path("tls.pem")));
     setup.env = vec![("SSL_CERT_FILE".into(), both.display().to_string())];
     let server = setup.start();
     stalled.fault("hang");
-    let many = "for _ in $(seq 32); do { git ls-remote git@localhost:app; touch answered; } & done; wait";
-    server.start_job("", many);
-    eventually("they wait", || server.pids("git ls-remote git@localhost:app").len() == 32);
+    let list = format!("git ls-remote {}", stalled.url("app.git"));
+    let job = server.start_job("", &format!("for _ in $(seq 32); do {{ {list}; touch answered; }} & done; wait"));
+    eventually("they wait", || server.pids(&list).len() == 32);
     sleep(2.0);
-    let fetch = format!("git clone -q {} other; cat other/version; ls", sound.url("app.git"));
-    assert_eq!(server.git("", &fetch), "sound\nother");
+    let fetch = format!("git clone -q {} other; cat other/version; ls", sound.url("other.git"));
+    assert_eq!(server.git("", &fetch), "sound\nother", "{}", server.job(&job));
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn without_cgroups_one_sandbox_cannot_take_all_processes_and_is_named() {
     let forks = "python3 -c 'import os, time\nfor _ in range(400): os.fork() or (os.close(1), os.close(2), time.sleep(60), os._exit(0))'";
     let hog = inside(&server, "hog", forks);
     has(hog["stderr"].str(), "Resource temporarily unavailable");
-    assert_eq!(sh(&server, "quiet", "seq 50 | xargs -P 50 -I . sleep 0.5; echo unharmed"), "unharmed\n");
+    assert_eq!(sh(&server, "quiet", "seq 50 | xargs -P 50 -I @ sleep 0.5; echo unharmed"), "unharmed\n");
     assert_eq!(server.sh("echo unharmed"), "unharmed\n");
     has(hog["note"].str(), "The sandbox hog has the most processes");
 }

@@ -36,16 +36,24 @@ fn git_host(production: &Production, credentials: &str) -> Site {
 }
 
 #[test]
-fn a_token_in_the_repositorys_url_works_and_shows_nowhere() {
-    for (login, accepted) in
-        [(TOKEN.to_owned(), format!("{TOKEN}:")), (format!("me:{TOKEN}%2F"), format!("me:{TOKEN}/"))]
+fn a_token_comes_from_its_file_and_shows_nowhere_and_one_in_the_url_is_refused() {
+    for (username, accepted) in [("", format!("x-access-token:{TOKEN}")), ("username = \"me\"", format!("me:{TOKEN}"))]
     {
         let mut production = Production::new("", "");
         let commit = production.push("one");
         let server = production.with_server("");
         let (host, stranger) = (git_host(&production, &accepted), git_host(&production, "another:token"));
-        let url = |site: &Site| format!("http://{login}@127.0.0.1:{}/app.git", site.port);
-        production.reconfigure(&production.path("app.git").display().to_string(), &url(&stranger));
+        let url = |site: &Site| format!("http://127.0.0.1:{}/app.git", site.port);
+        let local = production.path("app.git").display().to_string();
+        production.reconfigure(&local, &url(&host).replace("//", &format!("//{TOKEN}@")));
+        let refused = run(&mut production.gate(&["check"]));
+        assert!(!refused.stderr.contains(TOKEN), "{}", refused.stderr);
+        refused.fails("name that in `token_file`");
+
+        let file = write(production.path("token"), format!("\u{feff}{TOKEN}\r\n"));
+        set_mode(&file, 0o600);
+        production.configure("", &format!("token_file = {file:?}\n{username}"));
+        production.reconfigure(&local, &url(&stranger));
         let mut told = server.refuses("prod_deploy", json!({ "project": "app" }), "The fetch failed").to_string();
         told += &server.refuses("prod_changes", json!({ "project": "app" }), "The fetch failed").to_string();
         told += &server.setup.cli(&["doctor"]).stdout;

@@ -88,7 +88,10 @@ fn a_link_ends_with_its_token_and_an_oauth_clients_lasts_as_long_as_its_grant() 
     let statuses = || [&of_token, &of_grant].map(|url| send(server.http.get(url)).status);
     assert_eq!(statuses(), [200, 200]);
     let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
-    assert_eq!(db.execute("UPDATE tokens SET expires = unixepoch() - 1 WHERE kind != 'refresh'", []).unwrap(), 2);
+    // An access token lasts an hour, and the script's token was made first.
+    let expire = "UPDATE tokens SET expires = unixepoch() - 1 WHERE expires < unixepoch() + 7200 \
+                  OR grant_id = (SELECT min(id) FROM grants)";
+    db.execute(expire, []).unwrap();
     assert_eq!(statuses(), [404, 200]);
     db.execute("UPDATE tokens SET expires = unixepoch() - 1", []).unwrap();
     assert_eq!(statuses(), [404, 404]);

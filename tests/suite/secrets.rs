@@ -51,7 +51,7 @@ fn without_its_secrets_a_project_runs_nothing_and_shows_nothing() {
     let production = with_secrets(format!("A=1\nKEY {SECRET}\n"));
     write(production.path("app.log"), SECRET);
     production.push("one");
-    for reason in ["app.env:2: this is not NAME=VALUE", "No such file"] {
+    for reason in ["app.env:2: this is not NAME=VALUE", "does not exist"] {
         for request in ["deploy project=app", "logs project=app", "read_file project=app path=live"] {
             let reply = production.ask(request).json.to_string();
             assert!(reply.contains(reason) && !reply.contains("s3cr3t"), "{reply}");
@@ -84,12 +84,14 @@ fn an_action_and_another_project_cannot_show_a_projects_secret() {
     let shows = format!("[\"cat\", {:?}]", write(production.path("processes"), format!("app --key {SECRET}\n")));
     production.reconfigure(
         "[\"env\"]",
-        &format!("{shows}\n[actions.ps]\ndescription = \"List.\"\nread_only = true\ncommand = {shows}"),
+        &format!("{shows}\n[actions.ps]\ndescription = \"List.\"\nread_only = true\nargv = {shows}"),
     );
-    assert_eq!(production.ask("action name=ps").ok()["output"], "app --key [redacted]\n");
+    assert_eq!(production.ask("ps").ok()["output"], "app --key [redacted]\n");
     assert_eq!(production.ask("status project=other").ok()["state"], "app --key [redacted]");
 
-    write(production.path("app.env"), "KEY");
-    let output = production.ask("action name=ps").json.to_string();
+    write(production.path("app.env"), format!("KEY={SECRET}\na slip"));
+    assert_eq!(production.ask("ps").ok()["output"], "app --key [redacted]\n");
+    production.reconfigure("env_file", "socket = \"/run/missing.sock\"\nenv_file");
+    let output = production.ask("ps").json.to_string();
     assert!(output.contains("could not be masked") && !output.contains("s3cr3t"), "{output}");
 }

@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 
+use super::filter::Filter;
 use super::order::{ENDED, ENDING, MAX_FRAME, Order};
 use crate::base::text::one_line;
 use crate::gate::command::{self, Ending, Tail};
 use crate::gate::config::Config;
 use crate::gate::leftovers::Family;
-use crate::gate::secrets::{Mask, Scrubber};
 use crate::gate::step::Step;
 
 /// Beyond the step's own limit: for starting a unit, for unpacking, and for clearing up.
@@ -55,14 +55,6 @@ pub struct Call {
     ended_processes: Option<String>,
 }
 
-/// What the gate does to a step's output. A helper masks only its own project's secrets, but its command may print any.
-enum Filter {
-    None,
-    Mask(Box<Scrubber>),
-    /// The secrets are not known, so nothing is shown but this notice.
-    Hide(Vec<u8>),
-}
-
 struct TimedSocket {
     socket: UnixStream,
     deadline: Instant,
@@ -77,7 +69,7 @@ impl Call {
 
     /// Nothing runs until [`Self::send`].
     pub fn connect(config: &Config, target: &str, step: &Step) -> Result<Self, Ending> {
-        let filter = Filter::of(config, target, step)?;
+        let filter = Filter::of(config, target, step, |project| secrets_of(config, project))?;
         let (socket, child) = open(config, target, step).map_err(|error| Ending::not_started(format!("{error:#}")))?;
         let limit = step.plan(config, target, Path::new("")).map_or(Duration::ZERO, |plan| plan.limit) + SLACK;
         let socket = BufReader::new(TimedSocket { socket, deadline: Instant::now() + limit });
@@ -151,56 +143,6 @@ impl Call {
             _ => self.frame = Cursor::new(self.filter.push(body)),
         }
         Ok(())
-    }
-}
-
-impl Filter {
-    fn of(config: &Config, target: &str, step: &Step) -> Result<Self, Ending> {
-        if matches!(step, Step::Secrets | Step::Probe | Step::Sweep { .. } | Step::ReadFile { .. }) {
-            return Ok(Self::None);
-        }
-        let serves = step.helper(config, target).0;
-        let others = config
-            .projects
-            .iter()
-            .filter(|(name, project)| project.env_file.is_some() && format!("project:{}", name.as_str()) != serves);
-        let mut values = Vec::new();
-        for (name, _) in others {
-            match secrets_of(config, name) {
-                Ok(secrets) => values.extend(secrets),
-                Err(how) if name.as_str() == target => return Err(Ending::NotStarted(how)),
-                Err(how) if config.action(target).is_some() => {
-                    return Ok(Self::hide(&format!("the helper of {} {how}", name.as_str())));
-                }
-                // One project's broken helper must not take the logs of all others away.
-                Err(how) => {
-                    tracing::warn!("the secrets of {} are not masked for {target}: its helper {how}", name.as_str())
-                }
-            }
-        }
-        Ok(match Mask::new(&values) {
-            Ok(mask) if mask.is_empty() => Self::None,
-            Ok(mask) => Self::Mask(Scrubber::new(&mask).into()),
-            Err(fault) => Self::hide(&fault),
-        })
-    }
-
-    fn hide(cause: &str) -> Self {
-        Self::Hide(
-            format!("[The output is not shown, since it could not be masked: {}.]\n", one_line(cause, 400)).into(),
-        )
-    }
-
-    fn push(&mut self, bytes: Vec<u8>) -> Vec<u8> {
-        match self {
-            Self::None => bytes,
-            Self::Mask(scrubber) => scrubber.push(&bytes),
-            Self::Hide(notice) => std::mem::take(notice),
-        }
-    }
-
-    fn finish(&mut self) -> Vec<u8> {
-        if let Self::Mask(scrubber) = self { scrubber.finish() } else { Vec::new() }
     }
 }
 

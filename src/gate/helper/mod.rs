@@ -4,6 +4,7 @@
 //! never runs as the gate's account, and the gate needs no privilege. If not, it is a child process.
 
 mod call;
+mod filter;
 mod order;
 mod probe;
 mod serve;
