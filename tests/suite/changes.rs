@@ -140,11 +140,11 @@ fn an_owners_action_with_the_name_of_a_newer_request_still_works() {
 fn the_counts_of_lines_are_true_for_diffs_that_are_too_long_to_show() {
     let mut production = protected();
     production.reconfigure("approval = true", "approval = false");
-    production.git("seq 2100 >lock");
+    production.git("seq -f %060g 2100 >lock");
     production.push("two");
     production.ask("deploy project=app").ok();
     production.reconfigure("approval = false", "approval = true");
-    production.git("seq 5001 7100 >lock; seq 500000 >large");
+    production.git("seq -f %060g 5001 7100 >lock; seq 500000 >large");
     production.push("three");
     let server = production.with_server("");
     let link = server.facts("prod_deploy", json!({ "project": "app" }))["approval_url"].str().replace(&server.url, "");

@@ -136,7 +136,16 @@ fn checks_logs_reviews_and_comments_are_read_from_every_page() {
         &json!({ "author": "owner", "path": "app.py", "line": 3, "body": "Off by one" })
     );
     assert!(comments[comments.len() - 2]["body"].str().starts_with("230 "));
-    assert_eq!(read["note"], format!("{} older reviews and comments are not shown.", 231 - comments.len()));
+    has(read["note"].str(), &format!("{} older reviews and comments are not shown.", 231 - comments.len()));
+
+    let (mut page, mut bodies) = (read.clone(), std::collections::BTreeSet::new());
+    loop {
+        bodies.extend(page["comments"].as_array().unwrap().iter().map(|comment| comment["body"].str().to_owned()));
+        let Some(cursor) = page["cursor"].as_str() else { break };
+        has(page["note"].str(), &format!("cursor={cursor}"));
+        page = github.server.facts(READ, with(by_branch(), "cursor", cursor));
+    }
+    assert_eq!(bodies.len(), 231);
 }
 
 #[test]

@@ -65,6 +65,7 @@ fn without_cgroups_one_sandbox_cannot_take_all_processes_and_is_named() {
     let forks = "python3 -c 'import os, time\nfor _ in range(400): os.fork() or (os.close(1), os.close(2), time.sleep(60), os._exit(0))'";
     let hog = inside(&server, "hog", forks);
     has(hog["stderr"].str(), "Resource temporarily unavailable");
+    assert!(server.pids("python3").len() < 200);
     assert_eq!(sh(&server, "quiet", "seq 50 | xargs -P 50 -I @ sleep 0.5; echo unharmed"), "unharmed\n");
     assert_eq!(server.sh("echo unharmed"), "unharmed\n");
     has(hog["note"].str(), "The sandbox hog has the most processes");

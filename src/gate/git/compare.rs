@@ -55,6 +55,10 @@ pub fn changes(config: &Config, project: &str, refs: &[String], limit: Duration)
     if changes.len() > MAX_FILES {
         warnings.push(format!("Only {MAX_FILES} of the {} files are listed.", changes.len()));
     }
+    if changes.len() > MAX_FILES || commits.len().max(dropped.len()) == MAX_COMMITS {
+        warnings
+            .push("In a clone, git log and git diff --stat between live_revision and revision show them all.".into());
+    }
     Ok(Changes {
         project: project.into(),
         live_revision: ledger.live,

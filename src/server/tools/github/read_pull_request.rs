@@ -31,6 +31,9 @@ pub struct ReadGithubPullRequest {
     /// Or its branch
     #[serde(default)]
     branch: String,
+    /// From an earlier reply
+    #[serde(default)]
+    cursor: String,
 }
 
 impl Tool for ReadGithubPullRequest {
@@ -46,6 +49,7 @@ impl Tool for ReadGithubPullRequest {
 
     async fn run(self, (): (), context: &Context) -> Result<Reply> {
         let (api, repository) = find(context, &self.repo_id)?;
+        let (seen_checks, seen_remarks) = parse_cursor(&self.cursor)?;
         let found = match pull_request(api, self.number, &self.branch).await? {
             Some(found) => Some(found),
             None => api.pull_request_of(&self.branch, "closed").await?,
@@ -77,29 +81,48 @@ impl Tool for ReadGithubPullRequest {
             "checks_state": verdict.map_or(if notes.is_empty() { "none" } else { "unknown" }.into(), unquoted),
         });
         let mut room = PAGE.saturating_sub(facts.to_string().len() + REMARK_BYTES + NOTE_BYTES);
-        if let count @ 1.. = keep_first(&mut checks, &mut room) {
-            notes.push(format!("{count} more checks are not shown. Failed ones come first."));
+        let more_checks = keep_page(&mut checks, seen_checks, &mut room);
+        if more_checks > 0 {
+            notes.push(format!("{more_checks} more checks are not shown. Failed ones come first."));
         }
         room += REMARK_BYTES;
-        // If not all fit, reviews are kept before comments, and new ones before old ones.
+        // If not all fit, reviews come before comments, and new ones before old ones.
         remarks.reverse();
         remarks.sort_by_key(|remark| !remark.is_review);
-        if let count @ 1.. = keep_first(&mut remarks, &mut room) {
-            notes.push(format!("{count} older reviews and comments are not shown."));
+        let more_remarks = keep_page(&mut remarks, seen_remarks, &mut room);
+        if more_remarks > 0 {
+            notes.push(format!("{more_remarks} older reviews and comments are not shown."));
         }
+        let cursor = (more_checks + more_remarks > 0)
+            .then(|| format!("{}:{}", seen_checks + checks.len(), seen_remarks + remarks.len()));
+        notes.extend(cursor.iter().map(|cursor| format!("Read on with cursor={cursor}.")));
         if !is_whole {
             notes.push("There are too many reviews and comments to read them all. The newest may be missing.".into());
         }
         let (reviews, comments): (Vec<_>, Vec<_>) = remarks.into_iter().rev().partition(|remark| remark.is_review);
         let note = (!notes.is_empty()).then(|| notes.join(" "));
-        let facts = with(facts, json!({ "checks": checks, "reviews": reviews, "comments": comments, "note": note }));
+        let lists = json!({ "checks": checks, "reviews": reviews, "comments": comments });
+        let facts = with(with(facts, lists), json!({ "cursor": cursor, "note": note }));
         repository.views.add(vec![view(context, &path_of(&request), &request.head, None)]).await;
         Ok(Reply::both(facts.to_string(), facts))
     }
 }
 
-/// Keeps as many as fit into `room` as JSON, and returns how many did not.
-fn keep_first(items: &mut Vec<impl Serialize>, room: &mut usize) -> usize {
+/// How many checks, and how many reviews and comments, the earlier pages had.
+fn parse_cursor(cursor: &str) -> Result<(usize, usize)> {
+    if cursor.is_empty() {
+        return Ok((0, 0));
+    }
+    let counts = cursor
+        .split_once(':')
+        .and_then(|(checks, remarks)| checks.parse::<u32>().ok().zip(remarks.parse::<u32>().ok()));
+    let counts = counts.map(|(checks, remarks)| (checks as usize, remarks as usize));
+    counts.ok_or_else(|| Error::invalid("That is no cursor of this tool. Leave it out for the first page."))
+}
+
+/// Keeps as many after the first `seen` as fit into `room` as JSON, and returns how many follow.
+fn keep_page(items: &mut Vec<impl Serialize>, seen: usize, room: &mut usize) -> usize {
+    items.drain(..seen.min(items.len()));
     let mut kept = 0;
     for item in items.iter() {
         let Some(left) = room.checked_sub(json!(item).to_string().len() + 1) else { break };
