@@ -16,27 +16,29 @@ let
   runsAs =
     options:
     types.attrsOf (
-      types.submodule ({ name, ... }: {
-        freeformType = common.toml.type;
-        options = options // {
-          user = mkOption {
-            type = types.str;
-            default = common.ownUser name;
-            defaultText = "gate-NAME";
-            description = "The user that its commands run as. The module creates the default one. Any other must exist.";
+      types.submodule (
+        { name, ... }: {
+          freeformType = common.toml.type;
+          options = options // {
+            user = mkOption {
+              type = types.str;
+              default = common.ownUser name;
+              defaultText = "gate-NAME";
+              description = "The user that its commands run as. The module creates the default one. Any other must exist.";
+            };
+            packages = mkOption {
+              type = types.listOf types.package;
+              default = [ ];
+              description = "Programs on its commands' `PATH`, beside bash, coreutils, findutils, grep, sed and systemd.";
+            };
+            approval = mkOption {
+              type = types.bool;
+              default = false;
+              description = "Whether a change waits for the owner's approval.";
+            };
           };
-          packages = mkOption {
-            type = types.listOf types.package;
-            default = [ ];
-            description = "Programs on its commands' `PATH`, beside bash, coreutils, findutils, grep, sed and systemd.";
-          };
-          approval = mkOption {
-            type = types.bool;
-            default = false;
-            description = "Whether a change waits for the owner's approval.";
-          };
-        };
-      })
+        }
+      )
     );
 in
 {

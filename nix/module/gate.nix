@@ -31,7 +31,9 @@ let
   # A path is not copied to the store by toString, so the assertion below comes in time.
   fileOf =
     option: key: target:
-    lib.mapNullable toString (if target.${option} or null != null then target.${option} else target.${key} or null);
+    lib.mapNullable toString (
+      if target.${option} or null != null then target.${option} else target.${key} or null
+    );
   secretsOf = fileOf "environmentFile" "env_file";
   settingsOf =
     kind:
@@ -132,7 +134,13 @@ let
   # The defaults give way to an owner who has declared a user of that name.
   ownUsers = map (
     { name, target, ... }:
-    common.systemUser target.user (lib.mapAttrs (_: lib.mkDefault) { isSystemUser = true; group = target.user; home = "/var/lib/mcp-sandbox-work/${name}"; })
+    common.systemUser target.user (
+      lib.mapAttrs (_: lib.mkDefault) {
+        isSystemUser = true;
+        group = target.user;
+        home = "/var/lib/mcp-sandbox-work/${name}";
+      }
+    )
   ) (lib.filter ({ name, target, ... }: target.user == common.ownUser name) targets);
 
   withoutGate = extendModules {
@@ -167,7 +175,9 @@ in
           '';
         }
         {
-          assertion = !builtins.isPath (target.tokenFile or null) && !lib.hasPrefix builtins.storeDir (toString (fileOf "tokenFile" "token_file" target));
+          assertion =
+            !builtins.isPath (target.tokenFile or null)
+            && !lib.hasPrefix builtins.storeDir (toString (fileOf "tokenFile" "token_file" target));
           message = ''
             ${option}.tokenFile would put a secret in the Nix store.
             Give it as a string, such as "/run/secrets/app-token".
@@ -195,11 +205,16 @@ in
 
     # sshd runs a forced command through the account's shell. This one reads no start-up file,
     # and in this home, nobody can add a key.
-    users = lib.mkMerge ([ (common.systemUser account {
-      home = "/var/empty";
-      shell = "${pkgs.dash}/bin/dash";
-      openssh.authorizedKeys.keys = map (key: ''restrict,command="${lib.getExe wrapper}" ${key}'') keys;
-    }) ] ++ ownUsers);
+    users = lib.mkMerge (
+      [
+        (common.systemUser account {
+          home = "/var/empty";
+          shell = "${pkgs.dash}/bin/dash";
+          openssh.authorizedKeys.keys = map (key: ''restrict,command="${lib.getExe wrapper}" ${key}'') keys;
+        })
+      ]
+      ++ ownUsers
+    );
 
     services.openssh = {
       enable = true;

@@ -216,7 +216,7 @@ fn nor_does_one_from_a_file_that_was_read_or_from_a_checkout_without_history() {
     );
     github.server.facts(COMMIT, commit("agent/d", "version", "mine"));
 
-    // As the release at 6250b27 made them.
+    // As an early 0.1.0 made them.
     github.server.git(
         "",
         &format!("git init -q repo; cd repo; echo one >version; git add .; git commit -qm {one}; echo mine >version"),

@@ -257,7 +257,7 @@ fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_
     assert_eq!(sh(&server, "a", "cat v ~/v"), "1\n1\n");
 }
 
-/// Release 6250b27 does this to a newer state directory: it deletes the layers, and makes empty directories.
+/// An early 0.1.0 does this to a newer state directory: it deletes the layers, and makes empty directories.
 #[test]
 fn lost_layers_are_an_error_and_not_an_empty_sandbox() {
     let mut server = Setup::new("").for_ordinary_user().start();
