@@ -125,7 +125,6 @@ in
           approval = true;
         };
         actions.whoami = {
-          user = "nobody";
           description = "Say who runs this";
           argv = [
             "id"

@@ -119,7 +119,7 @@ with subtest("a deploy changes what the service on production answers"):
     status = agent.call("prod_status", project="site")
     assert (status["state"], status["live_revision"]) == ("active", commit), status
     assert "GET /index.html" in agent.call("prod_logs", project="site")["output"]
-    assert agent.call("prod_action_whoami")["output"] == "nobody\n"
+    assert agent.call("prod_action_whoami")["output"] == "gate-whoami\n"
 
 with subtest("deployed code runs as its project, and can touch neither the gate nor another project"):
     connect = "python3 -c 'import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])'"

@@ -148,6 +148,21 @@ with subtest("a file that the project's user cannot read is named, with its cure
     assert "the user shop cannot read /etc/mcp-sandbox/gate.toml" in sandbox.fail(f"{server} doctor")
     production.succeed("chmod 644 /etc/mcp-sandbox/gate.toml")
 
+with subtest("a project without a user is refused until setup gives it one, and its background process is accounted for"):
+    project = """
+[projects.tool]
+refs = ["v1"]
+deploy = ["sh", "-c", "id -un; ! ls /var/lib/mcp-sandbox-gate/ledgers/shop/* || exit 1; sleep 7778 &"]
+"""
+    production.succeed(f"printf %s {shlex.quote(project)} >>/etc/mcp-sandbox/gate.toml")
+    deploy = "SSH_ORIGINAL_COMMAND='deploy project=tool wait_seconds=100' runuser -u mcp-gate -- /usr/local/bin/mcp-sandbox-gate"
+    assert "must run `mcp-sandbox-gate setup`" in production.fail(deploy)
+    production.succeed("mcp-sandbox-gate setup")
+    job = json.loads(production.succeed(deploy))
+    assert job["status"] == "succeeded" and "gate-tool" in job["output"], job
+    assert "in the background, which were ended" in job["message"] and "sleep" in job["message"], job
+    production.wait_until_fails("pgrep -fx 'sleep 7778'", timeout=60)
+
 with subtest("a project that is removed loses its helper and its right"):
     production.succeed(": >/etc/mcp-sandbox/gate.toml; mcp-sandbox-gate setup")
     production.fail("ls /etc/systemd/system /etc/polkit-1/rules.d /run | grep mcp-sandbox-gate")

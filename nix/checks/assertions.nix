@@ -105,6 +105,7 @@ verdict "assertions" (
         "projects.typo.repository holds credentials"
         "projects.a.environmentFile would put a secret in the Nix store"
         "projects.b.environmentFile would put a secret in the Nix store"
+        "projects.c.tokenFile would put a secret in the Nix store"
         "actions.wipe runs as root"
         "share a user"
         "AllowUsers keeps the gate out"
@@ -132,6 +133,10 @@ verdict "assertions" (
               user = "nobody";
               unit = "b.service";
               env_file = "${pkgs.writeText "env" "KEY=secret"}";
+            };
+            c = {
+              repository = "https://example.com/app.git";
+              tokenFile = ./assertions.nix;
             };
           };
           actions.wipe = {
