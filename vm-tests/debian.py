@@ -148,7 +148,7 @@ with subtest("a file that the project's user cannot read is named, with its cure
     assert "the user shop cannot read /etc/mcp-sandbox/gate.toml" in sandbox.fail(f"{server} doctor")
     production.succeed("chmod 644 /etc/mcp-sandbox/gate.toml")
 
-with subtest("a project without a user is refused until setup gives it one, and its background process is accounted for"):
+with subtest("a project without a user gets one from setup, and is told of its background process"):
     project = """
 [projects.tool]
 refs = ["v1"]
