@@ -64,7 +64,7 @@ fn in_file(config: &Config, target: &str) -> Found {
 }
 
 fn missing_helper(config: &Config, target: &str) -> Found {
-    let fault = |cure| format!("{cure}. On a host without systemd, set `allow_gate_account`.");
+    let fault = |cure| format!("{cure} at the top of the file.");
     config.lacks_helper(target).map(|cure| (Level::Fail, fault(cure))).into_iter().collect()
 }
 

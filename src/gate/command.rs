@@ -11,6 +11,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::config::Config;
+use super::leftovers;
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
@@ -129,7 +130,7 @@ pub fn run(
     }
     match status {
         Some(Ok(status)) if !overdue && status.success() => {
-            if !closed && !is_in_unit() {
+            if !closed && leftovers::unit_cgroup().is_none() {
                 discard_output(for_daemon);
             }
             Ending::Succeeded
@@ -142,11 +143,6 @@ pub fn run(
             Ending::Failed(format!("did not finish in {} s", limit.as_secs()))
         }
     }
-}
-
-/// Whether this process is a systemd unit's, so that all it has started is killed when it exits.
-pub fn is_in_unit() -> bool {
-    std::env::var_os("INVOCATION_ID").is_some()
 }
 
 /// For a process that a command has left in the background. Without a reader, it would die of its next line.

@@ -77,13 +77,19 @@ pub fn end(families: &[Family]) -> Result<(), String> {
     }
 }
 
-/// Ends a family's processes. Returns their ids and names, if there were any.
-pub fn end_and_name(family: &Family) -> Option<String> {
-    let (marked, _) = members(&[family]);
-    let names = (!marked.is_empty()).then(|| list(marked.into_iter().take(5).map(describe)))?;
-    // What is left goes with the helper's unit.
-    let _ = end(std::slice::from_ref(family));
-    Some(names)
+/// This helper's cgroup, if all in it is killed when the helper exits. That is known only of the units that `setup` or
+/// the NixOS module has made.
+pub fn unit_cgroup() -> Option<Vec<u8>> {
+    let own = process::proc_file(std::process::id() as i32, "cgroup");
+    lazy_regex::regex_is_match!(r"(?m)/mcp-sandbox-gate-[^/]*\.service$", &String::from_utf8_lossy(&own)).then_some(own)
+}
+
+/// The ids and names of a family's processes that end with this helper's unit, if there are any.
+pub fn ending_with_unit(family: &Family) -> Option<String> {
+    let own = unit_cgroup()?;
+    let (mut marked, _) = members(&[family]);
+    marked.retain(|&pid| process::proc_file(pid, "cgroup") == own);
+    (!marked.is_empty()).then(|| list(marked.into_iter().take(5).map(describe)))
 }
 
 /// The live processes that have a family's mark, and those that are only in a family's session.

@@ -191,7 +191,7 @@ fn run_subcommand(config: anyhow::Result<Config>, command: Command) -> anyhow::R
 
 fn check(config: &Config, is_live: bool) -> anyhow::Result<()> {
     let (projects, actions) = (config.projects.len(), config.actions.len());
-    writeln!(stdout(), "The configuration is valid: {projects} project(s), {actions} action(s).")?;
+    writeln!(stdout(), "The file is well-formed: {projects} project(s), {actions} action(s).")?;
     let findings = if is_live {
         become_owner_of(&config.state_dir)?;
         Config::load(&config.file).context("the gate's account needs its file. Run chmod 644 on it")?;

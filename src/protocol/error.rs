@@ -44,6 +44,8 @@ pub enum Hint {
     StopJob,
     /// No process could be started. The workspace that has too many may be another one.
     FewerTasks,
+    /// A new worker cannot tell whether the request is a repeat. It takes it once [`super::worker::RESENT`] has passed.
+    JustStarted,
     CreateSandbox,
     DeleteSandbox,
     MoreNetwork,

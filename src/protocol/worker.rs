@@ -15,6 +15,8 @@ use super::request::{Request, requests};
 
 /// Bytes of a file's text in one reply.
 pub const PAGE: usize = 28_000;
+/// A request that lost its worker is sent to the new one within this time.
+pub const RESENT: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// A request for a worker.
 pub trait Work: Request {

@@ -146,6 +146,7 @@ pub fn main() -> anyhow::Result<()> {
     runtime.block_on(async {
         let sandboxes = Registry::load(shared, options.host_pod, now())?;
         let runner = Arc::new(Runner { host, sandboxes, images, layers: layers.clone(), settings, git });
+        layers.copy_stacks();
         // What a crash has left.
         layers.collect_later();
         tokio::spawn(watch_disk(runner.clone()));

@@ -86,8 +86,6 @@ impl Dispatcher {
         let (mut number, mut unrecorded) = (None, None);
         if trail == Trail::Record {
             let copy = invocation.is_stop.then(|| record.clone());
-            // The reserve is for records. A text may be a thousand times their size.
-            let keep_input = keep_input.filter(|_| services.store.reserve.has_plenty());
             match services.record(&caller.client, "call", record, keep_input).await {
                 Ok(recorded) => number = Some(recorded),
                 Err(error) => unrecorded = Some(copy.ok_or(error)?),
@@ -141,7 +139,9 @@ impl Dispatcher {
         });
         let masked: Vec<_> = masked.collect();
         let job = arguments.get("job").and_then(|job| JobName::parse(job.as_str()?).ok());
-        (!masked.is_empty()).then(|| inputs::prepare(masked, job.map(|job| job.to_string())))
+        // The reserve is for records. A text may be a thousand times their size.
+        let has_room = || self.services.store.reserve.has_plenty();
+        (!masked.is_empty()).then(|| inputs::prepare(masked, job.map(|job| job.to_string()), has_room()))
     }
 
     /// What the trail keeps of a call. Of an unknown tool's arguments, that is only their names and sizes.

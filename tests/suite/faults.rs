@@ -174,7 +174,7 @@ fn on_a_disk_that_the_agent_has_filled_it_can_still_delete_files() {
     server.token = Flow::new(&server).tokens()["access_token"].str().into();
     server.facts("sandbox_create", json!({ "name": "box" }));
     sh(&server, "box", "head -c 1M /dev/zero >file");
-    server.sh("echo precious >kept; sleep 1");
+    server.sh("echo precious >kept");
     has(server.run("head -c 200M /dev/zero >big")["stderr"].str(), "No space left");
     for _ in 0..100 {
         assert_eq!(server.sh("cat /dev/zero 2>/dev/null >>big; echo still here"), "still here\n");

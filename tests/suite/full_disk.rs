@@ -214,6 +214,8 @@ fn without_one_free_byte_the_owners_controls_work_and_are_recorded_later() {
             |_| server.call("read_file", json!({ "path": padding }))["content"].to_string().contains("trail");
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             assert!((0..5000).any(is_refused), "the trail can still be written");
+            has(&server.owner().text("/admin"), "The audit trail cannot be written");
+            server.setup.cli(&["doctor"]).fails("delete a sandbox in the console");
             let name =
                 server.setup.cli(&["links", "list"]).ok().lines().last().unwrap().split(' ').next().unwrap().to_owned();
             server.setup.cli(&["links", "revoke", &name]).ok();
@@ -226,4 +228,27 @@ fn without_one_free_byte_the_owners_controls_work_and_are_recorded_later() {
     std::fs::remove_file(host.disk.join("filler")).unwrap();
     victims.stay_stopped(&mut host);
     assert_eq!(send(host.server.http.get(&link)).status, 404);
+}
+
+#[test]
+fn on_a_full_disk_a_stopped_sandbox_takes_its_first_command_and_the_owner_is_told() {
+    let Some(host) = Host::start("", 100) else { return };
+    let server = &host.server;
+    create(server, "a");
+    sh(server, "a", "head -c 20M /dev/zero >big");
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    let shell = server.facts("run_command", json!({ "command": "echo ready; sh", "tty": true, "wait_for": "ready" }));
+    let is_done = AtomicBool::new(false);
+    let (overview, removed) = std::thread::scope(|scope| {
+        scope.spawn(|| host.keep_full(&is_done));
+        eventually("the disk is full", || host.free() == 0);
+        server.call("control_job", json!({ "job": shell["job"], "input": "exit\n" }));
+        let overview = server.owner().text("/admin");
+        let removed = server.call("run_command", json!({ "sandbox": "a", "command": "rm big" }));
+        is_done.store(true, Relaxed);
+        (overview, removed)
+    });
+    assert_eq!(removed["structuredContent"]["exit_code"], 0, "{removed}");
+    assert!(!overview.contains("Needs you Nothing"), "{overview}");
+    has(&server.owner().text(&format!("/admin/jobs/{}", shell["job"].str())), "This was not kept");
 }

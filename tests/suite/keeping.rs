@@ -25,7 +25,7 @@ fn stopped_with_a_snapshot() -> (Server, PathBuf) {
 fn collect_layers(server: &Server) {
     create(server, "other");
     save(server, "other", "one");
-    delete(server, "other");
+    server.call("sandbox_stop", json!({ "sandbox": "other", "delete": true }));
     sleep(1.0);
 }
 
@@ -38,12 +38,50 @@ fn the_layers_of_a_sandbox_that_was_moved_aside_or_has_lost_its_record_are_kept_
         server.launch();
         collect_layers(&server);
         assert!(layers.iter().all(|layer| stored_layers(&server).contains(layer)), "{from} as {to}");
-        has(&server.setup.cli(&["doctor"]).stdout, if to == "app.bak" { to } else { &layers[0] });
+        let named = if to == "app.bak" { to.into() } else { format!(".layers/{}", layers[0]) };
+        has(&server.setup.cli(&["doctor"]).stdout, &format!("orphan: sandboxes/{named}, in the runner's directory"));
 
         server.stop("TERM");
         std::fs::rename(sandboxes.join(to), sandboxes.join(from)).unwrap();
         server.launch();
         assert_eq!(sh(&server, "app", "cat old new"), "saved\nunsaved\n");
+    }
+}
+
+#[test]
+fn a_fork_that_was_moved_away_outlives_its_source() {
+    let (mut server, sandboxes) = stopped_with_a_snapshot();
+    server.launch();
+    crate::snapshots::fork(&server, "fork", "app@one");
+    server.stop("TERM");
+    let (place, aside) = (sandboxes.join("fork"), server.setup.path("aside"));
+    std::fs::rename(&place, &aside).unwrap();
+    server.launch();
+    delete(&server, "app");
+    server.stop("TERM");
+    std::fs::rename(aside, place).unwrap();
+    server.launch();
+    assert_eq!(sh(&server, "fork", "cat old"), "saved\n");
+    delete(&server, "fork");
+    eventually("no layer is left", || stored_layers(&server).is_empty());
+}
+
+#[test]
+fn a_sandbox_that_has_lost_a_layer_or_its_stack_is_shown_as_broken() {
+    for lost in [".layers", "app/layers.json"] {
+        let (mut server, sandboxes) = stopped_with_a_snapshot();
+        std::fs::rename(sandboxes.join(lost), server.setup.path("aside")).unwrap();
+        server.launch();
+        assert_eq!(listed(&server)[0]["state"], "broken");
+        has(listed(&server)[0]["problem"].str(), "is missing");
+        has(&server.setup.cli(&["doctor"]).stdout, "sandbox app: it is broken");
+        if lost != ".layers" {
+            // It might have had any layer, so none is removed. The reply must not claim that the space is free.
+            create(&server, "other");
+            save(&server, "other", "one");
+            server.refuses("sandbox_stop", json!({ "sandbox": "other", "delete": true }), "app/layers.json is missing");
+        }
+        delete(&server, "app");
     }
 }
 

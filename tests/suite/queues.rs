@@ -6,23 +6,30 @@ use crate::support::*;
 
 #[test]
 fn a_rollback_does_not_wait_behind_reads() {
+    rolls_back_during("prod_logs", json!({ "project": "app" }));
+    rolls_back_during("prod_action_query", json!({}));
+}
+
+fn rolls_back_during(read: &str, arguments: Value) {
     let mut production = Production::new("", "");
     for version in ["one", "two"] {
         production.push(version);
         production.ask("deploy project=app").ok();
     }
-    let stalls = r#"["sh", "-c", "echo >>$ROOT/reading; until [ -e $ROOT/go ]; do sleep 0.1; done", "{lines}","#;
-    production.reconfigure(r#"["tail", "-n", "{lines}","#, stalls);
+    let root = production.dir.path().display();
+    let stalls = format!(r#"["sh", "-c", "echo >>{root}/reading; until [ -e {root}/go ]; do sleep 0.1; done""#);
+    production.configure("", &format!("[actions.query]\ndescription = \"Ask.\"\nread_only = true\nargv = {stalls}]"));
+    production.reconfigure(r#"["tail", "-n""#, &stalls);
     let server = production.with_server("");
-    let reader = server.new_token(&["--scope", "prod:read"]);
+    let readers = [(); 2].map(|()| server.new_token(&["--scope", "prod:read"]));
     let has_answered = std::sync::atomic::AtomicBool::new(false);
     let was_held_up = parallel(17, |role| {
         if role < 16 {
-            server.call_as(&reader, "prod_logs", json!({ "project": "app" }));
+            server.call_as(&readers[role % 2], read, arguments.clone());
             has_answered.store(true, std::sync::atomic::Ordering::Relaxed);
             return false;
         }
-        eventually("all have asked", || server.trail(&["--event", "call", "--grep", "prod_logs"]).len() == 16);
+        eventually("all have asked", || server.trail(&["--event", "call", "--grep", read]).len() == 16);
         eventually("they are being read", || production.path("reading").exists());
         let rolled_back = server.call("prod_rollback", json!({ "project": "app" }));
         let was_held_up = has_answered.load(std::sync::atomic::Ordering::Relaxed);
@@ -78,4 +85,15 @@ fn without_cgroups_a_job_that_passes_its_sandboxs_memory_is_killed_alone() {
     let bystander = server.start_job("a", "sleep 680");
     let hog = inside(&server, "a", "python3 -c 'import time; x = b\"x\" * 300_000_000; time.sleep(20)'");
     assert_eq!([&hog["reason"], &server.job(&bystander)["status"]], ["memory", "running"]);
+}
+
+#[test]
+fn without_cgroups_a_job_that_fails_at_the_limit_on_tasks_is_told_so() {
+    let server = Setup::new("sandboxes.sizes.medium.tasks = 30").for_ordinary_user().start();
+    create(&server, "a");
+    let threads = "import threading, time\nfor _ in range(50): threading.Thread(target=time.sleep, args=[9], daemon=True).start()";
+    has(
+        inside(&server, "a", &format!("python3 -c '{threads}'"))["note"].str(),
+        "its limit of 30 processes and threads",
+    );
 }

@@ -318,3 +318,24 @@ fn no_sandbox_gets_a_registrys_password_or_another_registry_in_its_place() {
     assert!(!variables.contains("hunter22"), "{variables}");
     has(&variables, "PIP_INDEX_URL=https://registry.example.com/simple");
 }
+
+#[test]
+fn the_host_workspace_keeps_the_login_in_the_systems_pip_configuration() {
+    if !is_root() {
+        return skipped("only root can put a file over /etc");
+    }
+    let etc = tempfile::tempdir_in("/var/tmp").unwrap();
+    run(std::process::Command::new("cp").args(["-a", "/etc/."]).arg(etc.path())).ok();
+    let file = write(
+        etc.path().join("pip.conf"),
+        "[global]\nindex-url = https://build:hunter22@registry.example.com/simple\n",
+    );
+    for (mode, login) in [(0o644, "build:hunter22@"), (0o600, "")] {
+        set_mode(&file, mode);
+        let over_etc = format!("bwrap --dev-bind / / --die-with-parent --bind {} /etc", etc.path().display());
+        let server = Setup::new("").wrapped(&format!("exec env -u PIP_INDEX_URL HOME=/nonexistent {over_etc}")).start();
+        create(&server, "a");
+        assert_eq!(server.sh("echo $PIP_INDEX_URL"), format!("https://{login}registry.example.com/simple\n"));
+        assert_eq!(sh(&server, "a", "echo $PIP_INDEX_URL"), "https://registry.example.com/simple\n");
+    }
+}

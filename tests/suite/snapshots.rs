@@ -251,7 +251,7 @@ fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_
     // Each deletion ends with a collection.
     create(&server, "b");
     save(&server, "b", "one");
-    delete(&server, "b");
+    server.refuses("sandbox_stop", json!({ "sandbox": "b", "delete": true }), "layers.json is damaged");
     write(sandboxes.join("a/layers.json"), record);
     restore(&server, "a", "one");
     assert_eq!(sh(&server, "a", "cat v ~/v"), "1\n1\n");

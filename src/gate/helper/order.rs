@@ -1,7 +1,8 @@
 //! What passes between the gate and a helper.
 //!
 //! The gate sends a JSON line, then the step's input if it has one. The helper sends frames: a kind, a 4-byte length,
-//! and output or the ending. A deploy may upgrade the gate, so a helper also takes the orders of an earlier release.
+//! and output or the ending. A deploy may upgrade the gate, so a helper also takes the orders by which the job
+//! of an earlier release deploys and rolls back.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +10,7 @@ use crate::gate::leftovers::Family;
 use crate::gate::step::Step;
 
 pub const OUTPUT: u8 = b'o';
-/// The names of the processes that a successful command left, and that its helper has ended.
+/// The names of the processes that a successful command left, and that end with its helper's unit.
 pub const ENDED: u8 = b'k';
 pub const ENDING: u8 = b'e';
 pub const MAX_FRAME: u32 = 1 << 20;

@@ -45,9 +45,8 @@ pub fn serve(config: anyhow::Result<Config>, serves: &str, directory: &Path) -> 
         (Ok(config), Ok(order)) => {
             let helper = Helper { config: &config, serves, directory, order: &order };
             let ending = helper.perform(input, &mut output).unwrap_or_else(|ending| ending);
-            // systemd would end them in a moment, and nobody would be told.
-            if let (Ending::Succeeded, Some(family), true) = (&ending, &order.family, command::is_in_unit())
-                && let Some(ended) = leftovers::end_and_name(family)
+            if let (Ending::Succeeded, Some(family)) = (&ending, &order.family)
+                && let Some(ended) = leftovers::ending_with_unit(family)
             {
                 frame(ENDED, ended.as_bytes())?;
             }

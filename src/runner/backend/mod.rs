@@ -69,6 +69,11 @@ pub trait Volume: Send + Sync {
     /// It may be called again after a crash, or for a volume that was never made.
     async fn delete(&self) -> io::Result<()>;
 
+    /// Why the files of a stopped sandbox cannot be used, if that is plain without starting it.
+    fn problem(&self) -> Option<String> {
+        None
+    }
+
     /// `limit_mb` is the owner's limit for the sandbox's size.
     fn describe(&self, limit_mb: Option<u64>) -> Result<VolumeInfo>;
 

@@ -14,7 +14,7 @@ use crate::runner::meter::{Conditions, Meter};
 use crate::runner::supervisor::Worker;
 
 /// After a walk that has failed.
-const RETRY_MS: i64 = 600_000;
+const RETRY_MS: i64 = 5000;
 
 /// A directory to which the host workspace's jobs can write. Each may be on another disk.
 pub struct Place {
@@ -26,6 +26,7 @@ pub struct Place {
 struct State {
     disk: Conditions,
     meter: Meter,
+    is_failing: bool,
 }
 
 impl Place {
@@ -59,10 +60,14 @@ impl Place {
         let mut measured = match measure_directory(&self.directory).await {
             Ok(measured) => measured,
             Err(error) => {
-                tracing::warn!("the disk use of {} is not known: {error}", self.directory.display());
-                return lock(&self.state).meter.rest(now_ms() + RETRY_MS);
+                let mut state = lock(&self.state);
+                if !std::mem::replace(&mut state.is_failing, true) {
+                    tracing::warn!("the disk use of {} is not known: {error}", self.directory.display());
+                }
+                return state.meter.rest(now_ms() + RETRY_MS);
             }
         };
+        lock(&self.state).is_failing = false;
         measured.add_deleted(worker.ask(&MeasureDeleted).await.unwrap_or(0));
         let mut rest_ms = 2 * timer.elapsed().as_millis() as i64;
         let fault = lock(&self.state).meter.record(measured, began, u64::MAX);

@@ -186,7 +186,11 @@ impl Sandbox {
     }
 
     pub fn info(&self, name: SandboxName, running_jobs: usize, now: Time) -> SandboxInfo {
-        // A volume that cannot be read reports that when the sandbox is started.
+        let state = match self.state(now) {
+            State::Stopped => self.volume().problem().map_or(State::Stopped, |problem| State::Broken { problem }),
+            state => state,
+        };
+        // The state, or else the next start, says why a volume cannot be read.
         let volume = self.volume_info().unwrap_or_default();
         let mut unenforced = self.backend().unenforced_limits();
         if !self.capabilities().uses_local_disk && volume.hard_limit_mb.is_none() {
@@ -196,7 +200,7 @@ impl Sandbox {
             id: self.id.clone(),
             name,
             spec: self.spec(),
-            state: self.state(now),
+            state,
             running_jobs,
             last_use: self.last_use(),
             unenforced,

@@ -39,7 +39,8 @@ pub struct Argument {
 /// What was typed into a job.
 pub struct Typed {
     pub time_ms: i64,
-    pub input: Input,
+    /// `None` if there was no room for it.
+    pub input: Option<Input>,
 }
 
 impl Argument {
@@ -49,9 +50,11 @@ impl Argument {
 }
 
 /// Returns the hash for the call's record, and the change that keeps the text. `job` is the one that it is typed into.
-pub fn prepare(arguments: Vec<Argument>, job: Option<String>) -> (String, Change) {
+/// Unless the disk `has_room`, only the fact that there was a text is kept.
+pub fn prepare(arguments: Vec<Argument>, job: Option<String>, has_room: bool) -> (String, Change) {
     let text = serde_json::json!(Input { salt: hex(&random::<16>()), arguments }).to_string();
     let hash = sha256(&text);
+    let text = if has_room { text } else { "null".into() };
     (hex(&hash), Arc::new(move |db| keep(db, &hash, job.as_deref(), &text)))
 }
 
@@ -72,9 +75,16 @@ pub fn typed_into(db: &Connection, job: &str, skip: u32) -> Result<(Vec<Typed>, 
         }
         let (time_ms, text) = row?;
         bytes += text.len();
-        page.extend(serde_json::from_str(&text).ok().map(|input| Typed { time_ms, input }));
+        page.push(Typed { time_ms, input: serde_json::from_str(&text).ok() });
     }
     Ok((page, false))
+}
+
+/// The time of the oldest text, if older ones have been removed.
+pub fn kept_since_ms(db: &Connection) -> Result<Option<i64>> {
+    let query =
+        "SELECT time_ms FROM (SELECT * FROM inputs ORDER BY position LIMIT 1) WHERE position > octet_length(text)";
+    db.query_row(query, [], |row| row.get(0)).optional()
 }
 
 fn keep(db: &Connection, hash: &[u8], job: Option<&str>, text: &str) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The owner's settings for sandboxes, and what the host says about its package registries.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -168,15 +169,17 @@ impl Sandboxes {
 
 fn host_setting(variable: &str, key: &str, files: &[&Path]) -> Option<Url> {
     let in_file = |file: &&Path| {
-        read_text(file).ok()?.lines().find_map(|line| {
-            line.split_once('=')
-                .filter(|(name, _)| name.trim().replace('_', "-") == key)
-                .map(|(_, value)| value.to_owned())
-        })
+        let text = read_text(file).ok()?;
+        let (_, value) = text
+            .lines()
+            .filter_map(|line| line.split_once('='))
+            .find(|(name, _)| name.trim().replace('_', "-") == key)?;
+        // The host workspace can read such a file itself, and so keeps its login. A sandbox inherits none.
+        let is_public = file.starts_with("/etc") && file.metadata().is_ok_and(|file| file.mode() & 0o004 != 0);
+        Some((value.to_owned(), is_public))
     };
-    let value = std::env::var(variable)
-        .or_else(|_| std::env::var(variable.to_lowercase()))
-        .ok()
-        .or_else(|| files.iter().find_map(in_file))?;
-    without_credentials(value.trim().trim_matches(['"', '\''])).parse().ok()
+    let in_variable = std::env::var(variable).or_else(|_| std::env::var(variable.to_lowercase())).ok();
+    let (value, is_public) = in_variable.map(|value| (value, false)).or_else(|| files.iter().find_map(in_file))?;
+    let value = value.trim().trim_matches(['"', '\'']);
+    if is_public { value.parse().ok() } else { without_credentials(value).parse().ok() }
 }

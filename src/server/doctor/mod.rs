@@ -15,7 +15,7 @@ use crate::base::json::text;
 use crate::base::text::{list, one_line};
 use crate::base::time::now;
 use crate::protocol::gate::{Checkup, Feature, Level};
-use crate::protocol::runner::{List, Orphans};
+use crate::protocol::runner::{List, Orphans, State};
 use crate::server::config::{Config, DATABASE_FILE};
 use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Gateway, Request};
@@ -86,7 +86,12 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         cluster_lines(&mut report, &cluster).await;
     }
 
-    let once = store.write(|db| password::one_time(db, now())).await?;
+    let once = store.write(|db| password::one_time(db, now())).await.with_context(|| {
+        format!(
+            "no check can run. If the disk of {} is full, delete a sandbox in the console, or free space",
+            state.display()
+        )
+    })?;
     let mut client = TestClient::new(public)?;
     let outcome = tokio::select! {
         outcome = as_a_client(&mut report, &mut client, &config, &once) => Some(outcome),
@@ -181,11 +186,23 @@ async fn as_a_client(report: &mut Report, client: &mut TestClient, config: &Conf
 async fn leftovers(report: &mut Report, config: &Arc<Config>) -> anyhow::Result<()> {
     let runner = Runner::new(config.clone(), Role::Observer);
     for path in runner.ask(&Orphans, Deadline::usual()).await? {
-        let text =
-            format!("{} belongs to no sandbox. It may hold files, and is kept until you delete it", path.display());
+        let cause = if path.parent().is_some_and(|parent| parent.ends_with(".layers")) {
+            "A sandbox whose directory was moved away needs it"
+        } else {
+            "A sandbox's name has only letters, digits, - and _"
+        };
+        let path = path.display();
+        let text = format!(
+            "{path}, in the runner's directory, belongs to no sandbox. {cause}. It is kept until you delete it"
+        );
         report.print(Level::Warn, "orphan", &text);
     }
     let sandboxes = runner.ask(&List, Deadline::usual()).await?;
+    for info in &sandboxes {
+        if let State::Broken { problem } = &info.state {
+            report.print(Level::Warn, &format!("sandbox {}", info.name), &format!("it is broken: {problem}"));
+        }
+    }
     let pods: Vec<&str> = sandboxes.iter().filter(|info| info.is_pod()).map(|info| info.name.as_str()).collect();
     if config.sandboxes.kubernetes.is_none() && !pods.is_empty() {
         let advice = "Their pods may still run. To delete them, put sandboxes.kubernetes back";
@@ -256,10 +273,11 @@ async fn wait_for_start(client: &TestClient, name: &str, created: Value) -> anyh
 }
 
 fn limits(sandbox: &Value) -> String {
-    match sandbox.get("unenforced_limits") {
+    match sandbox.get("unenforced_limits").and_then(Value::as_array) {
         Some(limits) => format!(
-            "they start, but the limits {limits} are NOT enforced. That needs cgroups: use the NixOS module, \
-             or start the server as root"
+            "they start, but the limits on {} are NOT enforced. That needs cgroups: use the NixOS module, \
+             or start the server as root",
+            list(limits.iter().filter_map(Value::as_str))
         ),
         None => "they start, with limits on memory, CPU and tasks".into(),
     }

@@ -27,13 +27,14 @@ impl Lane {
             | Request::Rollback { .. }
             | Request::Cancel { .. }
             | Request::Passkey { .. }
-            | Request::Action { .. } => Self::Changes,
+            | Request::Action { is_read: false, .. } => Self::Changes,
             Request::Job { .. } | Request::Catalogue => Self::Jobs,
             Request::Status { .. }
             | Request::Logs { .. }
             | Request::Changes { .. }
             | Request::ReadFile { .. }
             | Request::Diff { .. }
+            | Request::Action { is_read: true, .. }
             | Request::Check
             | Request::Health { .. } => Self::Reads,
         }

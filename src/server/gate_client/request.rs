@@ -60,6 +60,8 @@ pub enum Request {
     Action {
         name: String,
         params: BTreeMap<String, String>,
+        /// It runs within the request, and not as a job.
+        is_read: bool,
     },
 }
 
@@ -104,7 +106,7 @@ impl Request {
             Self::Check => start(BuiltIn::Check),
             Self::Health { project } => start(BuiltIn::Health).with("project", project),
             Self::Passkey { job, assertion } => start(BuiltIn::Passkey).with("job", job).all(assertion),
-            Self::Action { name, params } => Line(name.clone()).all(params).at_once(),
+            Self::Action { name, params, .. } => Line(name.clone()).all(params).at_once(),
         };
         line.0
     }

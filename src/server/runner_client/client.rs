@@ -8,13 +8,13 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
 use super::session::{Role, Session};
-use crate::protocol::error::{Error, Kind, Result};
+use crate::protocol::error::{Error, Hint, Kind, Result};
 use crate::protocol::request::{MAX_REPLY, Request, broken, lost};
 use crate::protocol::runner::{
     Changed, Commit, Create, Destination, Forward, GitOrigin, Hello, Opening, SandboxInfo, SandboxRef,
 };
 use crate::protocol::stream::{Message, Stream};
-use crate::protocol::worker::Work;
+use crate::protocol::worker::{RESENT, Work};
 use crate::server::config::Config;
 use crate::server::deadline::Deadline;
 
@@ -158,6 +158,11 @@ impl Runner {
                     Err(error)
                         if error.kind == Kind::OutcomeUnknown && request.is_repeatable() && attempt < ATTEMPTS =>
                     {
+                        attempt += 1;
+                    }
+                    // No other worker has had this request.
+                    Err(error) if error.hint == Some(Hint::JustStarted) && attempt == 1 => {
+                        tokio::time::sleep(RESENT).await;
                         attempt += 1;
                     }
                     result => return result,

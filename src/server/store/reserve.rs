@@ -32,6 +32,10 @@ impl Reserve {
         self.free().is_some_and(|free| free > 2 * SIZE)
     }
 
+    pub fn is_disk_full(&self) -> bool {
+        self.free().is_some_and(|free| free < MAX_DRAW)
+    }
+
     /// Takes its space, or takes it back, if there is plenty.
     pub fn refill(&self) {
         if self.has_plenty()

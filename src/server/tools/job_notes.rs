@@ -52,6 +52,8 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
     };
     let (spec, disk) = info.map(|info| (info.spec, info.disk)).unwrap_or_default();
     let mut notes: Vec<String> = notices.iter().map(|notice| notice.text.clone()).collect();
+    // Without cgroups, nothing counts the refusals, and the job's processes have gone by now.
+    let is_unexplained = is_crowded && crowding.is_none() && notices.is_empty();
     notes.extend(crowding);
     if sandbox.is_none() && report.ending.reason == Some(Reason::Disk) {
         notes.push(BELOW_FLOOR.into());
@@ -71,6 +73,11 @@ pub async fn notes(context: &Context, job: &JobName, report: &JobReport) -> Vec<
         {
             notes.push(format!("The sandbox may have reached its limit of {limit} MB of disk."));
             hints.push(Hint::FreeDisk);
+        }
+        if is_unexplained {
+            let tasks = spec.limits.tasks;
+            notes.push(format!("The sandbox may have reached its limit of {tasks} processes and threads."));
+            hints.push(Hint::LargerSize);
         }
         notes.extend(explain_output(report, spec));
         if report.ending.reason == Some(Reason::Memory) {

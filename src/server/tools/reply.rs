@@ -89,6 +89,7 @@ pub fn advice(hint: Hint) -> &'static str {
         Hint::ListJobs => "Call read_job without a job to list them.",
         Hint::StopJob => "Stop a job with control_job.",
         Hint::FewerTasks => "read_job lists the jobs, and control_job stops one.",
+        Hint::JustStarted => "If not, send it again in a second.",
         Hint::CreateSandbox => "Make a new one with sandbox_create.",
         Hint::DeleteSandbox => "To remove a sandbox and its files, call sandbox_stop with delete=true.",
         Hint::MoreNetwork => "sandbox_update can give it network=public, or network=domains with that name in domains.",

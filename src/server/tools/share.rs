@@ -64,7 +64,13 @@ impl Tool for Share {
             (None, false, true) => {
                 context.work(&workspace, &CheckWritable(path.clone())).await?;
                 replaces = context.work(&workspace, &Download::whole(path.clone())).await.ok().map(|file| file.version);
-                (Target::Upload(path), "It takes one file, from a browser or from curl -T FILE URL.")
+                let note = match replaces {
+                    Some(_) => {
+                        "It takes one file, from a browser or from curl -T FILE URL. That replaces the existing file."
+                    }
+                    None => "It takes one file, from a browser or from curl -T FILE URL.",
+                };
+                (Target::Upload(path), note)
             }
             _ => return Err(Error::invalid("Give either port, or path with or without upload.")),
         };

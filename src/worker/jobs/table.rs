@@ -20,6 +20,7 @@ use super::spawn::{Event, Shell, spawn};
 use crate::base::sync::lock;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::JobId;
+use crate::protocol::worker::RESENT;
 use crate::protocol::worker::{
     Activity, ControlJob, Ending, JobReport, JobSummary, PeekJob, Peeked, ReadJob, Reason, Run, Wait,
 };
@@ -36,8 +37,6 @@ pub(super) const DRAIN: Duration = Duration::from_millis(50);
 
 /// How long killed jobs get to end.
 const STOP_TIME: Duration = Duration::from_secs(1);
-/// A request that lost its worker is sent to the new one within this time.
-const RESENT: Duration = Duration::from_secs(1);
 
 pub struct Jobs {
     root: Arc<Path>,
@@ -207,7 +206,10 @@ impl Jobs {
 
     fn get(&self, id: JobId) -> Result<Arc<Job>> {
         self.find(id).ok_or_else(|| {
-            Error::not_found(format!("There is no job {id}; old ones are removed.")).hint(Hint::ListJobs)
+            Error::not_found(format!(
+                "There is no job {id}; old ones are removed, and one that ran on a full disk may not be kept."
+            ))
+            .hint(Hint::ListJobs)
         })
     }
 
@@ -250,8 +252,9 @@ impl Jobs {
             job.remove();
             return Err(Error::limit(
                 "The disk is full, and the workspace has just restarted, so this command may have run already. \
-                 Check, then send it again.",
-            ));
+                 Check whether it has.",
+            )
+            .hint(Hint::JustStarted));
         }
         Ok(job)
     }

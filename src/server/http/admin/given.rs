@@ -24,9 +24,11 @@ pub async fn load(server: &Server, job: &JobName, entry: Option<&Entry>, skip: u
         let record = call.map(|call| lookup::by_number(db, call)).transpose()?.flatten();
         let detail = record.map(|record| record.parsed_detail()).unwrap_or_default();
         let hash = Some(text(&detail, "/input")).filter(|hash| !hash.is_empty());
-        Ok((hash.map(|hash| inputs::find(db, hash)).transpose()?, inputs::typed_into(db, &name, skip)?))
+        let input = hash.map(|hash| inputs::find(db, hash)).transpose()?;
+        Ok((input, inputs::typed_into(db, &name, skip)?, inputs::kept_since_ms(db)?))
     };
-    let (input, (typed, has_more)) = server.services.store.search(query).await?;
+    let (input, (typed, has_more), kept_since_ms) = server.services.store.search(query).await?;
+    let kept_since_ms = kept_since_ms.filter(|&since| entry.is_none_or(|entry| entry.time_ms < since));
     let is_lost = matches!(input, Some(None));
     let arguments = input.flatten().map(|input| input.arguments).unwrap_or_default();
     let (commands, others): (Vec<Argument>, Vec<Argument>) =
@@ -40,12 +42,16 @@ pub async fn load(server: &Server, job: &JobName, entry: Option<&Entry>, skip: u
             @let title = match argument.name.as_str() { "stdin" => "Standard input", "env" => "Variables", other => other };
             section aria-label=(title) { h2 { (title) } (whole(argument)) }
         }
+        @if let Some(since) = kept_since_ms { p.quiet { "Anything that was typed into it before " (time(since / 1000)) " is no longer kept." } }
         @if !typed.is_empty() {
             section aria-label="Input" {
-                h2 { "Input that was sent to it" }
+                h2 { "What the agent typed" }
                 @for sent in &typed {
                     small { (time(sent.time_ms / 1000)) }
-                    @for argument in &sent.input.arguments { (whole(argument)) }
+                    @match &sent.input {
+                        Some(input) => @for argument in &input.arguments { (whole(argument)) },
+                        None => p.notice { "This was not kept, because the disk was nearly full." },
+                    }
                 }
                 @if has_more { p.more { a href={ "/admin/jobs/" (job) "?typed=" (skip as usize + typed.len()) } { "Later input" } } }
             }

@@ -66,6 +66,16 @@ async fn page(server: &Server) -> Result<Page<'static>, Problem> {
     for info in sandboxes.iter().flatten().filter(|info| matches!(info.state, State::Broken { .. })) {
         needs.push(alarm("/admin/sandboxes", &format!("The sandbox {} is broken", info.name), ""));
     }
+    if !services.audit.is_working().await {
+        let detail = "The agent's calls are rejected until it can be. If the disk is full, delete a sandbox.";
+        needs.push(alarm("/admin/sandboxes", "The audit trail cannot be written", detail));
+    } else if services.store.reserve.is_disk_full() {
+        needs.push(alarm(
+            "/admin/sandboxes",
+            "The server's disk is full",
+            "Delete a sandbox, or free space on the host.",
+        ));
+    }
     if let Some(cause) = services.notifier.failure() {
         needs.push(alarm("", "A message to your phone was not sent", &cause));
     }

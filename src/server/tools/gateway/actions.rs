@@ -34,10 +34,10 @@ fn is_usable(action: &ActionEntry) -> bool {
 
 fn action_entry(gateway: &Arc<Gateway>, action: &ActionEntry) -> Entry {
     let effect = if action.read_only { Effect::Reads } else { Effect::Deploys };
-    let (bound, name) = (gateway.clone(), action.name.clone());
+    let (bound, name, is_read) = (gateway.clone(), action.name.clone(), action.read_only && !action.approval);
     let bind = move |arguments: Map<String, Value>| {
         let params = arguments.into_iter().map(|(name, value)| (name, unquoted(value))).collect();
-        Ok(invocation(&bound, None, Request::Action { name: name.clone(), params }))
+        Ok(invocation(&bound, None, Request::Action { name: name.clone(), params, is_read }))
     };
     Entry {
         name: format!("{}_action_{}", gateway.name, action.name),

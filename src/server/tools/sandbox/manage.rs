@@ -50,6 +50,9 @@ impl Tool for SandboxList {
             Some(name) => all.retain(|info| info.name == *name),
             None => all.retain(|info| !info.is_throwaway() || info.running_jobs > 0),
         }
+        if !self.cursor.is_empty() && SandboxName::parse(&self.cursor).is_err() {
+            return Err(Error::invalid("That is no cursor of this list. Leave it out for the first page."));
+        }
         not_created.retain(|failed| self.cursor.is_empty() && only.as_ref().is_none_or(|name| failed.name == *name));
         // They are in the order of their names, and the cursor is the first name of a page.
         all.retain(|info| info.name.as_str() >= self.cursor.as_str());
@@ -68,7 +71,8 @@ impl Tool for SandboxList {
         let note = cursor.map(|cursor| format!("{rest} more sandboxes follow. List them with cursor={cursor}."));
         lines.extend(all.first().and_then(unenforced).into_iter().chain(note.clone()));
         if all.is_empty() {
-            lines.push(only.map_or("There are no sandboxes.".into(), |name| format!("There is no sandbox {name}.")));
+            let none = if self.cursor.is_empty() { "There are no sandboxes." } else { "No more sandboxes follow." };
+            lines.push(only.map_or(none.into(), |name| format!("There is no sandbox {name}.")));
         }
         lines.extend(not_created.iter().map(|failed| format!("{}: {}", failed.name, clip(&failed.reason, 800))));
         let not_created = (!not_created.is_empty()).then_some(not_created);

@@ -1,6 +1,7 @@
 //! The layers of all sandboxes and images.
 //!
 //! A layer is removed only if it is an image's or has been [freed](super::freed), and no stack or [`Hold`] has it.
+//! Each upper layer has a copy of its stack, which counts while the sandbox's directory has been moved away.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -115,14 +116,36 @@ impl Layers {
         let old: BTreeSet<LayerId> = old.iter().flat_map(Stack::all_layers).cloned().collect();
         let new: BTreeSet<LayerId> = stack.all_layers().cloned().collect();
         let holds: Vec<Hold> = old.union(&new).map(|id| self.hold(id.clone())).collect();
+        let upper = stack.upper.clone();
         let write = move || {
             let _holds = holds;
             layers.make_room()?;
             old.difference(&new).for_each(|id| layers.freed.add(id));
             write_private(&path, &content)?;
+            layers.keep_copy(&upper, &content);
             new.iter().try_for_each(|id| layers.freed.remove(id))
         };
         spawn_blocking(write).await?
+    }
+
+    /// For stacks that were restored from a backup, or saved by a release that made no copies.
+    pub fn copy_stacks(&self) {
+        for sandbox in self.directories().unwrap_or_default() {
+            if let Ok(Some(stack)) = Stack::read(&sandbox)
+                && !self.path(&stack.upper).join(stack::FILE).exists()
+            {
+                self.keep_copy(&stack.upper, serde_json::json!(stack).to_string().as_bytes());
+            }
+        }
+    }
+
+    fn keep_copy(&self, upper: &LayerId, stack: &[u8]) {
+        let layer = self.path(upper);
+        if let Err(error) =
+            std::fs::create_dir_all(&layer).and_then(|()| std::fs::write(layer.join(stack::FILE), stack))
+        {
+            tracing::warn!("the layer {} has no copy of its stack: {error}", upper.as_str());
+        }
     }
 
     /// On a full disk, frees enough to save a stack or mount an overlay, so that files can be deleted.
@@ -191,7 +214,8 @@ impl Layers {
         Ok(stacks.any(|stack| stack.all_layers().any(|id| id == layer)))
     }
 
-    /// The directories that belong to no sandbox, and the layers that are kept although no stack has them.
+    /// The directories that belong to no sandbox, and the layers that are kept although no stack has them. The paths
+    /// are below the runner's directory, which may be mounted elsewhere for the runner than for its owner.
     pub async fn orphans(self: &Arc<Self>) -> Result<Vec<PathBuf>> {
         let layers = self.clone();
         let find = move || {
@@ -204,7 +228,7 @@ impl Layers {
             let is_sandbox =
                 |path: &Path| SandboxName::parse(&path.file_name().unwrap_or_default().to_string_lossy()).is_ok();
             let others = directories.into_iter().filter(|path| !is_sandbox(path));
-            others.chain(stray.map(|id| layers.path(&id))).map(std::path::absolute).collect::<io::Result<_>>()
+            io::Result::Ok(others.chain(stray.map(|id| layers.path(&id))).collect())
         };
         let found = spawn_blocking(find).await.unwrap_or_else(|panic| Err(panic.into()));
         found.map_err(|error| Error::unavailable(format!("The sandboxes' directory cannot be read: {error}.")))
@@ -212,11 +236,15 @@ impl Layers {
 
     /// Removes the freed layers and the images to which nothing refers any more.
     pub async fn collect(self: &Arc<Self>) {
-        let layers = self.clone();
-        let removed = spawn_blocking(move || layers.discard_unused().and_then(|()| layers.empty_trash())).await;
-        if let Err(error) = removed.unwrap_or_else(|panic| Err(panic.into())) {
+        if let Err(error) = self.try_collect(None).await {
             tracing::warn!("layers that no sandbox needs stay for now: {error}");
         }
+    }
+
+    /// `deleted` is a sandbox's directory that has lost its stack on purpose.
+    pub async fn try_collect(self: &Arc<Self>, deleted: Option<PathBuf>) -> io::Result<()> {
+        let layers = self.clone();
+        spawn_blocking(move || layers.discard_unused(deleted.as_deref()).and_then(|()| layers.empty_trash())).await?
     }
 
     pub fn collect_later(self: &Arc<Self>) {
@@ -240,10 +268,18 @@ impl Layers {
         for sandbox in self.directories()?.into_iter().filter(|sandbox| Some(sandbox.as_path()) != except) {
             used.extend(Stack::read_unless_lost(&sandbox)?.iter().flat_map(Stack::all_layers).cloned());
         }
+        let own = except.and_then(|sandbox| Stack::read(sandbox).ok().flatten());
+        let mut known = self.freed.all();
+        known.extend(own.iter().flat_map(Stack::all_layers).chain(&used).cloned());
+        for stray in self.stored()?.into_iter().filter(|id| !known.contains(id)) {
+            // Most layers have no copy, and one that a crash has cut short is no better than none.
+            let moved_away = Stack::read(&self.path(&stray)).ok().flatten();
+            used.extend(moved_away.iter().flat_map(Stack::all_layers).cloned());
+        }
         Ok(used)
     }
 
-    fn discard_unused(&self) -> io::Result<()> {
+    fn discard_unused(&self, deleted: Option<&Path>) -> io::Result<()> {
         let held = lock(&self.held);
         let mut candidates = self.freed.all();
         candidates.extend(self.stored()?.into_iter().filter(LayerId::is_image));
@@ -251,7 +287,7 @@ impl Layers {
         if candidates.is_empty() {
             return Ok(());
         }
-        let used = self.used(&[], None)?;
+        let used = self.used(&[], deleted)?;
         for id in &candidates {
             if !used.contains(id) {
                 self.discard(id)?;
@@ -286,7 +322,7 @@ impl Drop for Hold {
 }
 
 pub fn cannot_store(error: io::Error) -> Error {
-    Error::unavailable(format!("The sandbox's files cannot be stored: {error}."))
+    Error::unavailable(format!("The sandbox's files cannot be used: {error}."))
 }
 
 /// A directory that is missing has none.

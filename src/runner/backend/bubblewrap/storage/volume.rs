@@ -284,9 +284,19 @@ impl Volume for LocalVolume {
         spawn_blocking(move || names.into_iter().try_for_each(|name| remove_tree(&directory.join(name)))).await??;
         drop(holds);
         if has_layers {
-            self.layers.collect().await;
+            self.layers.try_collect(Some(self.directory.clone())).await?;
         }
         Ok(())
+    }
+
+    fn problem(&self) -> Option<String> {
+        let check = |Stack { mut lower, first, .. }| {
+            // That one is made when the sandbox next starts.
+            lower.retain(|id| Some(id) != first.as_ref());
+            self.check_stored(&lower)
+        };
+        let checked = Stack::read_unless_lost(&self.directory).and_then(|stack| stack.map_or(Ok(()), check));
+        checked.err().map(|error| error.to_string())
     }
 
     fn describe(&self, limit_mb: Option<u64>) -> Result<VolumeInfo> {
