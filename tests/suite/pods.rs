@@ -302,7 +302,7 @@ fn two_forks_of_one_volume_are_copied_one_after_another() {
         let pods: Value = serde_json::from_str(&namespace.kubectl("get pods -o json")).unwrap();
         let is_copying = |pod: &&Value| {
             pod["spec"]["volumes"][0]["name"] == "from"
-                && ["Pending", "Running"].contains(&pod["status"]["phase"].str())
+                && pod["status"]["containerStatuses"][0]["state"]["terminated"].is_null()
         };
         pods["items"].as_array().unwrap().iter().filter(is_copying).count()
     };
