@@ -322,16 +322,14 @@ mod tests {
 
     #[test]
     fn a_success_is_repeated_for_two_minutes_and_a_failure_never() {
-        let deploy = |revision: &str, requested| Job {
-            action: JobKind::Deploy,
-            revision: Some(revision.into()),
-            requested,
-            ..Job::default()
-        };
-        let done = |status| Job { status, finished: Some(1000), ..deploy("a", 900) };
-        assert!(repeats(&deploy("a", 1119), &done(Status::Succeeded)));
-        assert!(!repeats(&deploy("a", 1120), &done(Status::Succeeded)));
-        assert!(!repeats(&deploy("b", 1001), &done(Status::Succeeded)));
-        assert!(!repeats(&deploy("a", 1001), &done(Status::RolledBack)));
+        let deploy =
+            |revision: &str| Job { action: JobKind::Deploy, revision: Some(revision.into()), ..Job::default() };
+        let done = |status, seconds_ago: Time| Job { status, finished: Some(now() - seconds_ago), ..deploy("a") };
+        assert!(repeats(&deploy("a"), &done(Status::Succeeded, 115)));
+        assert!(!repeats(&deploy("a"), &done(Status::Succeeded, 120)));
+        assert!(!repeats(&deploy("b"), &done(Status::Succeeded, 1)));
+        assert!(!repeats(&deploy("a"), &done(Status::RolledBack, 1)));
+        // The clock was set back, and the host has been rebooted.
+        assert!(!repeats(&deploy("a"), &done(Status::Succeeded, -3000)));
     }
 }

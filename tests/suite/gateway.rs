@@ -135,7 +135,8 @@ fn a_rekey_loses_no_output_and_keeps_the_connection() {
         );
     }
     assert!(production.sshd_log().matches("SSH2_MSG_NEWKEYS received").count() > 3);
-    assert_eq!(logins(&production), 1);
+    // One connection has the reads, and the other has brought the catalogue.
+    assert_eq!(logins(&production), 2);
 }
 
 #[test]
