@@ -42,7 +42,7 @@ once() {
   [[ $(cat "$stamp" 2>/dev/null) == "$key" && -d $cache/$1 ]] && return
   say "Installing into $cache/$1: $key"
   rm -rf "${cache:?}/$1"
-  mkdir -p "$(dirname "$stamp")"
+  mkdir -p "$cache"
   "${@:3}"
   echo "$key" >"$stamp"
 }

@@ -1,20 +1,19 @@
-//! The two hosts upgrade separately. `scripts/test` builds each release, in a directory of `$RELEASES`.
+//! The two hosts upgrade separately. `scripts/test` builds the last release, and names its programs in `$RELEASE`.
+
+use std::os::unix::fs::MetadataExt;
 
 use crate::support::server::send;
 use crate::support::*;
 
-const FORMAT_1: &str = "6250b27";
-const FORMAT_2: &str = "35b14ec";
-
-fn released(commit: &str, program: &str) -> Option<String> {
-    let directory = std::env::var("RELEASES").inspect_err(|_| skipped("this checkout lacks the releases' commits"));
-    Some(format!("{}/{commit}/bin/{program}", directory.ok()?))
+fn released(program: &str) -> Option<String> {
+    let directory = std::env::var("RELEASE").inspect_err(|_| skipped("this checkout lacks the last release's commit"));
+    Some(format!("{}/{program}", directory.ok()?))
 }
 
-/// No release has `allow_gate_account`. Each does what that allows.
+/// The release has no `allow_gate_account`, and does what that allows.
 fn configure(production: &Production, rest: &str) {
     production.configure("", rest);
-    if production.program != [production::GATE] {
+    if std::env::var("RELEASE").is_ok_and(|release| production.program[0].starts_with(&release)) {
         production.require_helpers();
     }
 }
@@ -51,19 +50,23 @@ fn work(production: &Production, server: &Server) -> String {
 
 #[test]
 fn this_server_works_with_the_last_releases_gate_and_this_gate_takes_over_its_state() {
-    let Some(old_gate) = released(FORMAT_2, "mcp-sandbox-gate") else { return };
+    let Some(old_gate) = released("mcp-sandbox-gate") else { return };
     let mut production = Production::new("", "");
     switch_gate(&mut production, &old_gate, "");
     let server = production.with_server("");
-    has(&work(&production, &server), "+1 −1");
+    has(&owner::text_of(&work(&production, &server)), "+two");
     take_over(&mut production);
 }
 
 #[test]
-fn this_server_hides_what_the_first_releases_gate_lacks_and_this_gate_takes_over_its_state() {
-    let Some(old_gate) = released(FORMAT_1, "mcp-sandbox-gate") else { return };
+fn this_server_hides_what_a_gate_does_not_offer() {
     let mut production = Production::new("", "");
-    switch_gate(&mut production, &old_gate, "");
+    // The first gates listed no features, and no command in an approval.
+    let script = format!(
+        "#!/bin/bash\nset -o pipefail\n{} \"$@\" | sed -E 's/\"(features|command)\":/\"unknown\":/'\n",
+        production::GATE
+    );
+    production.program = vec![write_program(production.path("early-gate"), &script).display().to_string()];
     let server = production.with_server("");
     has(&work(&production, &server), "too old to give a diff");
     let mut tools = server.tools(&server.token);
@@ -72,7 +75,6 @@ fn this_server_hides_what_the_first_releases_gate_lacks_and_this_gate_takes_over
     assert!(["prod_changes", "prod_cancel", "\"since\"", "\"from\""].iter().all(|name| !listed.contains(name)));
     server.refuses("prod_logs", json!({ "project": "app", "match": "x" }), "is too old");
     server.refuses("prod_changes", json!({ "project": "app" }), "is too old");
-    take_over(&mut production);
 }
 
 /// This gate finishes the job that an older one has left waiting.
@@ -90,8 +92,7 @@ fn take_over(production: &mut Production) {
 
 #[test]
 fn the_released_server_works_with_this_gate_and_its_gate_can_take_over_again() {
-    let Some((old_server, old_gate)) = released(FORMAT_2, "mcp-sandbox").zip(released(FORMAT_2, "mcp-sandbox-gate"))
-    else {
+    let Some((old_server, old_gate)) = released("mcp-sandbox").zip(released("mcp-sandbox-gate")) else {
         return;
     };
     let mut production = Production::new("", "");
@@ -105,15 +106,17 @@ fn the_released_server_works_with_this_gate_and_its_gate_can_take_over_again() {
     has(&work(&production, &server), "Approve this change?");
 
     production.rest();
-    switch_gate(&mut production, &old_gate, "");
-    production.ask("deploy project=app").ok();
+    switch_gate(&mut production, &old_gate, "approval = true");
+    let waiting = production.ask("deploy project=app").ok();
+    production.as_root(&["approve", waiting["job"].str()]).ok();
+    assert_eq!(production.finish(&waiting)["status"], "succeeded");
     assert_eq!(production.live(), "two");
 }
 
 /// A deploy can upgrade the gate, and its job then goes on with the new helper.
 #[test]
 fn the_released_gates_job_works_with_this_helper() {
-    let Some(old_gate) = released(FORMAT_2, "mcp-sandbox-gate") else { return };
+    let Some(old_gate) = released("mcp-sandbox-gate") else { return };
     let mut production = Production::new("", "");
     let socket = production.path("helper.sock");
     let with_helper = format!("socket = \"{}\"", socket.display());
@@ -132,19 +135,25 @@ fn the_released_gates_job_works_with_this_helper() {
 }
 
 #[test]
-fn the_packages_of_a_released_sandbox_still_import_beside_new_ones() {
-    let Some(old_server) = released(FORMAT_1, "mcp-sandbox") else { return };
-    let mut server = Setup { program: old_server.into(), ..Setup::new("") }.start();
+fn the_packages_of_a_sandbox_of_format_1_still_import_beside_new_ones() {
+    let server = Server::start();
     server.facts("sandbox_create", json!({ "name": "a" }));
     let run = |server: &Server, language, packages: &[&str], code| {
         let result = server
             .finished("run_code", json!({ "sandbox": "a", "language": language, "packages": packages, "code": code }));
         assert_eq!(result["exit_code"], 0, "{result}");
     };
-    run(&server, "python", &["protobuf==5.29.3", "tabulate==0.9.0"], "");
-    run(&server, "javascript", &["is-number@7"], "");
-    server.setup.program = crate::support::server::SERVER.into();
-    server.restart();
+    // That release installed them so, and kept its cache in `sets`.
+    let install = "pip3 install --target python protobuf==5.29.3 tabulate==0.9.0 && npm install --prefix . is-number@7";
+    assert_eq!(server.finished("run_command", json!({ "command": install }))["exit_code"], 0);
+    for (from, to) in [("python", "~/.packages"), ("node_modules", "node_modules")] {
+        server.finished("copy_files", json!({ "from": from, "to": to, "to_sandbox": "a" }));
+    }
+    let (cache, owner) = (server.setup.path("state/runner/packages"), server.file("").metadata().unwrap());
+    std::fs::create_dir_all(cache.join("sets")).unwrap();
+    for directory in [cache.join("sets"), cache] {
+        std::os::unix::fs::chown(directory, Some(owner.uid()), Some(owner.gid())).unwrap();
+    }
 
     let commands =
         "python3 -c 'import google.protobuf' && tabulate --help >/dev/null && node -e 'require(\"is-number\")'";
@@ -158,7 +167,7 @@ fn the_packages_of_a_released_sandbox_still_import_beside_new_ones() {
 /// The fixtures hold a sample of this. Here the release itself stores it.
 #[test]
 fn what_the_last_release_has_stored_opens_whole() {
-    let Some(old_server) = released(FORMAT_2, "mcp-sandbox") else { return };
+    let Some(old_server) = released("mcp-sandbox") else { return };
     let mut server = Setup { program: old_server.into(), ..Setup::new("") }.start();
     crate::sandboxes::create(&server, "a");
     crate::sandboxes::sh(&server, "a", "echo saved >file");
