@@ -61,11 +61,13 @@ fn this_server_works_with_the_last_releases_gate_and_this_gate_takes_over_its_st
 #[test]
 fn this_server_hides_what_a_gate_does_not_offer() {
     let mut production = Production::new("", "");
-    // The first gates listed no features, and no command in an approval.
-    let script = format!(
-        "#!/bin/bash\nset -o pipefail\n{} \"$@\" | sed -E 's/\"(features|command)\":/\"unknown\":/'\n",
-        production::GATE
-    );
+    // The first gates listed no features and no command in an approval, and refused the requests that came later.
+    let script = r#"#!/bin/bash
+set -o pipefail
+case $SSH_ORIGINAL_COMMAND in *match=* | *changes*) echo '{"error": "It is not known.", "refused": true}'; exit 77 ;; esac
+GATE "$@" | sed -E 's/"(features|command)":/"unknown":/'
+"#
+    .replace("GATE", production::GATE);
     production.program = vec![write_program(production.path("early-gate"), &script).display().to_string()];
     let server = production.with_server("");
     has(&work(&production, &server), "too old to give a diff");
