@@ -240,8 +240,8 @@ fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_
     server.stop("TERM");
     let sandboxes = server.setup.path("state/runner/sandboxes");
     // The record as it is first saved, when the directories have yet to move into their layer.
-    let layer = stored_layers(&server).remove(0);
     let mut record: Value = serde_json::from_str(&read(sandboxes.join("a/layers.json"))).unwrap();
+    let layer = record["lower"][0].str().to_owned();
     record["first"] = json!(layer);
     let record = record.to_string();
     std::fs::rename(sandboxes.join(".layers").join(&layer).join("home"), sandboxes.join("a/home")).unwrap();
