@@ -58,10 +58,11 @@ impl Stack {
     /// Like [`Self::read`], but fails for a sandbox that has neither a stack nor plain directories. Its files are in
     /// layers that nothing names any more.
     pub fn read_unless_lost(sandbox: &Path) -> io::Result<Option<Self>> {
-        // In this order, a sandbox that gets its first stack, or is deleted, meanwhile is not taken for lost.
+        // In this order, a sandbox that is created, gets its first stack or is deleted meanwhile is not taken for lost.
+        let had_record = state_file::has_record(sandbox);
         let is_plain = sandbox.join("workspace").exists();
         let stack = Self::read(sandbox)?;
-        if stack.is_none() && !is_plain && state_file::has_record(sandbox) && !has_claims(sandbox) {
+        if stack.is_none() && !is_plain && had_record && state_file::has_record(sandbox) && !has_claims(sandbox) {
             return Err(io::Error::other(format!(
                 "{} is missing. The layers that it named are kept: the owner can restore it from a backup, \
                  or find them with `mcp-sandbox doctor`",
