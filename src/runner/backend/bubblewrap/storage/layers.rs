@@ -1,7 +1,4 @@
-//! The layers of all sandboxes and images.
-//!
-//! A layer is removed only if it is an image's or has been [freed](super::freed), and no stack or [`Hold`] has it.
-//! Each upper layer has a copy of its stack, which counts while the sandbox's directory has been moved away.
+//! The layers of all sandboxes and images: where they are, how new ones are made, and how a stack of them is saved.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -19,14 +16,11 @@ use crate::base::fs::{space, write_private};
 use crate::base::remove_tree::remove_tree;
 use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::names::SandboxName;
 use crate::runner::helper::{Flatten, OVERLAY, Order};
 use crate::runner::settings::SharedSettings;
 
 /// Beside the sandboxes, so that a directory can be moved from one to the other.
 const DIRECTORY: &str = ".layers";
-/// Starts the name of a layer that is being removed.
-const TRASH: &str = ".trash-";
 /// Each lookup of a file may have to ask all of them.
 const MAX_DEPTH: usize = 32;
 /// A mount's options must fit a page. This much is for the paths of its lower layers.
@@ -37,10 +31,10 @@ pub struct Layers {
     pub root: PathBuf,
     settings: SharedSettings,
     /// One entry for each [`Hold`]. This stays locked while all stacks are read, so no layer slips between the two.
-    held: Mutex<Vec<LayerId>>,
-    freed: Freed,
+    pub(super) held: Mutex<Vec<LayerId>>,
+    pub(super) freed: Freed,
     /// Held while the trash is emptied.
-    removing: Mutex<()>,
+    pub(super) removing: Mutex<()>,
     has_overlays: AtomicBool,
 }
 
@@ -201,114 +195,10 @@ impl Layers {
         Ok(new)
     }
 
-    /// The layers that are held, or are in the stack of any sandbox but this one.
-    pub fn used_by_others(&self, sandbox: &Path) -> io::Result<BTreeSet<LayerId>> {
-        self.used(&lock(&self.held), Some(sandbox))
-    }
-
-    /// Whether a copy of this sandbox's directory, or the sandbox of which it is a copy, has the layer too.
-    pub fn is_in_another_stack(&self, sandbox: &Path, layer: &LayerId) -> io::Result<bool> {
-        let others = self.directories()?.into_iter().filter(|other| other != sandbox);
-        // A sandbox whose stack cannot be read does not start, and so writes to no layer.
-        let mut stacks = others.filter_map(|other| Stack::read(&other).ok().flatten());
-        Ok(stacks.any(|stack| stack.all_layers().any(|id| id == layer)))
-    }
-
-    /// The directories that belong to no sandbox, and the layers that are kept although no stack has them. The paths
-    /// are below the runner's directory, which may be mounted elsewhere for the runner than for its owner.
-    pub async fn orphans(self: &Arc<Self>) -> Result<Vec<PathBuf>> {
-        let layers = self.clone();
-        let find = move || {
-            let held = lock(&layers.held);
-            let directories = layers.directories()?;
-            let stacks: Vec<Stack> = directories.iter().filter_map(|other| Stack::read(other).ok().flatten()).collect();
-            let mut known = layers.freed.all();
-            known.extend(stacks.iter().flat_map(Stack::all_layers).chain(&*held).cloned());
-            let stray = layers.stored()?.into_iter().filter(|id| !id.is_image() && !known.contains(id));
-            let is_sandbox =
-                |path: &Path| SandboxName::parse(&path.file_name().unwrap_or_default().to_string_lossy()).is_ok();
-            let others = directories.into_iter().filter(|path| !is_sandbox(path));
-            io::Result::Ok(others.chain(stray.map(|id| layers.path(&id))).collect())
-        };
-        let found = spawn_blocking(find).await.unwrap_or_else(|panic| Err(panic.into()));
-        found.map_err(|error| Error::unavailable(format!("The sandboxes' directory cannot be read: {error}.")))
-    }
-
-    /// Removes the freed layers and the images to which nothing refers any more.
-    pub async fn collect(self: &Arc<Self>) {
-        if let Err(error) = self.try_collect(None).await {
-            tracing::warn!("layers that no sandbox needs stay for now: {error}");
-        }
-    }
-
-    /// `deleted` is a sandbox's directory that has lost its stack on purpose.
-    pub async fn try_collect(self: &Arc<Self>, deleted: Option<PathBuf>) -> io::Result<()> {
-        let layers = self.clone();
-        spawn_blocking(move || layers.discard_unused(deleted.as_deref()).and_then(|()| layers.empty_trash())).await?
-    }
-
-    pub fn collect_later(self: &Arc<Self>) {
-        let layers = self.clone();
-        tokio::spawn(async move { layers.collect().await });
-    }
-
     /// Each directory that may have a stack. That includes one that the owner has renamed or copied.
-    fn directories(&self) -> io::Result<Vec<PathBuf>> {
+    pub(super) fn directories(&self) -> io::Result<Vec<PathBuf>> {
         let names = names(&self.root)?.into_iter().filter(|name| !name.starts_with('.') && name != "lost+found");
         Ok(names.map(|name| self.root.join(name)).collect())
-    }
-
-    fn stored(&self) -> io::Result<Vec<LayerId>> {
-        Ok(names(&self.directory())?.into_iter().filter_map(|name| LayerId::try_from(name).ok()).collect())
-    }
-
-    /// Fails if any stack is unreadable or lost: it might have any layer.
-    fn used(&self, held: &[LayerId], except: Option<&Path>) -> io::Result<BTreeSet<LayerId>> {
-        let mut used: BTreeSet<LayerId> = held.iter().cloned().collect();
-        for sandbox in self.directories()?.into_iter().filter(|sandbox| Some(sandbox.as_path()) != except) {
-            used.extend(Stack::read_unless_lost(&sandbox)?.iter().flat_map(Stack::all_layers).cloned());
-        }
-        let own = except.and_then(|sandbox| Stack::read(sandbox).ok().flatten());
-        let mut known = self.freed.all();
-        known.extend(own.iter().flat_map(Stack::all_layers).chain(&used).cloned());
-        for stray in self.stored()?.into_iter().filter(|id| !known.contains(id)) {
-            // Most layers have no copy, and one that a crash has cut short is no better than none.
-            let moved_away = Stack::read(&self.path(&stray)).ok().flatten();
-            used.extend(moved_away.iter().flat_map(Stack::all_layers).cloned());
-        }
-        Ok(used)
-    }
-
-    fn discard_unused(&self, deleted: Option<&Path>) -> io::Result<()> {
-        let held = lock(&self.held);
-        let mut candidates = self.freed.all();
-        candidates.extend(self.stored()?.into_iter().filter(LayerId::is_image));
-        candidates.retain(|id| !held.contains(id));
-        if candidates.is_empty() {
-            return Ok(());
-        }
-        let used = self.used(&[], deleted)?;
-        for id in &candidates {
-            if !used.contains(id) {
-                self.discard(id)?;
-            }
-            // A layer that another sandbox has is freed again when that one lets it go.
-            self.freed.remove(id)?;
-        }
-        Ok(())
-    }
-
-    fn discard(&self, id: &LayerId) -> io::Result<()> {
-        let trash = self.directory().join(format!("{TRASH}{}", LayerId::random().as_str()));
-        // A new name may need a block, and the disk may have none.
-        std::fs::rename(self.path(id), trash).or_else(|_| remove_tree(&self.path(id)))
-    }
-
-    fn empty_trash(&self) -> io::Result<()> {
-        let _removing = lock(&self.removing);
-        let trash = names(&self.directory())?.into_iter().filter(|name| name.starts_with(TRASH));
-        // One that cannot be removed does not keep the others.
-        trash.map(|name| remove_tree(&self.directory().join(name))).fold(Ok(()), io::Result::and)
     }
 }
 
@@ -326,7 +216,7 @@ pub fn cannot_store(error: io::Error) -> Error {
 }
 
 /// A directory that is missing has none.
-fn names(directory: &Path) -> io::Result<Vec<String>> {
+pub(super) fn names(directory: &Path) -> io::Result<Vec<String>> {
     match directory.read_dir() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),

@@ -3,6 +3,7 @@
 //! The runner makes, moves and removes whole directories, and never opens a file inside: it would follow the sandbox's
 //! links. What has to look inside runs in the helper.
 
+mod collection;
 mod freed;
 mod helper;
 mod images;
