@@ -281,8 +281,8 @@ impl Registry {
     /// The processes and threads of each sandbox that runs on this host.
     pub async fn tasks(&self) -> Vec<Tasks> {
         let local = self.all().into_iter().filter(|(_, sandbox)| !sandbox.is_pod);
-        let counts =
-            local.map(async |(name, sandbox)| Some(Tasks { sandbox: Some(name), used: sandbox.tasks().await? }));
+        let counts = local
+            .map(|(name, sandbox)| async move { Some(Tasks { sandbox: Some(name), used: sandbox.tasks().await? }) });
         join_all(counts).await.into_iter().flatten().collect()
     }
 
