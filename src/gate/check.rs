@@ -64,8 +64,7 @@ fn in_file(config: &Config, target: &str) -> Found {
 }
 
 fn missing_helper(config: &Config, target: &str) -> Found {
-    let fault = |cure| format!("{cure} at the top of the file.");
-    config.lacks_helper(target).map(|cure| (Level::Fail, fault(cure))).into_iter().collect()
+    config.lacks_helper(target).map(|cure| (Level::Fail, format!("{cure}."))).into_iter().collect()
 }
 
 fn on_host(config: &Config, target: &str) -> Found {

@@ -192,7 +192,8 @@ impl Config {
         (self.with_own_user.contains(target) && !socket.exists()).then(|| {
             format!(
                 "{target} has no user of its own yet, and its commands may not run as the gate's account. \
-                 The owner must run `mcp-sandbox-gate setup` on production or, without systemd, set `allow_gate_account`"
+                 The owner must run `mcp-sandbox-gate setup` on production or, without systemd, \
+                 set `allow_gate_account` at the top of the gate's file"
             )
         })
     }
