@@ -2,6 +2,7 @@
 
 use crate::sandboxes::{create, inside, listed};
 use crate::snapshots::save;
+use crate::support::git_host::GitHost;
 use crate::support::*;
 
 /// One field of each item of every page.
@@ -48,4 +49,14 @@ fn the_jobs_of_a_stopped_sandbox_are_listed_in_pages_and_it_stays_stopped() {
     assert_eq!(all(&server, "read_job", json!({}), "jobs", "job"), jobs);
     assert_eq!(all(&server, "read_job", json!({ "sandbox": "a" }), "jobs", "job"), jobs);
     assert_eq!(listed(&server)[0]["state"], "stopped");
+}
+
+#[test]
+fn repositories_come_in_pages() {
+    let git = GitHost::start();
+    let names: Vec<String> = (0..400).map(|number| format!("service-{number:03}")).collect();
+    let listings: String = names.iter().map(|name| git.listing(name)).collect();
+    let server = git.trusted_by(Setup::new(&listings)).start();
+    assert_eq!(all(&server, "git_repositories", json!({}), "repositories", "name"), names);
+    server.refuses("git_repositories", json!({ "cursor": "2" }), "no cursor of this list");
 }

@@ -2,11 +2,13 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::context::Context;
+use super::paging::{Page, bad_cursor};
 use super::reply::Reply;
 use super::tool::{Effect, Tool};
+use crate::base::json::with;
 use crate::protocol::error::Result;
 use crate::server::oauth::scope::Scope;
 
@@ -17,7 +19,11 @@ const NOTE: &str = "Use plain git in run_command, with these URLs: it needs no c
 
 /// List the repositories that git in run_command can clone and push to without a credential.
 #[derive(Deserialize, JsonSchema)]
-pub struct GitRepositories {}
+pub struct GitRepositories {
+    /// From an earlier reply
+    #[serde(default)]
+    cursor: String,
+}
 
 impl Tool for GitRepositories {
     const NAME: &str = "git_repositories";
@@ -31,7 +37,14 @@ impl Tool for GitRepositories {
     }
 
     async fn run(self, (): (), context: &Context) -> Result<Reply> {
-        let repositories = context.services.repositories.iter().map(|repository| {
+        // The cursor is the first name of a page.
+        let all = context.services.repositories.iter();
+        let rest: Vec<_> =
+            all.skip_while(|repository| !self.cursor.is_empty() && repository.name != self.cursor).collect();
+        if rest.is_empty() && !self.cursor.is_empty() {
+            return Err(bad_cursor());
+        }
+        let repositories = rest.iter().map(|repository| {
             json!({
                 "name": repository.name,
                 "url": repository.url.text,
@@ -39,8 +52,14 @@ impl Tool for GitRepositories {
                 "max_push_mb": repository.rules.max_push_bytes >> 20,
             })
         });
-        let repositories: Vec<Value> = repositories.collect();
-        let lines: String = repositories.iter().map(|repository| format!("{repository}\n")).collect();
-        Ok(Reply::both(lines + NOTE, json!({ "repositories": repositories, "note": NOTE })))
+        let Page { items, mut lines } = Page::fill(repositories);
+        let cursor = rest.get(items.len()).map(|next| &next.name);
+        let note = match cursor {
+            Some(cursor) => format!("{NOTE} More repositories follow. List them with cursor={cursor}."),
+            None => NOTE.into(),
+        };
+        let facts = with(json!({ "repositories": items, "note": note }), json!({ "cursor": cursor }));
+        lines.push(note);
+        Ok(Reply::both(lines.join("\n"), facts))
     }
 }

@@ -10,6 +10,7 @@ mod github;
 mod job_notes;
 pub mod job_text;
 mod output_schema;
+mod paging;
 pub mod params;
 mod reply;
 pub mod sandbox;

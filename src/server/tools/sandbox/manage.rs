@@ -14,12 +14,10 @@ use crate::protocol::worker::{LatestOutput, Reason};
 use crate::server::deletion;
 use crate::server::oauth::scope::Scope;
 use crate::server::tools::context::Context;
+use crate::server::tools::paging::{Page, bad_cursor};
 use crate::server::tools::reply::Reply;
 use crate::server::tools::tool::{Effect, Tool, non_empty};
 use crate::server::workspace::Workspace;
-
-/// With the reasons of the failed creations, a page stays within the size of a reply.
-const PAGE_BYTES: usize = 20_000;
 
 /// List the sandboxes: state, use and snapshots. For jobs, use read_job.
 #[derive(Deserialize, JsonSchema)]
@@ -51,21 +49,12 @@ impl Tool for SandboxList {
             None => all.retain(|info| !info.is_throwaway() || info.running_jobs > 0),
         }
         if !self.cursor.is_empty() && SandboxName::parse(&self.cursor).is_err() {
-            return Err(Error::invalid("That is no cursor of this list. Leave it out for the first page."));
+            return Err(bad_cursor());
         }
         not_created.retain(|failed| self.cursor.is_empty() && only.as_ref().is_none_or(|name| failed.name == *name));
         // They are in the order of their names, and the cursor is the first name of a page.
         all.retain(|info| info.name.as_str() >= self.cursor.as_str());
-        let (mut facts, mut lines) = (Vec::new(), Vec::<String>::new());
-        for info in &all {
-            let described = describe(context, info);
-            let line = described.to_string();
-            if !lines.is_empty() && lines.iter().map(String::len).sum::<usize>() + line.len() > PAGE_BYTES {
-                break;
-            }
-            facts.push(described);
-            lines.push(line);
-        }
+        let Page { items: facts, mut lines } = Page::fill(all.iter().map(|info| describe(context, info)));
         let cursor = all.get(facts.len()).map(|next| &next.name);
         let rest = all.len() - facts.len();
         let note = cursor.map(|cursor| format!("{rest} more sandboxes follow. List them with cursor={cursor}."));
