@@ -131,6 +131,18 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
+/// The test runner keeps the causes of failures for the end of the run, and a log that is cut may lose them there.
+pub fn print_panics_at_once() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            let _ = writeln!(std::io::stderr(), "{:.600}", panic.to_string());
+            usual(panic);
+        }));
+    });
+}
+
 /// Goes past the test runner's capture, so that a skip is never silent.
 pub fn skipped(why: &str) {
     let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap());

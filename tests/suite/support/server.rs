@@ -58,6 +58,7 @@ pub struct Answer {
 impl Setup {
     /// `config` follows the keys that every test needs.
     pub fn new(config: &str) -> Self {
+        print_panics_at_once();
         let (dir, port) = (tempfile::tempdir().unwrap(), free_port());
         write(dir.path().join("password"), format!("{PASSWORD}\n"));
         let base = format!(
