@@ -153,6 +153,9 @@ with subtest("a project without a user gets one from setup, and is told of its b
 [projects.tool]
 refs = ["v1"]
 deploy = ["sh", "-c", "id -un; ! ls /var/lib/mcp-sandbox-gate/ledgers/shop/* || exit 1; sleep 7778 &"]
+[projects.daemon]
+refs = ["v1"]
+deploy = ["sh", "-c", "sleep 7779 & until grep -q elsewhere /proc/$!/cgroup; do sleep 0.2; done"]
 """
     production.succeed(f"printf %s {shlex.quote(project)} >>/etc/mcp-sandbox/gate.toml")
     deploy = "SSH_ORIGINAL_COMMAND='deploy project=tool wait_seconds=100' runuser -u mcp-gate -- /usr/local/bin/mcp-sandbox-gate"
@@ -162,6 +165,13 @@ deploy = ["sh", "-c", "id -un; ! ls /var/lib/mcp-sandbox-gate/ledgers/shop/* || 
     assert job["status"] == "succeeded" and "gate-tool" in job["output"], job
     assert "in the background, which were ended" in job["message"] and "sleep" in job["message"], job
     production.wait_until_fails("pgrep -fx 'sleep 7778'", timeout=60)
+
+with subtest("a process that has left the helper's unit outlives a deploy that succeeds"):
+    move = "until pgrep -fx 'sleep 7779' >/run/daemon; do sleep 0.2; done; cat /run/daemon >/sys/fs/cgroup/elsewhere/cgroup.procs"
+    production.succeed(f"mkdir /sys/fs/cgroup/elsewhere; systemd-run timeout 200 sh -c {shlex.quote(move)}")
+    job = json.loads(production.succeed(deploy.replace("project=tool", "project=daemon")))
+    assert job["status"] == "succeeded" and "were ended" not in job.get("message", ""), job
+    production.succeed("pkill -fx 'sleep 7779'")
 
 with subtest("a project that is removed loses its helper and its right"):
     production.succeed(": >/etc/mcp-sandbox/gate.toml; mcp-sandbox-gate setup")

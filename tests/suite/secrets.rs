@@ -79,6 +79,15 @@ fn a_secret_is_masked_when_base64_wraps_it_and_when_its_url_is_printed_in_part()
 }
 
 #[test]
+fn a_secret_that_fills_its_env_file_is_masked() {
+    let key: String = (0..250_000).map(|_| fastrand::alphanumeric()).collect();
+    let production = with_secrets(format!("KEY={key}\n"));
+    let shows = format!("[\"cat\", {:?}]", write(production.path("processes"), format!("app --key {key}\n")));
+    production.reconfigure("[\"env\"]", &shows);
+    assert_eq!(production.ask("status project=other").ok()["state"], "app --key [redacted]");
+}
+
+#[test]
 fn an_action_and_another_project_cannot_show_a_projects_secret() {
     let production = with_secrets(format!("KEY={SECRET}\n"));
     let shows = format!("[\"cat\", {:?}]", write(production.path("processes"), format!("app --key {SECRET}\n")));
