@@ -135,8 +135,8 @@ pub async fn create(services: &Services, link: Link, expires: Time) -> Result<Cr
             return Ok(None);
         }
         db.execute("DELETE FROM links WHERE expires <= ?", [now()])?;
-        let insert =
-            "INSERT INTO links SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7 WHERE (SELECT count(*) FROM links WHERE client = ?2) < ?8";
+        let insert = "INSERT INTO links SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7
+                      WHERE (SELECT count(*) FROM links WHERE client = ?2) < ?8";
         db.execute(
             insert,
             params![
@@ -145,7 +145,9 @@ pub async fn create(services: &Services, link: Link, expires: Time) -> Result<Cr
                 link.workspace.sandbox().map(SandboxName::as_str),
                 serde_json::json!(link.target).to_string(),
                 expires,
- link.grant, link.replaces, MAX_LINKS
+                link.grant,
+                link.replaces,
+                MAX_LINKS
             ],
         )
         .map(Some)
