@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
@@ -45,6 +45,8 @@ pub struct Sandbox {
     /// For a broken sandbox, why there is none.
     spec: std::result::Result<watch::Sender<Spec>, String>,
     pub is_pod: bool,
+    /// When this runner made or found it. That orders the sandboxes which were last used in the same second.
+    pub known_since: Instant,
     shared: Arc<Shared>,
     /// Its control is held for every change of phase.
     supervisor: Supervisor,
@@ -131,6 +133,7 @@ impl Sandbox {
             id,
             name: name.into(),
             is_pod: spec.as_ref().map_or_else(|_| has_claims(&shared.root.join(name)), |spec| spec.pod.is_some()),
+            known_since: Instant::now(),
             spec: spec.map(watch::Sender::new),
             shared: shared.clone(),
             supervisor: Supervisor::default(),

@@ -359,7 +359,8 @@ impl Registry {
         if own.len() < MAX_THROWAWAYS {
             return Ok(None);
         }
-        match own.into_iter().filter(|sandbox| sandbox.is_at_rest()).min_by_key(|sandbox| sandbox.last_use()) {
+        let at_rest = own.into_iter().filter(|sandbox| sandbox.is_at_rest());
+        match at_rest.min_by_key(|sandbox| (sandbox.last_use(), sandbox.known_since)) {
             Some(oldest) => Ok(Some(oldest.clone())),
             None => {
                 let reason = format!("This client has {MAX_THROWAWAYS} throw-away sandboxes that still run.");

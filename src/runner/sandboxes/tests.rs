@@ -235,17 +235,18 @@ async fn throwaway_sandboxes_have_a_limit_and_an_age_of_their_own() {
     let stop = async |name| rig.registry.stop(&named(name), Reason::Stopped).await.unwrap();
     make("theirs", "other", 0).await;
     stop("theirs").await;
+    // Four in each second.
     for number in 0..200 {
-        make(&format!("run-{number}"), "own", number + 1).await;
+        make(&format!("run-{number}"), "own", number / 4 + 1).await;
     }
     let refusal = rig.registry.create(creation("more", throwaway("own")), 0).await.unwrap_err();
     assert!(refusal.message.contains("200 throw-away sandboxes that still run"), "{refusal}");
-    for name in ["run-5", "run-6", "run-7"] {
+    for name in ["run-5", "run-9", "run-10"] {
         stop(name).await;
     }
     tokio::join!(make("one", "own", 200), make("two", "own", 200));
     let exists = |name| rig.registry.get(&named(name)).is_ok();
-    assert_eq!(["theirs", "run-0", "run-5", "run-6", "run-7"].map(exists), [true, true, false, false, true]);
+    assert_eq!(["theirs", "run-0", "run-5", "run-9", "run-10"].map(exists), [true, true, false, false, true]);
     assert_eq!(rig.states_at(DAY).await.len(), 204);
     assert_eq!(rig.states_at(DAY + 201).await.len(), 3);
 }
