@@ -11,7 +11,7 @@ use crate::support::flow::{CALLBACK, Flow, register};
 use crate::support::heavy::HEAVY;
 use crate::support::mixed::{self, Client, KINDS};
 use crate::support::server::send;
-use crate::support::soak::Soak;
+use crate::support::soak::{SMALL_TASKS, Soak};
 use crate::support::*;
 
 /// A server that aborts if its heap and stacks grow past `mib`. Its password is an Argon2 hash.
@@ -306,7 +306,11 @@ fn nothing_that_was_acknowledged_is_lost_when_server_runner_and_workers_are_kill
     let soak = Soak::start();
     let every_kind_passes = || {
         soak.passed.lock().unwrap().clear();
-        eventually("each kind of step passes", || soak.is_over() || soak.passed.lock().unwrap().len() > HEAVY.len());
+        for kind in HEAVY.into_iter().chain([SMALL_TASKS]) {
+            // The floods of the tests beside this one can leave it little of a small machine.
+            let has_passed = || soak.is_over() || soak.passed.lock().unwrap().contains_key(kind);
+            within(180, &format!("a step of {kind} passes"), has_passed);
+        }
     };
     soak.run(HEAVY.len() + 3, || {
         for number in 0..4 {

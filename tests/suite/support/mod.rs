@@ -97,10 +97,15 @@ pub fn has(text: &str, part: &str) {
 
 /// Polls for up to 30 s.
 #[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
+    within(30, what, condition);
+}
+
+#[track_caller]
+pub fn within(seconds: u64, what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
-        assert!(began.elapsed() < Duration::from_secs(30), "never happened: {what}");
+        assert!(began.elapsed() < Duration::from_secs(seconds), "never happened: {what}");
         sleep(0.025);
     }
 }

@@ -11,6 +11,9 @@ use super::heavy::{HEAVY, Outside};
 use super::mixed::{self, Client, Fact, Failure, KINDS, Step};
 use super::*;
 
+/// The kind of each step that is not [`HEAVY`].
+pub const SMALL_TASKS: &str = "small tasks";
+
 pub struct Soak {
     pub server: Server,
     outside: Outside,
@@ -130,7 +133,7 @@ impl Soak {
             }
             let (kind, outcome) = match HEAVY.get(role) {
                 Some(&kind) => (kind, self.attempt(|| self.outside.step(client, kind))),
-                None => ("small tasks", self.attempt(|| client.step(step % KINDS))),
+                None => (SMALL_TASKS, self.attempt(|| client.step(step % KINDS))),
             };
             match outcome {
                 Ok(()) => *self.passed.lock().unwrap().entry(kind).or_default() += 1,
