@@ -5,13 +5,13 @@ use percent_encoding::percent_decode_str;
 
 /// To mask a shorter value would garble the output, and give the value away.
 pub const MIN_LENGTH: usize = 4;
-/// A URL's user who has no password, and a name this long, is a token.
+/// A name this long can be a token, as a URL's user who has no password, or in a URL's path.
 const MIN_TOKEN: usize = 16;
 
-/// Each of its lines, and any password in it.
+/// Each of its lines, and any password or token in it.
 pub fn parts(value: &str) -> Vec<String> {
     let mut parts: Vec<String> = value.split(['\n', '\r']).map(|line| line.trim().into()).collect();
-    for password in passwords(value) {
+    for password in passwords(value).chain(tokens_in_paths(value)) {
         parts.extend([password.into(), percent_decode_str(password).decode_utf8_lossy().into()]);
     }
     parts.retain(|text| text.chars().count() >= MIN_LENGTH);
@@ -40,6 +40,15 @@ fn passwords(value: &str) -> impl Iterator<Item = &str> {
     of_logins.chain(tokens.filter(|token| token.len() >= MIN_TOKEN)).chain(of_settings)
 }
 
+/// A webhook's URL has its secret in its path, which errors and access logs print without the host.
+fn tokens_in_paths(value: &str) -> impl Iterator<Item = &str> {
+    let paths =
+        regex!(r"(?i)\b(?:http|ws)s?://[^\s/?]*([/?]\S+)").captures_iter(value).filter_map(|found| found.get(1));
+    let names = paths.flat_map(|path| regex!(r"[\w-]+").find_iter(path.as_str())).map(|name| name.as_str());
+    names
+        .filter(|name| name.len() >= MIN_TOKEN && name.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -58,9 +67,19 @@ mod tests {
             ("Server=db;Uid=app;Pwd=hunter2;", "hunter2"),
             ("https://0123456789abcdef@errors.example.com/7", "0123456789abcdef"),
             (r#"{"user": "app", "client_secret": "hunter2"}"#, "hunter2"),
+            ("https://hooks.example.com/services/T01/B02/XoXsecretXoXsecretXoX", "XoXsecretXoXsecretXoX"),
+            ("https://chat.example.com/bot123456:AAF0_secret-0123456/send", "AAF0_secret-0123456"),
+            ("https://ping.example.com/5bf66975-d4c7-4bf5-bcc8-b8d8a82ea278", "5bf66975-d4c7-4bf5-bcc8-b8d8a82ea278"),
+            ("wss://rpc.example.com?auth=0123456789abcdef", "0123456789abcdef"),
         ] {
             assert!(parts(value).contains(&password.into()), "{value}: {:?}", parts(value));
         }
-        assert_eq!(parts("https://git@example.com:8443/a"), ["https://git@example.com:8443/a"]);
+        for plain in [
+            "https://git@example.com:8443/a",
+            "https://shop-production-assets-2.example.com/shop-production-assets",
+            "postgres://db/shop_production_2027",
+        ] {
+            assert_eq!(parts(plain), [plain]);
+        }
     }
 }
