@@ -114,19 +114,21 @@ impl Dispatcher {
             let detail = json!({ "tool": tool.name, "ms": elapsed_ms(began), "outcome": reply.outcome() });
             let outcome = Outcome { event: "result", refers_by: "call", detail };
             match (number, unrecorded) {
-                (Some(number), _) => self.record_outcome(caller, number, outcome, &reply).await,
+                (Some(number), _) => self.record_outcome(caller, number, outcome, &reply, hash).await,
                 (None, record) => services.audit.note_late(&caller.client, "call", record.unwrap_or_default(), outcome),
             }
         }
         Ok(reply)
     }
 
-    /// With it goes the job that the call has started in a workspace.
-    async fn record_outcome(&self, caller: &Caller, call: i64, outcome: Outcome, reply: &Reply) {
+    /// With it goes the job that the call has started in a workspace, or else the failure of the `input` with this hash.
+    async fn record_outcome(&self, caller: &Caller, call: i64, outcome: Outcome, reply: &Reply, input: Option<String>) {
         let (services, facts) = (&self.services, reply.structured.as_ref().unwrap_or(&Value::Null));
         let may_have_run = facts.get("job").is_some() || reply.failure.is_none_or(|kind| kind == Kind::OutcomeUnknown);
         let started = services.jobs.of_call_under_way(call).filter(|_| may_have_run);
         let change = started.map(|job| job_watch::started(services, job, facts));
+        let failed_input = input.filter(|_| reply.failure.is_some());
+        let change = change.or_else(|| Some(inputs::mark_failed(failed_input?, &reply.text())));
         services.audit.note_outcome(&caller.client, call, outcome, change).await;
     }
 

@@ -169,6 +169,10 @@ fn a_jobs_page_shows_all_that_it_was_given_and_the_trail_has_its_hash() {
     has(&page(&scripted), "hidden-command");
     has(&page(&scripted), "hidden-script");
     has(&page(&shell), "hidden-input");
+    assert!(!page(&shell).contains("failed"));
+    server.finished("read_job", json!({ "job": shell["job"] }));
+    server.refuses("control_job", json!({ "job": shell["job"], "input": "too-late" }), "takes no input");
+    has(&page(&shell), "too-late The call that sent this failed. This job takes no input");
     assert!(server.trail(&["--event", "call"])[0]["detail"]["input"].is_string());
     server.setup.cli(&["audit", "verify"]).ok();
 

@@ -41,6 +41,8 @@ pub struct Typed {
     pub time_ms: i64,
     /// `None` if there was no room for it.
     pub input: Option<Input>,
+    /// Why the call that sent it failed.
+    pub failure: Option<String>,
 }
 
 impl Argument {
@@ -58,6 +60,12 @@ pub fn prepare(arguments: Vec<Argument>, job: Option<String>, has_room: bool) ->
     (hex(&hash), Arc::new(move |db| keep(db, &hash, job.as_deref(), &text)))
 }
 
+/// The change that marks a typed text whose call has failed, since the job may never have got it.
+pub fn mark_failed(hash: String, reason: &str) -> Change {
+    let (update, reason) = ("UPDATE inputs SET failure = ? WHERE hash = unhex(?) AND job NOT NULL", clip(reason, 300));
+    Arc::new(move |db| db.execute(update, [&reason, &hash]).map(drop))
+}
+
 /// `None` if it is no longer kept, or has been changed.
 pub fn find(db: &Connection, hash: &str) -> Result<Option<Input>> {
     let query = "SELECT text FROM inputs WHERE hash = unhex(?)";
@@ -67,15 +75,16 @@ pub fn find(db: &Connection, hash: &str) -> Result<Option<Input>> {
 
 /// What was typed into a job, oldest first, from the entry at `skip`. Also returns whether more follows.
 pub fn typed_into(db: &Connection, job: &str, skip: u32) -> Result<(Vec<Typed>, bool)> {
-    let mut query = db.prepare("SELECT time_ms, text FROM inputs WHERE job = ? ORDER BY position LIMIT -1 OFFSET ?")?;
+    let mut query =
+        db.prepare("SELECT time_ms, text, failure FROM inputs WHERE job = ? ORDER BY position LIMIT -1 OFFSET ?")?;
     let (mut page, mut bytes) = (Vec::new(), 0);
-    for row in query.query_map(params![job, skip], |row| <(i64, String)>::try_from(row))? {
+    for row in query.query_map(params![job, skip], |row| <(i64, String, Option<String>)>::try_from(row))? {
         if bytes > MAX_BYTES {
             return Ok((page, true));
         }
-        let (time_ms, text) = row?;
+        let (time_ms, text, failure) = row?;
         bytes += text.len();
-        page.push(Typed { time_ms, input: serde_json::from_str(&text).ok() });
+        page.push(Typed { time_ms, input: serde_json::from_str(&text).ok(), failure });
     }
     Ok((page, false))
 }
@@ -88,7 +97,7 @@ pub fn kept_since_ms(db: &Connection) -> Result<Option<i64>> {
 }
 
 fn keep(db: &Connection, hash: &[u8], job: Option<&str>, text: &str) -> Result<()> {
-    let insert = "INSERT INTO inputs SELECT coalesce(max(position), 0) + ?1, ?2, ?3, ?4, ?5 FROM inputs";
+    let insert = "INSERT INTO inputs SELECT coalesce(max(position), 0) + ?1, ?2, ?3, ?4, ?5, NULL FROM inputs";
     db.prepare_cached(insert)?.execute(params![text.len() as i64, hash, job, now_ms(), text])?;
     let surplus = "DELETE FROM inputs WHERE position <= ?";
     db.prepare_cached(surplus)?.execute([db.last_insert_rowid() - MAX_TOTAL])?;

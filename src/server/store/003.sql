@@ -22,7 +22,8 @@ CREATE TABLE inputs (
     hash BLOB NOT NULL,           -- of the text. The call's record has it too
     job TEXT,                     -- for what was typed into a job
     time_ms INTEGER NOT NULL,
-    text TEXT NOT NULL            -- a JSON object
+    text TEXT NOT NULL,           -- a JSON object
+    failure TEXT                  -- for what was typed into a job: why its call failed
 );
 CREATE INDEX inputs_by_hash ON inputs (hash);
 CREATE INDEX inputs_by_job ON inputs (job) WHERE job IS NOT NULL;

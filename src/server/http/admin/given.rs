@@ -52,6 +52,7 @@ pub async fn load(server: &Server, job: &JobName, entry: Option<&Entry>, skip: u
                         Some(input) => @for argument in &input.arguments { (whole(argument)) },
                         None => p.notice { "This was not kept, because the disk was nearly full." },
                     }
+                    @if let Some(failure) = &sent.failure { p.problem { "The call that sent this failed. " (failure) } }
                 }
                 @if has_more { p.more { a href={ "/admin/jobs/" (job) "?typed=" (skip as usize + typed.len()) } { "Later input" } } }
             }
