@@ -38,6 +38,10 @@ fn a_download_is_cut_off() {
         assert!(download.read_to_end(&mut rest).is_err(), "{what}");
         // What the sockets had buffered still arrives.
         assert!(rest.len() < 30 << 20, "{} bytes", rest.len());
+        let activity = server.owner().text("/admin/activity");
+        ["A visitor began a download", "A download was cut off"].iter().for_each(|title| has(&activity, title));
+        let sent = server.trail(&["--event", "download cut"])[0]["detail"]["bytes"].as_u64().unwrap();
+        assert!((rest.len() as u64 + 1000..30 << 20).contains(&sent), "{sent} bytes");
     }
 }
 

@@ -26,11 +26,14 @@ pub fn describe(event: &str, detail: &Value) -> Option<Entry> {
         }
         "revoke" if at("/by") == "client" => other("Signed out", ""),
         "revoke" => other("Was revoked on the server", ""),
-        "download" | "upload" => {
-            let (kind, title) = if event == "upload" {
-                (Kind::Files, "A visitor uploaded a file")
-            } else {
-                (Kind::Other, "A visitor downloaded a file")
+        "download" | "download cut" | "upload" => {
+            let (kind, title) = match event {
+                "upload" => (Kind::Files, "A visitor uploaded a file".into()),
+                "download" => (Kind::Other, "A visitor began a download".into()),
+                _ => {
+                    let bytes = detail.get("bytes").map(unquoted).unwrap_or_default();
+                    (Kind::Other, format!("A download was cut off after {bytes} bytes"))
+                }
             };
             let workspaces = Workspace::sandbox_or_host(at("/sandbox")).into_iter().collect();
             Entry { workspaces, ..Entry::new(kind, title, at("/path")) }

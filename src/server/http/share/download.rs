@@ -4,14 +4,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use futures_util::TryStreamExt;
+use futures_util::future::BoxFuture;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::access::{ended, for_visitor, gone, permit};
+use crate::base::json::with;
 use crate::base::text::one_line;
 use crate::base::time::now;
 use crate::protocol::error::{Error, Kind};
@@ -31,6 +34,38 @@ struct Opened {
     name: String,
     headers: Vec<(HeaderName, String)>,
     stream: Stream,
+}
+
+/// A download that is under way.
+struct Transfer {
+    server: Arc<Server>,
+    client: String,
+    /// What the trail has of its start.
+    record: Value,
+    stream: Stream,
+    /// Completes once the link is no longer valid.
+    ended: BoxFuture<'static, Error>,
+    /// Sent so far.
+    bytes: usize,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Transfer {
+    /// An error cuts the connection off, so the visitor cannot take what has arrived for the whole.
+    async fn next(mut self) -> io::Result<Option<(Bytes, Self)>> {
+        let piece = tokio::select! {
+            biased;
+            error = &mut self.ended => Err(io::Error::other(error)),
+            piece = self.stream.reader.try_next() => piece,
+        };
+        if piece.is_err() {
+            let record = with(self.record.take(), json!({ "bytes": self.bytes }));
+            self.server.services.audit.limited(&self.client, "download cut", record).await;
+        }
+        let Some(piece) = piece? else { return Ok(None) };
+        self.bytes += piece.len();
+        Ok(Some((piece, self)))
+    }
 }
 
 pub async fn respond(
@@ -55,7 +90,9 @@ pub async fn respond(
         _ => for_visitor(error, "This download is not available right now. Try again in a minute."),
     })?;
     let record = json!({ "path": one_line(path, 300), "sandbox": link.workspace.sandbox(), "source": peer.source });
-    server.services.audit.limited(&link.client, "download", record).await;
+    server.services.audit.limited(&link.client, "download", record.clone()).await;
+    let (server, client) = (server.clone(), link.client.clone());
+    let transfer = Transfer { server, client, record, stream, ended, bytes: 0, _permit: permit };
 
     let plain: String =
         name.chars().map(|c| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' }).collect();
@@ -67,15 +104,7 @@ pub async fn respond(
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".into()),
         (header::CACHE_CONTROL, "no-store".into()),
     ];
-    // An error cuts the connection off, so the visitor cannot take what has arrived for the whole.
-    let pieces = futures_util::stream::try_unfold((stream, permit, ended), async |(mut stream, permit, mut ended)| {
-        let piece = tokio::select! {
-            biased;
-            error = &mut ended => Err(io::Error::other(error)),
-            piece = stream.reader.try_next() => piece,
-        };
-        io::Result::Ok(piece?.map(|piece| (piece, (stream, permit, ended))))
-    });
+    let pieces = futures_util::stream::try_unfold(transfer, Transfer::next);
     Ok((status, always, AppendHeaders(headers), Body::from_stream(pieces)).into_response())
 }
 

@@ -97,8 +97,8 @@ pub async fn put(
         Ok(Received::Stored { bytes }) => format!("Uploaded {bytes} bytes.\n").into_response(),
         Ok(Received::Conflict(FileInfo { size, version, .. })) => {
             let text = format!(
-                "A file of that name, of {size} bytes, has been created or changed meanwhile, so nothing was stored. \
-                 To replace it, upload again, with ?replace={} after the link.\n",
+                "A file of that name, of {size} bytes, may have been created or changed since the link was made, so \
+                 nothing was stored. To replace it, upload again, with ?replace={} after the link.\n",
                 one_line(&version, 100)
             );
             (StatusCode::CONFLICT, text).into_response()
