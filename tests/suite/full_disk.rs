@@ -220,6 +220,7 @@ fn without_one_free_byte_the_owners_controls_work_and_are_recorded_later() {
                 server.setup.cli(&["links", "list"]).ok().lines().last().unwrap().split(' ').next().unwrap().to_owned();
             server.setup.cli(&["links", "revoke", &name]).ok();
             assert_eq!(send(server.http.get(&link)).status, 404);
+            has(&server.owner().try_press("narrow", &[("id", &victims.client)]).text, "The disk is full");
             victims.stop(server, &mut rng);
         }));
         is_done.store(true, Relaxed);

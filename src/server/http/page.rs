@@ -82,6 +82,11 @@ impl From<Error> for Problem {
 
 impl From<anyhow::Error> for Problem {
     fn from(error: anyhow::Error) -> Self {
+        if error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) == Some(rusqlite::ErrorCode::DiskFull) {
+            let text = "The disk is full, so that could not be stored. Free some space, and try again. \
+                        Pause, revoke, stop and delete work without any.";
+            return Self(StatusCode::INSUFFICIENT_STORAGE, text.into());
+        }
         Self(StatusCode::INTERNAL_SERVER_ERROR, crate::server::oauth::Error::from(error).description)
     }
 }
