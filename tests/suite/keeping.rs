@@ -67,6 +67,18 @@ fn a_fork_that_was_moved_away_outlives_its_source() {
 }
 
 #[test]
+fn a_sandbox_that_root_has_copied_without_its_owner_is_shown_as_broken() {
+    if !is_root() {
+        return skipped("a copy that belongs to another user: only root can make it");
+    }
+    let (mut server, sandboxes) = stopped_with_a_snapshot();
+    run(Command::new("cp").args(["-r", "app", "copy"]).current_dir(sandboxes)).ok();
+    server.launch();
+    assert_eq!([&listed(&server)[0]["state"], &listed(&server)[1]["state"]], ["stopped", "broken"]);
+    server.refuses("run_command", json!({ "sandbox": "copy", "command": "true" }), "chown");
+}
+
+#[test]
 fn a_sandbox_that_has_lost_a_layer_or_its_stack_is_shown_as_broken() {
     for lost in [".layers", "app/layers.json"] {
         let (mut server, sandboxes) = stopped_with_a_snapshot();

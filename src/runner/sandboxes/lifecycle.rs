@@ -457,7 +457,7 @@ impl Sandbox {
         control.stop(Some(Reason::Stopped)).await;
         self.set_phase(Phase::Deleted);
         let why = match cause {
-            Cause::Requested => "a client asked for that",
+            Cause::Requested => "that was asked for, and the audit trail says by whom",
             Cause::NotCommitted => "its creation was not completed",
             Cause::Unused => "it was not used for sandboxes.max_age_days",
             Cause::OldThrowaway => "it was a throw-away one, and not used for a day",

@@ -99,6 +99,10 @@ impl Registry {
                 (None, Err(problem), now)
             }
         };
+        if rustix::fs::access(&directory, rustix::fs::Access::WRITE_OK) == Err(rustix::io::Errno::ACCESS) {
+            let cure = "The owner must stop the server, and give its files to the agent's user with chown -R";
+            spec = Err(format!("its directory cannot be written to. {cure}"));
+        }
         // An owner may have copied a sandbox's directory, id and all.
         if let Some(original) = id.clone().and_then(|id| self.get(&SandboxRef::Id(id)).ok()) {
             id = None;
