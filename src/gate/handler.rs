@@ -232,8 +232,8 @@ fn inspect(config: &Config, target: String, step: &Step) -> Result<Inspection, E
     let max_bytes = if reads_file { 7 * MAX_OUTPUT } else { MAX_OUTPUT };
     let (ending, printed) = helper::capture(config, &target, step, max_bytes);
     let output = match &ending {
-        Ending::NotStarted(reason) if reads_file => return refuse(reason),
-        Ending::Succeeded if reads_file => serde_json::from_str(&printed)?,
+        Ending::NotStarted(how) if reads_file => return refuse(format!("The read {how}.")),
+        Ending::Succeeded if reads_file => serde_json::from_str::<Result<Output, String>>(&printed)?.or_else(refuse)?,
         _ => Output {
             error: ending.failure().map(|how| format!("The command {how}.")),
             output: Some(printed),

@@ -14,7 +14,7 @@ pub enum Filter {
 }
 
 impl Filter {
-    /// An error of `secrets_of` completes "Its helper …".
+    /// An error of `secrets_of` completes "The search for its secrets …".
     pub fn of(
         config: &Config,
         target: &str,
@@ -35,11 +35,14 @@ impl Filter {
                 Ok(secrets) => values.extend(secrets),
                 Err(how) if name.as_str() == target => return Err(Ending::NotStarted(how)),
                 Err(how) if config.action(target).is_some() => {
-                    return Ok(Self::hide(&format!("the helper of {} {how}", name.as_str())));
+                    return Ok(Self::hide(&format!("the search for the secrets of {} {how}", name.as_str())));
                 }
                 // One project's broken helper must not take the logs of all others away.
                 Err(how) => {
-                    tracing::warn!("the secrets of {} are not masked for {target}: its helper {how}", name.as_str())
+                    tracing::warn!(
+                        "the secrets of {} are not masked for {target}: the search for them {how}",
+                        name.as_str()
+                    )
                 }
             }
         }

@@ -105,7 +105,7 @@ impl Helper<'_> {
             Step::ReadFile { path, offset } => {
                 let readable = project.and_then(|project| project.readable.as_deref());
                 let page = read_file::read(readable.ok_or(Ending::NotStarted(UNLISTED.into()))?, path, *offset, &mask);
-                output(serde_json::json!(page.map_err(Ending::NotStarted)?).to_string().as_bytes());
+                output(serde_json::json!(page).to_string().as_bytes());
                 Ending::Succeeded
             }
             Step::Action { .. } => self.run(input, &secrets, output)?,
