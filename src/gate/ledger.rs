@@ -50,7 +50,15 @@ pub struct Ledger {
     pub sources: Vec<Source>,
     /// Runs of `deploy` that have not passed the health check, and so may have left unwanted processes.
     #[serde(default)]
-    pub unsettled: Vec<Family>,
+    pub unsettled: Vec<Unsettled>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Unsettled {
+    #[serde(flatten)]
+    pub family: Family,
+    /// Its directory, which those processes may still use.
+    pub source: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

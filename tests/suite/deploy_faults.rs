@@ -63,6 +63,22 @@ fn nothing_outlives_a_killed_helper_even_if_its_job_is_killed_too() {
     }
 }
 
+#[test]
+fn a_failed_deploys_files_stay_until_its_processes_have_gone() {
+    let production = Production::new("", "");
+    deployed(&production, "one");
+    let script = "prlimit --locks=unlimited sleep 77.06 &\necho $! >$ROOT/pid; pwd >$ROOT/source; sleep 0.3; exit 1";
+    production.push_script("two", script);
+    assert_eq!(production.ask("deploy project=app wait_seconds=100").json["status"], "rollback_failed");
+    let is_there = || Path::new(read(production.path("source")).trim()).join("version").exists();
+    let was_there = is_there();
+    signal(read(production.path("pid")).trim().parse().unwrap(), "KILL");
+    assert!(was_there);
+    production.push_script("three", SWITCH);
+    production.ask("deploy project=app").ok();
+    assert!(!is_there());
+}
+
 /// As `sudo` can, this one clears the mark by which the gate would kill it.
 #[test]
 fn what_is_live_is_not_known_while_a_failed_deploys_process_lives_on() {

@@ -111,7 +111,10 @@ fn what_a_client_had_read_in_format_2_still_protects_a_later_change() {
 #[test]
 fn the_gates_state_of_format_2_opens() {
     let production = Production::new("", "[projects.image]\nrefs = [\"v*\"]\ndeploy = [\"true\"]");
-    write(production.path("state/ledgers/image/ledger.json"), read(format!("{FORMAT_2}/ledger.json")));
+    // As after a deploy that failed.
+    let unsettled = r#""unsettled": [{ "mark": 4611686018427387905, "session": null, "boot": "earlier" }]"#;
+    let ledger = read(format!("{FORMAT_2}/ledger.json")).replace(r#""unsettled": []"#, unsettled);
+    write(production.path("state/ledgers/image/ledger.json"), ledger);
     assert_eq!(production.ask("status project=image").ok()["live_revision"], "v2");
     assert_eq!(production.ask("rollback project=image").ok()["live_revision"], "v1");
     let waited = production.ask("job job=image-f54ba32beeaa").json;

@@ -10,7 +10,7 @@ use crate::gate::command::Ending;
 use crate::gate::config::Config;
 use crate::gate::git::{Archive, Repository};
 use crate::gate::helper::{self, Call, Order, SourceOrder};
-use crate::gate::ledger::{Ledger, LockedLedger, Source};
+use crate::gate::ledger::{Ledger, LockedLedger, Source, Unsettled};
 use crate::gate::leftovers::Family;
 use crate::gate::step::Step;
 
@@ -79,7 +79,7 @@ impl Switch<'_> {
 
     /// Ends the processes of earlier runs of `deploy` that did not pass the health check.
     pub fn end_leftovers(&mut self) -> anyhow::Result<()> {
-        let families = self.ledger()?.unsettled;
+        let families: Vec<Family> = self.ledger()?.unsettled.into_iter().map(|run| run.family).collect();
         if families.is_empty() {
             self.survivors = None;
             return Ok(());
@@ -109,7 +109,7 @@ impl Switch<'_> {
         &mut self,
         revision: &str,
         archive: Option<&Archive>,
-        source: SourceOrder,
+        mut source: SourceOrder,
         output: &mut dyn FnMut(&[u8]),
     ) -> anyhow::Result<Ending> {
         self.end_leftovers()?;
@@ -122,7 +122,8 @@ impl Switch<'_> {
         let mut was_live = None;
         self.update(|ledger| {
             was_live = ledger.live.take();
-            ledger.unsettled.push(family.clone());
+            source.keep.extend(ledger.unsettled.iter().filter_map(|run| run.source.clone()));
+            ledger.unsettled.push(Unsettled { family: family.clone(), source: Some(name.clone()) });
         })?;
         let archive_bytes = archive.map_or(0, |archive| archive.size);
         let order =
