@@ -128,7 +128,7 @@ impl Dispatcher {
         let started = services.jobs.of_call_under_way(call).filter(|_| may_have_run);
         let change = started.map(|job| job_watch::started(services, job, facts));
         let failed_input = input.filter(|_| reply.failure.is_some());
-        let change = change.or_else(|| Some(inputs::mark_failed(failed_input?, &reply.text())));
+        let change = change.or_else(|| Some(inputs::mark_failed(failed_input?, reply.text())));
         services.audit.note_outcome(&caller.client, call, outcome, change).await;
     }
 
