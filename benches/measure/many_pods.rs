@@ -21,7 +21,7 @@ pub fn main() {
     write(setup.path("kubeconfig"), kubeconfig.to_string());
     let mut cluster = Command::new(std::env::var("NODE").unwrap_or("node".into()));
     cluster.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/baseline/cluster.mjs"));
-    let _cluster = Process(cluster.args([&port.to_string(), SERVER]).arg(setup.path("pods")).spawn().unwrap());
+    let _cluster = Process::start(cluster.args([&port.to_string(), SERVER]).arg(setup.path("pods")));
     eventually("the cluster listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
     let server = setup.start();
 

@@ -23,8 +23,7 @@ impl GitHub {
         write(setup.path("token"), format!("{TOKEN}\n"));
         remote.git("mkdir ../owner; ln -s ../app.git ../owner/repo.git");
         let mut stand_in = node("github-stand-in.mjs", &remote.path(""), port);
-        let stand_in =
-            Process(stand_in.env("GIT_DIR", remote.path("app.git")).env("GITHUB_TOKEN", TOKEN).spawn().unwrap());
+        let stand_in = Process::start(stand_in.env("GIT_DIR", remote.path("app.git")).env("GITHUB_TOKEN", TOKEN));
         eventually("the stand-in listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
         Self { server: setup.start(), remote, _stand_in: stand_in }
     }

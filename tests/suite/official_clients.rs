@@ -24,7 +24,7 @@ fn the_main_job_runs_from_sign_in_to_deploy() {
     production.push("first");
     let mut daemon = Command::new(format!("{}/git-daemon", production.git("git --exec-path")));
     daemon.args(["--export-all", "--enable=receive-pack", "--listen=127.0.0.1", &format!("--port={port}")]);
-    let _daemon = Process(daemon.arg(format!("--base-path={}", production.dir.path().display())).spawn().unwrap());
+    let _daemon = Process::start(daemon.arg(format!("--base-path={}", production.dir.path().display())));
     eventually("the git server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let (url, config) = (format!("git://127.0.0.1:{port}/app.git"), production.path("gate.toml"));
     write(&config, read(&config).replace(production.path("app.git").to_str().unwrap(), &url));

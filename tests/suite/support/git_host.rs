@@ -36,7 +36,7 @@ impl GitHost {
 
     pub fn start_web(&mut self) {
         let mut node = node("git-host.mjs", &self.path(""), self.port);
-        self.web = Some(Process(node.env("TLS", self.path("tls")).spawn().unwrap()));
+        self.web = Some(Process::start(node.env("TLS", self.path("tls"))));
         eventually("the git host listens", || std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok());
     }
 

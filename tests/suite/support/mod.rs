@@ -16,7 +16,7 @@ pub mod site;
 pub mod soak;
 pub mod usage;
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -30,6 +30,19 @@ pub use server::{PASSWORD, Server, Setup};
 pub struct Process(pub Child);
 
 impl Process {
+    /// Starts a helper whose output joins the test's own. It must not inherit that: Node makes a pipe non-blocking for
+    /// all who share it, and leaves it so when it is killed. Their long writes then fail.
+    pub fn start(command: &mut Command) -> Self {
+        let (output, writer) = std::io::pipe().unwrap();
+        command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer);
+        std::thread::spawn(move || {
+            for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+                eprintln!("{}", String::from_utf8_lossy(&line));
+            }
+        });
+        Self(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
+    }
+
     pub fn signal(&self, name: &str) {
         signal(self.0.id(), name);
     }

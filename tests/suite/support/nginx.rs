@@ -18,7 +18,7 @@ pub fn start_nginx(directory: &Path, name: &str, port: u16, http: &str) -> Proce
     );
     let config = write(directory.join("nginx.conf"), config);
     let mut nginx = Command::new(which::which("nginx").unwrap_or("/usr/sbin/nginx".into()));
-    let nginx = Process(nginx.args(["-e", "stderr", "-p"]).arg(directory).arg("-c").arg(config).spawn().unwrap());
+    let nginx = Process::start(nginx.args(["-e", "stderr", "-p"]).arg(directory).arg("-c").arg(config));
     eventually("nginx listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
     nginx
 }
