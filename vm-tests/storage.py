@@ -61,12 +61,18 @@ with subtest("on the host's disk, a full sandbox is stopped"):
     assert "are soft" in sandbox.succeed("mcp-sandbox doctor")
 
 with subtest("sandboxes move to their own file system whole, even one that is over its limit"):
-    agent.sh("head -c 40M /dev/urandom >big", "over")
+    # A job would be stopped for writing this.
+    sandbox.succeed("head -c 40M /dev/urandom >/var/lib/mcp-sandbox-runner/sandboxes/over/workspace/big")
     switch("own")
     sandbox.succeed("systemctl restart mcp-sandbox-runner", timeout=300)
     assert sandbox.succeed("stat -f -c %T /var/lib/mcp-sandbox-runner/sandboxes/") == "xfs\n"
     assert agent.sh("test ! -e /bin/vi && ls /etc && cat /etc/own", "fork") == "own\n1\n2"
-    assert agent.sh("stat -c %s big; rm big", "over") == str(40 << 20)
+    # Each listing measures it. The start between them moves its files and sets a reserve aside, which is no growth.
+    assert listed("over")["disk_bytes"] >> 20 == 40
+    assert agent.sh("sleep 2; stat -c %s big", "over") == str(40 << 20)
+    over = listed("over")
+    assert (over["state"], over["disk_bytes"] >> 20) == ("running", 40), over
+    agent.sh("rm big", "over")
     assert listed("over")["disk_limit"] == "hard"
     assert "are hard" in sandbox.succeed("mcp-sandbox doctor")
     agent.call("sandbox_stop", sandbox="over", delete=True)

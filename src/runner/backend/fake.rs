@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use async_trait::async_trait;
 
@@ -33,6 +34,11 @@ pub struct World {
     pub fails_to_delete: bool,
     /// Instances outlive their runner.
     pub is_left_running: bool,
+    /// What every volume takes. A walk finds none of it while files move.
+    pub bytes: u64,
+    /// How long files move at a start or a snapshot.
+    pub move_time: Option<Duration>,
+    pub is_moving: bool,
 }
 
 struct FakeVolume(Fake, String);
@@ -47,6 +53,13 @@ impl Fake {
         let ((reader, writer), (far_reader, far_writer)) = (tokio::io::split(near), tokio::io::split(far));
         tokio::spawn(self.clone().work(Connection::server(far_reader, far_writer)));
         Started { instance: Arc::new(self.clone()), reader: Box::new(reader), writer: Box::new(writer) }
+    }
+
+    async fn move_files(&self) {
+        let Some(time) = self.world().move_time else { return };
+        self.world().is_moving = true;
+        tokio::time::sleep(time).await;
+        self.world().is_moving = false;
     }
 
     /// Answers as a worker.
@@ -101,6 +114,7 @@ impl Backend for Fake {
 impl Volume for FakeVolume {
     async fn prepare(&self, _: &Spec, _: bool) -> Result<()> {
         self.0.world().volumes.insert(self.1.clone());
+        self.0.move_files().await;
         Ok(())
     }
 
@@ -117,6 +131,7 @@ impl Volume for FakeVolume {
     }
 
     async fn save_snapshot(&self, _: &SnapshotName, _: Time) -> Result<Duplication> {
+        self.0.move_files().await;
         Err(no_files())
     }
 
@@ -133,7 +148,8 @@ impl Volume for FakeVolume {
     }
 
     async fn measure(&self) -> Result<Measured> {
-        Err(no_files())
+        let world = self.0.world();
+        Ok(Measured { bytes: if world.is_moving { 0 } else { world.bytes }, ..Measured::default() })
     }
 
     async fn reclaim(&self) -> Result<()> {

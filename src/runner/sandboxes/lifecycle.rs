@@ -70,8 +70,10 @@ struct Status {
     sample: Sample,
     reported_task_limit_hits: u64,
     meter: Meter,
-    /// Rises whenever its files move between layers. A measurement during which it rose is discarded.
+    /// Rises whenever its files may have moved between layers. A measurement during which it rose is discarded.
     layout_version: u64,
+    /// How many such moves are under way.
+    moves: usize,
     /// How many sandboxes had been deleted when its hidden files were last removed. A new measure clears this.
     reclaimed: Option<u64>,
     /// When it was last stopped for the disk, in milliseconds, and why.
@@ -126,6 +128,7 @@ impl Sandbox {
             reported_task_limit_hits: 0,
             meter: Meter::default(),
             layout_version: 0,
+            moves: 0,
             reclaimed: None,
             disk_stop: None,
         };
@@ -369,7 +372,7 @@ impl Sandbox {
         let spec = &spec.borrow().clone();
         let settings = self.shared.settings.get().map_err(io::Error::other)?;
         let may_be_new = !self.has_record();
-        self.volume().prepare(spec, may_be_new).await.map_err(io::Error::other)?;
+        self.move_files(self.volume().prepare(spec, may_be_new)).await.map_err(io::Error::other)?;
         let launch = Launch {
             id: &self.id,
             name: &self.name,

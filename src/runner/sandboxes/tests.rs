@@ -1,5 +1,7 @@
 //! The lifecycle against the fake backend, with the time given.
 
+use std::time::{Duration, Instant};
+
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -8,8 +10,10 @@ use super::registry::Registry;
 use super::shared::Shared;
 use crate::base::time::{Time, now};
 use crate::protocol::error::Kind;
-use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{Create, Expire, RunnerRequest, SandboxRef, SandboxSettings, Settings, Spec, State};
+use crate::protocol::names::{SandboxName, SnapshotName};
+use crate::protocol::runner::{
+    Create, Expire, RunnerRequest, SandboxRef, SandboxSettings, Settings, SnapshotAction, Spec, State,
+};
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::fake::Fake;
 use crate::runner::backend::kubernetes::Pods;
@@ -40,7 +44,7 @@ fn spec() -> Spec {
 
 fn load(backend: &Fake, root: &TempDir, now: Time) -> Registry {
     let settings = SharedSettings::default();
-    let sandboxes = SandboxSettings { max: 3, ..SandboxSettings::default() };
+    let sandboxes = SandboxSettings { max: 3, disk_mb: [(spec().size, 30)].into(), ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
     let egress = Capacity::for_descriptors(None);
     let (backend, installer) = (Box::new(backend.clone()), tokio::sync::mpsc::channel(1).0);
@@ -90,7 +94,7 @@ impl Rig {
             if self.root.path().read_dir().unwrap().count() == 0 && self.backend.world().volumes.is_empty() {
                 return;
             }
-            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
         panic!("something is still stored");
     }
@@ -195,6 +199,40 @@ async fn a_removal_that_fails_is_reported_and_finished_by_the_next_runner() {
     rig.backend.world().fails_to_delete = false;
     rig.restart().await;
     rig.until_nothing_is_stored().await;
+}
+
+#[tokio::test]
+async fn a_sandbox_over_its_limit_is_stopped_for_growth_and_not_for_a_walk_that_missed_moving_files() {
+    let mut rig = Rig::with(&["a"]).await;
+    rig.backend.world().bytes = 40 << 20;
+    rig.backend.world().move_time = Some(Duration::from_millis(200));
+    rig.restart().await;
+    let sandbox = rig.registry.get(&named("a")).unwrap();
+    let walk_in_mid_move = async || {
+        let began = Instant::now();
+        while !rig.backend.world().is_moving {
+            assert!(began.elapsed() < Duration::from_secs(60), "no files move");
+            tokio::task::yield_now().await;
+        }
+        sandbox.check_disk().await;
+    };
+    let state_after_walk = async || {
+        rig.call("a", Access::USE, 1000).await.unwrap();
+        sandbox.check_disk().await;
+        sandbox.state(rig.zero).name()
+    };
+    sandbox.check_disk().await;
+
+    tokio::join!(rig.call("a", Access::USE, 1000), walk_in_mid_move()).0.unwrap();
+    assert_eq!(state_after_walk().await, "running");
+
+    let name = SnapshotName::try_from("one".to_owned()).unwrap();
+    let (saved, ()) = tokio::join!(sandbox.snapshot(&name, SnapshotAction::Save, rig.zero + 1000), walk_in_mid_move());
+    assert!(saved.is_err());
+    assert_eq!(state_after_walk().await, "running");
+
+    rig.backend.world().bytes = 45 << 20;
+    assert_eq!(state_after_walk().await, "stopped");
 }
 
 #[tokio::test]

@@ -17,7 +17,26 @@ const MIN_RECLAIMED: u64 = 1 << 20;
 /// After a walk that has failed.
 const RETRY_MS: i64 = 30_000;
 
+/// Ends a move when it is dropped, so also if the move fails or is cancelled.
+struct Move<'a>(&'a Sandbox);
+
+impl Drop for Move<'_> {
+    fn drop(&mut self) {
+        let mut status = lock(&self.0.status);
+        status.moves -= 1;
+        status.layout_version += 1;
+    }
+}
+
 impl Sandbox {
+    /// Runs a change that may move its files between layers. A walk could then miss them or count them twice, and the
+    /// sandbox would be stopped for growing. So no walk that overlaps the change counts.
+    pub(super) async fn move_files<T>(&self, change: impl Future<Output = T>) -> T {
+        lock(&self.status).moves += 1;
+        let _move = Move(self);
+        change.await
+    }
+
     pub(super) fn disk(&self, hard_limit_mb: Option<u64>) -> Disk {
         let is_hard = hard_limit_mb.is_some();
         if !self.capabilities().uses_local_disk {
@@ -33,7 +52,7 @@ impl Sandbox {
     }
 
     pub fn is_measure_due(&self) -> bool {
-        if !self.is_measured() || self.measuring.try_lock().is_err() {
+        if !self.is_measured() || self.measuring.try_lock().is_err() || lock(&self.status).moves > 0 {
             return false;
         }
         let is_running = self.supervisor.worker().is_some();
@@ -132,7 +151,7 @@ impl Sandbox {
         };
         let (limit, mut status) = (self.disk_limit(), lock(&self.status));
         match measured {
-            Ok(_) if status.layout_version != layout_version => None,
+            Ok(_) if status.moves > 0 || status.layout_version != layout_version => None,
             Ok(mut measured) => {
                 status.meter.rest(now_ms() + 2 * timer.elapsed().as_millis() as i64);
                 measured.add_deleted(deleted);

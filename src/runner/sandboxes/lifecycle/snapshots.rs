@@ -21,30 +21,28 @@ impl Sandbox {
         let mut control = self.control_for_change(now).await?;
         let (volume, directory) = (self.volume(), self.directory());
         let (current, saved) = (Sets::of(&directory, None), Sets::of(&directory, Some(name)));
-        let outcome = match action {
+        Ok(match action {
             SnapshotAction::Save => {
                 self.check_is_new(name)?;
                 current.copy_to(&saved)?;
                 let ended = self.stop_for_change(&mut control).await;
-                outcome(volume.save_snapshot(name, now).await, ended)?
+                outcome(self.move_files(volume.save_snapshot(name, now)).await, ended)?
             }
             SnapshotAction::Restore => {
                 self.check_exists(name)?;
                 let ended = self.stop_for_change(&mut control).await;
-                let outcome = outcome(volume.restore_snapshot(name).await, ended)?;
+                let outcome = outcome(self.move_files(volume.restore_snapshot(name)).await, ended)?;
                 saved.copy_to(&current)?;
                 self.measure_afresh(self.fits(self.disk_limit())).await;
                 outcome
             }
             SnapshotAction::Delete => {
                 self.check_exists(name)?;
-                volume.delete_snapshot(name).await?;
+                self.move_files(volume.delete_snapshot(name)).await?;
                 saved.remove();
                 Outcome::default()
             }
-        };
-        lock(&self.status).layout_version += 1;
-        Ok(outcome)
+        })
     }
 
     /// Gives a new sandbox this one's files, or those of its snapshot.
@@ -63,8 +61,11 @@ impl Sandbox {
             // The copy can be slow, and this sandbox may be used or stopped meanwhile.
             drop(control);
         }
-        let outcome = outcome(self.volume().fork(snapshot, &new.id, &new.directory()).await, ended)?;
-        lock(&self.status).layout_version += 1;
+        let (volume, directory) = (self.volume(), new.directory());
+        let fork = volume.fork(snapshot, &new.id, &directory);
+        // A fork of a snapshot moves nothing, and this sandbox's jobs run on and must be measured.
+        let forked = if snapshot.is_some() { fork.await } else { self.move_files(fork).await };
+        let outcome = outcome(forked, ended)?;
         new.measure_afresh(self.fits(new.disk_limit())).await;
         Ok(outcome)
     }
