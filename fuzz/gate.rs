@@ -12,7 +12,7 @@ use crate::gate::git::{lfs, submodules, tree, visible};
 use crate::gate::logs::Cursor;
 use crate::gate::logs::times::TimeReader;
 use crate::gate::passkey::{Approver, Assertion};
-use crate::gate::request::{Change, Request, parse};
+use crate::gate::policy::{Change, Task, allow};
 use crate::gate::secrets::{Mask, Scrubber, env_file};
 use crate::gate::step::Step;
 use crate::gate::template::Template;
@@ -113,7 +113,7 @@ static CONFIG: LazyLock<Config> = LazyLock::new(|| {
 
 /// Whatever the request, only a listed argv with checked values can run.
 fn request(line: &[u8]) -> bool {
-    let Ok(request) = parse(&CONFIG, line) else { return false };
+    let Ok(request) = allow(&CONFIG, line) else { return false };
     let climbs = |text: &str| text.split('/').any(|part| part == "..");
     let is_tame = |name: &str| {
         !name.starts_with(['-', '/'])
@@ -121,11 +121,11 @@ fn request(line: &[u8]) -> bool {
             && name.chars().all(|c| c.is_alphanumeric() || "-_./+#@=,".contains(c))
     };
     let (target, step) = match request {
-        Request::Inspect { step: Step::ReadFile { path, .. }, target } => {
+        Task::Inspect { step: Step::ReadFile { path, .. }, target } => {
             assert!(target == "app" && !path.starts_with('/') && !climbs(&path), "{path:?}");
             return true;
         }
-        Request::Logs { target, query } => {
+        Task::Logs { target, query } => {
             assert!(query.context <= 200 && query.since.iter().chain(&query.until).all(|&time| time >= 0));
             assert!(query.cursor.is_none_or(|cursor| Cursor::parse(&cursor.to_string()) == Some(cursor)));
             assert!(query.pattern.as_ref().is_none_or(|pattern| pattern.as_str().len() <= 500));
@@ -133,7 +133,7 @@ fn request(line: &[u8]) -> bool {
             let step = if target == "app" { Step::Logs { lines: query.lines } } else { Step::Journal { since, until } };
             (target, step)
         }
-        Request::Changes { target, refs } | Request::Change { target, change: Change::Deploy { refs }, .. }
+        Task::Changes { target, refs } | Task::Change { target, change: Change::Deploy { refs }, .. }
             if target == "app" =>
         {
             assert!(
@@ -142,12 +142,12 @@ fn request(line: &[u8]) -> bool {
             );
             return true;
         }
-        Request::Change { target, change: Change::Deploy { refs }, .. } => {
+        Task::Change { target, change: Change::Deploy { refs }, .. } => {
             (target, Step::Deploy { revision: refs.concat() })
         }
-        Request::Change { target, change: Change::Restart, .. } => (target, Step::Restart),
-        Request::Change { change: Change::Action { .. }, .. } => panic!("no listed action is a job"),
-        Request::Inspect { target, step } => (target, step),
+        Task::Change { target, change: Change::Restart, .. } => (target, Step::Restart),
+        Task::Change { change: Change::Action { .. }, .. } => panic!("no listed action is a job"),
+        Task::Inspect { target, step } => (target, step),
         _ => return true,
     };
     let argv = step.plan(&CONFIG, &target, Path::new("/source")).unwrap().argv;

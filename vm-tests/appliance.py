@@ -176,7 +176,7 @@ with subtest("the key gives no shell, forwarding, sftp, unlisted action or other
     for command in ["id", "'status; id'", "reboot", "logs project=sshd", "logs project=site unit=sshd"]:
         code, printed = with_key("ssh", f"{account} {command}")
         assert code == 77, (command, code, printed)
-    assert '"protocol":1' in with_key("ssh", f"-T {account} <<<id")[1]
+    assert '"protocol":2' in with_key("ssh", f"-T {account} <<<id")[1]
     assert "PTY allocation request failed" in with_key("ssh", f"-tt {account} </dev/null")[1]
     assert "administratively prohibited" in with_key("ssh", f"-W 127.0.0.1:8080 {account} </dev/null")[1]
     assert "forwarding failed" in with_key("ssh", f"-N -oExitOnForwardFailure=yes -R 9000:127.0.0.1:22 {account}")[1]

@@ -17,8 +17,6 @@ pub mod process;
 pub mod proxy_request;
 pub mod remove_tree;
 #[cfg(feature = "server")]
-pub mod sync;
-#[cfg(feature = "server")]
 pub mod system;
 pub mod text;
 pub mod time;

@@ -10,9 +10,10 @@ use super::git::{self, Budget, Repository};
 use super::job::Job;
 use super::jobs;
 use super::ledger::Ledger;
-use super::passkey::{Approver, Decision};
+use super::passkey::Approver;
 use crate::base::encoding::base64url;
 use crate::base::time::timestamp;
+use crate::protocol::gate::request::Decision;
 use crate::protocol::gate::{Approval, Diff, Passkey, Status};
 
 const PAGE_LIMIT: Duration = Duration::from_secs(20);
@@ -32,7 +33,7 @@ pub fn challenges(config: &Config, job: &Job) -> Approval {
         approve: job.challenge(Decision::Approve),
         deny: job.challenge(Decision::Deny),
         passkeys: passkeys(config),
-        command: Some(command_line(config)),
+        command: command_line(config),
     }
 }
 

@@ -13,7 +13,7 @@ use super::step::Step;
 use super::template::{Template, script_of};
 use super::{disk, helper};
 use crate::base::text::{list, one_line, wildcard};
-use crate::protocol::gate::{BuiltIn, Finding, Level};
+use crate::protocol::gate::{Finding, Level, RequestKind};
 
 type Found = Vec<(Level, String)>;
 
@@ -84,7 +84,7 @@ fn on_host(config: &Config, target: &str) -> Found {
     if found.iter().any(|(level, _)| *level == Level::Fail) {
         return found;
     }
-    if project.offers().contains(&BuiltIn::Logs)
+    if project.offers().contains(&RequestKind::Logs)
         && let Some(error) = logs::search(config, target, &Query::last(1), Duration::from_secs(COMMAND_SECONDS)).error
     {
         found.push(if project.reads_journal() {

@@ -13,7 +13,7 @@ use super::refs;
 use super::template::Template;
 use crate::base::text::{is_name, list, without_credentials};
 use crate::base::toml::{Bounded, read_toml};
-use crate::protocol::gate::BuiltIn;
+use crate::protocol::gate::RequestKind;
 
 pub const DEFAULT_FILE: &str = "/etc/mcp-sandbox/gate.toml";
 /// The account that `setup` and the NixOS module make.
@@ -152,7 +152,7 @@ impl Config {
         })?;
         let file = std::path::absolute(file)?;
         for name in config.actions.keys() {
-            let taken = BuiltIn::parse(name).is_some() || config.projects.contains_key(name);
+            let taken = RequestKind::parse(name).is_some() || config.projects.contains_key(name);
             anyhow::ensure!(
                 !taken,
                 "{}: actions.{} has the name of a project or a built-in action. Rename it.",
@@ -226,16 +226,16 @@ impl Config {
 
 impl Project {
     /// The requests that this project can answer.
-    pub fn offers(&self) -> Vec<BuiltIn> {
+    pub fn offers(&self) -> Vec<RequestKind> {
         let (unit, deploy) = (self.unit.is_some(), self.deploy.is_some());
         let all = [
-            (BuiltIn::Status, true),
-            (BuiltIn::Logs, unit || self.logs.is_some()),
-            (BuiltIn::ReadFile, self.readable.is_some()),
-            (BuiltIn::Deploy, deploy),
-            (BuiltIn::Restart, unit || self.restart.is_some()),
-            (BuiltIn::Rollback, deploy),
-            (BuiltIn::Changes, self.repository.is_some()),
+            (RequestKind::Status, true),
+            (RequestKind::Logs, unit || self.logs.is_some()),
+            (RequestKind::ReadFile, self.readable.is_some()),
+            (RequestKind::Deploy, deploy),
+            (RequestKind::Restart, unit || self.restart.is_some()),
+            (RequestKind::Rollback, deploy),
+            (RequestKind::Changes, self.repository.is_some()),
         ];
         all.into_iter().filter_map(|(request, offered)| offered.then_some(request)).collect()
     }

@@ -1,4 +1,4 @@
-//! Acts on a checked request, and makes the reply.
+//! Carries out an allowed request, and makes the reply.
 
 use std::time::{Duration, Instant};
 
@@ -12,13 +12,13 @@ use super::git::{self, Repository};
 use super::job::Job;
 use super::jobs::{self, REPEAT_SECONDS};
 use super::ledger::{Ledger, LockedLedger};
-use super::request::{Change, Request};
+use super::policy::{Change, Task};
 use super::step::Step;
 use super::{approval, check, helper, logs};
 use crate::base::time::timestamp;
 use crate::protocol::gate::{
-    ActionEntry, Catalogue, Changes, Checkup, Diff, Feature, Inspection, JobKind, JobReport, JobSummary, Output,
-    Overview, PROTOCOL, ParamEntry, ProjectEntry, ProjectOverview, ProjectStatus, Status, Subject,
+    ActionEntry, Catalogue, Changes, Checkup, Diff, Inspection, JobKind, JobReport, JobSummary, Output, Overview,
+    PROTOCOL, ParamEntry, ProjectEntry, ProjectOverview, ProjectStatus, Status, Subject,
 };
 
 /// For a request that starts no job. It leaves a tool call time for the network.
@@ -63,43 +63,43 @@ impl Reply {
     }
 }
 
-pub fn handle(config: &Config, request: Request) -> Result<Reply, Error> {
-    if let Request::Inspect { target, .. } | Request::Logs { target, .. } | Request::Change { target, .. } = &request
+pub fn handle(config: &Config, task: Task) -> Result<Reply, Error> {
+    if let Task::Inspect { target, .. } | Task::Logs { target, .. } | Task::Change { target, .. } = &task
         && let Some(cure) = config.lacks_helper(target)
     {
         return refuse(format!("{cure}."));
     }
-    Ok(match request {
-        Request::Catalogue => Reply::Catalogue(catalogue(config)),
-        Request::Status { project: Some(name) } => Reply::Status(status(config, &name, true)?),
-        Request::Status { project: None } => Reply::Overview(overview(config)),
-        Request::Inspect { target, step } => Reply::Inspection(inspect(config, target, &step)?),
-        Request::Logs { target, query } => {
+    Ok(match task {
+        Task::Catalogue => Reply::Catalogue(catalogue(config)),
+        Task::Status { project: Some(name) } => Reply::Status(status(config, &name, true)?),
+        Task::Status { project: None } => Reply::Overview(overview(config)),
+        Task::Inspect { target, step } => Reply::Inspection(inspect(config, target, &step)?),
+        Task::Logs { target, query } => {
             let output = logs::search(config, &target, &query, DIRECT_LIMIT);
             Reply::Inspection(Inspection { subject: Subject::Project(target), output })
         }
-        Request::Changes { target, refs } => {
+        Task::Changes { target, refs } => {
             let changes = git::changes(config, &target, &refs, DIRECT_LIMIT);
             command::detach(config, &["tidy", &target])?;
             Reply::Changes(changes?)
         }
-        Request::Change { target, change, wait } => Reply::Job(submit(config, &target, change, wait)?.into()),
-        Request::Job { id, wait } => {
+        Task::Change { target, change, wait } => Reply::Job(submit(config, &target, change, wait)?.into()),
+        Task::Job { id, wait } => {
             // The wait also ends when a job begins to need approval, so that the caller can ask the owner for it.
             let status_before = jobs::find(config, &id)?.2.status;
             let waits_on = |job: &Job| job.status == Status::Running || (job.is_open() && job.status == status_before);
             Reply::Job(follow(config, &id, wait, waits_on)?.into())
         }
-        Request::Cancel { id } => {
+        Task::Cancel { id } => {
             jobs::cancel(config, &id)?;
             Reply::Cancelled(follow(config, &id, Duration::ZERO, Job::is_open)?.into())
         }
-        Request::Diff { id } => Reply::Diff(approval::diff(config, &id)?),
-        Request::Check => {
+        Task::Diff { id } => Reply::Diff(approval::diff(config, &id)?),
+        Task::Check => {
             let findings = check::live(config, DIRECT_LIMIT - FETCH_WAIT);
             Reply::Checkup(Checkup { findings })
         }
-        Request::Passkey { id, decision, assertion } => {
+        Task::Passkey { id, decision, assertion } => {
             jobs::decide(config, &id, decision, |job| assertion.verify(&config.approvers, &job.challenge(decision)))?;
             Reply::Job(follow(config, &id, Duration::ZERO, Job::is_open)?.into())
         }
@@ -115,15 +115,12 @@ fn catalogue(config: &Config) -> Catalogue {
         has_health_check: project.health.is_some(),
     });
     let actions = config.actions.iter().map(|(name, action)| action_entry(name, action));
-    let features =
-        [Feature::Changes, Feature::Cancel, Feature::Diff, Feature::Check, Feature::LogFilters, Feature::RollbackFrom];
     Catalogue {
         protocol: PROTOCOL,
         host: host_name(),
         projects: projects.collect(),
         actions: actions.collect(),
-        features: features.into(),
-        passkeys: Some(approval::passkeys(config)),
+        passkeys: approval::passkeys(config),
     }
 }
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::passkey::Decision;
 use super::uptime::Uptime;
 use crate::base::crypto::sha256;
 use crate::base::encoding::base64url;
 use crate::base::time::{Time, now};
+use crate::protocol::gate::request::Decision;
 use crate::protocol::gate::{Expiry, JobKind, Status};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -75,7 +75,7 @@ impl Job {
     /// Binds a signature to this decision on this job, and to all that the job would do.
     pub fn challenge(&self, decision: Decision) -> String {
         let Self { nonce, id, action, revision, params, .. } = self;
-        let signed = serde_json::json!(["mcp-sandbox approval", nonce, id, decision.name(), action, revision, params]);
+        let signed = serde_json::json!(["mcp-sandbox approval", nonce, id, decision, action, revision, params]);
         base64url(sha256(signed.to_string()))
     }
 

@@ -10,13 +10,13 @@ use super::error::{Error, refuse};
 use super::git::Fetched;
 use super::job::{Fetch, Job};
 use super::ledger::{Ledger, LockedLedger};
-use super::passkey::Decision;
-use super::request::Change;
+use super::policy::Change;
 use super::uptime::Uptime;
 use crate::base::crypto::random;
 use crate::base::encoding::hex;
 use crate::base::text::{list, one_line, wildcard};
 use crate::base::time::{Time, now};
+use crate::protocol::gate::request::Decision;
 use crate::protocol::gate::{JobKind, Status};
 
 /// A client that lost the reply asks again. For this long after a success, that is not a new deploy.
@@ -120,7 +120,7 @@ pub fn decide(
     if decision == Decision::Approve {
         check_may_start(config, target, &locked.ledger, &job)?;
     }
-    tracing::info!("job {id}: {} by {by}", decision.name());
+    tracing::info!("job {id}: {decision} by {by}");
     job.decided_by = Some(by);
     locked.ledger.take_waiting(&job.id);
     if decision == Decision::Approve {

@@ -19,9 +19,9 @@ mod leftovers;
 mod logging;
 mod logs;
 mod passkey;
+mod policy;
 mod read_file;
 mod refs;
-mod request;
 mod rollout;
 mod secrets;
 mod setup;
@@ -44,11 +44,11 @@ use clap::{Parser, Subcommand};
 
 use crate::base::privilege::{become_owner_of, is_root};
 use crate::base::text::one_line;
+use crate::protocol::gate::request::Decision;
 use crate::protocol::gate::{Failure, Level, REFUSED};
 use config::Config;
 use error::Error;
 use handler::Reply;
-use passkey::Decision;
 
 /// For the work on a repository that no request waits for.
 const GIT_LIMIT: Duration = Duration::from_secs(600);
@@ -158,8 +158,8 @@ fn answer(config: anyhow::Result<Config>, recording: anyhow::Result<()>, line: &
         anyhow!("The gate's configuration is broken. On production, `mcp-sandbox-gate check` says where.")
     })?;
     recording?;
-    let request = request::parse(&config, line).map_err(Error::Refused)?;
-    handler::handle(&config, request)
+    let task = policy::allow(&config, line).map_err(Error::Refused)?;
+    handler::handle(&config, task)
 }
 
 fn run_subcommand(config: anyhow::Result<Config>, command: Command) -> anyhow::Result<()> {

@@ -19,18 +19,6 @@ const P256: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.3.1.7
 const EDWARDS_25519: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
 const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Decision {
-    Approve,
-    Deny,
-}
-
-impl Decision {
-    pub fn name(self) -> &'static str {
-        if self == Self::Approve { "approve" } else { "deny" }
-    }
-}
-
 /// `passkey ORIGIN CREDENTIAL PUBLIC_KEY [COMMENT]`, with the key as SubjectPublicKeyInfo, both in base64url.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]

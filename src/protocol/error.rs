@@ -27,6 +27,8 @@ pub enum Kind {
     },
     /// Something that it needs is down or stopped.
     Unavailable,
+    /// Another host could not be reached, so it has not got the request.
+    Unsent,
     /// The other side went away or fell silent, before or after it acted.
     OutcomeUnknown,
     Internal,

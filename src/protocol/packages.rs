@@ -27,7 +27,8 @@ pub const NODE_MODULES: &str = "node/node_modules";
 /// link to each package.
 pub const LENT_MODULES: &str = "/node_modules";
 /// The directories of the packages' programs, relative to [`ENVIRONMENTS`].
-pub const PROGRAM_DIRECTORIES: [&str; 3] = ["python/built/bin", "python/shared/bin", "node/node_modules/.bin"];
+pub const PROGRAM_DIRECTORIES: [&str; 4] =
+    ["python/built/bin", "python/shared/bin", "node/node_modules/.bin", "python/unlisted/bin"];
 /// The path under which the installer's index serves npm's registry. No PyPI project can have this name.
 pub const NPM_INDEX: &str = "-npm";
 

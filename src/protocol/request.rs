@@ -87,12 +87,12 @@ impl Message {
 impl Stream {
     /// Reads a request into the enum of its receiver.
     pub async fn request<T: DeserializeOwned>(&mut self) -> Result<T> {
-        self.reader.receive(MAX_REQUEST).await.map_err(broken)?.decode().map_err(|error| {
-            Error::invalid(format!(
-                "The runner is older than the server, and does not know this request ({error}). \
-                 The owner can restart it: systemctl restart mcp-sandbox-runner"
-            ))
-        })
+        self.reader
+            .receive(MAX_REQUEST)
+            .await
+            .map_err(broken)?
+            .decode()
+            .map_err(|error| Error::internal(format!("The request is not understood: {error}")))
     }
 
     pub async fn reply_to<R: Request>(&mut self) -> Result<R::Reply> {

@@ -58,7 +58,6 @@ pub struct Welcome {
     /// The host workspace's worker was started before the settings changed.
     pub outdated: bool,
     /// A server has configured it as its owner, and is still connected.
-    #[serde(default)]
     pub has_owner: bool,
 }
 

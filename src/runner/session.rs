@@ -1,9 +1,10 @@
 //! Answers one server's requests.
 
 use std::io::ErrorKind;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::net::UnixStream;
 
 use super::backend::bubblewrap::{Images, Layers};
@@ -12,7 +13,6 @@ use super::host::Host;
 use super::sandboxes::{Cause, Registry};
 use super::settings::{Ownership, SharedSettings};
 use super::supervisor::Lease;
-use crate::base::sync::lock;
 use crate::base::time::now;
 use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
@@ -53,7 +53,7 @@ pub async fn serve(runner: Arc<Runner>, socket: UnixStream) {
     while let Ok(stream) = server.connection.accept().await {
         tokio::spawn(runner.clone().handle(stream, server.clone()));
     }
-    *lock(&server.ownership) = None;
+    *server.ownership.lock() = None;
 }
 
 impl Runner {
@@ -133,7 +133,7 @@ impl Runner {
         let applied = if as_owner {
             let claimed = self.settings.set_as_owner(settings).await;
             let applied = claimed.is_some();
-            *lock(&server.ownership) = claimed;
+            *server.ownership.lock() = claimed;
             applied
         } else {
             self.settings.set_if_unset(settings)

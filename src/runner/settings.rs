@@ -1,11 +1,11 @@
 //! The settings that a server has sent, and which server may replace them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::runner::Settings;
 
@@ -25,12 +25,12 @@ pub struct Ownership {
 
 impl SharedSettings {
     pub fn get(&self) -> Result<Arc<Settings>> {
-        lock(&self.current).clone().ok_or_else(|| Error::unavailable("No server has configured the runner yet."))
+        self.current.lock().clone().ok_or_else(|| Error::unavailable("No server has configured the runner yet."))
     }
 
     pub async fn set_as_owner(&self, settings: Settings) -> Option<Ownership> {
         let guard = tokio::time::timeout(HANDOVER, self.owner.clone().lock_owned()).await.ok()?;
-        *lock(&self.current) = Some(Arc::new(settings));
+        *self.current.lock() = Some(Arc::new(settings));
         Some(Ownership { _guard: guard })
     }
 
@@ -40,7 +40,7 @@ impl SharedSettings {
 
     /// Returns whether they were set.
     pub fn set_if_unset(&self, settings: Settings) -> bool {
-        let mut current = lock(&self.current);
+        let mut current = self.current.lock();
         let is_unset = current.is_none();
         if is_unset {
             *current = Some(Arc::new(settings));

@@ -1,16 +1,16 @@
 //! Keeps one worker available: starts it on demand, and replaces it when it dies, hangs or talks nonsense.
 
 use std::io;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use tokio::time::timeout;
 
 use super::backend::{Instance, Started};
-use crate::base::sync::lock;
 use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Hint, NO_MORE_TASKS, Result};
 use crate::protocol::request::{ANSWER_TIMEOUT, MAX_REPLY, Request, broken, lost};
@@ -54,7 +54,7 @@ pub struct Lease {
 impl Supervisor {
     /// The worker, if one is running. This never waits for a start or a stop.
     pub fn worker(&self) -> Option<Arc<Worker>> {
-        lock(&self.worker).clone().filter(|worker| !worker.connection.is_closed())
+        self.worker.lock().clone().filter(|worker| !worker.connection.is_closed())
     }
 
     pub async fn control(&self) -> Control<'_> {
@@ -76,13 +76,13 @@ impl Control<'_> {
         {
             return Err(error.clone());
         }
-        let lost = lock(&self.supervisor.worker).take();
+        let lost = self.supervisor.worker.lock().take();
         if let Some(lost) = lost {
             let printed = lost.close().await;
             tracing::warn!("{label} has lost its worker, and gets a new one. {printed}");
         }
         match Worker::start(label, launch).await {
-            Ok(worker) => Ok(lock(&self.supervisor.worker).insert(Arc::new(worker)).clone()),
+            Ok(worker) => Ok(self.supervisor.worker.lock().insert(Arc::new(worker)).clone()),
             Err(cause) => {
                 tracing::warn!("{label} could not be started: {cause}");
                 let mut error = Error::unavailable(format!("The workspace could not be started: {cause}"));
@@ -98,7 +98,7 @@ impl Control<'_> {
 
     /// Ends the worker and all its processes. Without a reason, its jobs end as having lost their worker.
     pub async fn stop(&mut self, reason: Option<Reason>) {
-        let Some(worker) = lock(&self.supervisor.worker).take() else { return };
+        let Some(worker) = self.supervisor.worker.lock().take() else { return };
         worker.stopped_for.get_or_init(|| reason);
         if let Some(reason) = reason
             && !worker.connection.is_closed()

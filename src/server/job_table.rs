@@ -1,11 +1,10 @@
 //! Which call started which job, in a workspace or on production, and that job's status as last seen.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
-use crate::base::sync::lock;
 use crate::server::store::{Result, Store};
 
 pub const RUNNING: &str = "running";
@@ -47,44 +46,44 @@ impl JobTable {
 
     /// Only while its call is under way.
     pub fn add(&self, job: Job) {
-        lock(&self.under_way).insert(job.call, job);
+        self.under_way.lock().insert(job.call, job);
     }
 
     pub fn of_call_under_way(&self, call: i64) -> Option<Job> {
-        lock(&self.under_way).get(&call).cloned()
+        self.under_way.lock().get(&call).cloned()
     }
 
     /// The job that this call has started.
     pub fn of_call(&self, call: i64) -> Result<Option<Job>> {
         let under_way = self.of_call_under_way(call);
         let query = format!("{SELECT} WHERE call = ?");
-        Ok(lock(&self.db).prepare_cached(&query)?.query_row([call], Job::from_row).optional()?.or(under_way))
+        Ok(self.db.lock().prepare_cached(&query)?.query_row([call], Job::from_row).optional()?.or(under_way))
     }
 
     /// Newest first.
     pub fn of_gateway(&self, gateway: &str, limit: u32) -> Result<Vec<Job>> {
         let query = format!("{SELECT} WHERE gateway = ? ORDER BY call DESC LIMIT ?");
-        lock(&self.db).prepare_cached(&query)?.query_map(params![gateway, limit], Job::from_row)?.collect()
+        self.db.lock().prepare_cached(&query)?.query_map(params![gateway, limit], Job::from_row)?.collect()
     }
 
     pub fn find(&self, name: &str) -> Result<Option<Job>> {
-        let under_way = lock(&self.under_way).values().find(|job| job.name == name).cloned();
+        let under_way = self.under_way.lock().values().find(|job| job.name == name).cloned();
         Ok(self.find_stored(name)?.or(under_way))
     }
 
     pub fn find_stored(&self, name: &str) -> Result<Option<Job>> {
-        lock(&self.db).prepare_cached(&format!("{SELECT} WHERE name = ?"))?.query_row([name], Job::from_row).optional()
+        self.db.lock().prepare_cached(&format!("{SELECT} WHERE name = ?"))?.query_row([name], Job::from_row).optional()
     }
 
     /// Those that outlasted their calls and have not been seen to end, oldest first.
     pub fn open_stored(&self) -> Result<Vec<Job>> {
         let query = format!("{SELECT} WHERE {IS_OPEN} ORDER BY call");
-        lock(&self.db).prepare_cached(&query)?.query_map([], Job::from_row)?.collect()
+        self.db.lock().prepare_cached(&query)?.query_map([], Job::from_row)?.collect()
     }
 
     /// The same, and those whose calls are under way.
     pub fn all_open(&self) -> Result<Vec<Job>> {
-        let under_way: Vec<Job> = lock(&self.under_way).values().cloned().collect();
+        let under_way: Vec<Job> = self.under_way.lock().values().cloned().collect();
         let mut open = self.open_stored()?;
         for job in under_way {
             if self.find_stored(&job.name)?.is_none() {
@@ -96,13 +95,13 @@ impl JobTable {
 
     pub fn output(&self, name: &str) -> Result<Option<String>> {
         let query = "SELECT output FROM jobs WHERE name = ?";
-        Ok(lock(&self.db).query_row(query, [name], |row| row.get(0)).optional()?.flatten())
+        Ok(self.db.lock().query_row(query, [name], |row| row.get(0)).optional()?.flatten())
     }
 }
 
 impl Drop for UnderWay<'_> {
     fn drop(&mut self) {
-        lock(&self.0.under_way).remove(&self.1);
+        self.0.under_way.lock().remove(&self.1);
     }
 }
 

@@ -1,14 +1,14 @@
 //! Messages to the owner's phone: a plain POST, as ntfy takes it. Nothing waits for one to be sent.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use url::Url;
 
-use crate::base::sync::lock;
 use crate::base::time::{Time, now};
 use crate::base::toml::read_text;
 use crate::server::config::{Config, is_loopback};
@@ -58,17 +58,17 @@ impl Notifier {
 
     /// Why the last try failed, if it did.
     pub fn failure(&self) -> Option<String> {
-        lock(&self.failures).failure.clone()
+        self.failures.lock().failure.clone()
     }
 
     /// How many messages were given up. The count starts again once a day has passed without a loss.
     pub fn lost(&self, now: Time) -> usize {
-        lock(&self.failures).lost(now)
+        self.failures.lock().lost(now)
     }
 
     fn give_up(&self, message: &Message) {
         tracing::warn!("this message to the owner is given up: {}", message.text);
-        let (mut failures, now) = (lock(&self.failures), now());
+        let (mut failures, now) = (self.failures.lock(), now());
         failures.lost = failures.lost(now) + 1;
         failures.last_lost = now;
     }
@@ -86,7 +86,7 @@ impl Notifier {
             for pause in PAUSES {
                 tokio::time::sleep(Duration::from_secs(pause)).await;
                 let failure = notifier.post(&message).await.err().map(|error| format!("{error:#}"));
-                lock(&notifier.failures).failure.clone_from(&failure);
+                notifier.failures.lock().failure.clone_from(&failure);
                 let Some(failure) = failure else { return };
                 tracing::warn!("a message to the owner was not sent: {failure}");
             }

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 
@@ -17,7 +17,6 @@ use super::{outbound, scratch};
 use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
 use crate::base::fs::write_private;
-use crate::base::sync::lock;
 use crate::protocol::git::{GitRoute, Remote, SSH_MARK, TICKET_HEADER};
 use crate::protocol::worker::Outbound;
 
@@ -41,12 +40,12 @@ impl Git {
     }
 
     pub fn give(&self, repositories: Vec<String>) {
-        *lock(&self.given) = repositories;
+        *self.given.lock() = repositories;
     }
 
     /// Adds git's settings to a job's variables, after any that are there.
     pub async fn route(&self, mut route: GitRoute, env: &mut BTreeMap<String, String>) -> io::Result<()> {
-        route.remotes.retain(|remote| !remote.must_be_given || lock(&self.given).contains(&remote.name));
+        route.remotes.retain(|remote| !remote.must_be_given || self.given.lock().contains(&remote.name));
         if route.remotes.is_empty() {
             return Ok(());
         }

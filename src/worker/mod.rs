@@ -117,6 +117,9 @@ async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Res
     }
     let runner = Runner::default();
     if let Some(address) = options.proxy {
+        if let Err(error) = packages::migration::move_unlisted() {
+            eprintln!("the packages in ~/.packages cannot be moved, and do not import: {error}");
+        }
         counters::watch_network();
         tokio::spawn(outbound::serve(TcpListener::bind(address).await?, Outbound::Proxy, runner.clone()));
     }

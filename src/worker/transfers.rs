@@ -6,10 +6,10 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
@@ -17,7 +17,6 @@ use tokio_util::io::ReaderStream;
 use tokio_util::sync::CancellationToken;
 
 use super::files::{self, Replacement};
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::stream::{Peer, Stream};
 use crate::protocol::worker::{Connect, Download, FileInfo, Upload};
@@ -46,12 +45,12 @@ impl Transfers {
             let reason = format!("{MAX_OPEN} transfers and connections are open, which is the limit.");
             return stream.refuse(Error::retry_after(10, reason));
         };
-        let generation = lock(&self.generation).clone();
+        let generation = self.generation.lock().clone();
         generation.run_until_cancelled(transfer(stream)).await;
     }
 
     pub fn end_all(&self) {
-        std::mem::take(&mut *lock(&self.generation)).cancel();
+        std::mem::take(&mut *self.generation.lock()).cancel();
     }
 }
 

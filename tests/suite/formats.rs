@@ -1,22 +1,25 @@
 //! What a released version stored opens, whole, in this one.
 //! The fixtures never change: a new format gets a new directory.
 
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use crate::github::{GitHub, commit};
-use crate::support::flow::Flow;
+use crate::support::flow::{CALLBACK, Flow};
 use crate::support::registry::Registry;
+use crate::support::server::send;
 use crate::support::*;
 
 const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
 const FORMAT_2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2");
 
-fn start_from(fixture: &str, setup: Setup) -> Server {
+/// `more` is SQL that adds rows in the fixture's format.
+fn start_from(fixture: &str, more: &str, setup: Setup) -> Server {
     std::fs::create_dir_all(setup.path("state/runner")).unwrap();
     let dump = read(format!("{fixture}/state.sql"));
     rusqlite::Connection::open(setup.path("state/state.db"))
         .unwrap()
-        .execute_batch(&format!("PRAGMA foreign_keys = OFF; {dump}"))
+        .execute_batch(&format!("PRAGMA foreign_keys = OFF; {dump} {more}"))
         .unwrap();
     run(Command::new("cp").arg("-R").arg(format!("{fixture}/sandboxes")).arg(setup.path("state/runner"))).ok();
     let complete = read(format!("{fixture}/complete.sh"));
@@ -30,7 +33,7 @@ fn start_from(fixture: &str, setup: Setup) -> Server {
 fn the_servers_state_of_format_1_opens() {
     let mut setup = Setup::new("");
     setup.config = setup.config.replace("admin_password_file = \"password\"", "");
-    let server = start_from(FORMAT_1, setup);
+    let server = start_from(FORMAT_1, "", setup);
 
     assert_eq!(Flow::new(&server).submit("fixture password", &["host"], "allow").status, 303);
     let sandbox = &server.facts("sandbox_list", json!({}))["sandboxes"][0];
@@ -65,7 +68,7 @@ fn the_gates_state_of_format_1_opens() {
 fn the_servers_state_of_format_2_opens() {
     let registry = Registry::start();
     registry.add_npm("left", "1.0.0", json!({}));
-    let server = start_from(FORMAT_2, registry.setup("sandboxes.images = [\"localhost:1/*\"]"));
+    let server = start_from(FORMAT_2, "", registry.setup("sandboxes.images = [\"localhost:1/*\"]"));
     let files = |sandbox| crate::sandboxes::sh(&server, sandbox, "grep -r . | sort");
     let (before, after) = ("file:before\ngone:gone\nrenewed/old:old\n", "file:after\nrenewed/new:new\n");
 
@@ -119,4 +122,63 @@ fn the_gates_state_of_format_2_opens() {
     assert_eq!(production.ask("rollback project=image").ok()["live_revision"], "v1");
     let waited = production.ask("job job=image-f54ba32beeaa").json;
     assert_eq!([&waited["revision"], &waited["status"]], ["v3", "expired"]);
+}
+
+#[test]
+fn the_packages_of_a_sandbox_of_format_1_still_import_beside_new_ones() {
+    let server = Server::start();
+    server.facts("sandbox_create", json!({ "name": "a" }));
+    let run = |server: &Server, language, packages: &[&str], code| {
+        let result = server
+            .finished("run_code", json!({ "sandbox": "a", "language": language, "packages": packages, "code": code }));
+        assert_eq!(result["exit_code"], 0, "{result}");
+    };
+    // That release installed them so, and kept its cache in `sets`.
+    let install = "pip3 install --target python protobuf==5.29.3 tabulate==0.9.0 && npm install --prefix . is-number@7";
+    assert_eq!(server.finished("run_command", json!({ "command": install }))["exit_code"], 0);
+    server.facts("sandbox_create", json!({ "name": "layered" }));
+    for sandbox in ["a", "layered"] {
+        for (from, to) in [("python", "~/.packages"), ("node_modules", "node_modules")] {
+            server.finished("copy_files", json!({ "from": from, "to": to, "to_sandbox": sandbox }));
+        }
+    }
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    crate::snapshots::save(&server, "layered", "one");
+    let (cache, owner) = (server.setup.path("state/runner/packages"), server.file("").metadata().unwrap());
+    std::fs::create_dir_all(cache.join("sets")).unwrap();
+    for directory in [cache.join("sets"), cache] {
+        std::os::unix::fs::chown(directory, Some(owner.uid()), Some(owner.gid())).unwrap();
+    }
+
+    let commands =
+        "python3 -c 'import google.protobuf' && tabulate --help >/dev/null && node -e 'require(\"is-number\")'";
+    crate::sandboxes::sh(&server, "layered", commands);
+    crate::sandboxes::sh(&server, "a", commands);
+    crate::sandboxes::sh(&server, "a", "test -L ~/.packages && test -d ~/.packages/tabulate");
+    run(&server, "python", &["google-auth==2.38.0"], "import google.protobuf, google.auth");
+    run(&server, "javascript", &["is-odd@3"], "require('is-number'); require('is-odd')");
+    crate::sandboxes::sh(&server, "a", commands);
+    assert!(!server.setup.path("state/runner/packages/sets").exists());
+}
+
+#[test]
+fn the_links_and_narrowed_clients_of_format_2_open() {
+    // A link's hash is the SHA-256 of its token.
+    let rows = format!(
+        r#"INSERT INTO links VALUES (X'1074c3d56ba74f8c5bc2e4d260925e5fc9ec104cc000848b66289d0897c4942a',
+               '1ce1bc513efe17ee01f1', 'saved', '{{"download":"file"}}', 4102444800);
+           INSERT INTO links VALUES (X'4a20c909f099426cae19a337ffcde23ee36a7c50a0470b6c77174b6627265150',
+               '1ce1bc513efe17ee01f1', 'fork', '{{"upload":"new"}}', 4102444800);
+           INSERT INTO clients VALUES ('narrowed', 'registered', 'Narrowed', '["{CALLBACK}"]', NULL, 1, NULL, 1, 1);
+           INSERT INTO grants VALUES (2, 'narrowed', 'sandbox', 'host', NULL);"#
+    );
+    let server = start_from(FORMAT_2, &rows, Setup::new(""));
+    let link = |letter: &str| format!("{}/share/{}", server.url, letter.repeat(40));
+
+    assert_eq!(send(server.http.get(link("d"))).text, "after\n");
+    assert_eq!(send(server.http.put(link("e")).body("uploaded")).status, 200);
+    assert_eq!(crate::sandboxes::sh(&server, "fork", "cat new"), "uploaded");
+    let consent = Flow::of(&server, "narrowed", CALLBACK).page().text;
+    has(&consent, "value=\"host\">");
+    has(&consent, "value=\"sandbox\" checked>");
 }

@@ -46,7 +46,7 @@ fn the_key_gives_no_shell_command_terminal_forwarding_or_sftp() {
     let marker = production.path("marker");
     has(&run(ssh(&[]).arg("status project=app")).ok(), "\"state\":\"nothing\"");
 
-    has(&run_with(&mut ssh(&["-T"]), format!("touch {}\n", marker.display()).as_bytes()).ok(), "\"protocol\":1");
+    has(&run_with(&mut ssh(&["-T"]), format!("touch {}\n", marker.display()).as_bytes()).ok(), "\"protocol\":2");
     for command in [
         format!("touch {}", marker.display()),
         format!("status; touch {}", marker.display()),
@@ -211,5 +211,29 @@ fn rsa_and_ecdsa_keys_work_on_both_sides() {
         );
         production.start_sshd(&format!("HostKey {}", key.display()));
         setup.start().facts("prod_status", json!({}));
+    }
+}
+
+#[test]
+fn a_server_and_a_gate_of_different_protocols_say_which_to_upgrade() {
+    for (protocol, cure) in [(1, "upgrade mcp-sandbox-gate on prod"), (3, "upgrade this server")] {
+        let mut production = Production::new("", "");
+        let spoken = write(production.path("protocol"), protocol.to_string());
+        let script = format!(
+            "#!/bin/bash\nset -o pipefail\n{} \"$@\" | sed \"s/\\\"protocol\\\":2/\\\"protocol\\\":$(cat {})/\"\n",
+            production::GATE,
+            spoken.display()
+        );
+        production.program = vec![write_program(production.path("other-gate"), &script).display().to_string()];
+        let server = production.with_server("");
+        has(&server.setup.cli(&["doctor"]).stdout, cure);
+        server.tools(&server.token);
+        let unknown = || json!({ "project": "unknown" });
+        has(server.refuses("prod_status", unknown(), "is not a project")["note"].str(), cure);
+        // What both sides understand still works, so that a rollback never waits for an upgrade.
+        assert_eq!(server.facts("prod_restart", json!({ "project": "app" }))["status"], "succeeded");
+
+        write(spoken, "2");
+        assert_eq!(server.refuses("prod_status", unknown(), "is not a project")["note"], Value::Null);
     }
 }

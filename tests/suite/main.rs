@@ -57,7 +57,6 @@ mod previews;
 mod protocol;
 mod pull_requests;
 mod queues;
-mod releases;
 mod repositories;
 mod revocation;
 mod run_code;

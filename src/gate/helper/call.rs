@@ -9,10 +9,10 @@ use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Child;
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use parking_lot::Mutex;
 
 use super::filter::Filter;
 use super::order::{ENDED, ENDING, MAX_FRAME, Order};
@@ -157,7 +157,7 @@ fn secrets_of(config: &Config, project: &str) -> Result<Vec<String>, String> {
         let ending = call.finish(&mut |bytes| printed.push(bytes));
         serde_json::from_str(&printed.text()).map_err(|_| failure(&ending))
     };
-    KNOWN.lock().unwrap_or_else(PoisonError::into_inner).entry(project.into()).or_insert_with(ask).clone()
+    KNOWN.lock().entry(project.into()).or_insert_with(ask).clone()
 }
 
 impl Read for Call {

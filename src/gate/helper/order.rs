@@ -1,8 +1,7 @@
 //! What passes between the gate and a helper.
 //!
 //! The gate sends a JSON line, then the step's input if it has one. The helper sends frames: a kind, a 4-byte length,
-//! and output or the ending. A deploy may upgrade the gate, so a helper also takes the orders by which the job
-//! of an earlier release deploys and rolls back.
+//! and output or the ending. Both are the same program, so neither knows any other version of this.
 
 use serde::{Deserialize, Serialize};
 

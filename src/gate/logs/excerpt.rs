@@ -7,7 +7,7 @@ use super::search::search;
 use crate::base::time::{Time, now};
 use crate::gate::command::Tail;
 use crate::gate::config::Config;
-use crate::protocol::gate::BuiltIn;
+use crate::protocol::gate::RequestKind;
 
 /// Short, since the rollback after a failed deploy waits for the excerpt.
 const LIMIT: Duration = Duration::from_secs(5);
@@ -32,7 +32,8 @@ impl<'a> Excerpt<'a> {
 
     /// The excerpt, below a heading. `None` if the project has no log.
     pub fn text(&self) -> Option<String> {
-        let project = self.config.project(self.target).filter(|project| project.offers().contains(&BuiltIn::Logs))?;
+        let project =
+            self.config.project(self.target).filter(|project| project.offers().contains(&RequestKind::Logs))?;
         let query = Query { since: project.reads_journal().then_some(self.began), ..Query::last(LINES) };
         let log = search(self.config, self.target, &query, LIMIT);
         let all = log.output.unwrap_or_default();

@@ -17,6 +17,7 @@ use crate::gate::jobs;
 use crate::gate::ledger::Ledger;
 use crate::gate::logs::Excerpt;
 use crate::gate::step::Step;
+use crate::protocol::gate::went_live;
 use crate::protocol::gate::{JobKind, Status};
 
 const FETCH_LIMIT: Duration = Duration::from_secs(600);
@@ -172,7 +173,7 @@ impl Rollout<'_> {
                     format!("{revision} was deployed. Tell the owner: {}", self.what_is_live()?),
                 ));
             }
-            Ending::Succeeded => return Ok((Status::Succeeded, format!("{revision} is live."))),
+            Ending::Succeeded => return Ok((Status::Succeeded, went_live(revision))),
             Ending::NotStarted(failure) => return Ok((Status::Failed, format!("{failure} Nothing was changed."))),
             failed => failed.failure().unwrap_or_default().to_owned(),
         };

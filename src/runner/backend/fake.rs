@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Backend, Capabilities, Duplication, Instance, Launch, Started, Volume, VolumeInfo};
 use crate::base::time::Time;
@@ -45,7 +46,7 @@ struct FakeVolume(Fake, String);
 
 impl Fake {
     pub fn world(&self) -> MutexGuard<'_, World> {
-        self.0.lock().unwrap()
+        self.0.lock()
     }
 
     fn instance(&self) -> Started {

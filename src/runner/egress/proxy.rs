@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::stream;
+use parking_lot::Mutex;
 use rustix::net::sockopt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -17,7 +18,6 @@ use tokio::time::timeout;
 use super::policy::{Policy, Refusal};
 use crate::base::address::resolve;
 use crate::base::proxy_request::Target;
-use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::base::time::now_ms;
 use crate::protocol::runner::Notice;
@@ -74,7 +74,7 @@ impl Traffic {
 
     /// The distinct notices between these times, in milliseconds. The latest come first.
     pub fn notices(&self, times: RangeInclusive<i64>) -> Vec<Notice> {
-        let notices = lock(&self.notices);
+        let notices = self.notices.lock();
         let within =
             notices.iter().rev().filter(|(_, seen)| seen.end() >= times.start() && seen.start() <= times.end());
         let mut distinct: Vec<Notice> = Vec::new();
@@ -92,7 +92,7 @@ impl Traffic {
     }
 
     fn fail(&self, status: u16, notice: Notice) -> Failure {
-        let (mut notices, now) = (lock(&self.notices), now_ms());
+        let (mut notices, now) = (self.notices.lock(), now_ms());
         let earlier = notices
             .iter()
             .position(|(other, seen)| *other == notice && now - seen.end() < REPEAT_MS)

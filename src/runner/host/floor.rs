@@ -1,11 +1,11 @@
 //! Keeps the host workspace from filling a disk. It has no limit of its own, but must leave the floor as sandboxes do.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::time::Instant;
 
+use parking_lot::Mutex;
+
 use crate::base::fs::space;
-use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::protocol::runner::SandboxSettings;
 use crate::protocol::worker::{KillAll, MeasureDeleted, Reason};
@@ -37,7 +37,7 @@ impl Place {
     /// Returns the bytes that its disk has lost since the last look.
     pub fn look_at_disk(&self, settings: &SandboxSettings) -> u64 {
         let Ok(space) = space(&self.directory) else { return 0 };
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let before = state.disk;
         state.disk = before.next(now_ms(), space.free, settings.floor(space.total));
         state.disk.written - before.written
@@ -45,7 +45,7 @@ impl Place {
 
     /// Returns whether a walk is due. If so, no other is until [`Self::check`] has made it.
     pub fn claim_walk(&self) -> bool {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         let is_due = state.meter.is_due_for_floor(state.disk);
         if is_due {
             state.meter.rest(i64::MAX);
@@ -55,22 +55,22 @@ impl Place {
 
     /// Measures the directory, and ends the worker's jobs if they are filling its disk.
     pub async fn check(&self, worker: &Worker) {
-        let began = lock(&self.state).disk;
+        let began = self.state.lock().disk;
         let timer = Instant::now();
         let mut measured = match measure_directory(&self.directory).await {
             Ok(measured) => measured,
             Err(error) => {
-                let mut state = lock(&self.state);
+                let mut state = self.state.lock();
                 if !std::mem::replace(&mut state.is_failing, true) {
                     tracing::warn!("the disk use of {} is not known: {error}", self.directory.display());
                 }
                 return state.meter.rest(now_ms() + RETRY_MS);
             }
         };
-        lock(&self.state).is_failing = false;
+        self.state.lock().is_failing = false;
         measured.add_deleted(worker.ask(&MeasureDeleted).await.unwrap_or(0));
         let mut rest_ms = 2 * timer.elapsed().as_millis() as i64;
-        let fault = lock(&self.state).meter.record(measured, began, u64::MAX);
+        let fault = self.state.lock().meter.record(measured, began, u64::MAX);
         if fault.is_some() {
             tracing::warn!("ending the jobs of the host workspace: they are filling the disk");
             if let Err(error) = worker.ask(&KillAll { reason: Reason::Disk, is_final: false }).await {
@@ -78,9 +78,9 @@ impl Place {
                 worker.connection.close();
             }
             // What they wrote during the walk must not count against the job that comes to delete it.
-            lock(&self.state).meter = Meter::default();
+            self.state.lock().meter = Meter::default();
             rest_ms = 0;
         }
-        lock(&self.state).meter.rest(now_ms() + rest_ms);
+        self.state.lock().meter.rest(now_ms() + rest_ms);
     }
 }

@@ -4,7 +4,7 @@ mod floor;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tokio::process::Command;
 
@@ -17,12 +17,12 @@ use super::outbound::{self, Routes};
 use super::settings::SharedSettings;
 use super::supervisor::{Lease, Supervisor};
 use crate::base::fs::{reachable_directory, replace_file};
-use crate::base::sync::lock;
 use crate::protocol::error::Result;
 use crate::protocol::request::Request;
 use crate::protocol::runner::Settings;
 use crate::protocol::worker::{CountTasks, KillAll, Reason, TaskCount};
 use floor::Place;
+use parking_lot::Mutex;
 
 const OWN: &str = "host";
 const JOBS: &str = "host/jobs";
@@ -77,7 +77,7 @@ impl Host {
     /// Whether a worker that was started now would see something else than the running one does.
     pub fn is_outdated(&self) -> bool {
         let (Some(_), Ok(current)) = (self.supervisor.worker(), self.settings.get()) else { return false };
-        let used = lock(&self.used_settings);
+        let used = self.used_settings.lock();
         let environment = |settings| self.environment(settings, SETTINGS.as_ref());
         environment(&used) != environment(&current) || used.read_only != current.read_only
     }
@@ -130,7 +130,7 @@ impl Host {
         match started {
             Ok(worker) => {
                 tracing::info!("started the host workspace");
-                *lock(&self.used_settings) = settings;
+                *self.used_settings.lock() = settings;
                 tokio::spawn(outbound::serve(worker.clone(), Routes { git: self.git.clone(), sandbox: None }));
                 Ok(Lease { worker, _use: None })
             }

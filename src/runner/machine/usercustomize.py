@@ -10,9 +10,8 @@ def lend() -> None:
     system = site.getsitepackages([sys.base_prefix])
     place = next((index for index, path in enumerate(sys.path) if path in system), len(sys.path))
     known = len(sys.path)
-    # The last is where sandboxes of format 1 have their packages.
-    for name in (".local/share/mcp-sandbox/python/built", ".local/share/mcp-sandbox/python/shared", ".packages"):
-        directory = os.path.join("@HOME@", name)
+    for name in ("built", "shared", "unlisted"):
+        directory = os.path.join("@HOME@", ".local/share/mcp-sandbox/python", name)
         if os.path.isdir(directory):
             site.addsitedir(directory)
     sys.path[place:] = sys.path[known:] + sys.path[place:known]

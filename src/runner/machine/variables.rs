@@ -46,9 +46,7 @@ pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_i
     for value in owners.values_mut() {
         *value = value.replace(&*host_workspace.to_string_lossy(), SANDBOX_HOME);
     }
-    // Sandboxes from the first release have their programs there.
-    let of_format_1 = format!("{SANDBOX_HOME}/.packages/bin");
-    let first = [first_programs(spec, SANDBOX_HOME), vec![of_format_1]].concat();
+    let first = first_programs(spec, SANDBOX_HOME);
     let mut env = complete(defaults(settings, user::NAME, SANDBOX_HOME, SETTINGS.as_ref(), true), owners, first);
     env.extend(package_hooks());
     env.extend(behind_proxy(is_installer));

@@ -8,17 +8,17 @@ mod update;
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::activity::Sample;
 use super::record;
 use super::removal::Removal;
 use super::shared::Shared;
-use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::git::GiveRepositories;
@@ -149,13 +149,13 @@ impl Sandbox {
     }
 
     pub fn pending(self) -> Self {
-        lock(&self.status).pending = true;
-        lock(&self.status).meter = Meter::empty(self.shared.look_at_disk(), self.disk_limit());
+        self.status.lock().pending = true;
+        self.status.lock().meter = Meter::empty(self.shared.look_at_disk(), self.disk_limit());
         self
     }
 
     pub fn is_pending(&self) -> bool {
-        lock(&self.status).pending
+        self.status.lock().pending
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -172,7 +172,7 @@ impl Sandbox {
     }
 
     pub fn last_use(&self) -> Time {
-        lock(&self.status).last_use
+        self.status.lock().last_use
     }
 
     pub fn state(&self, now: Time) -> State {
@@ -237,7 +237,7 @@ impl Sandbox {
         notices.extend(self.traffic.notices(times_ms));
         if let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) {
             let hits = worker.instance.usage().task_limit_hits;
-            if hits > std::mem::replace(&mut lock(&self.status).reported_task_limit_hits, hits) {
+            if hits > std::mem::replace(&mut self.status.lock().reported_task_limit_hits, hits) {
                 let tasks = spec.borrow().limits.tasks;
                 let text = format!("The sandbox reached its limit of {tasks} processes and threads.");
                 notices.insert(0, Notice { refused: None, text, hint: Some(Hint::LargerSize) });
@@ -264,7 +264,7 @@ impl Sandbox {
             (_, WhenStopped::Start) => Phase::Running { since: now },
         };
         if access.is_use {
-            lock(&self.status).last_use = now;
+            self.status.lock().last_use = now;
         }
         let worker = match self.supervisor.worker() {
             Some(worker) => worker,
@@ -297,7 +297,7 @@ impl Sandbox {
     pub fn adopt(&self, now: Time) {
         if self.spec.is_ok() && self.backend().is_left_running(&self.directory()) {
             tracing::info!("found sandbox {} still running", self.name);
-            lock(&self.status).last_use = now;
+            self.status.lock().last_use = now;
             self.set_phase(Phase::Running { since: now });
         }
     }
@@ -307,7 +307,7 @@ impl Sandbox {
         let _control = self.control_unless_deleted().await?;
         let directory = self.directory();
         save(move || record::commit(&directory)).await?;
-        lock(&self.status).pending = false;
+        self.status.lock().pending = false;
         Ok(())
     }
 
@@ -395,7 +395,7 @@ impl Sandbox {
             control.stop(None).await;
             return Err(error);
         }
-        let mut status = lock(&self.status);
+        let mut status = self.status.lock();
         status.sample = Sample { time: now, network_bytes: self.traffic.bytes(), ..Sample::default() };
         status.reported_task_limit_hits = 0;
         tokio::spawn(outbound::serve(worker.clone(), self.routes(spec.subscribe())));
@@ -483,7 +483,7 @@ impl Sandbox {
         if !self.has_record() {
             return;
         }
-        let mut status = lock(&self.status);
+        let mut status = self.status.lock();
         if status.phase != Phase::Deleted && status.saved_use != status.last_use {
             status.saved_use = status.last_use;
             if let Err(error) = record::save_last_use(&self.directory(), status.last_use) {
@@ -523,7 +523,7 @@ impl Sandbox {
     }
 
     fn phase(&self) -> Phase {
-        lock(&self.status).phase
+        self.status.lock().phase
     }
 
     fn is_running(&self) -> bool {
@@ -531,7 +531,7 @@ impl Sandbox {
     }
 
     fn set_phase(&self, phase: Phase) {
-        lock(&self.status).phase = phase;
+        self.status.lock().phase = phase;
     }
 
     fn deleted(&self) -> Error {

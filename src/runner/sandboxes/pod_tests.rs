@@ -1,8 +1,9 @@
 //! The lifecycle of pods, against a stand-in for the server that has the cluster.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
@@ -42,7 +43,7 @@ impl Rig {
         let current = removal.clone();
         tokio::spawn(async move {
             while let Ok(stream) = server.accept().await {
-                tokio::spawn(answer(stream, current.lock().unwrap().clone()));
+                tokio::spawn(answer(stream, current.lock().clone()));
             }
         });
 
@@ -111,7 +112,7 @@ async fn each_of_two_copies_at_once_says_whether_it_was_a_clone() {
     assert!(rig.snapshot("copied", SnapshotAction::Save).await);
     assert!(!rig.snapshot("cloned", SnapshotAction::Save).await);
     // So both restores have made their claims before either has removed the one that it replaces.
-    *rig.removal.lock().unwrap() = (Ok(()), Duration::from_millis(300));
+    *rig.removal.lock() = (Ok(()), Duration::from_millis(300));
     let restore = |sandbox| rig.snapshot(sandbox, SnapshotAction::Restore);
     assert_eq!(tokio::join!(restore("copied"), restore("cloned")), (true, false));
 }
@@ -119,11 +120,11 @@ async fn each_of_two_copies_at_once_says_whether_it_was_a_clone() {
 #[tokio::test]
 async fn a_stop_that_failed_is_completed_by_a_cluster_that_is_slow() {
     let rig = Rig::with(&["a"]).await;
-    *rig.removal.lock().unwrap() = (Err(Error::unavailable("It is down.")), Duration::ZERO);
+    *rig.removal.lock() = (Err(Error::unavailable("It is down.")), Duration::ZERO);
     let refusal = rig.registry.stop(&named("a"), Reason::Stopped).await.unwrap_err();
     assert!(refusal.message.contains("A pod may still run"), "{refusal}");
 
-    *rig.removal.lock().unwrap() = (Ok(()), Duration::from_millis(1200));
+    *rig.removal.lock() = (Ok(()), Duration::from_millis(1200));
     let has_ended = async {
         while Pods::is_ending(&rig.root.path().join("a")) {
             sleep(Duration::from_millis(20)).await;

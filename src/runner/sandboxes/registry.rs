@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 
 use super::lifecycle::{Cause, HOST, INSTALLER, Outcome, Sandbox};
 use super::record::{self, cannot_save};
 use super::removal::{DELETED, Removal};
 use super::shared::Shared;
-use crate::base::sync::lock;
 use crate::base::text::{list, one_line};
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
@@ -112,7 +112,7 @@ impl Registry {
         }
         let id = id.unwrap_or_else(|| SandboxId::from_name(entry));
         let sandbox = Sandbox::new(&self.shared, id, entry, spec, last_use);
-        lock(&self.named).insert(name, Arc::new(sandbox));
+        self.named.lock().insert(name, Arc::new(sandbox));
     }
 
     pub fn installer(&self) -> &Sandbox {
@@ -120,14 +120,14 @@ impl Registry {
     }
 
     pub fn get(&self, wanted: &SandboxRef) -> Result<Arc<Sandbox>> {
-        let named = lock(&self.named);
+        let named = self.named.lock();
         match wanted {
             SandboxRef::Id(id) => {
                 let found = named.values().find(|sandbox| sandbox.id == *id);
                 found.cloned().ok_or_else(|| Error::not_found("The sandbox has been deleted meanwhile."))
             }
             SandboxRef::Name(name) => named.get(name).cloned().ok_or_else(|| {
-                if let Some(failed) = lock(&self.not_created).iter().find(|failed| failed.name == *name) {
+                if let Some(failed) = self.not_created.lock().iter().find(|failed| failed.name == *name) {
                     return Error::not_found(format!("There is no sandbox `{name}`. {}", failed.reason));
                 }
                 let listed =
@@ -204,7 +204,7 @@ impl Registry {
     }
 
     pub fn remember(&self, failed: NotCreated) {
-        let mut all = lock(&self.not_created);
+        let mut all = self.not_created.lock();
         all.retain(|other| other.name != failed.name);
         if all.len() == MAX_NOT_CREATED {
             all.pop_front();
@@ -248,7 +248,7 @@ impl Registry {
         let checks = listed.map(|(_, sandbox)| tokio::spawn(async move { sandbox.check_disk().await }));
         // A measurement that is late goes on in its own task.
         let _ = tokio::time::timeout(SURVEY_TIME, join_all(checks)).await;
-        Surveyed { sandboxes: self.list(now).await, not_created: lock(&self.not_created).iter().cloned().collect() }
+        Surveyed { sandboxes: self.list(now).await, not_created: self.not_created.lock().iter().cloned().collect() }
     }
 
     /// Begins the measures that are due. Returns the bytes that the disk has lost since it was last looked at.
@@ -334,7 +334,7 @@ impl Registry {
             let reason = format!("There is a sandbox named {name} already. Use it, or choose another name.");
             Error::invalid(reason).hint(Hint::DeleteSandbox)
         };
-        let mut named = lock(&self.named);
+        let mut named = self.named.lock();
         if named.contains_key(name) {
             return Err(taken());
         }
@@ -350,13 +350,13 @@ impl Registry {
         }
         let sandbox = Arc::new(Sandbox::new(&self.shared, SandboxId::random(), name.as_str(), Ok(spec), now).pending());
         named.insert(name.clone(), sandbox.clone());
-        lock(&self.not_created).retain(|failed| failed.name != *name);
+        self.not_created.lock().retain(|failed| failed.name != *name);
         Ok(sandbox)
     }
 
     /// The sandbox that has to go before this client gets another throw-away one.
     fn surplus_throwaway(&self, client: Option<&String>) -> Result<Option<Arc<Sandbox>>> {
-        let named = lock(&self.named);
+        let named = self.named.lock();
         let is_clients = |spec: Spec| spec.created_by.as_ref() == client;
         let throwaways = named.values().filter(|sandbox| sandbox.is_throwaway());
         let own: Vec<_> = throwaways.filter(|sandbox| sandbox.spec().is_some_and(is_clients)).collect();
@@ -374,16 +374,16 @@ impl Registry {
     }
 
     fn forget_deleted(&self) {
-        lock(&self.named).retain(|_, sandbox| !sandbox.is_deleted());
+        self.named.lock().retain(|_, sandbox| !sandbox.is_deleted());
     }
 
     pub fn all(&self) -> Vec<(SandboxName, Arc<Sandbox>)> {
-        lock(&self.named).clone().into_iter().collect()
+        self.named.lock().clone().into_iter().collect()
     }
 
     /// All sandboxes, and the runner's own: the installer, and the host workspace if that is a pod.
     pub fn with_own(&self) -> Vec<Arc<Sandbox>> {
-        lock(&self.named).values().chain([&self.installer]).chain(&self.host).cloned().collect()
+        self.named.lock().values().chain([&self.installer]).chain(&self.host).cloned().collect()
     }
 
     pub fn pods(&self) -> &Pods {

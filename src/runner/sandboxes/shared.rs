@@ -1,13 +1,12 @@
 //! What all sandboxes have in common.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::base::fs::space;
-use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::runner::backend::Backend;
 use crate::runner::backend::kubernetes::Pods;
@@ -66,11 +65,11 @@ impl Shared {
 
     /// What [`Self::look_at_disk`] last found.
     pub(super) fn disk(&self) -> Conditions {
-        *lock(&self.disk)
+        *self.disk.lock()
     }
 
     pub(super) fn look_at_disk(&self) -> Conditions {
-        let mut disk = lock(&self.disk);
+        let mut disk = self.disk.lock();
         if let (Ok(space), Ok(settings)) = (space(&self.root), self.settings.get()) {
             *disk = disk.next(now_ms(), space.free, settings.sandboxes.floor(space.total));
         }

@@ -5,8 +5,8 @@ pub mod inputs;
 pub mod lookup;
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::base::json::{text, with};
-use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::server::store::{self, Store};
 use chain::{Entry, Head};
+use parking_lot::Mutex;
 
 /// Limited events of one kind that a client can have recorded between two calls of [`Audit::tick`].
 const SINGLY: u64 = 20;
@@ -137,7 +137,7 @@ impl Audit {
 
     /// Like [`Self::note_with`], but does nothing while a record of this event for this job is waiting.
     pub async fn note_once(&self, job: &str, client: &str, event: &'static str, detail: Value, change: Change) {
-        if !lock(&self.late).iter().any(|late| late.event == event && text(&late.detail, "/job") == job) {
+        if !self.late.lock().iter().any(|late| late.event == event && text(&late.detail, "/job") == job) {
             self.note_with(client, event, detail, Some(change)).await;
         }
     }
@@ -151,11 +151,11 @@ impl Audit {
     pub async fn catch_up(&self) {
         let _alone = self.catching_up.lock().await;
         loop {
-            let Some(Late { client, event, detail, change, outcome }) = lock(&self.late).front().cloned() else {
+            let Some(Late { client, event, detail, change, outcome }) = self.late.lock().front().cloned() else {
                 return;
             };
             let Ok(number) = self.record_with(&client, event, detail, change).await else { return };
-            lock(&self.late).pop_front();
+            self.late.lock().pop_front();
             if let Some(outcome) = outcome {
                 self.note_outcome(&client, number, outcome, None).await;
             }
@@ -170,7 +170,7 @@ impl Audit {
     fn keep_for_later(&self, mut late: Late) {
         tracing::warn!("not in the audit trail yet: {} {} {}", late.client, late.event, late.detail);
         late.detail = with(late.detail, json!({ "happened_ms": now_ms() }));
-        let mut waiting = lock(&self.late);
+        let mut waiting = self.late.lock();
         // A flood of refusals must not displace what was done.
         if waiting.len() < if late.event == "refusal" { MAX_LATE / 10 } else { MAX_LATE } {
             waiting.push_back(late);
@@ -184,7 +184,7 @@ impl Audit {
 
     /// For what costs no quota. A flood of it is counted, so that it cannot push history out.
     pub async fn limited(&self, client: &str, event: &'static str, detail: Value) {
-        let count = *lock(&self.counts).entry((client.to_owned(), event)).and_modify(|count| *count += 1).or_insert(1);
+        let count = *self.counts.lock().entry((client.to_owned(), event)).and_modify(|count| *count += 1).or_insert(1);
         if count <= SINGLY {
             self.note(client, event, detail).await;
         }
@@ -192,12 +192,12 @@ impl Audit {
 
     /// Records what was only counted, and logs the chain's head so that a cut tail can be noticed.
     pub async fn tick(&self) {
-        let counts = std::mem::take(&mut *lock(&self.counts));
+        let counts = std::mem::take(&mut *self.counts.lock());
         for ((client, event), count) in counts.into_iter().filter(|&(_, count)| count > SINGLY) {
             self.note(&client, "more", json!({ "event": event, "count": count - SINGLY })).await;
         }
         if let Ok(head) = self.store.read(Head::of)
-            && std::mem::replace(&mut *lock(&self.logged), head.id) != head.id
+            && std::mem::replace(&mut *self.logged.lock(), head.id) != head.id
         {
             tracing::info!("audit head {head}");
         }

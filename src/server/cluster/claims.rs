@@ -12,7 +12,6 @@ use tokio::time::Instant;
 use super::api::{Cluster, IMAGE, back_off, call};
 use super::manifests::{CLONED, COPY_SECONDS};
 use super::stage::{self, Stage};
-use crate::base::sync::lock;
 use crate::base::text::list;
 use crate::protocol::cluster::{ClaimId, CopyClaim, RemoveClaims, StartPod};
 use crate::protocol::error::{Error, Result};
@@ -82,12 +81,12 @@ impl Cluster {
     /// Returns whether the files had to be copied. It gives up when `abandoned` completes.
     pub(super) async fn copy_claim(&self, copy: &CopyClaim, abandoned: impl Future<Output = ()>) -> Result<bool> {
         let name = self.name(&copy.to);
-        lock(&self.copying).insert(name.clone());
+        self.copying.lock().insert(name.clone());
         let copied = tokio::select! {
             copied = self.clone_or_copy(copy) => copied,
             () = abandoned => Err(Error::unavailable("Nobody waits for the copy.")),
         };
-        lock(&self.copying).remove(&name);
+        self.copying.lock().remove(&name);
         // If that fails, the pod goes with the next look for orphans.
         let _ = self.delete::<Pod>(&name, None).await;
         copied

@@ -11,7 +11,6 @@ use super::claims::megabytes;
 use super::manifests::{self, FIRST, MAIN};
 use super::stage;
 use crate::base::json::unquoted;
-use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::protocol::cluster::{ListedPod, PodFacts, Prepared, StartPod};
 use crate::protocol::error::{Error, Result};
@@ -94,7 +93,7 @@ impl Cluster {
             let sandbox = pod.labels().get(SANDBOX).and_then(|id| SandboxId::try_from(id.clone()).ok());
             match sandbox.filter(|sandbox| self.name(sandbox) == pod.name_any()) {
                 Some(sandbox) => listed.push(ListedPod { sandbox, uid: pod.uid().unwrap_or_default() }),
-                None if lock(&self.copying).contains(&pod.name_any()) => {}
+                None if self.copying.lock().contains(&pod.name_any()) => {}
                 None => self.delete::<Pod>(&pod.name_any(), pod.uid()).await?,
             }
         }

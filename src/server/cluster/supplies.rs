@@ -15,7 +15,6 @@ use super::api::{Cluster, call};
 use super::manifests::{ARRIVED, FIRST};
 use super::stage::{self, Stage};
 use crate::base::portable;
-use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::protocol::cluster::{SETUP, SUPPLIES, StartPod};
 use crate::protocol::error::{Error, Result};
@@ -34,11 +33,11 @@ impl Cluster {
                     printed = timeout(UPLOAD_TIME, cluster.upload(&start)) => printed,
                     () = cluster.stops_receiving(&start, &uid) => Ok(Ok(String::new())),
                 };
-                lock(&cluster.uploads).remove(&uid);
+                cluster.uploads.lock().remove(&uid);
                 printed.unwrap_or_else(|_| Err(Error::invalid("Its worker and template took too long to upload.")))
             })
         };
-        let upload = lock(&self.uploads).entry(uid.clone()).or_insert_with(begin).clone();
+        let upload = self.uploads.lock().entry(uid.clone()).or_insert_with(begin).clone();
         upload.await
     }
 

@@ -14,7 +14,8 @@ use crate::base::encoding::hex;
 use crate::base::json::text;
 use crate::base::text::{list, one_line};
 use crate::base::time::now;
-use crate::protocol::gate::{Checkup, Feature, Level};
+use crate::protocol::gate::request::Check;
+use crate::protocol::gate::{Checkup, Level};
 use crate::protocol::runner::{List, Orphans, State};
 use crate::server::config::{Config, DATABASE_FILE};
 use crate::server::deadline::Deadline;
@@ -370,10 +371,8 @@ async fn gateway_line(gateway: &Gateway) -> anyhow::Result<String> {
 
 /// What `mcp-sandbox-gate check --live` finds there.
 async fn production(report: &mut Report, label: &str, gateway: &Gateway) {
-    if !gateway.offers(Feature::Check) {
-        return report.print(Level::Warn, label, "its gate is too old to try its projects. Upgrade it");
-    }
-    match gateway.send(&Request::Check, Deadline::usual()).await.and_then(|answer| answer.parse::<Checkup>()) {
+    match gateway.send(&Request::Check(Check {}), Deadline::usual()).await.and_then(|answer| answer.parse::<Checkup>())
+    {
         Ok(Checkup { findings }) => {
             for finding in findings {
                 report.print(finding.level, &format!("{label}, {}", one_line(&finding.target, 40)), &finding.message);

@@ -3,9 +3,9 @@
 //! sshd allows ten sessions on a connection, and frees one a moment after it is closed. So each connection carries at
 //! most eight requests: one has the reads, and the other has the changes and the questions about jobs.
 
-use super::request::Request;
+use crate::protocol::gate::{Catalogue, Request};
 
-#[derive(Clone, Copy, PartialEq, Debug)]
+#[derive(Clone, Copy, PartialEq, strum::Display)]
 pub enum Lane {
     /// These can be slow, as a search of a log is.
     Reads,
@@ -20,23 +20,26 @@ pub const MAX_WAITS: usize = 3;
 pub const MAX_OWN_WAITS: usize = 2;
 
 impl Lane {
-    pub fn of(request: &Request) -> Self {
+    pub fn of(request: &Request, catalogue: &Catalogue) -> Self {
         match request {
-            Request::Deploy { .. }
-            | Request::Restart { .. }
-            | Request::Rollback { .. }
-            | Request::Cancel { .. }
-            | Request::Passkey { .. }
-            | Request::Action { is_read: false, .. } => Self::Changes,
-            Request::Job { .. } | Request::Catalogue => Self::Jobs,
-            Request::Status { .. }
-            | Request::Logs { .. }
-            | Request::Changes { .. }
-            | Request::ReadFile { .. }
-            | Request::Diff { .. }
-            | Request::Action { is_read: true, .. }
-            | Request::Check
-            | Request::Health { .. } => Self::Reads,
+            Request::Deploy(_)
+            | Request::Restart(_)
+            | Request::Rollback(_)
+            | Request::Cancel(_)
+            | Request::Passkey(_) => Self::Changes,
+            Request::Job(_) | Request::Catalogue => Self::Jobs,
+            Request::Status(_)
+            | Request::Logs(_)
+            | Request::Changes(_)
+            | Request::ReadFile(_)
+            | Request::Diff(_)
+            | Request::Check(_)
+            | Request::Health(_) => Self::Reads,
+            Request::Action(action) => {
+                let listed = catalogue.actions.iter().find(|listed| listed.name == action.name);
+                let is_job = listed.is_none_or(|listed| !listed.read_only || listed.approval);
+                if is_job { Self::Changes } else { Self::Reads }
+            }
         }
     }
 
@@ -49,7 +52,7 @@ impl Lane {
             Self::Changes => (1, 2, 3),
         };
         let of_client =
-            client.map(|client| [(format!("{self:?} of {client}"), own), (format!("{self:?} of clients"), clients)]);
-        of_client.into_iter().flatten().chain([(format!("{self:?}"), all)]).collect()
+            client.map(|client| [(format!("{self} of {client}"), own), (format!("{self} of clients"), clients)]);
+        of_client.into_iter().flatten().chain([(format!("{self}"), all)]).collect()
     }
 }

@@ -3,35 +3,36 @@
 //! Whatever a gate sends is untrusted: it is bounded here, and is only ever shown as text.
 
 mod lanes;
-mod request;
 
+use std::cmp::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tokio::time::{Instant, timeout};
 
-use crate::base::sync::lock;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind, Result};
-use crate::protocol::gate::{Catalogue, Failure, Feature, PROTOCOL, REFUSED};
+pub use crate::protocol::gate::Request;
+use crate::protocol::gate::request;
+use crate::protocol::gate::{Catalogue, Failure, PROTOCOL, REFUSED, Version};
 use crate::server::config;
 use crate::server::deadline::Deadline;
 use crate::server::limits::semaphores::Semaphores;
 use crate::server::ssh::{Connection, Key, Session};
 use crate::server::store::{self, Store};
 use lanes::{Lane, MAX_OWN_WAITS, MAX_WAITS};
-pub use request::Request;
+use parking_lot::Mutex;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// A kept connection that cannot open a channel in this time is taken for dead.
 const CHANNEL_TIME: Duration = Duration::from_secs(4);
 /// A tool list does not wait longer than this for production.
 const CATALOGUE_WAIT: Duration = Duration::from_secs(2);
-/// Ends the error for a request that never left.
-pub const UNSENT: &str = " Nothing was sent.";
 
 type Kept = tokio::sync::Mutex<Option<Arc<Connection>>>;
 
@@ -44,6 +45,8 @@ pub struct Gateway {
     for_jobs: Kept,
     channels: Semaphores,
     catalogue: Mutex<Arc<Catalogue>>,
+    /// The protocol that the gate last said it speaks.
+    protocol: AtomicU32,
     /// Held during a refresh. Says whether the last one worked.
     refreshing: Arc<tokio::sync::Mutex<bool>>,
     /// Rises when one of its jobs is seen to start or change. An earlier status is then out of date.
@@ -51,32 +54,40 @@ pub struct Gateway {
 }
 
 pub struct Answer {
-    /// All of the reply, so that a client also gets what a newer gate has added.
+    /// All of the reply, as a tool passes it on.
     pub fields: Map<String, Value>,
     /// The gate refused the request, or what it ran failed.
     pub failed: bool,
 }
 
 impl Answer {
-    /// A bare `error` is a fault of the gate's own, such as a mistake in its configuration, and may be temporary.
+    /// A failure that is no refusal is a fault of the gate's own, such as a mistake in its configuration, and may be
+    /// temporary.
     pub fn failure(&self) -> Option<Kind> {
-        let is_gates_own = self.fields.keys().eq(["error"]);
-        self.failed.then_some(if is_gates_own { Kind::Unavailable } else { Kind::Invalid })
+        self.failed.then(|| self.instead().map_or(Kind::Invalid, |error| error.kind))
     }
 
     /// The reply as the type that was asked for, or else what the gate said instead. A command that failed has a reply.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        if self.failed
-            && !self.fields.contains_key("output")
-            && let Ok(Failure { error, refused }) = serde::Deserialize::deserialize(&self.fields)
-        {
-            let message = one_line(&error, 500);
-            return Err(if refused { Error::invalid(message) } else { Error::unavailable(message) });
+        if let Some(error) = self.instead() {
+            return Err(error);
         }
         T::deserialize(&self.fields).map_err(|error| {
             let cause = one_line(&error.to_string(), 200);
-            Error::unavailable(format!("The gate's reply is not understood ({cause}). Upgrade the older side."))
+            Error::unavailable(format!(
+                "The gate's reply is not understood ({cause}). `mcp-sandbox doctor` says if it needs an upgrade."
+            ))
         })
+    }
+
+    /// What the gate has said in place of a reply.
+    fn instead(&self) -> Option<Error> {
+        if !self.failed {
+            return None;
+        }
+        let Failure { error, refused } = serde::Deserialize::deserialize(&self.fields).ok()?;
+        let message = one_line(&error, 500);
+        Some(if refused { Error::invalid(message) } else { Error::unavailable(message) })
     }
 }
 
@@ -93,6 +104,7 @@ impl Gateway {
             for_jobs: Kept::default(),
             channels: Semaphores::default(),
             catalogue: Mutex::new(Arc::new(catalogue)),
+            protocol: PROTOCOL.into(),
             refreshing: Arc::default(),
             changes: AtomicU64::default(),
         }
@@ -100,7 +112,11 @@ impl Gateway {
 
     /// A job's state as it is now, for the server itself.
     pub async fn job(&self, job: &str) -> Result<Answer> {
-        self.send(&Request::Job { job: job.into(), wait_seconds: 0 }, Deadline::after(CHANNEL_TIME * 2)).await
+        self.send(
+            &Request::Job(request::Job { job: job.into(), wait_seconds: None }),
+            Deadline::after(CHANNEL_TIME * 2),
+        )
+        .await
     }
 
     /// A job's state, once it has ended or `wait` has passed.
@@ -110,7 +126,8 @@ impl Gateway {
         let permit = timeout(wait, self.channels.acquire(&shares)).await;
         // Without a permit, the time to wait has passed, and the job's state is asked for as it is now.
         let left = if permit.is_ok() { wait.saturating_sub(began.elapsed()) } else { Duration::ZERO };
-        let request = Request::Job { job: job.into(), wait_seconds: left.as_secs_f64().round() as u64 };
+        let request =
+            Request::Job(request::Job { job: job.into(), wait_seconds: Some(left.as_secs_f64().round() as u64) });
         self.send_for(client, &request, deadline.within(left + CHANNEL_TIME * 2)).await
     }
 
@@ -125,13 +142,21 @@ impl Gateway {
     }
 
     pub fn last_catalogue(&self) -> Arc<Catalogue> {
-        lock(&self.catalogue).clone()
+        self.catalogue.lock().clone()
     }
 
-    /// By the catalogue last seen. A gate that has never answered is taken for a current one.
-    pub fn offers(&self, feature: Feature) -> bool {
-        let catalogue = lock(&self.catalogue);
-        catalogue.protocol == 0 || catalogue.features.contains(&feature)
+    /// Says which side to upgrade, if the gate spoke another protocol when it was last asked for its catalogue.
+    pub fn check_protocol(&self) -> Result<()> {
+        let theirs = self.protocol.load(Relaxed);
+        let cure = match theirs.cmp(&PROTOCOL) {
+            Ordering::Equal => return Ok(()),
+            Ordering::Less => format!("upgrade mcp-sandbox-gate on {}", self.name),
+            Ordering::Greater => "upgrade this server".into(),
+        };
+        Err(Error::unavailable(format!(
+            "The gate on {} speaks protocol {theirs}, and this server {PROTOCOL}. The owner must {cure}.",
+            self.name
+        )))
     }
 
     pub async fn refresh(&self) -> Result<Arc<Catalogue>> {
@@ -142,15 +167,12 @@ impl Gateway {
     /// Parses a catalogue and stores it, so that the tools can be listed while production is down.
     pub async fn keep_catalogue(&self, answer: &Answer) -> Result<Arc<Catalogue>> {
         let name = &self.name;
-        let catalogue: Catalogue =
-            answer.parse().map_err(|error| error.prefix(&format!("The gate on {name} failed:")))?;
-        if catalogue.protocol != PROTOCOL {
-            return Err(Error::unavailable(format!(
-                "The gate on {name} does not speak protocol {PROTOCOL}. Upgrade the older side."
-            )));
-        }
-        let catalogue = Arc::new(catalogue);
-        *lock(&self.catalogue) = catalogue.clone();
+        let gate_failed = |error: Error| error.prefix(&format!("The gate on {name} failed:"));
+        let Version { protocol } = answer.parse().map_err(gate_failed)?;
+        self.protocol.store(protocol, Relaxed);
+        self.check_protocol()?;
+        let catalogue: Arc<Catalogue> = Arc::new(answer.parse().map_err(gate_failed)?);
+        *self.catalogue.lock() = catalogue.clone();
         let (key, text) = (format!("catalogue:{name}"), Value::from(answer.fields.clone()).to_string());
         if self.store.read(|db| store::setting(db, &key)).ok().flatten().as_ref() != Some(&text)
             && let Err(error) = self.store.write(move |db| store::set(db, &key, &text)).await
@@ -186,19 +208,20 @@ impl Gateway {
     }
 
     async fn exchange(&self, client: Option<&str>, request: &Request, deadline: Deadline) -> Result<Answer> {
-        let (name, lane) = (&self.name, Lane::of(request));
+        let name = &self.name;
+        let lane = Lane::of(request, &self.last_catalogue());
         let _permits = deadline.limit(self.channels.acquire(&lane.shares(client))).await.ok_or_else(|| {
-            Error::unavailable(format!("Production host {name} is still busy with earlier requests.{UNSENT}"))
+            Error::new(Kind::Unsent, format!("Production host {name} is still busy with earlier requests."))
         })?;
         let ready =
             deadline.limit(self.session(if lane == Lane::Reads { &self.for_reads } else { &self.for_jobs })).await;
         let session = ready.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer"))).map_err(|error| {
             let (address, cause) = (&self.config.address, one_line(&error.to_string(), 400));
-            Error::unavailable(format!("Production host {name} ({address}) cannot be reached: {cause}.{UNSENT}"))
+            Error::new(Kind::Unsent, format!("Production host {name} ({address}) cannot be reached: {cause}."))
         })?;
         // Closing the channel takes a moment too.
         let output =
-            session.run(&request.line(), deadline.remaining().saturating_sub(Duration::from_millis(600))).await;
+            session.run(&request.to_string(), deadline.remaining().saturating_sub(Duration::from_millis(600))).await;
         // A login script may print first. The reply is the last line.
         let reply = output.stdout.trim_ascii_end().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
         match (output.status, crate::base::json::parse(reply)) {

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
 use reqwest::{Method, RequestBuilder, Response, header};
 use ring::digest;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,6 @@ use url::Url;
 
 use super::upstream::Upstream;
 use crate::base::encoding::hex;
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
 use crate::server::config::is_loopback;
 use crate::server::http_client::{read_body, shared_client};
@@ -109,7 +109,7 @@ impl Lfs {
             _ => Err(self.invalid_reply()),
         };
         let outcomes = objects.iter().map(outcome).collect();
-        let mut kept = lock(&self.plans);
+        let mut kept = self.plans.lock();
         kept.extend(plans.into_iter().map(|plan| (operation, Instant::now(), plan)));
         let surplus = kept.len().saturating_sub(MAX_PLANS);
         kept.drain(..surplus);
@@ -118,7 +118,7 @@ impl Lfs {
 
     /// What a recent [`Self::batch`] has left for this object.
     pub fn take_plan(&self, operation: Operation, object: &LfsObject) -> Option<Plan> {
-        let mut plans = lock(&self.plans);
+        let mut plans = self.plans.lock();
         plans.retain(|(_, made, _)| made.elapsed() < PLAN_TIME);
         let index = plans.iter().rposition(|(planned, _, plan)| *planned == operation && plan.oid == object.oid)?;
         plans.remove(index).map(|(.., plan)| plan)

@@ -2,19 +2,18 @@
 
 use std::convert::Infallible;
 use std::io::Read;
-use std::sync::Mutex;
 
 use axum::body::{Body, to_bytes};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use hyper::{HeaderMap, header};
+use parking_lot::Mutex;
 use serde_json::json;
 
 use super::access::{Access, audit_list};
 use super::packets::{FLUSH, malformed, packet, wants};
 use crate::base::crypto::sha256;
 use crate::base::json::with;
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
 use crate::server::git::Refs;
 
@@ -45,11 +44,11 @@ pub async fn upload_pack(access: &Access, last: &LastFetch, headers: &HeaderMap,
     let request = read(headers, body).await?;
     let wanted = wants(&request)?;
     let fetch = sha256(format!("{} {} {}", access.ticket.job, access.repository.name, wanted.concat()));
-    if !wanted.is_empty() && *lock(&last.0) != fetch {
+    if !wanted.is_empty() && *last.0.lock() != fetch {
         access.take_quota("fetch").await?;
         let refs = access.repository.names_of(&wanted).await?;
         access.record("fetch", with(audit_list("refs", &refs), audit_list("commits", &wanted))).await?;
-        *lock(&last.0) = fetch;
+        *last.0.lock() = fetch;
     }
     let reply = access.repository.upload_pack(is_version_2(headers), Some(request))?;
     Ok(Body::from_stream(reply.map(Ok::<_, Infallible>)))

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -10,13 +10,12 @@ use axum::http::{HeaderMap, HeaderValue, Request, header};
 use futures_util::TryFutureExt;
 use hyper::body::{Body as _, Incoming};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
-
-use crate::base::sync::lock;
 
 const MAX_CONNECTIONS: usize = 2048;
 /// Connections that have shown nothing, and again those that have shown only a link.
@@ -57,7 +56,7 @@ type Stream = Either<TcpStream, UnixStream>;
 
 impl Peer {
     pub fn belongs_to(&self, party: Party) {
-        let mut open = lock(&self.open);
+        let mut open = self.open.lock();
         if let Some((current, _)) = open.get_mut(&self.number)
             && *current != party
         {
@@ -134,13 +133,13 @@ pub async fn serve(listeners: Vec<Listener>, router: Router, send_time: Duration
             continue;
         };
         let evicted = CancellationToken::new();
-        lock(&open).insert(number, (Party::Strangers, evicted.clone()));
-        make_room(&mut lock(&open));
+        open.lock().insert(number, (Party::Strangers, evicted.clone()));
+        make_room(&mut open.lock());
         let peer = Peer { source: String::new(), number, open: open.clone() };
         let (router, stopping) = (router.clone(), stopping.clone());
         tasks.spawn(async move {
             evicted.run_until_cancelled(serve_connection(stream, address, &peer, router, &stopping)).await;
-            lock(&peer.open).remove(&number);
+            peer.open.lock().remove(&number);
         });
     }
     drop(listeners);

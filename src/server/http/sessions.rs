@@ -1,9 +1,9 @@
 //! The owner's sign-ins. They are kept in memory: a restart ends them, and so does a new password.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 
-use crate::base::sync::lock;
+use parking_lot::Mutex;
+
 use crate::base::time::Time;
 
 const MAX_SESSIONS: usize = 32;
@@ -22,23 +22,23 @@ pub struct Session {
 
 impl Sessions {
     pub fn add(&self, session: Session) {
-        let mut sessions = lock(&self.0);
+        let mut sessions = self.0.lock();
         sessions.push_front(session);
         sessions.truncate(MAX_SESSIONS);
     }
 
     pub fn is_valid(&self, hash: &[u8], password_version: &[u8], now: Time) -> bool {
-        lock(&self.0).iter().any(|session| {
+        self.0.lock().iter().any(|session| {
             session.hash == hash && session.expires > now && session.password_version == password_version
         })
     }
 
     /// Returns the earlier message.
     pub fn replace_message(&self, hash: &[u8], message: Option<String>) -> Option<String> {
-        std::mem::replace(&mut lock(&self.0).iter_mut().find(|session| session.hash == hash)?.message, message)
+        std::mem::replace(&mut self.0.lock().iter_mut().find(|session| session.hash == hash)?.message, message)
     }
 
     pub fn remove(&self, hash: &[u8]) {
-        lock(&self.0).retain(|session| session.hash != hash);
+        self.0.lock().retain(|session| session.hash != hash);
     }
 }

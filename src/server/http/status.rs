@@ -10,7 +10,7 @@ pub fn status_for(kind: Kind) -> StatusCode {
         Kind::NotFound => StatusCode::NOT_FOUND,
         Kind::Invalid | Kind::Limit { retry_after_seconds: None } => StatusCode::BAD_REQUEST,
         Kind::Limit { retry_after_seconds: Some(_) } => StatusCode::TOO_MANY_REQUESTS,
-        Kind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Kind::Unavailable | Kind::Unsent => StatusCode::SERVICE_UNAVAILABLE,
         Kind::OutcomeUnknown => StatusCode::BAD_GATEWAY,
         Kind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
     }

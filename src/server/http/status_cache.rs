@@ -1,17 +1,17 @@
 //! Caches the gates' answers for the owner's pages, so that a slow production host does not hold a page up.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 
-use crate::base::sync::lock;
-use crate::protocol::error::{Error, Result};
+use crate::protocol::error::Result;
 use crate::server::deadline::Deadline;
-use crate::server::gate_client::{Answer, Gateway, Request, UNSENT};
+use crate::server::gate_client::{Answer, Gateway, Request};
 
 /// How long an answer is reused. For each request, production runs a project's command and writes a log line.
 const REFRESH_AGE: Duration = Duration::from_secs(10);
@@ -57,7 +57,7 @@ impl StatusCache {
         request: Request,
         until: Deadline,
     ) -> Option<Result<T>> {
-        let slot = lock(&self.slots).entry((gateway.name.clone(), request.line())).or_default().clone();
+        let slot = self.slots.lock().entry((gateway.name.clone(), request.to_string())).or_default().clone();
         let changes = gateway.changes.load(Relaxed);
         let is_due = slot.send_if_modified(|slot| {
             let is_due = !slot.is_asking && slot.answer(REFRESH_AGE, changes).is_none();
@@ -66,7 +66,7 @@ impl StatusCache {
         });
         if is_due {
             let new = || Arc::new(Semaphore::new(MAX_AT_ONCE));
-            let channels = lock(&self.channels).entry(gateway.name.clone()).or_insert_with(new).clone();
+            let channels = self.channels.lock().entry(gateway.name.clone()).or_insert_with(new).clone();
             let (gateway, slot) = (gateway.clone(), slot.clone());
             tokio::spawn(async move {
                 let _permit = channels.acquire().await;
@@ -84,11 +84,6 @@ impl StatusCache {
         // Whether the wait ends with an answer or at the deadline, the slot has what there is to show.
         until.limit(receiver.wait_for(|slot| !slot.is_asking)).await;
         let slot = slot.borrow();
-        Some(slot.answer(MAX_AGE, changes)?.as_ref().map_err(without_unsent_note).and_then(Answer::parse))
+        Some(slot.answer(MAX_AGE, changes)?.as_ref().map_err(Clone::clone).and_then(Answer::parse))
     }
-}
-
-/// Leaves out "Nothing was sent." On a page that only reads, the owner would take that for news of a deploy.
-pub fn without_unsent_note(error: &Error) -> Error {
-    Error { message: error.message.strip_suffix(UNSENT).unwrap_or(&error.message).into(), ..error.clone() }
 }

@@ -6,9 +6,10 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 
 use futures_util::StreamExt;
+use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
@@ -18,7 +19,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::base::address::{is_for_documentation, is_public, resolve};
 use crate::base::proxy_request::Target;
-use crate::base::sync::lock;
 use crate::base::text::one_line;
 
 /// The bytes still in the sockets count too, so this is well above what those can hold.
@@ -74,7 +74,7 @@ impl Guard {
     }
 
     pub fn failure(&self) -> Option<Failure> {
-        lock(&self.state.failure).clone()
+        self.state.failure.lock().clone()
     }
 }
 
@@ -98,7 +98,7 @@ impl State {
                 // The library reports a connection that breaks.
                 let _ = self.pass_on(&target, client, server).await;
             }
-            Err(failure) => *lock(&self.failure) = Some(failure),
+            Err(failure) => *self.failure.lock() = Some(failure),
         }
     }
 
@@ -137,7 +137,7 @@ impl State {
             while let Some(piece) = pieces.next().await.transpose()? {
                 if self.buffered.fetch_add(piece.len(), Relaxed) > MAX_BUFFERED {
                     let reason = format!("the registry sent a document of over {} MB", MAX_BUFFERED >> 20);
-                    *lock(&self.failure) = Some(Failure::Refused(reason));
+                    *self.failure.lock() = Some(Failure::Refused(reason));
                     break;
                 }
                 to_client.write_all(&piece).await?;

@@ -1,17 +1,17 @@
 //! Decides whether an image has to be pulled, and pulls each once, however many calls want it.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use oci_client::secrets::RegistryAuth;
+use parking_lot::Mutex;
 use url::Url;
 
 use super::guard::Rules;
 use super::passwords::read_passwords;
 use super::registry::{Description, Registry};
-use crate::base::sync::lock;
 use crate::base::text::list;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::image::{FindImage, Image, ImageId, ImportImage};
@@ -93,8 +93,8 @@ impl Images {
         let stored = self.runner.ask(&FindImage(name.to_string()), deadline).await?;
         let as_stored = |image, note| Wanted { image, note, source: None };
         let max_age = Duration::from_secs(self.config.sandboxes.image_check_seconds.0 as u64);
-        lock(&self.checked).retain(|_, (_, time)| time.elapsed() < max_age);
-        let checked = lock(&self.checked).get(&name.to_string()).map(|(digest, _)| digest.clone());
+        self.checked.lock().retain(|_, (_, time)| time.elapsed() < max_age);
+        let checked = self.checked.lock().get(&name.to_string()).map(|(digest, _)| digest.clone());
         if let Some(image) =
             stored.as_ref().filter(|image| name.0.digest().is_some() || checked == Some(image.digest.clone()))
         {
@@ -125,7 +125,7 @@ impl Images {
             }
             (Err(error), _) => Err(not_pulled(&name.to_string(), error)),
             (Ok(found), _) => {
-                lock(&self.checked).insert(name.to_string(), (found.image.digest.clone(), Instant::now()));
+                self.checked.lock().insert(name.to_string(), (found.image.digest.clone(), Instant::now()));
                 Ok(found)
             }
         }
@@ -136,7 +136,7 @@ impl Images {
         let Wanted { image, source: Some((registry, description)), .. } = wanted else { return Ok(()) };
         let naming = ImportImage { image: image.clone(), layers: Vec::new() };
         let (pull, is_shared) = {
-            let mut pulls = lock(&self.pulls);
+            let mut pulls = self.pulls.lock();
             if pulls.len() >= MAX_PULLS && !pulls.contains_key(&image.id) {
                 return Err(Error::retry_after(
                     60,
@@ -163,7 +163,7 @@ impl Images {
             Ok(()) => tracing::info!("pulled the image {name}, at {digest}"),
             Err(error) => tracing::warn!("the image {name} was not pulled: {error}"),
         }
-        lock(&self.pulls).remove(id);
+        self.pulls.lock().remove(id);
         pulled
     }
 

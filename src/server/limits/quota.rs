@@ -1,11 +1,11 @@
 //! What each client may use. The counts are in memory, and start afresh with the server.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::server::config::Limits;
 use crate::server::limits::semaphores::Semaphores;
@@ -67,7 +67,7 @@ impl RunTime {
 
     /// Returns the client's total for the day.
     pub fn charge(&self, client: &str, ms: i64, now_ms: i64) -> i64 {
-        let mut used = lock(&self.used);
+        let mut used = self.used.lock();
         let today = now_ms / 1000 / DAY;
         if used.0 != today {
             *used = (today, HashMap::new());
@@ -76,17 +76,17 @@ impl RunTime {
     }
 
     pub fn runs_on(&self, job: JobName, client: &str, now_ms: i64) {
-        lock(&self.running).insert(job, (client.to_owned(), now_ms));
+        self.running.lock().insert(job, (client.to_owned(), now_ms));
     }
 
     pub fn has_running(&self) -> bool {
-        !lock(&self.running).is_empty()
+        !self.running.lock().is_empty()
     }
 
     /// Charges the jobs that were `alive` at `listed_ms`, and forgets those that had ended. The jobs of a workspace that
     /// was `silent` count as alive, or freezing its worker would make them free.
     pub fn settle(&self, alive: &HashSet<JobName>, silent: &[Workspace], listed_ms: i64) {
-        lock(&self.running).retain(|job, (client, paid)| {
+        self.running.lock().retain(|job, (client, paid)| {
             if *paid >= listed_ms {
                 return true;
             }

@@ -1,11 +1,10 @@
 //! A semaphore for each of many holders.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::base::sync::lock;
 
 #[derive(Default)]
 pub struct Semaphores(Mutex<HashMap<String, Weak<Semaphore>>>);
@@ -13,7 +12,7 @@ pub struct Semaphores(Mutex<HashMap<String, Weak<Semaphore>>>);
 impl Semaphores {
     /// Returns a holder's semaphore. It is forgotten once no permit is held or waited for.
     pub fn of(&self, holder: &str, permits: usize) -> Arc<Semaphore> {
-        let mut holders = lock(&self.0);
+        let mut holders = self.0.lock();
         if let Some(semaphore) = holders.get(holder).and_then(Weak::upgrade) {
             return semaphore;
         }

@@ -1,9 +1,8 @@
 //! Token buckets by key, in bounded memory.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 
-use crate::base::sync::lock;
+use parking_lot::Mutex;
 
 const MAX_KEYS: usize = 10_000;
 
@@ -25,7 +24,7 @@ impl Throttle {
     /// Takes a token, or returns the seconds until there is one.
     pub fn take(&self, key: &str, now_ms: i64) -> Result<(), i64> {
         let now = now_ms * 1000;
-        let mut buckets = lock(&self.full_at);
+        let mut buckets = self.full_at.lock();
         if buckets.len() >= MAX_KEYS {
             buckets.retain(|_, full_at| *full_at > now);
             if buckets.len() >= MAX_KEYS / 2 {
@@ -45,7 +44,7 @@ impl Throttle {
     }
 
     pub fn give_back(&self, key: &str) {
-        if let Some(full_at) = lock(&self.full_at).get_mut(key) {
+        if let Some(full_at) = self.full_at.lock().get_mut(key) {
             *full_at -= self.interval;
         }
     }

@@ -21,7 +21,6 @@ use crate::base::encoding::hex;
 use crate::base::json::text;
 use crate::base::time::{Time, now, timestamp};
 use crate::protocol::error::Kind;
-use crate::protocol::gate::Feature;
 use crate::server::call::{Dispatcher, Trail};
 use crate::server::tools::{Job, Refusal, Reply, Unfinished};
 use crate::server::workspace::JobName;
@@ -144,14 +143,12 @@ impl Tasks<'_> {
             return Ok(());
         };
         let mut arguments = Map::from_iter([("job".into(), job.to_string().into())]);
-        let gateways = &self.dispatcher.services.gateways;
-        let can_cancel = |name: &str| gateways.get(name).is_some_and(|gateway| gateway.offers(Feature::Cancel));
         let tool = match &job {
             Job::Command(_) => {
                 arguments.insert("signal".into(), "TERM".into());
                 "control_job".into()
             }
-            Job::Production { gateway, .. } if needs_approval && can_cancel(gateway) => format!("{gateway}_cancel"),
+            Job::Production { gateway, .. } if needs_approval => format!("{gateway}_cancel"),
             Job::Production { .. } => return Ok(()),
         };
         match self.exchange.call(self.dispatcher, &tool, arguments, Trail::Record).await {

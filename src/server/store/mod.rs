@@ -5,17 +5,17 @@ mod waiting;
 
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use parking_lot::Mutex;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use rusqlite_migration::{M, MigrationDefinitionError, Migrations};
 use rustix::fs::Access;
 
 use crate::base::fs::create_private_directory;
-use crate::base::sync::lock;
 use crate::server::config::{DATABASE_FILE, PublicUrl};
 pub use waiting::Stop;
 
@@ -109,7 +109,7 @@ impl Store {
 
     /// For short lookups, which in WAL mode never wait for a writer.
     pub fn read<T>(&self, query: impl FnOnce(&Connection) -> T) -> T {
-        query(&lock(&self.reader))
+        query(&self.reader.lock())
     }
 
     /// Where the HTTP server runs, or last ran.
@@ -138,7 +138,7 @@ impl Store {
         let permit = self.queue.clone().lock_owned().await;
         let done = tokio::task::spawn_blocking(move || {
             let _permit = permit;
-            let mut writer = lock(&store.writer);
+            let mut writer = store.writer.lock();
             // A token that was handed out must survive a power cut.
             writer.pragma_update(None, "synchronous", "FULL")?;
             let result = store.transact(&mut writer, change);
@@ -149,7 +149,7 @@ impl Store {
 
     /// The same on this thread, without waiting for the disk. The change survives a crash of the process.
     pub fn write_unsynced<T>(&self, change: impl Fn(&Connection) -> Result<T>) -> Result<T> {
-        self.transact(&mut lock(&self.writer), change)
+        self.transact(&mut self.writer.lock(), change)
     }
 
     fn transact<T>(&self, writer: &mut Connection, change: impl Fn(&Connection) -> Result<T>) -> Result<T> {

@@ -78,9 +78,6 @@ impl Toolbox {
         tools.retain(|tool| tool.name != manage::SandboxStatus::NAME);
         if scopes.allows(Scope::ProdRead) {
             let actions = join_all(self.gateways.iter().map(gateway::actions)).await;
-            for gateway in &self.gateways {
-                tools = tools.into_iter().filter_map(|tool| gateway::as_offered(gateway, tool)).collect();
-            }
             tools.extend(actions.into_iter().flat_map(|actions| actions.tools).map(Arc::new));
         }
         tools.retain(|tool| scopes.allows(tool.scope));

@@ -14,7 +14,6 @@ use tokio::sync::{Mutex, MutexGuard, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::driver::{Cell, Driver};
-use crate::base::sync::lock;
 use crate::protocol::code::Stage;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
@@ -30,7 +29,7 @@ const REPEAT_AFTER: Duration = Duration::from_secs(1);
 pub struct Session {
     /// The channel to the interpreter, if one has been started. The cell that runs holds this lock.
     interpreter: Mutex<Option<mpsc::Sender<Request>>>,
-    latest_cell: std::sync::Mutex<Option<JobId>>,
+    latest_cell: parking_lot::Mutex<Option<JobId>>,
 }
 
 pub struct SessionGuard<'a>(MutexGuard<'a, Option<mpsc::Sender<Request>>>);
@@ -51,12 +50,12 @@ enum Ending {
 impl Session {
     /// Waits until the earlier cells have ended. Cells run in the order in which they came.
     pub async fn lock(&self, task: &Task) -> Result<SessionGuard<'_>> {
-        if let (Err(_), Some(cell)) = (self.interpreter.try_lock(), *lock(&self.latest_cell)) {
+        if let (Err(_), Some(cell)) = (self.interpreter.try_lock(), *self.latest_cell.lock()) {
             task.update(|outcome| outcome.stage = Stage::Queued(cell));
         }
         let guard = task.unless_ended(self.interpreter.lock()).await?;
         task.update(|outcome| outcome.stage = Stage::Starting);
-        *lock(&self.latest_cell) = Some(task.id());
+        *self.latest_cell.lock() = Some(task.id());
         Ok(SessionGuard(guard))
     }
 }

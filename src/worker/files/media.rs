@@ -3,15 +3,14 @@
 use std::fs::File;
 use std::io::{BufReader, Cursor, Seek};
 use std::path::Path;
-use std::sync::Mutex;
 
 use base64::Engine;
 use image::codecs::jpeg::JpegEncoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, Limits, Rgb, RgbImage};
+use parking_lot::Mutex;
 
 use crate::base::encoding::hex;
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::worker::{Block, Content};
 
@@ -28,7 +27,7 @@ static DECODING: Mutex<()> = Mutex::new(());
 pub fn image(file: &File, sample: &[u8], size: u64) -> Option<Result<Content>> {
     use ImageFormat::{Gif, Jpeg, Png, WebP};
     let format = image::guess_format(sample).ok().filter(|format| [Png, Jpeg, Gif, WebP].contains(format))?;
-    let _decoding = lock(&DECODING);
+    let _decoding = DECODING.lock();
     let kind = format.to_mime_type();
     Some(convert(file, format, sample, size).map_err(|error| {
         let reason = format!("This file starts like an {kind} of {size} bytes, but cannot be shown: {error}.");

@@ -4,20 +4,20 @@ use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+
+use parking_lot::{Mutex, MutexGuard};
 
 use super::charset::{Charset, SAMPLE};
 use super::paths::{explain, open, require_regular, resolve};
 use super::temporary::Temporary;
 use crate::base::encoding::from_base64;
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::worker::{Block, CheckWritable, Content, WriteFile};
 
 /// Writes and edits run one at a time, so that parallel edits of one file all apply.
 pub fn lock_writes() -> MutexGuard<'static, ()> {
     static WRITING: Mutex<()> = Mutex::new(());
-    lock(&WRITING)
+    WRITING.lock()
 }
 
 pub fn write(root: &Path, request: &WriteFile) -> Result<Content> {

@@ -3,11 +3,12 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -16,7 +17,6 @@ use super::log::{Extent, Log};
 use super::output::{BUDGET, Output};
 use super::record::{Record, file};
 use super::spawn::Input;
-use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
@@ -82,7 +82,7 @@ impl Job {
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+        self.state.lock()
     }
 
     /// Says whether the record was written. A full disk must not stop the command that would clean it up.

@@ -3,13 +3,14 @@
 use std::collections::{HashSet, VecDeque};
 use std::path::Path;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
+use parking_lot::Mutex;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -17,7 +18,6 @@ use tokio::time::Instant;
 use super::job::{Job, Pattern};
 use super::record::Record;
 use super::spawn::{Event, Shell, spawn};
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::JobId;
 use crate::protocol::worker::RESENT;
@@ -103,7 +103,7 @@ impl Jobs {
     }
 
     pub async fn latest_output(&self) -> Result<String> {
-        let latest = lock(&self.table).iter().rfind(|job| !job.state().record.unlisted).cloned();
+        let latest = self.table.lock().iter().rfind(|job| !job.state().record.unlisted).cloned();
         let Some(job) = latest else { return Ok(String::new()) };
         let report = job.read(None, &Wait::default(), None).await?;
         Ok(report.stdout + &report.stderr)
@@ -112,7 +112,7 @@ impl Jobs {
     /// Every job that has a process, and the latest that have none.
     pub fn list(&self, max_finished: usize) -> Vec<JobSummary> {
         let (alive, mut finished) = (processes::by_job(), 0);
-        let table = lock(&self.table);
+        let table = self.table.lock();
         let summaries = table.iter().rev().filter(|job| !job.state().record.unlisted).filter_map(|job| {
             let state = job.state();
             let pids = if state.running() { None } else { alive.get(&job.id) };
@@ -182,7 +182,7 @@ impl Jobs {
         loop {
             let peek = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
             while let Some(pid) = waitid(Id::All, peek).ok().and_then(|status| status.pid())
-                && !lock(&self.shells).contains(&pid.as_raw())
+                && !self.shells.lock().contains(&pid.as_raw())
             {
                 // The orphan has just been seen to be dead, and nobody asks how it ended.
                 let _ = waitpid(pid, Some(WaitPidFlag::WNOHANG));
@@ -195,13 +195,13 @@ impl Jobs {
     }
 
     pub(super) fn with_processes(&self) -> Vec<Arc<Job>> {
-        let table = lock(&self.table);
+        let table = self.table.lock();
         let alive = if table.is_empty() { Default::default() } else { processes::by_job() };
         table.iter().filter(|job| job.state().running() || alive.contains_key(&job.id)).cloned().collect()
     }
 
     pub(super) fn find(&self, id: JobId) -> Option<Arc<Job>> {
-        lock(&self.table).iter().rev().find(|job| job.id == id).cloned()
+        self.table.lock().iter().rev().find(|job| job.id == id).cloned()
     }
 
     fn get(&self, id: JobId) -> Result<Arc<Job>> {
@@ -262,19 +262,19 @@ impl Jobs {
     /// It counts as running until [`Self::finish`].
     pub(super) fn insert(&self, job: Arc<Job>) {
         self.running.fetch_add(1, Relaxed);
-        lock(&self.table).push_back(job);
+        self.table.lock().push_back(job);
         self.make_room();
     }
 
     /// Keeps the reaper from a job's shell until [`Self::release`].
     pub(super) fn adopt(&self, job: &Job, shell: &Shell) {
         job.state().shell = Some(Pid::from_raw(shell.pid));
-        lock(&self.shells).insert(shell.pid);
+        self.shells.lock().insert(shell.pid);
     }
 
     pub(super) fn release(&self, job: &Job) {
         if let Some(shell) = job.state().shell.take() {
-            lock(&self.shells).remove(&shell.as_raw());
+            self.shells.lock().remove(&shell.as_raw());
             self.shell_collected.notify_one();
         }
     }
@@ -347,7 +347,7 @@ impl Jobs {
 
     /// Removes the oldest finished jobs while a limit is passed. Says whether all are now met.
     fn make_room(&self) -> bool {
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         let over = |count: usize, limit: usize| count > limit || self.stored.load(Relaxed) > MAX_STORED;
         let finished = |job: &Job| !job.state().running() && !job.state().output.open;
         if over(table.len(), MAX_KEPT) && table.iter().any(|job| finished(job)) {

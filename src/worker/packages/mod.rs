@@ -4,6 +4,7 @@ mod environment;
 pub mod installer;
 mod interpreter;
 mod list;
+pub mod migration;
 mod node;
 mod python;
 mod request;

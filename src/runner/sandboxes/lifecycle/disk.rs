@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::{Phase, Sandbox};
-use crate::base::sync::lock;
 use crate::base::time::now_ms;
 use crate::protocol::error::Hint;
 use crate::protocol::runner::{Disk, Notice};
@@ -22,7 +21,7 @@ struct Move<'a>(&'a Sandbox);
 
 impl Drop for Move<'_> {
     fn drop(&mut self) {
-        let mut status = lock(&self.0.status);
+        let mut status = self.0.status.lock();
         status.moves -= 1;
         status.layout_version += 1;
     }
@@ -32,7 +31,7 @@ impl Sandbox {
     /// Runs a change that may move its files between layers. A walk could then miss them or count them twice, and the
     /// sandbox would be stopped for growing. So no walk that overlaps the change counts.
     pub(super) async fn move_files<T>(&self, change: impl Future<Output = T>) -> T {
-        lock(&self.status).moves += 1;
+        self.status.lock().moves += 1;
         let _move = Move(self);
         change.await
     }
@@ -44,7 +43,7 @@ impl Sandbox {
         }
         let (limit_mb, disk) = (self.disk_limit_mb(), self.shared.disk());
         Disk {
-            bytes: lock(&self.status).meter.measured().map(|measured| measured.bytes),
+            bytes: self.status.lock().meter.measured().map(|measured| measured.bytes),
             limit_mb,
             is_hard,
             is_below_floor: disk.free < disk.floor,
@@ -52,7 +51,7 @@ impl Sandbox {
     }
 
     pub fn is_measure_due(&self) -> bool {
-        if !self.is_measured() || self.measuring.try_lock().is_err() || lock(&self.status).moves > 0 {
+        if !self.is_measured() || self.measuring.try_lock().is_err() || self.status.lock().moves > 0 {
             return false;
         }
         let is_running = self.supervisor.worker().is_some();
@@ -61,7 +60,7 @@ impl Sandbox {
             return false;
         }
         let (limit, last_use) = (self.disk_limit(), self.last_use());
-        self.can_reclaim() || lock(&self.status).meter.is_due(self.shared.disk(), limit, last_use, is_running)
+        self.can_reclaim() || self.status.lock().meter.is_due(self.shared.disk(), limit, last_use, is_running)
     }
 
     fn is_measured(&self) -> bool {
@@ -73,12 +72,12 @@ impl Sandbox {
         let _measuring = self.measuring.lock().await;
         let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
         let is_stale =
-            self.is_measured() && lock(&self.status).meter.is_stale(self.shared.disk(), last_use, is_running);
+            self.is_measured() && self.status.lock().meter.is_stale(self.shared.disk(), last_use, is_running);
         if is_stale && let Some(fault) = self.measure().await {
             let notice = self.explain(fault);
             let mut control = self.supervisor.control().await;
             if self.supervisor.worker().is_some() {
-                lock(&self.status).disk_stop = Some((now_ms(), notice));
+                self.status.lock().disk_stop = Some((now_ms(), notice));
                 self.stop_or_log(&mut control, Reason::Disk).await;
             }
             // What it has now is its baseline, so that it can start again and delete files.
@@ -87,7 +86,7 @@ impl Sandbox {
         if self.can_reclaim() {
             let _control = self.supervisor.control().await;
             if self.phase() == Phase::Stopped {
-                lock(&self.status).reclaimed = Some(self.shared.deletions.load(Relaxed));
+                self.status.lock().reclaimed = Some(self.shared.deletions.load(Relaxed));
                 if let Err(error) = self.volume().reclaim().await {
                     tracing::warn!("sandbox {} keeps the space of its deleted files: {error}", self.name);
                 }
@@ -96,7 +95,7 @@ impl Sandbox {
     }
 
     fn can_reclaim(&self) -> bool {
-        let status = lock(&self.status);
+        let status = self.status.lock();
         status.phase == Phase::Stopped
             && status.meter.measured().is_some_and(|measured| measured.hidden_bytes >= MIN_RECLAIMED)
             && status.reclaimed != Some(self.shared.deletions.load(Relaxed))
@@ -105,7 +104,7 @@ impl Sandbox {
     /// Why it was stopped between these times, or else that it is over its limit.
     pub(super) fn disk_notice(&self, times_ms: &RangeInclusive<i64>) -> Option<Notice> {
         let (stop, measured) = {
-            let status = lock(&self.status);
+            let status = self.status.lock();
             (status.disk_stop.clone(), status.meter.measured())
         };
         match stop {
@@ -121,7 +120,7 @@ impl Sandbox {
 
     /// Whether its files and snapshots are known to take no more than this.
     pub(super) fn fits(&self, limit: u64) -> bool {
-        let measured = lock(&self.status).meter.measured();
+        let measured = self.status.lock().meter.measured();
         self.disk_limit() <= limit && measured.is_some_and(|measured| measured.bytes <= self.disk_limit())
     }
 
@@ -129,7 +128,7 @@ impl Sandbox {
     /// it can start: what it is first found to have does not count as its fault.
     pub(super) async fn measure_afresh(&self, fit: bool) {
         {
-            let (limit, mut status) = (self.disk_limit(), lock(&self.status));
+            let (limit, mut status) = (self.disk_limit(), self.status.lock());
             status.meter = if fit { Meter::within(limit) } else { Meter::default() };
             // A walk that is under way no longer counts.
             status.layout_version += 1;
@@ -142,14 +141,14 @@ impl Sandbox {
     async fn measure(&self) -> Option<Fault> {
         let _permit = self.shared.walks.acquire().await;
         let began = self.shared.look_at_disk();
-        let layout_version = lock(&self.status).layout_version;
+        let layout_version = self.status.lock().layout_version;
         let timer = Instant::now();
         let measured = self.volume().measure().await;
         let deleted = match self.supervisor.worker() {
             Some(worker) => worker.ask(&MeasureDeleted).await.unwrap_or(0),
             None => 0,
         };
-        let (limit, mut status) = (self.disk_limit(), lock(&self.status));
+        let (limit, mut status) = (self.disk_limit(), self.status.lock());
         match measured {
             Ok(_) if status.moves > 0 || status.layout_version != layout_version => None,
             Ok(mut measured) => {
@@ -180,7 +179,7 @@ impl Sandbox {
     }
 
     fn use_and_limit(&self) -> String {
-        let bytes = lock(&self.status).meter.measured().map_or(0, |measured| measured.bytes);
+        let bytes = self.status.lock().meter.measured().map_or(0, |measured| measured.bytes);
         let has_snapshots = self.volume_info().is_ok_and(|volume| !volume.snapshots.is_empty());
         let what = if has_snapshots { "the sandbox and its snapshots" } else { "the sandbox" };
         format!("{what} used {} MB of disk, and its limit is {}", bytes.div_ceil(1 << 20), self.disk_limit() >> 20)

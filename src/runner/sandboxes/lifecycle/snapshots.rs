@@ -1,7 +1,6 @@
 //! Saves, restores and forks a sandbox's files. They are at rest only while it is stopped, so each of these stops it.
 
 use super::{Outcome, Sandbox};
-use crate::base::sync::lock;
 use crate::base::text::{clip, list, one_line};
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
@@ -73,7 +72,7 @@ impl Sandbox {
     async fn control_for_change(&self, now: Time) -> Result<Control<'_>> {
         self.spec_unless_broken()?;
         let control = self.control_unless_deleted().await?;
-        lock(&self.status).last_use = now;
+        self.status.lock().last_use = now;
         Ok(control)
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::{Cause, Phase, Sandbox};
-use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::protocol::worker::{MeasureActivity, Reason};
 use crate::runner::sandboxes::activity::Sample;
@@ -40,17 +39,17 @@ impl Sandbox {
     async fn observe(&self, now: Time) {
         // A pod that cannot be reached may well be at work.
         if Arc::strong_count(&self.uses) > 1 || (self.is_cut_off() && self.progress().is_none()) {
-            lock(&self.status).last_use = now;
+            self.status.lock().last_use = now;
         }
         let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
-        let (earlier, idle_seconds) = (lock(&self.status).sample, spec.borrow().idle_seconds);
+        let (earlier, idle_seconds) = (self.status.lock().sample, spec.borrow().idle_seconds);
         if !self.is_running() || !(earlier.is_due(idle_seconds, now) || self.due(now).is_some()) {
             return;
         }
         // A worker that does not answer shows no work of its own.
         let activity = worker.ask(&MeasureActivity).await.unwrap_or(earlier.activity);
         let sample = Sample { time: now, activity, network_bytes: self.traffic.bytes() };
-        let mut status = lock(&self.status);
+        let mut status = self.status.lock();
         if sample.shows_work_since(&earlier) {
             status.last_use = status.last_use.max(now);
         }
@@ -60,7 +59,7 @@ impl Sandbox {
     fn due(&self, now: Time) -> Option<Due> {
         // Nothing is known of a broken sandbox's use, so it waits for a person.
         let spec = self.spec.as_ref().ok()?.borrow();
-        let status = lock(&self.status);
+        let status = self.status.lock();
         if status.pending || Arc::strong_count(&self.uses) > 1 {
             return None;
         }

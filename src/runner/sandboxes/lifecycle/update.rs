@@ -1,7 +1,6 @@
 //! A change to a sandbox's specification.
 
 use super::{Sandbox, save};
-use crate::base::sync::lock;
 use crate::base::time::Time;
 use crate::protocol::error::Result;
 use crate::protocol::git::GiveRepositories;
@@ -23,7 +22,7 @@ impl Sandbox {
         let (directory, id, saved) = (self.directory(), self.id.clone(), spec.clone());
         save(move || record::replace(&directory, &id, &saved)).await?;
         let old = current.send_replace(spec.clone());
-        lock(&self.status).last_use = now;
+        self.status.lock().last_use = now;
         tracing::info!("updated sandbox {}", self.name);
 
         let is_resized = spec.size != old.size;

@@ -16,6 +16,7 @@ use crate::base::text::one_line;
 use crate::base::time::now;
 use crate::protocol::error::{Error, Kind};
 use crate::protocol::gate::JobReport;
+use crate::protocol::gate::request::Cancel;
 use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Describe, SandboxRef, Stop, StopAll};
 use crate::protocol::worker::{ControlJob, PeekJob, Reason};
@@ -230,7 +231,7 @@ async fn revoke(server: &Server, id: String, ends_work: bool) -> Result<String, 
 async fn withdraw(services: &Services, job: &Job) -> Result<(), Error> {
     let Some(gateway) = job.gateway.as_ref().and_then(|name| services.gateways.get(name)) else { return Ok(()) };
     let report: JobReport =
-        gateway.send(&Request::Cancel { job: job.name.clone() }, Deadline::usual()).await?.parse()?;
+        gateway.send(&Request::Cancel(Cancel { job: job.name.clone() }), Deadline::usual()).await?.parse()?;
     job_watch::seen_on(services, &gateway.name, &report).await;
     Ok(())
 }

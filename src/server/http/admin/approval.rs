@@ -13,6 +13,8 @@ use super::widgets::{badge, gate_time, revision, section};
 use super::{diff, entries, job};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Kind};
+use crate::protocol::gate::request;
+use crate::protocol::gate::went_live;
 use crate::protocol::gate::{Approval, Diff, JobReport, Status, is_job_id};
 use crate::server::activity::{Names, Outcome, Tone};
 use crate::server::audit;
@@ -20,7 +22,6 @@ use crate::server::deadline::Deadline;
 use crate::server::gate_client::{Answer, Gateway, Request};
 use crate::server::http::page::Problem;
 use crate::server::http::state::Server;
-use crate::server::http::status_cache::without_unsent_note;
 use crate::server::job_table::PENDING;
 use crate::server::job_watch;
 
@@ -35,10 +36,19 @@ pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owne
     let decided = async {
         let (gateway, services) = (find(&owner.server, &gateway, &job)?, &owner.server.services);
         let value = |name| form.first(name).to_owned();
-        let assertion = ASSERTION.into_iter().map(|name| (name.to_owned(), value(name))).collect();
+        let decision =
+            form.first("decision").parse().map_err(|_| Error::invalid("The decision must be approve or deny."))?;
+        let signed = request::Passkey {
+            job: job.clone(),
+            decision,
+            credential: value("credential"),
+            authenticator_data: value("authenticator_data"),
+            client_data: value("client_data"),
+            signature: value("signature"),
+        };
         let detail = json!({ "gateway": gateway.name, "job": job, "decision": one_line(&value("decision"), 20) });
         let number = services.audit.record("owner", "approval", detail.clone()).await;
-        let answer = gateway.send(&Request::Passkey { job: job.clone(), assertion }, Deadline::usual()).await;
+        let answer = gateway.send(&Request::Passkey(signed), Deadline::usual()).await;
         let report = answer.as_ref().map_err(Error::clone).and_then(Answer::parse::<JobReport>);
         let delivery = match (&answer, &report) {
             (_, Ok(_)) => "taken",
@@ -53,7 +63,9 @@ pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owne
             Ok(number) => services.audit.note_outcome("owner", number, outcome, None).await,
             Err(_) => services.audit.note_late("owner", "approval", detail, outcome),
         }
-        answer.map_err(bad_gateway)?;
+        answer
+            .map_err(|error| if error.kind == Kind::Unsent { error.suffix("Nothing was sent.") } else { error })
+            .map_err(bad_gateway)?;
         match report {
             Ok(report) => {
                 job_watch::seen_on(services, &gateway.name, &report).await;
@@ -127,7 +139,7 @@ fn unreachable_page(owner: &Owner, job: &str, error: &Error) -> Result<Response,
     let known = owner.server.services.jobs.find(job)?;
     let entry = known.map(|job| entries::of_job(&owner.server, &job)).transpose()?.flatten();
     let content = html! {
-        p.problem role="alert" { (without_unsent_note(error)) }
+        p.problem role="alert" { (error) }
         @if let Some(entry) = entry { (section("As this server last saw it", &[entries::row(&entry, None)], "", &html! {})) }
     };
     Ok(frame(
@@ -172,7 +184,7 @@ fn facts(gateway: &Gateway, report: &JobReport, asker: Option<String>) -> Markup
 fn message(report: &JobReport) -> Markup {
     let (text, tone) = (one_line(&report.message, 2000), Outcome::of_gate_job(report.status).tone);
     html! {
-        @if report.revision.as_ref().is_some_and(|name| text == format!("{name} is live.")) {
+        @if report.revision.as_ref().is_some_and(|name| text == went_live(name)) {
             p { "It went live." @if report.live_revision.is_some() && report.live_revision != report.revision { " It has since been replaced." } }
         } @else if !text.is_empty() {
             p.problem[tone == Tone::Failed] { "At the time, production said: " q { (text) } }
@@ -182,10 +194,7 @@ fn message(report: &JobReport) -> Markup {
 
 /// Fetches the job's diff. The error tells the owner why there is none.
 async fn diff_of(gateway: &Gateway, report: &JobReport) -> Result<Diff, String> {
-    if report.approval.as_ref().is_some_and(|approval| approval.command.is_none()) {
-        return Err("The gate on production is too old to give a diff. Upgrade it.".into());
-    }
-    let answer = gateway.send(&Request::Diff { job: report.job.clone() }, Deadline::usual()).await;
+    let answer = gateway.send(&Request::Diff(request::Diff { job: report.job.clone() }), Deadline::usual()).await;
     let diff: Diff = answer.and_then(|answer| answer.parse()).map_err(|error| error.message)?;
     if Some(&diff.revision) == report.revision.as_ref() {
         Ok(diff)
@@ -201,8 +210,7 @@ fn bad_gateway(error: Error) -> Problem {
 fn buttons(server: &Server, approval: &Approval, job: &str, owner: &Owner) -> Markup {
     let usable = approval.passkeys.iter().filter(|passkey| passkey.origin == server.public.origin);
     let credentials: Vec<&str> = usable.map(|passkey| passkey.credential.as_str()).collect();
-    let command =
-        one_line(approval.command.as_deref().unwrap_or("mcp-sandbox-gate --config /etc/mcp-sandbox/gate.toml"), 500);
+    let command = one_line(&approval.command, 500);
     html! {
         @if credentials.is_empty() {
             p.notice {

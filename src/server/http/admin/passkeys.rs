@@ -51,8 +51,7 @@ pub async fn show(owner: Owner) -> Response {
             @let (rows, empty) = match catalogue {
                 None => (Vec::new(), "Asking…".into()),
                 Some(Err(error)) => (Vec::new(), format!("Not known. {error}")),
-                Some(Ok(Catalogue { passkeys: None, .. })) => (Vec::new(), "Not known: its gate is too old to say.".into()),
-                Some(Ok(Catalogue { passkeys: Some(all), .. })) => (all.iter().map(row).collect(), "None.".into()),
+                Some(Ok(catalogue)) => (catalogue.passkeys.iter().map(row).collect(), "None.".into()),
             };
             (section(&format!("Listed on {name}"), &rows, &empty, &html! {}))
         }

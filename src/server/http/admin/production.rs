@@ -13,6 +13,7 @@ use super::session::Owner;
 use super::widgets::{alarm, badge, class, gate_time, list, revision, section};
 use crate::base::text::{clip, one_line};
 use crate::protocol::error::{Error, Result};
+use crate::protocol::gate::request;
 use crate::protocol::gate::{Catalogue, JobKind, JobSummary, Output, ProjectEntry, ProjectStatus, Status, is_job_id};
 use crate::server::activity::{Kind, Outcome, Tone};
 use crate::server::deadline::Deadline;
@@ -96,11 +97,11 @@ impl Host {
         let is_down = matches!(catalogue, Some(Err(_)));
         let project = async |ProjectEntry { name, has_health_check, .. }: &ProjectEntry| {
             let status = async {
-                let request = Request::Status { project: Some(name.clone()) };
+                let request = Request::Status(request::Status { project: Some(name.clone()) });
                 if is_down { not_asked() } else { cache.ask(gateway, request, until).await }
             };
             let health = async {
-                let request = Request::Health { project: name.clone() };
+                let request = Request::Health(request::Health { project: name.clone() });
                 if is_down || !has_health_check { not_asked() } else { cache.ask(gateway, request, until).await }
             };
             let (status, health) = tokio::join!(status, health);

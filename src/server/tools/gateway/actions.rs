@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 use super::carry::{invocation, needs_user, scope};
 use crate::base::json::unquoted;
 use crate::base::text::{clip, is_name};
-use crate::protocol::gate::{ActionEntry, BuiltIn, ParamEntry};
+use crate::protocol::gate::request::Action;
+use crate::protocol::gate::{ActionEntry, ParamEntry, RequestKind};
 use crate::server::gate_client::{Gateway, Request};
 use crate::server::tools::params::{Audit, Param, Type};
 use crate::server::tools::tool::{Effect, Entry};
@@ -28,16 +29,18 @@ pub async fn actions(gateway: &Arc<Gateway>) -> Actions {
 /// would reach it under another scope.
 fn is_usable(action: &ActionEntry) -> bool {
     is_name(&action.name, 32)
-        && BuiltIn::parse(&action.name).is_none()
+        && RequestKind::parse(&action.name).is_none()
         && action.params.keys().all(|name| is_name(name, 32))
 }
 
 fn action_entry(gateway: &Arc<Gateway>, action: &ActionEntry) -> Entry {
     let effect = if action.read_only { Effect::Reads } else { Effect::Deploys };
-    let (bound, name, is_read) = (gateway.clone(), action.name.clone(), action.read_only && !action.approval);
+    let bound = gateway.clone();
+    let name = action.name.clone();
     let bind = move |arguments: Map<String, Value>| {
-        let params = arguments.into_iter().map(|(name, value)| (name, unquoted(value))).collect();
-        Ok(invocation(&bound, None, Request::Action { name: name.clone(), params, is_read }))
+        let params = arguments.into_iter().map(|(name, value)| (name, unquoted(value)));
+        let params = params.chain([("wait_seconds".into(), "0".into())]).collect();
+        Ok(invocation(&bound, None, Request::Action(Action { name: name.clone(), params })))
     };
     Entry {
         name: format!("{}_action_{}", gateway.name, action.name),

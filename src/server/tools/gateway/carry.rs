@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use crate::protocol::error::{Error, Kind, Result};
+use crate::protocol::error::{Kind, Result};
 use crate::protocol::gate::{self, JobReport, is_job_id};
 use crate::server::gate_client::{Gateway, Request};
 use crate::server::job_watch;
@@ -41,21 +41,18 @@ async fn carry(context: &Context, gateway: &Gateway, request: &Request, wait_sec
             Kind::OutcomeUnknown => {
                 error.suffix(&format!("A job that had started runs on: {name}_status lists the recent ones."))
             }
+            Kind::Unsent => error.suffix("Nothing was sent."),
             _ => error,
         }
     })?;
 
-    // A client may have cached the tool list before the server learned which features this gate lacks.
-    if let Some(feature) = request.feature()
-        && answer.failed
-        && gateway.refresh().await.is_ok()
-        && !gateway.offers(feature)
+    // The gate may have been upgraded since it was last asked, so only a fresh catalogue is believed.
+    if answer.failed
+        && gateway.check_protocol().is_err()
+        && let Err(mismatch) = gateway.refresh().await
     {
-        return Err(Error::invalid(format!(
-            "The gate on {name} is too old for this tool or one of its optional arguments. The owner can upgrade it."
-        )));
+        answer.fields.insert("note".into(), mismatch.message.into());
     }
-
     let mut report = answer.parse::<JobReport>().ok();
     let repeated = report.as_ref().is_some_and(|report| report.repeated);
     if let Some(report) = &report

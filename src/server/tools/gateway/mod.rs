@@ -5,4 +5,4 @@ mod carry;
 mod standard;
 
 pub use actions::actions;
-pub use standard::{as_offered, standard};
+pub use standard::standard;

@@ -1,14 +1,14 @@
 //! Queues the requests for sets, and makes each set once.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::index::Index;
 use super::{cache, npm, pip};
-use crate::base::sync::lock;
 use crate::base::time::now;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::packages::{Ecosystem, Fetch, Fetched, ServeIndex, SetId, TidyCache};
@@ -121,7 +121,7 @@ impl Installer {
     }
 
     fn lock_for(&self, set: &SetId) -> Arc<tokio::sync::Mutex<()>> {
-        let mut all = lock(&self.making);
+        let mut all = self.making.lock();
         all.retain(|_, making| making.strong_count() > 0);
         let making = all.get(set).and_then(Weak::upgrade).unwrap_or_default();
         all.insert(set.clone(), Arc::downgrade(&making));

@@ -13,7 +13,6 @@ use tokio::task::spawn_blocking;
 use super::layers::{Layers, names};
 use super::stack::{LayerId, Stack};
 use crate::base::remove_tree::remove_tree;
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
 
@@ -23,7 +22,7 @@ const TRASH: &str = ".trash-";
 impl Layers {
     /// The layers that are held, or are in the stack of any sandbox but this one.
     pub fn used_by_others(&self, sandbox: &Path) -> io::Result<BTreeSet<LayerId>> {
-        let held = lock(&self.held);
+        let held = self.held.lock();
         let mut used = self.in_stacks(&self.stored()?, Some(sandbox))?;
         used.extend(held.iter().cloned());
         Ok(used)
@@ -42,7 +41,7 @@ impl Layers {
     pub async fn orphans(self: &Arc<Self>) -> Result<Vec<PathBuf>> {
         let layers = self.clone();
         let find = move || {
-            let held = lock(&layers.held);
+            let held = layers.held.lock();
             let directories = layers.directories()?;
             let stacks: Vec<Stack> = directories.iter().filter_map(|other| Stack::read(other).ok().flatten()).collect();
             let strays = layers.strays(&layers.stored()?, stacks.iter().flat_map(Stack::all_layers).chain(&*held));
@@ -102,7 +101,7 @@ impl Layers {
     }
 
     fn discard_unused(&self, deleted: Option<&Path>) -> io::Result<()> {
-        let held = lock(&self.held);
+        let held = self.held.lock();
         let stored = self.stored()?;
         let mut candidates = self.freed.all();
         candidates.extend(stored.iter().filter(|id| id.is_image()).cloned());
@@ -128,7 +127,7 @@ impl Layers {
     }
 
     fn empty_trash(&self) -> io::Result<()> {
-        let _removing = lock(&self.removing);
+        let _removing = self.removing.lock();
         let trash = names(&self.directory())?.into_iter().filter(|name| name.starts_with(TRASH));
         // One that cannot be removed does not keep the others.
         trash.map(|name| remove_tree(&self.directory().join(name))).fold(Ok(()), io::Result::and)

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
-use std::sync::Mutex;
+
+use parking_lot::Mutex;
 
 use super::stack::LayerId;
-use crate::base::sync::lock;
 
 const PREFIX: &str = ".freed-";
 
@@ -27,12 +27,12 @@ impl Freed {
     }
 
     pub fn all(&self) -> BTreeSet<LayerId> {
-        lock(&self.ids).clone()
+        self.ids.lock().clone()
     }
 
     /// This works on a full disk too. A crash may then leave the layer behind, and `doctor` names it.
     pub fn add(&self, id: &LayerId) {
-        if lock(&self.ids).insert(id.clone())
+        if self.ids.lock().insert(id.clone())
             && let Err(error) = std::fs::create_dir_all(&self.directory).and_then(|()| File::create(self.file(id)))
         {
             tracing::debug!("the layer {} is not marked as freed: {error}", id.as_str());
@@ -40,7 +40,7 @@ impl Freed {
     }
 
     pub fn remove(&self, id: &LayerId) -> io::Result<()> {
-        if !lock(&self.ids).remove(id) {
+        if !self.ids.lock().remove(id) {
             return Ok(());
         }
         match std::fs::remove_file(self.file(id)) {

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
@@ -15,7 +16,6 @@ use super::helper::Helper;
 use super::layers::{Hold, Layers};
 use super::stack::{LayerId, read_json};
 use crate::base::fs::{replace_file, space};
-use crate::base::sync::lock;
 use crate::base::time::{Time, now};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::image::{Image, ImageId, ImportImage};
@@ -61,12 +61,12 @@ impl Images {
                 Vec::new()
             }
         };
-        *lock(&images.named) = stored.into_iter().map(|stored| images.named(stored)).collect();
+        *images.named.lock() = stored.into_iter().map(|stored| images.named(stored)).collect();
         images
     }
 
     pub fn find(&self, name: &str, now: Time) -> Option<Image> {
-        let mut named = lock(&self.named);
+        let mut named = self.named.lock();
         let stored = &mut named.get_mut(name).filter(|found| self.has(&found.stored.image.id))?.stored;
         let image = stored.image.clone();
         let before = std::mem::replace(&mut stored.last_use, now);
@@ -82,7 +82,7 @@ impl Images {
         if self.has(&image.id) {
             return None;
         }
-        match lock(&self.progress).get(&image.id) {
+        match self.progress.lock().get(&image.id) {
             Some(&(done, all)) => {
                 Some(format!("pulling {}: {:.1} of {:.1} MB", image.name, megabytes(done), megabytes(all)))
             }
@@ -96,11 +96,11 @@ impl Images {
         let mut stored = Ok(());
         if !self.has(&request.image.id) {
             stored = self.receive(&request, settings, &mut stream).await;
-            lock(&self.progress).remove(&request.image.id);
+            self.progress.lock().remove(&request.image.id);
         }
         if stored.is_ok() {
             let (name, entry) = self.named(Stored { image: request.image, last_use: now() });
-            let mut named = lock(&self.named);
+            let mut named = self.named.lock();
             named.insert(name, entry);
             if named.len() > MAX_NAMES {
                 let oldest = named.iter().min_by_key(|(_, entry)| entry.stored.last_use).map(|(name, _)| name.clone());
@@ -121,12 +121,12 @@ impl Images {
 
     /// Removes those that no sandbox has used for a while.
     pub fn tidy(&self, in_use: impl FnOnce() -> Vec<ImageId>, settings: &SandboxSettings, now: Time) {
-        if lock(&self.named).is_empty() {
+        if self.named.lock().is_empty() {
             return;
         }
         let is_short = space(&self.layers.root).is_ok_and(|disk| disk.free < 2 * settings.floor(disk.total));
         let max_age = settings.unused_image_seconds.min(if is_short { GRACE_SECONDS } else { Time::MAX });
-        let (in_use, mut named) = (in_use(), lock(&self.named));
+        let (in_use, mut named) = (in_use(), self.named.lock());
         let before = named.len();
         named.retain(|name, Named { stored, .. }| {
             if in_use.contains(&stored.image.id) {
@@ -164,7 +164,7 @@ impl Images {
         let (mut done, all) = (0, request.layers.iter().map(|layer| layer.bytes).sum());
         let transfer = async {
             loop {
-                lock(&self.progress).insert(request.image.id.clone(), (done, all));
+                self.progress.lock().insert(request.image.id.clone(), (done, all));
                 match tokio::time::timeout(STALL, stream.reader.try_next()).await {
                     Ok(Ok(Some(bytes))) if input.write_all(&bytes).await.is_ok() => done += bytes.len() as u64,
                     Ok(Ok(None)) => break done == all,

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
+use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::freed::Freed;
@@ -14,7 +15,6 @@ use super::reserve::{self, RESERVE};
 use super::stack::{self, LayerId, Stack};
 use crate::base::fs::{space, write_private};
 use crate::base::remove_tree::remove_tree;
-use crate::base::sync::lock;
 use crate::protocol::error::{Error, Result};
 use crate::runner::helper::{Flatten, OVERLAY, Order};
 use crate::runner::settings::SharedSettings;
@@ -72,7 +72,7 @@ impl Layers {
     }
 
     pub fn hold(self: &Arc<Self>, id: LayerId) -> Hold {
-        lock(&self.held).push(id.clone());
+        self.held.lock().push(id.clone());
         Hold { id, layers: self.clone() }
     }
 
@@ -204,7 +204,7 @@ impl Layers {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let mut held = lock(&self.layers.held);
+        let mut held = self.layers.held.lock();
         if let Some(index) = held.iter().position(|id| *id == self.id) {
             held.swap_remove(index);
         }

@@ -1,97 +1,15 @@
-//! What the gate and the server agree on: the names of requests, and the replies.
-//!
-//! The two hosts upgrade separately, so a reply may have fields that its reader does not know, and may lack new ones.
+//! The gate's replies. A reader ignores the fields that it does not know.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::base::text::is_name;
 
-pub const PROTOCOL: u32 = 1;
-/// The exit status of a request that was refused. It is `EX_NOPERM`.
-pub const REFUSED: u8 = 77;
-
-/// The gate's own requests.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum BuiltIn {
-    Status,
-    Logs,
-    ReadFile,
-    Job,
-    Deploy,
-    Restart,
-    Rollback,
-    Passkey,
-    Changes,
-    Cancel,
-    Diff,
-    Check,
-    Health,
-}
-
-impl BuiltIn {
-    /// Every gate knows these, and none of the owner's actions may have one of their names.
-    pub const RESERVED: [Self; 8] = [
-        Self::Status,
-        Self::Logs,
-        Self::ReadFile,
-        Self::Job,
-        Self::Deploy,
-        Self::Restart,
-        Self::Rollback,
-        Self::Passkey,
-    ];
-    /// An owner's action may have one of these names. So they are asked for as `gate.NAME`, which no action can have.
-    const OPTIONAL: [Self; 5] = [Self::Changes, Self::Cancel, Self::Diff, Self::Check, Self::Health];
-
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Status => "status",
-            Self::Logs => "logs",
-            Self::ReadFile => "read_file",
-            Self::Job => "job",
-            Self::Deploy => "deploy",
-            Self::Restart => "restart",
-            Self::Rollback => "rollback",
-            Self::Passkey => "passkey",
-            Self::Changes => "changes",
-            Self::Cancel => "cancel",
-            Self::Diff => "diff",
-            Self::Check => "check",
-            Self::Health => "health",
-        }
-    }
-
-    /// The first word of the request.
-    pub fn word(self) -> String {
-        if Self::OPTIONAL.contains(&self) { format!("gate.{}", self.name()) } else { self.name().into() }
-    }
-
-    pub fn parse(word: &str) -> Option<Self> {
-        Self::RESERVED.into_iter().chain(Self::OPTIONAL).find(|request| request.word() == word)
-    }
-}
-
-/// A capability that an older gate may lack.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Feature {
-    Changes,
-    Cancel,
-    Diff,
-    Check,
-    LogFilters,
-    RollbackFrom,
-    /// One that a newer gate has added.
-    #[serde(other)]
-    Unknown,
-}
-
 /// What a job does.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum JobKind {
     #[default]
     Deploy,
@@ -99,11 +17,13 @@ pub enum JobKind {
     Rollback,
     /// One of the owner's actions, by name.
     #[serde(untagged)]
+    #[strum(transparent)]
     Action(String),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Status {
     #[default]
     PendingApproval,
@@ -115,28 +35,27 @@ pub enum Status {
     RolledBack,
     RollbackFailed,
     Interrupted,
-    /// One that a newer gate has added.
+    /// One that a newer gate has written into a ledger.
     #[serde(other)]
     Unknown,
 }
 
-impl fmt::Display for JobKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
+/// The message of a deploy or a rollback about which there is no more to say than that it has succeeded.
+pub fn went_live(revision: &str) -> String {
+    format!("{revision} is live.")
 }
 
 pub fn is_job_id(id: &str) -> bool {
     is_name(id, 64)
 }
 
-/// The reply to an empty request.
+/// The part of the catalogue that every version of the protocol has.
+#[derive(Deserialize)]
+pub struct Version {
+    pub protocol: u32,
+}
+
+/// The reply to an empty request. The server stores it, and one that an earlier release has stored lacks some fields.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Catalogue {
@@ -144,9 +63,8 @@ pub struct Catalogue {
     pub host: String,
     pub projects: Vec<ProjectEntry>,
     pub actions: Vec<ActionEntry>,
-    pub features: Vec<Feature>,
-    /// The passkeys that may approve. An older gate does not say.
-    pub passkeys: Option<Vec<Passkey>>,
+    /// The passkeys that may approve.
+    pub passkeys: Vec<Passkey>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -282,14 +200,13 @@ pub struct Approval {
     pub deny: String,
     pub passkeys: Vec<Passkey>,
     /// How root on production starts the gate, as a line for a shell.
-    pub command: Option<String>,
+    pub command: String,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Passkey {
     pub origin: String,
     pub credential: String,
-    #[serde(default)]
     pub label: String,
 }
 
@@ -417,7 +334,6 @@ pub struct Finding {
 pub enum Level {
     Ok,
     Fail,
-    #[serde(other)]
     Warn,
 }
 
@@ -434,6 +350,7 @@ impl Level {
 
 /// The reply to a request that was refused, or that the gate itself failed at.
 #[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Failure {
     pub error: String,
     /// It is not allowed, or not possible now. Nothing ran.
