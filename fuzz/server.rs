@@ -7,25 +7,36 @@ use std::sync::LazyLock;
 use serde_json::Value;
 use url::Url;
 
-use crate::base::json;
+use crate::base::json::{self, to_json};
 use crate::base::text::{one_line, wildcard};
 use crate::fuzz::{Target, texts};
 use crate::protocol::error::Error;
 use crate::protocol::packages::Ecosystem;
-use crate::server::activity::{calls, events};
-use crate::server::config::image_name::{ImageName, ImagePattern, RegistryName};
-use crate::server::config::{Address, Config, GitUrl, Origin, PublicUrl, RepositoryName, is_loopback};
-use crate::server::git::{Refs, check_branch, check_path, is_id};
-use crate::server::git_service::packets;
-use crate::server::http::share::origins::{Origins, Translator};
+use crate::server::app::features::AllSettings;
+use crate::server::app::server::Server;
+use crate::server::audit::chain::Record;
+use crate::server::call::params;
+use crate::server::call::reply::Reply;
+use crate::server::call::summary::{restore, summarize};
+use crate::server::config::file::ConfigFile;
+use crate::server::config::values::{Origin, PublicUrl, is_loopback};
+use crate::server::console::reader::{Describers, Reader};
+use crate::server::git::repository::{Refs, check_branch, check_path, is_id};
+use crate::server::git::service::packets;
+use crate::server::git::settings::RepositoryName;
+use crate::server::git::url::GitUrl;
+use crate::server::http::forms::Params;
+use crate::server::links::site::origins::{Origins, Translator};
+use crate::server::names::JobName;
 use crate::server::oauth::authorize::{Callback, Request};
 use crate::server::oauth::client::Client;
-use crate::server::oauth::{Params, document};
-use crate::server::runner_client::AllJobs;
-use crate::server::tools::sandbox::packages::{npm, pip};
-use crate::server::tools::summary::summarize;
-use crate::server::tools::{Reply, Toolbox, job_text, params};
-use crate::server::workspace::JobName;
+use crate::server::oauth::document;
+use crate::server::production::settings::Address;
+use crate::server::sandboxes::settings::image_name::{ImageName, ImagePattern, RegistryName};
+use crate::server::sandboxes::tools::packages::{npm, pip};
+use crate::server::services::{Services, Transport};
+use crate::server::workspaces::jobs::AllJobs;
+use crate::server::workspaces::tools::job_text;
 
 pub const TARGETS: &[Target] =
     &[ARGUMENTS, GIT, JSON, NAMES, OAUTH, PACKAGES, REPLIES, GIT_REFS, IMAGE_NAMES, PREVIEW, ACTIVITY];
@@ -122,19 +133,31 @@ const ACTIVITY: Target = Target {
     seeds: &[
         br#"call|{"tool":"run_command","arguments":{"command":"a command\nof two lines","sandbox":"box","env":{"A":{}}}}"#,
         br#"call|{"tool":"prod_deploy","arguments":{"project":"a project","ref":"a branch"}}"#,
-        br#"git|{"operation":"push","repository":"a name","refs":[{"ref":"refs/heads/a"}],"refused":"a reason"}"#,
+        br#"git|{"operation":"push","repository":"a name","refs":[{"ref":"refs/heads/a","old":"","new":""}],"refused":"a reason"}"#,
         br#"refusal|{"call":{"tool":"sandbox_create","arguments":{"name":"box","files":[{"path":"a"}]}},"reason":"why"}"#,
     ],
     check: activity,
 };
 
+/// The tools and events of a server with the default settings.
+static DESCRIBERS: LazyLock<Describers> = LazyLock::new(|| {
+    let directory = tempfile::tempdir().unwrap();
+    let mut settings = AllSettings::read(&mut ConfigFile::default()).unwrap();
+    settings.config.state_dir = Some(directory.path().into());
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let server = runtime.block_on(Server::open(settings, Transport::Stdio)).unwrap();
+    Describers { dispatcher: server.dispatcher, events: server.parts.events }
+});
+
 /// Checked arguments stay as they are when they are checked again, and the trail keeps little of any.
 fn arguments(input: &[u8]) -> bool {
-    static TOOLS: LazyLock<Toolbox> = LazyLock::new(|| Toolbox::new(&Config::default(), Vec::new()));
     let Ok(Value::Object(arguments)) = serde_json::from_slice(input) else { return false };
     let mut accepted = false;
-    for tool in &TOOLS.fixed {
-        assert!(summarize(&tool.params, &arguments).to_string().len() < 250_000);
+    for tool in &DESCRIBERS.dispatcher.tools.fixed {
+        let summary = summarize(&tool.params, &arguments);
+        assert!(to_json(&summary).len() < 250_000);
+        // However wrong the arguments, the tool can describe the call.
+        assert!((tool.describe)(restore(&tool.params, &summary)).is_some(), "{}", tool.name);
         if let Ok(checked) = params::check(&tool.params, arguments.clone()) {
             assert_eq!(params::check(&tool.params, checked.clone()).as_ref(), Ok(&checked));
             // What the schema lets through fits the tool's type.
@@ -176,7 +199,7 @@ fn names(input: &[u8]) -> bool {
 
     let climbs = text.split('/').any(|part| ["", ".", ".."].contains(&part));
     let goes_into_a_path =
-        [check_branch(&text).is_ok(), check_path(&text).is_ok(), text.parse::<RepositoryName>().is_ok()];
+        [check_branch(&text).is_ok(), check_path(&text).is_ok(), RepositoryName::try_from(text.clone()).is_ok()];
     assert!(!climbs || !goes_into_a_path.contains(&true));
     if let Ok(job) = JobName::parse(&text) {
         assert_eq!(JobName::parse(&job.to_string()), Ok(job));
@@ -184,8 +207,8 @@ fn names(input: &[u8]) -> bool {
     if let Ok(public) = text.parse::<PublicUrl>() {
         assert!((public.url.scheme() == "https" || public.is_local()) && !public.origin.contains(['"', '\\', ' ']));
     }
-    if let Ok(address) = text.parse::<Address>() {
-        assert_eq!(address.to_string().parse::<Address>().unwrap().to_string(), address.to_string());
+    if let Ok(address) = Address::try_from(text.clone()) {
+        assert_eq!(Address::try_from(address.to_string()).unwrap().to_string(), address.to_string());
     }
     // Only a panic would be a finding.
     let _ = text.parse::<Origin>();
@@ -274,7 +297,7 @@ fn replies(input: &[u8]) -> bool {
     } else {
         return false;
     };
-    assert!(reply.unwrap_or_else(Reply::from).outcome().to_string().len() < 2000);
+    assert!(to_json(&reply.unwrap_or_else(Reply::from).outcome()).len() < 2000);
     true
 }
 
@@ -326,12 +349,12 @@ fn preview(input: &[u8]) -> bool {
 /// Whatever a record holds, its entry has a title of one short line, and no control character in its subject.
 fn activity(input: &[u8]) -> bool {
     let [event, detail] = texts(input);
-    let Ok(detail) = serde_json::from_str::<Value>(&detail) else { return false };
-    let entries =
-        [Some(calls::describe(&detail, true)), events::describe(&event, &detail), events::console(&detail, &detail)];
-    for entry in entries.into_iter().flatten() {
-        assert!(entry.title().len() < 2000 && !entry.title().contains(char::is_control));
-        assert!(!entry.subject.contains(|c: char| c.is_control() && c != '\n'));
-    }
+    let Services { store, jobs, .. } = &*DESCRIBERS.dispatcher.services;
+    let record = Record { id: 1, time_ms: 0, client: "client".into(), event, detail, hash: Vec::new() };
+    let Some(entry) = store.read(|db| Reader::new(db, jobs, &DESCRIBERS).entry_of(&record, None)).unwrap() else {
+        return false;
+    };
+    assert!(entry.title().len() < 2000 && !entry.title().contains(char::is_control));
+    assert!(!entry.subject.contains(|c: char| c.is_control() && c != '\n'));
     true
 }

@@ -20,7 +20,7 @@ let
     inherit first count;
     megabytes = cfg.settings.sandboxes.sizes.${size}.disk_mb or default;
   };
-  # The defaults are those of src/server/config/sandboxes.rs.
+  # The defaults are those of src/server/sandboxes/settings/mod.rs.
   allRanges = {
     small = rangeOf "small" 100000 2048;
     medium = rangeOf "medium" 200000 8192;

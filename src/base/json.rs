@@ -55,6 +55,11 @@ pub fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
     value.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
 
+/// One of this program's own types as JSON. That could fail only for a map whose keys are no strings, and none has one.
+pub fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}
+
 /// A string without its quotes, and anything else as JSON. For an enum, that is its variant's name.
 pub fn unquoted(value: impl Serialize) -> String {
     match serde_json::json!(value) {

@@ -20,13 +20,20 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
 
 /// Parses a TOML file. An error names the file and the line, and shows that line.
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
-    let text = read_text(path)?;
-    toml::from_str(&text).map_err(|error| {
-        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-        let index = before.matches('\n').count();
-        let line = one_line(&without_credentials(text.lines().nth(index).unwrap_or_default().trim()), 200);
-        anyhow!("{}:{}: {}\n    {line}", path.display(), index + 1, error.message().trim_end())
-    })
+    parse_toml(path, &read_text(path)?)
+}
+
+/// Like [`read_toml`], for a file whose text has been read already.
+pub fn parse_toml<T: DeserializeOwned>(path: &Path, text: &str) -> anyhow::Result<T> {
+    toml::from_str(text)
+        .map_err(|error| error_at(path, text, error.span().map_or(0, |span| span.start), error.message()))
+}
+
+/// An error that names and shows the line in which this byte of a file's text is.
+pub fn error_at(path: &Path, text: &str, offset: usize, message: &str) -> anyhow::Error {
+    let index = text.get(..offset).unwrap_or_default().matches('\n').count();
+    let line = one_line(&without_credentials(text.lines().nth(index).unwrap_or_default().trim()), 200);
+    anyhow!("{}:{}: {}\n    {line}", path.display(), index + 1, message.trim_end())
 }
 
 /// A configured number with a range, so that an error can name its line.

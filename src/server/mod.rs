@@ -2,44 +2,31 @@
 //!
 //! It never opens a path or starts a command that the agent chose, and trusts no reply of a worker or a gate.
 
-mod activity;
+mod app;
 mod audit;
 mod call;
-mod cli;
-#[cfg(feature = "kubernetes")]
-mod cluster;
+mod checkup;
 mod config;
-mod deadline;
-mod deletion;
-mod doctor;
-mod gate_client;
+mod console;
+mod feature;
 mod git;
-mod git_service;
-mod github;
 mod http;
-mod http_client;
-mod images;
-mod job_table;
-mod job_watch;
 mod limits;
 mod links;
 mod mcp;
-mod metrics;
+mod names;
 mod notify;
 mod oauth;
-mod prompts;
+mod parts;
+mod production;
 mod redact;
-mod runner_client;
+mod sandboxes;
 mod services;
-mod shared_task;
-mod ssh;
-mod stops;
 mod store;
-mod tools;
-mod workspace;
+mod workspaces;
 
 #[cfg(any(test, feature = "fuzz"))]
 #[path = "../../fuzz/server.rs"]
 pub(crate) mod fuzz;
 
-pub use cli::main;
+pub use app::cli::main;

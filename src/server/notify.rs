@@ -11,8 +11,9 @@ use url::Url;
 
 use crate::base::time::{Time, now};
 use crate::base::toml::read_text;
-use crate::server::config::{Config, is_loopback};
-use crate::server::http_client::shared_client;
+use crate::server::config::Config;
+use crate::server::config::values::is_loopback;
+use crate::server::http::client::shared_client;
 use crate::server::redact::Redactor;
 use crate::server::store::Store;
 
@@ -48,7 +49,7 @@ struct Failures {
 }
 
 impl Notifier {
-    pub fn open(config: &Config, store: &Store, redactor: &mut Redactor) -> anyhow::Result<Self> {
+    pub fn open(config: &Config, store: &Store, redactor: &Redactor) -> anyhow::Result<Self> {
         let url = config.notify.url_file.as_deref().map(read_url).transpose()?;
         if let Some(url) = &url {
             redactor.add(url.as_str());

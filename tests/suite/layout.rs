@@ -1,4 +1,5 @@
-//! The compiler keeps the parts from importing each other. This keeps the modules of one part from forming a circle.
+//! The compiler keeps the parts from importing each other. This keeps the modules of one part from forming a circle, and
+//! the server's core from knowing its features.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -8,6 +9,13 @@ use syn::visit::Visit;
 use crate::support::*;
 
 type Module = Vec<String>;
+
+/// The server's modules that know no feature. Any module that is in neither of these lists is a feature.
+const CORE: [&str; 13] = [
+    "audit", "call", "checkup", "config", "http", "limits", "names", "notify", "oauth", "parts", "redact", "services",
+    "store",
+];
+const NO_FEATURES: [&str; 4] = ["app", "console", "feature", "mcp"];
 
 /// Collects the paths that a file names, outside its tests.
 #[derive(Default)]
@@ -65,22 +73,53 @@ fn absolute(module: &[String], path: &[String]) -> Module {
     }
 }
 
-#[test]
-fn no_files_or_folders_import_each_other_in_a_circle() {
+/// Each file's module, with each other one that it names.
+fn imports() -> BTreeSet<(Module, Module)> {
     let mut modules = BTreeMap::new();
     read_modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut modules);
 
-    let mut imports: BTreeSet<(String, String)> = BTreeSet::new();
+    let mut imports = BTreeSet::new();
     for (module, paths) in &modules {
         for path in paths.0.iter().map(|path| absolute(module, path)) {
             let target = modules.keys().filter(|file| path.starts_with(file)).max_by_key(|file| file.len());
             let Some(target) = target.filter(|target| *target != module) else { continue };
-            // An import between two folders counts for the folders as wholes.
-            let shared = module.iter().zip(target).take_while(|(ours, theirs)| ours == theirs).count();
-            let name = |module: &[String]| module[..module.len().min(shared + 1)].join("::");
-            imports.insert((name(module), name(target)));
+            imports.insert((module.clone(), target.clone()));
         }
     }
+    imports
+}
+
+/// Whether one of the server's top-level modules may import another.
+fn may_import(from: &str, to: &str) -> bool {
+    let is_feature = |name| !CORE.contains(&name) && !NO_FEATURES.contains(&name);
+    match from {
+        _ if from == to || CORE.contains(&to) => true,
+        "app" => true,
+        "console" => is_feature(to),
+        "feature" => to == "workspaces",
+        _ => is_feature(from) && from != "workspaces" && ["feature", "workspaces"].contains(&to),
+    }
+}
+
+#[test]
+fn a_feature_imports_only_the_core_and_workspaces() {
+    let top_level = |module: &Module| module.get(1).filter(|_| module[0] == "server").cloned();
+    let mut edges: BTreeSet<(String, String)> =
+        imports().iter().filter_map(|(from, to)| top_level(from).zip(top_level(to))).collect();
+    assert!(edges.contains(&("git".into(), "workspaces".into())), "{edges:?}");
+    edges.retain(|(from, to)| !may_import(from, to));
+    assert_eq!(edges, BTreeSet::new());
+}
+
+#[test]
+fn no_files_or_folders_import_each_other_in_a_circle() {
+    // An import between two folders counts for the folders as wholes.
+    let as_wholes = |(from, to): (Module, Module)| {
+        let shared = from.iter().zip(&to).take_while(|(ours, theirs)| ours == theirs).count();
+        let name = |module: &[String]| module[..module.len().min(shared + 1)].join("::");
+        (name(&from), name(&to))
+    };
+    let mut imports: BTreeSet<(String, String)> = imports().into_iter().map(as_wholes).collect();
     assert!(imports.contains(&("server".into(), "protocol".into())), "{imports:?}");
 
     // What is left when imports of leaves and by roots are taken away, again and again, lies on a circle.

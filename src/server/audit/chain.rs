@@ -29,7 +29,7 @@ pub struct Record {
     pub client: String,
     pub event: String,
     pub detail: String,
-    hash: Vec<u8>,
+    pub hash: Vec<u8>,
 }
 
 /// A place in the chain, written `NUMBER:HASH`.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Change;
 use crate::base::crypto::{random, sha256};
 use crate::base::encoding::hex;
+use crate::base::json::to_json;
 use crate::base::text::clip;
 use crate::base::time::now_ms;
 use crate::server::store::Result;
@@ -54,7 +55,7 @@ impl Argument {
 /// Returns the hash for the call's record, and the change that keeps the text. `job` is the one that it is typed into.
 /// Unless the disk `has_room`, only the fact that there was a text is kept.
 pub fn prepare(arguments: Vec<Argument>, job: Option<String>, has_room: bool) -> (String, Change) {
-    let text = serde_json::json!(Input { salt: hex(&random::<16>()), arguments }).to_string();
+    let text = to_json(&Input { salt: hex(&random::<16>()), arguments });
     let hash = sha256(&text);
     let text = if has_room { text } else { "null".into() };
     (hex(&hash), Arc::new(move |db| keep(db, &hash, job.as_deref(), &text)))

@@ -31,14 +31,8 @@ pub fn first_at(db: &Connection, time_ms: i64) -> Result<i64> {
     Ok(low)
 }
 
-/// The later record that has the outcome of a call, a push or an action of the owner's.
-pub fn outcome_of(db: &Connection, record: &Record) -> Result<Option<Record>> {
-    let (event, member) = match record.event.as_str() {
-        "git" => ("git", "push"),
-        "console" => ("console result", "console"),
-        "approval" => ("approval result", "approval"),
-        _ => ("result", "call"),
-    };
+/// The later record of this event whose `member` has the number of `record`.
+pub fn completion_of(db: &Connection, record: &Record, event: &str, member: &str) -> Result<Option<Record>> {
     let mut query = db.prepare_cached(&format!(
         "SELECT {COLUMNS} FROM audit WHERE id > ?1 AND id < ?2 AND event = ?3 AND instr(detail, ?4) LIMIT 1"
     ))?;

@@ -1,25 +1,39 @@
 //! The audit trail: what each client did, written before it happens.
 
+pub mod activity;
 pub mod chain;
+pub mod event;
 pub mod inputs;
+pub mod job_facts;
+pub mod jobs;
 pub mod lookup;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use parking_lot::Mutex;
 use rusqlite::Connection;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::base::json::{text, with};
 use crate::base::time::now_ms;
 use crate::server::store::{self, Store};
+use activity::{Activity, Category};
 use chain::{Entry, Head};
-use parking_lot::Mutex;
+use event::{Completion, Draft, Event, Stored};
 
+/// The name of each event that says that a request was turned away.
+pub const REFUSAL: &str = "refusal";
+/// The client of what the owner does.
+pub const OWNER: &str = "owner";
+/// The client of all requests without a valid token.
+pub const STRANGER: &str = "-";
+/// How often [`Audit::tick`] is to be called.
+pub const TICK: Duration = Duration::from_secs(60);
 /// Limited events of one kind that a client can have recorded between two calls of [`Audit::tick`].
 const SINGLY: u64 = 20;
 /// Records that wait for room on the disk. Further ones are only in the log.
@@ -29,23 +43,46 @@ const MAX_LATE: usize = 10_000;
 pub type Change = Arc<dyn Fn(&Connection) -> store::Result<()> + Send + Sync>;
 
 /// A record that could not be written when its event happened.
-#[derive(Clone)]
 struct Late {
     client: String,
-    event: &'static str,
-    detail: Value,
+    draft: Draft,
     change: Option<Change>,
-    /// The record that follows it, and refers to it by its number.
-    outcome: Option<Outcome>,
+    /// What it is about, if only one record about that may wait.
+    key: Option<String>,
+    /// Makes the record that follows it, from its number.
+    completion: Option<Box<dyn FnOnce(i64) -> Draft + Send>>,
 }
 
-/// The record that says how a call, or an action of the owner's, has gone.
-#[derive(Clone)]
-pub struct Outcome {
-    pub event: &'static str,
-    /// The member that gets the first record's number.
-    pub refers_by: &'static str,
-    pub detail: Value,
+/// An event that is still to get its completion.
+pub enum Begun {
+    /// With its record's number.
+    Recorded(i64),
+    /// It only stops something, and so goes ahead although the trail cannot be written.
+    Unrecorded(Draft),
+}
+
+/// The trail can be written again.
+#[derive(Serialize, Deserialize)]
+struct Recovered {}
+
+impl Event for Recovered {
+    const NAME: &str = "recovered";
+}
+
+/// How many events of a client were only counted, in the last minute.
+#[derive(Serialize, Deserialize)]
+pub struct More {
+    event: String,
+    count: u64,
+}
+
+impl Event for More {
+    const NAME: &str = "more";
+
+    fn activity(self, _: &Stored<'_>) -> store::Result<Option<Activity>> {
+        let title = format!("{} more refusals in a minute", self.count);
+        Ok((self.event == REFUSAL).then(|| Activity::new(Category::Other, title, "")))
+    }
 }
 
 struct Queued {
@@ -95,19 +132,14 @@ impl Audit {
     }
 
     /// Returns the record's number once it would survive a crash of the server.
-    pub async fn record(&self, client: &str, event: &'static str, detail: Value) -> anyhow::Result<i64> {
-        self.record_with(client, event, detail, None).await
+    pub async fn record(&self, client: &str, event: &impl Event) -> anyhow::Result<i64> {
+        self.write(client, Draft::of(event), None).await
     }
 
-    pub async fn record_with(
-        &self,
-        client: &str,
-        event: &'static str,
-        detail: Value,
-        change: Option<Change>,
-    ) -> anyhow::Result<i64> {
+    /// Like [`Self::record`], with a change in the same transaction.
+    pub async fn write(&self, client: &str, draft: Draft, change: Option<Change>) -> anyhow::Result<i64> {
         let (done, recorded) = oneshot::channel();
-        let entry = Entry { client: client.to_owned(), event, detail: detail.to_string() };
+        let entry = Entry { client: client.to_owned(), event: draft.name, detail: draft.detail };
         self.queue.send(Queued { entry, change, done }).await.ok().context("the audit writer has stopped")?;
         let recorded = recorded.await?;
         self.failing.store(recorded.is_err(), Relaxed);
@@ -118,75 +150,87 @@ impl Audit {
     pub async fn is_working(&self) -> bool {
         if self.failing.load(Relaxed) {
             // The failure that set the flag was logged, and the flag has this one's result.
-            let _ = self.record("-", "recovered", json!({})).await;
+            let _ = self.record(STRANGER, &Recovered {}).await;
         }
         !self.failing.load(Relaxed)
     }
 
     /// Records what has already happened: now, or else once the trail can be written again.
-    pub async fn note(&self, client: &str, event: &'static str, detail: Value) {
-        self.note_with(client, event, detail, None).await;
+    pub async fn note(&self, client: &str, event: &impl Event) {
+        self.write_or_keep(Late::new(client, Draft::of(event))).await;
     }
 
-    pub async fn note_with(&self, client: &str, event: &'static str, detail: Value, change: Option<Change>) {
-        if let Err(error) = self.record_with(client, event, detail.clone(), change.clone()).await {
-            tracing::error!("{error:#}");
-            self.keep_for_later(Late { client: client.into(), event, detail, change, outcome: None });
+    /// Like [`Self::note`], with a change. It does nothing while a record with this key is waiting.
+    pub async fn note_once(&self, key: &str, client: &str, event: &impl Event, change: Change) {
+        if !self.late.lock().iter().any(|late| late.key.as_deref() == Some(key)) {
+            self.write_or_keep(Late {
+                change: Some(change),
+                key: Some(key.into()),
+                ..Late::new(client, Draft::of(event))
+            })
+            .await;
         }
     }
 
-    /// Like [`Self::note_with`], but does nothing while a record of this event for this job is waiting.
-    pub async fn note_once(&self, job: &str, client: &str, event: &'static str, detail: Value, change: Change) {
-        if !self.late.lock().iter().any(|late| late.event == event && text(&late.detail, "/job") == job) {
-            self.note_with(client, event, detail, Some(change)).await;
+    /// Like [`Self::note`], for what costs no quota, such as a refusal. A flood of it is only counted, so that it cannot
+    /// push history out.
+    pub async fn note_limited<E: Event>(&self, client: &str, event: &E) {
+        let count =
+            *self.counts.lock().entry((client.to_owned(), E::NAME)).and_modify(|count| *count += 1).or_insert(1);
+        if count <= SINGLY {
+            self.note(client, event).await;
         }
     }
 
-    /// For a stop that was carried out although its own record could not be written.
-    pub fn note_late(&self, client: &str, event: &'static str, detail: Value, outcome: Outcome) {
-        self.keep_for_later(Late { client: client.into(), event, detail, change: None, outcome: Some(outcome) });
+    /// Records an event that must go ahead even if the trail cannot be written.
+    pub async fn begin(&self, client: &str, event: &impl Event) -> Begun {
+        self.record(client, event).await.map_or_else(|_| Begun::Unrecorded(Draft::of(event)), Begun::Recorded)
+    }
+
+    /// Records how an event has gone. `completion` gets the number of that event's record.
+    pub async fn complete<C: Completion>(
+        &self,
+        client: &str,
+        begun: Begun,
+        completion: impl FnOnce(i64) -> C + Send + 'static,
+        change: Option<Change>,
+    ) {
+        let completion = |first| Draft::of(&completion(first));
+        match begun {
+            Begun::Recorded(first) => self.write_or_keep(Late { change, ..Late::new(client, completion(first)) }).await,
+            Begun::Unrecorded(draft) => {
+                self.keep(Late { completion: Some(Box::new(completion)), ..Late::new(client, draft) })
+            }
+        }
     }
 
     /// Writes the records that wait, in their order, until one fails.
     pub async fn catch_up(&self) {
         let _alone = self.catching_up.lock().await;
         loop {
-            let Some(Late { client, event, detail, change, outcome }) = self.late.lock().front().cloned() else {
-                return;
-            };
-            let Ok(number) = self.record_with(&client, event, detail, change).await else { return };
-            self.late.lock().pop_front();
-            if let Some(outcome) = outcome {
-                self.note_outcome(&client, number, outcome, None).await;
+            let Some(late) = self.late.lock().front().map(Late::without_completion) else { return };
+            let Ok(number) = self.write(&late.client, late.draft, late.change).await else { return };
+            let completion = self.late.lock().pop_front().and_then(|late| late.completion);
+            if let Some(completion) = completion {
+                self.write_or_keep(Late::new(&late.client, completion(number))).await;
             }
         }
     }
 
-    pub async fn note_outcome(&self, client: &str, first: i64, outcome: Outcome, change: Option<Change>) {
-        self.note_with(client, outcome.event, with(json!({ (outcome.refers_by): first }), outcome.detail), change)
-            .await;
-    }
-
-    fn keep_for_later(&self, mut late: Late) {
-        tracing::warn!("not in the audit trail yet: {} {} {}", late.client, late.event, late.detail);
-        late.detail = with(late.detail, json!({ "happened_ms": now_ms() }));
-        let mut waiting = self.late.lock();
-        // A flood of refusals must not displace what was done.
-        if waiting.len() < if late.event == "refusal" { MAX_LATE / 10 } else { MAX_LATE } {
-            waiting.push_back(late);
+    async fn write_or_keep(&self, late: Late) {
+        if let Err(error) = self.write(&late.client, late.draft.clone(), late.change.clone()).await {
+            tracing::error!("{error:#}");
+            self.keep(late);
         }
     }
 
-    /// All strangers are one client: `-`.
-    pub async fn refusal(&self, client: &str, detail: Value) {
-        self.limited(client, "refusal", detail).await;
-    }
-
-    /// For what costs no quota. A flood of it is counted, so that it cannot push history out.
-    pub async fn limited(&self, client: &str, event: &'static str, detail: Value) {
-        let count = *self.counts.lock().entry((client.to_owned(), event)).and_modify(|count| *count += 1).or_insert(1);
-        if count <= SINGLY {
-            self.note(client, event, detail).await;
+    fn keep(&self, late: Late) {
+        tracing::warn!("not in the audit trail yet: {} {} {}", late.client, late.draft.name, late.draft.detail);
+        // A flood of refusals must not displace what was done.
+        let limit = if late.draft.name == REFUSAL { MAX_LATE / 10 } else { MAX_LATE };
+        let mut waiting = self.late.lock();
+        if waiting.len() < limit {
+            waiting.push_back(Late { draft: late.draft.happened_at(now_ms()), ..late });
         }
     }
 
@@ -194,7 +238,7 @@ impl Audit {
     pub async fn tick(&self) {
         let counts = std::mem::take(&mut *self.counts.lock());
         for ((client, event), count) in counts.into_iter().filter(|&(_, count)| count > SINGLY) {
-            self.note(&client, "more", json!({ "event": event, "count": count - SINGLY })).await;
+            self.note(&client, &More { event: event.into(), count: count - SINGLY }).await;
         }
         if let Ok(head) = self.store.read(Head::of)
             && std::mem::replace(&mut *self.logged.lock(), head.id) != head.id
@@ -204,8 +248,18 @@ impl Audit {
     }
 }
 
-pub const TICK: Duration = Duration::from_secs(60);
+impl Begun {
+    pub fn number(&self) -> Option<i64> {
+        if let Self::Recorded(number) = self { Some(*number) } else { None }
+    }
+}
 
-pub fn elapsed_ms(since: Instant) -> u64 {
-    since.elapsed().as_millis() as u64
+impl Late {
+    fn new(client: &str, draft: Draft) -> Self {
+        Self { client: client.into(), draft, change: None, key: None, completion: None }
+    }
+
+    fn without_completion(&self) -> Self {
+        Self { change: self.change.clone(), ..Self::new(&self.client, self.draft.clone()) }
+    }
 }

@@ -6,8 +6,6 @@ use std::str::FromStr;
 use serde::Deserialize;
 use url::{Host, Url};
 
-use crate::base::text::is_name;
-
 /// Lets a type that parses from a flag be read from TOML as well.
 macro_rules! from_string {
     ($($name:ty),*) => {$(
@@ -19,7 +17,7 @@ macro_rules! from_string {
         }
     )*};
 }
-from_string!(PublicUrl, Origin, Listen, Address, GatewayName, Domain, ApiUrl, RepositoryName);
+from_string!(PublicUrl, Origin, Listen);
 
 /// The server's origin as clients see it, and the OAuth issuer. It has no trailing slash.
 #[derive(Clone, Deserialize)]
@@ -122,117 +120,5 @@ impl FromStr for Listen {
     fn from_str(text: &str) -> Result<Self, String> {
         let address = text.replace("localhost:", "127.0.0.1:").parse();
         address.map(Self).map_err(|_| format!("`{text}` is not an IP address and port. Write it like 127.0.0.1:8750"))
-    }
-}
-
-/// An SSH server: a host, and a port if it is not 22.
-#[derive(Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Address {
-    pub host: String,
-    pub port: u16,
-}
-
-impl FromStr for Address {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let url =
-            Url::parse(&format!("ssh://{text}")).ok().filter(|url| url.username().is_empty() && url.path().is_empty());
-        let address = url.and_then(|url| {
-            Some(Self { host: url.host_str()?.trim_matches(['[', ']']).to_owned(), port: url.port().unwrap_or(22) })
-        });
-        address.ok_or_else(|| {
-            format!("`{text}` is not a host and port. Write it like prod.example.com:22; the account goes in `user`")
-        })
-    }
-}
-
-impl std::fmt::Display for Address {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        if self.host.contains(':') {
-            write!(f, "[{}]:{}", self.host, self.port)
-        } else {
-            write!(f, "{}:{}", self.host, self.port)
-        }
-    }
-}
-
-/// Starts the names of tools, and one bad tool name makes claude.ai hide them all.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "String")]
-pub struct GatewayName(pub String);
-
-impl FromStr for GatewayName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if !is_name(text, 24) {
-            return Err(format!("`{text}` cannot start a tool's name. Use up to 24 letters, digits, - and _"));
-        }
-        if ["read", "control", "sandbox"].contains(&text) || text.split('_').skip(1).any(|word| word == "action") {
-            return Err(format!(
-                "a gateway named `{text}` would clash with other tools' names. Choose another, such as prod"
-            ));
-        }
-        Ok(Self(text.to_owned()))
-    }
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Domain(pub String);
-
-impl FromStr for Domain {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_domain = text.split('.').all(|label| is_name(label, 63));
-        if is_domain {
-            Ok(Self(text.to_lowercase()))
-        } else {
-            Err(format!("`{text}` is not a domain. Write it like preview.example.net, with no * or scheme"))
-        }
-    }
-}
-
-/// Without a trailing slash.
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-pub struct ApiUrl(pub String);
-
-impl Default for ApiUrl {
-    fn default() -> Self {
-        Self("https://api.github.com".into())
-    }
-}
-
-impl FromStr for ApiUrl {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let url =
-            Url::parse(text).ok().filter(|url| url.scheme() == "https" || (url.scheme() == "http" && is_loopback(url)));
-        url.map(|url| Self(url.as_str().trim_end_matches('/').into()))
-            .ok_or_else(|| "tokens are sent there, so it must be an https URL".into())
-    }
-}
-
-#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "String")]
-pub struct RepositoryName(pub String);
-
-impl FromStr for RepositoryName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_repository =
-            |name: &str| is_name(&format!("x{}", name.replace('.', "")), 101) && !name.trim_matches('.').is_empty();
-        let fits = text.split_once('/').is_some_and(|(owner, name)| is_name(owner, 39) && is_repository(name));
-        if fits {
-            Ok(Self(text.into()))
-        } else {
-            Err(format!("`{text}` is not a repository. Write it like \"owner/repo\", in quotes"))
-        }
     }
 }

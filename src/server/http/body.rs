@@ -15,8 +15,9 @@ use super::page::Problem;
 use crate::base::json::count_values;
 use crate::server::limits::reservation::Reservation;
 use crate::server::limits::semaphores::Semaphores;
-use crate::server::mcp::MAX_BODY;
 
+/// The most that a client can send in one request.
+pub const MAX_BODY: usize = 16 << 20;
 /// The most that a stranger can send in one request, and the size up to which a client's needs no share.
 const SMALL: usize = 32 << 10;
 /// What a body of unknown length is taken for, until it proves to be longer.

@@ -1,6 +1,6 @@
 //! What the HTML pages share: the frame and the security headers.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -13,30 +13,49 @@ use crate::base::text::clip;
 use crate::protocol::error::Error;
 
 const STYLE: &str = include_str!("page.css");
-pub const CONSOLE_SCRIPT: &str = include_str!("admin/console.js");
-pub const PASSKEY_SCRIPT: &str = include_str!("admin/passkey.js");
-pub const UPLOAD_SCRIPT: &str = include_str!("share/upload.js");
 
-/// There is no `form-action`, as browsers apply it to the redirect back to the client.
-static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let [style, console, passkey, upload] = [STYLE, CONSOLE_SCRIPT, PASSKEY_SCRIPT, UPLOAD_SCRIPT]
-        .map(|text| base64::engine::general_purpose::STANDARD.encode(sha256(text)));
-    format!(
-        "default-src 'none'; style-src 'sha256-{style}'; \
-         script-src 'sha256-{console}' 'sha256-{passkey}' 'sha256-{upload}'; \
-         connect-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'"
-    )
-});
+/// The scripts that a page runs. The browser is told to run no others.
+pub struct Scripts {
+    texts: &'static [&'static str],
+    policy: OnceLock<String>,
+}
+
+static NO_SCRIPTS: Scripts = Scripts::new(&[]);
+
+impl Scripts {
+    pub const fn new(texts: &'static [&'static str]) -> Self {
+        Self { texts, policy: OnceLock::new() }
+    }
+
+    /// There is no `form-action`, as browsers apply it to the redirect back to the client.
+    fn policy(&self) -> &str {
+        self.policy.get_or_init(|| {
+            let hash =
+                |text: &str| format!("'sha256-{}'", base64::engine::general_purpose::STANDARD.encode(sha256(text)));
+            let scripts: Vec<String> = self.texts.iter().map(|text| hash(text)).collect();
+            let scripts = if scripts.is_empty() { "'none'".into() } else { scripts.join(" ") };
+            format!(
+                "default-src 'none'; style-src {}; script-src {scripts}; \
+                 connect-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+                hash(STYLE)
+            )
+        })
+    }
+}
 
 /// An error page's status and message, which a person reads.
 pub struct Problem(pub StatusCode, pub String);
 
 /// A page that has only one box of content, without the console's navigation.
 pub fn render(status: StatusCode, title: &str, content: Markup) -> Response {
-    document(status, title, html! { main.card { (content) } })
+    document(status, title, card(content), &NO_SCRIPTS)
 }
 
-pub fn document(status: StatusCode, title: &str, body: Markup) -> Response {
+pub fn card(content: Markup) -> Markup {
+    html! { main.card { (content) } }
+}
+
+pub fn document(status: StatusCode, title: &str, body: Markup, scripts: &Scripts) -> Response {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -47,12 +66,12 @@ pub fn document(status: StatusCode, title: &str, body: Markup) -> Response {
                 link rel="icon" href="/favicon.ico";
                 style { (PreEscaped(STYLE)) }
             }
-            body { (body) }
+            body { (body) @for text in scripts.texts { script { (PreEscaped(text)) } } }
         }
     };
     let headers = [
         (header::CONTENT_TYPE, "text/html; charset=utf-8"),
-        (header::CONTENT_SECURITY_POLICY, POLICY.as_str()),
+        (header::CONTENT_SECURITY_POLICY, scripts.policy()),
         (header::X_FRAME_OPTIONS, "DENY"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         // Under `no-referrer`, a browser would send its forms with `Origin: null`.
@@ -87,7 +106,8 @@ impl From<anyhow::Error> for Problem {
                         Pause, revoke, stop and delete work without any.";
             return Self(StatusCode::INSUFFICIENT_STORAGE, text.into());
         }
-        Self(StatusCode::INTERNAL_SERVER_ERROR, crate::server::oauth::Error::from(error).description)
+        tracing::error!("{error:#}");
+        Self(StatusCode::INTERNAL_SERVER_ERROR, "The server failed. Its log says why.".into())
     }
 }
 

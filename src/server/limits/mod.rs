@@ -1,6 +1,6 @@
 //! What each client, link or source may use.
 
-pub mod quota;
+pub mod deadline;
 pub mod reservation;
 pub mod semaphores;
 pub mod throttle;

@@ -4,11 +4,12 @@ use std::sync::{Arc, OnceLock};
 
 use serde_json::{Map, Value};
 
-use crate::server::call::{Dispatcher, Trail};
+use crate::server::call::dispatcher::{Dispatcher, Trail};
+use crate::server::call::reply::Reply;
+use crate::server::call::toolbox::Refusal;
 use crate::server::limits::reservation::Reservation;
 use crate::server::oauth::grant::Caller;
 use crate::server::oauth::scope::Scope;
-use crate::server::tools::{Refusal, Reply};
 
 pub struct Exchange {
     pub caller: Caller,

@@ -14,15 +14,15 @@ use rmcp::model::{
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::exchange::Exchange;
-use super::instructions;
 use super::result::typed;
 use super::tasks::Tasks;
-use crate::server::call::{Dispatcher, Trail};
-use crate::server::oauth::scope::Scope;
-use crate::server::prompts;
+use super::{prompts, resources};
+use crate::server::call::dispatcher::{Dispatcher, Trail};
+use crate::server::call::extras::Extras;
+use crate::server::oauth::scope::Scopes;
 
 const VERSIONS: &[ProtocolVersion] = &[
     ProtocolVersion::V_2025_03_26,
@@ -36,26 +36,22 @@ pub struct Handler {
     dispatcher: Arc<Dispatcher>,
     /// The caller on stdio. Over HTTP, each request brings its own.
     local: Option<Arc<Exchange>>,
-    /// rmcp asks for them with every request.
+    extras: Arc<Extras>,
+    /// Joined once, since rmcp asks for them with every request.
     instructions: Arc<str>,
 }
 
 impl Handler {
-    pub fn new(dispatcher: Arc<Dispatcher>, local: Option<Arc<Exchange>>) -> Self {
-        Self { instructions: instructions::text(&dispatcher.services.config).into(), dispatcher, local }
+    pub fn new(dispatcher: Arc<Dispatcher>, extras: Extras, local: Option<Arc<Exchange>>) -> Self {
+        Self { instructions: extras.instructions.join("\n").into(), extras: Arc::new(extras), dispatcher, local }
     }
 
     fn tasks<'a>(&'a self, exchange: &'a Exchange, context: &'a RequestContext<RoleServer>) -> Tasks<'a> {
-        Tasks { dispatcher: &self.dispatcher, exchange, context }
+        Tasks { dispatcher: &self.dispatcher, job_finders: &self.extras.job_finders, exchange, context }
     }
 
-    /// The items, or none for a caller that cannot use sandboxes.
-    fn for_sandboxes<T: serde::de::DeserializeOwned>(
-        &self,
-        context: &RequestContext<RoleServer>,
-        items: Value,
-    ) -> Result<Vec<T>, ErrorData> {
-        if self.exchange(context)?.caller.scopes.allows(Scope::Sandbox) { typed(items) } else { Ok(Vec::new()) }
+    fn scopes(&self, context: &RequestContext<RoleServer>) -> Result<Scopes, ErrorData> {
+        Ok(self.exchange(context)?.caller.scopes)
     }
 
     fn exchange(&self, context: &RequestContext<RoleServer>) -> Result<Arc<Exchange>, ErrorData> {
@@ -82,7 +78,7 @@ impl ServerHandler for Handler {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
-        let tools = self.dispatcher.tools.list(self.exchange(&context)?.caller.scopes).await;
+        let tools = self.dispatcher.tools.list(self.scopes(&context)?).await;
         let with_output_schema = context.protocol_version() != Some(ProtocolVersion::V_2025_03_26);
         typed(tools.iter().map(|tool| tool.definition(with_output_schema)).collect())
             .map(ListToolsResult::with_all_items)
@@ -93,7 +89,7 @@ impl ServerHandler for Handler {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListPromptsResult, ErrorData> {
-        self.for_sandboxes(&context, prompts::definitions()).map(ListPromptsResult::with_all_items)
+        typed(prompts::definitions(&self.extras.prompts, self.scopes(&context)?)).map(ListPromptsResult::with_all_items)
     }
 
     async fn get_prompt(
@@ -101,7 +97,7 @@ impl ServerHandler for Handler {
         request: GetPromptRequestParams,
         _: RequestContext<RoleServer>,
     ) -> Result<GetPromptResponse, ErrorData> {
-        let text = prompts::text(&request.name, &request.arguments.unwrap_or_default())
+        let text = prompts::text(&self.extras.prompts, &request.name, &request.arguments.unwrap_or_default())
             .map_err(|reason| ErrorData::invalid_params(reason, None))?;
         Ok(GetPromptResult::new(typed(json!([{ "role": "user", "content": { "type": "text", "text": text } }]))?)
             .into())
@@ -112,13 +108,8 @@ impl ServerHandler for Handler {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListResourcesResult, ErrorData> {
-        let list = json!([{
-            "uri": "sandbox://list",
-            "name": "sandboxes",
-            "description": "All sandboxes",
-            "mimeType": "application/json",
-        }]);
-        self.for_sandboxes(&context, list).map(ListResourcesResult::with_all_items)
+        typed(resources::definitions(&self.extras.resources, self.scopes(&context)?, false))
+            .map(ListResourcesResult::with_all_items)
     }
 
     async fn list_resource_templates(
@@ -126,13 +117,8 @@ impl ServerHandler for Handler {
         _: Option<PaginatedRequestParams>,
         context: RequestContext<RoleServer>,
     ) -> Result<ListResourceTemplatesResult, ErrorData> {
-        let status = json!([{
-            "uriTemplate": "sandbox://{name}/status",
-            "name": "sandbox-status",
-            "description": "One sandbox, with its latest output",
-            "mimeType": "application/json",
-        }]);
-        self.for_sandboxes(&context, status).map(ListResourceTemplatesResult::with_all_items)
+        typed(resources::definitions(&self.extras.resources, self.scopes(&context)?, true))
+            .map(ListResourceTemplatesResult::with_all_items)
     }
 
     /// A resource is a tool call by another name, and takes the same path.
@@ -144,11 +130,7 @@ impl ServerHandler for Handler {
         let missing =
             |reason: &str| ErrorData::resource_not_found(reason.to_owned(), Some(json!({ "uri": request.uri })));
         let (tool, arguments) =
-            match request.uri.strip_prefix("sandbox://").map(|rest| (rest, rest.strip_suffix("/status"))) {
-                Some(("list", _)) => ("sandbox_list", Map::new()),
-                Some((_, Some(name))) => ("sandbox_status", Map::from_iter([("sandbox".into(), name.into())])),
-                _ => return Err(missing("The resources are sandbox://list and sandbox://{name}/status.")),
-            };
+            resources::call_for(&self.extras.resources, &request.uri).map_err(|reason| missing(&reason))?;
         let reply = self
             .exchange(&context)?
             .call(&self.dispatcher, tool, arguments, Trail::Record)

@@ -2,9 +2,10 @@
 
 mod exchange;
 mod handler;
-mod instructions;
+mod prompts;
+mod resources;
 mod result;
 mod tasks;
 mod transport;
 
-pub use transport::{Http, MAX_BODY, serve_stdio};
+pub use transport::{routes, serve_stdio};

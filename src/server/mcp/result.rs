@@ -5,7 +5,7 @@ use rmcp::model::{CallToolResult, ContentBlock, RequestMetaObject};
 use serde_json::Value;
 
 use crate::protocol::worker::Block;
-use crate::server::tools::Reply;
+use crate::server::call::reply::Reply;
 
 pub fn typed<T: serde::de::DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
     serde_json::from_value(value).map_err(|error| ErrorData::internal_error(error.to_string(), None))

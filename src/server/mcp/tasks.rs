@@ -18,12 +18,13 @@ use super::exchange::Exchange;
 use super::result::{tool_result, typed};
 use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
-use crate::base::json::text;
+use crate::base::json::{text, to_json};
 use crate::base::time::{Time, now, timestamp};
 use crate::protocol::error::Kind;
-use crate::server::call::{Dispatcher, Trail};
-use crate::server::tools::{Job, Refusal, Reply, Unfinished};
-use crate::server::workspace::JobName;
+use crate::server::call::dispatcher::{Dispatcher, Trail};
+use crate::server::call::extras::{JobFinder, JobHandle};
+use crate::server::call::reply::{Reply, Unfinished};
+use crate::server::call::toolbox::Refusal;
 
 /// The name of the one thing that the user is ever asked.
 const APPROVAL: &str = "approval";
@@ -35,12 +36,13 @@ const TTL_MS: u64 = 7 * 86_400_000;
 /// The task side of one request.
 pub struct Tasks<'a> {
     pub dispatcher: &'a Dispatcher,
+    pub job_finders: &'a [JobFinder],
     pub exchange: &'a Exchange,
     pub context: &'a RequestContext<RoleServer>,
 }
 
 struct TaskId {
-    job: Job,
+    job: JobHandle,
     created: Time,
     /// The user has been given the link at which the job is approved. A model sees nothing of a task until it ends.
     has_link: bool,
@@ -78,7 +80,8 @@ impl Tasks<'_> {
             let id = TaskId { job: unfinished.job.clone(), created: now(), has_link: false };
             if let (Some(url), Some(call_digest)) = (&unfinished.approval_url, call_digest) {
                 let id = TaskId { has_link: true, ..id };
-                let message = format!("Job {} waits for the owner's approval. This page shows the request.", id.job);
+                let message =
+                    format!("Job {} waits for the owner's approval. This page shows the request.", id.job.name);
                 let params = json!({ "mode": "url", "url": url, "message": message });
                 let requests = typed(json!({ APPROVAL: { "method": "elicitation/create", "params": params } }))?;
                 return Ok(CallToolResponse::InputRequired(InputRequiredResult::new(
@@ -135,23 +138,18 @@ impl Tasks<'_> {
         self.progress(&self.parse(id)?.job, true, Trail::Skip).await.map(drop)
     }
 
-    /// Stops a command, and withdraws a request for approval. A job that runs on production runs on, since half a
-    /// deploy is worse than a whole one.
+    /// Stops a job that can be stopped, and withdraws a request for approval.
     pub async fn cancel(&self, id: &str) -> Result<(), ErrorData> {
         let TaskId { job, .. } = self.parse(id)?;
         let Progress::Working { needs_approval, .. } = self.progress(&job, true, Trail::Skip).await? else {
             return Ok(());
         };
-        let mut arguments = Map::from_iter([("job".into(), job.to_string().into())]);
-        let tool = match &job {
-            Job::Command(_) => {
-                arguments.insert("signal".into(), "TERM".into());
-                "control_job".into()
-            }
-            Job::Production { gateway, .. } if needs_approval => format!("{gateway}_cancel"),
-            Job::Production { .. } => return Ok(()),
-        };
-        match self.exchange.call(self.dispatcher, &tool, arguments, Trail::Record).await {
+        if job.runs_to_its_end && !needs_approval {
+            return Ok(());
+        }
+        let mut arguments = Map::from_iter([("job".into(), job.name.into())]);
+        arguments.extend(job.cancel_arguments);
+        match self.exchange.call(self.dispatcher, &job.cancel_tool, arguments, Trail::Record).await {
             Ok(reply) if reply.failure.is_none() => Ok(()),
             Ok(reply) => Err(ErrorData::internal_error(reply.text().to_owned(), None)),
             Err(refusal) => Err(ErrorData::internal_error(refusal.error().message, None)),
@@ -159,10 +157,10 @@ impl Tasks<'_> {
     }
 
     /// A deploy can come to need approval after its task was made. Unless the user `has_link`, the task ends with that.
-    async fn progress(&self, job: &Job, has_link: bool, trail: Trail) -> Result<Progress, ErrorData> {
+    async fn progress(&self, job: &JobHandle, has_link: bool, trail: Trail) -> Result<Progress, ErrorData> {
         let reply = self.read(job, false, trail).await.unwrap_or_else(|refusal| refusal.error().into());
-        let names_a_job = reply.structured.as_ref().is_some_and(|facts| facts.get("job").is_some());
-        match (&reply.unfinished, reply.failure) {
+        let names_a_job = reply.facts.job.is_some();
+        match (reply.unfinished.as_deref(), reply.failure) {
             (Some(Unfinished { approval_url: Some(_), .. }), _) if !has_link => Ok(Progress::Finished(reply)),
             (Some(unfinished), _) => {
                 Ok(Progress::Working { status: status(unfinished), needs_approval: unfinished.approval_url.is_some() })
@@ -174,34 +172,25 @@ impl Tasks<'_> {
             }
             // An error would end the task, although its job may well run on.
             (None, Some(_)) => Ok(Progress::Working {
-                status: format!("Job {job} cannot be read just now. {}", reply.text()),
+                status: format!("Job {} cannot be read just now. {}", job.name, reply.text()),
                 needs_approval: false,
             }),
         }
     }
 
-    async fn read(&self, job: &Job, waits: bool, trail: Trail) -> Result<Reply, Refusal> {
-        let tool = match job {
-            Job::Command(_) => "read_job".into(),
-            Job::Production { gateway, .. } => format!("{gateway}_job"),
-        };
-        let mut arguments = Map::from_iter([("job".into(), job.to_string().into())]);
+    async fn read(&self, job: &JobHandle, waits: bool, trail: Trail) -> Result<Reply, Refusal> {
+        let mut arguments = Map::from_iter([("job".into(), job.name.as_str().into())]);
         if !waits {
             arguments.insert("wait_seconds".into(), Value::from(0));
         }
-        self.exchange.call(self.dispatcher, &tool, arguments, trail).await
+        self.exchange.call(self.dispatcher, &job.read_tool, arguments, trail).await
     }
 
     fn parse(&self, id: &str) -> Result<TaskId, ErrorData> {
         let (has_link, id) = id.strip_prefix(HAS_LINK).map_or((false, id), |rest| (true, rest));
         let parsed = || {
-            let (job, created) = match id.split(':').collect::<Vec<_>>()[..] {
-                ["job", job, created] => (Job::Command(JobName::parse(job).ok()?), created),
-                ["production", gateway, job, created] if self.dispatcher.services.gateways.contains_key(gateway) => {
-                    (Job::Production { gateway: gateway.into(), job: job.into() }, created)
-                }
-                _ => return None,
-            };
+            let (id, created) = id.rsplit_once(':')?;
+            let job = self.job_finders.iter().find_map(|find| find(id))?;
             Some(TaskId { job, created: created.parse().ok()?, has_link })
         };
         parsed().ok_or_else(|| ErrorData::invalid_params("This server gave out no such task id or requestState.", None))
@@ -224,34 +213,27 @@ impl Tasks<'_> {
 
 impl TaskId {
     fn task(&self) -> Task {
-        // Each poll of production starts a process there.
-        let interval_ms = if matches!(self.job, Job::Command(_)) { 2000 } else { 5000 };
         Task::new(self.to_string(), TaskStatus::Working, timestamp(self.created), timestamp(now()))
             .with_ttl_ms(TTL_MS)
-            .with_poll_interval_ms(interval_ms)
+            .with_poll_interval_ms(self.job.poll_ms)
     }
 }
 
 impl fmt::Display for TaskId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.has_link { HAS_LINK } else { "" })?;
-        match &self.job {
-            Job::Command(job) => write!(f, "job:{job}:{}", self.created),
-            Job::Production { gateway, job } => write!(f, "production:{gateway}:{job}:{}", self.created),
-        }
+        write!(f, "{}{}:{}", if self.has_link { HAS_LINK } else { "" }, self.job.id, self.created)
     }
 }
 
 /// Starts a `requestState`, so that one call never gets the result of another.
 fn digest(tool: &str, arguments: &Map<String, Value>) -> String {
     let sorted: BTreeMap<_, _> = arguments.iter().collect();
-    hex(&sha256(json!([tool, sorted]).to_string()))
+    hex(&sha256(to_json(&(tool, sorted))))
 }
 
 fn status(Unfinished { job, approval_url, .. }: &Unfinished) -> String {
-    match (job, approval_url) {
-        (_, Some(url)) => format!("Job {job} waits for the owner's approval at {url}"),
-        (Job::Command(_), None) => format!("Job {job} is running. read_job shows its output so far."),
-        (Job::Production { gateway, .. }, None) => format!("Job {job} is under way. {gateway}_job shows its state."),
+    match approval_url {
+        Some(url) => format!("Job {} waits for the owner's approval at {url}", job.name),
+        None => job.running_note.clone(),
     }
 }

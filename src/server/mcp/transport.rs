@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
+use axum::Router;
 use axum::body::Body;
+use axum::extract::State;
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, Request, Response};
+use axum::routing::any;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use rmcp::ServiceExt;
@@ -14,29 +17,59 @@ use serde_json::Value;
 
 use super::exchange::Exchange;
 use super::handler::Handler;
-use crate::server::call::Dispatcher;
+use crate::server::call::dispatcher::Dispatcher;
+use crate::server::call::endpoint::Endpoint;
+use crate::server::call::extras::Extras;
+use crate::server::http::body::MAX_BODY;
+use crate::server::http::page::Problem;
 use crate::server::limits::reservation::Reservation;
+use crate::server::oauth::bearer::{admit, lacks_scope, rpc_error};
 use crate::server::oauth::grant::Caller;
 use crate::server::oauth::scope::Scope;
 
-pub const MAX_BODY: usize = 16 << 20;
+struct Http {
+    endpoint: Arc<Endpoint>,
+    service: StreamableHttpService<Handler, NeverSessionManager>,
+}
 
-pub struct Http(StreamableHttpService<Handler, NeverSessionManager>);
+pub fn routes(endpoint: Arc<Endpoint>, extras: Extras) -> Router {
+    let http = Arc::new(Http::new(endpoint, extras));
+    Router::new().route("/mcp", any(answer)).route("/mcp/", any(answer)).with_state(http)
+}
+
+/// Authenticates a request before it reads its body.
+async fn answer(State(http): State<Arc<Http>>, request: Request<Body>) -> Response<Body> {
+    let Endpoint { authority, bodies, .. } = &*http.endpoint;
+    let (parts, body) = request.into_parts();
+    let caller = match admit(authority, &parts).await {
+        Ok(caller) => caller,
+        Err(refusal) => return refusal,
+    };
+    let (body, reservation) = match bodies.read(&caller.client, &parts.headers, body).await {
+        Ok(read) => read,
+        Err(Problem(status, reason)) => return rpc_error(status, &reason),
+    };
+    let held = caller.scopes;
+    match http.handle(caller, parts, body, reservation).await {
+        (response, Some(missing)) => lacks_scope(authority, response, held, missing),
+        (response, None) => response,
+    }
+}
 
 impl Http {
-    pub fn new(dispatcher: Arc<Dispatcher>) -> Self {
+    fn new(endpoint: Arc<Endpoint>, extras: Extras) -> Self {
         // Host and origin have been checked by then, ahead of authentication.
         let config = StreamableHttpServerConfig::default()
             .with_legacy_session_mode(false)
             .with_json_response(true)
             .with_max_request_body_bytes(MAX_BODY)
             .disable_allowed_hosts();
-        let handler = Handler::new(dispatcher, None);
-        Self(StreamableHttpService::new(move || Ok(handler.clone()), Arc::default(), config))
+        let handler = Handler::new(endpoint.dispatcher.clone(), extras, None);
+        Self { endpoint, service: StreamableHttpService::new(move || Ok(handler.clone()), Arc::default(), config) }
     }
 
     /// Also returns the scope that a tool call was refused for.
-    pub async fn handle(
+    async fn handle(
         &self,
         caller: Caller,
         mut parts: Parts,
@@ -46,7 +79,7 @@ impl Http {
         repair(&mut parts, &body);
         let exchange = Exchange::new(caller, reservation);
         parts.extensions.insert(exchange.clone());
-        let response = self.0.handle(Request::from_parts(parts, Body::from(body))).await;
+        let response = self.service.handle(Request::from_parts(parts, Body::from(body))).await;
         let missing = exchange.missing.get().copied();
         let body = |body| {
             if exchange.reservation.0.is_empty() {
@@ -71,8 +104,8 @@ impl AsRef<[u8]> for Unsent {
     }
 }
 
-pub async fn serve_stdio(dispatcher: Arc<Dispatcher>, caller: Caller) -> anyhow::Result<()> {
-    let handler = Handler::new(dispatcher, Some(Exchange::new(caller, Reservation::default())));
+pub async fn serve_stdio(dispatcher: Arc<Dispatcher>, extras: Extras, caller: Caller) -> anyhow::Result<()> {
+    let handler = Handler::new(dispatcher, extras, Some(Exchange::new(caller, Reservation::default())));
     match handler.serve(rmcp::transport::stdio()).await {
         Ok(service) => Ok(service.waiting().await.map(drop)?),
         Err(rmcp::service::ServerInitializeError::ConnectionClosed(_)) => Ok(()),

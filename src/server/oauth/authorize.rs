@@ -4,9 +4,10 @@ use url::Url;
 
 use super::client::Client;
 use super::scope::Scopes;
-use super::{Code, Error, Params, redirect};
+use super::{Code, Error, redirect};
 use crate::base::encoding::from_base64url;
-use crate::server::config::PublicUrl;
+use crate::server::config::values::PublicUrl;
+use crate::server::http::forms::Params;
 
 const MAX_STATE: usize = 4096;
 

@@ -16,7 +16,7 @@ use crate::base::address::{is_public, resolve};
 use crate::base::text::one_line;
 use crate::base::time::Time;
 use crate::server::config::OAuth;
-use crate::server::http_client::{http_client, read_body};
+use crate::server::http::client::{http_client, read_body};
 use crate::server::store::Store;
 
 const MAX_BYTES: usize = 16 << 10;

@@ -1,11 +1,18 @@
-//! The decisions of the OAuth 2.1 server. HTTP stays in `http`, and the time is always an argument.
+//! The OAuth 2.1 server. Its decisions take the time as an argument, and `endpoints` translates HTTP to them.
 
+pub mod authority;
 pub mod authorize;
+pub mod bearer;
 pub mod client;
 pub mod document;
+pub mod endpoints;
+pub mod events;
 pub mod grant;
 pub mod password;
+pub mod password_form;
 pub mod redirect;
+mod reply;
+pub mod rights;
 pub mod scope;
 
 use url::Url;
@@ -13,7 +20,8 @@ use url::Url;
 use crate::base::crypto::random;
 use crate::base::encoding::base64url;
 use crate::base::text::clip;
-use crate::server::config::PublicUrl;
+use crate::server::config::values::PublicUrl;
+use crate::server::http::forms::Params;
 
 /// An error as RFC 6749 names it.
 #[derive(Debug, PartialEq)]
@@ -70,24 +78,8 @@ pub fn new_secret(kind: &str) -> String {
     format!("mcps_{kind}_{}", base64url(random::<32>()))
 }
 
-/// A query string or form. Unknown parameters are ignored, and an empty one counts as absent (RFC 6749 §3.1).
-#[derive(Clone, Default)]
-pub struct Params(pub Vec<(String, String)>);
-
+/// OAuth's rules for parameters.
 impl Params {
-    pub fn parse(encoded: &[u8]) -> Self {
-        Self(url::form_urlencoded::parse(encoded).into_owned().filter(|(_, value)| !value.is_empty()).collect())
-    }
-
-    pub fn all(&self, name: &'static str) -> impl Iterator<Item = &str> {
-        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
-    }
-
-    /// For the owner's own forms, where absent and empty are the same.
-    pub fn first(&self, name: &'static str) -> &str {
-        self.all(name).next().unwrap_or_default()
-    }
-
     pub fn get(&self, name: &'static str) -> Result<Option<&str>, Error> {
         let mut values = self.all(name);
         let first = values.next();

@@ -2,7 +2,7 @@
 
 use url::Url;
 
-use crate::server::config::is_loopback;
+use crate::server::config::values::is_loopback;
 
 const MAX_LENGTH: usize = 512;
 /// Cursor registers this beside two others, and fails if it is refused.

@@ -16,7 +16,9 @@ use rusqlite_migration::{M, MigrationDefinitionError, Migrations};
 use rustix::fs::Access;
 
 use crate::base::fs::create_private_directory;
-use crate::server::config::{DATABASE_FILE, PublicUrl};
+use crate::server::config::DATABASE_FILE;
+use crate::server::config::values::PublicUrl;
+
 pub use waiting::Stop;
 
 /// The setting that holds the origin at which the server last ran, for the commands that run beside it.

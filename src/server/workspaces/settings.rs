@@ -1,0 +1,109 @@
+//! The owner's settings for the agent's workspaces, and what the runner is told.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::base::system::search_path;
+use crate::protocol::runner::{self, SandboxSettings};
+use crate::server::config::file::ConfigFile;
+use crate::server::config::{Config, default_directory};
+
+/// What the host's own programs need to reach its registries.
+const CERTIFICATE_VARIABLES: [&str; 4] = ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"];
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub workspace: Option<PathBuf>,
+    /// A runner that systemd starts. Without one, the server starts its own.
+    pub runner_socket: Option<PathBuf>,
+    pub agent: Agent,
+    /// Only a flag sets this, so that isolation is never off unseen.
+    #[serde(skip)]
+    pub no_isolation: bool,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Agent {
+    pub user: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub read_only: Vec<PathBuf>,
+}
+
+/// All that starting and configuring a runner takes: the settings above, and what the features add to them.
+#[derive(Default)]
+pub struct Setup {
+    pub settings: Settings,
+    pub state_dir: PathBuf,
+    /// Files that the agent must not read.
+    pub secrets: Vec<PathBuf>,
+    /// Files that the agent must not change.
+    pub trusted_files: Vec<PathBuf>,
+    /// Variables for every workspace. Those of `agent.env` win over them.
+    pub env: BTreeMap<String, String>,
+    pub sandboxes: SandboxSettings,
+    /// The size of the host workspace, if that is a pod.
+    pub host_pod: Option<String>,
+    /// Jobs can reach git repositories through this server.
+    pub serves_git: bool,
+}
+
+impl Settings {
+    pub fn read(file: &mut ConfigFile) -> anyhow::Result<Self> {
+        file.read(|settings: &mut Self| {
+            let optional = [&mut settings.workspace, &mut settings.runner_socket];
+            optional.into_iter().flatten().chain(&mut settings.agent.read_only).collect()
+        })
+    }
+
+    pub fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.agent.read_only.iter().any(|path| path == Path::new("/tmp")),
+            "agent.read_only cannot be /tmp, since each workspace has its own. Name a directory below it."
+        );
+        Ok(())
+    }
+
+    pub fn workspace(&self) -> PathBuf {
+        self.workspace
+            .clone()
+            .unwrap_or_else(|| default_directory("XDG_DATA_HOME", ".local/share", "mcp-sandbox-workspace"))
+    }
+
+    /// The server's own `PATH`, without any entry that leads into the workspace. The agent could put a program there.
+    pub fn trusted_path(&self) -> String {
+        let workspace = self.workspace();
+        let real = workspace.canonicalize().unwrap_or_else(|_| workspace.clone());
+        let is_trusted =
+            |entry: &Path| entry.is_absolute() && !entry.starts_with(&workspace) && !entry.starts_with(&real);
+        search_path(&std::env::var("PATH").unwrap_or_default(), is_trusted)
+    }
+}
+
+impl Setup {
+    pub fn new(config: &Config, settings: Settings) -> Self {
+        Self {
+            settings,
+            state_dir: config.state_dir(),
+            secrets: config.secrets(),
+            trusted_files: config.trusted_files(),
+            ..Self::default()
+        }
+    }
+
+    /// The runner's part of this, with what it needs of the server's own environment.
+    pub fn for_runner(&self) -> runner::Settings {
+        let agent = &self.settings.agent;
+        let inherited = |name: &str| Some((name.to_owned(), std::env::var(name).ok()?));
+        runner::Settings {
+            path: std::env::var("PATH").unwrap_or_default(),
+            certificate_files: CERTIFICATE_VARIABLES.into_iter().filter_map(inherited).collect(),
+            env: self.env.clone().into_iter().chain(agent.env.clone()).collect(),
+            read_only: agent.read_only.clone(),
+            sandboxes: self.sandboxes.clone(),
+        }
+    }
+}
