@@ -49,19 +49,3 @@ pub fn lock_directory(path: &Path, max_wait: Duration) -> io::Result<File> {
     }
     Ok(directory)
 }
-
-/// Of a file system, in bytes.
-#[cfg(feature = "server")]
-#[derive(Clone, Copy)]
-pub struct Space {
-    /// For an ordinary user.
-    pub free: u64,
-    pub total: u64,
-}
-
-/// Of the file system that holds `path`.
-#[cfg(feature = "server")]
-pub fn space(path: &Path) -> io::Result<Space> {
-    let disk = rustix::fs::statvfs(path)?;
-    Ok(Space { free: disk.f_bavail.saturating_mul(disk.f_frsize), total: disk.f_blocks.saturating_mul(disk.f_frsize) })
-}

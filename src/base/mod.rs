@@ -2,7 +2,9 @@
 
 #[cfg(feature = "server")]
 pub mod address;
+pub mod child;
 pub mod crypto;
+pub mod disk;
 pub mod encoding;
 pub mod fs;
 #[cfg(feature = "server")]

@@ -8,6 +8,8 @@
 use std::io;
 use std::sync::LazyLock;
 
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 pub const MAX_MARK: u64 = (1 << 48) - 1;
@@ -41,13 +43,12 @@ pub fn all() -> impl Iterator<Item = i32> {
 }
 
 pub fn is_alive(pid: i32) -> bool {
-    stat_fields(pid).starts_with(|state| !matches!(state, 'Z' | 'X'))
+    stat(pid).is_some_and(|stat| !matches!(stat.state, 'Z' | 'X'))
 }
 
-/// What follows the process's name in its `stat`, which can hold any character.
-pub fn stat_fields(pid: i32) -> String {
-    let stat = proc_file(pid, "stat");
-    String::from_utf8_lossy(&stat).rsplit_once(") ").map(|(_, fields)| fields.to_owned()).unwrap_or_default()
+/// `None` once the process has gone.
+pub fn stat(pid: i32) -> Option<Stat> {
+    Stat::from_read(proc_file(pid, "stat").as_slice()).ok()
 }
 
 /// Empty once the process has gone.

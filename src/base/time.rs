@@ -19,3 +19,18 @@ pub fn timestamp(time: Time) -> String {
     let seconds = time.clamp(0, 253_402_300_799) as u64;
     humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
 }
+
+/// A time that all processes of this host agree on, and that setting the clock does not change.
+#[cfg(feature = "server")]
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd, serde::Serialize, serde::Deserialize)]
+pub struct Monotonic {
+    nanoseconds: i64,
+}
+
+#[cfg(feature = "server")]
+impl Monotonic {
+    pub fn now() -> Self {
+        let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        Self { nanoseconds: time.tv_sec * 1_000_000_000 + time.tv_nsec }
+    }
+}

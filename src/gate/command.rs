@@ -1,20 +1,17 @@
 //! Runs one program within a time limit, and passes its output on.
 
-use std::io::{self, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::io::{Read, Write, self};
+use std::os::unix::process::{CommandExt};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{SendError, SyncSender, sync_channel};
-use std::time::{Duration, Instant};
+use std::time::{Duration};
 
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use super::config::Config;
-use super::leftovers;
+use crate::base::child::{Child, Deadline};
+use crate::gate::{leftovers};
+use crate::gate::config::{Config};
 
-/// Between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(2);
 /// How long to collect output after the exit, should a daemon still hold the pipe.
 const DRAIN: Duration = Duration::from_millis(200);
 
@@ -57,7 +54,8 @@ impl Ending {
 enum Event {
     Output(Vec<u8>),
     Closed,
-    Exited(io::Result<std::process::ExitStatus>),
+    /// Without a status, its time has run out.
+    Ended(Option<ExitStatus>),
     Abandoned,
 }
 
@@ -76,13 +74,17 @@ pub fn run(
     output: &mut dyn FnMut(&[u8]),
 ) -> Ending {
     let program = command.get_program().to_string_lossy().into_owned();
+    let (sender, events) = sync_channel(16);
+    let for_end = sender.clone();
+    let on_end = move |status| for_end.send(Event::Ended(status)).unwrap_or_default();
     let started = io::pipe().and_then(|(reader, writer)| {
-        let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0).spawn();
+        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        let child = Child::start(&mut command, &Deadline::after(limit), on_end);
         // The command holds the pipe's writing end, which would keep the reader from seeing it close.
         drop(command);
         Ok((child?, reader.try_clone()?, reader))
     });
-    let (mut child, reader, for_daemon) = match started {
+    let (_child, reader, for_daemon) = match started {
         Ok(started) => started,
         Err(error) if error.raw_os_error() == Some(rustix::io::Errno::NOEXEC.raw_os_error()) => {
             return Ending::not_started(format!(
@@ -91,11 +93,8 @@ pub fn run(
         }
         Err(error) => return Ending::not_started(format!("{program}: {error}")),
     };
-    let group = Pid::from_raw(child.id() as i32);
-    let (sender, events) = sync_channel(16);
-    let [for_output, for_exit] = [sender.clone(), sender.clone()];
+    let for_output = sender.clone();
     std::thread::spawn(move || forward_output(reader, &for_output));
-    std::thread::spawn(move || for_exit.send(Event::Exited(child.wait())));
     if let Some(mut caller) = caller {
         std::thread::spawn(move || {
             // An error and the end of the file both mean that the other side has gone.
@@ -104,45 +103,34 @@ pub fn run(
         });
     }
 
-    let mut deadline = Instant::now() + limit;
-    let mut status = None;
-    let mut closed = false;
-    let mut overdue = false;
-    while status.is_none() || !closed {
-        match deadline.checked_duration_since(Instant::now()).and_then(|left| events.recv_timeout(left).ok()) {
-            Some(Event::Output(bytes)) => output(&bytes),
-            Some(Event::Closed) => closed = true,
-            Some(Event::Exited(exit)) => {
-                status = Some(exit);
-                deadline = Instant::now() + DRAIN;
-            }
-            Some(Event::Abandoned) => {
-                overdue = true;
-                break;
-            }
-            None if status.is_some() || overdue => break,
-            None => {
-                signal(group, Signal::SIGTERM);
-                overdue = true;
-                deadline = Instant::now() + GRACE;
-            }
+    let mut is_closed = false;
+    let status = loop {
+        match events.recv() {
+            Ok(Event::Output(bytes)) => output(&bytes),
+            Ok(Event::Closed) => is_closed = true,
+            Ok(Event::Ended(status)) => break status,
+            Ok(Event::Abandoned) | Err(_) => break None,
+        }
+    };
+    let Some(status) = status else { return Ending::Failed(format!("did not finish in {} s", limit.as_secs())) };
+
+    let drained = Deadline::after(DRAIN);
+    while !is_closed && !drained.remaining().is_zero() {
+        match events.recv_timeout(drained.remaining()) {
+            Ok(Event::Output(bytes)) => output(&bytes),
+            Ok(Event::Closed) => is_closed = true,
+            _ => break,
         }
     }
-    match status {
-        Some(Ok(status)) if !overdue && status.success() => {
-            if !closed && leftovers::unit_cgroup().is_none() {
-                discard_output(for_daemon);
-            }
-            Ending::Succeeded
-        }
-        Some(Ok(status)) if !overdue => Ending::Failed(
+    if !status.success() {
+        return Ending::Failed(
             status.code().map_or_else(|| format!("ended by {status}"), |code| format!("exited with status {code}")),
-        ),
-        _ => {
-            signal(group, Signal::SIGKILL);
-            Ending::Failed(format!("did not finish in {} s", limit.as_secs()))
-        }
+        );
     }
+    if !is_closed && leftovers::unit_cgroup().is_none() {
+        discard_output(for_daemon);
+    }
+    Ending::Succeeded
 }
 
 /// For a process that a command has left in the background. Without a reader, it would die of its next line.
@@ -152,11 +140,6 @@ fn discard_output(pipe: io::PipeReader) {
     if let Err(error) = reader.process_group(0).spawn() {
         tracing::warn!("a process in the background will be killed when it prints: {error}");
     }
-}
-
-pub fn signal(group: Pid, signal: Signal) {
-    // The group has just ended, or belongs to another user through `sudo`, as the manual warns.
-    let _ = killpg(group, signal);
 }
 
 /// Sends what it reads as events, until the pipe closes or nobody listens.

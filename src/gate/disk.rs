@@ -1,12 +1,14 @@
 //! Keeps working on a full disk.
 
-use std::fs::File;
-use std::io;
+use std::{io};
+use std::fs::{File};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::{Path};
 
-use rustix::fs::{CWD, FallocateFlags, RenameFlags, fallocate, renameat_with, statvfs};
-use rustix::io::Errno;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::io::{Errno};
+
+use crate::base::disk::{Reserve, space};
 
 /// With less than this free, a disk counts as full.
 const FULL: u64 = 128 << 10;
@@ -15,11 +17,7 @@ const SLACK: usize = 32 << 10;
 
 /// The bytes that an ordinary user can still write. Without inodes, there are none.
 pub fn free_bytes(directory: &Path) -> u64 {
-    match statvfs(directory) {
-        Ok(disk) if disk.f_files > 0 && disk.f_favail < 4 => 0,
-        Ok(disk) => disk.f_bavail * disk.f_frsize,
-        Err(_) => u64::MAX,
-    }
+    space(directory).map_or(u64::MAX, |disk| if disk.free_inodes < 4 { 0 } else { disk.free })
 }
 
 pub fn is_full(directory: &Path) -> bool {
@@ -30,27 +28,14 @@ pub fn is_lack_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-/// A file that takes up disk space, so that deleting it makes room on a full disk.
-pub struct Reserve(PathBuf);
+pub fn reserve_of(directory: &Path) -> Reserve {
+    Reserve::at(directory.join("reserve"))
+}
 
-impl Reserve {
-    pub fn of(directory: &Path) -> Self {
-        Self(directory.join("reserve"))
-    }
-
-    /// Takes `size` bytes, or less of a disk that is short of space.
-    pub fn refill(&self, size: u64) {
-        let size = size.min(self.0.parent().map_or(0, free_bytes) / 16);
-        if let Ok(file) = open(&self.0) {
-            // Without a reserve, a full disk only leaves less to free.
-            let _ = fallocate(&file, FallocateFlags::empty(), 0, size);
-        }
-    }
-
-    pub fn release(&self) {
-        // It may have been released before.
-        let _ = std::fs::remove_file(&self.0);
-    }
+/// Reserves `size` bytes, or less of a disk that is short of space.
+pub fn refill_reserve(directory: &Path, size: u64) {
+    // Without a reserve, a full disk only leaves less to free.
+    let _ = reserve_of(directory).fill(size.min(free_bytes(directory) / 16));
 }
 
 /// Replaces a JSON file atomically, and needs no free disk unless the file system copies on write.

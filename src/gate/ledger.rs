@@ -15,9 +15,10 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::config::Config;
-use super::disk::{self, Reserve};
+use super::disk;
 use super::job::Job;
 use super::leftovers::Family;
+use crate::base::disk::Reserve;
 use crate::base::fs::{create_private_directory, lock_directory};
 use crate::protocol::gate::Expiry;
 use crate::protocol::gate::Status;
@@ -149,7 +150,7 @@ impl LockedLedger {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ledger { format: FORMAT, ..Ledger::default() },
             Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
         };
-        let mut locked = Self { ledger, directory, reserve: Reserve::of(&config.state_dir), _lock: lock };
+        let mut locked = Self { ledger, directory, reserve: disk::reserve_of(&config.state_dir), _lock: lock };
         if locked.close_stale_jobs(config) {
             // If this fails, the next reader works the same out again.
             let _ = locked.save();

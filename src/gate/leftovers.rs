@@ -100,17 +100,13 @@ fn members(families: &[&Family]) -> (Vec<i32>, Vec<i32>) {
         let mark = process::mark_of(pid);
         if families.iter().any(|family| Some(family.mark) == mark) {
             marked.push(pid);
-        } else if !sessions.is_empty() && session_of(pid).is_some_and(|session| sessions.contains(&session)) {
+        } else if !sessions.is_empty() && process::stat(pid).is_some_and(|stat| sessions.contains(&stat.session)) {
             unmarked.push(pid);
         }
     }
     marked.retain(|&pid| process::is_alive(pid));
     unmarked.retain(|&pid| process::is_alive(pid));
     (marked, unmarked)
-}
-
-fn session_of(pid: i32) -> Option<i32> {
-    process::stat_fields(pid).split(' ').nth(3)?.parse().ok()
 }
 
 /// A process's id and name. Its arguments are left out, since they may hold a secret.

@@ -8,7 +8,8 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub const NO_MORE_TASKS: &str = "Resource temporarily unavailable";
 
 /// Code branches on the kind. The message is for the agent or the owner to read.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, derive_more::Display)]
+#[display("{message}")]
 pub struct Error {
     pub kind: Kind,
     pub message: String,
@@ -103,12 +104,6 @@ impl Error {
     /// Puts a sentence after the message.
     pub fn suffix(self, sentence: &str) -> Self {
         Self { message: format!("{} {sentence}", self.message), ..self }
-    }
-}
-
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
     }
 }
 

@@ -1,7 +1,5 @@
 //! Container images: the server pulls them, since it has the credentials, and the runner unpacks and keeps them.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,7 +15,7 @@ pub struct Image {
 }
 
 /// The SHA-256 of the manifest for this host's architecture.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct ImageId(String);
 
@@ -54,11 +52,5 @@ impl TryFrom<String> for ImageId {
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let is_hash = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         if is_hash { Ok(Self(text)) } else { Err("that is not the id of an image") }
-    }
-}
-
-impl fmt::Display for ImageId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }

@@ -1,16 +1,14 @@
 //! Names and ids, checked once where they are made.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
-use super::error::{Error, Result};
 use crate::base::crypto::{random, sha256};
-use crate::base::encoding::hex;
+use crate::base::encoding::{hex};
 use crate::base::text::{is_name, one_line};
+use crate::protocol::error::{Error, Result};
 
 /// Safe as a file's name. A later sandbox can have the same one.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct SandboxName(String);
 
@@ -38,14 +36,8 @@ impl TryFrom<String> for SandboxName {
     }
 }
 
-impl fmt::Display for SandboxName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 /// Safe as a part of a file's name.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct SnapshotName(String);
 
@@ -63,14 +55,8 @@ impl TryFrom<String> for SnapshotName {
     }
 }
 
-impl fmt::Display for SnapshotName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 /// One sandbox, and no later one of the same name: 16 hexadecimal digits.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct SandboxId(String);
 
@@ -94,14 +80,9 @@ impl TryFrom<String> for SandboxId {
     }
 }
 
-impl fmt::Display for SandboxId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
 /// 48 random bits, written as 12 hexadecimal digits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
+#[display("{_0:012x}")]
 pub struct JobId(pub u64);
 
 impl JobId {
@@ -116,11 +97,5 @@ impl JobId {
             return None;
         }
         u64::from_str_radix(text, 16).ok().map(Self)
-    }
-}
-
-impl fmt::Display for JobId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:012x}", self.0)
     }
 }

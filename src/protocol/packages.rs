@@ -3,17 +3,16 @@
 //! The installer fetches them into a cache that only it can write. It is given names and versions, never a URL or a
 //! path, and runs no package's code.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{LazyLock};
 
-use regex::Regex;
+use regex::{Regex};
 use serde::{Deserialize, Serialize};
 
-use super::error::{Error, Result};
-use crate::base::crypto::sha256;
-use crate::base::encoding::hex;
-use crate::base::text::one_line;
+use crate::base::crypto::{sha256};
+use crate::base::encoding::{hex};
+use crate::base::text::{one_line};
+use crate::protocol::error::{Error, Result};
 
 /// Where the installer has the cache.
 pub const CACHE: &str = "/packages";
@@ -28,7 +27,7 @@ pub const NODE_MODULES: &str = "node/node_modules";
 pub const LENT_MODULES: &str = "/node_modules";
 /// The directories of the packages' programs, relative to [`ENVIRONMENTS`].
 pub const PROGRAM_DIRECTORIES: [&str; 4] =
-    ["python/built/bin", "python/shared/bin", "node/node_modules/.bin", "python/unlisted/bin"];
+    ["python/built/bin", "python/shared/bin", "python/unlisted/bin", "node/node_modules/.bin"];
 /// The path under which the installer's index serves npm's registry. No PyPI project can have this name.
 pub const NPM_INDEX: &str = "-npm";
 
@@ -52,7 +51,7 @@ pub enum Ecosystem {
 }
 
 /// Names one set of packages in the cache.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct SetId(String);
 
@@ -150,11 +149,5 @@ impl TryFrom<String> for SetId {
     fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
         let is_hash = text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         if is_hash { Ok(Self(text)) } else { Err("that is not the id of a set of packages") }
-    }
-}
-
-impl fmt::Display for SetId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }

@@ -10,10 +10,11 @@ use super::image::{FindImage, Image, ImportImage};
 use super::names::{JobId, SandboxId, SandboxName, SnapshotName};
 use super::request::requests;
 use super::worker::{Access, Reason, TaskCount};
+use crate::base::time::Monotonic;
 
 /// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
 /// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 
 requests! {
     /// The first message on a stream that the server opens.
@@ -99,6 +100,8 @@ pub struct Configured {
 pub struct Forward {
     pub to: Destination,
     pub access: Access,
+    /// When its call came in. The runner starts nothing for a call that came before the last [`StopAll`].
+    pub began: Monotonic,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

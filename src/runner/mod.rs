@@ -12,11 +12,13 @@ mod machine;
 mod meter;
 mod mounts;
 mod outbound;
+mod role;
 mod sandboxes;
 mod servers;
 mod session;
 mod settings;
 mod supervisor;
+mod users;
 
 #[cfg(any(test, feature = "fuzz"))]
 #[path = "../../fuzz/runner.rs"]
@@ -38,7 +40,8 @@ use crate::base::fs::lock_directory;
 use crate::base::logging;
 use crate::base::privilege::{become_user, is_root};
 use crate::base::time::now;
-use backend::bubblewrap::{Bubblewrap, Cgroups, Images, Layers};
+use backend::Backend;
+use backend::bubblewrap::{Bubblewrap, Cgroups};
 use backend::kubernetes::Pods;
 use git::GitServers;
 use host::{Confinement, Host};
@@ -126,14 +129,12 @@ pub fn main() -> anyhow::Result<()> {
 
     let settings = SharedSettings::default();
     let cgroups = if permanent { Cgroups::delegated() } else { cgroups };
-    let layers = Layers::new(SANDBOXES.into(), settings.clone());
-    let images = Arc::new(Images::load(layers.clone()));
-    let backend = Box::new(Bubblewrap::new(cgroups, options.workspace.clone(), data, layers.clone(), images.clone()));
+    let local = Arc::new(Bubblewrap::new(cgroups, options.workspace.clone(), data, SANDBOXES.into(), settings.clone()));
     let egress = egress::Capacity::for_descriptors(getrlimit(Resource::Nofile).current);
     let git = GitServers::default();
     let (installer, for_installer) = mpsc::channel(1);
     let pods = Pods::new(Default::default(), settings.clone());
-    let shared = Shared::new(backend, pods, settings.clone(), egress, git.clone(), installer, SANDBOXES.into());
+    let shared = Shared::new(local.clone(), pods, settings.clone(), egress, git.clone(), installer, SANDBOXES.into());
     let confinement = match (options.isolate, permanent) {
         (true, _) => Confinement::Bubblewrap { source },
         (false, true) => Confinement::Unit,
@@ -145,10 +146,8 @@ pub fn main() -> anyhow::Result<()> {
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_THREADS).enable_all().build()?;
     runtime.block_on(async {
         let sandboxes = Registry::load(shared, options.host_pod, now())?;
-        let runner = Arc::new(Runner { host, sandboxes, images, layers: layers.clone(), settings, git });
-        layers.copy_stacks();
-        // What a crash has left.
-        layers.collect_later();
+        local.recover();
+        let runner = Arc::new(Runner { host, sandboxes, local, settings, git, stopped_all: Default::default() });
         tokio::spawn(watch_disk(runner.clone()));
         let watched = runner.clone();
         tokio::spawn(async move { sandboxes::pods::watch(&watched.sandboxes).await });
@@ -168,7 +167,7 @@ async fn sweep(runner: Arc<Runner>) {
         if let Ok(settings) = runner.settings.get() {
             let specs = || runner.sandboxes.all().into_iter().filter_map(|(_, sandbox)| sandbox.spec());
             let in_use = || specs().filter_map(|spec| Some(spec.image?.id)).collect();
-            runner.images.tidy(in_use, &settings.sandboxes, now());
+            runner.local.tidy_images(&in_use, &settings.sandboxes, now());
         }
     }
 }

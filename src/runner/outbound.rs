@@ -1,19 +1,20 @@
 //! Accepts the streams that a worker opens, and hands each to the proxy, the installer or a server.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc};
+use std::time::{Duration};
 
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::task::{JoinSet};
+use tokio::time::{timeout};
 
-use super::egress::Proxy;
-use super::git::GitServers;
-use super::supervisor::Worker;
-use crate::protocol::names::{SandboxId, SandboxName};
+use crate::protocol::names::{SandboxId};
 use crate::protocol::runner::{GitOrigin, Spec};
-use crate::protocol::stream::Stream;
-use crate::protocol::worker::Outbound;
+use crate::protocol::stream::{Stream};
+use crate::protocol::worker::{Outbound};
+use crate::runner::egress::{Proxy};
+use crate::runner::git::{GitServers};
+use crate::runner::role::{Role};
+use crate::runner::supervisor::{Worker};
 
 /// A worker's further connections wait until one of these has ended.
 const MAX_CONNECTIONS: usize = 128;
@@ -28,10 +29,7 @@ pub struct Routes {
 
 pub struct SandboxRoutes {
     pub id: SandboxId,
-    /// The installer has none, and may use only its proxy.
-    pub name: Option<SandboxName>,
-    /// It is the host workspace, as a pod.
-    pub is_host: bool,
+    pub role: Role,
     pub spec: watch::Receiver<Spec>,
     pub proxy: Proxy,
     pub installer: mpsc::Sender<ForInstaller>,
@@ -70,9 +68,7 @@ impl Routes {
     async fn route(self: Arc<Self>, mut stream: Stream) {
         let Ok(Ok(opening)) = timeout(OPENING_TIME, stream.reader.receive(1024)).await else { return };
         match (opening.decode(), &self.sandbox) {
-            (Ok(Outbound::Git), None | Some(SandboxRoutes { is_host: true, .. })) => {
-                self.git.relay(GitOrigin::Host, stream).await
-            }
+            (Ok(Outbound::Git), None) => self.git.relay(GitOrigin::Host, stream).await,
             (Ok(kind), Some(sandbox)) => sandbox.route(kind, stream, &self.git).await,
             _ => {}
         }
@@ -82,23 +78,24 @@ impl Routes {
 impl SandboxRoutes {
     async fn route(&self, kind: Outbound, stream: Stream, git: &GitServers) {
         let before = self.spec.borrow().clone();
-        match (kind, &self.name) {
+        match (kind, &self.role) {
             (Outbound::Proxy, _) => {
                 self.while_allowed(|spec| spec.has_network_of(&before), self.proxy.relay(stream)).await
             }
-            (_, None) => {}
-            (Outbound::Git, Some(name)) => {
+            (Outbound::Git, Role::Host) => git.relay(GitOrigin::Host, stream).await,
+            (Outbound::Git, Role::Client(name)) => {
                 let origin = GitOrigin::Sandbox { name: name.clone(), repositories: before.repositories.clone() };
                 let has_all = |spec: &Spec| before.repositories.iter().all(|name| spec.repositories.contains(name));
                 self.while_allowed(has_all, git.relay(origin, stream)).await;
             }
-            (kind @ (Outbound::Fetch | Outbound::Index), Some(_)) => {
+            (kind @ (Outbound::Fetch | Outbound::Index), Role::Client(_)) => {
                 let (_open, closed) = oneshot::channel();
                 if self.installer.send(ForInstaller { from: self.id.clone(), kind, stream, _open }).await.is_ok() {
                     // Nothing is ever sent on it.
                     let _ = closed.await;
                 }
             }
+            (_, Role::Installer | Role::Host) => {}
         }
     }
 

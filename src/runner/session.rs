@@ -7,13 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
 
-use super::backend::bubblewrap::{Images, Layers};
-use super::git::GitServers;
-use super::host::Host;
-use super::sandboxes::{Cause, Registry};
-use super::settings::{Ownership, SharedSettings};
-use super::supervisor::Lease;
-use crate::base::time::now;
+use crate::base::time::{Monotonic, now};
 use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::image::FindImage;
@@ -24,7 +18,13 @@ use crate::protocol::runner::{
     Welcome,
 };
 use crate::protocol::stream::{Message, Stream};
-use crate::protocol::worker::Access;
+use crate::protocol::worker::{Access, WhenStopped};
+use crate::runner::backend::Backend;
+use crate::runner::git::GitServers;
+use crate::runner::host::Host;
+use crate::runner::sandboxes::{Cause, Registry};
+use crate::runner::settings::{Ownership, SharedSettings};
+use crate::runner::supervisor::Lease;
 
 /// Longer than any call, so only a server that hangs runs into it.
 const COMMIT_TIME: Duration = Duration::from_secs(120);
@@ -34,10 +34,12 @@ const IMAGE_COMMIT_TIME: Duration = Duration::from_secs(2 * 3600);
 pub struct Runner {
     pub host: Host,
     pub sandboxes: Registry,
-    pub images: Arc<Images>,
-    pub layers: Arc<Layers>,
+    /// The backend that keeps images and layers.
+    pub local: Arc<dyn Backend>,
     pub settings: SharedSettings,
     pub git: GitServers,
+    /// When the owner last paused.
+    pub stopped_all: Mutex<Monotonic>,
 }
 
 /// One connected server.
@@ -89,7 +91,8 @@ impl Runner {
                 stream.answer::<Stop>(Box::pin(sandboxes.stop(&sandbox, reason)).await)
             }
             RunnerRequest::StopAll(StopAll) => {
-                self.images.cancel_imports();
+                *self.stopped_all.lock() = Monotonic::now();
+                self.local.cancel_imports();
                 let on_host = async { if sandboxes.host.is_none() { self.host.kill_jobs().await } else { Ok(()) } };
                 let (on_host, others) = Box::pin(async { tokio::join!(on_host, sandboxes.stop_all()) }).await;
                 stream.answer::<StopAll>(on_host.and(others));
@@ -98,11 +101,13 @@ impl Runner {
                 stream.answer::<Delete>(Box::pin(sandboxes.delete(&sandbox, Cause::Requested)).await);
             }
             RunnerRequest::Expire(expire) => stream.answer::<Expire>(Box::pin(sandboxes.expire(expire)).await),
-            RunnerRequest::Orphans(Orphans) => stream.answer::<Orphans>(self.layers.orphans().await),
+            RunnerRequest::Orphans(Orphans) => stream.answer::<Orphans>(self.local.orphans().await),
             RunnerRequest::Busiest(Busiest) => stream.answer::<Busiest>(Ok(Box::pin(self.busiest()).await)),
-            RunnerRequest::FindImage(FindImage(name)) => stream.answer::<FindImage>(Ok(self.images.find(&name, now()))),
+            RunnerRequest::FindImage(FindImage(name)) => {
+                stream.answer::<FindImage>(Ok(self.local.find_image(&name, now())))
+            }
             RunnerRequest::ImportImage(import) => match self.settings.get() {
-                Ok(settings) => Box::pin(self.images.import(import, &settings.sandboxes, stream)).await,
+                Ok(settings) => self.local.import_image(import, &settings.sandboxes, stream).await,
                 Err(error) => stream.refuse(error),
             },
         }
@@ -164,10 +169,15 @@ impl Runner {
 
     async fn ask_worker(
         &self,
-        Forward { to, access }: &Forward,
+        Forward { to, access, began }: &Forward,
         stream: &mut Stream,
     ) -> Result<(Lease, Message, Stream)> {
         let request = stream.reader.receive(MAX_REQUEST).await.map_err(broken)?;
+        // Nothing is awaited between this and the queue for a workspace's control. So a request either fails here, or is ahead
+        // of the stop, which then ends what it has started.
+        if access.when_stopped == WhenStopped::Start && *began < *self.stopped_all.lock() {
+            return Err(Error::unavailable("The owner has paused all agent access. Stop, and tell the user."));
+        }
         let lease = match (to, &self.sandboxes.host) {
             (Destination::Host, Some(pod)) => pod.lease(Access::USE, now()).await?,
             (Destination::Host, None) => self.host.lease().await?,

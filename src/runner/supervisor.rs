@@ -16,6 +16,7 @@ use crate::protocol::error::{Error, Hint, NO_MORE_TASKS, Result};
 use crate::protocol::request::{ANSWER_TIMEOUT, MAX_REPLY, Request, broken, lost};
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::{KillAll, Ping, Reason};
+use crate::runner::users::User;
 
 /// How long the runner waits for an answer to a question of its own.
 const QUESTION_TIME: Duration = Duration::from_secs(2);
@@ -47,8 +48,8 @@ pub struct Worker {
 /// A worker for one request.
 pub struct Lease {
     pub worker: Arc<Worker>,
-    /// By these, a sandbox counts the requests that are under way.
-    pub _use: Option<Arc<()>>,
+    /// By this, a sandbox counts the request as under way.
+    pub _user: Option<User>,
 }
 
 impl Supervisor {

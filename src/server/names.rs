@@ -8,9 +8,11 @@ use crate::protocol::names::{JobId, SandboxName};
 use crate::protocol::runner::{Destination, SandboxRef};
 
 /// It has no default, so that nothing ends up on the host by omission.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 pub enum Workspace {
+    #[display("the host workspace")]
     Host,
+    #[display("the sandbox {_0}")]
     Sandbox(SandboxName),
 }
 
@@ -62,15 +64,6 @@ impl From<&Workspace> for Destination {
         match workspace {
             Workspace::Host => Self::Host,
             Workspace::Sandbox(name) => Self::Sandbox(SandboxRef::Name(name.clone())),
-        }
-    }
-}
-
-impl fmt::Display for Workspace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Host => f.write_str("the host workspace"),
-            Self::Sandbox(name) => write!(f, "the sandbox {name}"),
         }
     }
 }

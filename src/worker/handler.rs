@@ -4,17 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::browser::Browser;
-use super::code::Code;
-use super::git::Git;
-use super::jobs::Jobs;
-use super::packages::Installer;
-use super::runner::Runner;
-use super::transfers::{self, Transfers};
-use super::{archive, files, processes};
 use crate::protocol::browser::Browse;
 use crate::protocol::code::{InstallProject, RunCode};
-use crate::protocol::error::Result;
+use crate::protocol::error::{Error, Result};
 use crate::protocol::git::{GitRoute, GiveRepositories};
 use crate::protocol::packages::TidyCache;
 use crate::protocol::request::Request;
@@ -23,6 +15,14 @@ use crate::protocol::worker::{
     ControlJob, CountTasks, Endings, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity,
     MeasureDeleted, PeekJob, Ping, Pong, ReadJob, Run, TaskCount, WorkerRequest,
 };
+use crate::worker::browser::Browser;
+use crate::worker::code::Code;
+use crate::worker::git::Git;
+use crate::worker::jobs::Jobs;
+use crate::worker::packages::Installer;
+use crate::worker::runner::Runner;
+use crate::worker::transfers::{self, Transfers};
+use crate::worker::{archive, files, processes};
 
 pub struct Handler {
     /// Where relative paths start.
@@ -52,10 +52,17 @@ impl Handler {
     }
 
     pub async fn handle(self: Arc<Self>, mut stream: Stream) {
+        let stops_before = self.jobs.stop_count();
         let request = match stream.request().await {
             Ok(request) => request,
             Err(error) => return stream.refuse(error),
         };
+        // A large request can still be arriving when the stop that was sent after it is carried out.
+        let starts_a_job =
+            matches!(request, WorkerRequest::Run(_) | WorkerRequest::RunCode(_) | WorkerRequest::InstallProject(_));
+        if starts_a_job && self.jobs.stop_count() != stops_before {
+            return stream.refuse(Error::unavailable("All jobs were being stopped, so this one was not started."));
+        }
         let Self { root, jobs, transfers, git, code, browser, installer, max_tasks } = &*self;
         match request {
             WorkerRequest::Ping(Ping) => stream.answer::<Ping>(Ok(Pong { running_jobs: jobs.running() })),

@@ -6,10 +6,11 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs_core::process::Stat;
 use rustix::process::{Rlimit, getrlimit, setrlimit};
 
 use super::oom_score;
-use crate::base::process::{all, is_alive, mark_limit, mark_of, proc_file, stat_fields};
+use crate::base::process::{all, is_alive, mark_limit, mark_of, proc_file, stat};
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::JobId;
@@ -30,13 +31,11 @@ pub fn marked<T>(job: JobId, spawn: impl FnOnce() -> io::Result<T>) -> io::Resul
 /// The CPU time of all other processes in sight, with that of the children which they or the worker have reaped.
 pub fn cpu_ms() -> u64 {
     let worker = std::process::id() as i32;
-    let ticks = |pid: i32| {
-        let stat = stat_fields(pid);
-        // utime, stime, cutime and cstime.
-        let times = stat.split(' ').skip(11).take(4).skip(if pid == worker { 2 } else { 0 });
-        times.filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>()
+    let ticks = |stat: Stat| {
+        let own = if stat.pid == worker { 0 } else { stat.utime + stat.stime };
+        own + (stat.cutime + stat.cstime) as u64
     };
-    all().map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second()
+    all().filter_map(stat).map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second()
 }
 
 /// Of the files on disk that have been deleted, and that a process in sight has open.
@@ -53,8 +52,7 @@ pub fn deleted_bytes() -> u64 {
 
 /// How many processes and threads the jobs have.
 pub fn task_count() -> u64 {
-    let threads = |pid: i32| stat_fields(pid).split(' ').nth(17)?.parse::<u64>().ok();
-    by_job().into_values().flatten().filter_map(threads).sum()
+    by_job().into_values().flatten().filter_map(stat).map(|stat| stat.num_threads as u64).sum()
 }
 
 /// The living processes of every job.
@@ -85,8 +83,7 @@ pub fn describe(pids: &[i32]) -> Vec<Process> {
 
 /// It has lost its command line already, or has gone.
 fn is_exiting(pid: i32) -> bool {
-    let flags = stat_fields(pid).split(' ').nth(6).and_then(|flags| flags.parse::<u32>().ok());
-    flags.is_none_or(|flags| flags & libc::PF_EXITING as u32 != 0)
+    stat(pid).is_none_or(|stat| stat.flags & libc::PF_EXITING as u32 != 0)
 }
 
 /// Signals each of the job's processes once, and says whether there was any.

@@ -133,7 +133,8 @@ fn it_names_why_a_slow_sandbox_was_not_created() {
         let result = match call["params"]["name"].as_str() {
             Some("sandbox_create") => {
                 name.get_or_init(|| call["params"]["arguments"]["name"].clone());
-                json!({ "structuredContent": { "progress": "waiting for a node" } })
+                let starting = json!({ "name": name.get(), "state": "starting", "progress": "waiting for a node", "running_jobs": 0 });
+                json!({ "structuredContent": starting })
             }
             Some("sandbox_list") if listings.fetch_add(1, Ordering::Relaxed) > 0 => {
                 let failed = json!({ "name": name.get(), "reason": "the cluster cannot pull the image" });

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use super::process::{Deadline, Process};
+use super::process::Process;
+use crate::base::child::Deadline;
 use crate::base::fs::lock_directory;
 use crate::base::remove_tree::remove_tree;
 use crate::base::text::one_line;

@@ -5,6 +5,8 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use walkdir::WalkDir;
+
 use super::lfs;
 use super::manifest::{self, Manifest};
 use super::repository::Repository;
@@ -68,11 +70,8 @@ fn size(repository: &Repository) -> anyhow::Result<u64> {
 
 /// Removes each file below `directory` whose name is not in `kept`.
 fn remove_others(directory: &Path, kept: &BTreeSet<String>) -> io::Result<()> {
-    for entry in directory.read_dir().into_iter().flatten() {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            remove_others(&entry.path(), kept)?;
-        } else if !kept.contains(&*entry.file_name().to_string_lossy()) {
+    for entry in WalkDir::new(directory).into_iter().flatten() {
+        if !entry.file_type().is_dir() && !kept.contains(&*entry.file_name().to_string_lossy()) {
             std::fs::remove_file(entry.path())?;
         }
     }

@@ -1,24 +1,24 @@
 //! Reveals invisible and lookalike characters in a commit's text, which could deceive whoever reviews it.
 
-use std::sync::LazyLock;
-
+use lazy_regex::{Lazy, lazy_regex};
 use regex::{Captures, Regex};
 
 /// An emoji, whose joiners hide nothing. A run of spaces that could part one line into what looks like two. And what
 /// has no glyph, looks like a space, changes direction, or piles up over the lines around it.
-const HIDDEN_PATTERN: &str = r"(?x)
+static HIDDEN: Lazy<Regex> = lazy_regex!(
+    r"(?x)
       (?<emoji> \p{Extended_Pictographic} \x{fe0f}? (?: \x{200d} \p{Extended_Pictographic} \x{fe0f}? )* )
     | (?<spaces> [\t\x20]{100,} )
     | [[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\x{2800}\x{fffc}]--[\t\x20]]
-    | \p{M}{4,}";
+    | \p{M}{4,}"
+);
 /// Greek mu is left out, as in μs. The letter of an escape such as \n is not part of the word after it.
-const LOOKALIKE_PATTERN: &str = r"(?x)
+static LOOKALIKE: Lazy<Regex> = lazy_regex!(
+    r"(?x)
     \w* (?: (?:^|[^\\]) [a-zA-Z] [[\p{Cyrillic}\p{Greek}]&&\pL--μ]
           | [[\p{Cyrillic}\p{Greek}]&&\pL--μ] [a-zA-Z]
-          | [\x{ff21}-\x{ff5a}\x{1d400}-\x{1d7ff}] ) \w*";
-
-static HIDDEN: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(HIDDEN_PATTERN).ok());
-static LOOKALIKE: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(LOOKALIKE_PATTERN).ok());
+          | [\x{ff21}-\x{ff5a}\x{1d400}-\x{1d7ff}] ) \w*"
+);
 
 /// The text, with a code in place of each character or byte that would not be seen, and whether it had one.
 pub fn visible(bytes: &[u8]) -> (String, bool) {
@@ -29,10 +29,7 @@ pub fn visible(bytes: &[u8]) -> (String, bool) {
     };
     let mut text = String::new();
     for chunk in bytes.utf8_chunks() {
-        match &*HIDDEN {
-            Some(hidden) => text += &hidden.replace_all(chunk.valid(), shown),
-            None => text.extend(chunk.valid().escape_default()),
-        }
+        text += &HIDDEN.replace_all(chunk.valid(), shown);
         text.extend(chunk.invalid().iter().map(|byte| format!("⟨0x{byte:02X}⟩")));
     }
     let has_hidden = text.as_bytes() != bytes;
@@ -44,7 +41,7 @@ pub fn lookalike(text: &str) -> Option<&str> {
     if text.is_ascii() {
         return None;
     }
-    LOOKALIKE.as_ref().map_or(Some(text), |lookalike| Some(lookalike.find(text)?.as_str().trim()))
+    Some(LOOKALIKE.find(text)?.as_str().trim())
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crate::base::remove_tree::remove_tree;
 use crate::base::text::{clip, is_name};
 use crate::base::time::now_ms;
 use crate::gate::command::Ending;
-use crate::gate::disk::{self, Reserve};
+use crate::gate::disk;
 
 /// How many unpacked commits stay, with the newest.
 const KEPT: usize = 3;
@@ -50,7 +50,7 @@ impl<'a> Source<'a> {
     /// On a disk that is short of `bytes`, frees what the gate can.
     pub fn make_room(&mut self, bytes: u64) {
         if disk::free_bytes(self.directory) < bytes * 2 + MARGIN {
-            Reserve::of(self.directory).release();
+            disk::reserve_of(self.directory).release();
             for stale in self.others().iter().filter(|path| is_tracked(path)) {
                 remove(stale);
                 self.has_removed = true;
@@ -84,7 +84,7 @@ impl<'a> Source<'a> {
                 let in_use = 1 + self.order.as_ref().map_or(0, |order| order.keep.len());
                 let old_untracked = untracked.iter().rev().skip(KEPT.saturating_sub(in_use));
                 tracked.iter().chain(old_untracked).for_each(|path| remove(path));
-                Reserve::of(self.directory).refill(RESERVE);
+                disk::refill_reserve(self.directory, RESERVE);
                 Ending::Succeeded
             }
             Ending::NotStarted(how) => {

@@ -10,7 +10,7 @@ use super::log::Log;
 use super::switch::Switch;
 use crate::gate::command::{self, Ending, Tail};
 use crate::gate::config::Config;
-use crate::gate::disk::{self, Reserve};
+use crate::gate::disk;
 use crate::gate::git::{Fetcher, Repository};
 use crate::gate::job::Job;
 use crate::gate::jobs;
@@ -32,14 +32,21 @@ struct Rollout<'a> {
     config: &'a Config,
     target: &'a str,
     switch: Switch<'a>,
+    /// The job's message says already that a disk is full.
+    has_blamed_the_disk: bool,
     log: &'a Log,
 }
 
 pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
     let (target, _) = id.rsplit_once('-').context("that is not a job")?;
     let log = Log::inherited()?;
-    let mut rollout =
-        Rollout { config, target, switch: Switch { config, target, survivors: None, ended: None }, log: &log };
+    let mut rollout = Rollout {
+        config,
+        target,
+        switch: Switch { config, target, survivors: None, ended: None },
+        log: &log,
+        has_blamed_the_disk: false,
+    };
     let fetch = rollout.switch.ledger()?.find(id).context("there is no such job")?.fetch.clone();
     let is_to_run = match fetch {
         Some(fetch) => rollout.fetch(id, &fetch.refs)?,
@@ -47,7 +54,7 @@ pub fn run(config: &Config, id: &str) -> anyhow::Result<()> {
     };
     if is_to_run {
         rollout.carry_out(id)?;
-        Reserve::of(&config.state_dir).refill(RESERVE);
+        disk::refill_reserve(&config.state_dir, RESERVE);
     }
     log.close()?;
     if config.has_repository(target) {
@@ -121,7 +128,7 @@ impl Rollout<'_> {
                  What is to keep running needs a systemd unit of its own."
             );
         }
-        if disk::is_full(&self.config.state_dir) && !message.contains("is full") {
+        if disk::is_full(&self.config.state_dir) && !self.has_blamed_the_disk {
             message += " The disk that holds the gate's state is full. Tell the owner.";
         }
         self.switch.update(|ledger| {
@@ -166,6 +173,7 @@ impl Rollout<'_> {
         log.write(format!("== deploying {revision}\n"));
         let ending = self.switch.to(revision, is_rollback, &mut |bytes| log.write(bytes))?;
         let has_switched = ending.failure().is_none();
+        self.has_blamed_the_disk = matches!(ending, Ending::NoRoom { .. });
         let mut failure = match self.check_health(ending)? {
             Ending::Succeeded if self.switch.survivors.is_some() => {
                 return Ok((
@@ -177,7 +185,7 @@ impl Rollout<'_> {
             Ending::NotStarted(failure) => return Ok((Status::Failed, format!("{failure} Nothing was changed."))),
             failed => failed.failure().unwrap_or_default().to_owned(),
         };
-        if disk::is_full(&self.config.state_dir) && !failure.contains("is full") {
+        if disk::is_full(&self.config.state_dir) && !self.has_blamed_the_disk {
             failure += " The disk that holds the gate's state was full.";
         }
         // What the failed command has left running must not go on changing production while the log is read.

@@ -9,16 +9,22 @@ pub mod state_file;
 
 use std::io;
 use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::base::time::Time;
+use crate::protocol::error::Error;
 use crate::protocol::error::Result;
+use crate::protocol::image::{Image, ImageId, ImportImage};
 use crate::protocol::names::{SandboxId, SnapshotName};
+use crate::protocol::runner::SandboxSettings;
 use crate::protocol::runner::{Limits, Settings, SnapshotInfo, Spec, Usage};
+use crate::protocol::stream::Stream;
 use crate::runner::helper::Measured;
+use crate::runner::role::Role;
 
 #[async_trait]
 pub trait Backend: Send + Sync {
@@ -33,6 +39,11 @@ pub trait Backend: Send + Sync {
     /// What a sandbox is waiting for, such as its image, while it cannot start.
     fn progress(&self, _: &SandboxId, _: &Spec) -> Option<String> {
         None
+    }
+
+    /// Whether the sandbox with this directory is one of its own, for when its record does not say.
+    fn has_marked(&self, _: &Path) -> bool {
+        false
     }
 
     /// Whether each sandbox gets its own copy of its image, which takes time and space.
@@ -55,6 +66,29 @@ pub trait Backend: Send + Sync {
     async fn end(&self, _: &SandboxId, _: &Path) -> Result<()> {
         Ok(())
     }
+
+    /// Finishes what a crash has left undone in its storage. It is called once, when the sandboxes have been loaded.
+    fn recover(&self) {}
+
+    /// What it stores although no sandbox can use it.
+    async fn orphans(&self) -> Result<Vec<PathBuf>> {
+        Ok(Vec::new())
+    }
+
+    /// The stored image of this name. A backend that pulls images by itself stores none, and needs none of the next methods.
+    fn find_image(&self, _name: &str, _now: Time) -> Option<Image> {
+        None
+    }
+
+    /// Stores an image, whose layers follow on the stream.
+    async fn import_image(&self, _: ImportImage, _: &SandboxSettings, stream: Stream) {
+        stream.refuse(Error::invalid("Images are not stored here."));
+    }
+
+    fn cancel_imports(&self) {}
+
+    /// Removes the images that no sandbox has used for a while.
+    fn tidy_images(&self, _in_use: &dyn Fn() -> Vec<ImageId>, _: &SandboxSettings, _now: Time) {}
 }
 
 /// A sandbox's files and their snapshots, without its record and its jobs' output.
@@ -116,8 +150,8 @@ pub trait Instance: Send + Sync {
 pub struct Capabilities {
     /// An instance goes on running when its connection or the runner ends.
     pub outlives_runner: bool,
-    /// The volumes are on the runner's disk, so the runner measures them and enforces their limits.
-    pub uses_local_disk: bool,
+    /// Instances and volumes are on the runner's host, so the runner measures them and enforces their limits.
+    pub is_local: bool,
     /// An instance can take another size without a restart.
     pub can_resize: bool,
     /// A snapshot shares nothing with its sandbox, which may therefore be used while the snapshot is forked.
@@ -130,7 +164,7 @@ impl Capabilities {
     /// For workers that are the runner's own child processes.
     pub const LOCAL: Self = Self {
         outlives_runner: false,
-        uses_local_disk: true,
+        is_local: true,
         can_resize: true,
         has_independent_snapshots: false,
         borrow_seconds: 2,
@@ -156,14 +190,10 @@ pub enum Duplication {
 
 pub struct Launch<'a> {
     pub id: &'a SandboxId,
-    pub name: &'a str,
+    pub role: &'a Role,
     pub directory: &'a Path,
     pub spec: &'a Spec,
     pub settings: &'a Settings,
-    /// It may write the cache of packages.
-    pub is_installer: bool,
-    /// It is the host workspace.
-    pub is_host: bool,
     /// It is being created, and no call waits for that.
     pub can_wait: bool,
 }

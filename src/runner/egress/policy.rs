@@ -1,10 +1,8 @@
-//! Where a sandbox may connect to. These are pure functions: `proxy` does the resolving and connecting.
+//! Where a sandbox may connect to. `proxy` does the resolving and connecting.
 
-use std::net::IpAddr;
-
-use crate::base::address::{is_for_documentation, is_public};
-use crate::base::text::wildcard;
-use crate::protocol::error::Hint;
+use crate::base::address::{AddressRule};
+use crate::base::text::{wildcard};
+use crate::protocol::error::{Hint};
 use crate::protocol::runner::{Network, SandboxSettings, Spec};
 
 pub struct Policy {
@@ -13,14 +11,19 @@ pub struct Policy {
     domains: Vec<String>,
     /// The owner's own list of domains, which also binds sandboxes made before it changed.
     allowed_domains: Option<Vec<String>>,
-    /// `host` or `host:port`, exempt from the address rule.
-    private_hosts: Vec<String>,
-    allow_documentation_addresses: bool,
+    pub addresses: AddressRule,
 }
 
 pub struct Refusal {
     pub why: &'static str,
     pub hint: Option<Hint>,
+}
+
+impl Refusal {
+    pub const PRIVATE: Self = Self {
+        why: "that is a private address, or this host's own. The owner can list it in sandboxes.private_hosts",
+        hint: None,
+    };
 }
 
 impl Policy {
@@ -30,8 +33,7 @@ impl Policy {
             owner_allows_none: owner.network == Network::None,
             domains: spec.domains.clone(),
             allowed_domains: (owner.network == Network::Domains).then(|| owner.domains.clone()),
-            private_hosts: owner.private_hosts.clone(),
-            allow_documentation_addresses: owner.allow_documentation_addresses,
+            addresses: address_rule(owner, &[]),
         }
     }
 
@@ -41,8 +43,7 @@ impl Policy {
             owner_allows_none: false,
             domains: Vec::new(),
             allowed_domains: None,
-            private_hosts: [owner.registries.as_slice(), &owner.private_hosts].concat(),
-            allow_documentation_addresses: owner.allow_documentation_addresses,
+            addresses: address_rule(owner, &owner.registries),
         }
     }
 
@@ -64,18 +65,13 @@ impl Policy {
         };
         Err(Refusal { why, hint })
     }
+}
 
-    /// `own` has the host's addresses: a public one of them is a way round the rule on loopback.
-    pub fn check_address(&self, host: &str, port: u16, address: IpAddr, own: &[IpAddr]) -> Result<(), Refusal> {
-        let address = address.to_canonical();
-        let names = [host.to_owned(), format!("{host}:{port}")];
-        let is_stand_in = self.allow_documentation_addresses && is_for_documentation(address);
-        let reachable = !own.contains(&address) && (is_public(address) || is_stand_in);
-        if reachable || self.private_hosts.iter().any(|listed| names.contains(listed)) {
-            return Ok(());
-        }
-        let why = "that is a private address, or this host's own. The owner can list it in sandboxes.private_hosts";
-        Err(Refusal { why, hint: None })
+/// `more` are hosts that may be at any address, beside those that the owner lists.
+fn address_rule(owner: &SandboxSettings, more: &[String]) -> AddressRule {
+    AddressRule {
+        private_hosts: [more, &owner.private_hosts].concat(),
+        allow_documentation_addresses: owner.allow_documentation_addresses,
     }
 }
 
@@ -113,33 +109,6 @@ mod tests {
             (Domains, Domains, "a.example.org", true),
         ] {
             assert_eq!(policy(network, owner).check_name(host).is_ok(), allowed, "{network:?} {owner:?} {host}");
-        }
-    }
-
-    #[test]
-    fn addresses_must_be_public_and_not_the_hosts_own_unless_listed() {
-        let sandbox = policy(Network::Public, Network::Public);
-        let installer = Policy::for_installer(&SandboxSettings::default());
-        let own = ["1.2.3.4".parse().unwrap()];
-        for (host, port, address, for_sandbox, for_installer) in [
-            ("x", 80, "1.1.1.1", true, true),
-            ("x", 443, "1.2.3.4", false, false),
-            ("x", 443, "::ffff:1.2.3.4", false, false),
-            ("x", 443, "127.0.0.1", false, false),
-            ("x", 443, "0.0.0.0", false, false),
-            ("x", 443, "169.254.169.254", false, false),
-            ("x", 443, "10.0.0.1", false, false),
-            ("x", 443, "203.0.113.1", true, false),
-            ("x", 80, "10.0.0.1", false, false),
-            ("db.lan", 5432, "10.0.0.1", true, false),
-            ("db.lan", 22, "10.0.0.1", false, false),
-        ] {
-            let allows = |policy: &Policy| policy.check_address(host, port, address.parse().unwrap(), &own).is_ok();
-            assert_eq!(
-                (allows(&sandbox), allows(&installer)),
-                (for_sandbox, for_installer),
-                "{host}:{port} at {address}"
-            );
         }
     }
 }

@@ -1,27 +1,27 @@
 //! Serves one sandbox's connections, within the limit of all sandboxes together.
 
-use std::collections::VecDeque;
-use std::net::IpAddr;
-use std::ops::RangeInclusive;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::collections::{VecDeque};
+use std::ops::{RangeInclusive};
+use std::sync::{Arc};
+use std::sync::atomic::{AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed};
+use std::time::{Duration};
 
-use futures_util::stream;
-use parking_lot::Mutex;
-use rustix::net::sockopt;
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
+use futures_util::{stream};
+use parking_lot::{Mutex};
+use rustix::net::{sockopt};
+use tokio::io::{AsyncWriteExt};
+use tokio::net::{TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{timeout};
 
-use super::policy::{Policy, Refusal};
-use crate::base::address::resolve;
-use crate::base::proxy_request::Target;
-use crate::base::text::one_line;
-use crate::base::time::now_ms;
-use crate::protocol::runner::Notice;
+use crate::base::address::{resolve};
+use crate::base::proxy_request::{Target};
+use crate::base::text::{one_line};
+use crate::base::time::{now_ms};
+use crate::protocol::runner::{Notice};
 use crate::protocol::stream::{Peer, Stream};
+use super::policy::{Policy, Refusal};
 
 /// Each sandbox has this many, whatever the others hold.
 const GUARANTEED: usize = 4;
@@ -150,11 +150,9 @@ impl Proxy {
 
         let unreachable = |error| Failure(502, format!("{host}:{port} cannot be reached: {error}"));
         let addresses = resolve(host, *port, &self.lookups).await.map_err(unreachable)?;
-        let own = own_addresses().map_err(unreachable)?;
-        for address in &addresses {
-            policy.check_address(host, *port, address.ip(), &own).map_err(refused)?;
+        if !policy.addresses.allows(host, *port, &addresses).map_err(unreachable)? {
+            return Err(refused(Refusal::PRIVATE));
         }
-        // To the addresses that were checked, so that a second lookup cannot answer differently.
         let mut server = TcpStream::connect(addresses.as_slice()).await.map_err(unreachable)?;
         set_options(&server).map_err(unreachable)?;
         server.write_all(&target.first_bytes).await.map_err(unreachable)?;
@@ -171,12 +169,4 @@ fn set_options(socket: &TcpStream) -> std::io::Result<()> {
     sockopt::set_tcp_keepidle(socket, PROBE_INTERVAL)?;
     sockopt::set_tcp_keepintvl(socket, PROBE_INTERVAL)?;
     socket.set_nodelay(true)
-}
-
-fn own_addresses() -> std::io::Result<Vec<IpAddr>> {
-    let address = |interface: nix::ifaddrs::InterfaceAddress| {
-        let address = interface.address?;
-        address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-    };
-    Ok(nix::ifaddrs::getifaddrs()?.filter_map(address).collect())
 }

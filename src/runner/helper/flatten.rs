@@ -109,7 +109,7 @@ impl Flatten {
 
     /// Holes stay holes.
     fn copy_file(&self, from: &OwnedFd, to: &OwnedFd, name: &CStr, stat: &Stat) -> io::Result<()> {
-        if crate::base::fs::space(&self.target)?.free < self.floor + stat.st_blocks as u64 * 512 {
+        if crate::base::disk::space(&self.target)?.free < self.floor + stat.st_blocks as u64 * 512 {
             return Err(io::Error::other("the host's disk has no room for another copy"));
         }
         let mut source = File::from(openat(from, name, OFlags::RDONLY | OFlags::NOFOLLOW, Mode::empty())?);

@@ -14,7 +14,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat, renameat, syncfs};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use crate::base::fs::space;
+use crate::base::disk::space;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::image::{Compression, Layer};

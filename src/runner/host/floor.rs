@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::base::fs::space;
+use crate::base::disk::space;
 use crate::base::time::now_ms;
 use crate::protocol::runner::SandboxSettings;
 use crate::protocol::worker::{KillAll, MeasureDeleted, Reason};

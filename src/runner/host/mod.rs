@@ -84,7 +84,7 @@ impl Host {
 
     pub async fn lease(&self) -> Result<Lease> {
         match self.supervisor.worker() {
-            Some(worker) => Ok(Lease { worker, _use: None }),
+            Some(worker) => Ok(Lease { worker, _user: None }),
             None => Box::pin(self.start()).await,
         }
     }
@@ -123,7 +123,7 @@ impl Host {
         let settings = self.settings.get()?;
         let mut control = self.supervisor.control().await;
         if let Some(worker) = self.supervisor.worker() {
-            return Ok(Lease { worker, _use: None });
+            return Ok(Lease { worker, _user: None });
         }
         let started = control.start("the host workspace", async { self.launch(&settings) }).await;
         drop(control);
@@ -132,7 +132,7 @@ impl Host {
                 tracing::info!("started the host workspace");
                 *self.used_settings.lock() = settings;
                 tokio::spawn(outbound::serve(worker.clone(), Routes { git: self.git.clone(), sandbox: None }));
-                Ok(Lease { worker, _use: None })
+                Ok(Lease { worker, _user: None })
             }
             Err(error) if self.is_isolated() && bubblewrap::is_unusable().await => Err(error.suffix(
                 "\nIsolation needs bubblewrap and unprivileged user namespaces. \

@@ -11,6 +11,7 @@ use super::user::{NAME, User};
 use super::variables::{SANDBOX_HOME, SETTINGS, Variables, basics, behind_proxy, first_programs, variables};
 use crate::protocol::cluster::SUPPLIES;
 use crate::protocol::runner::{Settings, Spec};
+use crate::runner::role::Role;
 
 #[derive(Serialize, Deserialize)]
 pub struct PodSetup {
@@ -21,11 +22,16 @@ pub struct PodSetup {
 }
 
 impl PodSetup {
-    pub fn new(settings: &Settings, spec: &Spec, is_host: bool, is_installer: bool) -> io::Result<Self> {
-        let mut owners = if is_host { settings.env.clone() } else { inherited(settings) };
+    pub fn new(settings: &Settings, spec: &Spec, role: &Role) -> io::Result<Self> {
+        let mut owners = if *role == Role::Host { settings.env.clone() } else { inherited(settings) };
         owners.remove("SSL_CERT_FILE");
         let certificates = certificates(settings).map(std::fs::read_to_string).transpose()?;
-        Ok(Self { owners, first_programs: first_programs(spec, SANDBOX_HOME), certificates, is_installer })
+        Ok(Self {
+            owners,
+            first_programs: first_programs(spec, SANDBOX_HOME),
+            certificates,
+            is_installer: *role == Role::Installer,
+        })
     }
 
     /// Each with its content.

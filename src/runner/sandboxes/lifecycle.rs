@@ -1,63 +1,70 @@
 //! One sandbox: when it starts, stops and is deleted. The time is always an argument.
+//!
+//! ```text
+//!            a request that starts it              its worker answers
+//! Stopped ──────────────────────────────▶ Starting ──────────────────▶ Running
+//!  │   ▲ ▲                                                                │
+//!  │   │ └──────── a stop, idleness, the disk, a snapshot ────────────────┘
+//!  ▼   │ a few seconds without a request
+//! Borrowed: a request for what is stored            Any phase ──▶ Deleted
+//! ```
+//!
+//! Every change of phase holds the supervisor's control, and is in this file. The files beside it decide when one is due.
 
 mod disk;
+mod report;
 mod snapshots;
 mod sweep;
 mod update;
 
-use std::io;
-use std::ops::RangeInclusive;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::{io};
+use std::path::{PathBuf};
+use std::sync::{Arc};
+use std::sync::atomic::Ordering::{Relaxed};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use tokio::sync::watch;
+use parking_lot::{Mutex};
+use tokio::sync::{watch};
 
-use super::activity::Sample;
-use super::record;
-use super::removal::Removal;
-use super::shared::Shared;
-use crate::base::time::Time;
+use crate::base::time::{Time};
 use crate::protocol::error::{Error, Hint, Result};
-use crate::protocol::git::GiveRepositories;
-use crate::protocol::names::{SandboxId, SandboxName};
-use crate::protocol::runner::{Ended, Notice, SandboxInfo, Spec, State};
-use crate::protocol::worker::{Access, CountTasks, Ping, Reason, TaskCount, WhenStopped};
-use crate::runner::backend::kubernetes::has_claims;
+use crate::protocol::git::{GiveRepositories};
+use crate::protocol::names::{SandboxId};
+use crate::protocol::runner::{Ended, Spec};
+use crate::protocol::worker::{Access, Reason, WhenStopped};
 use crate::runner::backend::{Backend, Capabilities, Launch, Started, Volume, VolumeInfo};
 use crate::runner::egress::{Policy, Proxy, Traffic};
-use crate::runner::meter::Meter;
-use crate::runner::outbound::{self, Routes, SandboxRoutes};
+use crate::runner::meter::{Meter};
+use crate::runner::outbound::{Routes, SandboxRoutes, self};
+use crate::runner::role::{Role};
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
+use crate::runner::users::{Users};
+use super::{record};
+use super::activity::{Sample};
+use super::disk_use::{DiskUse};
+use super::removal::{Removal};
+use super::shared::{Shared};
 
-/// The installer's name and directory. No other sandbox's can start with a dot.
-pub const INSTALLER: &str = ".installer";
-/// The host workspace's name and directory, where that is a pod.
-pub const HOST: &str = ".host";
 /// How long the repeat of a stop waits for a sandbox that is busy.
 const BUSY_TIME: Duration = Duration::from_secs(1);
 
 pub struct Sandbox {
     pub id: SandboxId,
-    pub name: String,
-    /// For a broken sandbox, why there is none.
-    spec: std::result::Result<watch::Sender<Spec>, String>,
-    pub is_pod: bool,
+    pub role: Role,
     /// When this runner made or found it. That orders the sandboxes which were last used in the same second.
     pub known_since: Instant,
+    /// For a broken sandbox, why there is none.
+    spec: std::result::Result<watch::Sender<Spec>, String>,
+    pub backend: Arc<dyn Backend>,
     shared: Arc<Shared>,
-    /// Its control is held for every change of phase.
     supervisor: Supervisor,
     status: Mutex<Status>,
-    /// Counts the requests under way that count as use: each holds a clone.
-    uses: Arc<()>,
-    /// Counts the other requests likewise. They keep a borrowed worker from stopping, but not an idle sandbox.
-    polls: Arc<()>,
+    /// The requests under way that count as use.
+    users: Users,
+    /// The other requests under way. They keep a borrowed worker from stopping, but not an idle sandbox.
+    watchers: Users,
     traffic: Arc<Traffic>,
-    /// Held while its files are measured, and until that has been acted on.
-    measuring: tokio::sync::Mutex<()>,
+    disk_use: DiskUse,
 }
 
 struct Status {
@@ -69,15 +76,6 @@ struct Status {
     saved_use: Time,
     sample: Sample,
     reported_task_limit_hits: u64,
-    meter: Meter,
-    /// Rises whenever its files may have moved between layers. A measurement during which it rose is discarded.
-    layout_version: u64,
-    /// How many such moves are under way.
-    moves: usize,
-    /// How many sandboxes had been deleted when its hidden files were last removed. A new measure clears this.
-    reclaimed: Option<u64>,
-    /// When it was last stopped for the disk, in milliseconds, and why.
-    disk_stop: Option<(i64, Notice)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -115,7 +113,7 @@ impl Sandbox {
     pub fn new(
         shared: &Arc<Shared>,
         id: SandboxId,
-        name: &str,
+        role: Role,
         spec: std::result::Result<Spec, String>,
         last_use: Time,
     ) -> Self {
@@ -126,31 +124,29 @@ impl Sandbox {
             saved_use: last_use,
             sample: Sample::default(),
             reported_task_limit_hits: 0,
-            meter: Meter::default(),
-            layout_version: 0,
-            moves: 0,
-            reclaimed: None,
-            disk_stop: None,
         };
         Self {
             id,
-            name: name.into(),
-            is_pod: spec.as_ref().map_or_else(|_| has_claims(&shared.root.join(name)), |spec| spec.pod.is_some()),
+            backend: match &spec {
+                Ok(spec) => shared.backend_for(spec),
+                Err(_) => shared.backend_of(&shared.root.join(role.name())),
+            },
+            role,
             known_since: Instant::now(),
             spec: spec.map(watch::Sender::new),
             shared: shared.clone(),
             supervisor: Supervisor::default(),
             status: Mutex::new(status),
-            uses: Arc::default(),
-            polls: Arc::default(),
+            users: Users::default(),
+            watchers: Users::default(),
             traffic: Arc::default(),
-            measuring: Default::default(),
+            disk_use: DiskUse::default(),
         }
     }
 
     pub fn pending(self) -> Self {
         self.status.lock().pending = true;
-        self.status.lock().meter = Meter::empty(self.shared.look_at_disk(), self.disk_limit());
+        self.disk_use.start_from(Meter::empty(self.shared.look_at_disk(), self.disk_limit()));
         self
     }
 
@@ -175,49 +171,9 @@ impl Sandbox {
         self.status.lock().last_use
     }
 
-    pub fn state(&self, now: Time) -> State {
-        let progress = |usual: &str| State::Starting { progress: self.progress().unwrap_or(usual.into()) };
-        match (&self.spec, self.phase()) {
-            (Err(problem), _) => State::Broken { problem: problem.clone() },
-            (_, Phase::Starting) => progress("starting its worker"),
-            _ if self.is_pending() || (self.is_cut_off() && self.progress().is_some()) => {
-                progress("getting its first files")
-            }
-            (_, Phase::Running { since }) => State::Running {
-                uptime_seconds: now - since,
-                usage: self.supervisor.worker().map(|worker| worker.instance.usage()).unwrap_or_default(),
-            },
-            (_, Phase::Stopped | Phase::Borrowed | Phase::Deleted) => State::Stopped,
-        }
-    }
-
-    pub fn info(&self, name: SandboxName, running_jobs: usize, now: Time) -> SandboxInfo {
-        let state = match self.state(now) {
-            State::Stopped => self.volume().problem().map_or(State::Stopped, |problem| State::Broken { problem }),
-            state => state,
-        };
-        // The state, or else the next start, says why a volume cannot be read.
-        let volume = self.volume_info().unwrap_or_default();
-        let mut unenforced = self.backend().unenforced_limits();
-        if !self.capabilities().uses_local_disk && volume.hard_limit_mb.is_none() {
-            unenforced.push("disk".into());
-        }
-        SandboxInfo {
-            id: self.id.clone(),
-            name,
-            spec: self.spec(),
-            state,
-            running_jobs,
-            last_use: self.last_use(),
-            unenforced,
-            disk: self.disk(volume.hard_limit_mb),
-            snapshots: volume.snapshots,
-        }
-    }
-
     /// What it is waiting for, while it cannot start.
     pub fn progress(&self) -> Option<String> {
-        self.backend().progress(&self.id, &self.spec.as_ref().ok()?.borrow())
+        self.backend.progress(&self.id, &self.spec.as_ref().ok()?.borrow())
     }
 
     /// Whether it has an instance that runs, and no connection to that.
@@ -225,31 +181,11 @@ impl Sandbox {
         self.capabilities().outlives_runner && self.is_running() && self.supervisor.worker().is_none()
     }
 
-    /// Starts no worker to find out.
-    pub async fn running_jobs(&self) -> usize {
-        let (Phase::Running { .. }, Some(worker)) = (self.phase(), self.supervisor.worker()) else { return 0 };
-        worker.ask(&Ping).await.map_or(0, |pong| pong.running_jobs)
-    }
-
-    /// What the sandbox has run into between these times.
-    pub fn notices(&self, times_ms: RangeInclusive<i64>) -> Vec<Notice> {
-        let mut notices: Vec<Notice> = self.disk_notice(&times_ms).into_iter().collect();
-        notices.extend(self.traffic.notices(times_ms));
-        if let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) {
-            let hits = worker.instance.usage().task_limit_hits;
-            if hits > std::mem::replace(&mut self.status.lock().reported_task_limit_hits, hits) {
-                let tasks = spec.borrow().limits.tasks;
-                let text = format!("The sandbox reached its limit of {tasks} processes and threads.");
-                notices.insert(0, Notice { refused: None, text, hint: Some(Hint::LargerSize) });
-            }
-        }
-        notices
-    }
-
     /// Returns a worker for one request, which is started if need be and if `access` allows it.
     pub async fn lease(&self, access: Access, now: Time) -> Result<Lease> {
-        let (name, spec) = (&self.name, self.spec_unless_broken()?);
-        let in_use = Some(if access.is_use { &self.uses } else { &self.polls }.clone());
+        let name = self.name();
+        let spec = self.spec_unless_broken()?;
+        let user = if access.is_use { self.users.enter() } else { self.watchers.enter() };
         let mut control = self.supervisor.control().await;
         let before = self.phase();
         let after = match (before, access.when_stopped) {
@@ -279,12 +215,12 @@ impl Sandbox {
             tracing::info!("started sandbox {name}: {why}");
         }
         self.set_phase(after);
-        Ok(Lease { worker, _use: in_use })
+        Ok(Lease { worker, _user: Some(user) })
     }
 
     /// An instance may be running although no connection to it could be made.
     fn phase_after_failed_start(&self, before: Phase, now: Time) -> Phase {
-        if !self.backend().is_left_running(&self.directory()) {
+        if !self.backend.is_left_running(&self.directory()) {
             return Phase::Stopped;
         }
         match before {
@@ -295,8 +231,8 @@ impl Sandbox {
 
     /// Takes over an instance that an earlier runner started.
     pub fn adopt(&self, now: Time) {
-        if self.spec.is_ok() && self.backend().is_left_running(&self.directory()) {
-            tracing::info!("found sandbox {} still running", self.name);
+        if self.spec.is_ok() && self.backend.is_left_running(&self.directory()) {
+            tracing::info!("found sandbox {} still running", self.name());
             self.status.lock().last_use = now;
             self.set_phase(Phase::Running { since: now });
         }
@@ -320,7 +256,7 @@ impl Sandbox {
     /// Repeats a stop that could not reach the cluster. It does nothing while the sandbox is busy.
     pub async fn finish_stop(&self) -> Result<()> {
         let Ok(_control) = tokio::time::timeout(BUSY_TIME, self.supervisor.control()).await else { return Ok(()) };
-        if self.phase() == Phase::Stopped { self.backend().end(&self.id, &self.directory()).await } else { Ok(()) }
+        if self.phase() == Phase::Stopped { self.backend.end(&self.id, &self.directory()).await } else { Ok(()) }
     }
 
     async fn control_unless_deleted(&self) -> Result<Control<'_>> {
@@ -335,7 +271,7 @@ impl Sandbox {
     async fn control_to_end(&self) -> Control<'_> {
         if self.progress().is_some() {
             // The stop that follows tries again, and reports a failure.
-            let _ = self.backend().end(&self.id, &self.directory()).await;
+            let _ = self.backend.end(&self.id, &self.directory()).await;
         }
         self.supervisor.control().await
     }
@@ -350,7 +286,7 @@ impl Sandbox {
         self.spec.is_ok()
             && !self.is_pending()
             && matches!(self.phase(), Phase::Stopped | Phase::Borrowed)
-            && Arc::strong_count(&self.uses) == 1
+            && self.users.is_empty()
     }
 
     /// Deletes it only if it is at rest, and has not been used after `last_use`.
@@ -363,31 +299,24 @@ impl Sandbox {
         self.delete_with(&mut control, cause).await.ok()
     }
 
-    /// Starts no worker to find out.
-    pub async fn tasks(&self) -> Option<TaskCount> {
-        self.supervisor.worker()?.ask(&CountTasks).await.ok()
-    }
-
     async fn launch(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
         let spec = &spec.borrow().clone();
         let settings = self.shared.settings.get().map_err(io::Error::other)?;
         let may_be_new = !self.has_record();
-        self.move_files(self.volume().prepare(spec, may_be_new)).await.map_err(io::Error::other)?;
+        self.disk_use.while_moving(self.volume().prepare(spec, may_be_new)).await.map_err(io::Error::other)?;
         let launch = Launch {
             id: &self.id,
-            name: &self.name,
+            role: &self.role,
             directory: &self.directory(),
             spec,
             settings: &settings,
-            is_installer: self.name == INSTALLER,
-            is_host: self.name == HOST,
             can_wait: self.is_pending() && !spec.throwaway,
         };
-        self.backend().start(launch).await
+        self.backend.start(launch).await
     }
 
     async fn start(&self, control: &mut Control<'_>, spec: &watch::Sender<Spec>, now: Time) -> Result<Arc<Worker>> {
-        let worker = control.start(&format!("sandbox {}", self.name), self.launch(spec)).await?;
+        let worker = control.start(&format!("sandbox {}", self.name()), self.launch(spec)).await?;
         let repositories = spec.borrow().repositories.clone();
         if !repositories.is_empty()
             && let Err(error) = worker.ask(&GiveRepositories(repositories)).await
@@ -405,7 +334,7 @@ impl Sandbox {
     fn routes(&self, spec: watch::Receiver<Spec>) -> Routes {
         let Shared { settings, egress, git, installer, .. } = &*self.shared;
         // It is made anew for each connection, so a change binds the sandboxes that run.
-        let (settings, current, is_installer) = (settings.clone(), spec.clone(), self.name == INSTALLER);
+        let (settings, current, is_installer) = (settings.clone(), spec.clone(), self.role == Role::Installer);
         let policy = move || {
             let settings = settings.get().unwrap_or_default();
             if is_installer {
@@ -416,8 +345,7 @@ impl Sandbox {
         };
         let sandbox = SandboxRoutes {
             id: self.id.clone(),
-            name: SandboxName::parse(&self.name).ok(),
-            is_host: self.name == HOST,
+            role: self.role.clone(),
             spec,
             proxy: Proxy::new(policy, egress.clone(), self.traffic.clone()),
             installer: installer.clone(),
@@ -441,15 +369,15 @@ impl Sandbox {
                 Some(_) => "a client asked for that",
                 None => "the runner is ending",
             };
-            tracing::info!("stopped sandbox {}: {why}", self.name);
+            tracing::info!("stopped sandbox {}: {why}", self.name());
         }
-        self.backend().end(&self.id, &self.directory()).await
+        self.backend.end(&self.id, &self.directory()).await
     }
 
     /// Stops it where a failure cannot be reported to a caller.
     async fn stop_or_log(&self, control: &mut Control<'_>, reason: Reason) {
         if let Err(error) = self.stop_with(control, Some(reason)).await {
-            tracing::warn!("sandbox {}: {error}", self.name);
+            tracing::warn!("sandbox {}: {error}", self.name());
         }
     }
 
@@ -466,8 +394,8 @@ impl Sandbox {
             Cause::OldThrowaway => "it was a throw-away one, and not used for a day",
             Cause::TooManyThrowaways => "it was the oldest of its client's throw-away ones",
         };
-        tracing::info!("deleted sandbox {}: {why}", self.name);
-        let removal = Removal::start(self.backend(), &self.id, &self.directory());
+        tracing::info!("deleted sandbox {}: {why}", self.name());
+        let removal = Removal::start(&*self.backend, &self.id, &self.directory());
         if !self.is_throwaway() {
             self.shared.deletions.fetch_add(1, Relaxed);
         }
@@ -476,7 +404,7 @@ impl Sandbox {
 
     /// The installer and the host workspace never have one, and a new sandbox only once it is committed.
     fn has_record(&self) -> bool {
-        ![INSTALLER, HOST].contains(&self.name.as_str()) && !self.is_pending()
+        matches!(self.role, Role::Client(_)) && !self.is_pending()
     }
 
     fn save_last_use(&self) {
@@ -487,7 +415,7 @@ impl Sandbox {
         if status.phase != Phase::Deleted && status.saved_use != status.last_use {
             status.saved_use = status.last_use;
             if let Err(error) = record::save_last_use(&self.directory(), status.last_use) {
-                tracing::warn!("the last use of sandbox {} cannot be saved: {error}", self.name);
+                tracing::warn!("the last use of sandbox {} cannot be saved: {error}", self.name());
             }
         }
     }
@@ -496,22 +424,22 @@ impl Sandbox {
         self.spec.as_ref().map_err(|problem| {
             let reason = format!(
                 "The sandbox {} is broken: {problem}. Its files are kept, and the owner can rescue them.",
-                self.name
+                self.name()
             );
             Error::unavailable(reason).hint(Hint::DeleteSandbox)
         })
     }
 
     pub fn directory(&self) -> PathBuf {
-        self.shared.root.join(&self.name)
+        self.shared.root.join(self.name())
     }
 
-    pub fn backend(&self) -> &dyn Backend {
-        self.shared.backend(self.is_pod)
+    pub fn name(&self) -> &str {
+        self.role.name()
     }
 
     pub fn capabilities(&self) -> Capabilities {
-        self.backend().capabilities()
+        self.backend.capabilities()
     }
 
     fn volume_info(&self) -> Result<VolumeInfo> {
@@ -519,7 +447,7 @@ impl Sandbox {
     }
 
     fn volume(&self) -> Box<dyn Volume> {
-        self.backend().volume(&self.id, &self.directory())
+        self.backend.volume(&self.id, &self.directory())
     }
 
     fn phase(&self) -> Phase {
@@ -535,7 +463,7 @@ impl Sandbox {
     }
 
     fn deleted(&self) -> Error {
-        Error::not_found(format!("The sandbox {} has been deleted.", self.name))
+        Error::not_found(format!("The sandbox {} has been deleted.", self.name()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Sandboxes: which there are, when each starts, stops and goes, and what is stored of it.
 
 mod activity;
+mod disk_use;
 pub mod installer;
 mod lifecycle;
 #[cfg(test)]

@@ -52,7 +52,7 @@ impl Rig {
         let sandboxes = SandboxSettings { max: 3, has_cluster: true, ..SandboxSettings::default() };
         assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
         let (pods, egress) = (Pods::new(servers, settings.clone()), Capacity::for_descriptors(None));
-        let (local, installer) = (Box::new(Fake::default()), tokio::sync::mpsc::channel(1).0);
+        let (local, installer) = (std::sync::Arc::new(Fake::default()), tokio::sync::mpsc::channel(1).0);
         let shared = Shared::new(local, pods, settings, egress, Default::default(), installer, root.path().into());
         let registry = Registry::load(shared, None, now()).unwrap();
         for name in names {

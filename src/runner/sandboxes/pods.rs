@@ -64,5 +64,5 @@ async fn reconcile(registry: &Registry) -> Result<()> {
 }
 
 fn in_pods(registry: &Registry) -> Vec<Arc<Sandbox>> {
-    registry.with_own().into_iter().filter(|sandbox| sandbox.is_pod).collect()
+    registry.with_own().into_iter().filter(|sandbox| !sandbox.capabilities().is_local).collect()
 }

@@ -9,7 +9,7 @@ use anyhow::Context;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::lifecycle::{Cause, HOST, INSTALLER, Outcome, Sandbox};
+use super::lifecycle::{Cause, Outcome, Sandbox};
 use super::record::{self, cannot_save};
 use super::removal::{DELETED, Removal};
 use super::shared::Shared;
@@ -22,7 +22,8 @@ use crate::protocol::runner::{
     Surveyed, Tasks, Update, Updated,
 };
 use crate::protocol::worker::{Access, Reason};
-use crate::runner::backend::kubernetes::{Pods, has_claims};
+use crate::runner::backend::kubernetes::Pods;
+use crate::runner::role::Role;
 
 /// For each client.
 const MAX_THROWAWAYS: usize = 200;
@@ -45,11 +46,12 @@ impl Registry {
     /// `host_pod` is the size of the host workspace, if that is to be a pod. The installer then is one too.
     pub fn load(shared: Shared, host_pod: Option<String>, now: Time) -> anyhow::Result<Self> {
         let (shared, pod) = (Arc::new(shared), host_pod.as_ref().map(|_| PodSpec::default()));
-        let own = |name, spec| Arc::new(Sandbox::new(&shared, SandboxId::from_name(name), name, Ok(spec), now));
+        let own =
+            |role: Role, spec| Arc::new(Sandbox::new(&shared, SandboxId::from_name(role.name()), role, Ok(spec), now));
         let limits = Limits { memory_mb: 2048, cpus: 2.0, tasks: 512 };
         let spec = Spec { size: "small".into(), limits, idle_seconds: 900, pod, ..Spec::default() };
-        let host = host_pod.map(|size| own(HOST, Spec { size, network: Network::Public, ..spec.clone() }));
-        let installer = own(INSTALLER, spec);
+        let host = host_pod.map(|size| own(Role::Host, Spec { size, network: Network::Public, ..spec.clone() }));
+        let installer = own(Role::Installer, spec);
         let registry = Self { named: Mutex::default(), installer, host, not_created: Mutex::default(), shared };
         let mut entries = match std::fs::read_dir(&registry.shared.root) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(registry),
@@ -71,7 +73,7 @@ impl Registry {
     fn load_one(&self, entry: &str, now: Time) {
         let directory = self.shared.root.join(entry);
         if let Some(Ok(id)) = entry.strip_prefix(DELETED).map(|id| SandboxId::try_from(id.to_owned())) {
-            Removal::start(self.shared.backend(has_claims(&directory)), &id, &directory);
+            Removal::start(&*self.shared.backend_of(&directory), &id, &directory);
             return;
         }
         let Ok(name) = SandboxName::parse(entry) else {
@@ -88,7 +90,7 @@ impl Registry {
         if record::is_pending(&directory) {
             tracing::info!("deleted sandbox {name}: its creation was not completed");
             let id = record::pending_id(&directory).unwrap_or_else(SandboxId::random);
-            Removal::start(self.shared.backend(has_claims(&directory)), &id, &directory);
+            Removal::start(&*self.shared.backend_of(&directory), &id, &directory);
             return;
         }
         let (mut id, mut spec, last_use) = match record::read(&directory) {
@@ -106,12 +108,12 @@ impl Registry {
         // An owner may have copied a sandbox's directory, id and all.
         if let Some(original) = id.clone().and_then(|id| self.get(&SandboxRef::Id(id)).ok()) {
             id = None;
-            if original.is_pod {
-                spec = Err(format!("its record is a copy of that of {}, and names the same claims", original.name));
+            if !original.capabilities().is_local {
+                spec = Err(format!("its record is a copy of that of {}, and names the same claims", original.name()));
             }
         }
         let id = id.unwrap_or_else(|| SandboxId::from_name(entry));
-        let sandbox = Sandbox::new(&self.shared, id, entry, spec, last_use);
+        let sandbox = Sandbox::new(&self.shared, id, Role::Client(name.clone()), spec, last_use);
         self.named.lock().insert(name, Arc::new(sandbox));
     }
 
@@ -131,7 +133,7 @@ impl Registry {
                     return Error::not_found(format!("There is no sandbox `{name}`. {}", failed.reason));
                 }
                 let listed =
-                    list(named.values().filter(|sandbox| !sandbox.is_throwaway()).map(|sandbox| &sandbox.name));
+                    list(named.values().filter(|sandbox| !sandbox.is_throwaway()).map(|sandbox| sandbox.name()));
                 Error::not_found(format!("There is no sandbox `{name}`. The sandboxes are: {listed}."))
                     .hint(Hint::CreateSandbox)
             }),
@@ -144,15 +146,15 @@ impl Registry {
         if matches!(wanted, SandboxRef::Name(_)) && sandbox.is_pending() {
             let progress = sandbox.progress().map(|progress| format!(", and is {progress}")).unwrap_or_default();
             let reason =
-                format!("The sandbox {} is still being created{progress}. Try again in a moment.", sandbox.name);
+                format!("The sandbox {} is still being created{progress}. Try again in a moment.", sandbox.name());
             return Err(Error::unavailable(reason));
         }
         // With the host workspace in a pod, the server has not checked that this host isolates a workspace.
-        if self.host.is_some() && !sandbox.is_pod {
+        if self.host.is_some() && sandbox.capabilities().is_local {
             return Err(Error::unavailable(format!(
                 "The sandbox {} is on the server's host, where nothing runs now. Its files are kept. \
                  To use it, the owner must remove sandboxes.kubernetes.host_workspace.",
-                sandbox.name
+                sandbox.name()
             )));
         }
         Ok(sandbox)
@@ -160,7 +162,7 @@ impl Registry {
 
     /// Either the sandbox waits for its commit afterwards, or nothing of it is left.
     pub async fn create(&self, Create { name, spec, from }: Create, now: Time) -> Result<Changed> {
-        self.shared.backend(spec.pod.is_some()).check(&spec)?;
+        self.shared.backend_for(&spec).check(&spec)?;
         while spec.throwaway
             && let Some(oldest) = self.surplus_throwaway(spec.created_by.as_ref())?
         {
@@ -179,7 +181,7 @@ impl Registry {
         };
         match started.await {
             Ok(Outcome { ended, was_copied }) => {
-                let was_copied = was_copied || (spec.image.is_some() && sandbox.backend().copies_images().await);
+                let was_copied = was_copied || (spec.image.is_some() && sandbox.backend.copies_images().await);
                 Ok(Changed { info: sandbox.info(name, 0, now), ended, was_copied })
             }
             Err(error) => {
@@ -192,7 +194,7 @@ impl Registry {
     async fn start(&self, new: &Sandbox, from: Option<&Source>, now: Time) -> Result<Outcome> {
         let outcome = match from {
             Some(Source { sandbox, snapshot }) => {
-                let source = SandboxName::parse(&self.get(&SandboxRef::Id(sandbox.clone()))?.name)?;
+                let source = self.get(&SandboxRef::Id(sandbox.clone()))?.role.client_name()?.clone();
                 Box::pin(self.ready(&SandboxRef::Name(source))?.fork(snapshot.as_ref(), new, now)).await?
             }
             // Its image has yet to be pulled, so a later request starts it.
@@ -215,13 +217,13 @@ impl Registry {
     pub async fn snapshot(&self, Snapshot { sandbox, name, action }: &Snapshot, now: Time) -> Result<Changed> {
         let sandbox = self.ready(sandbox)?;
         let Outcome { ended, was_copied } = sandbox.snapshot(name, *action, now).await?;
-        Ok(Changed { info: self.describe(SandboxName::parse(&sandbox.name)?, now).await?, ended, was_copied })
+        Ok(Changed { info: self.describe(sandbox.role.client_name()?.clone(), now).await?, ended, was_copied })
     }
 
     pub async fn commit(&self, sandbox: &SandboxRef, now: Time) -> Result<SandboxInfo> {
         let sandbox = self.get(sandbox)?;
         sandbox.commit().await?;
-        Ok(sandbox.info(SandboxName::parse(&sandbox.name)?, 0, now))
+        Ok(sandbox.info(sandbox.role.client_name()?.clone(), 0, now))
     }
 
     pub async fn describe(&self, name: SandboxName, now: Time) -> Result<SandboxInfo> {
@@ -232,7 +234,7 @@ impl Registry {
     pub async fn update(&self, update: &Update, now: Time) -> Result<Updated> {
         let sandbox = self.ready(&update.sandbox)?;
         let was_stopped = sandbox.update(update, now).await?;
-        Ok(Updated { info: self.describe(SandboxName::parse(&sandbox.name)?, now).await?, was_stopped })
+        Ok(Updated { info: self.describe(sandbox.role.client_name()?.clone(), now).await?, was_stopped })
     }
 
     pub async fn list(&self, now: Time) -> Vec<SandboxInfo> {
@@ -284,7 +286,7 @@ impl Registry {
 
     /// The processes and threads of each sandbox that runs on this host.
     pub async fn tasks(&self) -> Vec<Tasks> {
-        let local = self.all().into_iter().filter(|(_, sandbox)| !sandbox.is_pod);
+        let local = self.all().into_iter().filter(|(_, sandbox)| sandbox.capabilities().is_local);
         let counts = local
             .map(|(name, sandbox)| async move { Some(Tasks { sandbox: Some(name), used: sandbox.tasks().await? }) });
         join_all(counts).await.into_iter().flatten().collect()
@@ -348,7 +350,9 @@ impl Registry {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Err(taken()),
             made => made.map_err(cannot_save)?,
         }
-        let sandbox = Arc::new(Sandbox::new(&self.shared, SandboxId::random(), name.as_str(), Ok(spec), now).pending());
+        let sandbox = Arc::new(
+            Sandbox::new(&self.shared, SandboxId::random(), Role::Client(name.clone()), Ok(spec), now).pending(),
+        );
         named.insert(name.clone(), sandbox.clone());
         self.not_created.lock().retain(|failed| failed.name != *name);
         Ok(sandbox)

@@ -1,13 +1,16 @@
 //! What all sandboxes have in common.
 
+use std::path::Path;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc};
 
-use crate::base::fs::space;
+use crate::base::disk::space;
 use crate::base::time::now_ms;
+use crate::protocol::runner::Spec;
 use crate::runner::backend::Backend;
 use crate::runner::backend::kubernetes::Pods;
 use crate::runner::egress::Capacity;
@@ -20,8 +23,8 @@ const MAX_WALKS: usize = 3;
 
 pub struct Shared {
     /// For the sandboxes on this host.
-    local: Box<dyn Backend>,
-    pub pods: Pods,
+    local: Arc<dyn Backend>,
+    pub pods: Arc<Pods>,
     pub settings: SharedSettings,
     pub egress: Capacity,
     pub git: GitServers,
@@ -37,7 +40,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(
-        local: Box<dyn Backend>,
+        local: Arc<dyn Backend>,
         pods: Pods,
         settings: SharedSettings,
         egress: Capacity,
@@ -47,7 +50,7 @@ impl Shared {
     ) -> Self {
         Self {
             local,
-            pods,
+            pods: Arc::new(pods),
             settings,
             egress,
             git,
@@ -59,8 +62,13 @@ impl Shared {
         }
     }
 
-    pub(super) fn backend(&self, is_pod: bool) -> &dyn Backend {
-        if is_pod { &self.pods } else { &*self.local }
+    pub(super) fn backend_for(&self, spec: &Spec) -> Arc<dyn Backend> {
+        if spec.pod.is_some() { self.pods.clone() } else { self.local.clone() }
+    }
+
+    /// For a sandbox whose record cannot be read.
+    pub(super) fn backend_of(&self, directory: &Path) -> Arc<dyn Backend> {
+        if self.pods.has_marked(directory) { self.pods.clone() } else { self.local.clone() }
     }
 
     /// What [`Self::look_at_disk`] last found.

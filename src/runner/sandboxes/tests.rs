@@ -47,7 +47,7 @@ fn load(backend: &Fake, root: &TempDir, now: Time) -> Registry {
     let sandboxes = SandboxSettings { max: 3, disk_mb: [(spec().size, 30)].into(), ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
     let egress = Capacity::for_descriptors(None);
-    let (backend, installer) = (Box::new(backend.clone()), tokio::sync::mpsc::channel(1).0);
+    let (backend, installer) = (std::sync::Arc::new(backend.clone()), tokio::sync::mpsc::channel(1).0);
     let pods = Pods::new(Default::default(), settings.clone());
     let shared = Shared::new(backend, pods, settings, egress, Default::default(), installer, root.path().into());
     Registry::load(shared, None, now).unwrap()

@@ -33,7 +33,8 @@ pub struct Record {
 }
 
 /// A place in the chain, written `NUMBER:HASH`.
-#[derive(Clone, Default, Debug, PartialEq)]
+#[derive(Clone, Default, Debug, PartialEq, derive_more::Display)]
+#[display("{id}:{hash}")]
 pub struct Head {
     pub id: i64,
     hash: String,
@@ -137,12 +138,6 @@ impl Head {
         let hash = sha256(format!("{}\n{}\n{time_ms}\n{client}\n{event}\n{detail}", self.hash, self.id));
         self.hash = hex(&hash);
         hash
-    }
-}
-
-impl std::fmt::Display for Head {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}", self.id, self.hash)
     }
 }
 

@@ -1,41 +1,39 @@
 //! What the owner's buttons do. Each action is safe to repeat, and returns a message that says what it did.
 
-use std::time::Duration;
-
-use axum::extract::Path;
-use axum::http::StatusCode;
+use axum::extract::{Path};
+use axum::http::{StatusCode};
 use axum::response::{IntoResponse, Redirect, Response};
-use futures_util::future::join_all;
+use futures_util::future::{join_all};
 
-use super::events::{Action, ActionReport, ActionResult, OwnerAction};
-use super::layout::problem;
-use super::session::OwnerForm;
-use super::state::Console;
-use super::stops;
-use super::widgets::count;
-use crate::base::text::one_line;
-use crate::base::time::now;
+use crate::base::text::{one_line};
+use crate::base::time::{now};
 use crate::protocol::error::{Error, Kind};
-use crate::protocol::gate::request::Cancel;
 use crate::protocol::gate::{JobReport, Request};
-use crate::protocol::names::SandboxName;
+use crate::protocol::gate::request::{Cancel};
+use crate::protocol::names::{SandboxName};
 use crate::protocol::runner::{Describe, SandboxRef, Stop, StopAll};
 use crate::protocol::worker::{ControlJob, PeekJob, Reason};
-use crate::server::audit::OWNER;
-use crate::server::audit::job_facts::JobStatus;
-use crate::server::audit::jobs::Job;
-use crate::server::http::forms::Params;
-use crate::server::http::page::Problem;
-use crate::server::limits::deadline::Deadline;
-use crate::server::links::table;
-use crate::server::names::JobName;
-use crate::server::oauth::client::Client;
-use crate::server::oauth::rights;
-use crate::server::oauth::scope::Scopes;
-use crate::server::production::job_watch;
-use crate::server::sandboxes::deletion;
-use crate::server::store;
-use crate::server::workspaces::jobs::live_jobs;
+use crate::server::{store};
+use crate::server::audit::{OWNER};
+use crate::server::audit::job_facts::{JobStatus};
+use crate::server::audit::jobs::{Job};
+use crate::server::http::forms::{Params};
+use crate::server::http::page::{Problem};
+use crate::server::limits::deadline::{Deadline};
+use crate::server::links::{table};
+use crate::server::names::{JobName};
+use crate::server::oauth::{rights};
+use crate::server::oauth::client::{Client};
+use crate::server::oauth::scope::{Scopes};
+use crate::server::production::{job_watch};
+use crate::server::sandboxes::{deletion};
+use crate::server::workspaces::jobs::{live_jobs};
+use super::{stops};
+use super::events::{Action, ActionReport, ActionResult, OwnerAction};
+use super::layout::{problem};
+use super::session::{OwnerForm};
+use super::state::{Console};
+use super::widgets::{count};
 
 /// What a client has under way.
 pub struct Work {
@@ -140,12 +138,9 @@ async fn carry_out(console: &Console, action: Action, form: &Params) -> Result<S
 async fn pause(console: &Console, deadline: Deadline) -> Result<(), Problem> {
     // The jobs are ended whatever becomes of the switch.
     let switched = stops::order(&console.services.store, store::Stop::Pause).await;
-    let first = console.workspaces.runner.ask(&StopAll, deadline).await;
-    // Once more, for a call that was admitted just before the switch.
-    tokio::time::sleep(Duration::from_millis(100)).await;
-    let second = console.workspaces.runner.ask(&StopAll, deadline).await;
+    let stopped = console.workspaces.runner.ask(&StopAll, deadline).await;
     switched?;
-    Ok(first.and(second).map_err(|error| error.prefix("Access is paused, but jobs may still run."))?)
+    Ok(stopped.map_err(|error| error.prefix("Access is paused, but jobs may still run."))?)
 }
 
 /// Kills a job. Returns false if it had ended already.

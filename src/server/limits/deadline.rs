@@ -4,8 +4,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
+use crate::base::time::Monotonic;
+
 #[derive(Clone, Copy)]
-pub struct Deadline(Instant);
+pub struct Deadline {
+    /// When the work that it limits was taken on.
+    pub began: Monotonic,
+    end: Instant,
+}
 
 impl Deadline {
     /// For a tool call, or anything else that a client waits for. Clients give up at 60 s.
@@ -14,20 +20,20 @@ impl Deadline {
     }
 
     pub fn after(time: Duration) -> Self {
-        Self(Instant::now() + time)
+        Self { began: Monotonic::now(), end: Instant::now() + time }
     }
 
-    /// This one, or `time` from now if that is sooner.
+    /// This deadline, or `time` from now if that is sooner.
     pub fn within(self, time: Duration) -> Self {
-        Self(self.0.min(Instant::now() + time))
+        Self { end: self.end.min(Instant::now() + time), ..self }
     }
 
     pub fn remaining(self) -> Duration {
-        self.0.saturating_duration_since(Instant::now())
+        self.end.saturating_duration_since(Instant::now())
     }
 
     /// Returns `None` if the time runs out first. Work that is ready at that moment still counts.
     pub async fn limit<T>(self, work: impl Future<Output = T>) -> Option<T> {
-        timeout_at(self.0, work).await.ok()
+        timeout_at(self.end, work).await.ok()
     }
 }

@@ -2,13 +2,16 @@
 
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Scope {
     Host,
     Sandbox,
     Git,
     Github,
+    #[strum(serialize = "prod:read")]
     ProdRead,
+    #[strum(serialize = "prod:write")]
     ProdWrite,
 }
 
@@ -16,14 +19,7 @@ impl Scope {
     pub const ALL: [Self; 6] = [Self::Host, Self::Sandbox, Self::Git, Self::Github, Self::ProdRead, Self::ProdWrite];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Host => "host",
-            Self::Sandbox => "sandbox",
-            Self::Git => "git",
-            Self::Github => "github",
-            Self::ProdRead => "prod:read",
-            Self::ProdWrite => "prod:write",
-        }
+        self.into()
     }
 
     /// For the owner: its title, and what it means.

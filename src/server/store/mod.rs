@@ -33,7 +33,7 @@ const MIGRATIONS: &[M<'_>] =
 #[derive(Clone)]
 pub struct Store {
     path: PathBuf,
-    pub reserve: reserve::Reserve,
+    pub reserve: reserve::DatabaseReserve,
     pub waiting: waiting::WaitingStops,
     reader: Arc<Mutex<Connection>>,
     /// One for the whole process. Two would wait for each other by sleeping, and a flood could starve the trail.
@@ -45,7 +45,7 @@ pub struct Store {
 impl Store {
     pub fn open(directory: &Path) -> anyhow::Result<Self> {
         let path = directory.join(DATABASE_FILE);
-        let reserve = reserve::Reserve::new(directory);
+        let reserve = reserve::DatabaseReserve::new(directory);
         let open = || {
             std::fs::create_dir_all(directory.parent().unwrap_or(directory))?;
             create_private_directory(directory)?;

@@ -1,14 +1,11 @@
-//! Disk that the server keeps for itself. The agent can fill the rest, and must still be able to
-//! call the command that frees it.
+//! The reserve for the database. The agent can fill the rest of the disk, and must still be able to call the command that
+//! frees it.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use rusqlite::ErrorCode;
-use rustix::fs::{FallocateFlags, fallocate};
+use rusqlite::{ErrorCode};
 
-use crate::base::fs::space;
+use crate::base::disk::{Reserve, space};
 
 const SIZE: u64 = 32 << 20;
 /// Small, because a job that is still writing competes for whatever is given up.
@@ -16,15 +13,16 @@ const STEP: u64 = 256 << 10;
 /// The most for one write, with the checkpoint of a full log. If that is not enough,
 /// a job is taking what is given up, and would take the rest too.
 const MAX_DRAW: u64 = 6 << 20;
-/// Space is taken back in pieces of this size.
-const PIECE: u64 = 4096;
 
 #[derive(Clone)]
-pub struct Reserve(PathBuf);
+pub struct DatabaseReserve {
+    directory: PathBuf,
+    file: Reserve,
+}
 
-impl Reserve {
+impl DatabaseReserve {
     pub fn new(state_dir: &Path) -> Self {
-        Self(state_dir.join("reserve"))
+        Self { directory: state_dir.into(), file: Reserve::at(state_dir.join("reserve")) }
     }
 
     /// Whether the disk has room for more than the server's own records.
@@ -39,8 +37,7 @@ impl Reserve {
     /// Takes its space, or takes it back, if there is plenty.
     pub fn refill(&self) {
         if self.has_plenty()
-            && let Ok(file) = File::options().mode(0o600).write(true).create(true).truncate(false).open(&self.0)
-            && let Err(error) = fallocate(&file, FallocateFlags::empty(), 0, SIZE)
+            && let Err(error) = self.file.fill(SIZE)
         {
             // The next tick tries again, so this is no warning.
             tracing::debug!("no disk is reserved: {error}");
@@ -53,14 +50,14 @@ impl Reserve {
         let mut released = 0;
         let result = loop {
             match write(released > 0) {
-                Err(error) if self.is_for_lack_of_space(&error) && released < MAX_DRAW && self.release() => {
+                Err(error) if self.is_for_lack_of_space(&error) && released < MAX_DRAW && self.file.shrink(STEP) => {
                     released += STEP;
                 }
                 result => break result,
             }
         };
         if released > 0 {
-            self.take_back(released);
+            self.file.grow(released);
         }
         result
     }
@@ -74,24 +71,7 @@ impl Reserve {
         }
     }
 
-    fn release(&self) -> bool {
-        let shrink = |file: File| {
-            file.metadata().and_then(|held| file.set_len(held.len().saturating_sub(STEP)).map(|()| held.len() > 0))
-        };
-        File::options().write(true).open(&self.0).and_then(shrink).unwrap_or(false)
-    }
-
-    fn take_back(&self, bytes: u64) {
-        let Ok((held, file)) = File::options().write(true).open(&self.0).and_then(|file| Ok((file.metadata()?, file)))
-        else {
-            return;
-        };
-        let mut offsets = (held.len()..held.len() + bytes).step_by(PIECE as usize);
-        // It ends at the first piece for which there is no room.
-        offsets.all(|offset| fallocate(&file, FallocateFlags::empty(), offset, PIECE).is_ok());
-    }
-
     fn free(&self) -> Option<u64> {
-        Some(space(self.0.parent()?).ok()?.free)
+        Some(space(&self.directory).ok()?.free)
     }
 }

@@ -11,7 +11,7 @@ use rustix::fs::Access;
 use tokio::io::AsyncWriteExt;
 
 use super::thread::{self, CHUNK, STAGING, TOP};
-use crate::base::fs::space;
+use crate::base::disk::space;
 use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::stream::Stream;

@@ -50,6 +50,7 @@ pub struct Jobs {
     /// Bytes of output since the worker started.
     printed: AtomicU64,
     stopping: AtomicBool,
+    stop_count: AtomicU64,
     started: Instant,
 }
 
@@ -72,6 +73,7 @@ impl Jobs {
             stored,
             printed: AtomicU64::new(0),
             stopping: AtomicBool::new(false),
+            stop_count: AtomicU64::new(0),
             started: Instant::now(),
         };
         jobs.kill_all();
@@ -161,9 +163,15 @@ impl Jobs {
         }
     }
 
+    /// How often all jobs have been stopped.
+    pub fn stop_count(&self) -> u64 {
+        self.stop_count.load(Relaxed)
+    }
+
     /// Kills every job, and returns once their records say why.
     pub async fn stop_all(&self, reason: Reason, is_final: bool) {
         self.stopping.fetch_or(is_final, Relaxed);
+        self.stop_count.fetch_add(1, Relaxed);
         let jobs = self.with_processes();
         for job in &jobs {
             job.signal(reason, Signal::SIGKILL);

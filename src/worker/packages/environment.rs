@@ -13,6 +13,7 @@ use super::list::List;
 use super::request::{CACHED, Install};
 use super::tree::{self, cannot_store};
 use super::{node, python};
+use crate::base::json::to_json;
 use crate::base::remove_tree::remove_tree;
 use crate::base::text::{clip, list as join};
 use crate::protocol::code::Stage;
@@ -125,7 +126,7 @@ impl Environment {
         Self {
             names: list.packages.iter().map(|package| ecosystem.split(package).0.into()).collect(),
             directories: directories.collect(),
-            version: format!("{:?}", list.parts),
+            version: to_json(&list.parts),
         }
     }
 }

@@ -22,18 +22,25 @@ use super::{Backend, Capabilities, Instance, Launch, Started, Volume};
 use crate::base::portable;
 use crate::base::remove_tree::remove_tree;
 use crate::base::system::SYSTEM_DIRECTORIES;
+use crate::base::time::Time;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::image::Image;
+use crate::protocol::image::{ImageId, ImportImage};
 use crate::protocol::names::SandboxId;
 use crate::protocol::packages::{CACHE, SETS};
+use crate::protocol::runner::SandboxSettings;
 use crate::protocol::runner::{Limits, Spec, Usage};
+use crate::protocol::stream::Stream;
 use crate::runner::machine::{self, HOSTNAME, PROXY, SANDBOX_HOME, SETTINGS};
+use crate::runner::role::Role;
+use crate::runner::settings::SharedSettings;
 use cgroup::Cgroup;
 pub use cgroup::Cgroups;
 pub use command::{BubblewrapCommand, is_unusable};
 pub use launcher::launch;
 use launcher::{Launcher, Launchers};
-pub use storage::{Images, Layers, measure_directory};
+pub use storage::measure_directory;
+use storage::{Images, Layers};
 use storage::{LocalVolume, Part};
 
 /// The cache of packages, in the runner's data directory.
@@ -49,7 +56,7 @@ pub struct Bubblewrap {
     /// The runner's data directory. It has all the other sandboxes, so no sandbox may see it either.
     data: PathBuf,
     layers: Arc<Layers>,
-    images: Arc<Images>,
+    images: Images,
     /// What starts the worker in an image.
     portable: OnceCell<Vec<String>>,
 }
@@ -60,21 +67,23 @@ struct Confined {
 }
 
 impl Bubblewrap {
+    /// `root` has a directory for each sandbox.
     pub fn new(
         cgroups: Cgroups,
         host_workspace: PathBuf,
         data: PathBuf,
-        layers: Arc<Layers>,
-        images: Arc<Images>,
+        root: PathBuf,
+        settings: SharedSettings,
     ) -> Self {
         cgroups.remove_empty();
+        let layers = Layers::new(root, settings);
         Self {
             launchers: Launchers::new(cgroups.clone()),
             cgroups,
             host_workspace,
             data,
+            images: Images::load(layers.clone()),
             layers,
-            images,
             portable: OnceCell::new(),
         }
     }
@@ -122,7 +131,8 @@ impl Bubblewrap {
     }
 
     fn on_host_system(&self, launch: &Launch<'_>, parts: &[Part]) -> io::Result<BubblewrapCommand> {
-        let Launch { spec, settings, is_installer, .. } = *launch;
+        let Launch { spec, settings, role, .. } = *launch;
+        let is_installer = *role == Role::Installer;
         let (tmp, others) = parts.split_first().ok_or(io::ErrorKind::NotFound)?;
         let env = machine::for_sandbox(settings, spec, &self.host_workspace, is_installer);
         let mut command = BubblewrapCommand::new(&env)?;
@@ -266,8 +276,33 @@ impl Backend for Bubblewrap {
             return Err(error);
         }
         let Launcher { process, pipes, cgroup } = launcher;
-        tracing::debug!("sandbox {} ({}) is process {}", launch.name, launch.id, process.pid);
+        tracing::debug!("sandbox {} ({}) is process {}", launch.role.name(), launch.id, process.pid);
         Ok(pipes.lead_to(Confined { process, cgroup }))
+    }
+
+    fn recover(&self) {
+        self.layers.copy_stacks();
+        self.layers.collect_later();
+    }
+
+    async fn orphans(&self) -> Result<Vec<PathBuf>> {
+        self.layers.orphans().await
+    }
+
+    fn find_image(&self, name: &str, now: Time) -> Option<Image> {
+        self.images.find(name, now)
+    }
+
+    async fn import_image(&self, request: ImportImage, settings: &SandboxSettings, stream: Stream) {
+        self.images.import(request, settings, stream).await;
+    }
+
+    fn cancel_imports(&self) {
+        self.images.cancel_imports();
+    }
+
+    fn tidy_images(&self, in_use: &dyn Fn() -> Vec<ImageId>, settings: &SandboxSettings, now: Time) {
+        self.images.tidy(in_use, settings, now);
     }
 }
 

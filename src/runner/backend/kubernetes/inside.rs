@@ -14,7 +14,7 @@ use anyhow::{Context, bail};
 use clap::Parser;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::base::fs::space;
+use crate::base::disk::space;
 use crate::base::portable;
 use crate::protocol::cluster::{DIRECTORIES, JOBS, Prepared, SETUP, SUPPLIES, VOLUME};
 use crate::runner::machine::{PROXY, PodSetup};

@@ -5,6 +5,8 @@ mod inside;
 mod volume;
 mod waits;
 
+pub use volume::has_claims;
+
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -24,7 +26,6 @@ use crate::runner::servers::Servers;
 use crate::runner::settings::SharedSettings;
 use cluster::Cluster;
 pub use inside::main;
-pub use volume::has_claims;
 use volume::{Claims, PodVolume};
 use waits::Waits;
 
@@ -101,7 +102,7 @@ impl Backend for Pods {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             outlives_runner: true,
-            uses_local_disk: false,
+            is_local: false,
             can_resize: false,
             has_independent_snapshots: true,
             borrow_seconds: 30,
@@ -120,24 +121,28 @@ impl Backend for Pods {
         self.waits.progress(id)
     }
 
+    fn has_marked(&self, directory: &Path) -> bool {
+        has_claims(directory)
+    }
+
     fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume> {
         let (cluster, waits) = (self.cluster.clone(), self.waits.clone());
         Box::new(PodVolume { cluster, waits, id: id.clone(), directory: directory.into() })
     }
 
     async fn start(&self, launch: Launch<'_>) -> io::Result<Started> {
-        let Launch { id, name, directory, spec, settings, .. } = launch;
+        let Launch { id, role, directory, spec, settings, .. } = launch;
         let mut claims = Claims::read(directory).map_err(io::Error::other)?;
         let request = StartPod {
             sandbox: id.clone(),
-            name: name.into(),
+            name: role.name().into(),
             claim: claims.current.clone(),
             is_claim_new: claims.is_new,
             is_fresh: !self.is_left_running(directory),
             image: spec.image_name().cloned(),
             size: spec.size.clone(),
             template: spec.template.clone(),
-            setup: serde_json::to_string(&PodSetup::new(settings, spec, launch.is_host, launch.is_installer)?)?,
+            setup: serde_json::to_string(&PodSetup::new(settings, spec, role)?)?,
         };
         self.cluster.check().map_err(io::Error::other)?;
         if request.is_fresh {

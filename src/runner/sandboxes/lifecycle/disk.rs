@@ -1,49 +1,23 @@
 //! What a sandbox's use of the disk does to it.
 
-use std::ops::RangeInclusive;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::ops::{RangeInclusive};
+use std::sync::atomic::Ordering::{Relaxed};
 
-use super::{Phase, Sandbox};
-use crate::base::time::now_ms;
-use crate::protocol::error::Hint;
+use crate::protocol::error::{Hint};
 use crate::protocol::runner::{Disk, Notice};
 use crate::protocol::worker::{MeasureDeleted, Reason};
 use crate::runner::meter::{Fault, Meter};
-
-/// Fewer hidden bytes than this are not worth a second walk to remove them.
-const MIN_RECLAIMED: u64 = 1 << 20;
-/// After a walk that has failed.
-const RETRY_MS: i64 = 30_000;
-
-/// Ends a move when it is dropped, so also if the move fails or is cancelled.
-struct Move<'a>(&'a Sandbox);
-
-impl Drop for Move<'_> {
-    fn drop(&mut self) {
-        let mut status = self.0.status.lock();
-        status.moves -= 1;
-        status.layout_version += 1;
-    }
-}
+use super::{Phase, Sandbox};
 
 impl Sandbox {
-    /// Runs a change that may move its files between layers. A walk could then miss them or count them twice, and the
-    /// sandbox would be stopped for growing. So no walk that overlaps the change counts.
-    pub(super) async fn move_files<T>(&self, change: impl Future<Output = T>) -> T {
-        self.status.lock().moves += 1;
-        let _move = Move(self);
-        change.await
-    }
-
     pub(super) fn disk(&self, hard_limit_mb: Option<u64>) -> Disk {
         let is_hard = hard_limit_mb.is_some();
-        if !self.capabilities().uses_local_disk {
+        if !self.capabilities().is_local {
             return Disk { limit_mb: hard_limit_mb, is_hard, ..Disk::default() };
         }
         let (limit_mb, disk) = (self.disk_limit_mb(), self.shared.disk());
         Disk {
-            bytes: self.status.lock().meter.measured().map(|measured| measured.bytes),
+            bytes: self.disk_use.measured().map(|measured| measured.bytes),
             limit_mb,
             is_hard,
             is_below_floor: disk.free < disk.floor,
@@ -51,7 +25,7 @@ impl Sandbox {
     }
 
     pub fn is_measure_due(&self) -> bool {
-        if !self.is_measured() || self.measuring.try_lock().is_err() || self.status.lock().moves > 0 {
+        if !self.is_measured() || self.disk_use.is_busy() {
             return false;
         }
         let is_running = self.supervisor.worker().is_some();
@@ -60,24 +34,23 @@ impl Sandbox {
             return false;
         }
         let (limit, last_use) = (self.disk_limit(), self.last_use());
-        self.can_reclaim() || self.status.lock().meter.is_due(self.shared.disk(), limit, last_use, is_running)
+        self.can_reclaim() || self.disk_use.is_due(self.shared.disk(), limit, last_use, is_running)
     }
 
     fn is_measured(&self) -> bool {
-        self.spec.is_ok() && self.capabilities().uses_local_disk
+        self.spec.is_ok() && self.capabilities().is_local
     }
 
     /// Measures it if it may have changed, and stops it if it is at fault.
     pub async fn check_disk(&self) {
-        let _measuring = self.measuring.lock().await;
+        let _measuring = self.disk_use.measuring.lock().await;
         let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
-        let is_stale =
-            self.is_measured() && self.status.lock().meter.is_stale(self.shared.disk(), last_use, is_running);
+        let is_stale = self.is_measured() && self.disk_use.is_stale(self.shared.disk(), last_use, is_running);
         if is_stale && let Some(fault) = self.measure().await {
             let notice = self.explain(fault);
             let mut control = self.supervisor.control().await;
             if self.supervisor.worker().is_some() {
-                self.status.lock().disk_stop = Some((now_ms(), notice));
+                self.disk_use.note_stop(notice);
                 self.stop_or_log(&mut control, Reason::Disk).await;
             }
             // What it has now is its baseline, so that it can start again and delete files.
@@ -86,30 +59,25 @@ impl Sandbox {
         if self.can_reclaim() {
             let _control = self.supervisor.control().await;
             if self.phase() == Phase::Stopped {
-                self.status.lock().reclaimed = Some(self.shared.deletions.load(Relaxed));
+                self.disk_use.note_reclaimed(self.shared.deletions.load(Relaxed));
                 if let Err(error) = self.volume().reclaim().await {
-                    tracing::warn!("sandbox {} keeps the space of its deleted files: {error}", self.name);
+                    tracing::warn!("sandbox {} keeps the space of its deleted files: {error}", self.name());
                 }
             }
         }
     }
 
     fn can_reclaim(&self) -> bool {
-        let status = self.status.lock();
-        status.phase == Phase::Stopped
-            && status.meter.measured().is_some_and(|measured| measured.hidden_bytes >= MIN_RECLAIMED)
-            && status.reclaimed != Some(self.shared.deletions.load(Relaxed))
+        self.phase() == Phase::Stopped && self.disk_use.has_hidden_files(self.shared.deletions.load(Relaxed))
     }
 
     /// Why it was stopped between these times, or else that it is over its limit.
     pub(super) fn disk_notice(&self, times_ms: &RangeInclusive<i64>) -> Option<Notice> {
-        let (stop, measured) = {
-            let status = self.status.lock();
-            (status.disk_stop.clone(), status.meter.measured())
-        };
-        match stop {
-            Some((time, notice)) if times_ms.contains(&time) || times_ms.end().abs_diff(time) < 100 => Some(notice),
-            _ if measured?.bytes > self.disk_limit() => {
+        match self.disk_use.last_stop() {
+            Some(stop) if times_ms.contains(&stop.time_ms) || times_ms.end().abs_diff(stop.time_ms) < 100 => {
+                Some(stop.notice)
+            }
+            _ if self.disk_use.measured()?.bytes > self.disk_limit() => {
                 let text =
                     format!("When last measured, {}. It is stopped whenever it grows further.", self.use_and_limit());
                 Some(Notice { refused: None, text, hint: Some(Hint::FreeDisk) })
@@ -120,19 +88,14 @@ impl Sandbox {
 
     /// Whether its files and snapshots are known to take no more than this.
     pub(super) fn fits(&self, limit: u64) -> bool {
-        let measured = self.status.lock().meter.measured();
+        let measured = self.disk_use.measured();
         self.disk_limit() <= limit && measured.is_some_and(|measured| measured.bytes <= self.disk_limit())
     }
 
     /// Forgets the earlier measurements. Unless its files are known to `fit` its limit, they are measured now, before
     /// it can start: what it is first found to have does not count as its fault.
     pub(super) async fn measure_afresh(&self, fit: bool) {
-        {
-            let (limit, mut status) = (self.disk_limit(), self.status.lock());
-            status.meter = if fit { Meter::within(limit) } else { Meter::default() };
-            // A walk that is under way no longer counts.
-            status.layout_version += 1;
-        }
+        self.disk_use.start_from(if fit { Meter::within(self.disk_limit()) } else { Meter::default() });
         if !fit && self.is_measured() {
             self.measure().await;
         }
@@ -140,26 +103,20 @@ impl Sandbox {
 
     async fn measure(&self) -> Option<Fault> {
         let _permit = self.shared.walks.acquire().await;
-        let began = self.shared.look_at_disk();
-        let layout_version = self.status.lock().layout_version;
-        let timer = Instant::now();
+        let walk = self.disk_use.begin_walk(self.shared.look_at_disk());
         let measured = self.volume().measure().await;
         let deleted = match self.supervisor.worker() {
             Some(worker) => worker.ask(&MeasureDeleted).await.unwrap_or(0),
             None => 0,
         };
-        let (limit, mut status) = (self.disk_limit(), self.status.lock());
         match measured {
-            Ok(_) if status.moves > 0 || status.layout_version != layout_version => None,
             Ok(mut measured) => {
-                status.meter.rest(now_ms() + 2 * timer.elapsed().as_millis() as i64);
                 measured.add_deleted(deleted);
-                status.reclaimed = None;
-                status.meter.record(measured, began, limit)
+                self.disk_use.finish_walk(walk, measured, self.disk_limit())
             }
             Err(error) => {
-                status.meter.rest(now_ms() + RETRY_MS);
-                tracing::warn!("the disk use of sandbox {} is not known: {error}", self.name);
+                self.disk_use.fail_walk();
+                tracing::warn!("the disk use of sandbox {} is not known: {error}", self.name());
                 None
             }
         }
@@ -179,7 +136,7 @@ impl Sandbox {
     }
 
     fn use_and_limit(&self) -> String {
-        let bytes = self.status.lock().meter.measured().map_or(0, |measured| measured.bytes);
+        let bytes = self.disk_use.measured().map_or(0, |measured| measured.bytes);
         let has_snapshots = self.volume_info().is_ok_and(|volume| !volume.snapshots.is_empty());
         let what = if has_snapshots { "the sandbox and its snapshots" } else { "the sandbox" };
         format!("{what} used {} MB of disk, and its limit is {}", bytes.div_ceil(1 << 20), self.disk_limit() >> 20)

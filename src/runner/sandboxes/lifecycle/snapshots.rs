@@ -25,19 +25,19 @@ impl Sandbox {
                 self.check_is_new(name)?;
                 current.copy_to(&saved)?;
                 let ended = self.stop_for_change(&mut control).await;
-                outcome(self.move_files(volume.save_snapshot(name, now)).await, ended)?
+                outcome(self.disk_use.while_moving(volume.save_snapshot(name, now)).await, ended)?
             }
             SnapshotAction::Restore => {
                 self.check_exists(name)?;
                 let ended = self.stop_for_change(&mut control).await;
-                let outcome = outcome(self.move_files(volume.restore_snapshot(name)).await, ended)?;
+                let outcome = outcome(self.disk_use.while_moving(volume.restore_snapshot(name)).await, ended)?;
                 saved.copy_to(&current)?;
                 self.measure_afresh(self.fits(self.disk_limit())).await;
                 outcome
             }
             SnapshotAction::Delete => {
                 self.check_exists(name)?;
-                self.move_files(volume.delete_snapshot(name)).await?;
+                self.disk_use.while_moving(volume.delete_snapshot(name)).await?;
                 saved.remove();
                 Outcome::default()
             }
@@ -63,7 +63,7 @@ impl Sandbox {
         let (volume, directory) = (self.volume(), new.directory());
         let fork = volume.fork(snapshot, &new.id, &directory);
         // A fork of a snapshot moves nothing, and this sandbox's jobs run on and must be measured.
-        let forked = if snapshot.is_some() { fork.await } else { self.move_files(fork).await };
+        let forked = if snapshot.is_some() { fork.await } else { self.disk_use.while_moving(fork).await };
         let outcome = outcome(forked, ended)?;
         new.measure_afresh(self.fits(new.disk_limit())).await;
         Ok(outcome)
@@ -90,11 +90,11 @@ impl Sandbox {
     fn check_is_new(&self, name: &SnapshotName) -> Result<()> {
         let all = self.volume_info()?.snapshots;
         if all.iter().any(|snapshot| snapshot.name == *name) {
-            let reason = format!("The sandbox {} has a snapshot {name} already. Choose another name.", self.name);
+            let reason = format!("The sandbox {} has a snapshot {name} already. Choose another name.", self.name());
             return Err(Error::invalid(reason).hint(Hint::DeleteSnapshot));
         }
         if all.len() >= MAX_SNAPSHOTS {
-            let reason = format!("The sandbox {} has {MAX_SNAPSHOTS} snapshots, which is the limit.", self.name);
+            let reason = format!("The sandbox {} has {MAX_SNAPSHOTS} snapshots, which is the limit.", self.name());
             return Err(Error::limit(reason).hint(Hint::DeleteSnapshot));
         }
         Ok(())
@@ -106,7 +106,10 @@ impl Sandbox {
             return Ok(());
         }
         let names = clip(&list(all.iter().rev().map(|snapshot| snapshot.name.to_string())), 1000);
-        Err(Error::not_found(format!("The sandbox {} has no snapshot {name}. Its snapshots are: {names}.", self.name)))
+        Err(Error::not_found(format!(
+            "The sandbox {} has no snapshot {name}. Its snapshots are: {names}.",
+            self.name()
+        )))
     }
 }
 

@@ -1,12 +1,10 @@
 //! What the passing of time does to a sandbox.
 
-use std::sync::Arc;
-
-use super::{Cause, Phase, Sandbox};
-use crate::base::time::Time;
+use crate::base::time::{Time};
 use crate::protocol::worker::{MeasureActivity, Reason};
-use crate::runner::sandboxes::activity::Sample;
-use crate::runner::sandboxes::removal::Removal;
+use crate::runner::sandboxes::activity::{Sample};
+use crate::runner::sandboxes::removal::{Removal};
+use super::{Cause, Phase, Sandbox};
 
 const DAY: Time = 86_400;
 
@@ -38,7 +36,7 @@ impl Sandbox {
     /// Counts requests that are under way, and work without any request, as use.
     async fn observe(&self, now: Time) {
         // A pod that cannot be reached may well be at work.
-        if Arc::strong_count(&self.uses) > 1 || (self.is_cut_off() && self.progress().is_none()) {
+        if !self.users.is_empty() || (self.is_cut_off() && self.progress().is_none()) {
             self.status.lock().last_use = now;
         }
         let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
@@ -60,14 +58,14 @@ impl Sandbox {
         // Nothing is known of a broken sandbox's use, so it waits for a person.
         let spec = self.spec.as_ref().ok()?.borrow();
         let status = self.status.lock();
-        if status.pending || Arc::strong_count(&self.uses) > 1 {
+        if status.pending || !self.users.is_empty() {
             return None;
         }
         let idle = now - status.last_use;
         let borrow_seconds = self.capabilities().borrow_seconds;
         match status.phase {
             Phase::Running { .. } if idle > spec.idle_seconds => Some(Due::Stop),
-            Phase::Borrowed if idle > borrow_seconds && Arc::strong_count(&self.polls) == 1 => Some(Due::Stop),
+            Phase::Borrowed if idle > borrow_seconds && self.watchers.is_empty() => Some(Due::Stop),
             Phase::Stopped if spec.throwaway && idle > DAY => Some(Due::Delete),
             _ => None,
         }

@@ -18,12 +18,12 @@ impl Sandbox {
         // A hard limit on disk is set only at a start.
         let has_hard_limit = self.volume_info().is_ok_and(|volume| volume.hard_limit_mb.is_some());
         let can_resize = self.capabilities().can_resize && !has_hard_limit;
-        self.backend().check(&spec)?;
+        self.backend.check(&spec)?;
         let (directory, id, saved) = (self.directory(), self.id.clone(), spec.clone());
         save(move || record::replace(&directory, &id, &saved)).await?;
         let old = current.send_replace(spec.clone());
         self.status.lock().last_use = now;
-        tracing::info!("updated sandbox {}", self.name);
+        tracing::info!("updated sandbox {}", self.name());
 
         let is_resized = spec.size != old.size;
         let Some(worker) = self.supervisor.worker() else {

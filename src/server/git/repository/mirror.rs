@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
+use walkdir::{DirEntry, WalkDir};
 
 use super::process::{Process, Programs, file_error};
 use super::refs::Refs;
@@ -149,8 +150,7 @@ fn too_long() -> Error {
 }
 
 fn files_in(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = ignore::WalkBuilder::new(directory).standard_filters(false).build().flatten();
-    entries.filter(|entry| entry.file_type().is_some_and(|kind| kind.is_file())).map(ignore::DirEntry::into_path)
+    WalkDir::new(directory).into_iter().flatten().filter(|entry| entry.file_type().is_file()).map(DirEntry::into_path)
 }
 
 fn has_extension(path: &Path, wanted: &str) -> bool {

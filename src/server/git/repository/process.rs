@@ -1,21 +1,22 @@
 //! Runs git, or ssh, with none of the host's settings.
 
-use std::collections::VecDeque;
-use std::ffi::OsStr;
-use std::path::Path;
-use std::process::Stdio;
-use std::time::Duration;
+use std::collections::{VecDeque};
+use std::ffi::{OsStr};
+use std::path::{Path};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::{Duration};
 
-use bytes::Bytes;
+use bytes::{Bytes};
 use futures_util::{Stream, StreamExt, stream};
-use lazy_regex::regex_is_match;
-use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::AsyncWriteExt;
-use tokio::process::{Child, Command};
-use tokio::time::timeout;
-use tokio_util::io::ReaderStream;
+use lazy_regex::{regex_is_match};
+use tokio::io::{AsyncWriteExt};
+use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
+use tokio::sync::{oneshot};
+use tokio::time::{timeout};
+use tokio_util::io::{ReaderStream};
 
-use crate::base::text::one_line;
+use crate::base::child::{Child, Deadline};
+use crate::base::text::{one_line};
 use crate::protocol::error::{Error, Result};
 
 const MAX_OUTPUT: usize = 32 << 20;
@@ -27,6 +28,9 @@ const MAX_LINE: usize = 16 << 10;
 const OOM_SCORE: &str = "500";
 /// For work on this host, during which git may print nothing.
 const LOCAL_TIME: Duration = Duration::from_secs(600);
+
+/// For a process that keeps printing. Its callers have shorter limits of their own.
+const MAX_TIME: Duration = Duration::from_secs(86_400);
 
 /// The `PATH` in which the server finds git and ssh. None of it is the agent's to write.
 #[derive(Clone)]
@@ -48,8 +52,11 @@ pub struct Finished {
     pub messages: Vec<String>,
 }
 
-/// A process that is killed with all its children, unless it has ended by itself.
-struct Group(Child);
+/// Dropping it kills the process with all its children, unless it has ended by itself.
+struct Running {
+    _child: Child,
+    ended: oneshot::Receiver<Option<ExitStatus>>,
+}
 
 enum Output {
     Stdout(Bytes),
@@ -72,7 +79,7 @@ impl Programs {
 
     pub fn program(&self, name: &'static str) -> Process {
         let mut command = Command::new(which::which_in(name, Some(&self.0), "/").unwrap_or(name.into()));
-        command.env_clear().env("PATH", &self.0).current_dir("/").process_group(0);
+        command.env_clear().env("PATH", &self.0).current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Process { name, command, setting_count: 0, input: Vec::new(), idle_timeout: LOCAL_TIME }
     }
@@ -128,7 +135,7 @@ impl Process {
     /// Runs it to its end, whatever its exit code. Fails only if it cannot start, or prints too much.
     pub async fn finish(self) -> Result<Finished> {
         let idle_timeout = self.idle_timeout;
-        let (mut group, mut output) = self.start()?;
+        let (mut running, mut output) = self.start()?;
         let (mut stdout, mut messages) = (Vec::new(), Messages::default());
         let code = loop {
             match timeout(idle_timeout, output.next()).await {
@@ -138,7 +145,7 @@ impl Process {
                 Ok(Some(Output::Stdout(bytes))) => stdout.extend(bytes),
                 Ok(Some(Output::Stderr(bytes))) => messages.push(&bytes),
                 Ok(None) => {
-                    break timeout(idle_timeout, group.0.wait()).await.ok().and_then(|status| status.ok()?.code());
+                    break timeout(idle_timeout, &mut running.ended).await.ok().and_then(|status| status.ok()??.code());
                 }
                 Err(_) => break None,
             }
@@ -160,34 +167,44 @@ impl Process {
 
     /// Its standard output as it comes. Dropping the stream ends the process.
     pub fn stream(self) -> Result<impl Stream<Item = Bytes> + Send + 'static> {
-        let (group, output) = self.start()?;
+        let (running, output) = self.start()?;
         Ok(output.filter_map(move |output| {
             // The stream owns the process.
-            let _running = &group;
+            let _running = &running;
             std::future::ready(if let Output::Stdout(bytes) = output { Some(bytes) } else { None })
         }))
     }
 
-    fn start(mut self) -> Result<(Group, impl Stream<Item = Output> + Send + Unpin + 'static)> {
+    fn start(mut self) -> Result<(Running, impl Stream<Item = Output> + Send + Unpin + 'static)> {
         let name = self.name;
-        let mut child = self.command.spawn().map_err(|error| match error.kind() {
-            std::io::ErrorKind::NotFound => {
-                Error::unavailable(format!("The server cannot find {name} on its PATH. The owner must install it."))
-            }
-            _ => Error::unavailable(format!("The server cannot start {name}: {error}")),
-        })?;
-        if let Err(error) = std::fs::write(format!("/proc/{}/oom_score_adj", child.id().unwrap_or(0)), OOM_SCORE) {
+        let (on_end, ended) = oneshot::channel();
+        // Nobody waits for the end of a stream's process.
+        let on_end = move |status| on_end.send(status).unwrap_or_default();
+        let mut child =
+            Child::start(&mut self.command, &Deadline::after(MAX_TIME), on_end).map_err(|error| {
+                match error.kind() {
+                    std::io::ErrorKind::NotFound => Error::unavailable(format!(
+                        "The server cannot find {name} on its PATH. The owner must install it."
+                    )),
+                    _ => Error::unavailable(format!("The server cannot start {name}: {error}")),
+                }
+            })?;
+        if let Err(error) = std::fs::write(format!("/proc/{}/oom_score_adj", child.id()), OOM_SCORE) {
             tracing::debug!("{name} keeps the server's OOM score: {error}");
         }
-        if let Some(mut stdin) = child.stdin.take() {
+        let unusable = |error| Error::internal(format!("The pipes to {name} cannot be used: {error}"));
+        if let Some(stdin) = child.stdin.take() {
+            let mut stdin = ChildStdin::from_std(stdin).map_err(unusable)?;
             // If the write fails, the process has ended early, and its exit code and messages report why.
             tokio::spawn(async move { stdin.write_all(&self.input).await });
         }
         let (stdout, stderr) =
             child.stdout.take().zip(child.stderr.take()).ok_or(Error::internal("It has no pipes."))?;
+        let stdout = ChildStdout::from_std(stdout).map_err(unusable)?;
+        let stderr = ChildStderr::from_std(stderr).map_err(unusable)?;
         let stdout = ReaderStream::with_capacity(stdout, CHUNK).map(|bytes| Output::Stdout(bytes.unwrap_or_default()));
         let stderr = ReaderStream::new(stderr).map(|bytes| Output::Stderr(bytes.unwrap_or_default()));
-        Ok((Group(child), stream::select(stdout, stderr)))
+        Ok((Running { _child: child, ended }, stream::select(stdout, stderr)))
     }
 }
 
@@ -211,17 +228,6 @@ impl Finished {
                 Error::internal(format!("git failed on the server: {}", one_line(&self.messages.join(" "), 600)))
             }
             None => Error::limit("git took too much time or memory on the server."),
-        }
-    }
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        // It has an id only until it has been reaped, so this cannot reach another process.
-        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id as i32))
-            && let Err(error) = kill_process_group(leader, Signal::KILL)
-        {
-            tracing::debug!("git has ended already: {error}");
         }
     }
 }

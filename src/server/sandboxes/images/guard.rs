@@ -3,24 +3,24 @@
 //! A registry names further hosts, for tokens and in redirects, and none may be at a private address. And the library
 //! keeps some replies whole in memory, so the proxy passes on only so much before the pull has taken any of it.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::{io};
+use std::net::{Ipv4Addr};
 use std::sync::{Arc, LazyLock};
+use std::sync::atomic::{AtomicUsize};
+use std::sync::atomic::Ordering::{Relaxed};
 
-use futures_util::StreamExt;
-use parking_lot::Mutex;
-use tokio::io::AsyncWriteExt;
+use futures_util::{StreamExt};
+use parking_lot::{Mutex};
+use tokio::io::{AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
-use tokio_util::io::ReaderStream;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::sync::{Semaphore};
+use tokio::task::{JoinSet};
+use tokio_util::io::{ReaderStream};
+use tokio_util::task::{AbortOnDropHandle};
 
-use crate::base::address::{is_for_documentation, is_public, resolve};
-use crate::base::proxy_request::Target;
-use crate::base::text::one_line;
+use crate::base::address::{AddressRule, resolve};
+use crate::base::proxy_request::{Target};
+use crate::base::text::{one_line};
 
 /// The bytes still in the sockets count too, so this is well above what those can hold.
 const MAX_BUFFERED: usize = 16 << 20;
@@ -35,14 +35,8 @@ pub struct Guard {
     _serving: AbortOnDropHandle<()>,
 }
 
-pub struct Rules {
-    /// As `host` or `host:port`. They may be at any address.
-    pub private_hosts: Vec<String>,
-    pub allow_documentation_addresses: bool,
-}
-
 struct State {
-    rules: Rules,
+    rules: AddressRule,
     /// Bytes passed on since the pull last consumed any.
     buffered: AtomicUsize,
     /// Why the latest connection has failed. The library would only say that its proxy has hung up.
@@ -55,14 +49,8 @@ pub enum Failure {
     Unreachable(String),
 }
 
-impl Rules {
-    pub fn lists(&self, host: &str, port: u16) -> bool {
-        self.private_hosts.iter().any(|listed| listed == host || *listed == format!("{host}:{port}"))
-    }
-}
-
 impl Guard {
-    pub async fn start(rules: Rules) -> io::Result<Self> {
+    pub async fn start(rules: AddressRule) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", listener.local_addr()?);
         let state = Arc::new(State { rules, buffered: AtomicUsize::new(0), failure: Mutex::default() });
@@ -107,11 +95,7 @@ impl State {
         let shown = one_line(&format!("{host}:{port}"), 260);
         let unreachable = |error| Failure::Unreachable(format!("{shown} cannot be reached: {error}"));
         let addresses = resolve(host, *port, &LOOKUPS).await.map_err(unreachable)?;
-        let is_open = |address: &SocketAddr| {
-            let is_stand_in = self.rules.allow_documentation_addresses && is_for_documentation(address.ip());
-            (is_public(address.ip()) || is_stand_in) && !is_own(*address)
-        };
-        if !self.rules.lists(host, *port) && !addresses.iter().all(is_open) {
+        if !self.rules.allows(host, *port, &addresses).map_err(unreachable)? {
             return Err(Failure::Refused(format!(
                 "it leads to {shown}, which is a private address, or this host's own. The owner can allow that under \
                  sandboxes.registries"
@@ -120,7 +104,6 @@ impl State {
         if !tunnel && !addresses.iter().all(|address| address.ip().is_loopback()) {
             return Err(Failure::Refused(format!("it leads to {shown} by plain http, which is only for loopback")));
         }
-        // To the addresses that were checked, so that a second lookup cannot answer differently.
         TcpStream::connect(addresses.as_slice()).await.map_err(unreachable)
     }
 
@@ -150,13 +133,4 @@ impl State {
             ended = tokio::io::copy(&mut from_client, &mut to_server) => ended.map(drop),
         }
     }
-}
-
-/// Whether the address is one of this host's: the kernel then picks it as the source address too. This sends nothing,
-/// and needs no netlink socket, which the server's unit forbids.
-fn is_own(address: SocketAddr) -> bool {
-    let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let source =
-        UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(address).and_then(|()| socket.local_addr()));
-    source.is_ok_and(|source| source.ip().to_canonical() == address.ip().to_canonical())
 }

@@ -9,9 +9,9 @@ use oci_client::secrets::RegistryAuth;
 use parking_lot::Mutex;
 use url::Url;
 
-use super::guard::Rules;
 use super::passwords::read_passwords;
 use super::registry::{Description, Registry};
+use crate::base::address::AddressRule;
 use crate::base::text::list;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::image::{FindImage, Image, ImageId, ImportImage};
@@ -205,7 +205,7 @@ impl Images {
             let ports = url.port().map_or(vec![443, 80], |port| vec![port]);
             private_hosts.extend(ports.into_iter().map(|port| format!("{host}:{port}")));
         }
-        let rules = Rules { private_hosts, allow_documentation_addresses: owner.allow_documentation_addresses };
+        let rules = AddressRule { private_hosts, allow_documentation_addresses: owner.allow_documentation_addresses };
         let auth = self.passwords.get(name).cloned().unwrap_or(RegistryAuth::Anonymous);
         Registry::open(reference.clone(), auth, rules).await
     }

@@ -12,8 +12,9 @@ use oci_client::{Client, Reference, RegistryOperation};
 use serde_json::Value;
 use url::Url;
 
-use super::guard::{Failure, Guard, Rules};
+use super::guard::{Failure, Guard};
 use super::token;
+use crate::base::address::AddressRule;
 use crate::base::crypto::{sha256, use_ring_for_tls};
 use crate::base::encoding::hex;
 use crate::base::json::{self, text};
@@ -66,7 +67,7 @@ pub struct Blob<'a> {
 }
 
 impl Registry {
-    pub async fn open(reference: Reference, auth: RegistryAuth, rules: Rules) -> Result<Self> {
+    pub async fn open(reference: Reference, auth: RegistryAuth, rules: AddressRule) -> Result<Self> {
         use_ring_for_tls();
         let is_plain = speaks_plain_http(reference.resolve_registry(), &rules).await;
         let guard = Guard::start(rules).await.map_err(|error| Error::unavailable(format!("{error}.")))?;
@@ -303,7 +304,7 @@ async fn with_retries<T, F: Future<Output = Result<T>>>(request: impl Fn() -> F)
 }
 
 /// Plain HTTP is allowed only for a listed registry on loopback, so no other is probed.
-async fn speaks_plain_http(registry: &str, rules: &Rules) -> bool {
+async fn speaks_plain_http(registry: &str, rules: &AddressRule) -> bool {
     let is_listed = |url: &Url| rules.lists(url.host_str().unwrap_or_default(), url.port().unwrap_or(80));
     let url = Url::parse(&format!("http://{registry}/v2/")).ok().filter(is_loopback).filter(is_listed);
     let Some(url) = url else { return false };

@@ -1,21 +1,20 @@
 //! The names of images and registries, and the owner's patterns for them. Short ones mean what they do to Docker.
 
-use std::fmt;
-
-use oci_client::Reference;
-use serde::Deserialize;
+use oci_client::{Reference};
+use serde::{Deserialize};
 
 use crate::base::text::{one_line, wildcard};
 
 const DOCKER_HUB: &str = "docker.io";
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct ImageName(pub Reference);
 
 /// `*` stands for any run of characters. Without a tag or a digest, it covers all.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
+#[display("{registry}/{rest}")]
 pub struct ImagePattern {
     registry: String,
     /// The repository, and perhaps a tag or a digest.
@@ -40,12 +39,6 @@ impl TryFrom<String> for ImageName {
                 one_line(&text, 200)
             )
         })
-    }
-}
-
-impl fmt::Display for ImageName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 
@@ -105,12 +98,6 @@ impl TryFrom<String> for ImagePattern {
             ));
         }
         Ok(Self { registry, rest: if is_official { format!("library/{rest}") } else { rest } })
-    }
-}
-
-impl fmt::Display for ImagePattern {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.registry, self.rest)
     }
 }
 

@@ -92,6 +92,8 @@ pub async fn begin(context: &Context<Sandboxes>, create: &Create) -> Result<NewS
         Error::retry_after(seconds, format!("This client is over its {limit} new sandboxes an hour."))
     })?;
     let new = context.runner().create(create, *deadline).await?;
+    // A pause from now on finds this sandbox. An earlier one may have come after the call was admitted.
+    services.check_not_paused()?;
     context.feature.others()?.forget_links(&create.name).await?;
     Ok(new)
 }

@@ -82,7 +82,7 @@ impl Runner {
         deadline: Deadline,
     ) -> Result<(W::Reply, Stream)> {
         let access = work.access();
-        let forward = Forward { to: to.into(), access }.encode()?;
+        let forward = Forward { to: to.into(), access, began: deadline.began }.encode()?;
         self.exchange(Some(forward), work, access.is_stream, deadline).await
     }
 

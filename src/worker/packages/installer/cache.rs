@@ -1,19 +1,19 @@
 //! The cache's directories, and what is removed from them.
 
-use std::collections::HashSet;
-use std::fs::File;
-use std::io;
+use std::{io};
+use std::collections::{HashSet};
+use std::fs::{File};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{SystemTime};
 
-use ignore::WalkBuilder;
+use walkdir::{WalkDir};
 
-use crate::base::crypto::random;
-use crate::base::encoding::hex;
-use crate::base::remove_tree::remove_tree;
-use crate::protocol::error::Result;
+use crate::base::crypto::{random};
+use crate::base::encoding::{hex};
+use crate::base::remove_tree::{remove_tree};
+use crate::protocol::error::{Result};
 use crate::protocol::packages::{CACHE, SetId};
-use crate::worker::packages::interpreter::files_in;
+use crate::worker::packages::interpreter::{files_in};
 use crate::worker::packages::tree::{Scratch, cannot_store, on_disk};
 
 /// A file for each set, with the time of its last use, and a line for each of its wheels.
@@ -83,7 +83,7 @@ pub fn discard_parts() -> io::Result<()> {
         .try_for_each(|wheel| discard(wheel))?;
 
     let downloads = [".npm", ".cache"].map(|name| std::env::home_dir().unwrap_or_default().join(name));
-    let entries = downloads.iter().flat_map(|top| WalkBuilder::new(top).standard_filters(false).build());
+    let entries = downloads.iter().flat_map(WalkDir::new);
     if entries.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum::<u64>() > MAX_DOWNLOADS {
         downloads.iter().try_for_each(|top| remove_tree(top))?;
     }

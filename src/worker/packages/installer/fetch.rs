@@ -9,6 +9,7 @@ use tokio::sync::{OnceCell, Semaphore};
 
 use super::index::Index;
 use super::{cache, npm, pip};
+use crate::base::json::to_json;
 use crate::base::time::now;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::packages::{Ecosystem, Fetch, Fetched, ServeIndex, SetId, TidyCache};
@@ -58,8 +59,8 @@ impl Installer {
             }
             self.opened.get_or_try_init(async || cache::open().map_err(cannot_store)).await?;
             // With the day in it, a range of versions is looked up again daily.
-            let set =
-                SetId::of(&format!("{:?}", (&interpreter.id, now() / 86_400, &request.packages, request.is_resolved)));
+            let day = now() / 86_400;
+            let set = SetId::of(&to_json(&(&interpreter.id, day, &request.packages, request.is_resolved)));
             let making = self.lock_for(&set);
             let _permit = tokio::select! {
                 permit = self.acquire(&set, &making) => match permit? {

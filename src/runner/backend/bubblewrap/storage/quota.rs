@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::reserve::{self, RESERVE};
 use super::stack::read_json;
 use crate::base::crypto::random;
-use crate::base::fs::{space, write_private};
+use crate::base::disk::space;
+use crate::base::fs::write_private;
 use crate::base::remove_tree::remove_tree;
 use crate::runner::backend::process::usable_directory;
 
