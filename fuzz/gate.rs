@@ -223,8 +223,8 @@ fn variables(input: &[u8]) -> bool {
             assert_eq!(env_file::parse(&written), Ok(variables));
             true
         }
-        Err((line, _)) => {
-            assert!((1..=text.split('\n').count()).contains(&line));
+        Err(bad_line) => {
+            assert!((1..=text.split('\n').count()).contains(&bad_line.number));
             false
         }
     }
@@ -248,7 +248,8 @@ fn mask(input: &[u8]) -> bool {
 
 /// A line's time does not depend on the lines before it, nor on the message after it.
 fn log_times(input: &[u8]) -> bool {
-    let (mut reader, mut has_time) = (TimeReader::default(), false);
+    let mut reader = TimeReader::default();
+    let mut has_time = false;
     for line in input.split(|&byte| byte == b'\n') {
         let time = reader.read(line);
         assert_eq!(time, TimeReader::default().read(line));

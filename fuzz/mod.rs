@@ -41,7 +41,9 @@ pub(crate) fn archive(input: &[u8]) -> Option<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     for line in input.split(|&byte| byte == b'\n').take(12) {
         let mut words = line.split(|&byte| byte == b' ');
-        let (kind, name, target) = (*words.next()?.first()?, words.next()?, words.next().unwrap_or_default());
+        let kind = *words.next()?.first()?;
+        let name = words.next()?;
+        let target = words.next().unwrap_or_default();
         let mut header = tar::Header::new_gnu();
         header.as_old_mut().name.get_mut(..name.len())?.copy_from_slice(name);
         header.set_link_name_literal(target).ok()?;

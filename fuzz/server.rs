@@ -315,7 +315,8 @@ fn image_names(input: &[u8]) -> bool {
     // Only a panic would be a finding.
     let _ = RegistryName::try_from(name.clone());
     let Ok(image) = ImageName::try_from(name) else { return false };
-    let (registry, repository) = (image.0.registry(), image.0.repository());
+    let registry = image.0.registry();
+    let repository = image.0.repository();
     assert!(!registry.contains(['/', '@', '?', '#', '\\']), "{image}");
     assert!(
         !repository.contains(['?', '#', '%']) && repository.split('/').all(|step| !["", ".", ".."].contains(&step))

@@ -118,7 +118,8 @@ fn output(input: &[u8]) -> bool {
     assert_eq!(ends.omitted.is_some(), printed.len() as u64 > BUDGET);
     let mut from = [0, 0];
     assert!((0..9).any(|_| output.find(&mut from, |_| false).is_some()));
-    let (mut cursor, mut seen) = ([0, 0], String::new());
+    let mut cursor = [0, 0];
+    let mut seen = String::new();
     while cursor != output.end() {
         let page = output.excerpt(cursor, true).unwrap();
         assert!(page.cursor > cursor);
@@ -191,7 +192,8 @@ fn edit(input: &[u8]) -> bool {
 
 /// Valid JSON keeps its meaning, and whatever a page does, what is said of it stays on one line.
 fn browser(input: &[u8]) -> bool {
-    let (mut events, mut has_message) = (Events::default(), false);
+    let mut events = Events::default();
+    let mut has_message = false;
     for line in input.split(|&byte| byte == b'\n') {
         let repaired = serde_json::from_slice::<serde_json::Value>(&without_lone_surrogates(line)).ok();
         assert!(serde_json::from_slice(line).ok().is_none_or(|message| repaired == Some(message)));
@@ -208,7 +210,8 @@ fn browser(input: &[u8]) -> bool {
 
 /// A sandbox can put only names into a request to a registry, and each link that it is shown can be found again.
 fn registry(input: &[u8]) -> bool {
-    let (text, base) = (String::from_utf8_lossy(input), url::Url::parse("https://a.example/simple/a/").unwrap());
+    let text = String::from_utf8_lossy(input);
+    let base = url::Url::parse("https://a.example/simple/a/").unwrap();
     let path = NpmPath::parse(&text);
     if let Some(NpmPath { name, file }) = &path {
         let path = format!("/npm/{name}/-/{}", file.as_deref().unwrap_or_default());
@@ -237,7 +240,8 @@ fn copy(input: &[u8]) -> bool {
     };
     let top = tempfile::tempdir().unwrap();
     let parent = top.path().join("a/".repeat(30));
-    let (target, outside) = (parent.join("target"), parent.join("outside"));
+    let target = parent.join("target");
+    let outside = parent.join("outside");
     [&target, &outside].into_iter().try_for_each(std::fs::create_dir_all).unwrap();
     std::os::unix::fs::symlink("../outside", target.join("link")).unwrap();
 

@@ -40,8 +40,8 @@ pub fn main() {
     row("A new pod to first output, ms", "`kubectl run`", times);
 
     let pod = namespace.names("pods").into_iter().find(|name| name.starts_with("mcp-")).unwrap();
-    let (target, command) =
-        (Target::new(server.setup.port, &server.token), json!({ "sandbox": "s0", "command": "true" }));
+    let target = Target::new(server.setup.port, &server.token);
+    let command = json!({ "sandbox": "s0", "command": "true" });
     let times = alternately(5, |which| match which {
         0 => latency_ms(&target, 200, &call("run_command", command.clone())),
         _ => median_ms(10, || timed(|| namespace.kubectl(&format!("exec {pod} -c sandbox -- bash -c true")))),

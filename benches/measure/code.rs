@@ -15,8 +15,8 @@ pub fn main() {
     row("A throw-away `run_code` with cached pandas, ms", "without packages", times);
 
     server.facts("sandbox_create", json!({ "name": "a" }));
-    let (target, command) =
-        (Target::new(server.setup.port, &server.token), json!({ "sandbox": "a", "command": "true" }));
+    let target = Target::new(server.setup.port, &server.token);
+    let command = json!({ "sandbox": "a", "command": "true" });
     for (language, name) in [("python", "Python"), ("javascript", "JavaScript")] {
         let cell = json!({ "sandbox": "a", "session": true, "language": language, "code": "1 + 1" });
         assert_eq!(server.facts("run_code", cell.clone())["value"], "2");

@@ -110,7 +110,8 @@ pub fn repeat(target: &Target, call: &str, count: usize) {
 
 pub fn calls_a_second(target: &Target, call: &str) -> f64 {
     let client = async |began: Instant| {
-        let (mut connection, mut count) = (Connection::open(target).await, 0);
+        let mut connection = Connection::open(target).await;
+        let mut count = 0;
         while began.elapsed() < LOAD {
             connection.send("tools/call", call).await;
             count += 1;

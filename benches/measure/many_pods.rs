@@ -9,8 +9,8 @@ use crate::support::*;
 
 pub fn main() {
     raise_descriptor_limit();
-    let (port, config) =
-        (free_port(), "limits = { calls_per_minute = 0, sandboxes_per_hour = 0 }\nsandboxes.max = 1000");
+    let port = free_port();
+    let config = "limits = { calls_per_minute = 0, sandboxes_per_hour = 0 }\nsandboxes.max = 1000";
     let setup =
         Setup::new(&format!("{config}\n[sandboxes.kubernetes]\nimage = \"none\"\nkubeconfig_file = \"kubeconfig\""));
     let kubeconfig = json!({

@@ -73,7 +73,8 @@ fn from_image(server: &Server, image: &str) {
             return time;
         }
         sleep(0.05);
-        let (began, mut line) = (Instant::now(), String::new());
+        let began = Instant::now();
+        let mut line = String::new();
         let mut run = podman(&["run", "--rm", "--network=none", image, "sh", "-c", "echo hi"]);
         let mut child = run.stdout(Stdio::piped()).spawn().unwrap();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
@@ -98,7 +99,8 @@ fn forks(server: &Server) {
         server.facts("sandbox_create", json!({ "name": name, "size": "large", "files": files }));
         sh(name, &format!("python3 fill.py {directories}"));
     }
-    let (tree, copy) = (server.setup.path("tree"), server.setup.path("copy"));
+    let tree = server.setup.path("tree");
+    let copy = server.setup.path("copy");
     run(Command::new("cp").arg("-a").arg(server.setup.path("state/runner/sandboxes/usual/workspace/tree")).arg(&tree))
         .ok();
     let mut snapshots = (0..).map(|number| format!("n{number}"));

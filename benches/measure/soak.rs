@@ -21,7 +21,8 @@ pub fn main(minutes: usize, kills: usize) {
     soak.run(CLIENTS, || {
         let began = Instant::now();
         let elapsed = || began.elapsed().as_secs_f64() / 60.0;
-        let (mut killed, mut steps_before) = (0, 0);
+        let mut killed = 0;
+        let mut steps_before = 0;
         for minute in 1..=minutes {
             let mut samples = Vec::new();
             while elapsed() < minute as f64 && !soak.is_over() {
@@ -49,7 +50,8 @@ pub fn main(minutes: usize, kills: usize) {
         "Temporary files at rest: {:#?}\nSteps that a kill interrupted:",
         temporary_files(soak.server.setup.dir.path())
     );
-    let (numbers, mut kinds) = (regex::Regex::new("[0-9a-f]*[0-9][0-9a-f]*").unwrap(), BTreeMap::new());
+    let numbers = regex::Regex::new("[0-9a-f]*[0-9][0-9a-f]*").unwrap();
+    let mut kinds = BTreeMap::new();
     for (failure, count) in soak.interrupted.lock().unwrap().iter() {
         *kinds.entry(numbers.replace_all(failure, "N").into_owned()).or_insert(0) += count;
     }

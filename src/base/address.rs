@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 /// The one rule for a connection whose far end the agent or a registry has chosen: a sandbox's, or that of a pull.
 #[derive(Clone, Default)]
 pub struct AddressRule {
-    /// As `host` or `host:port`. They may be at any address.
+    /// Each entry is `host` or `host:port`. They may be at any address.
     pub private_hosts: Vec<String>,
     /// Transparent proxies and package caches give out addresses from the ranges that are set aside for documentation.
     pub allow_documentation_addresses: bool,

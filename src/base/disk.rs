@@ -10,7 +10,7 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 /// The room on a file system, for an ordinary user.
 #[derive(Clone, Copy)]
 pub struct Space {
-    /// In bytes.
+    /// The free space, in bytes.
     pub free: u64,
     #[cfg(feature = "server")]
     pub total: u64,
@@ -18,7 +18,7 @@ pub struct Space {
     pub free_inodes: u64,
 }
 
-/// Of the file system that holds `path`.
+/// Measures the file system that holds `path`.
 pub fn space(path: &Path) -> io::Result<Space> {
     let disk = statvfs(path)?;
     Ok(Space {
@@ -80,7 +80,7 @@ impl Reserve {
         }
     }
 
-    /// Also returns its size.
+    /// Returns the reserve's file and its size.
     fn open(&self) -> io::Result<(File, u64)> {
         let file = File::options().write(true).open(&self.0)?;
         let size = file.metadata()?.len();

@@ -26,7 +26,7 @@ pub fn count_values(mut json: &[u8]) -> Result<usize, String> {
     if count > MAX_VALUES { Err(format!("it has over {MAX_VALUES} values")) } else { Ok(count) }
 }
 
-/// Of the string at the start of `json`, with its quotes.
+/// The length of the string at the start of `json`, with its quotes.
 fn string_length(json: &[u8]) -> usize {
     let mut length = 1;
     while let Some(at) = json.get(length..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
@@ -44,7 +44,7 @@ fn is_reserved(quoted: &[u8]) -> bool {
         && serde_json::from_slice::<String>(quoted).is_ok_and(|key| key == RESERVED_KEY)
 }
 
-/// For JSON that a stranger, a client or a gate wrote.
+/// Parses JSON that a stranger, a client or a gate wrote.
 pub fn parse(json: impl AsRef<[u8]>) -> Result<Value, String> {
     count_values(json.as_ref())?;
     serde_json::from_slice(json.as_ref()).map_err(|error| error.to_string())

@@ -84,7 +84,8 @@ mod tests {
     #[test]
     fn locked_directories_go_and_what_links_lead_to_stays() {
         let top = tempfile::tempdir().unwrap();
-        let (tree, outside) = (top.path().join("tree"), top.path().join("outside"));
+        let tree = top.path().join("tree");
+        let outside = top.path().join("outside");
         std::fs::create_dir_all(tree.join("a/b")).unwrap();
         let deep = tree.join("c/".repeat(3 * MAX_DEPTH));
         std::fs::create_dir_all(&deep).unwrap();

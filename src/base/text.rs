@@ -15,7 +15,7 @@ pub fn clip(text: &str, max: usize) -> String {
     }
 }
 
-/// The same for its end.
+/// At most the last `max` bytes of `text`, with an ellipsis where it was cut.
 #[cfg(feature = "server")]
 pub fn tail(text: &str, max: usize) -> String {
     match text.get(text.ceil_char_boundary(text.len().saturating_sub(max))..) {
@@ -35,7 +35,7 @@ pub fn one_line(text: &str, max: usize) -> String {
     line
 }
 
-/// The same for text that keeps its lines.
+/// Like [`one_line`], but keeps the text's lines.
 #[cfg(feature = "server")]
 pub fn visible_lines(text: &str) -> String {
     let lines = text.trim_end().lines().map(|line| one_line(&line.replace('\t', "    "), usize::MAX));

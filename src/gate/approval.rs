@@ -38,7 +38,7 @@ pub fn challenges(config: &Config, job: &Job) -> Approval {
 }
 
 pub fn diff(config: &Config, id: &str) -> Result<Diff, Error> {
-    let (target, locked, job) = jobs::find_pending(config, id)?;
+    let jobs::FoundJob { target, locked, job } = jobs::find_pending(config, id)?;
     let ledger = locked.unlock();
     match diff_of(config, target, &ledger, &job, false) {
         Some(diff) => Ok(diff?),

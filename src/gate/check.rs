@@ -29,7 +29,8 @@ pub fn without_helpers(config: &Config) -> Vec<Finding> {
     config.targets().flat_map(|target| label(target, missing_helper(config, target))).collect()
 }
 
-/// Also fetches, and tries each helper. `fetch_limit` is for each project, and they are tried in parallel.
+/// Runs the checks that also fetch, and try each helper. `fetch_limit` is for each project, and they are tried in
+/// parallel.
 pub fn live(config: &Config, fetch_limit: Duration) -> Vec<Finding> {
     std::thread::scope(|threads| {
         let mut started = Vec::new();
@@ -49,7 +50,7 @@ fn label(target: &str, found: Found) -> impl Iterator<Item = Finding> {
 fn in_file(config: &Config, target: &str) -> Found {
     let mut found = Found::new();
     let project = config.project(target);
-    if Step::Probe.helper(config, target).1.is_none() {
+    if Step::Probe.helper(config, target).socket.is_none() {
         let message = "Under `allow_gate_account`, its commands run as the gate's account. Code that they run can \
                        approve any job, and read every project's secrets. Give it a `user`, and run `mcp-sandbox-gate setup`.";
         found.push((Level::Warn, message.into()));
@@ -137,7 +138,8 @@ fn fetch(config: &Config, target: &str, limit: Duration) -> Found {
 }
 
 fn try_fetch(repository: &Repository) -> Result<Found, String> {
-    let (project, fetcher) = (repository.project, Fetcher::new(repository)?);
+    let project = repository.project;
+    let fetcher = Fetcher::new(repository)?;
     let offered = fetcher.offered(&project.refs)?;
     let first = project.refs.iter().find_map(|pattern| offered.iter().rfind(|name| wildcard(pattern, name)));
     let Some(name) = first else {

@@ -1,16 +1,16 @@
 //! Runs one program within a time limit, and passes its output on.
 
-use std::io::{Read, Write, self};
-use std::os::unix::process::{CommandExt};
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::{SendError, SyncSender, sync_channel};
-use std::time::{Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::base::child::{Child, Deadline};
-use crate::gate::{leftovers};
-use crate::gate::config::{Config};
+use crate::gate::config::Config;
+use crate::gate::leftovers;
 
 /// How long to collect output after the exit, should a daemon still hold the pipe.
 const DRAIN: Duration = Duration::from_millis(200);
@@ -22,14 +22,14 @@ pub enum Ending {
     Succeeded,
     /// Such as "exited with status 3".
     Failed(String),
-    /// It cannot have changed anything.
+    /// The command did not start, so it cannot have changed anything.
     NotStarted(String),
     /// A deploy failed on a full disk.
     NoRoom {
         how: String,
         has_changed: bool,
     },
-    /// Its helper gave no result, so its processes may still run. No helper sends this.
+    /// The command's helper gave no result, so its processes may still run. No helper sends this.
     #[serde(skip)]
     BrokeOff(String),
 }
@@ -54,7 +54,7 @@ impl Ending {
 enum Event {
     Output(Vec<u8>),
     Closed,
-    /// Without a status, its time has run out.
+    /// The command has ended, or, without a status, its time has run out.
     Ended(Option<ExitStatus>),
     Abandoned,
 }
@@ -133,7 +133,8 @@ pub fn run(
     Ending::Succeeded
 }
 
-/// For a process that a command has left in the background. Without a reader, it would die of its next line.
+/// Reads and drops the output of a process that a command has left in the background. Without a reader, it would die of
+/// its next line.
 fn discard_output(pipe: io::PipeReader) {
     let mut reader = with_clean_env("/proc/self/exe");
     reader.arg0("mcp-sandbox-gate").arg("discard").stdin(pipe).stdout(Stdio::null()).stderr(Stdio::null());

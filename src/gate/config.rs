@@ -66,7 +66,7 @@ pub struct Project {
     #[serde(default)]
     pub submodules: Vec<String>,
     pub deploy: Option<Template>,
-    /// For one run of `deploy` or `restart`.
+    /// The time limit for one run of `deploy` or `restart`.
     #[serde(default = "seconds::<900>")]
     pub timeout_seconds: Seconds,
     pub health: Option<Template>,
@@ -79,7 +79,7 @@ pub struct Project {
     pub env: BTreeMap<String, String>,
     /// Secret variables. Only the project's helper reads it.
     pub env_file: Option<PathBuf>,
-    /// For the fetch, such as `GIT_SSH_COMMAND`.
+    /// The fetch's environment variables, such as `GIT_SSH_COMMAND`.
     #[serde(default)]
     pub git_env: BTreeMap<String, String>,
     /// Leads to `mcp-sandbox-gate step`, running as the project's user.
@@ -227,7 +227,8 @@ impl Config {
 impl Project {
     /// The requests that this project can answer.
     pub fn offers(&self) -> Vec<RequestKind> {
-        let (unit, deploy) = (self.unit.is_some(), self.deploy.is_some());
+        let unit = self.unit.is_some();
+        let deploy = self.deploy.is_some();
         let all = [
             (RequestKind::Status, true),
             (RequestKind::Logs, unit || self.logs.is_some()),

@@ -1,16 +1,16 @@
 //! Keeps working on a full disk.
 
-use std::{io};
-use std::fs::{File};
+use std::fs::File;
+use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path};
+use std::path::Path;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use rustix::io::{Errno};
+use rustix::io::Errno;
 
 use crate::base::disk::{Reserve, space};
 
-/// With less than this free, a disk counts as full.
+/// A disk with less free space than this counts as full.
 const FULL: u64 = 128 << 10;
 /// How much a file may grow between two calls of [`replace`] without needing free disk.
 const SLACK: usize = 32 << 10;

@@ -10,7 +10,7 @@ use super::config::{Action, Config, Param, host_name};
 use super::error::{Error, refuse};
 use super::git::{self, Repository};
 use super::job::Job;
-use super::jobs::{self, REPEAT_SECONDS};
+use super::jobs::{self, FoundJob, REPEAT_SECONDS, Submitted};
 use super::ledger::{Ledger, LockedLedger};
 use super::policy::{Change, Task};
 use super::step::Step;
@@ -21,7 +21,7 @@ use crate::protocol::gate::{
     PROTOCOL, ParamEntry, ProjectEntry, ProjectOverview, ProjectStatus, Status, Subject,
 };
 
-/// For a request that starts no job. It leaves a tool call time for the network.
+/// The time limit for a request that starts no job. It leaves a tool call time for the network.
 const DIRECT_LIMIT: Duration = Duration::from_secs(35);
 /// However short its wait, a deploy waits this long for its fetch, so that a bad ref is a refusal and not a job.
 const FETCH_WAIT: Duration = Duration::from_secs(10);
@@ -86,7 +86,7 @@ pub fn handle(config: &Config, task: Task) -> Result<Reply, Error> {
         Task::Change { target, change, wait } => Reply::Job(submit(config, &target, change, wait)?.into()),
         Task::Job { id, wait } => {
             // The wait also ends when a job begins to need approval, so that the caller can ask the owner for it.
-            let status_before = jobs::find(config, &id)?.2.status;
+            let status_before = jobs::find(config, &id)?.job.status;
             let waits_on = |job: &Job| job.status == Status::Running || (job.is_open() && job.status == status_before);
             Reply::Job(follow(config, &id, wait, waits_on)?.into())
         }
@@ -201,8 +201,8 @@ fn subject(config: &Config, name: &str, ledger: &Ledger, revision: &str) -> Opti
 
 fn submit(config: &Config, target: &str, change: Change, wait: Duration) -> Result<JobReport, Error> {
     let began = Instant::now();
-    let (id, is_earlier) = jobs::submit(config, target, change)?;
-    let (_, locked, job) = await_job(config, &id, wait.max(FETCH_WAIT), |job| job.fetch.is_some())?;
+    let Submitted { id, is_earlier } = jobs::submit(config, target, change)?;
+    let FoundJob { locked, job, .. } = await_job(config, &id, wait.max(FETCH_WAIT), |job| job.fetch.is_some())?;
     if job.is_refused {
         jobs::unlist(locked, &job.id)?;
         return refuse(job.message);
@@ -247,21 +247,21 @@ fn await_job<'a>(
     id: &'a str,
     wait: Duration,
     waits_on: impl Fn(&Job) -> bool,
-) -> Result<(&'a str, LockedLedger, Job), Error> {
+) -> Result<FoundJob<'a>, Error> {
     let began = Instant::now();
     loop {
-        let (target, locked, job) = jobs::find(config, id)?;
-        if !waits_on(&job) || began.elapsed() >= wait {
-            return Ok((target, locked, job));
+        let found = jobs::find(config, id)?;
+        if !waits_on(&found.job) || began.elapsed() >= wait {
+            return Ok(found);
         }
-        drop(locked);
+        drop(found);
         std::thread::sleep(Duration::from_millis(50));
     }
 }
 
 /// Waits as [`await_job`] does, and reports on the job.
 fn follow(config: &Config, id: &str, wait: Duration, waits_on: impl Fn(&Job) -> bool) -> Result<JobReport, Error> {
-    let (target, locked, job) = await_job(config, id, wait, waits_on)?;
+    let FoundJob { target, locked, job } = await_job(config, id, wait, waits_on)?;
     let mut output = Tail::new(MAX_JOB_OUTPUT);
     output.push(&std::fs::read(locked.log(&job.id)).unwrap_or_default());
     let pending = job.status == Status::PendingApproval;

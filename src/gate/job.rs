@@ -41,9 +41,9 @@ pub struct Job {
     pub notes: Vec<String>,
     /// Set until its ref is resolved to a commit.
     pub fetch: Option<Fetch>,
-    /// It turned out, after its fetch, that it cannot be taken. Nothing ran.
+    /// After its fetch, the job turned out to be impossible. Nothing ran.
     pub is_refused: bool,
-    /// It turned out, after its fetch, to ask for the same as this earlier job.
+    /// After its fetch, the job turned out to ask for the same as this earlier job.
     pub repeat_of: Option<String>,
 }
 

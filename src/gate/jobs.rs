@@ -22,8 +22,19 @@ use crate::protocol::gate::{JobKind, Status};
 /// A client that lost the reply asks again. For this long after a success, that is not a new deploy.
 pub const REPEAT_SECONDS: Time = 120;
 
-/// Returns the job's id, and whether it is that of an earlier, equal request.
-pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, bool), Error> {
+pub struct Submitted {
+    pub id: String,
+    /// Whether the job is that of an earlier, equal request.
+    pub is_earlier: bool,
+}
+
+pub struct FoundJob<'a> {
+    pub target: &'a str,
+    pub locked: LockedLedger,
+    pub job: Job,
+}
+
+pub fn submit(config: &Config, target: &str, change: Change) -> Result<Submitted, Error> {
     let mut locked = LockedLedger::open(config, target)?;
     let id = format!("{target}-{}", hex(&random::<6>()));
     let number = locked.ledger.recent().first().map_or(0, |newest| newest.number) + 1;
@@ -50,7 +61,7 @@ pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, 
         (None, _) => true,
     };
     if let Some(earlier) = repeated(ledger, &job).filter(|earlier| agrees_with_from(&earlier.base)) {
-        return Ok((earlier.id.clone(), true));
+        return Ok(Submitted { id: earlier.id.clone(), is_earlier: true });
     }
     check_is_free(ledger, target, &job)?;
     if !agrees_with_from(&ledger.live) {
@@ -67,7 +78,7 @@ pub fn submit(config: &Config, target: &str, change: Change) -> Result<(String, 
     } else {
         start(config, locked, job)?;
     }
-    Ok((id, false))
+    Ok(Submitted { id, is_earlier: false })
 }
 
 /// Takes a deploy whose fetch has ended. Returns whether its process is to go on and run it.
@@ -115,7 +126,7 @@ pub fn decide(
     decision: Decision,
     authority: impl FnOnce(&Job) -> Result<String, String>,
 ) -> Result<(), Error> {
-    let (target, mut locked, mut job) = find_pending(config, id)?;
+    let FoundJob { target, mut locked, mut job } = find_pending(config, id)?;
     let by = authority(&job).map_err(Error::Refused)?;
     if decision == Decision::Approve {
         check_may_start(config, target, &locked.ledger, &job)?;
@@ -146,7 +157,7 @@ fn check_may_start(config: &Config, target: &str, ledger: &Ledger, job: &Job) ->
 
 /// Withdraws a job that has yet to run: one that waits for approval, or still fetches.
 pub fn cancel(config: &Config, id: &str) -> Result<(), Error> {
-    let (_, mut locked, job) = find(config, id)?;
+    let FoundJob { mut locked, job, .. } = find(config, id)?;
     if job.fetch.is_none() {
         check_is_pending(&job)?;
     }
@@ -160,23 +171,24 @@ fn deny(mut locked: LockedLedger, mut job: Job, message: &str) -> anyhow::Result
     locked.save()
 }
 
-/// The job's target, that target's ledger, and the job. For a repeat, that is the earlier job.
-pub fn find<'a>(config: &Config, id: &'a str) -> Result<(&'a str, LockedLedger, Job), Error> {
+/// Finds a job, and locks its ledger. The id of a repeat leads to the earlier job.
+pub fn find<'a>(config: &Config, id: &'a str) -> Result<FoundJob<'a>, Error> {
     if let Some((target, _)) = id.rsplit_once('-')
         && config.targets().any(|listed| listed == target)
     {
         let locked = LockedLedger::open(config, target)?;
         let meant = locked.ledger.find(id).map(|job| job.repeat_of.as_deref().unwrap_or(id));
         if let Some(job) = meant.and_then(|id| locked.ledger.find(id)).cloned() {
-            return Ok((target, locked, job));
+            return Ok(FoundJob { target, locked, job });
         }
     }
     refuse(format!("There is no job {}. `status` lists the recent ones.", one_line(id, 64)))
 }
 
-pub fn find_pending<'a>(config: &Config, id: &'a str) -> Result<(&'a str, LockedLedger, Job), Error> {
-    let (target, locked, job) = find(config, id)?;
-    check_is_pending(&job).map(|()| (target, locked, job))
+pub fn find_pending<'a>(config: &Config, id: &'a str) -> Result<FoundJob<'a>, Error> {
+    let found = find(config, id)?;
+    check_is_pending(&found.job)?;
+    Ok(found)
 }
 
 fn check_is_pending(job: &Job) -> Result<(), Error> {
@@ -189,16 +201,11 @@ fn check_is_pending(job: &Job) -> Result<(), Error> {
 }
 
 /// A deploy is a job before its ref is fetched, so that a slow remote hides nothing and holds up nothing.
-fn start_fetch(
-    config: &Config,
-    mut locked: LockedLedger,
-    job: Job,
-    refs: Vec<String>,
-) -> Result<(String, bool), Error> {
+fn start_fetch(config: &Config, mut locked: LockedLedger, job: Job, refs: Vec<String>) -> Result<Submitted, Error> {
     let ledger = &locked.ledger;
     if let Some(fetching) = ledger.waiting.iter().find(|job| job.fetch.is_some()) {
         if fetching.fetch.as_ref().is_some_and(|fetch| fetch.refs == refs) {
-            return Ok((fetching.id.clone(), true));
+            return Ok(Submitted { id: fetching.id.clone(), is_earlier: true });
         }
         return refuse(format!(
             "A project has one job at a time, and {} is fetching another ref. Wait for it to end, or cancel it, then ask again.",
@@ -208,11 +215,12 @@ fn start_fetch(
     let earlier = ledger.running().into_iter().chain(&ledger.waiting).find(|job| job.action == JobKind::Deploy);
     let message = format!("It is fetching {}. Nothing has been deployed yet.", list(&refs));
     let fetch = Some(Fetch { refs, earlier: earlier.map(|job| job.id.clone()) });
-    let (id, log) = (job.id.clone(), locked.lock_log(&job.id)?);
+    let id = job.id.clone();
+    let log = locked.lock_log(&job.id)?;
     locked.ledger.waiting.push(Job { status: Status::Running, message, fetch, ..job });
     locked.save()?;
     spawn_job(config, &id, log)?;
-    Ok((id, false))
+    Ok(Submitted { id, is_earlier: false })
 }
 
 /// The earlier job that this one asks for again.
@@ -266,7 +274,8 @@ fn choose_rollback_revision(job: &mut Job, target: &str, ledger: &Ledger) -> Res
         ));
     }
     if let Some(earlier) = ledger.jobs.iter().rfind(|earlier| earlier.revision == job.revision) {
-        (job.subject, job.notes) = (earlier.subject.clone(), earlier.notes.clone());
+        job.subject.clone_from(&earlier.subject);
+        job.notes.clone_from(&earlier.notes);
     }
     Ok(())
 }
@@ -291,7 +300,8 @@ fn hold_for_approval(config: &Config, locked: &mut LockedLedger, job: Job) -> an
 
 /// Records the job as running, then hands its lock to a detached process.
 fn start(config: &Config, mut locked: LockedLedger, job: Job) -> anyhow::Result<()> {
-    let (id, log) = (job.id.clone(), locked.lock_log(&job.id)?);
+    let id = job.id.clone();
+    let log = locked.lock_log(&job.id)?;
     mark_running(&mut locked, job)?;
     spawn_job(config, &id, log)
 }

@@ -58,14 +58,14 @@ pub struct Ledger {
 pub struct Unsettled {
     #[serde(flatten)]
     pub family: Family,
-    /// Its directory, which those processes may still use.
+    /// The directory of the job's source, which those processes may still use.
     pub source: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Source {
     pub revision: String,
-    /// Its directory, below the helper's.
+    /// The name of the source's directory, below the helper's.
     pub name: String,
 }
 
@@ -197,7 +197,7 @@ impl LockedLedger {
         }
     }
 
-    /// On a full disk, gives up the reserve, and then the logs of finished jobs, oldest first.
+    /// Runs `write`. On a full disk, it gives up the reserve, and then the logs of finished jobs, oldest first.
     fn with_room<T>(&self, write: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let lacks_space = |result: &io::Result<T>| result.as_ref().is_err_and(disk::is_lack_of_space);
         let mut result = write();

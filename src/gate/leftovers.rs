@@ -40,7 +40,7 @@ impl Family {
         Ok(setrlimit(limit, Rlimit { current: Some(self.mark), ..getrlimit(limit) })?)
     }
 
-    /// Its helper has gone by now, so a session that has a leader is a later one with the same number.
+    /// The family's helper has gone by now, so a session that has a leader is a later one with the same number.
     fn session(&self) -> Option<i32> {
         self.session.filter(|&leader| !process::is_alive(leader))
     }
@@ -54,7 +54,7 @@ pub fn end(families: &[Family]) -> Result<(), String> {
     let mut signal = Some(Signal::SIGTERM);
     let mut was_empty = false;
     loop {
-        let (marked, unmarked) = members(&families);
+        let Members { marked, unmarked } = members(&families);
         let is_empty = marked.is_empty() && unmarked.is_empty();
         // One look can miss the child of a process that forks and exits.
         if is_empty && was_empty {
@@ -87,15 +87,22 @@ pub fn unit_cgroup() -> Option<Vec<u8>> {
 /// The ids and names of a family's processes that end with this helper's unit, if there are any.
 pub fn ending_with_unit(family: &Family) -> Option<String> {
     let own = unit_cgroup()?;
-    let (mut marked, _) = members(&[family]);
+    let mut marked = members(&[family]).marked;
     marked.retain(|&pid| process::proc_file(pid, "cgroup") == own);
     (!marked.is_empty()).then(|| list(marked.into_iter().take(5).map(describe)))
 }
 
-/// The live processes that have a family's mark, and those that are only in a family's session.
-fn members(families: &[&Family]) -> (Vec<i32>, Vec<i32>) {
+/// The ids of some families' live processes.
+struct Members {
+    marked: Vec<i32>,
+    /// The processes that are in a family's session, but lack its mark.
+    unmarked: Vec<i32>,
+}
+
+fn members(families: &[&Family]) -> Members {
     let sessions: Vec<i32> = families.iter().filter_map(|family| family.session()).collect();
-    let (mut marked, mut unmarked) = (Vec::new(), Vec::new());
+    let mut marked = Vec::new();
+    let mut unmarked = Vec::new();
     for pid in process::all().filter(|&pid| pid != std::process::id() as i32) {
         let mark = process::mark_of(pid);
         if families.iter().any(|family| Some(family.mark) == mark) {
@@ -106,7 +113,7 @@ fn members(families: &[&Family]) -> (Vec<i32>, Vec<i32>) {
     }
     marked.retain(|&pid| process::is_alive(pid));
     unmarked.retain(|&pid| process::is_alive(pid));
-    (marked, unmarked)
+    Members { marked, unmarked }
 }
 
 /// A process's id and name. Its arguments are left out, since they may hold a secret.

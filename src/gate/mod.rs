@@ -50,7 +50,7 @@ use config::Config;
 use error::Error;
 use handler::Reply;
 
-/// For the work on a repository that no request waits for.
+/// The time limit for work on a repository that no request waits for.
 const GIT_LIMIT: Duration = Duration::from_secs(600);
 
 /// The forced command of mcp-sandbox's SSH key. Without a subcommand, it answers the request in SSH_ORIGINAL_COMMAND.
@@ -190,7 +190,8 @@ fn run_subcommand(config: anyhow::Result<Config>, command: Command) -> anyhow::R
 }
 
 fn check(config: &Config, is_live: bool) -> anyhow::Result<()> {
-    let (projects, actions) = (config.projects.len(), config.actions.len());
+    let projects = config.projects.len();
+    let actions = config.actions.len();
     writeln!(stdout(), "The file is well-formed: {projects} project(s), {actions} action(s).")?;
     let findings = if is_live {
         become_owner_of(&config.state_dir)?;

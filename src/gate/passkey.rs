@@ -133,7 +133,8 @@ mod tests {
             3hOoSf_3tmh9nNEUmDgkWQ6u56bKXLyX9uK0wsmCaggmEoG2YIsy6IBb6QiL0w0ugpPzOFz1WHPcesB06VIyZ-X1fNqMiA1ZkKOG\
             nEzHh99KcqGripBXe-BBFVV8EO15zwfh3gbl157xTN1W5JBzOED5854zyWkErfwGUflNsMAnwdp_cpSjDoYczXtSRwVkliJX-OZs\
             RV4jcCW-xx7eHzC9zZVkFwH6bu1pAaVnovCU0sax2w";
-        let (key, signature) = (public_key(&from_base64url(key).unwrap()).unwrap(), from_base64url(signature).unwrap());
+        let key = public_key(&from_base64url(key).unwrap()).unwrap();
+        let signature = from_base64url(signature).unwrap();
         assert_eq!([b"signed", b"forged"].map(|text| key.verify(text, &signature).is_ok()), [true, false]);
     }
 }

@@ -20,7 +20,7 @@ use crate::protocol::gate::{Line, Params, Request, RequestKind, is_job_id};
 const MAX_WAIT_SECONDS: u64 = 600;
 /// How long a request that starts a job waits for it, unless it says otherwise.
 const USUAL_WAIT_SECONDS: u64 = 30;
-/// These can be asked for without `gate.`, unless one of the owner's actions has that name.
+/// These requests can be made without `gate.`, unless one of the owner's actions has that name.
 const SHORT_FORMS: [RequestKind; 2] = [RequestKind::Changes, RequestKind::Cancel];
 
 /// What the gate does for a request that it has allowed.

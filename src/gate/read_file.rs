@@ -64,7 +64,8 @@ fn page(root: &Path, path: &str, offset: u64, mask: &Mask) -> io::Result<Output>
 }
 
 fn listing(directory: File) -> io::Result<Output> {
-    let (mut names, mut size) = (Vec::new(), 0);
+    let mut names = Vec::new();
+    let mut size = 0;
     for entry in Dir::new(directory)? {
         let entry = entry?;
         let name = one_line(&entry.file_name().to_string_lossy(), 255);

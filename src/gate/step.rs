@@ -55,6 +55,12 @@ pub struct Plan<'a> {
     pub limit: Duration,
 }
 
+pub struct HelperAddress<'a> {
+    pub name: String,
+    /// Only a helper that is a systemd unit has a socket.
+    pub socket: Option<&'a Path>,
+}
+
 impl Step {
     /// `None` if the configuration has no such command. Values are checked again, so that a unit which runs
     /// steps need not trust the gate's account.
@@ -103,14 +109,19 @@ impl Step {
         Some(Plan { argv: template.fill(&values), env: &project.env, limit: Duration::from_secs(seconds as u64) })
     }
 
-    /// The name of the helper that may run this step, and its socket if it is a unit.
-    pub fn helper<'a>(&self, config: &'a Config, target: &str) -> (String, Option<&'a Path>) {
+    /// The helper that may run this step.
+    pub fn helper<'a>(&self, config: &'a Config, target: &str) -> HelperAddress<'a> {
         match (config.project(target), &config.journal_socket) {
-            (Some(_), Some(socket)) if matches!(self, Self::Journal { .. }) => ("journal".into(), Some(socket)),
-            (Some(project), _) => (format!("project:{target}"), project.socket.as_deref()),
-            (None, _) => {
-                (format!("action:{target}"), config.action(target).and_then(|action| action.socket.as_deref()))
+            (Some(_), Some(socket)) if matches!(self, Self::Journal { .. }) => {
+                HelperAddress { name: "journal".into(), socket: Some(socket) }
             }
+            (Some(project), _) => {
+                HelperAddress { name: format!("project:{target}"), socket: project.socket.as_deref() }
+            }
+            (None, _) => HelperAddress {
+                name: format!("action:{target}"),
+                socket: config.action(target).and_then(|action| action.socket.as_deref()),
+            },
         }
     }
 }

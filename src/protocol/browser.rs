@@ -46,6 +46,6 @@ pub struct Browsed {
     /// The image's media type, and its bytes in base64.
     pub screenshot: Option<(String, String)>,
     pub has_failed: bool,
-    /// As the text lists them, each with its URL.
+    /// The failed requests as the text lists them, each with its URL.
     pub failed_requests: Vec<String>,
 }

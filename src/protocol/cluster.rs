@@ -8,7 +8,7 @@ use super::names::SandboxId;
 use super::packages::LENT_MODULES;
 use super::request::requests;
 
-/// In a pod: the worker, its files of settings and any template. Only the first container can write there.
+/// A pod's directory for the worker, its files of settings and any template. Only the first container can write there.
 pub const SUPPLIES: &str = "/run/mcp-sandbox";
 /// The file in [`SUPPLIES`] that holds [`StartPod::setup`].
 pub const SETUP: &str = "setup.json";
@@ -38,31 +38,31 @@ requests! {
     }
 }
 
-/// It is random, as a sandbox's is.
+/// A claim's id is random, as a sandbox's is.
 pub type ClaimId = SandboxId;
 
 /// Connects to a sandbox's worker, in a new pod if it has none. Replies follow until one is not [`PodNews::Progress`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StartPod {
     pub sandbox: SandboxId,
-    /// Only for the owner to read.
+    /// The sandbox's name, which is only for the owner to read.
     pub name: String,
     pub claim: ClaimId,
     /// Whether the claim is to be made. Otherwise a missing claim is a failure.
     pub is_claim_new: bool,
     /// The sandbox was stopped, so an existing pod is replaced, and not connected to.
     pub is_fresh: bool,
-    /// Without one, the owner's default.
+    /// `None` stands for the owner's default image.
     pub image: Option<String>,
     pub size: String,
     pub template: Option<String>,
-    /// For the runner's own code in the pod. The server passes it on unread.
+    /// Data for the runner's own code in the pod. The server passes it on unread.
     pub setup: String,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum PodNews {
-    /// It completes "The sandbox is".
+    /// The text completes "The sandbox is".
     Progress(String),
     /// The worker's connection follows.
     Connected(PodFacts),
@@ -80,7 +80,7 @@ pub struct PodFacts {
 /// The first container's termination message.
 #[derive(Serialize, Deserialize)]
 pub struct Prepared {
-    /// Of the file system that the claim is on.
+    /// The size of the file system that the claim is on.
     pub disk_bytes: u64,
 }
 
@@ -98,7 +98,7 @@ pub struct ListedPod {
 #[derive(Serialize, Deserialize)]
 pub struct RemovePod {
     pub sandbox: SandboxId,
-    /// Only this very pod, and no later one.
+    /// With a uid, the request is for this very pod, and no later one.
     pub uid: Option<String>,
 }
 
@@ -116,6 +116,6 @@ pub struct CopyClaim {
 #[derive(Serialize, Deserialize)]
 pub struct RemoveClaims {
     pub sandbox: SandboxId,
-    /// Without one, all of them, and its pod.
+    /// `None` stands for all of the sandbox's claims, and its pod.
     pub claim: Option<ClaimId>,
 }

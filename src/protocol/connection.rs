@@ -51,7 +51,8 @@ impl Connection {
             .handshake(tokio::io::join(reader, writer))
             .await
             .map_err(io_error)?;
-        let (stream, offer) = (Uri::from_static("http://peer/"), Uri::from_static("http://peer/offer"));
+        let stream = Uri::from_static("http://peer/");
+        let offer = Uri::from_static("http://peer/offer");
         Ok(Self::drive(End::Client { requests, stream, offer }, driver))
     }
 

@@ -16,13 +16,14 @@ pub struct Error {
     pub hint: Option<Hint>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Kind {
     NotFound,
     /// The request cannot work as it is.
     Invalid,
-    /// Without a time, waiting does not help: something has to be removed.
+    /// A limit has been reached. Without a time, waiting does not help: something has to be removed.
     Limit {
         retry_after_seconds: Option<i64>,
     },

@@ -23,10 +23,10 @@ pub struct GitRoute {
 #[derive(Serialize, Deserialize)]
 pub struct Remote {
     pub name: String,
-    /// Its path at the worker's port.
+    /// The repository's path at the worker's port.
     pub address: String,
     /// The ways to write its URL, each without `.git`.
     pub spellings: Vec<String>,
-    /// Its URLs are redirected only if [`GiveRepositories`] has named it.
+    /// The repository's URLs are redirected only if [`GiveRepositories`] has named it.
     pub must_be_given: bool,
 }

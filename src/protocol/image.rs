@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Image {
-    /// In full, such as `docker.io/library/python:3.12-slim`.
+    /// The image's full name, such as `docker.io/library/python:3.12-slim`.
     pub name: String,
     /// What the registry had under that name. It may be that of an index of several architectures.
     pub digest: String,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::base::crypto::{random, sha256};
-use crate::base::encoding::{hex};
+use crate::base::encoding::hex;
 use crate::base::text::{is_name, one_line};
 use crate::protocol::error::{Error, Result};
 
@@ -65,7 +65,7 @@ impl SandboxId {
         Self(hex(&random::<8>()))
     }
 
-    /// For a sandbox whose record has no id. It is the same at every start of the runner.
+    /// Derives an id for a sandbox whose record has none. It is the same at every start of the runner.
     pub fn from_name(name: &str) -> Self {
         Self(hex(sha256(name).split_at(8).0))
     }

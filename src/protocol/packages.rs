@@ -4,19 +4,19 @@
 //! path, and runs no package's code.
 
 use std::path::{Path, PathBuf};
-use std::sync::{LazyLock};
+use std::sync::LazyLock;
 
-use regex::{Regex};
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use crate::base::crypto::{sha256};
-use crate::base::encoding::{hex};
-use crate::base::text::{one_line};
+use crate::base::crypto::sha256;
+use crate::base::encoding::hex;
+use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 
 /// Where the installer has the cache.
 pub const CACHE: &str = "/packages";
-/// Its directory of installed sets, and the only part that other sandboxes see.
+/// The cache's directory of installed sets, which is the only part that other sandboxes see.
 pub const SETS: &str = "shared";
 /// Where a sandbox has its lists and their environments, below its home directory.
 pub const ENVIRONMENTS: &str = ".local/share/mcp-sandbox";
@@ -117,7 +117,7 @@ impl Ecosystem {
         Ok(())
     }
 
-    /// The same for all spellings of one package's name.
+    /// A form of a package's name that all its spellings share.
     pub fn normal_name(self, package: &str) -> String {
         let name = self.split(package).0;
         if self == Self::Python { name.to_lowercase().replace(['_', '.'], "-") } else { name.into() }

@@ -52,7 +52,7 @@ pub struct Welcome {
     pub workspace: PathBuf,
     /// The runner confines the host workspace itself.
     pub isolated: bool,
-    /// It runs the host workspace in the cluster.
+    /// The runner runs the host workspace in the cluster.
     pub has_host_pod: bool,
     /// The runner's program file.
     pub program: PathBuf,
@@ -91,7 +91,7 @@ pub enum GitOrigin {
 #[derive(Serialize, Deserialize)]
 pub struct Configured {
     pub applied: bool,
-    /// Those of `read_only` that the runner's user is not allowed to reach.
+    /// The paths of `read_only` that the runner's user is not allowed to reach.
     pub unreachable: Vec<PathBuf>,
 }
 
@@ -131,7 +131,7 @@ pub struct Create {
 #[derive(Serialize, Deserialize)]
 pub struct Source {
     pub sandbox: SandboxId,
-    /// Without one, its files as they are now.
+    /// `None` stands for the source's files as they are now.
     pub snapshot: Option<SnapshotName>,
 }
 
@@ -151,7 +151,7 @@ pub struct Describe(pub SandboxName);
 #[derive(Serialize, Deserialize)]
 pub struct List;
 
-/// As [`List`], but first measures the disk use of those that may have changed.
+/// Lists as [`List`] does, but first measures the disk use of the sandboxes that may have changed.
 #[derive(Serialize, Deserialize)]
 pub struct Survey;
 
@@ -182,9 +182,9 @@ pub type Ended = Vec<(JobId, String)>;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Changed {
     pub info: SandboxInfo,
-    /// For a fork, they are its source's.
+    /// What the change has ended. For a fork, that was in the source.
     pub ended: Ended,
-    /// Its files had to be copied, since this host has no overlays, or the cluster no cloning.
+    /// The sandbox's files had to be copied, since this host has no overlays, or the cluster no cloning.
     pub was_copied: bool,
 }
 
@@ -193,7 +193,7 @@ pub struct Changed {
 #[serde(deny_unknown_fields)]
 pub struct Update {
     pub sandbox: SandboxRef,
-    /// With its domains.
+    /// The new network access, with its domains.
     pub network: Option<(Network, Vec<String>)>,
     pub size: Option<(String, Limits)>,
     pub idle_seconds: Option<i64>,
@@ -203,7 +203,7 @@ pub struct Update {
 #[derive(Serialize, Deserialize)]
 pub struct Updated {
     pub info: SandboxInfo,
-    /// Its new size could not be given to it while it ran.
+    /// The sandbox was stopped, since its new size could not be given to it while it ran.
     pub was_stopped: bool,
 }
 
@@ -282,11 +282,11 @@ pub struct SandboxSettings {
     pub domains: Vec<String>,
     pub private_hosts: Vec<String>,
     pub allow_documentation_addresses: bool,
-    /// As `host:port`. The installer may reach them wherever they are.
+    /// The package registries, each as `host:port`. The installer may reach them wherever they are.
     pub registries: Vec<String>,
-    /// By size. A size that is not here has no limit.
+    /// The disk limit of each size. A size that is not here has no limit.
     pub disk_mb: BTreeMap<String, u64>,
-    /// Without it, the floor of free space goes by the disk's size.
+    /// If this is not set, the floor of free space goes by the disk's size.
     pub min_free_mb: Option<u64>,
     /// Unpacked.
     pub max_image_mb: u64,
@@ -317,10 +317,10 @@ pub struct Spec {
     /// The listed repositories that its jobs may use, by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub repositories: Vec<String>,
-    /// Without one, it has the host's system.
+    /// A sandbox without an image has the host's system.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<Image>,
-    /// With this, it runs in the cluster, which pulls its image.
+    /// A sandbox that has this runs in the cluster, which pulls its image.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodSpec>,
 }
@@ -328,7 +328,7 @@ pub struct Spec {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PodSpec {
-    /// Without one, the owner's default at each start.
+    /// `None` stands for the owner's default image at each start.
     pub image: Option<String>,
 }
 
@@ -340,7 +340,7 @@ pub struct Limits {
     pub tasks: u64,
 }
 
-/// From least access to most. The checks against the owner's setting go by this order.
+/// The variants go from least access to most. The checks against the owner's setting go by this order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Network {
@@ -373,7 +373,7 @@ pub struct Disk {
     pub limit_mb: Option<u64>,
     /// The file system refuses a write past the limit. Otherwise, the sandbox is stopped soon after one.
     pub is_hard: bool,
-    /// The disk that all sandboxes share is, so any that writes is stopped.
+    /// Free space is below the minimum, so sandboxes that write are stopped.
     pub is_below_floor: bool,
 }
 

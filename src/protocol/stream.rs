@@ -106,7 +106,8 @@ impl Stream {
         let _ = tokio::join!(other.writer.send_all(self.reader), self.writer.send_all(other.reader));
     }
 
-    /// The same between this stream and a socket. `count` is told the size of each piece, in either direction.
+    /// Copies bytes both ways between this stream and a socket. `count` is told the size of each piece, in either
+    /// direction.
     pub async fn relay_socket(mut self, mut socket: TcpStream, peer: Peer, count: impl Fn(usize)) {
         let (from_socket, mut to_socket) = socket.split();
         let outward = ReaderStream::with_capacity(from_socket, SOCKET_CHUNK).inspect_ok(|bytes| count(bytes.len()));
@@ -216,7 +217,7 @@ impl Writer {
         self.open()?.send_data(message.0, false).map_err(io_error)
     }
 
-    /// The same, and ends this direction.
+    /// Sends a message, and ends this direction.
     pub fn send_last(&mut self, message: Message) -> io::Result<()> {
         self.end_with(message.0)
     }

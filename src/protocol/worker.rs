@@ -83,7 +83,7 @@ work! {
 /// What the runner has to know of a request that it passes on unread.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Access {
-    /// It keeps a sandbox from stopping for being idle, for as long as it lasts.
+    /// The request keeps a sandbox from stopping for being idle, for as long as it lasts.
     pub is_use: bool,
     pub when_stopped: WhenStopped,
     /// Raw bytes follow the reply.
@@ -100,11 +100,11 @@ pub enum WhenStopped {
 
 impl Access {
     pub const USE: Self = Self { is_use: true, when_stopped: WhenStopped::Start, is_stream: false };
-    /// For what a sandbox has stored. Looking at that does not undo a stop.
+    /// The access for reading what a sandbox has stored. Looking at that does not undo a stop.
     pub const STORED: Self = Self { when_stopped: WhenStopped::Borrow, ..Self::USE };
     pub const POLL: Self = Self { is_use: false, when_stopped: WhenStopped::Refuse, is_stream: false };
     pub const WATCH: Self = Self { is_use: true, ..Self::POLL };
-    /// For the owner, whose looking keeps no sandbox from stopping or from growing old.
+    /// The access for the owner, whose looking keeps no sandbox from stopping or from growing old.
     const PEEK: Self = Self { is_use: false, ..Self::STORED };
     const TRANSFER: Self = Self { is_stream: true, ..Self::STORED };
     const PORT: Self = Self { when_stopped: WhenStopped::Refuse, ..Self::TRANSFER };
@@ -191,7 +191,7 @@ pub struct ListJobs {
 #[derive(Serialize, Deserialize)]
 pub struct Endings(pub Vec<JobId>);
 
-/// As [`ReadJob`], without a wait.
+/// Reads a job as [`ReadJob`] does, without a wait.
 #[derive(Serialize, Deserialize)]
 pub struct PeekJob {
     pub job: JobId,
@@ -200,7 +200,7 @@ pub struct PeekJob {
 
 #[derive(Serialize, Deserialize)]
 pub struct Peeked {
-    /// Its start, as lists show it.
+    /// The start of the command, as lists show it.
     pub command: String,
     pub report: JobReport,
 }
@@ -285,13 +285,13 @@ pub enum Reason {
     Memory,
     Signal,
     WorkerLost,
-    /// Its sandbox was stopped for being idle.
+    /// The job's sandbox was stopped for being idle.
     Idle,
     /// A client stopped its sandbox.
     Stopped,
     /// The owner stopped it or its sandbox, or paused all access.
     Owner,
-    /// Its workspace was stopped for the disk space that it took.
+    /// The job's workspace was stopped for the disk space that it took.
     Disk,
     /// The cluster took its sandbox's pod away.
     Evicted,
@@ -326,9 +326,9 @@ pub struct JobReport {
     pub matched: Option<bool>,
     /// What is still alive although the shell has ended.
     pub background: Vec<Process>,
-    /// It failed, and while it ran, something in its sandbox tried to reach the network without the proxy.
+    /// The job failed, and while it ran, something in its sandbox tried to reach the network without the proxy.
     pub missed_proxy: bool,
-    /// Of a job that the worker carries out in steps.
+    /// The result of a job that the worker carries out in steps.
     pub outcome: Option<Box<Outcome>>,
 }
 
@@ -345,7 +345,7 @@ pub struct JobSummary {
     pub started_ms: i64,
     pub ending: Ending,
     pub background: Vec<Process>,
-    /// For a session's process: the cell that started it, and on whose account it runs.
+    /// If the job is a session's process, this is the cell that started it, and on whose account it runs.
     pub first_cell: Option<JobId>,
 }
 
@@ -413,7 +413,7 @@ pub struct CheckWritable(pub String);
 #[derive(Serialize, Deserialize)]
 pub struct Download {
     pub path: String,
-    /// As HTTP writes it. One that is malformed, or has several parts, asks for the whole file.
+    /// The value of HTTP's `Range` header. One that is malformed, or has several parts, asks for the whole file.
     pub range: Option<String>,
     /// The range is wanted only if the file still has this version.
     pub if_version: Option<String>,
@@ -449,7 +449,8 @@ pub struct Upload {
 #[derive(Serialize, Deserialize)]
 pub struct Pack {
     pub path: String,
-    /// For a person: it is compressed, and its top entry has the directory's own name. Otherwise it is for [`Unpack`].
+    /// The archive is for a person: it is compressed, and its top entry has the directory's own name. Otherwise it is
+    /// for [`Unpack`].
     pub is_download: bool,
 }
 

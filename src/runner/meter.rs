@@ -38,7 +38,7 @@ pub struct Meter {
     lowest: Option<u64>,
     /// The limit that it had when it was last measured.
     limit: u64,
-    /// The same as `lowest`, since the disk has been below its floor.
+    /// The least that the workspace has used since the disk has been below its floor.
     lowest_below_floor: Option<u64>,
     /// While it has a tree that is too deep: what had been written to the disk before that.
     too_deep_since: Option<u64>,
@@ -53,12 +53,12 @@ impl Conditions {
 }
 
 impl Meter {
-    /// For a sandbox that has no files.
+    /// A meter for a sandbox that has no files.
     pub fn empty(now: Conditions, limit: u64) -> Self {
         Self { last: Some((Measured::default(), now)), lowest: Some(0), limit, ..Self::default() }
     }
 
-    /// For files that have yet to be measured, and that are known to be within the limit.
+    /// A meter for files that have yet to be measured, and that are known to be within the limit.
     pub fn within(limit: u64) -> Self {
         Self { lowest: Some(0), limit, ..Self::default() }
     }
@@ -104,10 +104,7 @@ impl Meter {
             self.lowest = None;
         }
         let grew_from = |lowest: Option<u64>| lowest.is_some_and(|lowest| bytes > lowest + SLACK);
-        // When the floor is first passed, others may have taken most of the space.
-        let took_most = self.lowest.and(self.last).is_some_and(|(before, then)| {
-            grew_from(Some(before.bytes)) && 2 * (bytes - before.bytes) >= began.written.saturating_sub(then.written)
-        });
+        let caused_shortage = self.took_most_of_the_space(bytes, began);
         let is_below_floor = began.free < began.floor;
         let before = self.last.map_or(began.written, |(_, then)| then.written);
         self.too_deep_since = measured.is_too_deep.then(|| self.too_deep_since.unwrap_or(before));
@@ -117,7 +114,7 @@ impl Meter {
             Some(Fault::TooDeep)
         } else if bytes > limit && grew_from(self.lowest) {
             Some(Fault::OverLimit)
-        } else if is_below_floor && (took_most || grew_from(self.lowest_below_floor)) {
+        } else if is_below_floor && (caused_shortage || grew_from(self.lowest_below_floor)) {
             Some(Fault::BelowFloor)
         } else {
             None
@@ -127,6 +124,15 @@ impl Meter {
         self.lowest_below_floor = is_below_floor.then(|| lower(self.lowest_below_floor));
         self.last = Some((measured, began));
         fault
+    }
+
+    /// Whether the workspace's growth is at least half of what the disk has lost since the last measurement. When the
+    /// floor is first passed, other writers may have taken most of the space.
+    fn took_most_of_the_space(&self, bytes: u64, now: Conditions) -> bool {
+        let (Some(_), Some((before, then))) = (self.lowest, self.last) else { return false };
+        let own_growth = bytes.saturating_sub(before.bytes);
+        let disk_growth = now.written.saturating_sub(then.written);
+        own_growth > SLACK && own_growth * 2 >= disk_growth
     }
 
     pub fn rest(&mut self, until_ms: i64) {
@@ -152,7 +158,8 @@ mod tests {
 
     #[test]
     fn a_sandbox_is_at_fault_only_for_what_it_adds() {
-        let (new, over) = (Meter::empty(Conditions::default(), 100 * MB), Some(Fault::OverLimit));
+        let new = Meter::empty(Conditions::default(), 100 * MB);
+        let over = Some(Fault::OverLimit);
         assert_eq!(faults(new.clone(), &[(100, 900), (101, 900)]), [None, over]);
         // One that was over when it was first measured may stay so, and may not take back what it frees.
         let steps = [(500, 900), (501, 900), (300, 900), (310, 900)];

@@ -55,7 +55,7 @@ const DISK_INTERVAL: Duration = Duration::from_millis(100);
 /// The disk is looked at this often while it loses more than [`FILLING_BYTES`] between two looks.
 const FILLING_INTERVAL: Duration = Duration::from_millis(10);
 const FILLING_BYTES: u64 = 1 << 20;
-/// In the data directory.
+/// The sandboxes' directory, in the data directory.
 const SANDBOXES: &str = "sandboxes";
 /// Each sandbox can hold four with slow name lookups. Hundreds that do must leave some for saving and deleting.
 const MAX_THREADS: usize = 2048;

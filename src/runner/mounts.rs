@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_bind_recursive, mount_change};
 
-/// It is covered for the runner alone, and no worker is shown the host's. So nothing that the owner names is lost.
+/// This directory is covered for the runner alone, and no worker is shown the host's. So nothing that the owner names
+/// is lost.
 const COVERED: &str = "/dev/shm";
 
 /// Mounts the working directory and the workspace where any user can reach them, in a mount namespace of this

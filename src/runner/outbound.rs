@@ -1,20 +1,20 @@
 //! Accepts the streams that a worker opens, and hands each to the proxy, the installer or a server.
 
-use std::sync::{Arc};
-use std::time::{Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::{JoinSet};
-use tokio::time::{timeout};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
-use crate::protocol::names::{SandboxId};
+use crate::protocol::names::SandboxId;
 use crate::protocol::runner::{GitOrigin, Spec};
-use crate::protocol::stream::{Stream};
-use crate::protocol::worker::{Outbound};
-use crate::runner::egress::{Proxy};
-use crate::runner::git::{GitServers};
-use crate::runner::role::{Role};
-use crate::runner::supervisor::{Worker};
+use crate::protocol::stream::Stream;
+use crate::protocol::worker::Outbound;
+use crate::runner::egress::Proxy;
+use crate::runner::git::GitServers;
+use crate::runner::role::Role;
+use crate::runner::supervisor::Worker;
 
 /// A worker's further connections wait until one of these has ended.
 const MAX_CONNECTIONS: usize = 128;

@@ -7,8 +7,8 @@ use crate::protocol::names::SandboxName;
 pub enum Role {
     /// A client has made it. Only such a sandbox has a record, is listed, and can be deleted.
     Client(SandboxName),
-    /// It fetches packages. It may write their cache, and reach the registries wherever they are, but nothing else of
-    /// the runner's.
+    /// The sandbox that fetches packages. It may write their cache, and reach the registries wherever they are, but
+    /// nothing else of the runner's.
     Installer,
     /// The host workspace, where that is a pod. It gets all of the owner's variables, and every repository.
     Host,

@@ -28,7 +28,7 @@ use crate::runner::supervisor::Lease;
 
 /// Longer than any call, so only a server that hangs runs into it.
 const COMMIT_TIME: Duration = Duration::from_secs(120);
-/// The same for a sandbox whose image may have to be pulled first.
+/// The time to commit a sandbox whose image may have to be pulled first.
 const IMAGE_COMMIT_TIME: Duration = Duration::from_secs(2 * 3600);
 
 pub struct Runner {

@@ -48,7 +48,7 @@ pub struct Worker {
 /// A worker for one request.
 pub struct Lease {
     pub worker: Arc<Worker>,
-    /// By this, a sandbox counts the request as under way.
+    /// While this guard lives, a sandbox counts the request as under way.
     pub _user: Option<User>,
 }
 
@@ -117,7 +117,8 @@ impl Worker {
         let Ok(connection) = Connection::client(reader, writer).await else {
             return Err(io::Error::other(instance.stop().await));
         };
-        let (closed, reaped) = (connection.closed(), instance.clone());
+        let closed = connection.closed();
+        let reaped = instance.clone();
         let ended = tokio::spawn(async move {
             closed.await;
             reaped.stop().await

@@ -55,6 +55,6 @@ pub struct Installation {
     pub config: Config,
     pub setup: Arc<Setup>,
     pub store: Store,
-    /// Only if the server runs, since `doctor` must not start a runner.
+    /// There is a runner only if the server runs, since `doctor` must not start one.
     pub runner: Option<Runner>,
 }

@@ -7,7 +7,7 @@ use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::{JobId, SandboxName};
 use crate::protocol::runner::{Destination, SandboxRef};
 
-/// It has no default, so that nothing ends up on the host by omission.
+/// Where a call runs. There is no default, so that nothing ends up on the host by omission.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, derive_more::Display)]
 pub enum Workspace {
     #[display("the host workspace")]
@@ -24,7 +24,7 @@ pub struct JobName {
 }
 
 impl Workspace {
-    /// For the argument `sandbox` of a tool that documents the host as its default.
+    /// Reads the argument `sandbox` of a tool that documents the host as its default.
     pub fn sandbox_or_host(name: &str) -> Result<Self> {
         if name.is_empty() { Ok(Self::Host) } else { SandboxName::parse(name).map(Self::Sandbox) }
     }
@@ -36,7 +36,7 @@ impl Workspace {
         }
     }
 
-    /// As the owner's pages name it.
+    /// The workspace's name on the owner's pages.
     pub fn label(&self) -> String {
         self.sandbox().map_or("host workspace".into(), ToString::to_string)
     }

@@ -69,7 +69,8 @@ impl Notifier {
 
     fn give_up(&self, message: &Message) {
         tracing::warn!("this message to the owner is given up: {}", message.text);
-        let (mut failures, now) = (self.failures.lock(), now());
+        let mut failures = self.failures.lock();
+        let now = now();
         failures.lost = failures.lost(now) + 1;
         failures.last_lost = now;
     }
@@ -118,7 +119,8 @@ impl Failures {
 }
 
 pub fn read_url(file: &Path) -> anyhow::Result<Url> {
-    let (text, file) = (read_text(file)?, file.display());
+    let text = read_text(file)?;
+    let file = file.display();
     let url = if text.trim().contains(char::is_whitespace) { None } else { Url::parse(text.trim()).ok() };
     match url {
         Some(url) if url.scheme() == "https" || (url.scheme() == "http" && is_loopback(&url)) => Ok(url),

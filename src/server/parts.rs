@@ -14,7 +14,7 @@ use crate::server::oauth::scope::Scope;
 
 #[derive(Default)]
 pub struct Parts {
-    /// In the order in which clients get them.
+    /// The tools, in the order in which clients get them.
     pub tools: Vec<Entry>,
     pub tool_sources: Vec<Arc<dyn ToolSource>>,
     pub extras: Extras,

@@ -16,12 +16,12 @@ pub struct Counters {
     undelivered: u64,
 }
 
-/// For a worker whose network is its own, and has only loopback.
+/// Starts counting for a worker whose network is its own, and has only loopback.
 pub fn watch_network() {
     NETWORK.get_or_init(|| File::open("/proc/net/snmp").ok());
 }
 
-/// For a process that the worker itself has killed for its memory.
+/// Counts a process that the worker itself has killed for its memory.
 pub fn count_memory_kill() {
     OWN_MEMORY_KILLS.fetch_add(1, Relaxed);
 }
@@ -58,7 +58,9 @@ fn undelivered() -> u64 {
 
 /// `parse` gets only whole lines, and is tried on what has been read so far.
 fn with_text(file: Option<&File>, parse: impl Fn(&str) -> Option<u64>) -> Option<u64> {
-    let (file, mut text, mut length) = (file?, [0; 16 << 10], 0);
+    let file = file?;
+    let mut text = [0; 16 << 10];
+    let mut length = 0;
     // One read gives a page at most, and for each the kernel adds all the counters up again.
     while let Ok(count @ 1..) = file.read_at(text.split_at_mut(length).1, length as u64) {
         length += count;

@@ -67,7 +67,7 @@ pub async fn limit_memory(max_mb: u64) {
     }
 }
 
-/// For each process of the jobs, the sum of these fields of its file in `/proc`, and its id.
+/// Returns the sum of these fields of a file in `/proc`, and the process's id, for each process of the jobs.
 fn kilobytes(file: &str, fields: [&str; 2]) -> Vec<(u64, i32)> {
     let of = |pid| {
         let text = String::from_utf8_lossy(&proc_file(pid, file)).into_owned();

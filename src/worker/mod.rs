@@ -93,7 +93,8 @@ pub fn main() -> anyhow::Result<()> {
     // It fails if the launcher has already given the worker a session of its own.
     let _ = rustix::process::setsid();
 
-    let (input, output) = (take(io::stdin())?, take(io::stdout())?);
+    let input = take(io::stdin())?;
+    let output = take(io::stdout())?;
     let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
@@ -127,8 +128,8 @@ async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Res
     if let Some(name) = options.listen {
         return listen(&name, handler, runner).await;
     }
-    let (input, output) =
-        (pipe::Receiver::from_owned_fd_unchecked(input)?, pipe::Sender::from_owned_fd_unchecked(output)?);
+    let input = pipe::Receiver::from_owned_fd_unchecked(input)?;
+    let output = pipe::Sender::from_owned_fd_unchecked(output)?;
     answer(Connection::server(input, output), handler.clone(), runner).await;
     handler.jobs.kill_all();
     Ok(())
@@ -136,7 +137,8 @@ async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Res
 
 /// Returns at SIGTERM. A runner ends the jobs before it has that sent, so any that are left are being evicted.
 async fn listen(name: &str, handler: Arc<Handler>, runner: Runner) -> anyhow::Result<()> {
-    let (listener, mut terminate) = (UnixListener::bind(format!("\0{name}"))?, signal(SignalKind::terminate())?);
+    let listener = UnixListener::bind(format!("\0{name}"))?;
+    let mut terminate = signal(SignalKind::terminate())?;
     while let Some(accepted) = select! { accepted = listener.accept() => Some(accepted), _ = terminate.recv() => None }
     {
         match accepted.map(|(socket, _)| socket.into_split()) {

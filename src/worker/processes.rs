@@ -38,7 +38,7 @@ pub fn cpu_ms() -> u64 {
     all().filter_map(stat).map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second()
 }
 
-/// Of the files on disk that have been deleted, and that a process in sight has open.
+/// The size of the files on disk that have been deleted, and that a process in sight has open.
 pub fn deleted_bytes() -> u64 {
     let descriptors =
         all().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten());
@@ -81,7 +81,7 @@ pub fn describe(pids: &[i32]) -> Vec<Process> {
     pids.iter().filter(|&&pid| !is_exiting(pid)).take(MAX_LISTED).map(describe).collect()
 }
 
-/// It has lost its command line already, or has gone.
+/// Whether a process has lost its command line already, or has gone.
 fn is_exiting(pid: i32) -> bool {
     stat(pid).is_none_or(|stat| stat.flags & libc::PF_EXITING as u32 != 0)
 }

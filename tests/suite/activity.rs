@@ -75,7 +75,9 @@ fn paging_and_the_filter_by_time_lose_no_entry_and_part_no_call_from_its_outcome
     parallel(8, |thread| {
         (0..15).for_each(|number| drop(server.run(&format!("sleep 0.0{thread}; exit 1 # {thread}-{number}."))))
     });
-    let (owner, mut page, mut rows) = (server.owner(), "/admin/activity?show=failures".to_owned(), Vec::new());
+    let owner = server.owner();
+    let mut page = "/admin/activity?show=failures".to_owned();
+    let mut rows = Vec::new();
     rows.extend(owner.rows(&page));
     while owner.text(&page).contains("Older") {
         page = owner.link(&page, "Older");

@@ -16,7 +16,8 @@ fn a_call_is_recorded_before_it_acts_and_its_outcome_after() {
             server.put("go", "");
         }
     });
-    let (call, result) = (&server.trail(&["--event", "call"])[0], &server.trail(&["--event", "result"])[0]["detail"]);
+    let call = &server.trail(&["--event", "call"])[0];
+    let result = &server.trail(&["--event", "result"])[0]["detail"];
     assert_eq!(
         (&result["call"], &result["outcome"]["exit_code"], result["ms"].is_number()),
         (&call["id"], &json!(3), true)

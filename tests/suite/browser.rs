@@ -142,10 +142,9 @@ fn a_session_keeps_its_cookies_and_size_until_it_is_idle() {
     let server = serving("sandboxes.browser_idle_seconds = 12", FORM);
     server.refuses("sandbox_browse", json!({ "sandbox": "a" }), "`url` is missing");
     server.refuses("sandbox_browse", arguments("", &[]), "no page yet");
-    let (look, first_line) = (
-        [["click", "#far", ""], ["eval", "", "[innerWidth, /Mobile/.test(navigator.userAgent), document.cookie]"]],
-        |text: &str| text.lines().next().unwrap().to_owned(),
-    );
+    let look =
+        [["click", "#far", ""], ["eval", "", "[innerWidth, /Mobile/.test(navigator.userAgent), document.cookie]"]];
+    let first_line = |text: &str| text.lines().next().unwrap().to_owned();
     let mut alone = arguments("localhost:8000", &look);
     alone["session"] = false.into();
     let fresh = first_line(&server.texts("sandbox_browse", alone)[0]);

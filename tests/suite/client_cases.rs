@@ -108,8 +108,8 @@ fn claudes_document_may_list_a_grant_that_is_not_offered() {
 
 #[test]
 fn chatgpts_document_prefers_a_signed_jwt_and_is_taken_as_public() {
-    let (id, uri) =
-        ("https://chatgpt.com/oauth/abc/client.json?v=2", "https://chatgpt.com/connector_platform_oauth_redirect");
+    let id = "https://chatgpt.com/oauth/abc/client.json?v=2";
+    let uri = "https://chatgpt.com/connector_platform_oauth_redirect";
     let (server, _site) = serving(json!({
         "client_id": id,
         "client_name": "Fetched",
@@ -187,7 +187,8 @@ fn an_authorized_client_outlasts_a_restart_and_a_full_table() {
     let mut server = Server::start();
     let flow = Flow::new(&server);
     flow.tokens();
-    let (known, stranger) = (flow.id().to_owned(), Flow::new(&server).id().to_owned());
+    let known = flow.id().to_owned();
+    let stranger = Flow::new(&server).id().to_owned();
     server.restart();
     // Registration is throttled, so the bulk of the flood is put in directly.
     let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
@@ -212,8 +213,10 @@ fn an_authorized_client_outlasts_a_restart_and_a_full_table() {
 #[test]
 fn consent_and_denial_both_return_state_and_the_issuer() {
     let server = Server::start();
-    let (flow, issuer) = (Flow::new(&server), send(server.get("/.well-known/oauth-authorization-server")).json);
-    let (allowed, denied) = (returned(&flow.allow()), returned(&flow.submit("", &[], "deny")));
+    let flow = Flow::new(&server);
+    let issuer = send(server.get("/.well-known/oauth-authorization-server")).json;
+    let allowed = returned(&flow.allow());
+    let denied = returned(&flow.submit("", &[], "deny"));
     assert!(allowed.contains_key("code") && !denied.contains_key("code"));
     assert_eq!(denied["error"], "access_denied");
     for back in [allowed, denied] {

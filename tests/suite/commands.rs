@@ -28,7 +28,8 @@ fn all_pages(server: &Server, job: &Value, mut cursor: Value) -> String {
 pub fn output_and_exit_code_come_in_the_first_reply_in_both_forms() {
     let server = Server::start();
     let result = server.call("run_command", json!({ "command": "echo hi; echo b >&2; exit 7" }));
-    let (facts, text) = (&result["structuredContent"], result["content"][0]["text"].str());
+    let facts = &result["structuredContent"];
+    let text = result["content"][0]["text"].str();
     assert_eq!(result["isError"], false);
     assert_eq!(
         [&facts["status"], &facts["exit_code"], &facts["stdout"], &facts["stderr"]],
@@ -176,7 +177,8 @@ pub fn a_lost_worker_is_named_and_the_output_so_far_is_kept() {
 
 #[test]
 fn wait_for_returns_when_a_dev_server_is_ready() {
-    let (server, port) = (Server::start(), free_port());
+    let server = Server::start();
+    let port = free_port();
     server.put("index.html", "hello");
     let started = server.facts(
         "run_command",
@@ -312,8 +314,8 @@ fn a_gigabyte_of_output_costs_no_more_memory_than_a_megabyte() {
 #[test]
 fn old_jobs_make_room_but_never_one_that_has_a_process() {
     let server = Setup::new("limits.calls_per_minute = 0").start();
-    let (daemon, old) =
-        (server.run("sleep 506 >/dev/null 2>&1 &")["job"].clone(), server.run("echo old")["job"].clone());
+    let daemon = server.run("sleep 506 >/dev/null 2>&1 &")["job"].clone();
+    let old = server.run("echo old")["job"].clone();
     parallel(4, |_| (0..280).for_each(|_| drop(server.sh("echo x"))));
     server.refuses("read_job", json!({ "job": old }), "old ones are removed");
     assert_eq!(server.facts("read_job", json!({}))["jobs"][0]["job"], daemon);

@@ -78,7 +78,8 @@ fn a_deploy_that_waits_is_listed_however_slow_production_is_and_one_slow_project
     let mut production = Production::new("", slow);
     production.push("one");
     let server = production.with_server("");
-    let (deploy, owner) = (server.facts("prod_deploy", json!({ "project": "app" })), server.owner());
+    let deploy = server.facts("prod_deploy", json!({ "project": "app" }));
+    let owner = server.owner();
     eventually("the quick project is shown", || owner.text("/admin").contains("app on prod Healthy"));
     let page = owner.text("/admin");
     for part in ["Deploy of app on prod Needs approval", "prod has not answered in full", "is not known yet"] {
@@ -120,7 +121,8 @@ fn a_failed_rollback_needs_the_owner_until_a_deploy_succeeds_and_no_failed_comma
     write(production.path("jammed"), "");
     deploy("next");
     (0..5).for_each(|_| drop(server.run("false")));
-    let (owner, alarm) = (server.owner(), "app on prod needs a deploy or a rollback");
+    let owner = server.owner();
+    let alarm = "app on prod needs a deploy or a rollback";
     eventually("it is shown", || owner.text("/admin").contains(alarm));
     has(&owner.text("/admin"), "Recent failures Deploy of app on prod Rollback failed");
 
@@ -160,7 +162,8 @@ fn looking_at_a_job_neither_wakes_its_sandbox_nor_counts_as_use() {
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
     let last_use =
         || server.setup.path("state/runner/sandboxes/a/sandbox.json").metadata().unwrap().modified().unwrap();
-    let (before, owner) = (last_use(), server.owner());
+    let before = last_use();
+    let owner = server.owner();
     for _ in 0..4 {
         sleep(1.0);
         has(&owner.text(&page), "30000 last line");

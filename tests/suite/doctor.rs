@@ -65,7 +65,8 @@ fn it_checks_tls() {
 fn it_passes_behind_the_nginx_of_the_manual() {
     let manual = include_str!("../../docs/configuration.md");
     let (block, _) = manual.split_once("```nginx").unwrap().1.split_once("```").unwrap();
-    let (mut setup, port) = (Setup::new(""), free_port());
+    let mut setup = Setup::new("");
+    let port = free_port();
     let block = block
         .replace("listen 443", &format!("listen 127.0.0.1:{port}"))
         .replace(":8750", &format!(":{}", setup.port))
@@ -127,7 +128,8 @@ fn it_names_what_a_proxy_does_wrong() {
 /// at once, and the reason is listed only when its claim has been removed.
 #[test]
 fn it_names_why_a_slow_sandbox_was_not_created() {
-    let (name, listings) = (std::sync::OnceLock::new(), AtomicUsize::new(0));
+    let name = std::sync::OnceLock::new();
+    let listings = AtomicUsize::new(0);
     let server = behind(move |request, port| {
         let call: Value = serde_json::from_slice(&request.body).unwrap_or_default();
         let result = match call["params"]["name"].as_str() {

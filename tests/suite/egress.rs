@@ -11,7 +11,9 @@ use crate::support::*;
 #[test]
 pub fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
     let page = |request: site::Request| response(200, "", request.path());
-    let (listed, unlisted, tls) = (Site::start(&[], page), Site::start(&[], page), Site::start(&["localhost"], page));
+    let listed = Site::start(&[], page);
+    let unlisted = Site::start(&[], page);
+    let tls = Site::start(&["localhost"], page);
     let server =
         Setup::new(&format!("sandboxes.private_hosts = [\"localhost:{}\", \"localhost:{}\"]", listed.port, tls.port))
             .start();

@@ -119,7 +119,8 @@ pub fn other_encodings_read_as_clean_text_and_refuse_what_they_cannot_hold() {
 #[test]
 pub fn edits_apply_all_or_none_and_say_why_not() {
     let server = Server::start();
-    let (original, path) = ("one\n\tif x:\ntwo\none\n", server.put("a", ""));
+    let original = "one\n\tif x:\ntwo\none\n";
+    let path = server.put("a", "");
     server.put("a", original);
     server.refuses("edit_file", edit("a", "one", "1"), "matches 2 places, first at lines 1, 4");
     server.refuses("edit_file", edit("a", "    if x:", "y"), "only in tabs and spaces, at line 2:\n\tif x:");
@@ -178,7 +179,8 @@ pub fn following_the_notices_reads_a_whole_file_with_very_long_lines() {
     let whole = format!("first\n{}\n{}last", "é語".repeat(1 << 20), "short\n".repeat(9000));
     server.put("a", &whole);
     let hint = regex::Regex::new(r"Read on with (\w+)=(\d+)").unwrap();
-    let (mut seen, mut arguments) = (String::new(), json!({ "path": "a" }));
+    let mut seen = String::new();
+    let mut arguments = json!({ "path": "a" });
     loop {
         let page = server.texts("read_file", arguments);
         seen += &page[0];

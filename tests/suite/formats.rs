@@ -70,7 +70,8 @@ fn the_servers_state_of_format_2_opens() {
     registry.add_npm("left", "1.0.0", json!({}));
     let server = start_from(FORMAT_2, "", registry.setup("sandboxes.images = [\"localhost:1/*\"]"));
     let files = |sandbox| crate::sandboxes::sh(&server, sandbox, "grep -r . | sort");
-    let (before, after) = ("file:before\ngone:gone\nrenewed/old:old\n", "file:after\nrenewed/new:new\n");
+    let before = "file:before\ngone:gone\nrenewed/old:old\n";
+    let after = "file:after\nrenewed/new:new\n";
 
     assert_eq!([files("saved"), files("fork")], [after, before]);
     let code = json!({ "sandbox": "saved", "code": "require('left')" });
@@ -144,7 +145,8 @@ fn the_packages_of_a_sandbox_of_format_1_still_import_beside_new_ones() {
     }
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
     crate::snapshots::save(&server, "layered", "one");
-    let (cache, owner) = (server.setup.path("state/runner/packages"), server.file("").metadata().unwrap());
+    let cache = server.setup.path("state/runner/packages");
+    let owner = server.file("").metadata().unwrap();
     std::fs::create_dir_all(cache.join("sets")).unwrap();
     for directory in [cache.join("sets"), cache] {
         std::os::unix::fs::chown(directory, Some(owner.uid()), Some(owner.gid())).unwrap();

@@ -153,21 +153,25 @@ fn a_sandbox_cannot_take_space_faster_than_it_can_write_it() {
 #[test]
 fn workspaces_fill_the_disk_while_others_work_and_each_of_the_owners_controls_works() {
     let Some(mut host) = Host::start("", 300) else { return };
-    let (server, mut rng) = (&host.server, seeded());
+    let server = &host.server;
+    let mut rng = seeded();
     let victims = Victims::new(server);
     ["hog", "worker"].into_iter().for_each(|name| drop(create(server, name)));
-    let (hog, worker) = (server.new_token(&["--all-scopes"]), server.new_token(&["--all-scopes"]));
+    let hog = server.new_token(&["--all-scopes"]);
+    let worker = server.new_token(&["--all-scopes"]);
     let ways = [
         "cat /dev/zero >>big",
         "fallocate -l 100G big$RANDOM; fallocate -xl 100G big$RANDOM",
         "while :; do for size in 64M 1M 64K 4K; do fallocate -xl $size big$RANDOM$RANDOM; done; done",
         "while head -c 30K /dev/zero >big$RANDOM$RANDOM; do :; done",
     ];
-    let (is_done, seeds) = (AtomicBool::new(false), [rng.u64(..), rng.u64(..)]);
+    let is_done = AtomicBool::new(false);
+    let seeds = [rng.u64(..), rng.u64(..)];
     let filling = std::sync::Barrier::new(2);
     parallel(4, |role| match role {
         0 | 1 => {
-            let (mut rng, sandbox) = (fastrand::Rng::with_seed(seeds[role]), ["hog", ""][role]);
+            let mut rng = fastrand::Rng::with_seed(seeds[role]);
+            let sandbox = ["hog", ""][role];
             for _ in 0..65 {
                 let arguments =
                     json!({ "sandbox": sandbox, "command": rng.choice(ways).unwrap(), "timeout_seconds": 1 });
@@ -200,7 +204,8 @@ fn workspaces_fill_the_disk_while_others_work_and_each_of_the_owners_controls_wo
 #[test]
 fn without_one_free_byte_the_owners_controls_work_and_are_recorded_later() {
     let Some(mut host) = Host::start("", 100) else { return };
-    let (server, mut rng) = (&host.server, seeded());
+    let server = &host.server;
+    let mut rng = seeded();
     let victims = Victims::new(server);
     server.sh("echo shared >file");
     let link = server.facts("share", json!({ "path": "file" }))["url"].str().to_owned();

@@ -109,7 +109,8 @@ fn read_file_cannot_be_raced_out_of_its_directory() {
     symlink("../steady/".repeat(3) + "file", production.path("public/steady/link")).unwrap();
     let done = AtomicBool::new(false);
     let seen = parallel(2, |role| {
-        let (dir, link) = (production.path("public/dir"), production.path("public/link"));
+        let dir = production.path("public/dir");
+        let link = production.path("public/link");
         if role == 0 {
             let swap = |_| {
                 rustix::fs::renameat_with(

@@ -80,8 +80,8 @@ fn a_ticket_is_of_no_use_in_another_workspace_or_after_its_job() {
     let job = start_waiting(&server, &server.token, "true");
     let ticket =
         server.sh("grep -hzs '^GIT_CONFIG_VALUE_1=' $(pgrep -f 'unti[l]' | sed 's|.*|/proc/&/environ|') | tr -d '\\0'");
-    let (stolen, forged) =
-        (ticket.replacen('=', "='", 1) + "'", ticket.replacen('=', "='", 1).replacen(": e", ": f", 1) + "'");
+    let stolen = ticket.replacen('=', "='", 1) + "'";
+    let forged = ticket.replacen('=', "='", 1).replacen(": e", ": f", 1) + "'";
     // The limit that security.md states: those who share a workspace can borrow a running job's right.
     server.git("", &format!("{stolen} {LIST}"));
     server.git_fails("a", &format!("{stolen} {LIST}"), "from no job of this workspace");

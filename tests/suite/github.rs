@@ -15,7 +15,8 @@ pub struct GitHub {
 
 impl GitHub {
     pub fn start(rules: &str) -> Self {
-        let (remote, port) = (Production::new("", ""), free_port());
+        let remote = Production::new("", "");
+        let port = free_port();
         let setup = Setup::new(&format!(
             "[github]\napi_url = \"http://127.0.0.1:{port}\"\n[github.repos.\"owner/repo\"]\ntoken_file = \
              \"token\"\nwrite_branches = [\"agent/*\"]\n{rules}"
@@ -101,7 +102,8 @@ fn files_directories_and_large_files_are_read() {
 #[test]
 fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
     let github = GitHub::start("");
-    let (server, base) = (&github.server, github.remote.push("one"));
+    let server = &github.server;
+    let base = github.remote.push("one");
     create(server, "a");
     let checkout = json!({ "repo_id": "owner/repo", "sandbox": "a" });
     let checked_out = server.facts("checkout_github_repo", checkout.clone());
@@ -134,7 +136,8 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
     assert_eq!(server.facts(COMMIT, push)["changed"], false);
 
     let inline = with(commit("agent/x", "tool", "y"), "create_pr", true);
-    let (second, repeated) = (server.facts(COMMIT, inline.clone()), server.facts(COMMIT, inline));
+    let second = server.facts(COMMIT, inline.clone());
+    let repeated = server.facts(COMMIT, inline);
     assert_eq!((&second["pull_request"]["number"], &second["pull_request"]["already_open"]), (&json!(1), &json!(true)));
     assert_eq!((&repeated["commit"], &repeated["changed"]), (&second["commit"], &json!(false)));
     has(&github.git("ls-tree agent/x tool"), "100755");

@@ -31,7 +31,9 @@ fn behind(site: &Site, config: &str) -> (Server, impl Fn(&str) -> String + use<>
 
 /// In front of a registry. It holds back each image's last layer until the flag is set.
 fn slow(registry: &ImageRegistry, last: &Layer) -> (Site, Arc<AtomicBool>) {
-    let (port, last, is_open) = (registry.port, digest(&last.0), Arc::new(AtomicBool::new(false)));
+    let port = registry.port;
+    let last = digest(&last.0);
+    let is_open = Arc::new(AtomicBool::new(false));
     let flag = is_open.clone();
     let site = Site::start(&[], move |request| {
         if request.path().ends_with(&last) {
@@ -83,7 +85,8 @@ fn an_index_gives_this_hosts_image_which_is_stored_once_and_kept_when_its_tag_mo
     let version = |text: &str| [busybox(), Archive::new().file("version", text).layer()];
     let other = registry.push_with("app:other", &version("other"), "s390x", &[]);
     let own = registry.push_with("app:own", &version("1"), ARCHITECTURE, &[]);
-    let (index, image) = (registry.push_index("app:1", &[other.clone(), own]), registry.name("app:1"));
+    let index = registry.push_index("app:1", &[other.clone(), own]);
+    let image = registry.name("app:1");
     let names = [image.clone(), image.clone(), registry.name("app:own")];
     let made = parallel(3, |number| create_from(&server, &format!("s{number}"), &names[number]));
     assert_eq!(made[0]["digest"], index);
@@ -251,7 +254,8 @@ fn a_registry_that_sends_a_huge_document_or_limits_pulls_is_named() {
 
 #[test]
 fn a_slow_pull_shows_its_progress_and_goes_on_after_the_call() {
-    let (registry, last) = (ImageRegistry::open(), Archive::new().file("a", vec![1; 1 << 20]).layer());
+    let registry = ImageRegistry::open();
+    let last = Archive::new().file("a", vec![1; 1 << 20]).layer();
     registry.push("good", &[busybox(), last.clone()]);
     registry.push("bad", &[last.clone(), Archive::new().file("../a", "").layer()]);
     let (site, is_open) = slow(&registry, &last);
@@ -279,7 +283,8 @@ fn a_slow_pull_shows_its_progress_and_goes_on_after_the_call() {
 
 #[test]
 fn a_kill_or_a_pause_in_mid_pull_leaves_nothing() {
-    let (registry, last) = (ImageRegistry::open(), Archive::new().file("a", "1").layer());
+    let registry = ImageRegistry::open();
+    let last = Archive::new().file("a", "1").layer();
     registry.push("app", &[busybox(), last.clone()]);
     for victim in ["server", "runner", "pause"] {
         let (site, is_open) = slow(&registry, &last);
@@ -320,7 +325,8 @@ fn an_image_is_removed_once_no_sandbox_has_used_it_for_a_while() {
 fn a_token_service_that_is_down_or_busy_is_no_denial() {
     let storage = ImageRegistry::open();
     storage.push("busybox", &[busybox()]);
-    let (status, port) = (Arc::new(std::sync::atomic::AtomicU16::new(200)), storage.port);
+    let status = Arc::new(std::sync::atomic::AtomicU16::new(200));
+    let port = storage.port;
     let answers = status.clone();
     let registry = Site::start(&[], move |request| {
         let host = request.head.lines().find_map(|line| line.strip_prefix("host: ")).unwrap();
@@ -344,9 +350,12 @@ fn a_token_service_that_is_down_or_busy_is_no_denial() {
 
 #[test]
 fn a_layer_that_fails_once_is_asked_for_again() {
-    let (storage, layer) = (ImageRegistry::open(), Archive::new().file("a", "1").layer());
+    let storage = ImageRegistry::open();
+    let layer = Archive::new().file("a", "1").layer();
     storage.push("app", &[busybox(), layer.clone()]);
-    let (port, wanted, has_failed) = (storage.port, digest(&layer.0), AtomicBool::new(false));
+    let port = storage.port;
+    let wanted = digest(&layer.0);
+    let has_failed = AtomicBool::new(false);
     let registry =
         Site::start(&[], move |request| match request.path().ends_with(&wanted) && !has_failed.swap(true, Relaxed) {
             true => response(503, "", ""),

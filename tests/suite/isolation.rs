@@ -28,7 +28,8 @@ fn secrets_are_out_of_reach(mut setup: Setup) {
             server.refuses("read_file", json!({ "path": path }), "Cannot read");
         }
     }
-    let (config, program) = (server.setup.path("config.toml"), server.setup.program.metadata().unwrap());
+    let config = server.setup.path("config.toml");
+    let program = server.setup.program.metadata().unwrap();
     for path in [config.display().to_string(), "/etc/mcp-sandbox-test".into(), "/usr/bin/mcp-sandbox-test".into()] {
         server.denied("", &format!("echo x >{path}"), "Read-only file system");
         server.refuses("write_file", json!({ "path": path, "content": "x" }), "The operating system refuses");

@@ -54,7 +54,8 @@ fn a_fork_that_was_moved_away_outlives_its_source() {
     server.launch();
     crate::snapshots::fork(&server, "fork", "app@one");
     server.stop("TERM");
-    let (place, aside) = (sandboxes.join("fork"), server.setup.path("aside"));
+    let place = sandboxes.join("fork");
+    let aside = server.setup.path("aside");
     std::fs::rename(&place, &aside).unwrap();
     server.launch();
     delete(&server, "app");
@@ -120,7 +121,8 @@ fn a_clients_throwaway_sandboxes_displace_neither_another_clients_nor_a_running_
         result["result"]["structuredContent"].take()
     };
     let write = |token: &str| run_code(token, "open('result.csv', 'w').write('kept')")["files"][0]["url"].take();
-    let (link, other) = (write(&server.token), server.new_token(&["--scope", "sandbox"]));
+    let link = write(&server.token);
+    let other = server.new_token(&["--scope", "sandbox"]);
     let long = run_code(&other, "import time; time.sleep(600)")["job"].clone();
     let first = write(&other);
     parallel(2, |_| (0..101).for_each(|_| drop(write(&other))));

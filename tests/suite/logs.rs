@@ -16,7 +16,8 @@ fn stamp(second: u64) -> String {
 /// The project `app` with this log, and the project `unit` with a journal of it. Each entry has its second.
 fn with_logs(entries: impl Iterator<Item = (u64, String)>) -> Production {
     let production = Production::new("", "");
-    let (mut text, mut export) = (String::new(), Vec::new());
+    let mut text = String::new();
+    let mut export = Vec::new();
     for (index, (second, message)) in entries.enumerate() {
         writeln!(text, "{} {message}", stamp(second)).unwrap();
         let head = format!(
@@ -28,7 +29,8 @@ fn with_logs(entries: impl Iterator<Item = (u64, String)>) -> Production {
         export.extend([head.as_bytes(), &(message.len() as u64).to_le_bytes(), message.as_bytes(), b"\n\n"].concat());
     }
     write(production.path("app.log"), text);
-    let (root, export) = (production.dir.path().display(), write(production.path("journal/export"), export));
+    let root = production.dir.path().display();
+    let export = write(production.path("journal/export"), export);
     let path = format!("{}:/usr/lib/systemd", std::env::var("PATH").unwrap());
     let import = [&format!("--output={root}/journal/a.journal"), "--compress=no", export.to_str().unwrap()];
     run(Command::new("systemd-journal-remote").env("PATH", &path).args(import)).ok();
@@ -40,7 +42,8 @@ fn with_logs(entries: impl Iterator<Item = (u64, String)>) -> Production {
 
 /// Follows the cursor to the start of the log. Returns the last word of each line, oldest first.
 fn page_through(production: &Production, request: &str, between: impl Fn()) -> Vec<String> {
-    let (mut words, mut cursor) = (Vec::new(), String::new());
+    let mut words = Vec::new();
+    let mut cursor = String::new();
     for _ in 0..100 {
         let page = production.ask(&format!("{request}{cursor}")).ok();
         words.splice(..0, page["output"].str().lines().map(|line| line.rsplit(' ').next().unwrap().to_owned()));

@@ -10,7 +10,8 @@ fn all(server: &Server, tool: &str, mut arguments: Value, list: &str, field: &st
     let mut found = Vec::new();
     for _ in 0..20 {
         let result = server.call(tool, arguments.clone());
-        let (page, text) = (&result["structuredContent"], result["content"][0]["text"].str());
+        let page = &result["structuredContent"];
+        let text = result["content"][0]["text"].str();
         let items: Vec<Value> = page[list].as_array().unwrap().iter().map(|item| item[field].clone()).collect();
         items.iter().for_each(|item| has(text, item.str()));
         found.extend(items);

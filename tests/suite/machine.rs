@@ -100,8 +100,8 @@ fn the_usual_programs_reach_an_allowed_host_with_no_set_up() {
     let server = setup.start();
     server.facts("sandbox_create", json!({ "name": "a", "domains": ["allowed.test"] }));
 
-    let (url, java_url) =
-        (format!("https://allowed.test:{}", site.port), format!("http://allowed.test:{}", plain.port));
+    let url = format!("https://allowed.test:{}", site.port);
+    let java_url = format!("http://allowed.test:{}", plain.port);
     let java = format!(
         "class A {{ public static void main(String[] a) throws Exception {{ new java.net.URL(\"{java_url}/by-java\").openStream(); }} }}"
     );
@@ -201,7 +201,8 @@ fn advice_on_the_network_goes_only_to_the_job_that_failed_for_it() {
 fn a_workspace_below_var_tmp_keeps_its_path() {
     let place = tempfile::tempdir_in("/var/tmp").unwrap();
     set_mode(place.path(), 0o755);
-    let (mut setup, workspace) = (Setup::new(""), place.path().join("work").display().to_string());
+    let mut setup = Setup::new("");
+    let workspace = place.path().join("work").display().to_string();
     setup.config = setup.config.replace("\"workspace\"", &format!("{workspace:?}"));
     assert_eq!(setup.start().sh("pwd -P; ls -A /tmp"), format!("{workspace}\n"));
 }

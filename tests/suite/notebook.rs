@@ -183,7 +183,8 @@ fn a_long_cell_is_a_job_and_the_next_waits_for_it() {
         "python",
         "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\nopen('out', 'w'); x = 1; 'late'",
     );
-    let (next, dropped) = (cell(&server, "python", "x + 1"), cell(&server, "python", "x = 'never'"));
+    let next = cell(&server, "python", "x + 1");
+    let dropped = cell(&server, "python", "x = 'never'");
     has(next["note"].str(), &format!("waits for the session's earlier cell, {}", long["job"].str()));
     assert_eq!(server.facts("control_job", json!({ "job": dropped["job"], "signal": "TERM" }))["status"], "killed");
     sh(&server, "a", "touch go");

@@ -96,7 +96,8 @@ fn a_strangers_uri_gets_no_automatic_redirect() {
 #[test]
 fn another_clients_code_or_token_is_refused() {
     let server = Server::start();
-    let (flow, other) = (Flow::new(&server), Flow::new(&server));
+    let flow = Flow::new(&server);
+    let other = Flow::new(&server);
     other.exchange(&flow.code(), &[]).is(400, "invalid_grant", "another client");
     let tokens = flow.tokens();
     other.refresh(&tokens, &[]).is(400, "invalid_grant", "another client");
@@ -184,7 +185,8 @@ fn an_expired_token_is_refused_and_its_job_survives() {
     refused.is(401, "invalid_token", "has expired");
     has(refused.header("www-authenticate"), "error=\"invalid_token\"");
     server.put("go", "");
-    let (renewed, job) = (flow.refresh(&tokens, &[]).json, &started.json["result"]["structuredContent"]["job"]);
+    let renewed = flow.refresh(&tokens, &[]).json;
+    let job = &started.json["result"]["structuredContent"]["job"];
     assert_eq!(
         server.call_as(renewed["access_token"].str(), "read_job", json!({ "job": job })).json["result"]["structuredContent"]
             ["stdout"],

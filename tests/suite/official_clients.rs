@@ -20,13 +20,15 @@ pub fn client(program: &str, server: &Server, args: &[&str]) -> Command {
 
 #[test]
 fn the_main_job_runs_from_sign_in_to_deploy() {
-    let (mut production, port) = (Production::new("", ""), free_port());
+    let mut production = Production::new("", "");
+    let port = free_port();
     production.push("first");
     let mut daemon = Command::new(format!("{}/git-daemon", production.git("git --exec-path")));
     daemon.args(["--export-all", "--enable=receive-pack", "--listen=127.0.0.1", &format!("--port={port}")]);
     let _daemon = Process::start(daemon.arg(format!("--base-path={}", production.dir.path().display())));
     eventually("the git server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-    let (url, config) = (format!("git://127.0.0.1:{port}/app.git"), production.path("gate.toml"));
+    let url = format!("git://127.0.0.1:{port}/app.git");
+    let config = production.path("gate.toml");
     write(&config, read(&config).replace(production.path("app.git").to_str().unwrap(), &url));
 
     let server = production.with_server("");
@@ -87,7 +89,8 @@ fn the_inspector_in_strict_mode_in_both_eras() {
         "[actions.a]\ndescription = \"A\"\nargv = [\"echo\", \"{n}\"]\nparams.n = { min = 1, max = 2 }",
     );
     let server = production.with_server("");
-    let (url, header) = (format!("{}/mcp", server.url), format!("Authorization: Bearer {}", server.token));
+    let url = format!("{}/mcp", server.url);
+    let header = format!("Authorization: Bearer {}", server.token);
     for era in ["legacy", "modern"] {
         let args = [
             "node_modules/.bin/mcp-inspector",

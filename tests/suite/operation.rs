@@ -36,7 +36,9 @@ fn the_run_time_quota_stops_new_jobs_and_says_until_when() {
 fn fifty_kills_under_load_lose_no_answered_call_and_no_issued_token() {
     let mut server = Setup::new("limits.calls_per_minute = 0").start();
     let flow = Flow::new(&server);
-    let (client, tokens, answered) = (flow.id().to_owned(), Mutex::new(vec![flow.tokens()]), Mutex::new(Vec::new()));
+    let client = flow.id().to_owned();
+    let tokens = Mutex::new(vec![flow.tokens()]);
+    let answered = Mutex::new(Vec::new());
     for round in 0..50 {
         let before = answered.lock().unwrap().len();
         parallel(5, |role| match role {

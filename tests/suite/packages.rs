@@ -186,7 +186,8 @@ fn many_installs_at_once_queue_and_a_named_sandbox_outlasts_the_caches_limit() {
 fn no_sandbox_can_poison_the_cache_or_list_it_and_a_lost_cache_is_fetched_again() {
     let mut server = Server::start();
     create(&server, "a");
-    let (packages, code) = (&["is-number@7"], "console.log(require('is-number')(1))");
+    let packages = &["is-number@7"];
+    let code = "console.log(require('is-number')(1))";
     assert_eq!(output(&server, "a", "javascript", packages, code), "true");
     server.denied("a", "echo poisoned >/node_modules/is-number/index.js", "Read-only file system");
     server.denied("a", "ln -L /node_modules/is-number/index.js mine", "cross-device");

@@ -113,7 +113,8 @@ fn a_job_survives_a_restart_of_the_api_server_and_a_stop_meanwhile_is_carried_ou
     let namespace = Namespace::alone();
     let server = with_sandbox(&namespace, "");
     create(&server, "b");
-    let (job, _) = (server.start_job("a", WAITS), server.start_job("b", "sleep 702"));
+    let job = server.start_job("a", WAITS);
+    server.start_job("b", "sleep 702");
     let back = Undo(|| {
         std::fs::remove_file(cluster::file("hold")).unwrap();
         assert!((0..600).any(|_| run(&mut kubectl("get --raw /readyz")).code == 0 || {
@@ -210,10 +211,12 @@ fn a_storage_class_or_a_runtime_class_that_the_cluster_lacks_is_named() {
 #[ignore = "it needs scripts/test --cluster"]
 fn an_orphaned_pod_is_removed_and_no_claim_is_removed_or_replaced_by_guess() {
     let namespace = Namespace::new();
-    let (mut server, neighbour) = (with_sandbox(&namespace, ""), with_sandbox(&namespace, ""));
+    let mut server = with_sandbox(&namespace, "");
+    let neighbour = with_sandbox(&namespace, "");
     let job = neighbour.start_job("a", WAITS);
     server.stop("TERM");
-    let (record, aside) = (server.setup.path("state/runner/sandboxes/a"), server.setup.path("aside"));
+    let record = server.setup.path("state/runner/sandboxes/a");
+    let aside = server.setup.path("aside");
     std::fs::rename(&record, &aside).unwrap();
     server.launch();
     eventually("its pod goes", || namespace.names("pods").len() == 1);
@@ -241,7 +244,8 @@ fn a_host_workspace_whose_claim_the_runner_has_forgotten_gets_no_empty_one() {
     server.sh("echo kept >file");
     let claims = namespace.names("pvc");
     server.stop("TERM");
-    let (directory, aside) = (server.setup.path("state/runner/sandboxes/.host"), server.setup.path("aside"));
+    let directory = server.setup.path("state/runner/sandboxes/.host");
+    let aside = server.setup.path("aside");
     std::fs::rename(&directory, &aside).unwrap();
     server.launch();
     server.refuses("run_command", json!({ "command": "true" }), &format!("its files may be on {}", claims[0]));

@@ -82,7 +82,8 @@ fn they_are_copies_where_it_refuses_to() {
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
 fn a_pod_keeps_its_images_digest_and_variables_and_only_an_allowed_image_runs() {
-    let (namespace, registry) = (Namespace::new(), ImageRegistry::open());
+    let namespace = Namespace::new();
+    let registry = ImageRegistry::open();
     let server = namespace.allow(registry.allow(Setup::new("")), "").start();
     let push = |version: &str| {
         let layers = [busybox(), Archive::new().file("version", version).layer()];
@@ -101,7 +102,8 @@ fn a_pod_keeps_its_images_digest_and_variables_and_only_an_allowed_image_runs() 
     assert_eq!((namespace.names("pods").len(), namespace.names("pvc").len()), (1, 1));
 
     // As a shell that shares the runner's user could.
-    let (mut server, record) = (server, "state/runner/sandboxes/a/sandbox.json");
+    let mut server = server;
+    let record = "state/runner/sandboxes/a/sandbox.json";
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
     server.stop("TERM");
     write(server.setup.path(record), read(server.setup.path(record)).replace(&image, cluster::IMAGE));
@@ -112,7 +114,8 @@ fn a_pod_keeps_its_images_digest_and_variables_and_only_an_allowed_image_runs() 
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
 fn a_default_image_that_lacks_a_program_is_named() {
-    let (namespace, registry) = (Namespace::new(), ImageRegistry::open());
+    let namespace = Namespace::new();
+    let registry = ImageRegistry::open();
     let program = |all: Archive, name: &str, path: &str| {
         all.add(tar::EntryType::Regular, name, 0o755, "", &std::fs::read(path).unwrap())
     };
@@ -132,7 +135,9 @@ fn a_default_image_that_lacks_a_program_is_named() {
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
 fn with_the_host_workspace_as_a_pod_git_packages_and_pause_work_without_bubblewrap() {
-    let (namespace, host, registry) = (Namespace::new(), git_host::GitHost::start(), Registry::start());
+    let namespace = Namespace::new();
+    let host = git_host::GitHost::start();
+    let registry = Registry::start();
     registry.add_npm("tiny", "1.0.0", json!({}));
     registry.add_source("small", "");
     let packages =
@@ -178,8 +183,8 @@ fn under_gvisor_a_job_is_killed_with_all_that_it_has_started() {
     runsc.args(["--network=none", "--ignore-cgroups", "do"]).arg(std::env::var_os("CLUSTER_PROGRAM").unwrap());
     runsc.args(["stdio", "--no-isolation", "--state-dir", "/tmp/state", "--workspace", "/tmp/workspace"]);
     let mut gvisor = Process(runsc.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
-    let (mut input, mut lines) =
-        (gvisor.0.stdin.take().unwrap(), BufReader::new(gvisor.0.stdout.take().unwrap()).lines());
+    let mut input = gvisor.0.stdin.take().unwrap();
+    let mut lines = BufReader::new(gvisor.0.stdout.take().unwrap()).lines();
     writeln!(
         input,
         "{}\n{}",
@@ -251,9 +256,11 @@ fn the_manifests_bring_up_the_image_and_a_client_signs_in_and_runs_a_command() {
 #[test]
 #[ignore = "it needs scripts/test --cluster"]
 fn a_pull_that_fails_for_a_moment_is_waited_out() {
-    let (namespace, registry) = (Namespace::new(), ImageRegistry::open());
+    let namespace = Namespace::new();
+    let registry = ImageRegistry::open();
     registry.push("app:1", &[busybox(), Archive::new().file("flaky", fastrand::u64(..).to_string().as_str()).layer()]);
-    let (port, first) = (registry.port, std::sync::OnceLock::new());
+    let port = registry.port;
+    let first = std::sync::OnceLock::new();
     let flaky =
         site::Site::start(&[], move |request| match first.get_or_init(std::time::Instant::now).elapsed().as_secs() {
             0..3 => site::response(503, "", ""),

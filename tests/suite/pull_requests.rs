@@ -82,7 +82,8 @@ fn read_changes(github: &GitHub) -> usize {
 #[test]
 fn only_the_head_that_was_read_is_merged() {
     let github = start("allow_merge = true");
-    let (server, main) = (&github.server, github.git("rev-parse main"));
+    let server = &github.server;
+    let main = github.git("rev-parse main");
     let not_read = "is not the one that you have read";
     server.refuses(WRITE, with(by_number(1), "merge", true), not_read);
     let old = server.facts(READ, by_branch())["head"].clone();
@@ -125,7 +126,8 @@ fn checks_logs_reviews_and_comments_are_read_from_every_page() {
     set(&github, "log-121", log_of_a_failed_job());
 
     let read = github.server.facts(READ, by_branch());
-    let (checks, comments) = (read["checks"].as_array().unwrap(), read["comments"].as_array().unwrap());
+    let checks = read["checks"].as_array().unwrap();
+    let comments = read["comments"].as_array().unwrap();
     assert_eq!((checks.len(), &read["checks_state"], &checks[2]["state"]), (123, &json!("failure"), &json!("pending")));
     let end = "noise 49999\nAssertionError: 2 != 3\n##[error]Process completed with exit code 1.\n";
     assert!(checks[0]["log"].str().ends_with(end), "{}", checks[0]);
@@ -138,7 +140,8 @@ fn checks_logs_reviews_and_comments_are_read_from_every_page() {
     assert!(comments[comments.len() - 2]["body"].str().starts_with("230 "));
     has(read["note"].str(), &format!("{} older reviews and comments are not shown.", 231 - comments.len()));
 
-    let (mut page, mut bodies) = (read.clone(), std::collections::BTreeSet::new());
+    let mut page = read.clone();
+    let mut bodies = std::collections::BTreeSet::new();
     loop {
         bodies.extend(page["comments"].as_array().unwrap().iter().map(|comment| comment["body"].str().to_owned()));
         let Some(cursor) = page["cursor"].as_str() else { break };

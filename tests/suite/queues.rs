@@ -42,7 +42,8 @@ fn rolls_back_during(read: &str, arguments: Value) {
 
 #[test]
 fn a_stalled_git_host_leaves_room_for_another() {
-    let (stalled, sound) = (GitHost::start(), GitHost::start());
+    let stalled = GitHost::start();
+    let sound = GitHost::start();
     stalled.owner.push("one");
     sound.owner.push("sound");
     sound.owner.git("ln -s app.git ../other.git");

@@ -42,7 +42,8 @@ fn a_token_comes_from_its_file_and_shows_nowhere_and_one_in_the_url_is_refused()
         let mut production = Production::new("", "");
         let commit = production.push("one");
         let server = production.with_server("");
-        let (host, stranger) = (git_host(&production, &accepted), git_host(&production, "another:token"));
+        let host = git_host(&production, &accepted);
+        let stranger = git_host(&production, "another:token");
         let url = |site: &Site| format!("http://127.0.0.1:{}/app.git", site.port);
         let local = production.path("app.git").display().to_string();
         production.reconfigure(&local, &url(&host).replace("//", &format!("//{TOKEN}@")));

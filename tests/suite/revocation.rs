@@ -88,7 +88,8 @@ fn a_link_ends_with_its_token_and_an_oauth_clients_lasts_as_long_as_its_grant() 
         made.json["result"]["structuredContent"]["url"].str().to_owned()
     };
     let flow = Flow::new(&server);
-    let (of_token, of_grant) = (link(&server.token), link(flow.tokens()["access_token"].str()));
+    let of_token = link(&server.token);
+    let of_grant = link(flow.tokens()["access_token"].str());
     let statuses = || [&of_token, &of_grant].map(|url| send(server.http.get(url)).status);
     assert_eq!(statuses(), [200, 200]);
     let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();

@@ -37,7 +37,8 @@ fn a_throwaway_sandbox_that_made_nothing_is_gone_and_running_code_is_a_job() {
 
 #[test]
 fn packages_come_from_the_hosts_registry_and_never_from_a_url_or_path() {
-    let (registry, mut setup) = (Site::start(&[], |_| response(404, "", "{}")), Setup::new(""));
+    let registry = Site::start(&[], |_| response(404, "", "{}"));
+    let mut setup = Setup::new("");
     setup.env.extend(
         ["NPM_CONFIG_REGISTRY", "PIP_INDEX_URL"]
             .map(|name| (name.into(), format!("http://127.0.0.1:{}/", registry.port))),

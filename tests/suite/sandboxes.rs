@@ -78,12 +78,13 @@ pub fn bad_input_leaves_nothing_half_made() {
 }
 
 fn sees_nothing_of_the_host_or_of_others(server: &Server) {
-    let (site, secret) = (Site::start(&[], |_| response(200, "", "host")), server.put("secret", "x"));
+    let site = Site::start(&[], |_| response(200, "", "host"));
+    let secret = server.put("secret", "x");
     create(server, "a");
     create(server, "b");
     sh(server, "b", "echo x | tee secret /tmp/secret ~/secret /dev/shm/secret; ipcmk -Q; sleep 611 >/dev/null 2>&1 &");
-    let (fetch, namespaces) =
-        (format!("curl -s --noproxy '*' 127.0.0.1:{}", site.port), "readlink /proc/self/ns/{user,mnt,pid,ipc,net}");
+    let fetch = format!("curl -s --noproxy '*' 127.0.0.1:{}", site.port);
+    let namespaces = "readlink /proc/self/ns/{user,mnt,pid,ipc,net}";
     assert_eq!(server.sh(&format!("cat {}; {fetch}", secret.display())), "xhost");
     assert_eq!(inside(server, "a", &fetch)["exit_code"], 7);
     let all = [server.sh(namespaces), sh(server, "a", namespaces), sh(server, "b", namespaces)].concat();
@@ -136,10 +137,8 @@ fn no_read_only_path_shows_one_sandbox_to_another() {
 #[test]
 pub fn the_sandbox_scope_cannot_touch_the_host_workspace_or_its_jobs() {
     let server = Server::start();
-    let (token, job) = (
-        server.new_token(&["--scope", "sandbox"]),
-        server.facts("run_command", json!({ "command": "sleep 612", "wait_seconds": 0 }))["job"].clone(),
-    );
+    let token = server.new_token(&["--scope", "sandbox"]);
+    let job = server.facts("run_command", json!({ "command": "sleep 612", "wait_seconds": 0 }))["job"].clone();
     let call = |tool, arguments| server.call_as(&token, tool, arguments);
     assert_eq!(call("sandbox_create", json!({ "name": "a" })).json["result"]["isError"], false);
     assert_eq!(
@@ -200,7 +199,8 @@ fn a_memory_hog_a_fork_loop_and_a_spinner_stay_within_their_sandbox() {
 
     inside(&server, "a", "timeout 3 sh -c 'while :; do :; done'");
     let info = &listed(&server)[0];
-    let (cpu, uptime) = (info["cpu_seconds"].as_f64().unwrap(), info["uptime_seconds"].as_f64().unwrap());
+    let cpu = info["cpu_seconds"].as_f64().unwrap();
+    let uptime = info["uptime_seconds"].as_f64().unwrap();
     assert!(cpu > 0.0 && cpu < 0.15 * (uptime + 1.0) && info["memory_bytes"].as_u64() > Some(0), "{info}");
 }
 
@@ -227,9 +227,8 @@ fn two_hundred_rounds_leave_no_process_mount_cgroup_descriptor_or_file() {
         server.facts("sandbox_stop", json!({ "sandbox": "leak-check", "delete": true }));
     };
     let state = || {
-        let (pids, count) = ([server.pid(), server.pids("mcp-sandbox runner")[0]], |path: String| {
-            std::fs::read_dir(path).map(Iterator::count).ok()
-        });
+        let pids = [server.pid(), server.pids("mcp-sandbox runner")[0]];
+        let count = |path: String| std::fs::read_dir(path).map(Iterator::count).ok();
         let find = |root: &std::path::Path, name| {
             run(std::process::Command::new("find").arg(root).args(["-name", name])).stdout
         };

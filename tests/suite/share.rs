@@ -186,7 +186,8 @@ fn a_link_whose_runner_is_down_says_503() {
     let server = Server::start();
     server.put("file", "text");
     let link = server.facts("share", json!({ "path": "file" }));
-    let (data, aside) = (server.setup.path("state/runner"), server.setup.path("state/aside"));
+    let data = server.setup.path("state/runner");
+    let aside = server.setup.path("state/aside");
     std::fs::rename(&data, &aside).unwrap();
     write(&data, "With a file here, no runner can start.");
     signal(server.pids("mcp-sandbox runner")[0], "KILL");

@@ -189,11 +189,13 @@ fn a_kill_at_any_moment_leaves_the_old_state_or_the_new() {
         let mut random = fastrand::Rng::with_seed(18);
         let state = |sandbox: &str| sh(&server, sandbox, "echo $(cat v ~/v /tmp/v)");
         for round in 0..12 {
-            let (name, fork_name) = (format!("s{round}"), format!("f{round}"));
+            let name = format!("s{round}");
+            let fork_name = format!("f{round}");
             create(&server, &name);
             sh(&server, &name, "echo 1 | tee v ~/v /tmp/v");
             let mut killed = |tool, arguments: Value| {
-                let (runner, delay) = (server.pids("mcp-sandbox runner")[0], random.f64().powi(2) * 0.08);
+                let runner = server.pids("mcp-sandbox runner")[0];
+                let delay = random.f64().powi(2) * 0.08;
                 parallel(2, |role| match role {
                     0 => server.call(tool, arguments.clone())["isError"] == false,
                     _ => {

@@ -66,7 +66,8 @@ fn a_sandbox_grows_while_it_runs_and_is_stopped_to_shrink() {
     if server.facts("sandbox_create", json!({ "name": "a", "size": "small" }))["unenforced_limits"].is_array() {
         return skipped("there are no cgroups");
     }
-    let (job, hungry) = (server.start_job("a", "echo kept >file; sleep 600"), "python3 -c 'b\"x\" * (700 << 20)'");
+    let job = server.start_job("a", "echo kept >file; sleep 600");
+    let hungry = "python3 -c 'b\"x\" * (700 << 20)'";
     has(inside(&server, "a", hungry)["note"].str(), "sandbox_update can give the sandbox a larger size");
     update(&server, json!({ "size": "medium" }));
     sh(&server, "a", hungry);
@@ -82,7 +83,8 @@ pub fn repositories_are_given_with_the_scope_and_taken_from_running_jobs_without
     host.owner.push("one");
     let server = host.setup("", "").start();
     create(&server, "a");
-    let (list, without) = (format!("git ls-remote {}", host.url("app.git")), server.new_token(&["--scope", "sandbox"]));
+    let list = format!("git ls-remote {}", host.url("app.git"));
+    let without = server.new_token(&["--scope", "sandbox"]);
     let change = |repositories| {
         server.call_as(&without, "sandbox_update", json!({ "sandbox": "a", "repositories": repositories })).text
     };

@@ -42,7 +42,8 @@ impl<'a> Archive<'a> {
     }
 
     fn append(&self, builder: &mut Builder<impl Write>, entry: tar::Entry<impl io::Read>) -> anyhow::Result<()> {
-        let (kind, path) = (entry.header().entry_type(), entry.path()?.into_owned());
+        let kind = entry.header().entry_type();
+        let path = entry.path()?.into_owned();
         if kind == EntryType::XGlobalHeader {
             return Ok(());
         }

@@ -15,7 +15,7 @@ use crate::gate::ledger::Ledger;
 use crate::protocol::gate::{Diff, FileDiff, LineCounts};
 
 const CONTEXT: usize = 3;
-/// For one file. A diff that takes longer is still correct, but not the shortest.
+/// The time for comparing one file. A diff that takes longer is still correct, but not the shortest.
 const DIFF_TIME: Duration = Duration::from_millis(300);
 /// No further file is read once this little time is left, so that the reply still gets out.
 const MARGIN: Duration = Duration::from_secs(5);
@@ -25,9 +25,9 @@ pub struct Budget {
     files: usize,
     /// A larger file is not read.
     file_bytes: u64,
-    /// For one file's patch.
+    /// The size limit for one file's patch.
     patch_bytes: usize,
-    /// For all patches together.
+    /// The size limit for all patches together.
     total_bytes: usize,
 }
 
@@ -50,14 +50,16 @@ pub fn diff(repository: &Repository, ledger: &Ledger, commit: &str, budget: &Bud
     // So that a large file cannot crowd out a small one.
     changes.sort_by_key(size);
     if changes.len() > budget.files {
-        let (all, left_out) = (changes.len(), changes.split_off(budget.files).len());
+        let all = changes.len();
+        let left_out = changes.split_off(budget.files).len();
         warnings.push(format!("{left_out} of the {all} changed files are not even listed: there are too many."));
     }
     let is_read = |change: &Change| size(change) <= budget.file_bytes;
     let ids = changes.iter().filter(|change| is_read(change)).flat_map(|change| [&change.old, &change.new]);
     let mut blobs = repository.blobs(ids.flatten().filter(|entry| entry.mode != SUBMODULE).map(|entry| &*entry.id))?;
 
-    let (mut files, mut left) = (Vec::new(), budget.total_bytes);
+    let mut files = Vec::new();
+    let mut left = budget.total_bytes;
     for change in &changes {
         let mut shown = Shown::of(change, &manifest);
         if !is_read(change) {

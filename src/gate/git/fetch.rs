@@ -134,7 +134,8 @@ impl<'a> Fetcher<'a> {
                 needs.manifest.submodules.len() < MAX_SUBMODULES,
                 "the commit has over {MAX_SUBMODULES} submodules"
             );
-            let (remote, kept) = (Remote::of_submodule(repository, url.clone()), format!("refs/kept/{}", link.id));
+            let remote = Remote::of_submodule(repository, url.clone());
+            let kept = format!("refs/kept/{}", link.id);
             if repository.text(&["show-ref", "--verify", &kept]).is_err() {
                 fetch_into(&remote, &link.id, &kept).with_context(|| format!("the submodule {}", shown(&path)))?;
             }

@@ -1,23 +1,23 @@
 //! A running git, whose output is read as it comes.
 
-use std::io::{BufReader, Read, Write, self};
+use std::io::{self, BufReader, Read, Write};
 use std::process::{ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
-use std::time::{Duration};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 
 use crate::base::child::{Child, Deadline};
-use crate::gate::command::{Tail};
+use crate::gate::command::Tail;
 
 const MAX_OUTPUT: u64 = 64 << 20;
 /// How long to wait for git's error messages, should an SSH master connection still hold the pipe.
 const DRAIN: Duration = Duration::from_secs(1);
 
-/// It is killed at its deadline, or when this is dropped.
+/// A git process that is killed at its deadline, or when this value is dropped.
 pub struct Process {
     pub stdout: BufReader<ChildStdout>,
-    /// It is `None` only while this is dropped.
+    /// The child is `None` only while this value is dropped.
     child: Option<Child>,
     ended: Receiver<Option<ExitStatus>>,
     messages: Receiver<String>,

@@ -34,7 +34,7 @@ const SETTINGS: [&str; 9] = [
 pub struct Repository<'a> {
     pub project: &'a Project,
     pub directory: PathBuf,
-    /// For all that is done through this value.
+    /// The deadline for all that is done through this value.
     pub deadline: Deadline,
 }
 
@@ -48,7 +48,8 @@ impl<'a> Repository<'a> {
         })
     }
 
-    /// For whoever writes to the copy. It makes the copy if there is none, and clears away what a crash has left.
+    /// Takes the lock that a writer of the copy needs. It makes the copy if there is none, and clears away what a crash
+    /// has left.
     pub fn lock(&self, timeout: Duration) -> anyhow::Result<File> {
         std::fs::create_dir_all(self.directory.join("info"))?;
         let lock = lock_directory(&self.directory, timeout).context("another fetch is still under way")?;

@@ -33,7 +33,7 @@ pub fn is_allowed(patterns: &[String], url: &str) -> bool {
         && patterns.iter().map(|pattern| segments(pattern)).any(matches)
 }
 
-/// As git resolves a URL that starts with `./` or `../`.
+/// Resolves a URL that starts with `./` or `../`, as git does.
 pub fn resolve(parent: &str, mut url: &str) -> Option<String> {
     if !url.starts_with("./") && !url.starts_with("../") {
         return Some(url.into());

@@ -29,7 +29,8 @@ pub fn tidy(config: &Config, project: &str, limit: Duration) -> anyhow::Result<(
     };
     // Under the lock, every fetch that has ended is in the ledger.
     let revisions = Ledger::read(config, project)?.revisions();
-    let (mut commits, mut objects) = (revisions.clone(), BTreeSet::new());
+    let mut commits = revisions.clone();
+    let mut objects = BTreeSet::new();
     for revision in &revisions {
         let manifest = Manifest::load(repository, revision)?;
         commits.extend(manifest.submodules.into_values());

@@ -20,7 +20,7 @@ pub struct Entry {
     pub size: u64,
 }
 
-/// By path, which need not be UTF-8.
+/// A tree's files by path, which need not be UTF-8.
 pub type Files = BTreeMap<Vec<u8>, Entry>;
 
 /// Fails for a tree that git itself would never write, in which one entry could overwrite another unseen.
@@ -43,7 +43,7 @@ pub fn list(repository: &Repository, commit: &str) -> anyhow::Result<Files> {
     Ok(files)
 }
 
-/// With the files of the submodules that its deploy has.
+/// Lists a commit's files, with those of the submodules that its deploy has.
 pub fn list_all(repository: &Repository, commit: &str, manifest: &Manifest) -> anyhow::Result<Files> {
     let mut all = Files::new();
     for (prefix, commit) in manifest.parts(commit) {

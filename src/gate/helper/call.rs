@@ -20,11 +20,11 @@ use crate::base::text::one_line;
 use crate::gate::command::{self, Ending, Tail};
 use crate::gate::config::Config;
 use crate::gate::leftovers::Family;
-use crate::gate::step::Step;
+use crate::gate::step::{HelperAddress, Step};
 
 /// Beyond the step's own limit: for starting a unit, for unpacking, and for clearing up.
 const SLACK: Duration = Duration::from_secs(30);
-/// For a helper that gave no result to exit, before it is killed.
+/// How long a helper that gave no result has to exit, before it is killed.
 const GRACE: Duration = Duration::from_secs(3);
 const SECRETS_TIME: Duration = Duration::from_secs(5);
 const MAX_ENDING: usize = 4000;
@@ -100,7 +100,7 @@ impl Call {
         self.socket.get_mut().deadline = deadline;
     }
 
-    /// For another thread, to end the step by shutting it down.
+    /// A copy of the socket, which another thread can shut down to end the step.
     pub fn socket(&self) -> io::Result<UnixStream> {
         self.socket.get_ref().socket.try_clone()
     }
@@ -110,7 +110,7 @@ impl Call {
         self.finish_and_name(output, &mut None)
     }
 
-    /// The same. If the step has left processes that were then ended, `ended` gets their names.
+    /// Like [`Self::finish`]. If the step has left processes that were then ended, `ended` gets their names.
     pub fn finish_and_name(mut self, output: &mut dyn FnMut(&[u8]), ended: &mut Option<String>) -> Ending {
         let mut buffer = [0; 16 << 10];
         while let Ok(count @ 1..) = self.read(&mut buffer) {
@@ -202,7 +202,7 @@ fn reap(mut helper: Child, has_broken_off: bool) -> io::Result<()> {
 
 /// Connects to the helper's unit, or without one, starts the helper as a child process.
 fn open(config: &Config, target: &str, step: &Step) -> anyhow::Result<(UnixStream, Option<Child>)> {
-    let (name, socket) = step.helper(config, target);
+    let HelperAddress { name, socket } = step.helper(config, target);
     if let Some(socket) = socket {
         if let Some(cure) = config.lacks_helper(target) {
             bail!("{cure}");

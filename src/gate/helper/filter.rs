@@ -24,7 +24,7 @@ impl Filter {
         if matches!(step, Step::Secrets | Step::Probe | Step::Sweep { .. } | Step::ReadFile { .. }) {
             return Ok(Self::None);
         }
-        let serves = step.helper(config, target).0;
+        let serves = step.helper(config, target).name;
         let others = config
             .projects
             .iter()

@@ -78,7 +78,8 @@ fn project_faults(project: &Project) -> Vec<String> {
     if let Some(readable) = &project.readable
         && let Err(error) = readable.read_dir()
     {
-        let (user, readable) = (user(), readable.display());
+        let user = user();
+        let readable = readable.display();
         faults
             .push(format!("`readable`: {user} cannot list {readable}: {error}. Create it, and let that user read it."));
     }

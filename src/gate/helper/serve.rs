@@ -39,7 +39,7 @@ pub fn serve(config: anyhow::Result<Config>, serves: &str, directory: &Path) -> 
     let ending = match (config, serde_json::from_str::<Order>(&line)) {
         (Err(error), _) => Ending::not_started(unreadable(&error)),
         (_, Err(_)) => Ending::not_started("its helper is of another version of the gate"),
-        (Ok(config), Ok(order)) if order.step.helper(&config, &order.target).0 != serves => {
+        (Ok(config), Ok(order)) if order.step.helper(&config, &order.target).name != serves => {
             Ending::NotStarted(UNLISTED.into())
         }
         (Ok(config), Ok(order)) => {

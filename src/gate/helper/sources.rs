@@ -47,7 +47,7 @@ impl<'a> Source<'a> {
         is_name(&name, 64).then_some(Self { path, directory, order, has_removed: false })
     }
 
-    /// On a disk that is short of `bytes`, frees what the gate can.
+    /// Frees what the gate can, on a disk that is short of `bytes`.
     pub fn make_room(&mut self, bytes: u64) {
         if disk::free_bytes(self.directory) < bytes * 2 + MARGIN {
             disk::reserve_of(self.directory).release();

@@ -60,7 +60,8 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
         search.add(entry);
     }
     let Search { picker, skip_to, position: (micros, shown), .. } = search;
-    let (mut page, mut notes) = (picker.page(), Vec::new());
+    let mut page = picker.page();
+    let mut notes = Vec::new();
     if matches!(end, End::OutOfTime) && !page.has_older {
         page.has_older = true;
         page.cursor =

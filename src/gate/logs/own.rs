@@ -14,6 +14,20 @@ use crate::gate::step::Step;
 /// What `{lines}` is for a search.
 const WINDOW: u64 = 5_000_000;
 
+/// A line's place in the log.
+#[derive(Clone, Copy)]
+struct Position {
+    index: u64,
+    /// How many lines there are from this one on.
+    from_end: u64,
+}
+
+struct Scan {
+    found: Found,
+    /// How many lines the log has.
+    total: u64,
+}
+
 pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -> Found {
     let takes_lines =
         config.project(target).and_then(|project| project.logs.as_ref()).is_some_and(|logs| logs.uses("lines"));
@@ -21,7 +35,7 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
     let found = || {
         if query.pattern.is_none() && !query.has_times() && query.cursor.is_none() {
             // What `lines` means is then the command's own business.
-            let (mut found, total) = scan(start(query.lines)?, query, None, u64::MAX);
+            let Scan { mut found, total } = scan(start(query.lines)?, query, None, u64::MAX);
             if takes_lines && let Some(Cursor::Own { index, .. }) = &mut found.page.cursor {
                 *index = None;
                 found.page.has_older |= total >= query.lines;
@@ -29,7 +43,7 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
             return Ok(found);
         }
         let stop = query.cursor.map(|cursor| locate(start(WINDOW)?, cursor)).transpose()?;
-        let (mut found, total) = scan(start(WINDOW)?, query, stop, query.lines);
+        let Scan { mut found, total } = scan(start(WINDOW)?, query, stop, query.lines);
         if takes_lines && total >= WINDOW && !found.page.has_older {
             found.notes.push(format!("Only the log's last {WINDOW} lines were searched."));
         }
@@ -38,14 +52,15 @@ pub fn search(config: &Config, target: &str, query: &Query, deadline: Instant) -
     found().unwrap_or_else(|end: End| end.into())
 }
 
-/// `stop` is the index of the cursor's line, and how many lines there are from it on. Also returns the log's length.
-fn scan(mut stream: Stream, query: &Query, stop: Option<(u64, u64)>, max_count: u64) -> (Found, u64) {
+/// Searches the lines before `stop`, or all of them.
+fn scan(mut stream: Stream, query: &Query, stop: Option<Position>, max_count: u64) -> Scan {
     let mut picker = Picker::new(query, max_count);
     let mut times = TimeReader::default();
     // The time of the last line that had one, and how many lines without a time have followed it.
-    let (mut time, mut untimed) = (None, 0);
+    let mut time = None;
+    let mut untimed = 0;
     let mut total = 0;
-    let has_stopped = |total| stop.is_some_and(|(index, _)| total >= index);
+    let has_stopped = |total| stop.is_some_and(|stop| total >= stop.index);
     while !has_stopped(total)
         && let Some(text) = stream.next_line()
     {
@@ -67,13 +82,14 @@ fn scan(mut stream: Stream, query: &Query, stop: Option<(u64, u64)>, max_count: 
     }
     let end = if has_stopped(total) { End::Whole } else { stream.end() };
 
-    let after = stop.map_or(0, |(_, from_end)| from_end);
+    let after = stop.map_or(0, |stop| stop.from_end);
     for line in &mut picker.picked {
         let from_end = after + total - line.number;
         line.cursor = Some(Cursor::Own { index: Some(line.number), from_end, hash: hash(&line.text) });
     }
     picker.picked.make_contiguous().reverse();
-    let (page, mut notes) = (picker.page(), Vec::new());
+    let page = picker.page();
+    let mut notes = Vec::new();
     if query.has_times() && time.is_none() && total > 0 {
         notes.push(
             "This log's lines have no times that the gate can read, so `since` and `until` were NOT applied.".into(),
@@ -85,20 +101,22 @@ fn scan(mut stream: Stream, query: &Query, stop: Option<(u64, u64)>, max_count: 
              Ask without `since` to see them."
         ));
     }
-    (Found { page, end, notes }, total + after)
+    Scan { found: Found { page, end, notes }, total: total + after }
 }
 
 /// Finds the cursor's line again. Among equal lines it errs towards the newer, so that none is skipped.
-fn locate(mut stream: Stream, cursor: Cursor) -> Result<(u64, u64), End> {
+fn locate(mut stream: Stream, cursor: Cursor) -> Result<Position, End> {
     let lost =
         || End::Failed("The log no longer has that cursor's line. Ask again without `cursor`.".into(), String::new());
     let Cursor::Own { index, from_end, hash: wanted } = cursor else { return Err(lost()) };
-    // Those that may yet turn out to be too near the end, and the newest that is not.
-    let (mut near, mut best, mut total) = (VecDeque::new(), None, 0);
+    // `near` has the equal lines that may yet turn out to be too near the end. `best` is the newest that is not.
+    let mut near = VecDeque::new();
+    let mut best = None;
+    let mut total = 0;
     while let Some(text) = stream.next_line() {
         if hash(text) == wanted {
             if index == Some(total) {
-                return Ok((total, from_end));
+                return Ok(Position { index: total, from_end });
             }
             near.push_back(total);
         }
@@ -106,7 +124,7 @@ fn locate(mut stream: Stream, cursor: Cursor) -> Result<(u64, u64), End> {
         best = near.pop_front_if(|&mut candidate| total - candidate >= from_end.min(WINDOW)).or(best);
     }
     match stream.end() {
-        End::Whole => best.map(|index| (index, total - index)).ok_or_else(lost),
+        End::Whole => best.map(|index| Position { index, from_end: total - index }).ok_or_else(lost),
         end => Err(end),
     }
 }

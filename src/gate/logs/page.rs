@@ -8,12 +8,12 @@ use super::stream::End;
 const MAX_BYTES: usize = 24_000;
 
 pub struct Line {
-    /// In the order of reading, which is either way in time.
+    /// Lines are numbered in the order of reading, which is either way in time.
     pub number: u64,
     pub text: Vec<u8>,
     /// The cursor for what is older than this line.
     pub cursor: Option<Cursor>,
-    /// It counts towards the query's `lines`, if it is picked for its own sake.
+    /// The line counts towards the query's `lines`, if it is picked for its own sake.
     pub counts: bool,
 }
 
@@ -43,7 +43,7 @@ pub struct Page {
     /// The cursor of its oldest line.
     pub cursor: Option<Cursor>,
     pub has_older: bool,
-    /// It ended at the limit on bytes, and not at that on lines.
+    /// The page ended at the limit on bytes, and not at the limit on lines.
     pub is_cut: bool,
     /// A match has less context than was asked for.
     pub is_narrowed: bool,
@@ -103,11 +103,13 @@ impl<'a> Picker<'a> {
     /// When reading from old to new: forgets what can no longer be on the page, but for the line that shows so.
     pub fn forget_oldest(&mut self) {
         while let Some(oldest) = self.picked.front() {
-            let (count, bytes) = (self.count - u64::from(oldest.counts), self.bytes - oldest.text.len());
+            let count = self.count - u64::from(oldest.counts);
+            let bytes = self.bytes - oldest.text.len();
             if count <= self.max_count && bytes <= MAX_BYTES {
                 return;
             }
-            (self.count, self.bytes) = (count, bytes);
+            self.count = count;
+            self.bytes = bytes;
             self.picked.pop_front();
         }
     }
@@ -115,9 +117,11 @@ impl<'a> Picker<'a> {
     /// `picked` must have the newest line first.
     pub fn page(self) -> Page {
         let mut lines = Vec::from(self.picked);
-        let (mut count, mut bytes) = (0, 0);
+        let mut count = 0;
+        let mut bytes = 0;
         let overflow = lines.iter().position(|line| {
-            (count, bytes) = (count + u64::from(line.counts), bytes + line.text.len());
+            count += u64::from(line.counts);
+            bytes += line.text.len();
             count > self.max_count || bytes > MAX_BYTES
         });
         let is_cut = overflow.is_some() && count <= self.max_count;

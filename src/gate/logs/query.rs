@@ -15,7 +15,7 @@ const MAX_COMPILED: usize = 200_000;
 
 #[derive(Debug)]
 pub struct Query {
-    /// With a pattern, it counts the matches.
+    /// How many lines to return. With a pattern, only the matches count.
     pub lines: u64,
     pub since: Option<Time>,
     pub until: Option<Time>,
@@ -27,9 +27,9 @@ pub struct Query {
 /// The oldest line that was shown. A log grows between two calls, so a count from its end would not do.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cursor {
-    /// Its time in microseconds, and how many lines of that time were shown.
+    /// The last line's time in microseconds, and how many lines of that time were shown.
     Journal { micros: u64, shown: u64 },
-    /// Its index if that is known, how many lines there were from it on, and its hash.
+    /// The last line's index if that is known, how many lines there were from it on, and its hash.
     Own { index: Option<u64>, from_end: u64, hash: u64 },
 }
 

@@ -21,7 +21,7 @@ pub struct Stream {
 pub enum End {
     Whole,
     OutOfTime,
-    /// With the error, and the last line that the command printed.
+    /// The command failed. The fields are the error, and the last line that it printed.
     Failed(String, String),
 }
 

@@ -40,7 +40,8 @@ fn try_for(config: &Config, target: &str, limit: Duration) -> Option<(Ending, St
             started += 1;
             next_start = now + (limit / 3).max(MIN_TIME_ALONE);
             let step = Step::Health { seconds: deadline.saturating_duration_since(now).as_secs_f64().ceil() as u64 };
-            let (call, sender) = (Call::start(config, target, &step), sender.clone());
+            let call = Call::start(config, target, &step);
+            let sender = sender.clone();
             running.push((started, call.as_ref().ok().and_then(|call| call.socket().ok())));
             std::thread::spawn(move || {
                 let mut printed = Tail::new(2000);

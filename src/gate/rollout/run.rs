@@ -78,7 +78,8 @@ fn add_to_history(history: &mut Vec<String>, job: &Job) {
 /// Forgets the revision that a rollback failed to reach, so that the next one can go to an earlier revision. Returns a
 /// sentence that says so.
 fn drop_from_history(ledger: &mut Ledger, job: &Job) -> Option<String> {
-    let (failed, live) = (job.revision.as_ref()?, ledger.live.as_ref());
+    let failed = job.revision.as_ref()?;
+    let live = ledger.live.as_ref();
     let next = ledger.history.iter().rfind(|&revision| revision != failed && Some(revision) != live)?.clone();
     ledger.history.retain(|revision| revision != failed);
     ledger.history.dedup();
@@ -168,7 +169,8 @@ impl Rollout<'_> {
 
     /// `good` is the last revision that was healthy.
     fn deploy(&mut self, job: &Job, revision: &str, good: Option<&String>) -> anyhow::Result<(Status, String)> {
-        let (log, is_rollback) = (self.log, job.action == JobKind::Rollback);
+        let log = self.log;
+        let is_rollback = job.action == JobKind::Rollback;
         let excerpt = Excerpt::begin(self.config, self.target, is_rollback);
         log.write(format!("== deploying {revision}\n"));
         let ending = self.switch.to(revision, is_rollback, &mut |bytes| log.write(bytes))?;

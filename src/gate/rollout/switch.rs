@@ -118,7 +118,8 @@ impl Switch<'_> {
             Ok(call) => call,
             Err(ending) => return Ok(ending),
         };
-        let (family, name) = (call.family(), source.name.clone());
+        let family = call.family();
+        let name = source.name.clone();
         let mut was_live = None;
         self.update(|ledger| {
             was_live = ledger.live.take();

@@ -15,7 +15,7 @@ const MAX_BYTES: u64 = 256 << 10;
 pub type Variables = BTreeMap<String, String>;
 
 pub fn read(file: &Path) -> Result<Variables, String> {
-    parse(&text(file)?).map_err(|(line, fault)| format!("env_file: {}:{line}: {fault}", file.display()))
+    parse(&text(file)?).map_err(|BadLine { number, fault }| format!("env_file: {}:{number}: {fault}", file.display()))
 }
 
 /// Whatever in the file may be a secret, for masking what others print. A file that is missing has none, and one that
@@ -58,8 +58,13 @@ fn text_unless_missing(file: &Path) -> Result<Option<String>, String> {
     Ok(Some(text).filter(|text| text != MISSING))
 }
 
-/// An error has the number of its line.
-pub fn parse(text: &str) -> Result<Variables, (usize, &'static str)> {
+#[derive(Debug, PartialEq)]
+pub struct BadLine {
+    pub number: usize,
+    pub fault: &'static str,
+}
+
+pub fn parse(text: &str) -> Result<Variables, BadLine> {
     let mut variables = Variables::new();
     let mut rest = text.trim_start();
     while !rest.is_empty() {
@@ -68,7 +73,7 @@ pub fn parse(text: &str) -> Result<Variables, (usize, &'static str)> {
             next
         } else {
             let line_number = || text.matches('\n').count() - rest.matches('\n').count() + 1;
-            let (name, value, next) = assignment(rest).map_err(|fault| (line_number(), fault))?;
+            let (name, value, next) = assignment(rest).map_err(|fault| BadLine { number: line_number(), fault })?;
             variables.insert(name.into(), value);
             next
         }
@@ -145,7 +150,7 @@ mod tests {
         for bad in
             ["B=x # why", "B=a\\b", "B", "B\nC=1", "B='x", "B='x'y", "B='x' # why", "1B=x", "=x", "B=“x”", "B: x"]
         {
-            assert_eq!(parse(&format!("A=1\n\n{bad}\n")).unwrap_err().0, 3, "{bad}");
+            assert_eq!(parse(&format!("A=1\n\n{bad}\n")).unwrap_err().number, 3, "{bad}");
         }
     }
 }

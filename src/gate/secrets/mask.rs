@@ -53,7 +53,8 @@ impl Mask {
 
     /// One part of `bytes`, without any secret that touches it.
     pub fn window(&self, bytes: &[u8], part: Range<usize>) -> Vec<u8> {
-        let (mut masked, mut at) = (Vec::new(), part.start);
+        let mut masked = Vec::new();
+        let mut at = part.start;
         for secret in self.find(bytes).filter(|secret| secret.end > part.start && secret.start < part.end) {
             masked.extend(bytes.get(at..secret.start).unwrap_or_default());
             masked.extend(REPLACEMENT);
@@ -63,7 +64,7 @@ impl Mask {
         masked
     }
 
-    /// In order, and without overlaps.
+    /// Finds the secrets in `bytes`, in order and without overlaps.
     fn find(&self, bytes: &[u8]) -> impl Iterator<Item = Range<usize>> {
         let whole = self.secrets.iter().flat_map(|secrets| secrets.find_iter(bytes)).map(|found| found.range());
         let mut all: Vec<Range<usize>> = whole.chain(self.base64_runs(bytes)).collect();
@@ -82,7 +83,8 @@ impl Mask {
     /// line, which is where a line break can have parted it from the rest.
     fn base64_runs(&self, bytes: &[u8]) -> Vec<Range<usize>> {
         let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/-_".contains(byte);
-        let (mut runs, mut run) = (Vec::new(), 0..0);
+        let mut runs = Vec::new();
+        let mut run = 0..0;
         for piece in self.base64_pieces.iter().flat_map(|pieces| pieces.find_iter(bytes)) {
             if piece.start() >= run.end {
                 let before = bytes.split_at(piece.start()).0.iter().rev().take_while(is_base64).count();

@@ -3,7 +3,7 @@
 use lazy_regex::regex;
 use percent_encoding::percent_decode_str;
 
-/// To mask a shorter value would garble the output, and give the value away.
+/// Masking a shorter value would garble the output, and give the value away.
 pub const MIN_LENGTH: usize = 4;
 /// A name this long can be a token, as a URL's user who has no password, or in a URL's path.
 const MIN_TOKEN: usize = 16;

@@ -50,7 +50,8 @@ fn bare(line: &str) -> Option<String> {
     words.windows(2).find_map(|pair| {
         let [kind, encoded] = pair else { return None };
         let bytes = base64::prelude::BASE64_STANDARD.decode(encoded).ok()?;
-        let (mut rest, mut fields) = (bytes.as_slice(), Vec::new());
+        let mut rest = bytes.as_slice();
+        let mut fields = Vec::new();
         while let Some((length, after)) = rest.split_first_chunk() {
             let (field, after) = after.split_at_checked(u32::from_be_bytes(*length) as usize)?;
             fields.push(field);

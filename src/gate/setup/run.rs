@@ -71,7 +71,8 @@ fn check_access(file: &Path, needed: u32) -> anyhow::Result<()> {
     let file = file.canonicalize()?;
     for (path, needed) in file.ancestors().zip([needed].into_iter().chain(std::iter::repeat(0o001))) {
         let metadata = path.metadata()?;
-        let (shown, mode) = (path.display(), metadata.mode());
+        let shown = path.display();
+        let mode = metadata.mode();
         ensure!(
             mode & needed == needed,
             "the gate's account and each project's user need {}, and {shown} keeps them out. \

@@ -89,7 +89,7 @@ impl Settings {
         self.values("port").next().unwrap_or("22")
     }
 
-    /// Its Ed25519 key, if it has one.
+    /// The host's Ed25519 key, if it has one.
     pub fn host_key(&self) -> Option<String> {
         let keys = self
             .values("hostkey")

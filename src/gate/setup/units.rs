@@ -9,7 +9,7 @@ use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
 use crate::gate::config::{ACCOUNT, Config, User, unit_name};
 use crate::gate::secrets::env_file::{CREDENTIAL, MISSING};
-use crate::gate::step::Step;
+use crate::gate::step::{HelperAddress, Step};
 
 const UNITS: &str = "/etc/systemd/system";
 const POLKIT_RULE: &str = "/etc/polkit-1/rules.d/50-mcp-sandbox-gate.rules";
@@ -28,8 +28,9 @@ pub struct Helper<'a> {
 pub fn helpers(config: &Config) -> anyhow::Result<Vec<Helper<'_>>> {
     let mut helpers = Vec::new();
     for target in config.targets() {
-        let (project, action) = (config.project(target), config.action(target));
-        let (serves, socket) = Step::Probe.helper(config, target);
+        let project = config.project(target);
+        let action = config.action(target);
+        let HelperAddress { name: serves, socket } = Step::Probe.helper(config, target);
         let Some(socket) = socket else { continue };
         let named =
             project.and_then(|project| project.user.as_ref()).or(action.and_then(|action| action.user.as_ref()));

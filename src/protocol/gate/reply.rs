@@ -74,7 +74,7 @@ pub struct ProjectEntry {
     pub actions: Vec<String>,
     pub refs: Vec<String>,
     pub approval: bool,
-    /// It takes `gate.health`.
+    /// The project takes `gate.health`.
     pub has_health_check: bool,
 }
 
@@ -295,7 +295,7 @@ pub struct FileDiff {
     pub warnings: Vec<String>,
     /// Unified hunks, in which every character is visible.
     pub patch: String,
-    /// Of the whole change, however much of it `patch` has. A binary file has none.
+    /// The counts cover the file's whole change, however much of it `patch` has. A binary file has none.
     pub lines: Option<LineCounts>,
 }
 
@@ -338,7 +338,7 @@ pub enum Level {
 }
 
 impl Level {
-    /// As `check` and `doctor` print it.
+    /// The level as `check` and `doctor` print it.
     pub fn label(self) -> &'static str {
         match self {
             Self::Ok => "ok",
@@ -353,7 +353,7 @@ impl Level {
 #[serde(deny_unknown_fields)]
 pub struct Failure {
     pub error: String,
-    /// It is not allowed, or not possible now. Nothing ran.
+    /// The request is not allowed, or not possible now. Nothing ran.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub refused: bool,
 }

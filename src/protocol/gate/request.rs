@@ -33,7 +33,7 @@ pub enum Request {
 }
 
 impl RequestKind {
-    /// These are asked for by their names, which none of the owner's actions may have.
+    /// These requests are made by their bare names, which none of the owner's actions may have.
     pub const RESERVED: [Self; 8] = [
         Self::Status,
         Self::Logs,

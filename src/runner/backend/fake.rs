@@ -23,11 +23,11 @@ pub struct Fake(Arc<Mutex<World>>);
 
 #[derive(Default)]
 pub struct World {
-    /// By id.
+    /// The ids of the volumes that exist.
     pub volumes: BTreeSet<String>,
     pub starts: usize,
     pub stops: usize,
-    /// Those that workers were told before they were stopped.
+    /// The reasons that workers were told before they were stopped.
     pub reasons: Vec<Reason>,
     /// What every worker reports.
     pub activity: Activity,

@@ -1,4 +1,18 @@
 //! Where a sandbox's worker runs and its files are kept. The lifecycle knows a backend by these traits alone.
+//!
+//! To add a backend, implement them in a module beside this one, construct it in `runner::main`, and choose it in
+//! `Shared::backend_for`. `bubblewrap` is the example to follow.
+//!
+//! The worker's command is `mcp-sandbox worker /workspace --proxy 127.0.0.1:3128`. Jobs, files, links and egress all
+//! travel over its pipes. It kills its jobs when they close, unless it has `--listen`. The tools expect it to have:
+//!
+//! - The variables, user and files of `machine`, and no network but loopback, so that nothing can bypass the proxy.
+//! - `/workspace`, `/home/agent` and `/tmp` from the volume, since they must outlast a stop.
+//! - A working directory that outlasts a stop too. It holds the jobs' records and output, which also keep a resent
+//!   command from running twice.
+//! - The package cache at `/packages`, if it is the installer. Any other sandbox gets only the cache's `shared`
+//!   directory, read-only, and the symlink `/node_modules`.
+//! - `/template`, read-only, if the spec names a directory. That is copied into a new sandbox.
 
 pub mod bubblewrap;
 #[cfg(test)]
@@ -100,7 +114,7 @@ pub trait Volume: Send + Sync {
     /// Makes it ready for a start. `may_be_new` is false if the sandbox is known to have had files already.
     async fn prepare(&self, spec: &Spec, may_be_new: bool) -> Result<()>;
 
-    /// It may be called again after a crash, or for a volume that was never made.
+    /// Deletes the files. This may be called again after a crash, or for a volume that was never made.
     async fn delete(&self) -> io::Result<()>;
 
     /// Why the files of a stopped sandbox cannot be used, if that is plain without starting it.
@@ -161,7 +175,7 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
-    /// For workers that are the runner's own child processes.
+    /// The capabilities of a backend whose workers are the runner's own child processes.
     pub const LOCAL: Self = Self {
         outlives_runner: false,
         is_local: true,
@@ -194,7 +208,7 @@ pub struct Launch<'a> {
     pub directory: &'a Path,
     pub spec: &'a Spec,
     pub settings: &'a Settings,
-    /// It is being created, and no call waits for that.
+    /// The sandbox is being created, and no call waits for that.
     pub can_wait: bool,
 }
 

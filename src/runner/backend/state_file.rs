@@ -10,7 +10,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-/// In the directory of each sandbox whose creation was completed.
+/// This file is in the directory of each sandbox whose creation was completed.
 pub const RECORD: &str = "sandbox.json";
 
 pub fn has_record(sandbox: &Path) -> bool {

@@ -1,8 +1,8 @@
 //! Where a sandbox may connect to. `proxy` does the resolving and connecting.
 
-use crate::base::address::{AddressRule};
-use crate::base::text::{wildcard};
-use crate::protocol::error::{Hint};
+use crate::base::address::AddressRule;
+use crate::base::text::wildcard;
+use crate::protocol::error::Hint;
 use crate::protocol::runner::{Network, SandboxSettings, Spec};
 
 pub struct Policy {

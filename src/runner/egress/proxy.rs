@@ -1,27 +1,27 @@
 //! Serves one sandbox's connections, within the limit of all sandboxes together.
 
-use std::collections::{VecDeque};
-use std::ops::{RangeInclusive};
-use std::sync::{Arc};
-use std::sync::atomic::{AtomicU64};
-use std::sync::atomic::Ordering::{Relaxed};
-use std::time::{Duration};
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use futures_util::{stream};
-use parking_lot::{Mutex};
-use rustix::net::{sockopt};
-use tokio::io::{AsyncWriteExt};
-use tokio::net::{TcpStream};
+use futures_util::stream;
+use parking_lot::Mutex;
+use rustix::net::sockopt;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{timeout};
+use tokio::time::timeout;
 
-use crate::base::address::{resolve};
-use crate::base::proxy_request::{Target};
-use crate::base::text::{one_line};
-use crate::base::time::{now_ms};
-use crate::protocol::runner::{Notice};
-use crate::protocol::stream::{Peer, Stream};
 use super::policy::{Policy, Refusal};
+use crate::base::address::resolve;
+use crate::base::proxy_request::Target;
+use crate::base::text::one_line;
+use crate::base::time::now_ms;
+use crate::protocol::runner::Notice;
+use crate::protocol::stream::{Peer, Stream};
 
 /// Each sandbox has this many, whatever the others hold.
 const GUARANTEED: usize = 4;
@@ -32,7 +32,7 @@ const MAX_LOOKUPS: usize = 4;
 const MAX_NOTICES: usize = 32;
 /// Refusals that follow each other within this time are kept as one.
 const REPEAT_MS: i64 = 1000;
-/// To read the request, resolve the name and connect.
+/// The time to read the request, resolve the name and connect.
 const SETUP: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -92,7 +92,8 @@ impl Traffic {
     }
 
     fn fail(&self, status: u16, notice: Notice) -> Failure {
-        let (mut notices, now) = (self.notices.lock(), now_ms());
+        let mut notices = self.notices.lock();
+        let now = now_ms();
         let earlier = notices
             .iter()
             .position(|(other, seen)| *other == notice && now - seen.end() < REPEAT_MS)
@@ -109,7 +110,8 @@ impl Traffic {
 impl Proxy {
     /// `policy` is asked at each connection.
     pub fn new(policy: impl Fn() -> Policy + Send + Sync + 'static, shared: Capacity, traffic: Arc<Traffic>) -> Self {
-        let (guaranteed, lookups) = (Arc::new(Semaphore::new(GUARANTEED)), Arc::new(Semaphore::new(MAX_LOOKUPS)));
+        let guaranteed = Arc::new(Semaphore::new(GUARANTEED));
+        let lookups = Arc::new(Semaphore::new(MAX_LOOKUPS));
         Self { policy: Box::new(policy), guaranteed, shared, lookups, traffic }
     }
 

@@ -39,9 +39,11 @@ type Copies = HashMap<u64, PathBuf>;
 impl Flatten {
     pub fn run(&self) -> io::Result<()> {
         std::fs::create_dir(&self.target)?;
-        let (top, target) = (Level::top(&self.layers)?, File::open(&self.target)?.into());
+        let top = Level::top(&self.layers)?;
+        let target = File::open(&self.target)?.into();
         let taken = self.layers.len().saturating_sub(self.has_base.into());
-        let (stack, mut copies): (Vec<usize>, _) = ((0..taken).collect(), Copies::new());
+        let stack: Vec<usize> = (0..taken).collect();
+        let mut copies = Copies::new();
         for (name, layers) in top.names()? {
             if self.parts.iter().any(|part| part.as_bytes() == name.as_bytes()) {
                 let place =
@@ -66,7 +68,9 @@ impl Flatten {
         let shown = found.shown_by(stack);
         let top = shown.directories.first().copied().or(shown.last);
         let Some((layer, stat)) = top.and_then(|layer| found.entries.get_key_value(&layer)) else { return Ok(()) };
-        let (from, to, path) = (level.directory(*layer)?, place.directory, place.join(name));
+        let from = level.directory(*layer)?;
+        let to = place.directory;
+        let path = place.join(name);
         let hides_base = place.base.is_some_and(|base| found.entries.contains_key(&base));
         match kind(stat) {
             FileType::Directory if place.depth == MAX_DEPTH => {

@@ -24,7 +24,7 @@ pub struct Measure {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Measured {
     pub bytes: u64,
-    /// Of files that have been deleted or replaced in every stack, and are still in a layer below.
+    /// The size of the files that have been deleted or replaced in every stack, and are still in a layer below.
     pub hidden_bytes: u64,
     /// A tree goes on below the depth that is measured.
     pub is_too_deep: bool,
@@ -58,7 +58,8 @@ impl Measure {
         }
         for (name, layers) in level.names()? {
             let found = level.find(&name, &layers)?;
-            let (mut needed, mut below) = (BTreeSet::new(), BTreeSet::new());
+            let mut needed = BTreeSet::new();
+            let mut below = BTreeSet::new();
             for shown in stacks.iter().map(|stack| found.shown_by(stack)) {
                 needed.extend(shown.directories.iter().copied().chain(shown.last));
                 if !shown.directories.is_empty() {

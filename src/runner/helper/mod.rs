@@ -38,7 +38,8 @@ pub fn main() -> anyhow::Result<()> {
     let descriptors = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors })?;
 
-    let (mut input, mut line) = (io::stdin().lock(), String::new());
+    let mut input = io::stdin().lock();
+    let mut line = String::new();
     input.read_line(&mut line)?;
     match serde_json::from_str(&line)? {
         Order::Measure(measure) => print(measure.run().map_err(|error| failure("measured", &error))),

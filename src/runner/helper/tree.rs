@@ -22,7 +22,7 @@ pub struct Level(BTreeMap<usize, OwnedFd>);
 /// What each layer has under one name.
 pub struct Found {
     pub entries: BTreeMap<usize, Stat>,
-    /// Those that are directories.
+    /// The entries that are directories.
     pub below: Level,
 }
 
@@ -107,7 +107,7 @@ pub fn kind(stat: &Stat) -> FileType {
     FileType::from_raw_mode(stat.st_mode)
 }
 
-/// It stands for a file that has been deleted from the layers below.
+/// A whiteout stands for a file that has been deleted from the layers below.
 pub fn is_whiteout(stat: &Stat) -> bool {
     kind(stat) == FileType::CharacterDevice && stat.st_rdev == 0
 }

@@ -35,7 +35,7 @@ pub struct Host {
     confinement: Confinement,
     places: Vec<Arc<Place>>,
     settings: SharedSettings,
-    /// Those with which the worker was last started.
+    /// The settings with which the worker was last started.
     used_settings: Mutex<Arc<Settings>>,
     supervisor: Supervisor,
     git: GitServers,
@@ -89,7 +89,7 @@ impl Host {
         }
     }
 
-    /// For the owner's Pause.
+    /// Kills every job, for the owner's Pause.
     pub async fn kill_jobs(&self) -> Result<()> {
         // If the worker has died, a new one ends the processes that it left.
         let request = KillAll { reason: Reason::Owner, is_final: false };
@@ -103,7 +103,8 @@ impl Host {
         for place in &self.places {
             lost = lost.max(place.look_at_disk(&settings.sandboxes));
             if place.claim_walk() {
-                let (place, worker) = (place.clone(), worker.clone());
+                let place = place.clone();
+                let worker = worker.clone();
                 tokio::spawn(async move { place.check(&worker).await });
             }
         }

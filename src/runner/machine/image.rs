@@ -74,7 +74,7 @@ pub fn image_files() -> Vec<(&'static str, String)> {
     files
 }
 
-/// These are written into an image when it is stored, since no mount point may lie in a sandbox's `/etc`.
+/// These files are written into an image when it is stored, since no mount point may lie in a sandbox's `/etc`.
 pub fn files_for_images() -> Vec<(PathBuf, String)> {
     let ssh = ("/etc/ssh/ssh_config.d/mcp-sandbox.conf", ssh_defaults(true));
     let files = network_files().into_iter().chain([("/etc/resolv.conf", String::new()), ssh]);

@@ -21,7 +21,7 @@ const INHERITED: &str = "PATH LANG TERM PAGER SHELL TZ TZDIR LD_LIBRARY_PATH NIX
                          GIT_TERMINAL_PROMPT GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL \
                          NPM_CONFIG_REGISTRY NPM_CONFIG_PREFIX PIP_INDEX_URL PIP_BREAK_SYSTEM_PACKAGES \
                          PYTHONUNBUFFERED JAVA_HOME GOROOT RUSTUP_HOME SSL_CERT_FILE";
-/// These programs do not read `SSL_CERT_FILE`.
+/// The variables of the programs that do not read `SSL_CERT_FILE`.
 const CERTIFICATE_FILES: [&str; 5] =
     ["NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"];
 /// Where pip, uv, npm, cargo and Go install programs, below the home directory.
@@ -53,7 +53,7 @@ pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_i
     env
 }
 
-/// Those of the owner's variables that have these names. A URL among them loses its user and password.
+/// Picks the owner's variables that have these names. A URL among them loses its user and password.
 pub(super) fn inherit<'a>(settings: &Settings, names: impl Iterator<Item = &'a str>) -> Variables {
     names.filter_map(|name| Some((name.to_owned(), without_credentials(settings.env.get(name)?)))).collect()
 }
@@ -64,7 +64,7 @@ pub(super) fn first_programs(spec: &Spec, home: &str) -> Vec<String> {
     [spec.path.clone(), installed(home), of_packages.into()].concat()
 }
 
-/// These make Python and Node load the scripts through which they find the sandbox's packages.
+/// The variables that make Python and Node load the scripts through which they find the sandbox's packages.
 pub(super) fn package_hooks() -> Variables {
     variables([("PYTHONPATH", SETTINGS), ("NODE_OPTIONS", &format!("--require={SETTINGS}/node.cjs"))])
 }

@@ -17,33 +17,33 @@ mod snapshots;
 mod sweep;
 mod update;
 
-use std::{io};
-use std::path::{PathBuf};
-use std::sync::{Arc};
-use std::sync::atomic::Ordering::{Relaxed};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex};
-use tokio::sync::{watch};
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
-use crate::base::time::{Time};
+use super::activity::Sample;
+use super::disk_use::DiskUse;
+use super::record;
+use super::removal::Removal;
+use super::shared::Shared;
+use crate::base::time::Time;
 use crate::protocol::error::{Error, Hint, Result};
-use crate::protocol::git::{GiveRepositories};
-use crate::protocol::names::{SandboxId};
+use crate::protocol::git::GiveRepositories;
+use crate::protocol::names::SandboxId;
 use crate::protocol::runner::{Ended, Spec};
 use crate::protocol::worker::{Access, Reason, WhenStopped};
 use crate::runner::backend::{Backend, Capabilities, Launch, Started, Volume, VolumeInfo};
 use crate::runner::egress::{Policy, Proxy, Traffic};
-use crate::runner::meter::{Meter};
-use crate::runner::outbound::{Routes, SandboxRoutes, self};
-use crate::runner::role::{Role};
+use crate::runner::meter::Meter;
+use crate::runner::outbound::{self, Routes, SandboxRoutes};
+use crate::runner::role::Role;
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
-use crate::runner::users::{Users};
-use super::{record};
-use super::activity::{Sample};
-use super::disk_use::{DiskUse};
-use super::removal::{Removal};
-use super::shared::{Shared};
+use crate::runner::users::Users;
 
 /// How long the repeat of a stop waits for a sandbox that is busy.
 const BUSY_TIME: Duration = Duration::from_secs(1);
@@ -53,7 +53,7 @@ pub struct Sandbox {
     pub role: Role,
     /// When this runner made or found it. That orders the sandboxes which were last used in the same second.
     pub known_since: Instant,
-    /// For a broken sandbox, why there is none.
+    /// A broken sandbox has the cause of its fault in place of a spec.
     spec: std::result::Result<watch::Sender<Spec>, String>,
     pub backend: Arc<dyn Backend>,
     shared: Arc<Shared>,
@@ -69,7 +69,7 @@ pub struct Sandbox {
 
 struct Status {
     phase: Phase,
-    /// It is being created, and is deleted unless that is completed.
+    /// The sandbox is being created, and is deleted unless that is completed.
     pending: bool,
     last_use: Time,
     /// The last use as the record has it.
@@ -96,7 +96,7 @@ enum Phase {
 pub enum Cause {
     Requested,
     NotCommitted,
-    /// It has passed the owner's `max_age_days`.
+    /// The sandbox has passed the owner's `max_age_days`.
     Unused,
     OldThrowaway,
     TooManyThrowaways,
@@ -238,7 +238,7 @@ impl Sandbox {
         }
     }
 
-    /// From here on, the sandbox outlasts a crash.
+    /// Completes the creation. From here on, the sandbox outlasts a crash.
     pub async fn commit(&self) -> Result<()> {
         let _control = self.control_unless_deleted().await?;
         let directory = self.directory();
@@ -247,7 +247,7 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Without a reason, the runner itself is ending.
+    /// Stops the sandbox. There is no reason if the runner itself is ending.
     pub async fn stop(&self, reason: Option<Reason>) -> Result<()> {
         let mut control = if reason.is_some() { self.control_to_end().await } else { self.supervisor.control().await };
         self.stop_with(&mut control, reason).await
@@ -334,7 +334,9 @@ impl Sandbox {
     fn routes(&self, spec: watch::Receiver<Spec>) -> Routes {
         let Shared { settings, egress, git, installer, .. } = &*self.shared;
         // It is made anew for each connection, so a change binds the sandboxes that run.
-        let (settings, current, is_installer) = (settings.clone(), spec.clone(), self.role == Role::Installer);
+        let settings = settings.clone();
+        let current = spec.clone();
+        let is_installer = self.role == Role::Installer;
         let policy = move || {
             let settings = settings.get().unwrap_or_default();
             if is_installer {

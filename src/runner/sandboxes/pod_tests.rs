@@ -47,12 +47,16 @@ impl Rig {
             }
         });
 
-        let (servers, settings, root) = (Servers::default(), SharedSettings::default(), tempfile::tempdir().unwrap());
+        let servers = Servers::default();
+        let settings = SharedSettings::default();
+        let root = tempfile::tempdir().unwrap();
         servers.add(&connection, true);
         let sandboxes = SandboxSettings { max: 3, has_cluster: true, ..SandboxSettings::default() };
         assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
-        let (pods, egress) = (Pods::new(servers, settings.clone()), Capacity::for_descriptors(None));
-        let (local, installer) = (std::sync::Arc::new(Fake::default()), tokio::sync::mpsc::channel(1).0);
+        let pods = Pods::new(servers, settings.clone());
+        let egress = Capacity::for_descriptors(None);
+        let local = std::sync::Arc::new(Fake::default());
+        let installer = tokio::sync::mpsc::channel(1).0;
         let shared = Shared::new(local, pods, settings, egress, Default::default(), installer, root.path().into());
         let registry = Registry::load(shared, None, now()).unwrap();
         for name in names {

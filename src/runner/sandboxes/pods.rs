@@ -14,7 +14,7 @@ use crate::runner::backend::kubernetes::Pods;
 
 /// While a pod has to be connected to or ended.
 const INTERVAL: Duration = Duration::from_secs(1);
-/// At other times, when only an orphaned pod could be found.
+/// The interval for the times when only an orphaned pod could be found.
 const SLOW_INTERVAL: Duration = Duration::from_secs(60);
 
 pub async fn watch(registry: &Registry) {

@@ -1,4 +1,7 @@
 //! Which sandboxes there are. A name leads to one at a time, and clean-up goes by the id.
+//!
+//! A new sandbox is tied to the stream that asked for it until the server commits it, so a server that dies leaves no
+//! half-made sandbox.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -25,7 +28,7 @@ use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::kubernetes::Pods;
 use crate::runner::role::Role;
 
-/// For each client.
+/// This limit is for each client.
 const MAX_THROWAWAYS: usize = 200;
 const MAX_NOT_CREATED: usize = 10;
 /// After this long, a list shows the earlier measures of the rest.
@@ -45,7 +48,8 @@ impl Registry {
     /// Takes over what an earlier runner left. Nothing that a client was ever given is removed here.
     /// `host_pod` is the size of the host workspace, if that is to be a pod. The installer then is one too.
     pub fn load(shared: Shared, host_pod: Option<String>, now: Time) -> anyhow::Result<Self> {
-        let (shared, pod) = (Arc::new(shared), host_pod.as_ref().map(|_| PodSpec::default()));
+        let shared = Arc::new(shared);
+        let pod = host_pod.as_ref().map(|_| PodSpec::default());
         let own =
             |role: Role, spec| Arc::new(Sandbox::new(&shared, SandboxId::from_name(role.name()), role, Ok(spec), now));
         let limits = Limits { memory_mb: 2048, cpus: 2.0, tasks: 512 };
@@ -298,7 +302,8 @@ impl Registry {
         let _ = self.delete(sandbox, cause).await;
     }
 
-    /// For the owner's Pause. A sandbox that is being created would be started again by its creator, so it goes.
+    /// Stops every sandbox, for the owner's Pause. A sandbox that is being created would be started again by its
+    /// creator, so it goes.
     pub async fn stop_all(&self) -> Result<()> {
         let all = self.with_own();
         let stops = all.iter().map(|sandbox| async move {

@@ -18,7 +18,7 @@ const WAIT: Duration = Duration::from_secs(30);
 const RETRIES: u32 = 60;
 const RETRY_DELAY: Duration = Duration::from_secs(60);
 
-/// It goes on if this is dropped, and logs a failure.
+/// A removal of files, which goes on if this value is dropped, and logs a failure.
 pub struct Removal(JoinHandle<io::Result<()>>);
 
 impl Removal {

@@ -22,7 +22,7 @@ use crate::runner::settings::SharedSettings;
 const MAX_WALKS: usize = 3;
 
 pub struct Shared {
-    /// For the sandboxes on this host.
+    /// The backend of the sandboxes on this host.
     local: Arc<dyn Backend>,
     pub pods: Arc<Pods>,
     pub settings: SharedSettings,
@@ -66,7 +66,7 @@ impl Shared {
         if spec.pod.is_some() { self.pods.clone() } else { self.local.clone() }
     }
 
-    /// For a sandbox whose record cannot be read.
+    /// Finds the backend of a sandbox whose record cannot be read.
     pub(super) fn backend_of(&self, directory: &Path) -> Arc<dyn Backend> {
         if self.pods.has_marked(directory) { self.pods.clone() } else { self.local.clone() }
     }

@@ -47,7 +47,8 @@ fn load(backend: &Fake, root: &TempDir, now: Time) -> Registry {
     let sandboxes = SandboxSettings { max: 3, disk_mb: [(spec().size, 30)].into(), ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
     let egress = Capacity::for_descriptors(None);
-    let (backend, installer) = (std::sync::Arc::new(backend.clone()), tokio::sync::mpsc::channel(1).0);
+    let backend = std::sync::Arc::new(backend.clone());
+    let installer = tokio::sync::mpsc::channel(1).0;
     let pods = Pods::new(Default::default(), settings.clone());
     let shared = Shared::new(backend, pods, settings, egress, Default::default(), installer, root.path().into());
     Registry::load(shared, None, now).unwrap()
@@ -59,7 +60,9 @@ fn creation(text: &str, spec: Spec) -> Create {
 
 impl Rig {
     async fn with(names: &[&str]) -> Self {
-        let (backend, root, zero) = (Fake::default(), tempfile::tempdir().unwrap(), now());
+        let backend = Fake::default();
+        let root = tempfile::tempdir().unwrap();
+        let zero = now();
         let rig = Self { registry: load(&backend, &root, zero), backend, root, zero };
         for name in names {
             rig.registry.commit(&rig.create(name, spec(), 0).await, 0).await.unwrap();

@@ -10,17 +10,17 @@ use crate::server::config::Config;
 use crate::server::config::file::ConfigFile;
 use crate::server::feature::Feature;
 use crate::server::workspaces::settings::Setup;
-use crate::server::{git, links, production, sandboxes, workspaces};
+use crate::server::{self, workspaces};
 
 type Reader = fn(&mut ConfigFile) -> anyhow::Result<Arc<dyn Feature>>;
 
-/// In the order of their tools, after those of `workspaces`.
+/// The features, in the order of their tools. Those of `workspaces` come first.
 #[rustfmt::skip]
 const FEATURES: &[Reader] = &[
-    read::<sandboxes::settings::Settings>,
-    read::<links::settings::Settings>,
-    read::<git::settings::Settings>,
-    read::<production::settings::Settings>,
+    read::<server::sandboxes::settings::Settings>,
+    read::<server::links::settings::Settings>,
+    read::<server::git::settings::Settings>,
+    read::<server::production::settings::Settings>,
 ];
 
 /// All that the configuration file has.

@@ -19,7 +19,7 @@ const CATCH_UP_INTERVAL: std::time::Duration = std::time::Duration::from_secs(1)
 pub struct Server {
     pub workspaces: Arc<Workspaces>,
     pub dispatcher: Arc<Dispatcher>,
-    /// Without the tools, which the dispatcher has.
+    /// All that the features have added but their tools, which the dispatcher has.
     pub parts: Parts,
 }
 

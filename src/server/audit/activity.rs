@@ -28,7 +28,7 @@ pub struct Activity {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Category {
-    /// It changes nothing.
+    /// The call changes nothing.
     Read,
     Command,
     Files,
@@ -82,7 +82,7 @@ pub enum Tone {
     Good,
     Failed,
     Running,
-    /// It waits for the owner.
+    /// The job waits for the owner.
     Waiting,
 }
 

@@ -23,8 +23,8 @@ pub trait Event: Serialize + DeserializeOwned {
     /// Several events may share a name, if their fields tell them apart.
     const NAME: &'static str;
 
-    /// Its entry on the owner's activity page. A routine event has none. The page reads an event only if its feature
-    /// has given it to `Parts::add_event`.
+    /// The event's entry on the owner's activity page. A routine event has none. The page reads an event only if its
+    /// feature has given it to `Parts::add_event`.
     fn activity(self, _stored: &Stored<'_>) -> store::Result<Option<Activity>> {
         Ok(None)
     }

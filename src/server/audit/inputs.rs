@@ -16,9 +16,9 @@ use crate::base::text::clip;
 use crate::base::time::now_ms;
 use crate::server::store::Result;
 
-/// Of each argument.
+/// The most that is kept of each argument.
 pub const MAX_BYTES: usize = 1 << 20;
-/// Of all texts together. The oldest go first.
+/// The most that is kept of all texts together. The oldest go first.
 const MAX_TOTAL: i64 = 256 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -63,7 +63,8 @@ pub fn prepare(arguments: Vec<Argument>, job: Option<String>, has_room: bool) ->
 
 /// The change that marks a typed text whose call has failed, since the job may never have got it.
 pub fn mark_failed(hash: String, reason: &str) -> Change {
-    let (update, reason) = ("UPDATE inputs SET failure = ? WHERE hash = unhex(?) AND job NOT NULL", clip(reason, 300));
+    let update = "UPDATE inputs SET failure = ? WHERE hash = unhex(?) AND job NOT NULL";
+    let reason = clip(reason, 300);
     Arc::new(move |db| db.execute(update, [&reason, &hash]).map(drop))
 }
 
@@ -78,7 +79,8 @@ pub fn find(db: &Connection, hash: &str) -> Result<Option<Input>> {
 pub fn typed_into(db: &Connection, job: &str, skip: u32) -> Result<(Vec<Typed>, bool)> {
     let mut query =
         db.prepare("SELECT time_ms, text, failure FROM inputs WHERE job = ? ORDER BY position LIMIT -1 OFFSET ?")?;
-    let (mut page, mut bytes) = (Vec::new(), 0);
+    let mut page = Vec::new();
+    let mut bytes = 0;
     for row in query.query_map(params![job, skip], |row| <(i64, String, Option<String>)>::try_from(row))? {
         if bytes > MAX_BYTES {
             return Ok((page, true));

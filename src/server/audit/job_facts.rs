@@ -74,7 +74,7 @@ impl Event for JobEnded {
 }
 
 impl Facts {
-    /// For a job of which only the name is known.
+    /// The facts of a job of which only the name is known.
     pub fn of_job(name: Option<String>) -> Self {
         Self { job: name, ..Self::default() }
     }

@@ -36,7 +36,8 @@ pub fn completion_of(db: &Connection, record: &Record, event: &str, member: &str
     let mut query = db.prepare_cached(&format!(
         "SELECT {COLUMNS} FROM audit WHERE id > ?1 AND id < ?2 AND event = ?3 AND instr(detail, ?4) LIMIT 1"
     ))?;
-    let (end, reference) = (first_at(db, record.time_ms + OUTCOME_MS)?, format!("\"{member}\":{},", record.id));
+    let end = first_at(db, record.time_ms + OUTCOME_MS)?;
+    let reference = format!("\"{member}\":{},", record.id);
     query.query_row(params![record.id, end, event, reference], Record::from_row).optional()
 }
 

@@ -55,9 +55,9 @@ struct Late {
 
 /// An event that is still to get its completion.
 pub enum Begun {
-    /// With its record's number.
+    /// The call is in the trail, in the record with this number.
     Recorded(i64),
-    /// It only stops something, and so goes ahead although the trail cannot be written.
+    /// The call only stops something, and so goes ahead although the trail cannot be written.
     Unrecorded(Draft),
 }
 

@@ -18,7 +18,7 @@ pub struct Context<F> {
     pub feature: Arc<F>,
     pub services: Arc<Services>,
     pub caller: Caller,
-    /// For the whole call, whatever steps it takes.
+    /// The deadline of the whole call, whatever steps it takes.
     pub deadline: Deadline,
     /// The number of its record in the audit trail, if it has one.
     pub call: Option<i64>,

@@ -17,7 +17,7 @@ pub struct Description {
     activity: Activity,
     /// The title of a call that was refused, or has failed.
     tried: Option<String>,
-    /// With this, the subject lists all arguments but these.
+    /// If this is set, the subject lists all arguments but these.
     unlisted: Option<&'static [&'static str]>,
 }
 

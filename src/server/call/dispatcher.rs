@@ -52,7 +52,8 @@ pub trait Adviser: Send + Sync {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trail {
     Record,
-    /// Only for a read that the server makes itself, and whose result it does not pass on.
+    /// The call is not recorded. This is only for a read that the server makes itself, and whose result it does not
+    /// pass on.
     Skip,
 }
 

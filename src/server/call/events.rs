@@ -18,7 +18,7 @@ use crate::server::services::Services;
 #[derive(Serialize, Deserialize)]
 pub struct Call {
     pub tool: String,
-    /// As `summary` has shortened them.
+    /// The arguments, as `summary` has shortened them.
     #[serde(default)]
     pub arguments: Map<String, Value>,
     /// The hash of the text that has in full what the call gave a job to run.

@@ -21,7 +21,7 @@ pub type JobFinder = Box<dyn Fn(&str) -> Option<JobHandle> + Send + Sync>;
 pub struct Prompt {
     pub name: &'static str,
     pub title: &'static str,
-    /// Without it, a caller is not shown the prompt.
+    /// A caller that lacks this scope is not shown the prompt.
     pub scope: Scope,
     pub arguments: &'static [PromptArgument],
     pub text: &'static str,
@@ -35,11 +35,11 @@ pub struct PromptArgument {
 
 /// A tool call by another name. Its content is the structure of the tool's reply.
 pub struct Resource {
-    /// With `{name}` in it, it is a template.
+    /// A URI with `{name}` in it is a template.
     pub uri: &'static str,
     pub name: &'static str,
     pub description: &'static str,
-    /// Without it, a caller is not shown the resource.
+    /// A caller that lacks this scope is not shown the resource.
     pub scope: Scope,
     pub tool: &'static str,
     /// The tool's argument that gets what stands for `{name}`.

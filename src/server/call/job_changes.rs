@@ -16,7 +16,7 @@ pub struct Sighting {
 }
 
 impl Sighting {
-    /// For a job that is gone, and whose ending was not seen.
+    /// The change for a job that is gone, and whose ending was not seen.
     pub fn lost(name: &str) -> Self {
         let facts = Facts { status: Some(JobStatus::Unknown), ..Facts::of_job(Some(name.into())) };
         Self { facts, elapsed_ms: None, output: None }

@@ -29,7 +29,7 @@ impl Metrics {
         self.durations.get_or_create(&vec![("tool", tool.into())]).observe(seconds);
     }
 
-    /// Without the tool: a refused call's name is the caller's own text.
+    /// Counts a refused call. The tool is left out, since its name is the caller's own text.
     pub fn refused(&self) {
         self.calls.get_or_create(&vec![("tool", String::new()), ("outcome", "refused".into())]).inc();
     }

@@ -24,7 +24,7 @@ pub enum Type {
     Text,
     Choice(Vec<String>),
     Integer(i64, i64),
-    /// Not negative, and may have a fraction.
+    /// A number that is not negative, and may have a fraction.
     Seconds,
     Boolean,
     /// Names to strings.
@@ -38,9 +38,9 @@ pub enum Type {
 #[derive(Clone, Copy)]
 pub enum Audit {
     Value,
-    /// Its size and hash, for a file's content.
+    /// The trail keeps the value's size and hash, as for a file's content.
     Digest,
-    /// Its size alone, for what may be a short secret.
+    /// The trail keeps only the value's size, as for what may be a short secret.
     Size,
 }
 

@@ -23,7 +23,7 @@ pub trait Target: Send + 'static {
     }
 }
 
-/// For a tool that touches no existing workspace.
+/// The target of a tool that touches no existing workspace.
 impl Target for () {
     fn workspaces(&self) -> Vec<Workspace> {
         Vec::new()

@@ -96,9 +96,9 @@ pub struct Entry {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Availability {
     Listed,
-    /// It can be called, but would only lengthen the list.
+    /// The tool can be called, but would only lengthen the list.
     Unlisted,
-    /// Its feature is not set up, so it only describes the calls that the trail has from before.
+    /// The tool's feature is not set up, so it only describes the calls that the trail has from before.
     Off,
 }
 
@@ -190,7 +190,7 @@ impl Entry {
 }
 
 impl Invocation {
-    /// For a call that acts in no workspace.
+    /// Prepares a call that acts in no workspace.
     pub fn new<F>(is_stop: bool, run: impl FnOnce(Context<()>) -> F + Send + 'static) -> Self
     where
         F: Future<Output = Result<Reply>> + Send + 'static,

@@ -15,7 +15,7 @@ use crate::server::audit::activity::{Activity, Category};
 use crate::server::oauth::scope::{Scope, Scopes};
 
 pub struct Toolbox {
-    /// In the order of the list.
+    /// The tools that never change, in the order of the list.
     pub fixed: Vec<Arc<Entry>>,
     sources: Vec<Arc<dyn ToolSource>>,
 }

@@ -13,7 +13,7 @@ use crate::base::toml::{error_at, parse_toml, read_text};
 /// Read when no `--config` is given. The NixOS module puts its file here.
 const DEFAULT_FILE: &str = "/etc/mcp-sandbox/config.toml";
 
-/// Without a file, every key has its default.
+/// The configuration file. If there is none, every key has its default.
 #[derive(Default)]
 pub struct ConfigFile {
     path: Option<PathBuf>,

@@ -15,7 +15,7 @@ use crate::base::toml::Bounded;
 use file::ConfigFile;
 use values::{Listen, Origin, PublicUrl};
 
-/// In the state directory.
+/// The database's name, in the state directory.
 pub const DATABASE_FILE: &str = "state.db";
 
 #[derive(Default, Deserialize)]

@@ -69,7 +69,7 @@ impl HostKey {
         self.0.iter().map(|key| Ok(format!("{name} {}\n", key.to_openssh()?))).collect()
     }
 
-    /// Only these are offered, or a host with several keys might present one that is not pinned.
+    /// Only the pinned keys' algorithms are offered, or a host with several keys might present one that is not pinned.
     pub fn algorithms(&self) -> Vec<Algorithm> {
         let signing = |algorithm| match algorithm {
             Algorithm::Rsa { .. } => Algorithm::Rsa { hash: Some(russh::keys::HashAlg::Sha512) },

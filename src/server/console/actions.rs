@@ -1,47 +1,47 @@
 //! What the owner's buttons do. Each action is safe to repeat, and returns a message that says what it did.
 
-use axum::extract::{Path};
-use axum::http::{StatusCode};
+use axum::extract::Path;
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Redirect, Response};
-use futures_util::future::{join_all};
+use futures_util::future::join_all;
 
-use crate::base::text::{one_line};
-use crate::base::time::{now};
+use super::events::{Action, ActionReport, ActionResult, OwnerAction};
+use super::layout::problem;
+use super::session::OwnerForm;
+use super::state::Console;
+use super::stops;
+use super::widgets::count;
+use crate::base::text::one_line;
+use crate::base::time::now;
 use crate::protocol::error::{Error, Kind};
+use crate::protocol::gate::request::Cancel;
 use crate::protocol::gate::{JobReport, Request};
-use crate::protocol::gate::request::{Cancel};
-use crate::protocol::names::{SandboxName};
+use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Describe, SandboxRef, Stop, StopAll};
 use crate::protocol::worker::{ControlJob, PeekJob, Reason};
-use crate::server::{store};
-use crate::server::audit::{OWNER};
-use crate::server::audit::job_facts::{JobStatus};
-use crate::server::audit::jobs::{Job};
-use crate::server::http::forms::{Params};
-use crate::server::http::page::{Problem};
-use crate::server::limits::deadline::{Deadline};
-use crate::server::links::{table};
-use crate::server::names::{JobName};
-use crate::server::oauth::{rights};
-use crate::server::oauth::client::{Client};
-use crate::server::oauth::scope::{Scopes};
-use crate::server::production::{job_watch};
-use crate::server::sandboxes::{deletion};
-use crate::server::workspaces::jobs::{live_jobs};
-use super::{stops};
-use super::events::{Action, ActionReport, ActionResult, OwnerAction};
-use super::layout::{problem};
-use super::session::{OwnerForm};
-use super::state::{Console};
-use super::widgets::{count};
+use crate::server::audit::OWNER;
+use crate::server::audit::job_facts::JobStatus;
+use crate::server::audit::jobs::Job;
+use crate::server::http::forms::Params;
+use crate::server::http::page::Problem;
+use crate::server::limits::deadline::Deadline;
+use crate::server::links::table;
+use crate::server::names::JobName;
+use crate::server::oauth::client::Client;
+use crate::server::oauth::rights;
+use crate::server::oauth::scope::Scopes;
+use crate::server::production::job_watch;
+use crate::server::sandboxes::deletion;
+use crate::server::store;
+use crate::server::workspaces::jobs::live_jobs;
 
 /// What a client has under way.
 pub struct Work {
-    /// Its jobs in workspaces, each with its row in the job table. A session has the row of its first cell.
+    /// The client's jobs in workspaces, each with its row in the job table. A session has the row of its first cell.
     pub jobs: Vec<(JobName, Job)>,
-    /// Its production jobs that wait for approval.
+    /// The client's production jobs that wait for approval.
     pub waiting: Vec<Job>,
-    /// Its production jobs that have begun, and so cannot be stopped.
+    /// The client's production jobs that have begun, and so cannot be stopped.
     pub begun: Vec<Job>,
     /// Every workspace has answered, so no job is missing from `jobs`.
     pub is_complete: bool,
@@ -66,7 +66,8 @@ pub async fn act(Path(name): Path<String>, OwnerForm(owner, form): OwnerForm) ->
     };
     // In a task of its own, it is completed even if the browser leaves.
     let acted = tokio::spawn(async move {
-        let (console, id) = (&owner.console, form.first("id"));
+        let console = &owner.console;
+        let id = form.first("id");
         let scopes = (action == Action::Narrow).then(|| rights::ticked(&form).to_string());
         let event = OwnerAction { action, id: Some(one_line(id, 200)), scopes, report: ActionReport::default() };
         // A trail that cannot be written must not keep the owner from stopping the agent.
@@ -90,7 +91,9 @@ pub async fn act(Path(name): Path<String>, OwnerForm(owner, form): OwnerForm) ->
 }
 
 async fn carry_out(console: &Console, action: Action, form: &Params) -> Result<String, Problem> {
-    let (services, deadline, id) = (&console.services, Deadline::usual(), form.first("id").to_owned());
+    let services = &console.services;
+    let deadline = Deadline::usual();
+    let id = form.first("id").to_owned();
     Ok(match action {
         Action::Pause => {
             pause(console, deadline).await?;
@@ -145,7 +148,8 @@ async fn pause(console: &Console, deadline: Deadline) -> Result<(), Problem> {
 
 /// Kills a job. Returns false if it had ended already.
 async fn stop_job(console: &Console, job: &JobName) -> Result<bool, Error> {
-    let (runner, deadline) = (&console.workspaces.runner, Deadline::usual());
+    let runner = &console.workspaces.runner;
+    let deadline = Deadline::usual();
     if !runner.work(&job.workspace, &PeekJob { job: job.id, cursor: None }, deadline).await?.report.is_alive() {
         return Ok(false);
     }
@@ -179,7 +183,8 @@ async fn revoke(console: &Console, id: String, ends_work: bool) -> Result<String
     stops::order(&services.store, store::Stop::client(&id)).await?;
     let mut said = format!("“{}” was revoked.", client.name);
     let Work { jobs, waiting, begun, is_complete } = work_of(console, &client.id).await?;
-    let (job_count, request_count) = (count(jobs.len(), "job", "jobs"), count(waiting.len(), "request", "requests"));
+    let job_count = count(jobs.len(), "job", "jobs");
+    let request_count = count(waiting.len(), "request", "requests");
     if jobs.is_empty() && waiting.is_empty() {
         if is_complete && begun.is_empty() {
             said += " It has nothing under way.";

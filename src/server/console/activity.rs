@@ -67,7 +67,8 @@ async fn find(owner: &Owner, params: Params) -> anyhow::Result<(Vec<Activity>, O
             .map(|hours| until_ms.unwrap_or_else(now_ms).saturating_sub(hours.saturating_mul(3_600_000)));
         let start = since_ms.map_or(Ok(0), |time| first_at(db, time))?;
         let end = until_ms.map_or(Ok(i64::MAX), |time| first_at(db, time))?.min(number("before").unwrap_or(i64::MAX));
-        let (search, sandbox) = (Search::new(params.first("q")), params.first("sandbox"));
+        let search = Search::new(params.first("q"));
+        let sandbox = params.first("sandbox");
         let is_shown = |entry: &Activity| match params.first("show") {
             "failures" => entry.outcome.tone == Tone::Failed,
             "changes" => entry.category != Category::Read,

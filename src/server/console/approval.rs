@@ -34,7 +34,8 @@ pub async fn show(owner: Owner, Path((gateway, job)): Path<(String, String)>) ->
 
 pub async fn decide(Path((gateway, job)): Path<(String, String)>, OwnerForm(owner, form): OwnerForm) -> Response {
     let decided = async {
-        let (gateway, services) = (find(&owner.console, &gateway, &job)?, &owner.console.services);
+        let gateway = find(&owner.console, &gateway, &job)?;
+        let services = &owner.console.services;
         let value = |name| form.first(name).to_owned();
         let decision =
             form.first("decision").parse().map_err(|_| Error::invalid("The decision must be approve or deny."))?;
@@ -178,7 +179,8 @@ fn facts(gateway: &Gateway, report: &JobReport, asker: Option<String>) -> Markup
 
 /// Shows the gate's message as a thing of the past. The gate wrote it in the present tense, when the job ended.
 fn message(report: &JobReport) -> Markup {
-    let (text, tone) = (one_line(&report.message, 2000), Outcome::of_status(report.status.into()).tone);
+    let text = one_line(&report.message, 2000);
+    let tone = Outcome::of_status(report.status.into()).tone;
     html! {
         @if report.revision.as_ref().is_some_and(|name| text == went_live(name)) {
             p { "It went live." @if report.live_revision.is_some() && report.live_revision != report.revision { " It has since been replaced." } }

@@ -32,9 +32,11 @@ pub async fn show(owner: Owner, Query(params): Query) -> Response {
 
 async fn page(owner: &Owner, params: Params) -> Result<Page<'static>, Problem> {
     let typed = params.first("q");
-    let (search, before) = (Search::new(typed), params.first("before").parse().unwrap_or(i64::MAX));
+    let search = Search::new(typed);
+    let before = params.first("before").parse().unwrap_or(i64::MAX);
     let query = move |db: &_| {
-        let (names, mut rows) = (Names::new(db), Vec::new());
+        let names = Names::new(db);
+        let mut rows = Vec::new();
         let last = lookup::backwards(db, &(0..before), MAX_READ, |record| {
             let shown = Shown::of(record, &names.of(&record.client));
             if search.is_empty() || search.is_in(&shown.texts()) {
@@ -58,7 +60,8 @@ async fn page(owner: &Owner, params: Params) -> Result<Page<'static>, Problem> {
 
 impl Shown {
     fn of(record: &Record, name: &str) -> Self {
-        let (detail, client) = (record.parsed_detail(), one_line(&record.client, 100));
+        let detail = record.parsed_detail();
+        let client = one_line(&record.client, 100);
         let name = if name.is_empty() || name == client { String::new() } else { format!("{name} · ") };
         Self {
             title: format!("{} {}", record.event, one_line(text(&detail, "/tool"), 64)),

@@ -16,7 +16,8 @@ pub async fn show(owner: Owner) -> Response {
     let page = async {
         let services = owner.console.services.clone();
         let query = move |db: &_| {
-            let (mut clients, open) = (Client::authorized(db, now())?, services.jobs.all_open()?);
+            let mut clients = Client::authorized(db, now())?;
+            let open = services.jobs.all_open()?;
             for (_, scopes) in clients.iter_mut().filter(|(client, _)| services.store.is_being_revoked(&client.id)) {
                 *scopes = Scopes::default();
             }

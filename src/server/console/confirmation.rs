@@ -56,7 +56,8 @@ pub async fn show(owner: Owner, Path(name): Path<String>, Query(params): Query) 
 }
 
 async fn question(console: &Console, action: Action, id: &str) -> Result<Question, Problem> {
-    let (services, deadline) = (&console.services, Deadline::usual());
+    let services = &console.services;
+    let deadline = Deadline::usual();
     let (title, explanation, button) = match action {
         Action::Pause => {
             let text = "This refuses every call, and ends all jobs and sandboxes. A deploy under way runs on.";

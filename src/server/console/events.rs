@@ -31,10 +31,10 @@ pub struct SignedIn {
 #[derive(Serialize, Deserialize)]
 pub struct OwnerAction {
     pub action: Action,
-    /// Of the job, the sandbox, the link or the client.
+    /// The id of the job, the sandbox, the link or the client.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
-    /// Those that a client is narrowed to.
+    /// The scopes that a client is narrowed to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scopes: Option<String>,
     /// An action from the command line has its report here, and no result follows.

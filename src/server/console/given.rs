@@ -19,7 +19,8 @@ pub struct Given {
 
 /// `skip` is how many of the texts that were typed into the job are left out, for a later page.
 pub async fn load(console: &Console, job: &JobName, entry: Option<&Activity>, skip: u32) -> anyhow::Result<Given> {
-    let (call, name) = (entry.map(|entry| entry.id), job.to_string());
+    let call = entry.map(|entry| entry.id);
+    let name = job.to_string();
     let query = move |db: &_| {
         let record = call.map(|call| lookup::by_number(db, call)).transpose()?.flatten();
         let hash = record.and_then(|record| record.event::<Call>()?.input);

@@ -38,7 +38,8 @@ pub async fn show(owner: Owner, Path(job): Path<String>, Query(params): Query) -
 
 async fn page(console: &Console, name: &str, known: Option<Job>, params: Params) -> Result<Page<'static>, Problem> {
     let missing = || Problem(StatusCode::NOT_FOUND, "There is no such job. Old ones are removed.".into());
-    let (services, job) = (&console.services, JobName::parse(name).map_err(|_| missing())?);
+    let services = &console.services;
+    let job = JobName::parse(name).map_err(|_| missing())?;
     let call = known.map(|known| known.call).or(params.first("call").parse().ok());
     let entry = call.map(|call| entries::of_call(console, call)).transpose()?.flatten();
     let entry = entry.filter(|entry| entry.job.as_deref() == Some(name) && !entry.subject.is_empty());
@@ -133,7 +134,7 @@ fn output(job: &JobName, report: &JobReport, is_paged: bool) -> Markup {
     }
 }
 
-/// For a job that its workspace cannot show: the end of its output, as the server last stored that.
+/// Shows the end of a job's output as the server last stored it, when its workspace cannot show the job.
 fn kept_output(error: &Error, kept: Option<String>) -> Markup {
     html! {
         p.notice {

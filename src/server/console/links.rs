@@ -18,7 +18,8 @@ pub async fn show(owner: Owner, Query(params): Query) -> Response {
     let skipped: usize = params.first("skip").parse().unwrap_or(0);
     let store = owner.console.services.store.clone();
     let query = move |db: &_| {
-        let (all, names) = (table::list(&store, db, now())?, Names::new(db));
+        let all = table::list(&store, db, now())?;
+        let names = Names::new(db);
         let row = |listed: &Listed| {
             row(listed, &names.of(&listed.link.client), Some(action("end-link", &listed.id, "Revoke")))
         };
@@ -47,7 +48,7 @@ pub fn row(Listed { link, expires, .. }: &Listed, client: &str, button: Option<M
         li {
             div {
                 strong { (title) }
-                code.subject { (link.target.describe().1) }
+                code.subject { (link.target.subject()) }
                 small.facts { span { "Expires " (time(*expires)) } bdi { (client) } span { (link.workspace.label()) } }
             }
             @if let Some(button) = button { (button) }

@@ -1,4 +1,7 @@
 //! `/admin`: the owner's pages, rendered on the server.
+//!
+//! One script shows local times, and refetches the page to replace the parts that have changed. A page waits only
+//! briefly for production, and is filled in at its next refresh.
 
 pub mod actions;
 mod activity;

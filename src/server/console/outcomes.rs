@@ -6,7 +6,7 @@ use crate::server::audit::activity::{Outcome, Tone};
 use crate::server::audit::job_facts::{Cause, Facts, JobStatus};
 
 impl Outcome {
-    /// For a job in a workspace or on production.
+    /// The outcome of a job in a workspace or on production.
     pub fn of_job(facts: &Facts) -> Self {
         match (facts.status.unwrap_or(JobStatus::Unknown), facts.reason) {
             (JobStatus::Exited, _) => match facts.exit_code {

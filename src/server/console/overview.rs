@@ -55,14 +55,16 @@ pub async fn show(owner: Owner) -> Response {
 }
 
 async fn page(console: &Arc<Console>) -> Result<Page<'static>, Problem> {
-    let (services, deadline) = (&console.services, Deadline::after(MAX_WAIT));
+    let services = &console.services;
+    let deadline = Deadline::after(MAX_WAIT);
     let (jobs, sandboxes, hosts, recent) = tokio::join!(
         live_jobs(&console.workspaces.runner, deadline),
         console.workspaces.runner.ask(&List, deadline),
         production::hosts(console),
         recent(console)
     );
-    let (recent, open) = (recent?, services.jobs.all_open()?);
+    let recent = recent?;
+    let open = services.jobs.all_open()?;
     let mut needs = approvals(console, &open, &hosts)?;
     needs.extend(hosts.iter().flat_map(Host::alarms));
     for info in sandboxes.iter().flatten().filter(|info| matches!(info.state, State::Broken { .. })) {
@@ -203,7 +205,8 @@ fn running(console: &Console, jobs: Result<AllJobs, Error>, open: &[Job]) -> Res
 async fn recent(console: &Arc<Console>) -> anyhow::Result<Recent> {
     let shared = console.clone();
     let query = move |db: &_| {
-        let (day, limit) = (first_at(db, now_ms() - DAY_MS)?, first_at(db, i64::MAX)? - MAX_READ);
+        let day = first_at(db, now_ms() - DAY_MS)?;
+        let limit = first_at(db, i64::MAX)? - MAX_READ;
         let since_ms = if limit > day { by_number(db, limit)?.map(|record| record.time_ms) } else { None };
         let mut recent = Recent { since_ms, ..Recent::default() };
         shared.reader(db).backwards(&(day.max(limit)..i64::MAX), None, usize::MAX, |entry| {

@@ -13,7 +13,8 @@ use crate::protocol::gate::{Catalogue, Passkey, Request};
 use crate::server::limits::deadline::Deadline;
 
 pub async fn show(owner: Owner) -> Response {
-    let (console, until) = (&owner.console, Deadline::after(MAX_WAIT));
+    let console = &owner.console;
+    let until = Deadline::after(MAX_WAIT);
     let gateways = &console.production.gateways;
     let ask = |gateway| console.production.statuses.ask::<Catalogue>(gateway, Request::Catalogue, until);
     let catalogues = join_all(gateways.values().map(ask)).await;

@@ -1,4 +1,8 @@
 //! Puts each call together with its outcome, and with the ending of its job.
+//!
+//! The activity page has no table of its own, because that would double each call's writes. It reads the trail
+//! backwards, so that it sees each outcome before its call, and finds a time by binary search. Only the records of
+//! finished jobs have an index.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

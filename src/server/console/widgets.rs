@@ -14,7 +14,7 @@ pub fn time(time: Time) -> Markup {
     html! { time datetime=(text) { (text.replace('T', " ").replace('Z', " UTC")) } }
 }
 
-/// The same for an RFC 3339 time from a gate. Any other text is shown as it is.
+/// Shows an RFC 3339 time from a gate as any other time. Any other text is shown as it is.
 pub fn gate_time(text: &str) -> Markup {
     let seconds = humantime::parse_rfc3339(text).ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     seconds.map_or_else(|| html! { (one_line(text, 40)) }, |seconds| time(seconds.as_secs() as Time))

@@ -29,7 +29,7 @@ pub struct GitOperation {
     commits: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     commits_in_all: Option<usize>,
-    /// Of Git LFS.
+    /// The ids of Git LFS objects.
     #[serde(skip_serializing_if = "Option::is_none")]
     objects: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -7,14 +7,15 @@ use crate::server::config::values::is_loopback;
 
 const EXAMPLE: &str = "Write it like https://git.example.com/me/site.git or git@git.example.com:me/site.git";
 
-/// It holds no credential, and no character that a shell, a URL or git's configuration would take for its own.
+/// A repository's URL. It holds no credential, and no character that a shell, a URL or git's configuration would take
+/// for its own.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct GitUrl {
     pub text: String,
     pub host: String,
     pub port: Option<u16>,
-    /// As the host gets it. In `user@host:path`, it need not start with a slash.
+    /// The path as the host gets it. In `user@host:path`, it need not start with a slash.
     pub path: String,
     pub is_ssh: bool,
     pub user: Option<String>,
@@ -26,7 +27,7 @@ impl GitUrl {
         format!("{}{}/{}", self.host, self.port_suffix(), self.stem())
     }
 
-    /// Without `.git`. For a repository that is reached by SSH, this is where it usually is on the web.
+    /// The URL without `.git`. For a repository that is reached by SSH, this is where it usually is on the web.
     pub fn web_url(&self) -> String {
         if self.is_ssh {
             format!("https://{}/{}", self.host, self.stem())
@@ -37,7 +38,9 @@ impl GitUrl {
 
     /// The usual ways to write this URL, each without `.git`. The first is the listed one.
     pub fn spellings(&self) -> Vec<String> {
-        let (host, stem, user) = (&self.host, self.stem(), self.user.as_deref().unwrap_or("git"));
+        let host = &self.host;
+        let stem = self.stem();
+        let user = self.user.as_deref().unwrap_or("git");
         let port = if self.is_ssh { self.port_suffix() } else { String::new() };
         let mut spellings = vec![without_git_suffix(&self.text).to_owned()];
         for spelling in [

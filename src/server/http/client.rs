@@ -24,7 +24,8 @@ pub async fn read_body(mut response: reqwest::Response, max: usize) -> anyhow::R
     Ok(body)
 }
 
-/// For the hosts that the owner has listed. It is made on first use: loading the CA bundle would slow every start.
+/// The client for the hosts that the owner has listed. It is made on first use: loading the CA bundle would slow every
+/// start.
 pub fn shared_client() -> Result<&'static reqwest::Client> {
     static CLIENT: OnceLock<reqwest::Result<reqwest::Client>> = OnceLock::new();
     let client = CLIENT.get_or_init(|| http_client().connect_timeout(CONNECT_TIME).build());

@@ -29,7 +29,7 @@ impl Params {
         self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
     }
 
-    /// For the owner's own forms, where absent and empty are the same.
+    /// Reads a field of the owner's own forms, where absent and empty are the same.
     pub fn first(&self, name: &'static str) -> &str {
         self.all(name).next().unwrap_or_default()
     }

@@ -20,7 +20,8 @@ use tower::ServiceExt;
 const MAX_CONNECTIONS: usize = 2048;
 /// Connections that have shown nothing, and again those that have shown only a link.
 const MAX_ANONYMOUS: usize = 512;
-/// Also how long an idle connection is kept, so longer than a proxy keeps one.
+/// The time to send a request's headers. It is also how long an idle connection is kept, so it is longer than a proxy
+/// keeps one.
 const HEADER_TIME: Duration = Duration::from_secs(75);
 /// A peer that takes none of its reply for this long is cut off. The proxy has a limit of its own.
 pub const SEND_TIME: Duration = Duration::from_secs(60);
@@ -28,14 +29,14 @@ const STOP_TIME: Duration = Duration::from_secs(5);
 
 pub enum Listener {
     Tcp(TcpListener),
-    /// Only the proxy can open it, so it is the one source of forwarded addresses.
+    /// Only the proxy can open this socket, so it is the one source of forwarded addresses.
     Proxy(UnixListener),
 }
 
 /// The other end of a request's connection.
 #[derive(Clone)]
 pub struct Peer {
-    /// Its address, for throttling. An IPv6 user has a whole /64.
+    /// The peer's address, for throttling. An IPv6 user has a whole /64.
     pub source: String,
     number: u64,
     open: Open,
@@ -66,21 +67,29 @@ impl Peer {
     }
 }
 
+/// A party's connections. The party with the most of them sorts last.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Share {
+    count: usize,
+    /// The number of the party's oldest connection.
+    oldest: u64,
+}
+
 /// Closes the oldest connection of a party that is over its limit, or else, if all are too many, of the largest party.
 fn make_room(open: &mut BTreeMap<u64, (Party, CancellationToken)>) {
     if open.len() <= MAX_ANONYMOUS {
         return;
     }
-    let mut parties: HashMap<&Party, (usize, u64)> = HashMap::new();
+    let mut parties: HashMap<&Party, Share> = HashMap::new();
     for (&number, (party, _)) in &*open {
-        parties.entry(party).or_insert((0, number)).0 += 1;
+        parties.entry(party).or_insert(Share { count: 0, oldest: number }).count += 1;
     }
     let mut anonymous = [Party::Strangers, Party::LinkHolders].into_iter().filter_map(|party| parties.get(&party));
-    let mut crowded = anonymous.find(|(count, _)| *count > MAX_ANONYMOUS);
+    let mut crowded = anonymous.find(|share| share.count > MAX_ANONYMOUS);
     if crowded.is_none() && open.len() > MAX_CONNECTIONS {
         crowded = parties.values().max();
     }
-    if let Some(&(_, oldest)) = crowded
+    if let Some(oldest) = crowded.map(|share| share.oldest)
         && let Some((_, evicted)) = open.remove(&oldest)
     {
         evicted.cancel();
@@ -136,7 +145,8 @@ pub async fn serve(listeners: Vec<Listener>, router: Router, send_time: Duration
         open.lock().insert(number, (Party::Strangers, evicted.clone()));
         make_room(&mut open.lock());
         let peer = Peer { source: String::new(), number, open: open.clone() };
-        let (router, stopping) = (router.clone(), stopping.clone());
+        let router = router.clone();
+        let stopping = stopping.clone();
         tasks.spawn(async move {
             evicted.run_until_cancelled(serve_connection(stream, address, &peer, router, &stopping)).await;
             peer.open.lock().remove(&number);

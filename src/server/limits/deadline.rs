@@ -14,7 +14,7 @@ pub struct Deadline {
 }
 
 impl Deadline {
-    /// For a tool call, or anything else that a client waits for. Clients give up at 60 s.
+    /// The deadline of a tool call, or of anything else that a client waits for. Clients give up at 60 s.
     pub fn usual() -> Self {
         Self::after(Duration::from_secs(49))
     }

@@ -42,7 +42,7 @@ pub struct Link {
     pub target: Target,
     /// The sign-in that made it, and with which it ends.
     pub grant: Option<i64>,
-    /// For an upload: the version of the file that was there when the link was made.
+    /// If the link is an upload, this is the version of the file that was there when the link was made.
     pub replaces: Option<String>,
 }
 
@@ -59,8 +59,11 @@ impl Link {
     }
 
     fn from_row(row: &Row<'_>) -> store::Result<Option<Self>> {
-        let (client, sandbox, target): (String, Option<String>, String) = (row.get(0)?, row.get(1)?, row.get(2)?);
-        let (grant, replaces) = (row.get(3)?, row.get(4)?);
+        let client: String = row.get(0)?;
+        let sandbox: Option<String> = row.get(1)?;
+        let target: String = row.get(2)?;
+        let grant = row.get(3)?;
+        let replaces = row.get(4)?;
         let workspace = Workspace::sandbox_or_host(&sandbox.unwrap_or_default()).ok();
         Ok(workspace.zip(serde_json::from_str(&target).ok()).map(|(workspace, target)| Self {
             client,
@@ -74,13 +77,14 @@ impl Link {
 
 impl Listed {
     fn from_row(row: &Row<'_>) -> store::Result<Option<Self>> {
-        let (id, expires) = (row.get(5)?, row.get(6)?);
+        let id = row.get(5)?;
+        let expires = row.get(6)?;
         Ok(Link::from_row(row)?.map(|link| Self { id, link, expires }))
     }
 
     /// What the owner is told once it is revoked.
     pub fn revoked(&self) -> String {
-        format!("The link to {} in {} was revoked.", self.link.target.describe().1, self.link.workspace)
+        format!("The link to {} in {} was revoked.", self.link.target.subject(), self.link.workspace)
     }
 
     fn is_being_revoked(&self, store: &Store) -> bool {
@@ -89,13 +93,20 @@ impl Listed {
 }
 
 impl Target {
-    /// Its kind, and what it leads to.
-    pub fn describe(&self) -> (&'static str, String) {
+    pub fn kind(&self) -> &'static str {
         match self {
-            Self::Download(path) => ("download", one_line(path, 300)),
-            Self::Archive(path) => ("archive", one_line(path, 300)),
-            Self::Upload(path) => ("upload", one_line(path, 300)),
-            Self::Preview(port) => ("preview", format!("port {port}")),
+            Self::Download(_) => "download",
+            Self::Archive(_) => "archive",
+            Self::Upload(_) => "upload",
+            Self::Preview(_) => "preview",
+        }
+    }
+
+    /// The path or the port, for the owner to read.
+    pub fn subject(&self) -> String {
+        match self {
+            Self::Download(path) | Self::Archive(path) | Self::Upload(path) => one_line(path, 300),
+            Self::Preview(port) => format!("port {port}"),
         }
     }
 }

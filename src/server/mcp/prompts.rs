@@ -6,7 +6,7 @@ use crate::base::text::list;
 use crate::server::call::extras::{Prompt, PromptArgument};
 use crate::server::oauth::scope::Scopes;
 
-/// As `prompts/list` shows them.
+/// The prompts, as `prompts/list` shows them.
 pub fn definitions(prompts: &[Prompt], scopes: Scopes) -> Value {
     let argument = |PromptArgument { name, description, required }: &PromptArgument| json!({ "name": name, "description": description, "required": required });
     let definition = |prompt: &Prompt| {

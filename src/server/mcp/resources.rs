@@ -8,7 +8,7 @@ use crate::server::oauth::scope::Scopes;
 /// Stands for any text in the URI of a template.
 const VARIABLE: &str = "{name}";
 
-/// As `resources/list` shows them, or `resources/templates/list`.
+/// The resources, as `resources/list` or `resources/templates/list` shows them.
 pub fn definitions(resources: &[Resource], scopes: Scopes, are_templates: bool) -> Value {
     let key = if are_templates { "uriTemplate" } else { "uri" };
     let definition = |Resource { uri, name, description, .. }: &Resource| json!({ key: uri, "name": name, "description": description, "mimeType": "application/json" });

@@ -1,9 +1,10 @@
 //! Turns this server's values into rmcp's.
 
 use rmcp::ErrorData;
-use rmcp::model::{CallToolResult, ContentBlock, RequestMetaObject};
-use serde_json::Value;
+use rmcp::model::{CallToolResult, ContentBlock, MetaObject, RequestMetaObject};
+use serde_json::{Map, Value, json};
 
+use crate::protocol::error::Kind;
 use crate::protocol::worker::Block;
 use crate::server::call::reply::Reply;
 
@@ -21,10 +22,21 @@ pub fn tool_result(reply: Reply, meta: &RequestMetaObject) -> CallToolResult {
     let content = content.collect();
     let mut result =
         if reply.failure.is_some() { CallToolResult::error(content) } else { CallToolResult::success(content) };
+    result.meta = reply.failure.map(error_meta);
     if !(has_image && is_from_codexs_model(meta)) {
         result.structured_content = reply.structured;
     }
     result
+}
+
+/// Lets a program branch on a failure without reading its message.
+fn error_meta(kind: Kind) -> MetaObject {
+    let name: &str = kind.into();
+    let error = match kind {
+        Kind::Limit { retry_after_seconds: Some(seconds) } => json!({ "kind": name, "retry_after_seconds": seconds }),
+        _ => json!({ "kind": name }),
+    };
+    MetaObject(Map::from_iter([("mcp-sandbox/error".into(), error)]))
 }
 
 /// Codex gives its model the structure in place of all content, images too. JavaScript that the model runs gets both,

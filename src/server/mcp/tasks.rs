@@ -49,7 +49,7 @@ struct TaskId {
 }
 
 enum Progress {
-    /// With what to tell the user.
+    /// The task goes on. The fields are what to tell the user.
     Working {
         status: String,
         needs_approval: bool,

@@ -68,7 +68,7 @@ impl Http {
         Self { endpoint, service: StreamableHttpService::new(move || Ok(handler.clone()), Arc::default(), config) }
     }
 
-    /// Also returns the scope that a tool call was refused for.
+    /// Returns the response, and the scope that a tool call was refused for, if any.
     async fn handle(
         &self,
         caller: Caller,

@@ -69,7 +69,7 @@ impl Event for TokenCreated {
 #[serde(tag = "by", rename_all = "snake_case")]
 pub enum Revoked {
     Client,
-    /// With `clients revoke`.
+    /// The owner has run `clients revoke`.
     Owner,
 }
 

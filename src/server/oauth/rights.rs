@@ -11,13 +11,12 @@ pub fn choices(legend: &str, offered: Scopes, ticked: Scopes) -> Markup {
         fieldset {
             legend { (legend) }
             @for scope in offered.iter() {
-                @let (title, meaning) = scope.describe();
                 label.choice {
                     input type="checkbox" name="grant" value=(scope.name()) checked[ticked.contains(scope)];
                     span {
-                        strong { (title) } " " code { (scope.name()) } small { (meaning) }
+                        strong { (scope.title()) } " " code { (scope.name()) } small { (scope.meaning()) }
                         @if let Some(wider) = offered.iter().find(|wider| wider.implied() == Some(scope)) {
-                            small.included data-within=(wider.name()) { "It has this anyway, as a part of “" (wider.describe().0) "”." }
+                            small.included data-within=(wider.name()) { "It has this anyway, as a part of “" (wider.title()) "”." }
                         }
                     }
                 }

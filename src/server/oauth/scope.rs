@@ -22,21 +22,27 @@ impl Scope {
         self.into()
     }
 
-    /// For the owner: its title, and what it means.
-    pub fn describe(self) -> (&'static str, &'static str) {
+    /// The scope's name on the owner's pages.
+    pub fn title(self) -> &'static str {
         match self {
-            Self::Host => {
-                ("Use the workspace", "A full shell and files on this host, with its network. Includes sandboxes.")
-            }
-            Self::Sandbox => ("Use sandboxes", "Run code in isolated, throw-away places."),
-            Self::Git => {
-                ("Use git", "Clone the repositories that you listed, and push to the branches that you allow.")
-            }
-            Self::Github => ("Use GitHub", "Pull requests in the repositories that you listed. Includes git."),
-            Self::ProdRead => ("Inspect production", "Status, logs and the files that you made readable."),
-            Self::ProdWrite => {
-                ("Change production", "Deploy, restart, roll back and run your actions. Includes inspecting.")
-            }
+            Self::Host => "Use the workspace",
+            Self::Sandbox => "Use sandboxes",
+            Self::Git => "Use git",
+            Self::Github => "Use GitHub",
+            Self::ProdRead => "Inspect production",
+            Self::ProdWrite => "Change production",
+        }
+    }
+
+    /// What the scope allows, in words for the owner.
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Host => "A full shell and files on this host, with its network. Includes sandboxes.",
+            Self::Sandbox => "Run code in isolated, throw-away places.",
+            Self::Git => "Clone the repositories that you listed, and push to the branches that you allow.",
+            Self::Github => "Pull requests in the repositories that you listed. Includes git.",
+            Self::ProdRead => "Status, logs and the files that you made readable.",
+            Self::ProdWrite => "Deploy, restart, roll back and run your actions. Includes inspecting.",
         }
     }
 
@@ -77,7 +83,7 @@ impl Scopes {
 
     /// The titles of these scopes and of those that they include, for the owner to read.
     pub fn titles(self) -> String {
-        Self::all().within(self).iter().map(|scope| scope.describe().0).collect::<Vec<_>>().join(" · ")
+        Self::all().within(self).iter().map(Scope::title).collect::<Vec<_>>().join(" · ")
     }
 
     pub fn is_empty(self) -> bool {
@@ -102,7 +108,7 @@ impl Scopes {
         self.iter().any(|held| held == wanted || held.implied() == Some(wanted))
     }
 
-    /// Those of these scopes that `other` allows.
+    /// Picks the scopes that `other` allows.
     pub fn within(self, other: Self) -> Self {
         self.iter().filter(|&scope| other.allows(scope)).collect()
     }

@@ -169,7 +169,8 @@ impl Gateway {
         self.check_protocol()?;
         let catalogue: Arc<Catalogue> = Arc::new(answer.parse().map_err(gate_failed)?);
         *self.catalogue.lock() = catalogue.clone();
-        let (key, text) = (format!("catalogue:{name}"), Value::from(answer.fields.clone()).to_string());
+        let key = format!("catalogue:{name}");
+        let text = Value::from(answer.fields.clone()).to_string();
         if self.store.read(|db| store::setting(db, &key)).ok().flatten().as_ref() != Some(&text)
             && let Err(error) = self.store.write(move |db| store::set(db, &key, &text)).await
         {
@@ -192,8 +193,8 @@ impl Gateway {
         timeout(Deadline::usual().remaining(), probe).await?
     }
 
-    /// For the server itself, or the owner. The error says what is wrong, and its kind whether the request may have been
-    /// carried out.
+    /// Sends a request for the server itself, or for the owner. The error says what is wrong, and its kind whether the
+    /// request may have been carried out.
     pub async fn send(&self, request: &Request, deadline: Deadline) -> Result<Answer> {
         self.exchange(None, request, deadline).await
     }
@@ -212,7 +213,8 @@ impl Gateway {
         let ready =
             deadline.limit(self.session(if lane == Lane::Reads { &self.for_reads } else { &self.for_jobs })).await;
         let session = ready.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer"))).map_err(|error| {
-            let (address, cause) = (&self.settings.address, one_line(&error.to_string(), 400));
+            let address = &self.settings.address;
+            let cause = one_line(&error.to_string(), 400);
             Error::new(Kind::Unsent, format!("Production host {name} ({address}) cannot be reached: {cause}."))
         })?;
         // Closing the channel takes a moment too.

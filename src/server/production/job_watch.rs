@@ -70,7 +70,7 @@ async fn ask(services: &Services, gateway: &Gateway, jobs: Vec<Job>) -> Vec<Stri
     slow
 }
 
-/// For the jobs of a gateway that is no longer configured.
+/// Marks as lost the jobs of a gateway that is no longer configured.
 async fn give_up(services: &Services, jobs: Vec<Job>) -> Vec<String> {
     for job in jobs {
         note_sighting(services, job.gateway.as_deref(), Sighting::lost(&job.name)).await;

@@ -7,7 +7,7 @@ use crate::protocol::gate::{Catalogue, Request};
 
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 pub enum Lane {
-    /// These can be slow, as a search of a log is.
+    /// Reads can be slow, as a search of a log is.
     Reads,
     /// Questions about a job, and the catalogue. The gate answers them at once, unless it is asked to wait.
     Jobs,

@@ -24,7 +24,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(25);
 
 #[derive(Default)]
 pub struct StatusCache {
-    /// By gateway and request.
+    /// The answers, by gateway and request.
     slots: Mutex<HashMap<(String, String), watch::Sender<Slot>>>,
     channels: Mutex<HashMap<String, Arc<Semaphore>>>,
 }
@@ -68,7 +68,8 @@ impl StatusCache {
         if is_due {
             let new = || Arc::new(Semaphore::new(MAX_AT_ONCE));
             let channels = self.channels.lock().entry(gateway.name.clone()).or_insert_with(new).clone();
-            let (gateway, slot) = (gateway.clone(), slot.clone());
+            let gateway = gateway.clone();
+            let slot = slot.clone();
             tokio::spawn(async move {
                 let _permit = channels.acquire().await;
                 let mut answer = gateway.send(&request, Deadline::after(REQUEST_TIMEOUT)).await;

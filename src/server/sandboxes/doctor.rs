@@ -20,7 +20,7 @@ use crate::server::checkup::client::TestClient;
 use crate::server::limits::deadline::Deadline;
 use crate::server::workspaces::runner::client::Runner;
 
-/// For a new sandbox, beyond the wait of `sandbox_create`. A node may have to pull an image first.
+/// How long a new sandbox may take, beyond the wait of `sandbox_create`. A node may have to pull an image first.
 const START_TIME: Duration = Duration::from_secs(120);
 
 /// The reply to a snapshot.

@@ -98,7 +98,8 @@ async fn tool(
     translate(&mut arguments);
     arguments.extend(id.map(|id| ("sandbox".into(), id.into())));
     // In a task of its own, the call ends and is recorded even if the script hangs up.
-    let (dispatcher, scopes) = (endpoint.dispatcher.clone(), caller.scopes);
+    let dispatcher = endpoint.dispatcher.clone();
+    let scopes = caller.scopes;
     let task = tokio::spawn(async move {
         let _reservation = reservation;
         dispatcher.call(&caller, name, arguments, Trail::Record).await

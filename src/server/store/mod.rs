@@ -100,7 +100,7 @@ impl Store {
         connect(&self.path)
     }
 
-    /// For a read that may take long. It gets a connection and a thread of its own.
+    /// Runs a read that may take long. It gets a connection and a thread of its own.
     pub async fn search<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
@@ -109,7 +109,7 @@ impl Store {
         Ok(tokio::task::spawn_blocking(move || query(&connect(&path)?)).await??)
     }
 
-    /// For short lookups, which in WAL mode never wait for a writer.
+    /// Runs a short lookup, which in WAL mode never waits for a writer.
     pub fn read<T>(&self, query: impl FnOnce(&Connection) -> T) -> T {
         query(&self.reader.lock())
     }
@@ -149,7 +149,7 @@ impl Store {
         done.await?.context("cannot write to the database")
     }
 
-    /// The same on this thread, without waiting for the disk. The change survives a crash of the process.
+    /// Writes on this thread, without waiting for the disk. The change survives a crash of the process.
     pub fn write_unsynced<T>(&self, change: impl Fn(&Connection) -> Result<T>) -> Result<T> {
         self.transact(&mut self.writer.lock(), change)
     }

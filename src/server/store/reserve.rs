@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rusqlite::{ErrorCode};
+use rusqlite::ErrorCode;
 
 use crate::base::disk::{Reserve, space};
 

@@ -41,7 +41,7 @@ pub async fn isolation(client: &TestClient, setup: &Setup) -> anyhow::Result<Str
     Ok("the agent can neither read the server's secrets nor change its configuration".into())
 }
 
-/// For a runner that systemd starts.
+/// Checks a runner that systemd starts.
 pub async fn runner(setup: &Arc<Setup>) -> anyhow::Result<String> {
     let welcome = Runner::new(setup.clone(), Role::Observer).session().await?.welcome.clone();
     if welcome.outdated || welcome.program != std::env::current_exe()? {

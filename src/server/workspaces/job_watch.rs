@@ -20,7 +20,7 @@ use crate::server::redact::Redactor;
 use crate::server::services::Services;
 
 const INTERVAL: Duration = Duration::from_secs(2);
-/// For a job that need not be asked about soon, and after a failure to ask.
+/// The interval for a job that need not be asked about soon, and after a failure to ask.
 const SLOW_INTERVAL: Duration = Duration::from_secs(15);
 const ASK_TIME: Duration = Duration::from_secs(10);
 /// How much is kept of each of a sandbox job's streams.
@@ -63,7 +63,7 @@ pub async fn seen(services: &Services, job: &JobName, report: &worker::JobReport
     note_sighting(services, None, sighting).await;
 }
 
-/// For a job that a call has found ended. What that call read may be only a part of the output.
+/// Notes the end of a job that a call has found ended. What that call read may be only a part of the output.
 pub async fn found_ended(workspaces: &Workspaces, job: &JobName, report: &worker::JobReport, deadline: Deadline) {
     let Workspaces { services, runner, .. } = workspaces;
     if services.jobs.find_stored(&job.to_string()).is_ok_and(|known| known.is_some_and(|known| known.is_open())) {

@@ -21,7 +21,7 @@ const EVERY_JOB: ListJobs = ListJobs { max_finished: usize::MAX, even_if_stopped
 #[derive(Default)]
 pub struct AllJobs {
     pub jobs: Vec<(JobName, JobSummary)>,
-    /// Those that did not answer, and so may have any job.
+    /// The workspaces that did not answer, and so may have any job.
     pub silent: Vec<Workspace>,
     /// The stopped sandboxes that were left out.
     pub not_asked: Vec<SandboxName>,
@@ -39,7 +39,8 @@ pub async fn all_jobs(runner: &Runner, with_host: bool, deadline: Deadline) -> R
     let mut sandboxes = runner.ask(&List, deadline).await?;
     sandboxes.sort_by_key(|info| std::cmp::Reverse(info.last_use));
     let mut workspaces: Vec<Workspace> = with_host.then_some(Workspace::Host).into_iter().collect();
-    let (mut stopped, mut not_asked) = (0, Vec::new());
+    let mut stopped = 0;
+    let mut not_asked = Vec::new();
     for info in sandboxes {
         let is_stopped = info.state == State::Stopped && !info.is_throwaway();
         // A pod takes seconds to start.

@@ -29,7 +29,7 @@ pub struct Workspaces {
 pub trait GitAccess: Send + Sync {
     fn route(&self, caller: &Caller, job: &JobName) -> Option<GitRoute>;
 
-    /// For a job that has failed, with this output. `given` are the repositories of its sandbox, if it ran in one.
+    /// Advises a job that has failed with this output. `given` are the repositories of its sandbox, if it ran in one.
     fn advice(&self, caller: &Caller, output: &str, given: Option<&[String]>) -> Option<String>;
 }
 

@@ -24,7 +24,8 @@ const MAX_TIME: Duration = Duration::from_secs(3600);
 
 pub async fn pack(root: &Path, Pack { path, is_download }: Pack, mut stream: Stream) {
     let prepared = async {
-        let (permit, path) = (thread::reserve()?, files::resolve(root, &path));
+        let permit = thread::reserve()?;
+        let path = files::resolve(root, &path);
         let (path, packed) = files::blocking(move || survey(&path, is_download)).await?;
         let top = if is_download { packed.name.clone() } else { TOP.into() };
         let started = thread::start(move |pipe| write(&path, top.as_ref(), is_download, pipe))?;
@@ -50,7 +51,8 @@ fn survey(path: &Path, follows_top: bool) -> Result<(PathBuf, Packed)> {
     let is_link = path.symlink_metadata().map_err(fail)?.is_symlink();
     let top = if is_link && !follows_top { path.into() } else { path.canonicalize().map_err(fail)? };
     let name = path.file_name().or(top.file_name()).unwrap_or("root".as_ref()).to_string_lossy().into_owned();
-    let (mut packed, began) = (Packed { name, ..Packed::default() }, Instant::now());
+    let mut packed = Packed { name, ..Packed::default() };
+    let began = Instant::now();
     walk(&top, |path, metadata| {
         if began.elapsed() > MAX_SURVEY {
             return Err(Error::limit(format!(

@@ -137,7 +137,8 @@ impl Drop for Staging {
 
 /// The renames that merge `from` into `to`, if none of them is bound to fail.
 fn plan(from: PathBuf, to: PathBuf) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let (mut waiting, mut moves) = (vec![(from, to)], Vec::new());
+    let mut waiting = vec![(from, to)];
+    let mut moves = Vec::new();
     while let Some((from, to)) = waiting.pop() {
         let fail = |error| explain("write", &to, &error);
         match (is_directory(&from), to.symlink_metadata()) {
@@ -149,7 +150,8 @@ fn plan(from: PathBuf, to: PathBuf) -> Result<Vec<(PathBuf, PathBuf)>> {
                 }
             }
             (is_tree, Ok(there)) if is_tree || there.is_dir() => {
-                let (kind, new) = (files::kind(&there), if is_tree { "a directory" } else { "a file" });
+                let kind = files::kind(&there);
+                let new = if is_tree { "a directory" } else { "a file" };
                 let reason = format!("{} is a {kind}, where the copy has {new}. Remove or rename it.", to.display());
                 return Err(Error::invalid(reason));
             }

@@ -160,7 +160,8 @@ async fn wait(page: &mut Page, target: Option<&str>, text: Option<&str>) -> Resu
     Ok(())
 }
 
-/// As in the console: the last expression's value counts, and `await` works. A function is called, with the target.
+/// Runs a script as the browser's console does: the last expression's value counts, and `await` works. A function is
+/// called, with the target.
 async fn evaluate(page: &mut Page, target: Option<&str>, script: &str) -> Result<String> {
     if target.is_some() {
         call_on(page, target, "function () { window.element = this }", Value::Null).await?;

@@ -60,7 +60,8 @@ impl DevTools {
             )
         })?;
         let start = || {
-            let (mark, profile) = (JobId::random(), new_profile()?);
+            let mark = JobId::random();
+            let profile = new_profile()?;
             let (near, far) = std::os::unix::net::UnixStream::pair()?;
             near.set_nonblocking(true)?;
             let pipe = FramedRead::new(
@@ -94,7 +95,7 @@ impl DevTools {
         self.call_until(self.deadline, method, params).await
     }
 
-    /// Its error is `Unavailable` if the time runs out, and `Invalid` if the browser refuses.
+    /// The error is `Unavailable` if the time runs out, and `Invalid` if the browser refuses.
     pub async fn call_until(&mut self, deadline: Instant, method: &str, params: Value) -> Result<Value> {
         let deadline = deadline.min(self.deadline);
         let answer = async {

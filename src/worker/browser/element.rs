@@ -39,7 +39,8 @@ pub async fn act(page: &mut Page, target: &str, step: Step, text: &str, timeout:
     loop {
         let attempt = async {
             let (element, count) = find(page, target).await?;
-            let (script, arguments) = (include_str!("element.js"), [json!(step), json!(text)]);
+            let script = include_str!("element.js");
+            let arguments = [json!(step), json!(text)];
             let answer = page.browser.call_function(&element.object_id, script, &arguments).await?;
             if count > 1 && step != Step::CheckVisible {
                 page.browser.events.notes.add(format!("{count} elements match {target}, and the first was taken."));

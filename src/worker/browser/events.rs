@@ -53,7 +53,8 @@ impl Events {
 
     /// Updates the state from a message. If that opens a dialog, returns the parameters with which to answer it.
     pub fn handle(&mut self, message: &Value) -> Option<Value> {
-        let (method, params) = (text(message, "/method"), message.get("params")?);
+        let method = text(message, "/method");
+        let params = message.get("params")?;
         let at = |pointer| text(params, pointer);
         let is_main_frame = at("/frameId") == self.tab;
         match method {
@@ -75,7 +76,8 @@ impl Events {
             }
             "Page.javascriptDialogOpening" => {
                 let accept = self.accepts_dialogs || at("/type") == "beforeunload";
-                let (kind, said) = (one_line(at("/type"), 20), one_line(at("/message"), 200));
+                let kind = one_line(at("/type"), 20);
+                let said = one_line(at("/message"), 200);
                 self.notes
                     .add(format!("A dialog ({kind}) was {}: {said}", if accept { "accepted" } else { "dismissed" }));
                 return Some(json!({ "accept": accept, "promptText": at("/defaultPrompt") }));

@@ -33,7 +33,8 @@ pub fn events(combination: &str) -> Result<[Value; 2]> {
             "text is not a key. Give one character, or one of {names}. It may start with Control+, Shift+, Alt+ or Meta+."
         ))
     };
-    let (mut modifiers, mut name) = (0, combination);
+    let mut modifiers = 0;
+    let mut name = combination;
     while let Some((first, rest)) = name.split_once('+').filter(|(_, rest)| !rest.is_empty()) {
         modifiers |= MODIFIERS.iter().find(|(modifier, _)| modifier.eq_ignore_ascii_case(first)).ok_or_else(unknown)?.1;
         name = rest;
@@ -43,8 +44,8 @@ pub fn events(combination: &str) -> Result<[Value; 2]> {
         match (KEYS.iter().find(|(key, ..)| key.eq_ignore_ascii_case(name)), name.parse::<char>()) {
             (Some(&(key, number, text)), _) => (if text == " " { text } else { key }, key.to_owned(), number, text),
             (None, Ok(letter @ ('a'..='z' | 'A'..='Z' | '0'..='9'))) => {
-                let (kind, upper) =
-                    (if letter.is_ascii_digit() { "Digit" } else { "Key" }, letter.to_ascii_uppercase());
+                let kind = if letter.is_ascii_digit() { "Digit" } else { "Key" };
+                let upper = letter.to_ascii_uppercase();
                 (name, format!("{kind}{upper}"), upper.into(), name)
             }
             (None, Ok(_)) => (name, String::new(), 0, name),

@@ -11,10 +11,10 @@ use crate::protocol::error::Result;
 
 const CONTROLS: &str = "button link textbox searchbox checkbox radio combobox listbox option slider spinbutton switch tab \
                         menuitem menuitemcheckbox menuitemradio treeitem DisclosureTriangle ColorWell Date DateTime InputTime";
-/// These are listed with what is in them indented.
+/// Elements with these roles are listed with their content indented.
 const STRUCTURE: &str = "heading main navigation banner contentinfo complementary search form dialog alertdialog alert \
                          status table row tablist menu radiogroup Iframe";
-/// These are listed if they have a name.
+/// Elements with these roles are listed if they have a name.
 const NAMED: &str = "image group region";
 const STATES: [&str; 8] = ["checked", "pressed", "selected", "expanded", "disabled", "required", "readonly", "invalid"];
 const MAX_FRAMES: usize = 10;
@@ -55,7 +55,8 @@ impl References {
 }
 
 pub async fn lines(browser: &mut DevTools, references: &mut References) -> Result<Vec<String>> {
-    let (mut trees, mut lines) = (vec![Tree::of(browser, None).await?], Vec::new());
+    let mut trees = vec![Tree::of(browser, None).await?];
+    let mut lines = Vec::new();
     let mut waiting: Vec<(usize, String, usize)> = trees.iter().map(|tree| (0, tree.root.clone(), 0)).collect();
     while let Some((frame, id, depth)) = waiting.pop() {
         let Some((tree, node)) = trees.get(frame).and_then(|tree| Some((tree, tree.nodes.get(&id)?))) else { continue };
@@ -128,7 +129,8 @@ impl Tree {
 
     /// The names of the first nodes with this role below `node`.
     fn below<'a>(&'a self, node: &'a Value, role: &str) -> Vec<&'a str> {
-        let (mut waiting, mut names) = (vec![node], Vec::new());
+        let mut waiting = vec![node];
+        let mut names = Vec::new();
         while let Some(node) = waiting.pop() {
             if names.len() == MAX_OPTIONS {
                 names.push("…");

@@ -109,7 +109,9 @@ impl Page {
         }
         let attached = browser.call("Target.attachToTarget", json!({ "targetId": tab, "flatten": true })).await?;
         let events = &mut browser.events;
-        (events.session, events.tab, events.is_loading) = (text(&attached, "/sessionId").into(), tab, false);
+        events.session = text(&attached, "/sessionId").into();
+        events.tab = tab;
+        events.is_loading = false;
         events.documents += 1;
         events.requests.clear();
         for method in

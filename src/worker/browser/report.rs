@@ -18,7 +18,7 @@ const MAX_OUTLINE: usize = 12_000;
 const MAX_TEXT: usize = 20_000;
 /// The tree of a larger page would not fit one message.
 const MAX_ELEMENTS: u64 = 15_000;
-/// In bytes of base64.
+/// The size limit for a screenshot, in bytes of base64.
 const MAX_SCREENSHOT: usize = 900_000;
 const ANSWER_TIME: Duration = Duration::from_secs(3);
 
@@ -134,7 +134,7 @@ fn section(title: &str, Kept { first, more }: Kept<String>) -> String {
     format!("{title}:{}\n", if lines.is_empty() { " none" } else { &lines })
 }
 
-/// As many lines as fit, from about where the page is scrolled to.
+/// Returns as many lines as fit, from about where the page is scrolled to.
 fn excerpt(lines: &[String], room: usize, scrolled: f64) -> String {
     let latest_start = lines.len() - count_fitting(lines.iter().rev(), room);
     let start = ((lines.len() as f64 * scrolled) as usize).saturating_sub(20).min(latest_start);

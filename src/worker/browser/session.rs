@@ -128,7 +128,8 @@ async fn visit(page: &mut Page, root: &Path, request: &Browse, deadline: Instant
 
 /// Returns what the scripts gave, and why the actions stopped if they did.
 async fn perform_all(page: &mut Page, root: &Path, request: &Browse) -> (String, Option<String>) {
-    let (mut results, count) = (String::new(), request.actions.len());
+    let mut results = String::new();
+    let count = request.actions.len();
     page.browser.events.accepts_dialogs = true;
     for (number, action) in (1..).zip(&request.actions) {
         let performed = if Instant::now() < page.browser.deadline {

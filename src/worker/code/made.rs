@@ -37,7 +37,8 @@ struct Version {
 impl Baseline {
     pub async fn take(root: &Arc<Path>) -> Self {
         let now = clock_gettime(ClockId::RealtimeCoarse);
-        let (root, since) = (root.clone(), FileTime { seconds: now.tv_sec, nanoseconds: now.tv_nsec });
+        let root = root.clone();
+        let since = FileTime { seconds: now.tv_sec, nanoseconds: now.tv_nsec };
         let earlier = files::blocking(move || Ok(changed_since(&root, since).0)).await.unwrap_or_default();
         Self { since, earlier: earlier.into_iter().collect() }
     }
@@ -80,7 +81,9 @@ pub fn charts_prefix(job: JobId) -> PathBuf {
 
 /// Returns the changed files, and whether the search was complete. Hidden files and those of packages are left out.
 fn changed_since(root: &Path, since: FileTime) -> (Vec<Version>, bool) {
-    let (mut waiting, mut found, began) = (vec![root.to_owned()], Vec::new(), Instant::now());
+    let mut waiting = vec![root.to_owned()];
+    let mut found = Vec::new();
+    let began = Instant::now();
     while let Some(directory) = waiting.pop() {
         for entry in directory.read_dir().into_iter().flatten().flatten() {
             if began.elapsed() > MAX_SEARCH || found.len() == MAX_FOUND {

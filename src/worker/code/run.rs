@@ -44,9 +44,11 @@ impl Code {
 
     /// `env` has the variables that the code gets beside the worker's.
     pub async fn run(self: &Arc<Self>, request: RunCode, env: BTreeMap<String, String>) -> Result<JobReport> {
-        let (job, wait_ms) = (request.job, request.wait_ms);
+        let job = request.job;
+        let wait_ms = request.wait_ms;
         if let Some(task) = Task::begin(&self.jobs, job, &request.label)? {
-            let (this, task) = (self.clone(), Arc::new(task));
+            let this = self.clone();
+            let task = Arc::new(task);
             tokio::spawn(async move {
                 if let Err(error) = Box::pin(this.carry_out(&task, &request, env)).await {
                     task.fail(error);
@@ -84,7 +86,8 @@ impl Code {
     }
 
     async fn carry_out(&self, task: &Arc<Task>, request: &RunCode, env: BTreeMap<String, String>) -> Result<()> {
-        let (ecosystem, id) = (request.language.ecosystem(), task.id());
+        let ecosystem = request.language.ecosystem();
+        let id = task.id();
         let interpreter = match Interpreter::find(ecosystem) {
             Err(error) if request.packages.is_empty() => {
                 task.print(true, &format!("{error}\n"));
@@ -97,7 +100,8 @@ impl Code {
         let mut session = if request.session { Some(session.lock(task).await?) } else { None };
         let packages = self.environments.prepare(task, &interpreter, &request.packages).await?;
 
-        let (file, charts) = (self.root.join(format!(".run-{id}")), charts_prefix(id));
+        let file = self.root.join(format!(".run-{id}"));
+        let charts = charts_prefix(id);
         let cell =
             Cell { id: id.to_string(), language: request.language, code: &request.code, file, charts, packages, env };
         let baseline = Baseline::take(&self.root).await;

@@ -133,7 +133,8 @@ async fn serve(session: Task, mut driver: Driver, mut cells: mpsc::Receiver<Requ
 
 async fn run_cell(session: &Task, driver: &mut Driver, Request { task, line, .. }: &Request) -> Ending {
     let Driver { process, requests, replies, interrupts } = driver;
-    let (mut signals, group) = (task.signals.clone(), Pid::from_raw(process.pid));
+    let mut signals = task.signals.clone();
+    let group = Pid::from_raw(process.pid);
     // Either of these fails only if the interpreter has gone, which the loop below then sees.
     let interrupt = || {
         // As with Ctrl-C, the signal also reaches the programs that the cell waits for.
@@ -141,7 +142,9 @@ async fn run_cell(session: &Task, driver: &mut Driver, Request { task, line, .. 
         let _ = interrupts.try_write(format!("{}\n", task.id()).as_bytes());
     };
     let mut sending = pin!(requests.write_all(line));
-    let (mut is_sent, mut can_reply, mut repeat_at) = (false, true, None);
+    let mut is_sent = false;
+    let mut can_reply = true;
+    let mut repeat_at = None;
     loop {
         tokio::select! {
             _ = &mut sending, if !is_sent => is_sent = true,

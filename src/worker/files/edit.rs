@@ -26,7 +26,8 @@ pub fn edit(root: &Path, request: &EditFile) -> Result<Content> {
         .ok_or_else(|| Error::invalid(format!("{} is a binary file.", path.display())).hint(Hint::WriteFile))?;
     let (bom, before) = original.split_at(charset.bom);
 
-    let (mut after, mut changed) = (Cow::Borrowed(before), 0);
+    let mut after = Cow::Borrowed(before);
+    let mut changed = 0;
     for (index, edit) in request.edits.iter().enumerate() {
         let which = format!("The file is unchanged. Edit {} of {}:", index + 1, request.edits.len());
         let (edited, count) = apply(&after, charset, edit).map_err(|error| error.prefix(&which))?;

@@ -40,7 +40,10 @@ pub fn list(root: &Path, request: &ListDirectory) -> Result<Content> {
         .sort_by_file_name(Ord::cmp)
         .filter_entry(move |entry| !recursing || entry.file_name() != ".git");
 
-    let (began, mut text, mut notices, mut shown) = (Instant::now(), String::new(), Vec::new(), 0);
+    let began = Instant::now();
+    let mut text = String::new();
+    let mut notices = Vec::new();
+    let mut shown = 0;
     for entry in walk.build() {
         if text.len() > PAGE - 1000 || began.elapsed() > MAX_TIME {
             notices.push(format!("Cut short after {shown} entries. Narrow it with path, depth or glob."));

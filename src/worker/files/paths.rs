@@ -33,7 +33,7 @@ pub fn is_directory(root: &Path, IsDirectory(path): &IsDirectory) -> Result<bool
     Ok(resolve(root, path).is_dir())
 }
 
-/// Those of the paths that this process can read, or can change or replace.
+/// Picks the paths that this process can read, or can change or replace.
 pub fn probe(Probe { unreadable, unchangeable }: &Probe) -> Vec<PathBuf> {
     let writable = |path: &Path| access(path, Access::WRITE_OK).is_ok();
     let replaceable = |path: &Path| path.parent().is_some_and(|parent| writable(parent) && !is_sticky(parent));

@@ -47,6 +47,12 @@ pub fn read(root: &Path, request: &ReadFile) -> Result<Content> {
     }
 }
 
+struct PageStart {
+    byte: u64,
+    /// The line's number, if it is known. Lines count from 1, or from -1 at the end of the file.
+    line: Option<i64>,
+}
+
 struct Text<R> {
     source: R,
     charset: Charset,
@@ -60,7 +66,7 @@ impl<R: Read + Seek> Text<R> {
         if self.size <= self.charset.bom as u64 {
             return Ok(with_notices(String::new(), &["The file is empty.".into()]));
         }
-        let (start, line) = self.start(request)?;
+        let PageStart { byte: start, line } = self.start(request)?;
         if start >= self.size {
             let lines = line.map(|line| format!("{} lines, ", line - 1)).unwrap_or_default();
             let notice = format!("That is past the end: the file has {lines}{} bytes.", self.size);
@@ -104,15 +110,13 @@ impl<R: Read + Seek> Text<R> {
         Ok(with_notices(text.into_owned(), &notices))
     }
 
-    /// Where the page starts, and on which line if that is known. Lines count from 1, or from -1 at the end.
-    fn start(&mut self, request: &ReadFile) -> io::Result<(u64, Option<i64>)> {
-        let (bom, unit) = (self.charset.bom as u64, self.charset.unit() as u64);
+    fn start(&mut self, request: &ReadFile) -> io::Result<PageStart> {
+        let bom = self.charset.bom as u64;
+        let unit = self.charset.unit() as u64;
         match (request.byte_offset, request.offset.unwrap_or(1)) {
-            (Some(byte), _) => Ok(((byte / unit * unit).clamp(bom, self.size), None)),
-            (None, back @ ..0) => {
-                self.start_from_end(back.unsigned_abs()).map(|(start, back)| (start, Some(-(back as i64))))
-            }
-            (None, line) => self.start_of(line.max(1) as u64).map(|(start, line)| (start, Some(line as i64))),
+            (Some(byte), _) => Ok(PageStart { byte: (byte / unit * unit).clamp(bom, self.size), line: None }),
+            (None, back @ ..0) => self.start_from_end(back.unsigned_abs()),
+            (None, line) => self.start_of(line.max(1) as u64),
         }
     }
 
@@ -145,22 +149,30 @@ impl<R: Read + Seek> Text<R> {
         })
     }
 
-    /// Where a line starts. Past the end: the file's size, and the number that a further line would have.
-    fn start_of(&mut self, wanted: u64) -> io::Result<(u64, u64)> {
-        let (began, mut position) = (Instant::now(), self.charset.bom as u64);
-        let (mut line, mut start) = (1, position);
+    /// Finds a line by its number. Past the end, the result has the file's size and the number of a further line.
+    fn start_of(&mut self, wanted: u64) -> io::Result<PageStart> {
+        let began = Instant::now();
+        let mut position = self.charset.bom as u64;
+        let mut line = 1;
+        let mut start = position;
         while line < wanted && position < self.size {
             let chunk = self.chunk(position, CHUNK, began)?;
             for end in self.charset.line_ends(&chunk).take((wanted - line).try_into().unwrap_or(usize::MAX)) {
-                (line, start) = (line + 1, position + end as u64);
+                line += 1;
+                start = position + end as u64;
             }
             position += CHUNK;
         }
-        Ok(if line == wanted { (start, line) } else { (self.size, line + u64::from(start < self.size)) })
+        if line != wanted {
+            let has_unended_line = start < self.size;
+            line += u64::from(has_unended_line);
+            start = self.size;
+        }
+        Ok(PageStart { byte: start, line: Some(line as i64) })
     }
 
-    /// Where the last `wanted` lines start, and how many there are.
-    fn start_from_end(&mut self, wanted: u64) -> io::Result<(u64, u64)> {
+    /// Finds the start of the last `wanted` lines, or of the file if it has fewer.
+    fn start_from_end(&mut self, wanted: u64) -> io::Result<PageStart> {
         let began = Instant::now();
         let bom = self.charset.bom as u64;
         let unit = self.charset.unit() as u64;
@@ -169,17 +181,16 @@ impl<R: Read + Seek> Text<R> {
         while end > bom {
             let position = end.saturating_sub(CHUNK).max(bom);
             let chunk = self.chunk(position, end - position, began)?;
-            for start in
-                self.charset.line_ends(&chunk).rev().map(|at| position + at as u64).filter(|&start| start < self.size)
-            {
+            let line_starts = self.charset.line_ends(&chunk).rev().map(|at| position + at as u64);
+            for start in line_starts.filter(|&start| start < self.size) {
                 lines += 1;
                 if lines == wanted {
-                    return Ok((start, lines));
+                    return Ok(PageStart { byte: start, line: Some(-(lines as i64)) });
                 }
             }
             end = position;
         }
-        Ok((bom, lines + 1))
+        Ok(PageStart { byte: bom, line: Some(-(lines as i64 + 1)) })
     }
 
     fn chunk(&mut self, position: u64, len: u64, began: Instant) -> io::Result<Vec<u8>> {

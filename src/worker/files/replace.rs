@@ -107,7 +107,8 @@ fn find(body: &[u8], charset: Charset, edit: &Edit, literal: bool) -> Option<Vec
     copy.extend(body.split_at(position).1);
     // Each of these turns rising offsets in the copy into those in the file.
     let to_original = || {
-        let (mut cuts, mut removed) = (carriage_returns().peekable(), 0);
+        let mut cuts = carriage_returns().peekable();
+        let mut removed = 0;
         move |at: usize| {
             while cuts.next_if(|&cut| cut < at + removed).is_some() {
                 removed += unit;
@@ -115,11 +116,15 @@ fn find(body: &[u8], charset: Charset, edit: &Edit, literal: bool) -> Option<Vec
             at + removed
         }
     };
-    let (mut start_of, mut end_of) = (to_original(), to_original());
+    let mut start_of = to_original();
+    let mut end_of = to_original();
 
     let finder = memmem::Finder::new(&needle);
     let mut boundaries = Boundaries { bytes: &copy, charset, known: 0 };
-    let (mut matches, mut from, mut looks, began) = (Vec::new(), 0, 0, std::time::Instant::now());
+    let mut matches = Vec::new();
+    let mut from = 0;
+    let mut looks = 0;
+    let began = std::time::Instant::now();
     while let Some(at) = copy.get(from..).and_then(|rest| finder.find(rest)).map(|at| from + at) {
         let found = boundaries.has(at);
         matches.extend(found.then(|| start_of(at)..end_of(at + needle.len())));

@@ -70,7 +70,7 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    /// Also returns the file to write to.
+    /// Begins a write, and returns the file to write to.
     pub fn begin(path: &Path) -> Result<(Self, File)> {
         let fail = |error| unchanged(path, &error);
         let target = follow_links(path).map_err(fail)?;

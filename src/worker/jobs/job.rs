@@ -47,7 +47,7 @@ pub struct State {
     pub shell: Option<Pid>,
     /// The shell's process group or its output outlived it.
     pub left_processes: bool,
-    /// As they were at its start.
+    /// The counters as they were at the job's start.
     pub counters: Counters,
     /// While the worker carries the job out itself, this tells it of a signal that asks it to end.
     pub asked_to_end: Option<watch::Sender<Option<Signal>>>,

@@ -105,12 +105,14 @@ impl Log {
             return Ok(bytes);
         }
         let file = self.file.as_ref().map_or_else(|| File::open(&self.path), File::try_clone)?;
-        let (mut offset, mut rest) = (range.start, bytes.as_mut_slice());
+        let mut offset = range.start;
+        let mut rest = bytes.as_mut_slice();
         while !rest.is_empty() {
             let (position, room) = self.locate(offset);
             let (part, later) = rest.split_at_mut(rest.len().min(room));
             file.read_exact_at(part, position)?;
-            (offset, rest) = (offset + part.len() as u64, later);
+            offset += part.len() as u64;
+            rest = later;
         }
         Ok(bytes)
     }
@@ -127,7 +129,8 @@ impl Log {
                     .insert(File::options().read(true).write(true).create(true).truncate(false).open(&self.path)?),
             };
             file.write_all_at(part, position)?;
-            (offset, rest) = (offset + part.len() as u64, later);
+            offset += part.len() as u64;
+            rest = later;
         }
         Ok(())
     }
@@ -143,7 +146,8 @@ impl Log {
     fn move_to_memory(&mut self) -> io::Result<()> {
         let memory = File::from(rustix::fs::memfd_create("output", rustix::fs::MemfdFlags::CLOEXEC)?);
         memory.write_all_at(&self.read(0..self.extent.len)?, 0)?;
-        (self.file, self.in_memory) = (Some(memory), true);
+        self.file = Some(memory);
+        self.in_memory = true;
         Ok(())
     }
 }

@@ -125,7 +125,8 @@ impl Output {
 
 /// The first stretch of at most `max` kept bytes at or after `from`.
 fn kept(log: &Log, from: u64, max: u64) -> Range<u64> {
-    let (len, dropped) = (log.extent.len, log.dropped());
+    let len = log.extent.len;
+    let dropped = log.dropped();
     let start = if dropped.contains(&from) { dropped.end } else { from }.min(len);
     let limit = if start < dropped.start && !dropped.is_empty() { dropped.start } else { len };
     start..limit.min(start + max)

@@ -92,8 +92,8 @@ pub fn cannot_start(what: &str, error: &io::Error) -> Error {
     }
 }
 
-/// It is looked up in the worker's own `PATH`, so that a job's `env` cannot lose it. An image may have only `sh`, and
-/// may get bash later.
+/// The shell is looked up in the worker's own `PATH`, so that a job's `env` cannot lose it. An image may have only
+/// `sh`, and may get bash later.
 fn find_shell() -> Result<PathBuf> {
     static BASH: OnceLock<PathBuf> = OnceLock::new();
     match BASH.get() {

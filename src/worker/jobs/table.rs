@@ -113,7 +113,8 @@ impl Jobs {
 
     /// Every job that has a process, and the latest that have none.
     pub fn list(&self, max_finished: usize) -> Vec<JobSummary> {
-        let (alive, mut finished) = (processes::by_job(), 0);
+        let alive = processes::by_job();
+        let mut finished = 0;
         let table = self.table.lock();
         let summaries = table.iter().rev().filter(|job| !job.state().record.unlisted).filter_map(|job| {
             let state = job.state();
@@ -267,7 +268,7 @@ impl Jobs {
         Ok(job)
     }
 
-    /// It counts as running until [`Self::finish`].
+    /// The job counts as running until [`Self::finish`].
     pub(super) fn insert(&self, job: Arc<Job>) {
         self.running.fetch_add(1, Relaxed);
         self.table.lock().push_back(job);
@@ -359,7 +360,8 @@ impl Jobs {
         let over = |count: usize, limit: usize| count > limit || self.stored.load(Relaxed) > MAX_STORED;
         let finished = |job: &Job| !job.state().running() && !job.state().output.open;
         if over(table.len(), MAX_KEPT) && table.iter().any(|job| finished(job)) {
-            let (alive, mut count) = (processes::by_job(), table.len());
+            let alive = processes::by_job();
+            let mut count = table.len();
             table.retain(|job| {
                 let goes = over(count, MIN_KEPT) && finished(job) && !alive.contains_key(&job.id);
                 if goes {

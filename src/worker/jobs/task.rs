@@ -113,7 +113,8 @@ impl Task {
     /// Runs a program, and returns the end of its output. If it exits with an error, that is the message, and the kind is
     /// `Invalid`.
     pub async fn step(&self, command: Command) -> Result<String> {
-        let (mut program, mut output) = (self.spawn(command)?, Vec::new());
+        let mut program = self.spawn(command)?;
+        let mut output = Vec::new();
         let keep = |event| {
             if let Event::Output { bytes, .. } = event {
                 output.extend(bytes);
@@ -138,7 +139,7 @@ impl Task {
         self.jobs.until_exit(&self.job, program, |event| self.take(event)).await
     }
 
-    /// For a program that the caller has seen end: hands `take` the rest of its output.
+    /// Hands `take` the rest of the output of a program that the caller has seen end.
     pub async fn drain(&self, program: &mut Shell, take: impl FnMut(Event)) {
         self.jobs.release(&self.job);
         program.drain(DRAIN, take).await;
@@ -149,7 +150,7 @@ impl Task {
         self.jobs.finish_with(&self.job, program, status).await;
     }
 
-    /// For a step that was dropped while its program ran.
+    /// Kills the programs of a step that was dropped while they ran.
     pub fn kill_programs(&self) {
         processes::signal(self.id(), Signal::SIGKILL);
         self.jobs.release(&self.job);

@@ -37,7 +37,7 @@ pub struct Environments {
 #[derive(serde::Serialize)]
 pub struct Environment {
     names: Vec<String>,
-    /// For Python, those for `sys.path`. For Node, the one that has the `node_modules`.
+    /// For Python, the directories for `sys.path`. For Node, the one that has the `node_modules`.
     directories: Vec<PathBuf>,
     /// Changes with what is installed.
     version: String,
@@ -79,7 +79,8 @@ impl Environments {
     /// Gives the project in `root` a `node_modules` of its own, which its npm can change.
     pub async fn install_project(&self, task: &Task, root: &Path, packages: &[String]) -> Result<()> {
         task.update(|outcome| outcome.stage = Stage::Installing);
-        let (interpreter, _changing) = (Interpreter::find(Ecosystem::Node)?, self.node.lock().await);
+        let interpreter = Interpreter::find(Ecosystem::Node)?;
+        let _changing = self.node.lock().await;
         let install = Install { task, runner: &self.runner, interpreter: &interpreter, in_use: None };
         let installed = in_time(task, node::install_project(&install, root, packages)).await;
         installed.map_err(|error| error.prefix("Its packages could not be installed."))
@@ -92,7 +93,8 @@ impl Environments {
 
     async fn replace(&self, task: &Task, interpreter: &Interpreter, old: &List, asked: &[String]) -> Result<List> {
         let ecosystem = interpreter.ecosystem;
-        let (packages, directory) = (old.with(ecosystem, asked), directory(ecosystem));
+        let packages = old.with(ecosystem, asked);
+        let directory = directory(ecosystem);
         ecosystem.check(&packages)?;
         std::fs::create_dir_all(&directory).map_err(cannot_store)?;
         let install = Install { task, runner: &self.runner, interpreter, in_use: old.parts.set.clone() };
@@ -137,7 +139,8 @@ fn directory(ecosystem: Ecosystem) -> PathBuf {
 
 /// The names that `PROGRAM_DIRECTORIES`, `NODE_MODULES` and `usercustomize.py` go by, and where each leads.
 fn links(ecosystem: Ecosystem, list: &List) -> Vec<(&'static str, Option<PathBuf>)> {
-    let (shared, built) = (list.parts.set.as_ref().map(|set| set.directory()), list.parts.built.clone());
+    let shared = list.parts.set.as_ref().map(|set| set.directory());
+    let built = list.parts.built.clone();
     match ecosystem {
         Ecosystem::Node => vec![("node_modules", built.or(shared).map(|project| project.join("node_modules")))],
         Ecosystem::Python => vec![("built", built), ("shared", shared)],
@@ -184,7 +187,8 @@ async fn in_time<T>(task: &Task, install: impl Future<Output = Result<T>>) -> Re
 fn explain(error: Error, ecosystem: Ecosystem, old: &List) -> Error {
     let mut message = format!("{NOT_INSTALLED}\n{}", error.message.trim());
     if !old.packages.is_empty() {
-        let (listed, directory) = (clip(&join(&old.packages), 500), directory(ecosystem));
+        let listed = clip(&join(&old.packages), 500);
+        let directory = directory(ecosystem);
         message += &format!(
             "\nThey are resolved together with what this sandbox asked for before, which it still has: {listed}. \
              To change one's version, name it again. To empty the list, remove {}.",

@@ -33,7 +33,7 @@ impl Interpreter {
         self.pip_by(["-m", "pip"], subcommand, directory)
     }
 
-    /// The same, with `start` as the arguments that make Python run pip.
+    /// Builds a pip command, with `start` as the arguments that make Python run pip.
     pub fn pip_by(&self, start: [&str; 2], subcommand: &str, directory: &Path) -> Command {
         let mut command = Command::new(&self.program);
         command.arg("-I").args(start).args([subcommand, "--retries=1", "--progress-bar=off"]).current_dir(directory);

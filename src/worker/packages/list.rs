@@ -24,7 +24,7 @@ pub struct List {
 /// Where a list's packages are.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Parts {
-    /// In the cache.
+    /// The list's set in the cache.
     pub set: Option<SetId>,
     /// Built in this sandbox.
     pub built: Option<PathBuf>,

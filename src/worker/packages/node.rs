@@ -17,7 +17,7 @@ use crate::protocol::packages::NPM_INDEX;
 
 #[derive(Deserialize)]
 struct Lock {
-    /// By their paths.
+    /// The locked packages, by their paths.
     packages: BTreeMap<String, Locked>,
 }
 
@@ -63,7 +63,8 @@ pub async fn install(install: &Install<'_>, directory: &Path, packages: &[String
         without_cache(install, built.path()).await?;
         return Ok(Parts { set: None, built: Some(built.keep()) });
     };
-    let (source, mut lock) = (set.directory(), Lock::of(&set.directory())?);
+    let source = set.directory();
+    let mut lock = Lock::of(&set.directory())?;
     if lock.with_scripts(&source).next().is_none() {
         return Ok(Parts { set: Some(set), built: None });
     }

@@ -38,7 +38,7 @@ pub async fn copy(from: PathBuf, to: PathBuf) -> Result<()> {
     on_disk(move || merge(&from, &to, |from, to| std::fs::copy(from, to).map(drop))).await
 }
 
-/// The same with hard links, which is only for trees that no sandbox can write.
+/// Copies a tree with hard links, which is only for trees that no sandbox can write.
 pub async fn link(from: PathBuf, to: PathBuf) -> Result<()> {
     on_disk(move || merge(&from, &to, |from, to| std::fs::hard_link(from, to))).await
 }
@@ -47,7 +47,7 @@ pub async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + S
     files::blocking(|| work().map_err(cannot_store)).await
 }
 
-/// Its kind is not `Invalid`, which would blame the packages.
+/// The error's kind is not `Invalid`, which would blame the packages.
 pub fn cannot_store(error: io::Error) -> Error {
     Error::unavailable(format!("The packages cannot be stored: {error}."))
 }
@@ -62,7 +62,9 @@ fn merge(from: &Path, to: &Path, add_file: fn(&Path, &Path) -> io::Result<()>) -
         std::fs::create_dir_all(&to)?;
         for entry in from.read_dir()? {
             let entry = entry?;
-            let (kind, from, to) = (entry.file_type()?, entry.path(), to.join(entry.file_name()));
+            let kind = entry.file_type()?;
+            let from = entry.path();
+            let to = to.join(entry.file_name());
             if kind.is_dir() {
                 waiting.push((from, to));
             } else if to.symlink_metadata().is_ok() {

@@ -70,7 +70,8 @@ impl Outside {
     }
 
     fn clone_and_push(&self, client: &Client) -> Step {
-        let (branch, url) = (format!("agent/{}", word()), self.git.url("app.git"));
+        let branch = format!("agent/{}", word());
+        let url = self.git.url("app.git");
         let script = format!(
             "set -e; {IDENTITY}; rm -rf app; git clone -q --single-branch {url} app; cd app; git switch -qc {branch}
              echo {branch} >file; git add file; git commit -qm Change; git push -q origin HEAD; git rev-parse HEAD"
@@ -89,7 +90,8 @@ impl Outside {
     }
 
     fn pull_a_new_image(&self, client: &Client) -> Step {
-        let (name, word) = (&client.name, word());
+        let name = &client.name;
+        let word = word();
         let layers = [self.base.clone(), Archive::new().file("word", &word).layer()];
         client.create(name, json!({ "image": self.registry.push(&format!("{name}:{word}"), &layers) }))?;
         assert_eq!(client.run(json!({ "command": "cat /word", "sandbox": name }))?["stdout"], word);
@@ -99,7 +101,9 @@ impl Outside {
 
 /// A snapshot's one file holds the snapshot's name.
 fn restore_save_and_fork(client: &Client) -> Step {
-    let (sandbox, fork, name) = (own_sandbox(client)?, format!("{}-fork", client.name), word());
+    let sandbox = own_sandbox(client)?;
+    let fork = format!("{}-fork", client.name);
+    let name = word();
     let read = |sandbox: &str| client.text("read_file", json!({ "sandbox": sandbox, "path": "file" }));
     let write = |text: &str| client.call("write_file", json!({ "sandbox": sandbox, "path": "file", "content": text }));
     if let Some(Fact::Snapshot { name, .. }) = client.recall("snapshot") {
@@ -141,7 +145,8 @@ fn count_in_a_session(client: &Client) -> Step {
 }
 
 fn click_in_the_browser(client: &Client) -> Step {
-    let (sandbox, word) = (own_sandbox(client)?, word());
+    let sandbox = own_sandbox(client)?;
+    let word = word();
     let page = format!("<button onclick=\"document.title = 'clicked ' + '{word}'\">Go</button>");
     client.call("write_file", json!({ "sandbox": sandbox, "path": "page.html", "content": page }))?;
     let actions = json!([{ "action": "click", "target": "button" }]);

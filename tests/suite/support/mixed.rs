@@ -71,7 +71,8 @@ impl<'a> Client<'a> {
             server.facts("sandbox_create", json!({ "name": sandbox(number) }));
         }
         let client = |number| {
-            let (name, token) = (format!("client-{number}"), server.new_token(&["--all-scopes"]));
+            let name = format!("client-{number}");
+            let token = server.new_token(&["--all-scopes"]);
             server.put(&format!("{name}/data"), name.repeat(10_000));
             Self { server, token, name, sandbox: sandbox(number), facts: Mutex::default() }
         };
@@ -178,9 +179,11 @@ impl<'a> Client<'a> {
     }
 
     fn write_edit_and_read(&self, sandbox: &str) -> Step {
-        let (path, subject) = (format!("{}/notes", self.name), format!("notes in {sandbox}"));
+        let path = format!("{}/notes", self.name);
+        let subject = format!("notes in {sandbox}");
         let file = |content: &str| Fact::File { sandbox: sandbox.into(), path: path.clone(), content: content.into() };
-        let (word, edited) = (word(), |word: &str| format!("{word} draft\n"));
+        let word = word();
+        let edited = |word: &str| format!("{word} draft\n");
         self.forget(&subject);
         self.call("write_file", json!({ "sandbox": sandbox, "path": path, "content": "first draft\n" }))?;
         self.call(
@@ -193,7 +196,8 @@ impl<'a> Client<'a> {
     }
 
     fn run_in_a_sandbox(&self) -> Step {
-        let (word, after_ms) = (word(), chrono::Utc::now().timestamp_millis());
+        let word = word();
+        let after_ms = chrono::Utc::now().timestamp_millis();
         let result = self.run(json!({ "command": format!("uname -n; echo {word}"), "sandbox": self.sandbox }))?;
         let stdout = format!("sandbox\n{word}\n");
         assert_eq!(result["stdout"], stdout);
@@ -229,7 +233,8 @@ impl<'a> Client<'a> {
 
     fn share_and_download(&self) -> Step {
         let link = self.structure("share", json!({ "path": format!("{}/data", self.name), "minutes": 3 }))?;
-        let (url, content) = (link["url"].str(), self.name.repeat(10_000));
+        let url = link["url"].str();
+        let content = self.name.repeat(10_000);
         self.remember("link", Fact::Link { url: url.into(), content: content.clone() });
         assert!(self.download(url)? == content);
         Ok(())

@@ -38,8 +38,10 @@ impl Passkey {
         let client = json!({ "type": "webauthn.get", "challenge": challenge, "origin": self.origin }).to_string();
         let authenticator = [&sha256(self.relying_party)[..], &[self.flags, 0, 0, 0, 0]].concat();
         let signature = base64url(self.key.sign(&[authenticator.clone(), sha256(&client)].concat()));
-        let (job, credential, authenticator, client) =
-            (job["job"].str(), &self.credential, base64url(authenticator), base64url(client));
+        let job = job["job"].str();
+        let credential = &self.credential;
+        let authenticator = base64url(authenticator);
+        let client = base64url(client);
         format!(
             "passkey job={job} decision={decision} credential={credential} authenticator_data={authenticator} \
              client_data={client} signature={signature}"

@@ -104,7 +104,8 @@ env.ROOT = "{root}"
         let script =
             format!("mkdir {state}; mount -t tmpfs -o {options} disk {state}; touch {state}/mounted; exec cat");
         let holder = Command::new("unshare").args(["-rm", "sh", "-ec", &script]).stdin(Stdio::piped()).spawn().unwrap();
-        let (pid, way) = (holder.id().to_string(), PathBuf::from(format!("/proc/{}/root{state}", holder.id())));
+        let pid = holder.id().to_string();
+        let way = PathBuf::from(format!("/proc/{}/root{state}", holder.id()));
         self.disk = Some(Process(holder));
         eventually("the disk is mounted", || way.join("mounted").exists());
         self.program.splice(..0, ["nsenter", "--preserve-credentials", "-U", "-m", "-t", &pid].map(String::from));
@@ -193,7 +194,8 @@ env.ROOT = "{root}"
 
     pub fn setup(&mut self, config: &str) -> Setup {
         self.new_host_key();
-        let (user, host_key) = (run(Command::new("id").arg("-un")).ok(), read(self.path("host_key.pub")));
+        let user = run(Command::new("id").arg("-un")).ok();
+        let host_key = read(self.path("host_key.pub"));
         let setup = Setup::new(&format!(
             "{config}\n[gateways.prod]\naddress = \"127.0.0.1:{}\"\nuser = \"{user}\"\nhost_key = \"{}\"\n",
             self.port,
@@ -220,7 +222,8 @@ env.ROOT = "{root}"
     /// Stock settings, so that only the key's own line restricts it.
     pub fn start_sshd(&mut self, settings: &str) {
         self.stop_sshd();
-        let (root, port) = (self.dir.path().display(), self.port);
+        let root = self.dir.path().display();
+        let port = self.port;
         // With SHLVL set, bash does not read the start-up files of whoever runs the tests.
         let config = format!(
             "{settings}\nListenAddress 127.0.0.1:{port}\nHostKey {root}/host_key\nAuthorizedKeysFile \
@@ -231,7 +234,8 @@ env.ROOT = "{root}"
         for directory in ["/run/sshd", "/var/empty"].into_iter().filter(|_| is_root()) {
             std::fs::create_dir_all(directory).unwrap();
         }
-        let (program, log) = (&self.sshd_program, std::fs::File::create(self.path("sshd.log")).unwrap());
+        let program = &self.sshd_program;
+        let log = std::fs::File::create(self.path("sshd.log")).unwrap();
         let mut sshd = Process(
             Command::new(program)
                 .args(["-D", "-e", "-f"])

@@ -59,7 +59,8 @@ impl Setup {
     /// `config` follows the keys that every test needs.
     pub fn new(config: &str) -> Self {
         print_panics_at_once();
-        let (dir, port) = (tempfile::tempdir().unwrap(), free_port());
+        let dir = tempfile::tempdir().unwrap();
+        let port = free_port();
         write(dir.path().join("password"), format!("{PASSWORD}\n"));
         let base = format!(
             "listen = \"127.0.0.1:{port}\"\nstate_dir = \"state\"\nworkspace = \
@@ -273,7 +274,8 @@ impl Server {
     /// Puts a file in the workspace, as the agent's.
     pub fn put(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
         use std::os::unix::fs::MetadataExt;
-        let (path, owner) = (write(self.file(name), content), self.file("").metadata().unwrap());
+        let path = write(self.file(name), content);
+        let owner = self.file("").metadata().unwrap();
         for made in path.ancestors().take_while(|made| *made != self.file("")) {
             std::os::unix::fs::chown(made, Some(owner.uid()), Some(owner.gid())).unwrap();
         }
@@ -447,7 +449,8 @@ impl Answer {
 #[track_caller]
 pub fn send(request: RequestBuilder) -> Answer {
     let response = request.send().unwrap();
-    let (status, headers) = (response.status().as_u16(), response.headers().clone());
+    let status = response.status().as_u16();
+    let headers = response.headers().clone();
     let text = response.text().unwrap();
     Answer { status, headers, json: serde_json::from_str(&text).unwrap_or_default(), text }
 }

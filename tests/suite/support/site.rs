@@ -38,14 +38,16 @@ impl Site {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let site =
             Self { port: listener.local_addr().unwrap().port(), authority: issued.cert.pem(), seen: Arc::default() };
-        let (seen, secure) = (site.seen.clone(), !names.is_empty());
+        let seen = site.seen.clone();
+        let secure = !names.is_empty();
         let answer = Arc::new(move |request: Request| {
             seen.lock().unwrap().push(request.head.lines().next().unwrap_or_default().to_owned());
             answer(request)
         });
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (tls, answer) = (tls.clone(), answer.clone());
+                let tls = tls.clone();
+                let answer = answer.clone();
                 std::thread::spawn(move || match secure {
                     true => converse(
                         rustls::StreamOwned::new(rustls::ServerConnection::new(tls).unwrap(), stream),
@@ -85,7 +87,8 @@ pub fn response(status: u16, headers: &str, body: &str) -> Vec<u8> {
 }
 
 fn converse(stream: impl Read + Write, answer: &impl Fn(Request) -> Vec<u8>) -> std::io::Result<()> {
-    let (mut stream, mut head) = (BufReader::new(stream), String::new());
+    let mut stream = BufReader::new(stream);
+    let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         if stream.read_line(&mut head)? == 0 {
             return Ok(());

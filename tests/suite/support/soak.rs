@@ -119,7 +119,8 @@ impl Soak {
     fn work(&self, client: &Client, role: usize) {
         let mut checked = 0;
         for step in role.. {
-            let (epoch, is_over) = (self.epoch.load(SeqCst), self.is_over());
+            let epoch = self.epoch.load(SeqCst);
+            let is_over = self.is_over();
             if epoch != checked || is_over {
                 let facts: Vec<Fact> = client.facts.lock().unwrap().values().cloned().collect();
                 for fact in &facts {

@@ -14,7 +14,7 @@ const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 const PERIOD: f64 = 100_000.0;
 
-/// For each controller that the runner may use, the directory in which it makes groups.
+/// The directory in which the runner makes groups, for each controller that it may use.
 #[derive(Clone, Default)]
 pub struct Cgroups(Vec<(&'static str, PathBuf)>);
 
@@ -31,7 +31,7 @@ impl Cgroups {
         }
     }
 
-    /// As root: makes groups for the runner of this data directory, and gives them to its user.
+    /// Makes groups for the runner of this data directory, and gives them to its user. The caller must be root.
     pub fn make_for(data: &Path, uid: u32) -> Self {
         let hand_over = |path: &Path| std::os::unix::fs::chown(path, Some(uid), None);
         let mut made = Self::locations(data);
@@ -50,7 +50,7 @@ impl Cgroups {
         }
     }
 
-    /// As root: undoes [`Self::make_for`], once the runner has gone.
+    /// Undoes [`Self::make_for`], once the runner has gone. The caller must be root.
     pub fn remove_for(data: &Path) {
         let groups = Self::locations(data);
         groups.remove_empty();
@@ -78,7 +78,7 @@ impl Cgroups {
         Cgroup(Self(self.0.iter().map(below).collect()))
     }
 
-    /// In v2, a group with processes cannot have children with limits. So the runner moves into a leaf.
+    /// In cgroup v2, a group with processes cannot have children with limits. So the runner moves into a leaf.
     fn enter(directory: &Path) -> Self {
         let leaf = directory.join("runner");
         if fs::create_dir_all(&leaf).and_then(|()| fs::write(leaf.join("cgroup.procs"), "0")).is_err() {
@@ -87,7 +87,7 @@ impl Cgroups {
         Self(enable(directory).into_iter().map(|controller| (controller, directory.to_owned())).collect())
     }
 
-    /// In v1, they go below this process's own groups, whose limits then still hold.
+    /// In cgroup v1, the groups go below this process's own, whose limits then still hold.
     fn locations(data: &Path) -> Self {
         let name: String =
             format!("mcp-sandbox-{}", hex(&sha256(data.as_os_str().as_encoded_bytes()))).chars().take(24).collect();

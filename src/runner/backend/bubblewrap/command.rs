@@ -41,7 +41,7 @@ pub struct BubblewrapCommand {
 }
 
 impl BubblewrapCommand {
-    /// It shows nothing yet.
+    /// The new command shows no file yet.
     pub fn new(env: &Variables) -> io::Result<Self> {
         let program =
             which::which("bwrap").map_err(|_| io::Error::other("bwrap is not on the PATH. Install bubblewrap"))?;
@@ -70,7 +70,8 @@ impl BubblewrapCommand {
 
     /// Gives a workspace the host's system. Its `/tmp` has been mounted, and what is written there goes to `tmp`.
     pub fn use_host_system(&mut self, tmp: &Path) -> io::Result<()> {
-        (self.tmp, self.lacks_var_tmp) = (tmp.into(), true);
+        self.tmp = tmp.into();
+        self.lacks_var_tmp = true;
         self.frozen.push("/".into());
         self.args(["--proc", "/proc", "--dev", "/dev"]);
         self.show_system();

@@ -29,7 +29,7 @@ use crate::base::encoding::hex;
 use crate::runner::backend::Instance;
 use crate::runner::backend::process::{Pipes, Process};
 
-/// As many as one message can carry.
+/// Room for as many descriptors as one message can carry.
 const SPACE: usize = rustix::cmsg_space!(ScmRights(253));
 /// The sandbox that has taken the last one gets to start first.
 const REFILL_DELAY: Duration = Duration::from_millis(30);
@@ -75,7 +75,8 @@ impl Launchers {
         command.arg0("launcher").args(["runner", "launch"]).env_clear();
         let (process, pipes) = Process::spawn(command)?;
         let launcher = Launcher { process, pipes, cgroup: self.cgroups.child(&hex(&random::<8>())) };
-        let (cgroup, pid) = (launcher.cgroup.clone(), launcher.process.pid);
+        let cgroup = launcher.cgroup.clone();
+        let pid = launcher.process.pid;
         if let Err(error) = tokio::task::spawn_blocking(move || cgroup.enter(pid)).await? {
             launcher.discard().await;
             return Err(io::Error::other(format!("it cannot be put into a cgroup: {error}")));
@@ -88,7 +89,8 @@ impl Launcher {
     /// Sends the length of the command line with its descriptors, and then the line.
     pub async fn launch(&mut self, command: BubblewrapCommand) -> io::Result<()> {
         let (line, descriptors) = command.into_parts();
-        let (line, socket) = (serde_json::to_vec(&line)?, &mut self.pipes.0);
+        let line = serde_json::to_vec(&line)?;
+        let socket = &mut self.pipes.0;
         let descriptors: Vec<BorrowedFd> = descriptors.iter().map(AsFd::as_fd).collect();
         let mut space = [MaybeUninit::uninit(); SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -111,7 +113,8 @@ pub fn launch() -> anyhow::Result<()> {
     // While it waits, the runner's user must not be able to attach to it.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let mut socket = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (mut length, mut space) = (0usize.to_ne_bytes(), [MaybeUninit::uninit(); SPACE]);
+    let mut length = 0usize.to_ne_bytes();
+    let mut space = [MaybeUninit::uninit(); SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     if recvmsg(&socket, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
         return Ok(());

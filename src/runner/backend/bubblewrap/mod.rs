@@ -177,10 +177,10 @@ impl Bubblewrap {
     }
 }
 
-/// Its jobs can write anywhere in the root. So each mount point lies at the top, where they cannot move it, or on a file
-/// system that is new at each start. It gets no cache of packages, since as root it could list that.
+/// Builds the command of a sandbox with an image, and the variables that only its jobs get.
 ///
-/// Also returns the variables that only its jobs get.
+/// The jobs can write anywhere in the root. So each mount point lies at the top, where they cannot move it, or on a
+/// file system that is new at each start. The sandbox gets no cache of packages, since as root it could list that.
 fn in_image(launch: &Launch<'_>, image: &Image, parts: &[Part]) -> io::Result<(BubblewrapCommand, Vec<String>)> {
     let Launch { spec, settings, .. } = *launch;
     let certificates = machine::certificates(settings);

@@ -49,7 +49,8 @@ const REFUSED: [libc::c_long; 33] = [
     libc::SYS_fanotify_init,
 ];
 
-/// In a user namespace with one user, these would fail for any other owner, and so would most installs of a package.
+/// In a user namespace with one user, these calls would fail for any other owner, and so would most installs of a
+/// package.
 #[cfg(target_arch = "x86_64")]
 const CHANGES_OF_OWNER: &[libc::c_long] = &[libc::SYS_fchown, libc::SYS_fchownat, libc::SYS_chown, libc::SYS_lchown];
 #[cfg(not(target_arch = "x86_64"))]

@@ -20,16 +20,16 @@ use crate::protocol::cluster::{DIRECTORIES, JOBS, Prepared, SETUP, SUPPLIES, VOL
 use crate::runner::machine::{PROXY, PodSetup};
 
 const SOCKET: &str = "mcp-sandbox-worker";
-/// For an answer from the node or the API server, which are near.
+/// How long to wait for an answer from the node or the API server, which are near.
 const PROBE_TIME: Duration = Duration::from_millis(300);
 /// Some network plugins apply a policy only once the pod runs.
 const POLICY_TIME: Duration = Duration::from_secs(5);
-/// For the worker to listen on its socket.
+/// How long the worker may take to listen on its socket.
 const WORKER_TIME: Duration = Duration::from_secs(10);
 const KUBELET_PORT: u16 = 10250;
-/// So many probes in a row must get no answer, since a single one could have been lost.
+/// This many probes in a row must get no answer, since a single one could have been lost.
 const SILENT_PROBES: u32 = 2;
-/// The same once a probe has got through.
+/// More probes must go unanswered once one has got through.
 const SILENT_PROBES_AFTER_LEAK: u32 = 6;
 
 #[derive(Parser)]
@@ -61,7 +61,8 @@ pub fn main() -> anyhow::Result<()> {
 fn check_network(node: Option<IpAddr>) -> anyhow::Result<()> {
     let variable = |name| std::env::var(format!("KUBERNETES_SERVICE_{name}"));
     let api = SocketAddr::new(variable("HOST")?.parse()?, variable("PORT")?.parse()?);
-    let (began, mut probes_left) = (Instant::now(), SILENT_PROBES);
+    let began = Instant::now();
+    let mut probes_left = SILENT_PROBES;
     let probe = |address: Option<SocketAddr>| address.filter(|to| TcpStream::connect_timeout(to, PROBE_TIME).is_ok());
     loop {
         let reached = std::thread::scope(|threads| {
@@ -116,7 +117,8 @@ fn start(options: Vec<String>) -> anyhow::Result<()> {
 
 fn connect() -> anyhow::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let (address, began) = (net::SocketAddr::from_abstract_name(SOCKET)?, Instant::now());
+    let address = net::SocketAddr::from_abstract_name(SOCKET)?;
+    let began = Instant::now();
     let mut worker = loop {
         match UnixStream::connect_addr(&address) {
             Err(_) if began.elapsed() < WORKER_TIME => std::thread::sleep(Duration::from_millis(10)),

@@ -1,4 +1,13 @@
 //! Sandboxes as pods. The runner keeps their records, and asks a server for each step in the cluster.
+//!
+//! The runner may share its user with the agent, so the cluster's credential stays in the server.
+//!
+//! A pod's init container runs the owner's image, gets a copy of the server's program, tests the network policy, and
+//! exits. The sandbox's container then runs that program, read-only, as process 1. This worker listens on a socket, and
+//! keeps its jobs when a connection ends.
+//!
+//! The file `pod-runs`, beside a sandbox's record, marks a pod that should be running. That is how a new runner finds
+//! it, and how a stop is remembered while the cluster is down.
 
 mod cluster;
 mod inside;
@@ -33,7 +42,7 @@ use waits::Waits;
 const RUNS: &str = "pod-runs";
 /// A stop renames that file to this, which stays until the cluster has been told to end the pod.
 const ENDS: &str = "pod-ends";
-/// For a start that a call waits for. It leaves time to answer that call.
+/// The time limit for a start that a call waits for. It leaves time to answer that call.
 const START_TIME: Duration = Duration::from_secs(35);
 /// A new sandbox may need a new node, and a large image.
 const FIRST_START_TIME: Duration = Duration::from_secs(600);
@@ -84,7 +93,8 @@ impl Pods {
             }
         };
         let Ok(connected) = self.waits.run(&id, "asking the cluster", timeout(max_wait, attempts)).await? else {
-            let (progress, seconds) = (self.waits.progress(&id).unwrap_or_default(), max_wait.as_secs());
+            let progress = self.waits.progress(&id).unwrap_or_default();
+            let seconds = max_wait.as_secs();
             let advice = if can_wait {
                 ""
             } else {
@@ -126,7 +136,8 @@ impl Backend for Pods {
     }
 
     fn volume(&self, id: &SandboxId, directory: &Path) -> Box<dyn Volume> {
-        let (cluster, waits) = (self.cluster.clone(), self.waits.clone());
+        let cluster = self.cluster.clone();
+        let waits = self.waits.clone();
         Box::new(PodVolume { cluster, waits, id: id.clone(), directory: directory.into() })
     }
 

@@ -31,7 +31,7 @@ pub struct Claims {
     pub is_new: bool,
     pub facts: PodFacts,
     snapshots: Vec<(SnapshotInfo, ClaimId)>,
-    /// Those that are half made, or that have been replaced.
+    /// The claims that are half made, or that have been replaced.
     unused: Vec<ClaimId>,
 }
 
@@ -49,7 +49,8 @@ pub fn has_claims(directory: &Path) -> bool {
 
 impl Claims {
     fn new() -> Self {
-        let (current, facts) = (ClaimId::random(), PodFacts::default());
+        let current = ClaimId::random();
+        let facts = PodFacts::default();
         Self { current, is_new: true, facts, snapshots: Vec::new(), unused: Vec::new() }
     }
 
@@ -78,7 +79,8 @@ impl PodVolume {
         jobs: Option<ClaimId>,
         place: impl FnOnce(&mut Claims, ClaimId),
     ) -> Result<Duplication> {
-        let (mut claims, to) = (Claims::read(&self.directory)?, ClaimId::random());
+        let mut claims = Claims::read(&self.directory)?;
+        let to = ClaimId::random();
         claims.unused.push(to.clone());
         claims.save(&self.directory)?;
         let name = self.directory.file_name().unwrap_or_default().to_string_lossy().into();

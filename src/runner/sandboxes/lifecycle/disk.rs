@@ -1,13 +1,13 @@
 //! What a sandbox's use of the disk does to it.
 
-use std::ops::{RangeInclusive};
-use std::sync::atomic::Ordering::{Relaxed};
+use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::protocol::error::{Hint};
+use super::{Phase, Sandbox};
+use crate::protocol::error::Hint;
 use crate::protocol::runner::{Disk, Notice};
 use crate::protocol::worker::{MeasureDeleted, Reason};
 use crate::runner::meter::{Fault, Meter};
-use super::{Phase, Sandbox};
 
 impl Sandbox {
     pub(super) fn disk(&self, hard_limit_mb: Option<u64>) -> Disk {
@@ -15,7 +15,8 @@ impl Sandbox {
         if !self.capabilities().is_local {
             return Disk { limit_mb: hard_limit_mb, is_hard, ..Disk::default() };
         }
-        let (limit_mb, disk) = (self.disk_limit_mb(), self.shared.disk());
+        let limit_mb = self.disk_limit_mb();
+        let disk = self.shared.disk();
         Disk {
             bytes: self.disk_use.measured().map(|measured| measured.bytes),
             limit_mb,
@@ -33,7 +34,8 @@ impl Sandbox {
         if !is_running && (self.is_throwaway() || self.is_pending()) {
             return false;
         }
-        let (limit, last_use) = (self.disk_limit(), self.last_use());
+        let limit = self.disk_limit();
+        let last_use = self.last_use();
         self.can_reclaim() || self.disk_use.is_due(self.shared.disk(), limit, last_use, is_running)
     }
 
@@ -44,7 +46,8 @@ impl Sandbox {
     /// Measures it if it may have changed, and stops it if it is at fault.
     pub async fn check_disk(&self) {
         let _measuring = self.disk_use.measuring.lock().await;
-        let (is_running, last_use) = (self.supervisor.worker().is_some(), self.last_use());
+        let is_running = self.supervisor.worker().is_some();
+        let last_use = self.last_use();
         let is_stale = self.is_measured() && self.disk_use.is_stale(self.shared.disk(), last_use, is_running);
         if is_stale && let Some(fault) = self.measure().await {
             let notice = self.explain(fault);

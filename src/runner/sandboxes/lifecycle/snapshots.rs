@@ -18,8 +18,10 @@ const MAX_ENDED: usize = 256;
 impl Sandbox {
     pub async fn snapshot(&self, name: &SnapshotName, action: SnapshotAction, now: Time) -> Result<Outcome> {
         let mut control = self.control_for_change(now).await?;
-        let (volume, directory) = (self.volume(), self.directory());
-        let (current, saved) = (Sets::of(&directory, None), Sets::of(&directory, Some(name)));
+        let volume = self.volume();
+        let directory = self.directory();
+        let current = Sets::of(&directory, None);
+        let saved = Sets::of(&directory, Some(name));
         Ok(match action {
             SnapshotAction::Save => {
                 self.check_is_new(name)?;
@@ -60,7 +62,8 @@ impl Sandbox {
             // The copy can be slow, and this sandbox may be used or stopped meanwhile.
             drop(control);
         }
-        let (volume, directory) = (self.volume(), new.directory());
+        let volume = self.volume();
+        let directory = new.directory();
         let fork = volume.fork(snapshot, &new.id, &directory);
         // A fork of a snapshot moves nothing, and this sandbox's jobs run on and must be measured.
         let forked = if snapshot.is_some() { fork.await } else { self.disk_use.while_moving(fork).await };

@@ -1,10 +1,10 @@
 //! What the passing of time does to a sandbox.
 
-use crate::base::time::{Time};
-use crate::protocol::worker::{MeasureActivity, Reason};
-use crate::runner::sandboxes::activity::{Sample};
-use crate::runner::sandboxes::removal::{Removal};
 use super::{Cause, Phase, Sandbox};
+use crate::base::time::Time;
+use crate::protocol::worker::{MeasureActivity, Reason};
+use crate::runner::sandboxes::activity::Sample;
+use crate::runner::sandboxes::removal::Removal;
 
 const DAY: Time = 86_400;
 
@@ -40,7 +40,8 @@ impl Sandbox {
             self.status.lock().last_use = now;
         }
         let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
-        let (earlier, idle_seconds) = (self.status.lock().sample, spec.borrow().idle_seconds);
+        let earlier = self.status.lock().sample;
+        let idle_seconds = spec.borrow().idle_seconds;
         if !self.is_running() || !(earlier.is_due(idle_seconds, now) || self.due(now).is_some()) {
             return;
         }

@@ -19,7 +19,9 @@ impl Sandbox {
         let has_hard_limit = self.volume_info().is_ok_and(|volume| volume.hard_limit_mb.is_some());
         let can_resize = self.capabilities().can_resize && !has_hard_limit;
         self.backend.check(&spec)?;
-        let (directory, id, saved) = (self.directory(), self.id.clone(), spec.clone());
+        let directory = self.directory();
+        let id = self.id.clone();
+        let saved = spec.clone();
         save(move || record::replace(&directory, &id, &saved)).await?;
         let old = current.send_replace(spec.clone());
         self.status.lock().last_use = now;

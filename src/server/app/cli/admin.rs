@@ -113,7 +113,8 @@ pub async fn clients(config: &Config, command: Clients) -> anyhow::Result<()> {
             }
             let mut client = Client::new(MANUAL, &name, redirect_uri);
             client.authorized = Some(now());
-            let (id, secret) = (client.id.clone(), client.issue_secret());
+            let id = client.id.clone();
+            let secret = client.issue_secret();
             store.write(move |db| client.save(db, now())).await?;
             writeln!(stdout(), "client_id: {id}\nclient_secret: {secret}")?;
         }

@@ -29,7 +29,9 @@ pub async fn links(config: &Config, command: Links) -> anyhow::Result<()> {
             writeln!(stdout(), "{:12}  {:8}  {:20}  {:20}  TARGET", "ID", "KIND", "EXPIRES", "CLIENT")?;
             for Listed { id, link, expires } in store.read(|db| table::list(&store, db, now()))? {
                 let client = store.read(|db| Client::find(db, &link.client))?.map_or(link.client, |client| client.name);
-                let ((kind, target), expires) = (link.target.describe(), timestamp(expires));
+                let kind = link.target.kind();
+                let target = link.target.subject();
+                let expires = timestamp(expires);
                 writeln!(stdout(), "{id}  {kind:8}  {expires}  {client:20}  {target} in {}", link.workspace)?;
             }
         }

@@ -22,7 +22,7 @@ const MAX_REPLY: usize = 16 << 20;
 const MAX_PAGES: usize = 20;
 const REQUEST_TIME: Duration = Duration::from_secs(20);
 const BETWEEN_CHANGES: Duration = Duration::from_secs(1);
-/// For a secondary limit that comes with no time. It doubles while the limit goes on.
+/// The wait after a secondary limit that comes with no time. It doubles while the limit goes on.
 const FIRST_WAIT: Time = 60;
 
 pub struct GitHub(BTreeMap<String, Api>);
@@ -106,7 +106,8 @@ impl Api {
     pub async fn author(&self, host: &str) -> (String, String) {
         let user = self.author.get_or_try_init(|| async {
             let user = json_of(self.send(Method::GET, &format!("{}/user", self.base), None).await?).await?;
-            let (id, login) = (user.get("id").unwrap_or(&Value::Null), text(&user, "/login"));
+            let id = user.get("id").unwrap_or(&Value::Null);
+            let login = text(&user, "/login");
             let name = Some(text(&user, "/name")).filter(|name| name.contains(char::is_alphanumeric));
             Result::Ok((name.unwrap_or(login).into(), format!("{id}+{login}@users.noreply.{host}")))
         });
@@ -183,7 +184,8 @@ impl Api {
         let until = number("retry-after").map(|seconds| now().saturating_add(seconds)).or(reset);
         let status = response.status();
         if status.is_success() || status == StatusCode::FOUND {
-            (pace.limited_until, pace.refusals_in_a_row) = (reset.unwrap_or(0), 0);
+            pace.limited_until = reset.unwrap_or(0);
+            pace.refusals_in_a_row = 0;
             return Ok(response);
         }
         let reply = json_of(response).await.unwrap_or_default();
@@ -237,7 +239,7 @@ fn rate_limited(seconds: i64) -> Error {
     Error::retry_after(seconds, "GitHub's rate limit is reached.")
 }
 
-/// Without the URL, which may be a signed one.
+/// The error leaves out the URL, which may be a signed one.
 fn not_reached(error: reqwest::Error) -> Error {
     Error::unavailable(format!("GitHub cannot be reached: {:#}", anyhow::Error::from(error.without_url())))
 }

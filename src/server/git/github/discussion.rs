@@ -31,7 +31,8 @@ pub struct Remark {
 impl Api {
     /// Oldest first, and whether that is all of them.
     pub async fn discussion(&self, number: u64) -> Result<(Vec<Remark>, bool)> {
-        let (mut remarks, mut is_whole) = (Vec::new(), true);
+        let mut remarks = Vec::new();
+        let mut is_whole = true;
         for (path, is_review) in [
             (format!("/pulls/{number}/reviews"), true),
             (format!("/pulls/{number}/comments"), false),

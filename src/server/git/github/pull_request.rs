@@ -17,7 +17,7 @@ pub struct PullRequest {
     pub title: String,
     pub body: String,
     pub branch: String,
-    /// Its branch is in another repository.
+    /// The pull request's branch is in another repository.
     pub is_from_fork: bool,
     pub head: String,
     pub base: String,
@@ -83,7 +83,8 @@ impl Api {
 
     /// GitHub refuses for a moment after another merge into the same branch. A request waits a second for the last.
     async fn merge_by(&self, method: &str, number: u64, head: &str) -> Result<Value> {
-        let (path, request) = (format!("/pulls/{number}/merge"), json!({ "sha": head, "merge_method": method }));
+        let path = format!("/pulls/{number}/merge");
+        let request = json!({ "sha": head, "merge_method": method });
         for _ in 0..RETRIES {
             match self.change(Method::PUT, &path, request.clone()).await {
                 Err(error) if error.kind == Kind::Invalid && error.message.contains("Base branch was modified") => {}

@@ -69,7 +69,9 @@ impl Quarantine {
             None => BTreeMap::new(),
         };
         let blobs = self.store(changes).await?;
-        let (mut entries, mut replaced, mut would_undo) = (String::new(), Vec::new(), Vec::new());
+        let mut entries = String::new();
+        let mut replaced = Vec::new();
+        let mut would_undo = Vec::new();
         for (change, blob) in changes.iter().zip(&blobs) {
             let old = existing.get(&change.path);
             let old_blob = old.map(|old| old.id.clone());

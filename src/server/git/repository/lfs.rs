@@ -245,7 +245,8 @@ fn verified(
     content: impl Stream<Item = io::Result<Bytes>> + Send + Unpin + 'static,
     object: LfsObject,
 ) -> impl Stream<Item = io::Result<Bytes>> + Send + 'static {
-    let (mut hash, mut size) = (digest::Context::new(&digest::SHA256), 0);
+    let mut hash = digest::Context::new(&digest::SHA256);
+    let mut size = 0;
     let ended = stream::iter([Ok(None)]);
     content.map_ok(Some).chain(ended).map(move |piece| {
         let piece = piece?;

@@ -15,7 +15,7 @@ use crate::base::fs::create_private_directory;
 use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
 
-/// For a fetch, and for the wait for another's.
+/// The time limit for a fetch, and for the wait for another's.
 const MAX_TIME: Duration = Duration::from_secs(3600);
 const MAX_PACKS: usize = 20;
 /// The lines of `ls-remote --symref`. Asking for each object's type makes git complain of one that is lost.
@@ -24,7 +24,7 @@ const FORMAT: &str =
 
 #[derive(Clone)]
 pub struct Mirror {
-    /// Its parent directory is locked by whoever changes it.
+    /// Whoever changes the mirror locks this directory's parent.
     pub directory: PathBuf,
     pub programs: Programs,
 }

@@ -1,22 +1,22 @@
 //! Runs git, or ssh, with none of the host's settings.
 
-use std::collections::{VecDeque};
-use std::ffi::{OsStr};
-use std::path::{Path};
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
-use std::time::{Duration};
+use std::time::Duration;
 
-use bytes::{Bytes};
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use lazy_regex::{regex_is_match};
-use tokio::io::{AsyncWriteExt};
+use lazy_regex::regex_is_match;
+use tokio::io::AsyncWriteExt;
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout};
-use tokio::sync::{oneshot};
-use tokio::time::{timeout};
-use tokio_util::io::{ReaderStream};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+use tokio_util::io::ReaderStream;
 
 use crate::base::child::{Child, Deadline};
-use crate::base::text::{one_line};
+use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 
 const MAX_OUTPUT: usize = 32 << 20;
@@ -26,10 +26,10 @@ const MAX_LINES: usize = 12;
 const MAX_LINE: usize = 16 << 10;
 /// When memory runs out, the kernel is to kill git, as it would a job, and not the server.
 const OOM_SCORE: &str = "500";
-/// For work on this host, during which git may print nothing.
+/// The time limit for work on this host, during which git may print nothing.
 const LOCAL_TIME: Duration = Duration::from_secs(600);
 
-/// For a process that keeps printing. Its callers have shorter limits of their own.
+/// The time limit for a process that keeps printing. Its callers have shorter limits of their own.
 const MAX_TIME: Duration = Duration::from_secs(86_400);
 
 /// The `PATH` in which the server finds git and ssh. None of it is the agent's to write.
@@ -126,7 +126,7 @@ impl Process {
         self
     }
 
-    /// It is killed once it has printed nothing for this long.
+    /// The process is killed once it has printed nothing for this long.
     pub fn idle_timeout(mut self, time: Duration) -> Self {
         self.idle_timeout = time;
         self
@@ -136,7 +136,8 @@ impl Process {
     pub async fn finish(self) -> Result<Finished> {
         let idle_timeout = self.idle_timeout;
         let (mut running, mut output) = self.start()?;
-        let (mut stdout, mut messages) = (Vec::new(), Messages::default());
+        let mut stdout = Vec::new();
+        let mut messages = Messages::default();
         let code = loop {
             match timeout(idle_timeout, output.next()).await {
                 Ok(Some(Output::Stdout(bytes))) if stdout.len() + bytes.len() > MAX_OUTPUT => {
@@ -160,12 +161,12 @@ impl Process {
         if finished.code == Some(0) { Ok(finished.stdout) } else { Err(finished.local_error()) }
     }
 
-    /// The same, as text without its last line break.
+    /// Runs the process, and returns its output as text without the last line break.
     pub async fn text(self) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.output().await?).trim_end_matches('\n').into())
     }
 
-    /// Its standard output as it comes. Dropping the stream ends the process.
+    /// Returns the process's standard output as it comes. Dropping the stream ends the process.
     pub fn stream(self) -> Result<impl Stream<Item = Bytes> + Send + 'static> {
         let (running, output) = self.start()?;
         Ok(output.filter_map(move |output| {

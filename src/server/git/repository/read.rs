@@ -61,7 +61,7 @@ impl Repository {
         }
     }
 
-    /// Those of these commits that upstream has, or had until lately.
+    /// Picks the commits that upstream has, or had until lately.
     pub async fn known(&self, commits: &[String]) -> Result<Vec<String>> {
         let ids: String = commits.iter().filter(|commit| is_id(commit)).flat_map(|commit| [commit, "\n"]).collect();
         let found = self.mirror.git().args(["cat-file", "--batch-check=%(objectname) %(objecttype)"]).input(ids);

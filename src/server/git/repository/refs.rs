@@ -14,7 +14,7 @@ pub const NO_ID: &str = "0000000000000000000000000000000000000000";
 pub struct Refs {
     /// The default branch, in full.
     pub head: Option<String>,
-    /// By their full names.
+    /// The refs' object ids, by their full names.
     pub ids: BTreeMap<String, String>,
 }
 

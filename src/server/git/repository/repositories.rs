@@ -25,10 +25,10 @@ use crate::server::git::url::GitUrl;
 use crate::server::redact::Redactor;
 use crate::server::workspaces::settings::Setup;
 
-/// In the state directory. All of it can be fetched again.
+/// The mirrors' directory, in the state directory. All of it can be fetched again.
 const DIRECTORY: &str = "git";
 const SCRATCH: &str = "tmp";
-/// In each repository's directory.
+/// The mirror's name, in each repository's directory.
 const MIRROR: &str = "mirror.git";
 const VIEWS: &str = "views.json";
 
@@ -40,7 +40,7 @@ pub struct Repositories {
 pub struct Repository {
     pub name: String,
     pub url: GitUrl,
-    /// Its path in a request from a workspace.
+    /// The repository's path in a request from a workspace.
     pub address: String,
     /// The URLs that lead to it, each without `.git`.
     pub spellings: Vec<String>,
@@ -163,7 +163,7 @@ impl Repository {
         git.args([&self.mirror.directory]).input(request.unwrap_or_default()).stream()
     }
 
-    /// Those of the mirror's branches and tags that are at one of these commits.
+    /// The mirror's branches and tags that are at one of these commits.
     pub async fn names_of(&self, ids: &[String]) -> Result<Vec<String>> {
         let ids: HashSet<&String> = ids.iter().collect();
         let refs = self.mirror.local_refs().await?.ids;

@@ -98,7 +98,8 @@ impl Rules {
     }
 
     fn too_large(&self, what: &str, advice: &str) -> Error {
-        let (limit, name) = (self.max_push_bytes >> 20, &self.name);
+        let limit = self.max_push_bytes >> 20;
+        let name = &self.name;
         Error::limit(format!(
             "{what} is over {limit} MiB, which is the limit for {name}. \
              {advice}, or ask the owner to raise max_push_mb."

@@ -69,7 +69,8 @@ mod tests {
     fn what_a_crash_left_goes_with_the_next_operation_and_what_is_in_use_stays() {
         let top = tempfile::tempdir().unwrap();
         let scratch = Scratch(top.path().into());
-        let (in_use, left) = (scratch.directory().unwrap(), top.path().join("scratch-left"));
+        let in_use = scratch.directory().unwrap();
+        let left = top.path().join("scratch-left");
         std::fs::create_dir(&left).unwrap();
         for path in [in_use.path(), &left] {
             File::open(path).unwrap().set_modified(std::time::SystemTime::now() - Duration::from_secs(60)).unwrap();

@@ -1,4 +1,6 @@
 //! What a job shows to use git. It says who started the job, and is signed, so the server stores nothing for a job.
+//!
+//! A job therefore keeps its access across a restart of the server.
 
 use ring::hmac;
 use serde::{Deserialize, Serialize};

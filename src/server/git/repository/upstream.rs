@@ -209,7 +209,8 @@ impl Upstream {
 
     /// git and ssh have one exit code for every cause, so their words are all that there is to go by.
     fn explain(&self, finished: &Finished) -> Error {
-        let (name, host) = (&self.name, &self.url.host);
+        let name = &self.name;
+        let host = &self.url.host;
         let said = |signs: &[&str]| signs.iter().any(|sign| finished.stderr_contains(sign));
         // A repository's name, or a hook's message, may have any words.
         let git_said = |signs: &[&str]| signs.iter().any(|sign| finished.own_words_contain(sign));

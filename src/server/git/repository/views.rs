@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 
 use crate::base::fs::{create_private_directory, write_private};
 
-/// For each repository. The oldest go first.
+/// This limit is for each repository. The oldest go first.
 const MAX_VIEWS: usize = 5000;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -32,7 +32,8 @@ impl Workflows<'_> {
         let suspects: BTreeSet<&str> = all.split(['\0', '\n']).collect();
         for line in commits.lines() {
             let mut ids = line.split(' ');
-            let (commit, parents) = (ids.next().unwrap_or_default(), ids.collect::<Vec<_>>());
+            let commit = ids.next().unwrap_or_default();
+            let parents = ids.collect::<Vec<_>>();
             if suspects.contains(commit)
                 && let Some(path) = self.own_change(commit, &parents).await?
             {

@@ -27,7 +27,7 @@ pub struct Access {
     pub repository: Arc<Repository>,
     pub ticket: Ticket,
     job: JobName,
-    /// Only the ticket grants it, and so it is for reading alone.
+    /// Only the ticket grants this access, and so it is for reading alone.
     is_lent: bool,
 }
 

@@ -16,7 +16,7 @@ use crate::protocol::error::{Error, Result};
 use crate::server::git::events::Operation;
 use crate::server::git::repository::Refs;
 
-/// It has a line for each branch and tag that is wanted.
+/// A request has a line for each branch and tag that is wanted.
 const MAX_REQUEST: usize = 10 << 20;
 
 /// What the last fetch on a connection asked for. git repeats that in each round, until both sides know what to send.

@@ -37,7 +37,7 @@ const PER_HOST: usize = 16;
 const PER_CLIENT: usize = 24;
 const QUEUE_TIME: Duration = Duration::from_secs(120);
 const HEADER_TIME: Duration = Duration::from_secs(30);
-/// For one request, with all that it transfers.
+/// The time limit for one request, with all that it transfers.
 const MAX_TIME: Duration = Duration::from_secs(3600);
 const UNLISTED: &str = "The owner has not listed this repository. git came here as its URL starts like a listed one's. \
                         To go to its host directly, run git with GIT_CONFIG_COUNT=0.";
@@ -132,7 +132,9 @@ impl Connection {
 
     /// Until the guard is dropped, the connection is cut off when the access is revoked or the time runs out.
     fn cut_off_when_revoked(&self, access: &Access) -> DropGuard {
-        let (access, cut, done) = (access.clone(), self.cut.clone(), CancellationToken::new());
+        let access = access.clone();
+        let cut = self.cut.clone();
+        let done = CancellationToken::new();
         let guard = done.clone().drop_guard();
         tokio::spawn(async move {
             tokio::select! {
@@ -145,7 +147,8 @@ impl Connection {
     }
 
     async fn acquire_permits(&self, access: &Access) -> Result<Vec<OwnedSemaphorePermit>> {
-        let (client, repository) = (&access.ticket.client, &access.repository);
+        let client = &access.ticket.client;
+        let repository = &access.repository;
         let shares = [
             (format!("pair {} {client}", repository.name), PER_CLIENT_AND_REPOSITORY),
             (format!("repository {}", repository.name), PER_REPOSITORY),

@@ -43,7 +43,7 @@ fn has_failed_to_connect(output: &str) -> bool {
     ["unable to access '", "could not read Username for '", SSH_FAILED].iter().any(|words| output.contains(words))
 }
 
-/// For a job whose git may have gone to a listed repository's host by itself. `given` are the repositories of its
+/// Advises a job whose git may have gone to a listed repository's host by itself. `given` are the repositories of its
 /// sandbox, if it runs in one.
 fn advice(git: &Git, caller: &Caller, output: &str, given: Option<&[String]>) -> Option<String> {
     // ssh's messages name only the host.

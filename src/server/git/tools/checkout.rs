@@ -55,7 +55,8 @@ impl Tool for CheckoutGithubRepo {
 
     async fn run(self, workspace: Workspace, context: &Context<Git>) -> Result<Reply> {
         let (_, repository) = find(context, &self.repo_id)?;
-        let (name, asked) = (&repository.name, optional_branch(&self.branch)?);
+        let name = &repository.name;
+        let asked = optional_branch(&self.branch)?;
         let workspace_has_access = match workspace.sandbox() {
             Some(sandbox) => {
                 let spec = context.ask_runner(&Describe(sandbox.clone())).await?.spec;

@@ -104,7 +104,8 @@ impl Tool for CommitAndPushToGithub {
             forward(&context.services, &context.caller.client, None, push).await?;
         }
         let views = changes.iter().zip(blobs).zip(viewers).flat_map(|((change, blob), viewers)| {
-            let (path, commit) = (&change.path, &id);
+            let path = &change.path;
+            let commit = &id;
             viewers.into_iter().map(move |viewer| View {
                 viewer,
                 path: path.clone(),
@@ -185,7 +186,8 @@ impl CommitAndPushToGithub {
             checkout.name.extend(checkout.commits.first().map(|base| format!(" at {base}")));
         }
         let checkout = checkout.filter(|checkout| !checkout.commits.is_empty());
-        let (views, client) = (repository.views.all().await, &context.caller.client);
+        let views = repository.views.all().await;
+        let client = &context.caller.client;
         let note = |change: &mut Change| {
             let checkout = if self.paths.contains(&change.path) { checkout.as_ref() } else { None };
             let clients_view = View::find(&views, client, &change.path);

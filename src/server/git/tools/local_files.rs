@@ -20,7 +20,8 @@ const DESCRIBE_TIME: Duration = Duration::from_secs(20);
 pub struct Checkout {
     /// Identifies the checkout, as the viewer of the files that are committed from it.
     pub name: String,
-    /// Its most recent commits. The workspace reports them and could lie, so they guard against mistakes only.
+    /// The checkout's most recent commits. The workspace reports them and could lie, so they guard against mistakes
+    /// only.
     pub commits: Vec<String>,
 }
 

@@ -135,7 +135,8 @@ fn keep_page(items: &mut Vec<impl Serialize>, seen: usize, room: &mut usize) -> 
     let mut kept = 0;
     for item in items.iter() {
         let Some(left) = room.checked_sub(to_json(item).len() + 1) else { break };
-        (*room, kept) = (left, kept + 1);
+        *room = left;
+        kept += 1;
     }
     items.drain(kept..).count()
 }

@@ -136,7 +136,8 @@ impl WriteGithubPullRequest {
         }
         let mut read = self.merge.trim().to_lowercase();
         if read == "true" {
-            let (views, path) = (repository.views.all().await, path_of(request));
+            let views = repository.views.all().await;
+            let path = path_of(request);
             let view = views.into_iter().rfind(|view| view.viewer == context.caller.client && view.path == path);
             read = view.map(|view| view.commit).unwrap_or_default();
         }

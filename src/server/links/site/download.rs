@@ -88,7 +88,8 @@ pub async fn respond(
     })?;
     let visit = Visit::new(&link.workspace, path, peer);
     site.services.audit.note_limited(&link.client, &Downloaded(visit.clone())).await;
-    let (site, client) = (site.clone(), link.client.clone());
+    let site = site.clone();
+    let client = link.client.clone();
     let transfer = Transfer { site, client, visit, stream, ended, bytes: 0, _permit: permit };
 
     let plain: String =

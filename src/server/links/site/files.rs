@@ -120,7 +120,8 @@ async fn receive(
     confirmed: Option<String>,
     body: Body,
 ) -> Result<Received, Error> {
-    let (services, began) = (&site.services, now());
+    let services = &site.services;
+    let began = now();
     let Link { client, workspace, target: Target::Upload(path), replaces, .. } = find(site, &token)? else {
         return Err(gone());
     };

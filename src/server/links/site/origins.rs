@@ -17,7 +17,7 @@ use crate::protocol::error::Error;
 use crate::server::http::headers::header_text;
 use crate::server::limits::deadline::Deadline;
 
-/// With these, a proxy in front tells of the visitor's origin.
+/// The headers in which a proxy in front tells of the visitor's origin.
 const FORWARDED: [&str; 7] = [
     "forwarded",
     "x-forwarded-host",
@@ -29,7 +29,7 @@ const FORWARDED: [&str; 7] = [
 ];
 /// What is fetched for these is never translated, and so may be compressed.
 const ASSETS: [&str; 4] = ["script", "style", "image", "font"];
-/// Of a reply. A request may be twice as long, and is held in memory.
+/// The size limit for a reply's JSON. A request may be twice as long, and is held in memory.
 const MAX_JSON: usize = 128 << 10;
 /// No match of [`LOCAL_URL`] is longer.
 const MAX_ORIGIN: usize = 23;
@@ -193,7 +193,8 @@ fn has_links(headers: &HeaderMap) -> bool {
 }
 
 fn is_json_within(headers: &HeaderMap, max: usize) -> bool {
-    let (kind, length) = (plain_type(headers), header_text(headers, header::CONTENT_LENGTH));
+    let kind = plain_type(headers);
+    let length = header_text(headers, header::CONTENT_LENGTH);
     (kind == "application/json" || kind.ends_with("+json"))
         && length.and_then(|length| length.parse().ok()).is_some_and(|length: usize| length <= max)
 }

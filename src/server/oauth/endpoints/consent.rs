@@ -67,7 +67,8 @@ pub async fn decide(
 ) -> Result<Response, Response> {
     let pending = check(&authority, &peer, forms::read_form(&authority.public, &headers, body).await?).await?;
     let answer = |answer| Redirect::to(pending.callback.with(answer, &authority.public).as_str()).into_response();
-    let (id, host) = (&pending.client.id, pending.callback.url.host_str());
+    let id = &pending.client.id;
+    let host = pending.callback.url.host_str();
     if pending.params.all("decision").any(|decision| decision == "deny") {
         let mut refused = RouteRefused::new("/authorize", None, "denied");
         refused.client = Some(id.clone());
@@ -107,7 +108,8 @@ pub async fn decide(
     let code = authority.services.store.write(grant).await.map_err(|failure| error_page(&failure.into(), None))?;
     if scopes.within(pending.held) != scopes {
         // The client chose its name, and a phone makes a link of whatever looks like one.
-        let (name, rights) = (pending.client.name.replace(|c: char| !c.is_alphanumeric(), " "), scopes.titles());
+        let name = pending.client.name.replace(|c: char| !c.is_alphanumeric(), " ");
+        let rights = scopes.titles();
         let text = format!("“{name}” was authorized on {}. Its permissions: {rights}.", authority.public.host());
         authority.services.notifier.send(Message {
             title: "A client was authorized",

@@ -91,7 +91,9 @@ async fn issue(authority: &Authority, headers: &HeaderMap, params: Params) -> Re
     }
     let client = authenticate(authority, headers, &params)?;
     params.check_resource(&authority.public)?;
-    let (id, config, store) = (client.id.clone(), authority.services.config.clone(), &authority.services.store);
+    let id = client.id.clone();
+    let config = authority.services.config.clone();
+    let store = &authority.services.store;
     let owned = |value: Option<&str>| value.map(str::to_owned);
     let tokens = if grant_type == "refresh_token" {
         let token = params.require("refresh_token")?.to_owned();

@@ -30,7 +30,7 @@ const INFIX: &str = "_action_";
 /// Production can change its actions at any time.
 pub struct ActionTools {
     production: Arc<Production>,
-    /// For describing the calls of the other tools, whose gateway may be gone.
+    /// The standard tools describe their own old calls, whose gateway may be gone.
     standard: [Standard; 9],
 }
 

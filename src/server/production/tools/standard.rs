@@ -217,7 +217,7 @@ pub struct Standard {
     pub describe: fn(&str, Map<String, Value>) -> Option<Description>,
 }
 
-/// In the order of the list.
+/// The standard tools, in the order of the list.
 pub fn all() -> [Standard; 9] {
     [
         standard::<Status>(),
@@ -257,7 +257,7 @@ fn describe<T: GateTool>(gateway: &str, arguments: Map<String, Value>) -> Option
     ]))
 }
 
-/// As the schema of a job in a workspace, it names only the fields that a program goes by.
+/// Like the schema of a job in a workspace, this one names only the fields that a program goes by.
 fn output_schema() -> Value {
     let text = json!({ "type": "string" });
     let properties = json!({ "job": text, "status": text, "output": text, "approval_url": text, "error": text });

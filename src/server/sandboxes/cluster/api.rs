@@ -39,7 +39,7 @@ pub const SANDBOX: &str = "mcp-sandbox/sandbox";
 pub const NAME: &str = "mcp-sandbox/name";
 pub const PROTOCOL: &str = "mcp-sandbox/protocol";
 pub const IMAGE: &str = "mcp-sandbox/image";
-/// For one request to the API server.
+/// The time limit for one request to the API server.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const FREE_QUOTA: &str = " Stop or delete a sandbox, or delete a snapshot. A restore needs a spare claim too.";
 const MAX_UPLOADS: usize = 4;
@@ -55,9 +55,9 @@ pub struct Cluster {
     pub copying: Mutex<HashSet<String>>,
     /// Limits how many workers are uploaded at once, since each upload takes a thread.
     pub upload_permits: Semaphore,
-    /// By the pod's uid. Each outlasts the call that began it.
+    /// The uploads under way, by the pod's uid. Each outlasts the call that began it.
     pub uploads: Mutex<HashMap<String, SharedTask<String>>>,
-    /// By the claim that is being copied.
+    /// Copies take turns, by the claim that is being copied.
     pub copy_turns: Semaphores,
     pub settings: Kubernetes,
 }
@@ -72,7 +72,7 @@ impl<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Deb
 {
 }
 
-/// It connects only when it is used.
+/// The client connects only when it is used.
 pub async fn client(settings: &Kubernetes) -> anyhow::Result<Client> {
     use_ring_for_tls();
     let config = match &settings.kubeconfig_file {
@@ -118,7 +118,8 @@ impl Cluster {
                 Ok(id)
             }
         });
-        let (client, id) = (client(&settings).await?, id.await?);
+        let client = client(&settings).await?;
+        let id = id.await?;
         Ok(Some(Arc::new(Self {
             client,
             owner: owner.clone(),

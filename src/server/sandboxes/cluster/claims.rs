@@ -21,10 +21,10 @@ use crate::server::sandboxes::settings::size::Size;
 const UNLIMITED_MB: u64 = 20_480;
 /// A claim that has it was made on demand. One that the owner made by hand cannot be cloned.
 const PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
-/// For a pod to end, and for a copy's pod to start.
+/// How long to wait for a pod to end, and for a copy's pod to start.
 const WAIT_TIME: Duration = Duration::from_secs(300);
 
-/// As the API server writes a size: a whole number, with or without a unit.
+/// Reads a size as the API server writes it: a whole number, with or without a unit.
 pub fn megabytes(Quantity(text): &Quantity) -> Option<u64> {
     let unit = text.trim_start_matches(|c: char| c.is_ascii_digit());
     let position = |units: [&str; 5]| units.iter().position(|known| *known == unit).map(|power| power as u32);
@@ -96,7 +96,8 @@ impl Cluster {
     async fn clone_or_copy(&self, copy: &CopyClaim) -> Result<bool> {
         // A volume is attached to one node at a time. A second copy's pod could be put on another, and wait there.
         let _turn = self.copy_turns.acquire(&[(self.name(&copy.from), 1)]).await;
-        let (source, name) = (self.existing(&copy.from).await?, self.name(&copy.to));
+        let source = self.existing(&copy.from).await?;
+        let name = self.name(&copy.to);
         let sources: Vec<String> = [&copy.from].into_iter().chain(&copy.jobs).map(|id| self.name(id)).collect();
         self.until("the sandbox's pod has not ended", || async {
             let pods = self.list::<Pod>(None).await?;

@@ -61,7 +61,8 @@ impl Cluster {
     /// again at each start.
     fn image(&self, start: &StartPod) -> Result<String> {
         let Some(name) = &start.image else { return Ok(self.settings.image.to_string()) };
-        let (owner, image) = (&self.owner.sandboxes, ImageName::try_from(name.clone()).map_err(Error::invalid)?);
+        let owner = &self.owner.sandboxes;
+        let image = ImageName::try_from(name.clone()).map_err(Error::invalid)?;
         let mut of_templates = owner.templates.values().filter_map(|template| template.image.as_ref());
         if !owner.images.iter().any(|pattern| pattern.covers(&image)) && !of_templates.any(|other| other.0 == image.0) {
             return Err(Error::invalid(format!("the owner no longer allows its image {image} in sandboxes.images.")));
@@ -72,7 +73,9 @@ impl Cluster {
     pub(super) async fn connect(&self, start: &StartPod, pod: &Pod) -> Result<(Pipes, PodFacts)> {
         let options = AttachParams::default().container(MAIN).stdin(true).stderr(false);
         let options = options.max_stdin_buf_size(BUFFER).max_stdout_buf_size(BUFFER);
-        let (pods, name, claim) = (self.api::<Pod>(), pod.name_any(), self.name(&start.claim));
+        let pods = self.api::<Pod>();
+        let name = pod.name_any();
+        let claim = self.name(&start.claim);
         let connector = call(pods.exec(&name, manifests::step("connect")?, &options));
         let (mut process, claim) = tokio::try_join!(connector, self.get::<Claim>(&claim))?;
         let silent = || Error::unavailable("Its pod runs, but its worker cannot be reached.");
@@ -88,7 +91,7 @@ impl Cluster {
         Ok((Pipes { _process: process, input, output }, PodFacts { disk_mb: enforced_size_mb(&claim, pod) }))
     }
 
-    /// Also removes the pods of copies that nobody waits for any more.
+    /// Lists the pods, and removes those of copies that nobody waits for any more.
     pub(super) async fn list_pods(&self) -> Result<Vec<ListedPod>> {
         let mut listed = Vec::new();
         for pod in self.list::<Pod>(None).await?.into_iter().filter(|pod| !is_deleted(pod)) {

@@ -19,18 +19,18 @@ const NOT_MADE: [&str; 3] = ["CreateContainerError", "CreateContainerConfigError
 
 #[derive(Debug, PartialEq)]
 pub enum Stage {
-    /// It completes "The sandbox is".
+    /// The text completes "The sandbox is".
     Waiting(String),
     /// The pull of its image has failed for this reason, and the kubelet will try again.
     NotPulled(String),
-    /// Its first container waits for the worker.
+    /// The pod's first container waits for the worker.
     Receiving,
     Running,
-    /// With its termination message.
+    /// The pod has ended well, with this termination message.
     Succeeded(String),
     Failed {
         why: String,
-        /// For the jobs that ran in it.
+        /// The reason that the pod's jobs are given.
         reason: Option<Reason>,
     },
 }
@@ -74,7 +74,8 @@ pub fn of(pod: &Pod) -> Stage {
             };
         }
         let Some(waiting) = &state.waiting else { return if is_first { Stage::Receiving } else { Stage::Running } };
-        let (reason, image) = (waiting.reason.as_deref().unwrap_or_default(), &container.image);
+        let reason = waiting.reason.as_deref().unwrap_or_default();
+        let image = &container.image;
         return match line(&waiting.message) {
             why if NOT_PULLED.contains(&reason) || NOT_PULLED_YET.contains(&reason) => {
                 let is_final = NOT_PULLED.contains(&reason) || NO_SUCH_IMAGE.iter().any(|sign| why.contains(sign));

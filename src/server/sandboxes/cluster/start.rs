@@ -21,7 +21,7 @@ use crate::protocol::worker::Reason;
 const STATUS_TIME: Duration = Duration::from_secs(10);
 /// A wait of up to this is usual. After it, the pod's events are searched for a cause.
 const QUIET_TIME: Duration = Duration::from_secs(5);
-/// From the end of an upload, for the first container to check the network and end.
+/// The time from the end of an upload, for the first container to check the network and end.
 const PREPARE_TIME: Duration = Duration::from_secs(30);
 /// If a pod takes longer than this to end, its node may be lost.
 const END_TIME: Duration = Duration::from_secs(30);

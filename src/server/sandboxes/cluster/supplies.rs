@@ -27,7 +27,9 @@ impl Cluster {
     /// Returns what tar printed. Only the pod's status shows whether the upload has arrived.
     pub(super) async fn send_supplies(self: &Arc<Self>, start: &StartPod, uid: String) -> Result<String> {
         let begin = || {
-            let (cluster, start, uid) = (self.clone(), start.clone(), uid.clone());
+            let cluster = self.clone();
+            let start = start.clone();
+            let uid = uid.clone();
             shared_task::spawn(async move {
                 let printed = tokio::select! {
                     printed = timeout(UPLOAD_TIME, cluster.upload(&start)) => printed,
@@ -57,7 +59,8 @@ impl Cluster {
         let (Some(input), Some(errors)) = (tar.stdin(), tar.stderr()) else { return Ok(String::new()) };
 
         let template = start.template.as_ref().and_then(|name| self.owner.sandboxes.templates.get(name));
-        let (setup, template) = (start.setup.clone(), template.and_then(|template| template.directory.clone()));
+        let setup = start.setup.clone();
+        let template = template.and_then(|template| template.directory.clone());
         // The library's own pipe would leave a writer waiting for ever once the connection has ended.
         let (mut packed, near) = tokio::io::duplex(BUFFER);
         let near = SyncIoBridge::new(near);

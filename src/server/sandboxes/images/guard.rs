@@ -3,24 +3,24 @@
 //! A registry names further hosts, for tokens and in redirects, and none may be at a private address. And the library
 //! keeps some replies whole in memory, so the proxy passes on only so much before the pull has taken any of it.
 
-use std::{io};
-use std::net::{Ipv4Addr};
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
-use std::sync::atomic::{AtomicUsize};
-use std::sync::atomic::Ordering::{Relaxed};
 
-use futures_util::{StreamExt};
-use parking_lot::{Mutex};
-use tokio::io::{AsyncWriteExt};
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore};
-use tokio::task::{JoinSet};
-use tokio_util::io::{ReaderStream};
-use tokio_util::task::{AbortOnDropHandle};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio_util::io::ReaderStream;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::base::address::{AddressRule, resolve};
-use crate::base::proxy_request::{Target};
-use crate::base::text::{one_line};
+use crate::base::proxy_request::Target;
+use crate::base::text::one_line;
 
 /// The bytes still in the sockets count too, so this is well above what those can hold.
 const MAX_BUFFERED: usize = 16 << 20;

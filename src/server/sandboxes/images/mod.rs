@@ -1,4 +1,7 @@
 //! Pulls container images, and sends their layers to the runner. The server unpacks nothing.
+//!
+//! The server checks each blob's digest while it streams the blob to the runner, so the runner never sees the
+//! registry's password.
 
 mod guard;
 mod passwords;

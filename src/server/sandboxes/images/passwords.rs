@@ -12,7 +12,7 @@ use crate::base::toml::read_text;
 use crate::server::redact::Redactor;
 use crate::server::sandboxes::settings::Settings;
 
-/// By registry.
+/// Reads the password of each registry.
 pub fn read_passwords(settings: &Settings, redactor: &Redactor) -> anyhow::Result<BTreeMap<String, RegistryAuth>> {
     let files =
         settings.sandboxes.registries.iter().filter_map(|(name, listed)| Some((name, listed.auth_file.as_ref()?)));

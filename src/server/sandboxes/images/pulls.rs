@@ -26,26 +26,26 @@ use crate::server::store::Store;
 use crate::server::workspaces::runner::client::Runner;
 
 const MAX_AT_ONCE: usize = 3;
-/// So a registry that stalls leaves room for the others.
+/// With this limit, a registry that stalls leaves room for the others.
 const MAX_OF_ONE_REGISTRY: usize = 2;
 /// Counting those that wait for their turn.
 const MAX_PULLS: usize = 10;
-/// For one pull, including its wait for its turn.
+/// The time limit for one pull, including its wait for its turn.
 const PULL_TIME: Duration = Duration::from_secs(3600);
-/// For the registry to say what a name stands for.
+/// How long the registry may take to say what a name stands for.
 const LOOKUP_TIME: Duration = Duration::from_secs(25);
-/// The same where there is a stored image to fall back on.
+/// The shorter time for a lookup where there is a stored image to fall back on.
 const CHECK_TIME: Duration = Duration::from_secs(5);
 
 pub struct Images {
     settings: Arc<Settings>,
     runner: Arc<Runner>,
     store: Store,
-    /// By registry.
+    /// The password of each registry.
     passwords: BTreeMap<String, RegistryAuth>,
     pulls: Mutex<HashMap<ImageId, SharedTask<()>>>,
     running: Semaphores,
-    /// By name: the digest that its registry last gave, and when.
+    /// The digest that its registry last gave for each name, and when.
     checked: Mutex<HashMap<String, (String, Instant)>>,
 }
 
@@ -191,7 +191,8 @@ impl Images {
     }
 
     async fn registry(&self, ImageName(reference): &ImageName) -> Result<Registry> {
-        let (owner, name) = (&self.settings.sandboxes, reference.registry());
+        let owner = &self.settings.sandboxes;
+        let name = reference.registry();
         let listed = owner.registries.iter().find(|(listed, _)| listed.0 == name).map(|(_, registry)| registry);
         let mut private_hosts = owner.private_hosts.clone();
         private_hosts.extend(listed.iter().flat_map(|registry| registry.private_hosts.clone()));
@@ -217,7 +218,9 @@ async fn send_layers(registry: &Registry, import: &ImportImage, digests: &[Strin
         let Some(blob) = unless_abandoned(stream, registry.blob(digest, layer.bytes)).await else {
             return runners_reply(stream).await;
         };
-        let (mut blob, mut held, mut has_ended) = (blob?, Bytes::new(), false);
+        let mut blob = blob?;
+        let mut held = Bytes::new();
+        let mut has_ended = false;
         while !has_ended && let Some(next) = unless_abandoned(stream, blob.next()).await.transpose()? {
             has_ended = next.is_none();
             if next.as_ref().is_some_and(Bytes::is_empty) {

@@ -49,7 +49,7 @@ pub struct Registry {
 /// What an image is made of.
 pub struct Description {
     pub import: ImportImage,
-    /// Those of its layers.
+    /// The digests of the image's layers.
     pub digests: Vec<String>,
 }
 
@@ -64,6 +64,14 @@ pub struct Blob<'a> {
     received: ring::digest::Context,
     /// How often the transfer has broken off.
     breaks: u32,
+}
+
+struct Fetched<M> {
+    /// The digest that the image's name stands for. For a manifest that an index lists, that is the index's.
+    digest: String,
+    /// The SHA-256 of the manifest itself, in hex.
+    hash: String,
+    manifest: M,
 }
 
 impl Registry {
@@ -115,7 +123,7 @@ impl Registry {
     }
 
     pub async fn describe(&self) -> Result<Description> {
-        let (digest, id, manifest) = self.manifest_for_this_host().await?;
+        let Fetched { digest, hash: id, manifest } = self.manifest_for_this_host().await?;
         let env = self.environment(&manifest.config).await?;
         if manifest.layers.len() > MAX_LAYERS {
             return Err(Error::invalid(format!("It has over {MAX_LAYERS} layers.")));
@@ -137,11 +145,11 @@ impl Registry {
         self.received(self.client.pull_blob_stream(&self.reference, checked_digest(digest)?).await)
     }
 
-    /// Returns the digest that the name stands for, and the manifest with its SHA-256.
-    async fn manifest_for_this_host(&self) -> Result<(String, String, OciImageManifest)> {
-        let (digest, index) = match self.manifest(&self.reference).await? {
-            (digest, hash, OciManifest::Image(manifest)) => return Ok((digest, hash, manifest)),
-            (digest, _, OciManifest::ImageIndex(index)) => (digest, index),
+    async fn manifest_for_this_host(&self) -> Result<Fetched<OciImageManifest>> {
+        let Fetched { digest, hash, manifest } = self.manifest(&self.reference).await?;
+        let index = match manifest {
+            OciManifest::Image(manifest) => return Ok(Fetched { digest, hash, manifest }),
+            OciManifest::ImageIndex(index) => index,
         };
         let Some(own) = current_platform_resolver(&index.manifests) else {
             let platforms = index.manifests.iter().filter_map(|entry| entry.platform.as_ref());
@@ -149,18 +157,18 @@ impl Registry {
             return Err(other_platform(&list(platforms.filter(|platform| platform != "unknown/unknown"))));
         };
         match self.manifest(&self.reference.clone_with_digest(checked_digest(&own)?.into())).await? {
-            (_, hash, OciManifest::Image(manifest)) => Ok((digest, hash, manifest)),
+            Fetched { hash, manifest: OciManifest::Image(manifest), .. } => Ok(Fetched { digest, hash, manifest }),
             _ => Err(Error::invalid("Its index leads to another index, which is not supported.")),
         }
     }
 
     /// The library has checked it against the digest in the reference, or else in the reply.
-    async fn manifest(&self, reference: &Reference) -> Result<(String, String, OciManifest)> {
+    async fn manifest(&self, reference: &Reference) -> Result<Fetched<OciManifest>> {
         let pull = || async { self.received(self.client.pull_manifest_raw(reference, &self.auth, &MANIFESTS).await) };
         let (body, digest) = with_retries(pull).await?;
         let manifest = json::parse(&body).ok().and_then(|value| serde_json::from_value(value).ok());
         let manifest = manifest.ok_or_else(|| Error::invalid("Its manifest is not an OCI or Docker image's."))?;
-        Ok((checked_digest(&digest)?.into(), hex(&sha256(&body)), manifest))
+        Ok(Fetched { digest: checked_digest(&digest)?.into(), hash: hex(&sha256(&body)), manifest })
     }
 
     async fn environment(&self, config: &OciDescriptor) -> Result<Vec<String>> {
@@ -175,7 +183,8 @@ impl Registry {
         if bytes > MAX_CONFIG {
             return Err(Error::invalid(format!("Its configuration is over {} MB.", MAX_CONFIG >> 20)));
         }
-        let (mut blob, mut body) = (self.blob(&config.digest, bytes).await?, Vec::new());
+        let mut blob = self.blob(&config.digest, bytes).await?;
+        let mut body = Vec::new();
         while let Some(piece) = blob.next().await? {
             body.extend(piece);
         }
@@ -277,7 +286,8 @@ impl Blob<'_> {
     /// alone, so its start must be what has been passed on.
     async fn resume(&mut self) -> Result<Option<Bytes>> {
         self.stream = with_retries(|| self.registry.open_blob(&self.digest)).await?;
-        let (mut known, mut again) = (self.bytes - self.left, ring::digest::Context::new(&ring::digest::SHA256));
+        let mut known = self.bytes - self.left;
+        let mut again = ring::digest::Context::new(&ring::digest::SHA256);
         let mut rest = Bytes::new();
         while known > 0 {
             rest = self.read().await?.ok_or_else(|| Error::invalid(WRONG_PART))?;
@@ -342,6 +352,7 @@ fn own_platform() -> String {
 }
 
 fn other_platform(platforms: &str) -> Error {
-    let (platforms, own) = (one_line(platforms, 300), own_platform());
+    let platforms = one_line(platforms, 300);
+    let own = own_platform();
     Error::invalid(format!("It is built for {platforms}, and this host's architecture is {own}."))
 }

@@ -1,7 +1,7 @@
 //! The names of images and registries, and the owner's patterns for them. Short ones mean what they do to Docker.
 
-use oci_client::{Reference};
-use serde::{Deserialize};
+use oci_client::Reference;
+use serde::Deserialize;
 
 use crate::base::text::{one_line, wildcard};
 
@@ -127,7 +127,8 @@ mod tests {
     #[test]
     fn a_pattern_covers_short_and_full_names_and_nothing_that_only_looks_like_them() {
         let digest = format!("sha256:{}", "a".repeat(64));
-        let (pinned, tagged) = (format!("python@{digest}"), format!("python:3.12@{digest}"));
+        let pinned = format!("python@{digest}");
+        let tagged = format!("python:3.12@{digest}");
         for (pattern, image, expected) in [
             ("docker.io/library/*", "python:3.12-slim", true),
             ("docker.io/library/*", "index.docker.io/library/python", true),

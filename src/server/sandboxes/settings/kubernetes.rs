@@ -16,9 +16,9 @@ const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccou
 pub struct Kubernetes {
     #[serde(default = "usual_namespace")]
     pub namespace: String,
-    /// Without it, the server's own service account.
+    /// If this is not set, the server uses its own service account.
     pub kubeconfig_file: Option<PathBuf>,
-    /// For a sandbox that names none, and for what the server itself runs in a pod.
+    /// The image for a sandbox that names none, and for what the server itself runs in a pod.
     pub image: ImageName,
     pub runtime_class: Option<String>,
     pub storage_class: Option<String>,
@@ -26,18 +26,18 @@ pub struct Kubernetes {
     pub node_selector: BTreeMap<String, String>,
     #[serde(default)]
     pub tolerations: Vec<Toleration>,
-    /// For each pod, such as those that keep an autoscaler from evicting it.
+    /// Each pod gets these annotations, such as those that keep an autoscaler from evicting it.
     #[serde(default)]
     pub annotations: BTreeMap<String, String>,
     pub priority_class: Option<String>,
     /// A pod that reaches its own node is no sign that the policy is not enforced.
     #[serde(default)]
     pub allow_node_traffic: bool,
-    /// With it, the host workspace is a pod of this size.
+    /// If this is set, the host workspace is a pod of this size.
     pub host_workspace: Option<Size>,
 }
 
-/// As in a pod's manifest.
+/// A toleration, as in a pod's manifest.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Toleration {

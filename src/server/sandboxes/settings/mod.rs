@@ -35,7 +35,7 @@ pub struct SandboxesTable {
     pub browser_idle_seconds: Bounded<1, 86_400>,
     /// The most that a sandbox may ask for.
     pub network: Network,
-    /// With `network = "domains"`, those that it may ask for.
+    /// The domains that a sandbox may ask for, with `network = "domains"`.
     pub domains: Vec<String>,
     pub private_hosts: Vec<String>,
     /// Whether the IPv4 ranges that are set aside for documentation count as public.
@@ -50,7 +50,7 @@ pub struct SandboxesTable {
     pub image_check_seconds: Bounded<0, 86_400>,
     pub unused_image_seconds: Bounded<1, 315_360_000>,
     pub templates: BTreeMap<String, Template>,
-    /// With it, new sandboxes are pods.
+    /// If this is set, new sandboxes are pods.
     pub kubernetes: Option<Kubernetes>,
 }
 

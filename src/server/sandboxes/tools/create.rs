@@ -34,9 +34,9 @@ use crate::server::workspaces::tools::files::InlineFile;
 
 /// How long a template's files and packages are waited for.
 const SETUP_TIME: Duration = Duration::from_secs(40);
-/// They get at least this long, even after a slow pull.
+/// The steps that fill a new sandbox get at least this long, even after a slow pull.
 const MIN_SETUP_TIME: Duration = Duration::from_secs(20);
-/// For a creation that outlasts its call. It is longer than a pull may take.
+/// The time limit for a creation that outlasts its call. It is longer than a pull may take.
 const BACKGROUND_TIME: Duration = Duration::from_secs(5400);
 const NOT_CREATED: &str = "The sandbox was not created.";
 const IN_A_POD: &str = "It is a pod, in which you are not root, and can write only there, in ~ and in /tmp.";
@@ -153,7 +153,8 @@ struct Creation {
 
 impl SandboxCreate {
     async fn plan(self, name: SandboxName, context: &Context<Sandboxes>) -> Result<Creation> {
-        let (settings, images) = (&context.feature.settings, &context.feature.images);
+        let settings = &context.feature.settings;
+        let images = &context.feature.images;
         let template = templates::find(settings, &self.template)?;
         let (mut spec, from, source) = match self.from.trim() {
             "" => (spec::spec(settings, Size::default(), None, &[])?, None, None),
@@ -171,7 +172,8 @@ impl SandboxCreate {
             spec.template = Some(self.template.clone());
         }
         if let Some(Template::Owners(template)) = template {
-            (spec.template_dir, spec.path) = (template.directory.clone(), template.path.clone());
+            spec.template_dir.clone_from(&template.directory);
+            spec.path.clone_from(&template.path);
             image = image.or(template.image.clone());
         }
         let image = spec::give_image(context, &mut spec, image).await?;

@@ -80,7 +80,7 @@ impl Tool for RunCode {
     const SCOPE: Scope = Scope::Sandbox;
     const INPUTS: &[&str] = &["code", "package_json"];
     type Feature = Sandboxes;
-    /// Without one, it makes a throw-away sandbox.
+    /// A call that names no sandbox makes a throw-away one.
     type Target = Option<SandboxName>;
 
     fn target(&self) -> Result<Option<SandboxName>> {
@@ -254,7 +254,8 @@ impl<'a> Program<'a> {
             }
             _ => {}
         }
-        let (made, log) = (std::mem::take(&mut outcome.made), std::mem::take(&mut outcome.install_log));
+        let made = std::mem::take(&mut outcome.made);
+        let log = std::mem::take(&mut outcome.install_log);
 
         let hint = arguments.language_hint(&report.stderr, &["SyntaxError", "print is not defined"]);
         if report.ending.is_failure() {
@@ -280,7 +281,8 @@ impl<'a> Program<'a> {
         let lines: Vec<String> = installed.into_iter().chain(listed).collect();
         reply.content.extend((!lines.is_empty()).then(|| Block::Text(lines.join("\n"))));
         reply.content.extend(images);
-        let (charts, elapsed_ms) = ((!charts.is_empty()).then_some(charts), began.elapsed().as_millis() as u64);
+        let charts = (!charts.is_empty()).then_some(charts);
+        let elapsed_ms = began.elapsed().as_millis() as u64;
         let more = json!({ "sandbox": sandbox, "install_log": log, "files": files, "charts": charts, "elapsed_ms": elapsed_ms });
         reply.structured = reply.structured.map(|facts| with(facts, more));
         Ok((reply, left))

@@ -58,7 +58,8 @@ impl Tool for SandboxUpdate {
         if !changes_network && size.is_none() && auto_stop_minutes.is_none() && repositories.is_none() {
             return Err(Error::invalid("Give network, domains, size, auto_stop_minutes or repositories."));
         }
-        let (settings, info) = (&context.feature.settings, context.ask_runner(&Describe(name.clone())).await?);
+        let settings = &context.feature.settings;
+        let info = context.ask_runner(&Describe(name.clone())).await?;
         let old = info.spec.unwrap_or_default();
         let domains = if domains.is_empty() && network == Some(Network::Domains) { old.domains } else { domains };
         let update = Update {
@@ -84,7 +85,7 @@ impl Tool for SandboxUpdate {
     }
 }
 
-/// To keep or take away a repository needs no right to hand it out.
+/// Keeping or taking away a repository needs no right to hand it out.
 fn with_repositories(context: &Context<Sandboxes>, old: &[String], names: Vec<String>) -> Result<Vec<String>> {
     let (mut all, new): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| old.contains(name));
     all.extend(spec::repositories(context, &new)?);

@@ -60,7 +60,8 @@ pub struct NewSandbox {
 
 impl Runner {
     pub fn new(setup: Arc<Setup>, role: Role) -> Self {
-        let (git, cluster) = (Opened::new(), Opened::new());
+        let git = Opened::new();
+        let cluster = Opened::new();
         Self { setup, role, session: Mutex::default(), early_deaths: Arc::default(), git, cluster }
     }
 
@@ -74,7 +75,8 @@ impl Runner {
         Ok(self.open(to, work, deadline).await?.0)
     }
 
-    /// The same, and also returns the stream, on which raw bytes follow. The deadline is for the reply alone.
+    /// Sends a request to a worker, and returns the reply with the stream, on which raw bytes follow. The deadline is
+    /// for the reply alone.
     pub async fn open<W: Work>(
         &self,
         to: impl Into<Destination>,
@@ -127,7 +129,9 @@ impl Runner {
             Ok(session) => session,
             Err(_) => Box::pin(Session::open(&self.setup, self.role)).await?,
         };
-        let (closed, began, early_deaths) = (session.connection.closed(), session.began, self.early_deaths.clone());
+        let closed = session.connection.closed();
+        let began = session.began;
+        let early_deaths = self.early_deaths.clone();
         tokio::spawn(async move {
             closed.await;
             if began.elapsed() < SOUND_AGE {
@@ -217,7 +221,7 @@ impl NewSandbox {
         deadline.limit(self.stream.reply_to::<Commit>()).await.ok_or_else(late)?
     }
 
-    /// As dropping it does, but returns only when its name is free again.
+    /// Deletes the sandbox as dropping it does, but returns only when its name is free again.
     pub async fn discard(mut self, deadline: Deadline) {
         if self.stream.writer.finish().is_ok() {
             deadline.limit(self.stream.reply_to::<Commit>()).await;
@@ -231,7 +235,8 @@ async fn sort_streams(session: Arc<Session>, git: mpsc::Sender<(GitOrigin, Strea
     while let Ok(permit) = waiting.clone().acquire_owned().await
         && let Ok(mut stream) = session.connection.accept().await
     {
-        let (git, cluster) = (git.clone(), cluster.clone());
+        let git = git.clone();
+        let cluster = cluster.clone();
         tokio::spawn(async move {
             let _permit = permit;
             match Deadline::usual().limit(stream.reader.receive(1 << 20)).await?.ok()?.decode().ok()? {

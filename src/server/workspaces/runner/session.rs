@@ -27,7 +27,7 @@ pub enum Role {
 pub struct Session {
     pub connection: Connection,
     pub welcome: Welcome,
-    /// Those of `agent.read_only` that the runner cannot reach.
+    /// The paths of `agent.read_only` that the runner cannot reach.
     pub unreachable: Vec<PathBuf>,
     pub began: Instant,
     /// A runner that this process started.
@@ -63,7 +63,7 @@ impl Session {
         Ok(Self { connection, welcome, unreachable, began: Instant::now(), own_runner })
     }
 
-    /// For a runner that has stopped answering. One that systemd started is left to its watchdog.
+    /// Gives up a runner that has stopped answering. One that systemd started is left to its watchdog.
     pub async fn abandon(&self) {
         tracing::warn!("the runner does not answer, and is being replaced");
         match &self.own_runner {

@@ -57,7 +57,8 @@ impl Tool for CopyFiles {
         if self.from.is_empty() || self.to.is_empty() {
             return Err(Error::invalid("from and to are paths. For the workspace itself, give a dot."));
         }
-        let (runner, job) = (context.runner(), destination.job(JobId::random()));
+        let runner = context.runner();
+        let job = destination.job(JobId::random());
         let label = format!("the copy of {} from {source}", one_line(&self.from, 120));
         let (packed, archive) =
             runner.open(&source, &Pack { path: self.from, is_download: false }, context.deadline).await?;

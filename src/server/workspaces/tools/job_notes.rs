@@ -97,9 +97,11 @@ pub async fn notes(context: &Context<Workspaces>, job: &JobName, report: &JobRep
     notes
 }
 
-/// For a job that has not failed. Many programs try to check for updates, and work well when the proxy refuses that.
+/// The notes for a job that has not failed. Many programs try to check for updates, and work well when the proxy
+/// refuses that.
 fn without_advice(notices: Vec<Notice>) -> Vec<String> {
-    let (mut notes, mut refused) = (Vec::new(), Vec::new());
+    let mut notes = Vec::new();
+    let mut refused = Vec::new();
     for notice in notices {
         match notice.refused {
             Some((host, port)) => refused.push(format!("{host}:{port}")),

@@ -16,7 +16,7 @@ use crate::server::names::JobName;
 use crate::server::workspaces::jobs::AllJobs;
 
 const MAX_LISTED: usize = 100;
-/// On the first page, which is mostly all that a caller wants.
+/// The most finished jobs on the first page, which is mostly all that a caller wants.
 const MAX_FIRST_FINISHED: usize = 20;
 
 pub fn report(job: &JobName, report: JobReport, mut notes: Vec<String>) -> Reply {
@@ -194,7 +194,7 @@ pub fn state(ending: &Ending) -> String {
     }
 }
 
-/// For a job that was a step of a call: `text`, and the fix if there is one.
+/// The error of a job that was a step of a call: `text`, and the fix if there is one.
 pub fn failure(ending: &Ending, text: String) -> Error {
     let error = Error::unavailable(text);
     if ending.reason == Some(Reason::Disk) { error.hint(Hint::FreeDisk) } else { error }

@@ -256,7 +256,7 @@ pub async fn reply(context: &Context<Workspaces>, job: &JobName, report: JobRepo
     Reply { kept_output, ..job_text::report(job, report, notes) }
 }
 
-/// For a job that an earlier call has started.
+/// The reply about a job that an earlier call has started.
 async fn later_reply(context: &Context<Workspaces>, job: &JobName, report: JobReport) -> Reply {
     if report.ending.status != worker::Status::Running {
         Box::pin(job_watch::found_ended(&context.feature, job, &report, context.deadline)).await;

@@ -1,19 +1,23 @@
 //! The cache's directories, and what is removed from them.
+//!
+//! Each wheel is installed once, on its own, and a set consists of hard links to those installs. So a longer list costs
+//! only its new wheels, and a package that overwrites another's files affects only the sets that have it. An npm set is
+//! a whole `node_modules`.
 
-use std::{io};
-use std::collections::{HashSet};
-use std::fs::{File};
+use std::collections::HashSet;
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{SystemTime};
+use std::time::SystemTime;
 
-use walkdir::{WalkDir};
+use walkdir::WalkDir;
 
-use crate::base::crypto::{random};
-use crate::base::encoding::{hex};
-use crate::base::remove_tree::{remove_tree};
-use crate::protocol::error::{Result};
+use crate::base::crypto::random;
+use crate::base::encoding::hex;
+use crate::base::remove_tree::remove_tree;
+use crate::protocol::error::Result;
 use crate::protocol::packages::{CACHE, SetId};
-use crate::worker::packages::interpreter::{files_in};
+use crate::worker::packages::interpreter::files_in;
 use crate::worker::packages::tree::{Scratch, cannot_store, on_disk};
 
 /// A file for each set, with the time of its last use, and a line for each of its wheels.
@@ -73,7 +77,7 @@ pub fn discard_sets(in_use: &[SetId]) -> io::Result<()> {
     Ok(())
 }
 
-/// The same for the wheels that no set has, and for too many downloads. No fetch may run meanwhile.
+/// Discards the wheels that no set has, and the downloads if there are too many. No fetch may run meanwhile.
 pub fn discard_parts() -> io::Result<()> {
     let lists = files_in(&directory(USED))?.into_iter().map(std::fs::read_to_string).collect::<io::Result<Vec<_>>>()?;
     let needed: HashSet<PathBuf> = lists.iter().flat_map(|list| list.lines()).map(wheel).collect();

@@ -1,9 +1,9 @@
 //! Reads the registries' pages, and rewrites their links to lead back to the installer.
 
 use lazy_regex::{Lazy, lazy_regex};
-use percent_encoding::{percent_decode_str};
+use percent_encoding::percent_decode_str;
 use regex::{Captures, Regex};
-use url::{Url};
+use url::Url;
 
 static LINK: Lazy<Regex> = lazy_regex!(r#"href=["']([^"']*)["']"#);
 static TARBALL: Lazy<Regex> = lazy_regex!(r#""tarball": ?"[^"]*/([^"/]*)""#);

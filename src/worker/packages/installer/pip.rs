@@ -26,7 +26,9 @@ pub async fn make(task: &Task, interpreter: &Interpreter, request: &Fetch, set: 
     download.args(request.is_resolved.then_some("--no-deps")).args(["--dest", "files", "--"]).args(&request.packages);
     task.step(download).await?;
 
-    let (tree, mut wheels, mut log) = (scratch.path().join("set"), Vec::new(), "Successfully installed".to_owned());
+    let tree = scratch.path().join("set");
+    let mut wheels = Vec::new();
+    let mut log = "Successfully installed".to_owned();
     for file in files_in(&scratch.path().join("files")).map_err(cannot_store)? {
         let (name, version) = wheel_parts(&file).unwrap_or_default();
         log += &format!(" {name}-{version}");

@@ -15,7 +15,7 @@ use crate::runner::helper::{Measure, Measured, Order};
 
 const DIRECTORY: &str = "/files";
 
-/// It is killed if this is dropped.
+/// A helper process, which is killed if this value is dropped.
 pub struct Helper(Child);
 
 impl Helper {

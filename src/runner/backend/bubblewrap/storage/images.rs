@@ -35,7 +35,7 @@ const STALL: Duration = Duration::from_secs(120);
 pub struct Images {
     layers: Arc<Layers>,
     named: Mutex<BTreeMap<String, Named>>,
-    /// For each that is being imported, its bytes so far and in all.
+    /// The bytes so far and in all, for each image that is being imported.
     progress: Mutex<HashMap<ImageId, (u64, u64)>>,
     cancelled: Notify,
 }
@@ -115,7 +115,7 @@ impl Images {
         stream.answer::<ImportImage>(stored.map(|()| false));
     }
 
-    /// For the owner's Pause.
+    /// Ends all imports, for the owner's Pause.
     pub fn cancel_imports(&self) {
         self.cancelled.notify_waiters();
     }
@@ -127,7 +127,8 @@ impl Images {
         }
         let is_short = space(&self.layers.root).is_ok_and(|disk| disk.free < 2 * settings.floor(disk.total));
         let max_age = settings.unused_image_seconds.min(if is_short { GRACE_SECONDS } else { Time::MAX });
-        let (in_use, mut named) = (in_use(), self.named.lock());
+        let in_use = in_use();
+        let mut named = self.named.lock();
         let before = named.len();
         named.retain(|name, Named { stored, .. }| {
             if in_use.contains(&stored.image.id) {
@@ -162,7 +163,8 @@ impl Images {
         let (helper, mut input) = Helper::start(Helper::command(&directory)?, &order).await?;
         stream.proceed::<ImportImage>(true).map_err(|_| cut_off())?;
 
-        let (mut done, all) = (0, request.layers.iter().map(|layer| layer.bytes).sum());
+        let mut done = 0;
+        let all = request.layers.iter().map(|layer| layer.bytes).sum();
         let transfer = async {
             loop {
                 self.progress.lock().insert(request.image.id.clone(), (done, all));

@@ -85,7 +85,8 @@ impl Layers {
         hold
     }
 
-    /// For a sandbox that is being deleted. Its layers go once its stack has, unless another sandbox has them.
+    /// Frees the layers of a sandbox that is being deleted. Its layers go once its stack has, unless another sandbox
+    /// has them.
     pub fn free(self: &Arc<Self>, stack: &Stack) -> Vec<Hold> {
         let holds: Vec<Hold> = stack.all_layers().map(|id| self.hold(id.clone())).collect();
         holds.iter().for_each(|hold| self.freed.add(&hold.id));
@@ -106,7 +107,9 @@ impl Layers {
 
     /// Returns when the change would survive a power cut.
     pub async fn save(self: &Arc<Self>, sandbox: &Path, stack: &Stack) -> io::Result<()> {
-        let (layers, path, content) = (self.clone(), sandbox.join(stack::FILE), serde_json::to_vec(stack)?);
+        let layers = self.clone();
+        let path = sandbox.join(stack::FILE);
+        let content = serde_json::to_vec(stack)?;
         // Until then, either stack may be the one that counts.
         let old = Stack::read(sandbox)?;
         let old: BTreeSet<LayerId> = old.iter().flat_map(Stack::all_layers).cloned().collect();
@@ -124,7 +127,7 @@ impl Layers {
         spawn_blocking(write).await?
     }
 
-    /// For stacks that were restored from a backup, or saved by a release that made no copies.
+    /// Makes the missing copies, for stacks that were restored from a backup or saved by a release that made none.
     pub fn copy_stacks(&self) {
         for sandbox in self.directories().unwrap_or_default() {
             if let Ok(Some(stack)) = Stack::read(&sandbox)
@@ -144,7 +147,7 @@ impl Layers {
         }
     }
 
-    /// On a full disk, frees enough to save a stack or mount an overlay, so that files can be deleted.
+    /// Frees enough of a full disk to save a stack or mount an overlay, so that files can be deleted.
     pub fn make_room(&self) -> io::Result<()> {
         std::fs::create_dir_all(self.directory().join(RESERVE))?;
         reserve::balance(&self.directory().join(RESERVE)).map(drop)

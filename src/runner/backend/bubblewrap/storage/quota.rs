@@ -20,7 +20,7 @@ use crate::runner::backend::process::usable_directory;
 
 /// Root's list of the ranges, at the top of the file system that `nix/module/storage.nix` makes.
 const RANGES: &str = "../../quotas.json";
-/// In a sandbox's directory. Its reserve is there too, and belongs to its project.
+/// This file is in a sandbox's directory. Its reserve is there too, and belongs to its project.
 const FILE: &str = "project.json";
 const ATTEMPTS: usize = 50;
 
@@ -64,9 +64,11 @@ impl Quota {
         Ok(project.filter(|project| project.size == self.size).map(|project| project.id))
     }
 
-    /// Its jobs' output gets a project of its own, so that a sandbox at its limit can still run a command.
+    /// The output of a sandbox's jobs gets a project of its own, so that a sandbox at its limit can still run a
+    /// command.
     pub async fn assign(&self) -> io::Result<u32> {
-        let (reserve, jobs) = (self.directory.join(RESERVE), self.directory.join("jobs"));
+        let reserve = self.directory.join(RESERVE);
+        let jobs = self.directory.join("jobs");
         remove_tree(&reserve)?;
         let id = self.claim(&reserve).await?;
         self.claim(&jobs).await?;

@@ -2,8 +2,8 @@
 //!
 //! An overlay needs some blocks and inodes to be mounted. Without them it is read-only, and nothing can be deleted from it.
 
-use std::{io};
-use std::path::{Path};
+use std::io;
+use std::path::Path;
 
 use crate::base::disk::{Reserve, space};
 

@@ -1,6 +1,11 @@
 //! `layers.json`: the layers that a sandbox and its snapshots are made of.
 //!
 //! To save, restore or fork is to replace this one file. So a crash leaves the old state or the new.
+//!
+//! A new sandbox without an image has plain directories. Its first snapshot or fork moves them into `.layers`, and puts
+//! an empty layer on top. A restore or a fork puts a new empty layer on a snapshot's layers. An image is a single
+//! layer. The upper layer holds a copy of the stack, which protects the others while the sandbox's directory has been
+//! moved away.
 
 use std::io;
 use std::path::Path;

@@ -55,7 +55,7 @@ impl Part {
 }
 
 impl LocalVolume {
-    /// In the order in which they are mounted.
+    /// The volume's parts, in the order in which they are mounted.
     pub fn parts(&self, spec: &Spec) -> io::Result<Vec<Part>> {
         let (upper, lower) = match self.open()? {
             Some(stack) => {
@@ -212,7 +212,8 @@ impl LocalVolume {
                 measure.stacks.push(layers.iter().rev().filter_map(number).collect());
             }
             if prunes {
-                let (layers, directory) = (self.layers.clone(), self.directory.clone());
+                let layers = self.layers.clone();
+                let directory = self.directory.clone();
                 let shared = spawn_blocking(move || layers.used_by_others(&directory)).await;
                 let shared = shared.unwrap_or_else(|panic| Err(panic.into())).map_err(cannot_store)?;
                 measure.prune = ids.iter().filter(|id| !shared.contains(id)).filter_map(|id| number(id)).collect();
@@ -278,7 +279,8 @@ impl Volume for LocalVolume {
     }
 
     async fn delete(&self) -> io::Result<()> {
-        let (directory, has_layers) = (self.directory.clone(), self.directory.join(stack::FILE).exists());
+        let directory = self.directory.clone();
+        let has_layers = self.directory.join(stack::FILE).exists();
         // The layers of a stack that cannot be read are not known, and so are kept.
         let holds = Stack::read(&directory).ok().flatten().map(|stack| self.layers.free(&stack));
         let names = PLAIN.map(|(name, _)| name).into_iter().chain([stack::FILE]);
