@@ -11,7 +11,7 @@ use super::error::{Error, refuse};
 use super::git::{self, Repository};
 use super::job::Job;
 use super::jobs::{self, FoundJob, REPEAT_SECONDS, Submitted};
-use super::ledger::{Ledger, LockedLedger};
+use super::ledger::Ledger;
 use super::policy::{Change, Task};
 use super::step::Step;
 use super::{approval, check, helper, logs};
