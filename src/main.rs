@@ -1,3 +1,5 @@
+//! The program `mcp-sandbox`. Its first argument says whether it is the runner, a worker or the server.
+
 use std::process::ExitCode;
 
 use mcp_sandbox::{runner, server, worker};

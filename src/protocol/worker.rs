@@ -53,7 +53,7 @@ work! {
     ReadJob(_) -> JobReport { repeatable: true, access: Access::STORED }
     ControlJob(_) -> JobReport { repeatable: false, access: Access::STORED }
     LatestOutput(_) -> String { repeatable: true, access: Access::POLL }
-    IsRunning(_) -> bool { repeatable: true, access: Access::WATCH }
+    IsRunning(_) -> bool { repeatable: true, access: Access::IF_RUNNING }
     ListJobs(_list) -> Vec<JobSummary> { repeatable: true, access: if _list.even_if_stopped { Access::PEEK } else { Access::POLL } }
     Endings(_) -> Vec<Option<Ending>> { repeatable: true, access: Access::PEEK }
     PeekJob(_) -> Peeked { repeatable: true, access: Access::PEEK }
@@ -62,7 +62,7 @@ work! {
     InstallProject(_) -> JobReport { repeatable: true, access: Access::USE }
     Fetch(_) -> Option<Fetched> { repeatable: true, access: Access::USE }
     ServeIndex(_) -> () { repeatable: true, access: Access::TRANSFER }
-    TidyCache(_) -> () { repeatable: true, access: Access::WATCH }
+    TidyCache(_) -> () { repeatable: true, access: Access::IF_RUNNING }
 
     ReadFile(_) -> Content { repeatable: true, access: Access::USE }
     WriteFile(_write) -> Content { repeatable: !_write.append, access: Access::USE }
@@ -99,11 +99,14 @@ pub enum WhenStopped {
 }
 
 impl Access {
+    /// The access for the agent's work, which starts a stopped sandbox.
     pub const USE: Self = Self { is_use: true, when_stopped: WhenStopped::Start, is_stream: false };
     /// The access for reading what a sandbox has stored. Looking at that does not undo a stop.
     pub const STORED: Self = Self { when_stopped: WhenStopped::Borrow, ..Self::USE };
+    /// The access for housekeeping, which neither starts a sandbox nor keeps it running.
     pub const POLL: Self = Self { is_use: false, when_stopped: WhenStopped::Refuse, is_stream: false };
-    pub const WATCH: Self = Self { is_use: true, ..Self::POLL };
+    /// The access that keeps a running sandbox from stopping, but starts none.
+    pub const IF_RUNNING: Self = Self { is_use: true, ..Self::POLL };
     /// The access for the owner, whose looking keeps no sandbox from stopping or from growing old.
     const PEEK: Self = Self { is_use: false, ..Self::STORED };
     const TRANSFER: Self = Self { is_stream: true, ..Self::STORED };

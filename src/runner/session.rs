@@ -179,6 +179,7 @@ impl Runner {
             return Err(Error::unavailable("The owner has paused all agent access. Stop, and tell the user."));
         }
         let lease = match (to, &self.sandboxes.host) {
+            // The host workspace never counts as stopped, so any request gets a worker, as a pod too.
             (Destination::Host, Some(pod)) => pod.lease(Access::USE, now()).await?,
             (Destination::Host, None) => self.host.lease().await?,
             (Destination::Sandbox(sandbox), _) => self.sandboxes.ready(sandbox)?.lease(*access, now()).await?,

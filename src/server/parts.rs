@@ -34,7 +34,7 @@ pub type Routes = Box<dyn FnOnce(&Arc<Endpoint>) -> Router>;
 pub type Layer = Box<dyn FnOnce(&Arc<Endpoint>, Router) -> Router>;
 
 impl Parts {
-    /// Shows this event on the activity page.
+    /// Lets the activity page show this event, as its [`Event::activity`] describes it.
     pub fn add_event<E: Event>(&mut self) {
         self.events.push(EventReader::of::<E>());
     }

@@ -50,6 +50,7 @@ pub fn is_job_id(id: &str) -> bool {
 }
 
 /// The part of the catalogue that every version of the protocol has.
+#[cfg(feature = "server")]
 #[derive(Deserialize)]
 pub struct Version {
     pub protocol: u32,

@@ -17,7 +17,7 @@ use crate::runner::outbound::ForInstaller;
 pub async fn serve(registry: &Registry, ForInstaller { from, kind, mut stream, _open }: ForInstaller) {
     let Ok(sandbox) = registry.get(&SandboxRef::Id(from)) else { return };
     // A sandbox that waits for packages is not idle.
-    let Ok(_lease) = sandbox.lease(Access::WATCH, now()).await else { return };
+    let Ok(_lease) = sandbox.lease(Access::IF_RUNNING, now()).await else { return };
     if matches!(kind, Outbound::Index) {
         // pip sees the reset, and names the index as the cause.
         let _ = relay_index(registry, stream).await;
@@ -26,7 +26,7 @@ pub async fn serve(registry: &Registry, ForInstaller { from, kind, mut stream, _
     let fetched = fetch(registry, &sandbox, &mut stream).await;
     let is_new = matches!(fetched, Ok(Some(Fetched { log: Some(_), .. })));
     stream.answer::<Fetch>(fetched);
-    if is_new && let Err(error) = ask(registry, &TidyCache(sets_in_use(registry)), Access::WATCH).await {
+    if is_new && let Err(error) = ask(registry, &TidyCache(sets_in_use(registry)), Access::IF_RUNNING).await {
         tracing::warn!("the cache of packages cannot be tidied: {error}");
     }
 }

@@ -1,15 +1,22 @@
 //! One sandbox: when it starts, stops and is deleted. The time is always an argument.
 //!
-//! ```text
-//!            a request that starts it              its worker answers
-//! Stopped ──────────────────────────────▶ Starting ──────────────────▶ Running
-//!  │   ▲ ▲                                                                │
-//!  │   │ └──────── a stop, idleness, the disk, a snapshot ────────────────┘
-//!  ▼   │ a few seconds without a request
-//! Borrowed: a request for what is stored            Any phase ──▶ Deleted
-//! ```
+//! | From | To | When |
+//! |---|---|---|
+//! | Stopped | Starting | A request needs it to run |
+//! | Starting | Running | Its worker answers |
+//! | Starting | Stopped | The start fails, and leaves no instance |
+//! | Running | Starting | A request finds that its worker is lost |
+//! | Running | Stopped | A stop, idleness, the disk or a snapshot ends it |
+//! | Stopped | Borrowed | A request reads what is stored |
+//! | Borrowed | Stopped | A few seconds pass without a request |
+//! | Borrowed | Running | A request needs it to run. The same worker goes on |
+//! | Stopped | Running | A new runner adopts the instance of an earlier one |
+//! | Any | Deleted | See [`Cause`] |
 //!
-//! Every change of phase holds the supervisor's control, and is in this file. The files beside it decide when one is due.
+//! A new sandbox goes through the same phases, and is also pending until it is committed.
+//!
+//! Every change of phase is in this file, and the files beside it decide when one is due. A change holds the supervisor's
+//! control, except an adoption, which comes before any request.
 
 mod disk;
 mod report;
@@ -61,7 +68,7 @@ pub struct Sandbox {
     status: Mutex<Status>,
     /// The requests under way that count as use.
     users: Users,
-    /// The other requests under way. They keep a borrowed worker from stopping, but not an idle sandbox.
+    /// The other requests under way, such as the console's. They keep a borrowed worker from stopping, but not an idle sandbox.
     watchers: Users,
     traffic: Arc<Traffic>,
     disk_use: DiskUse,
@@ -176,6 +183,11 @@ impl Sandbox {
         self.backend.progress(&self.id, &self.spec.as_ref().ok()?.borrow())
     }
 
+    /// Whether it cannot start yet, for the reason that [`Self::progress`] gives.
+    pub fn is_waiting(&self) -> bool {
+        self.progress().is_some()
+    }
+
     /// Whether it has an instance that runs, and no connection to that.
     pub fn is_cut_off(&self) -> bool {
         self.capabilities().outlives_runner && self.is_running() && self.supervisor.worker().is_none()
@@ -183,39 +195,43 @@ impl Sandbox {
 
     /// Returns a worker for one request, which is started if need be and if `access` allows it.
     pub async fn lease(&self, access: Access, now: Time) -> Result<Lease> {
-        let name = self.name();
         let spec = self.spec_unless_broken()?;
         let user = if access.is_use { self.users.enter() } else { self.watchers.enter() };
         let mut control = self.supervisor.control().await;
         let before = self.phase();
-        let after = match (before, access.when_stopped) {
-            (Phase::Deleted, _) => return Err(self.deleted()),
-            (Phase::Running { .. }, _) => before,
-            (_, WhenStopped::Refuse) => {
-                return Err(Error::unavailable(format!(
-                    "The sandbox {name} is stopped, which ended its processes. Any command starts it again."
-                )));
-            }
-            (_, WhenStopped::Borrow) => Phase::Borrowed,
-            (_, WhenStopped::Start) => Phase::Running { since: now },
-        };
+        let after = self.phase_to_serve(access, now)?;
         if access.is_use {
             self.status.lock().last_use = now;
         }
         let worker = match self.supervisor.worker() {
             Some(worker) => worker,
             None => {
+                // A sandbox with a borrowed worker counts as stopped, even while that worker starts.
                 self.set_phase(if after == Phase::Borrowed { Phase::Stopped } else { Phase::Starting });
-                let started = Box::pin(self.start(&mut control, spec, now)).await;
+                let started = Box::pin(self.start_worker(&mut control, spec, now)).await;
                 started.inspect_err(|_| self.set_phase(self.phase_after_failed_start(before, now)))?
             }
         };
         if after != before && after != Phase::Borrowed {
             let why = if self.is_pending() { "it is new" } else { "a call needs it" };
-            tracing::info!("started sandbox {name}: {why}");
+            tracing::info!("started sandbox {}: {why}", self.name());
         }
         self.set_phase(after);
         Ok(Lease { worker, _user: Some(user) })
+    }
+
+    /// The phase in which the sandbox serves a request with this access.
+    fn phase_to_serve(&self, access: Access, now: Time) -> Result<Phase> {
+        match (self.phase(), access.when_stopped) {
+            (Phase::Deleted, _) => Err(self.deleted()),
+            (running @ Phase::Running { .. }, _) => Ok(running),
+            (_, WhenStopped::Start) => Ok(Phase::Running { since: now }),
+            (_, WhenStopped::Borrow) => Ok(Phase::Borrowed),
+            (_, WhenStopped::Refuse) => Err(Error::unavailable(format!(
+                "The sandbox {} is stopped, which ended its processes. Any command starts it again.",
+                self.name()
+            ))),
+        }
     }
 
     /// An instance may be running although no connection to it could be made.
@@ -269,7 +285,7 @@ impl Sandbox {
 
     /// Takes the control for a stop or a deletion. A slow start that holds it is cancelled first.
     async fn control_to_end(&self) -> Control<'_> {
-        if self.progress().is_some() {
+        if self.is_waiting() {
             // The stop that follows tries again, and reports a failure.
             let _ = self.backend.end(&self.id, &self.directory()).await;
         }
@@ -299,7 +315,8 @@ impl Sandbox {
         self.delete_with(&mut control, cause).await.ok()
     }
 
-    async fn launch(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
+    /// Prepares the volume, and has the backend start an instance on it.
+    async fn start_instance(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
         let spec = &spec.borrow().clone();
         let settings = self.shared.settings.get().map_err(io::Error::other)?;
         let may_be_new = !self.has_record();
@@ -315,8 +332,14 @@ impl Sandbox {
         self.backend.start(launch).await
     }
 
-    async fn start(&self, control: &mut Control<'_>, spec: &watch::Sender<Spec>, now: Time) -> Result<Arc<Worker>> {
-        let worker = control.start(&format!("sandbox {}", self.name()), self.launch(spec)).await?;
+    /// Starts an instance, connects to its worker, and serves that worker's outgoing connections.
+    async fn start_worker(
+        &self,
+        control: &mut Control<'_>,
+        spec: &watch::Sender<Spec>,
+        now: Time,
+    ) -> Result<Arc<Worker>> {
+        let worker = control.start(&format!("sandbox {}", self.name()), self.start_instance(spec)).await?;
         let repositories = spec.borrow().repositories.clone();
         if !repositories.is_empty()
             && let Err(error) = worker.ask(&GiveRepositories(repositories)).await

@@ -1,4 +1,13 @@
 //! Sandboxes: which there are, when each starts, stops and goes, and what is stored of it.
+//!
+//! `registry` finds a sandbox by its name or id, and `lifecycle` has the sandbox itself.
+//!
+//! A creation has two steps, on one stream of `runner::session`. First `Registry::create` writes a pending `record`, and
+//! starts the sandbox. The server then sets it up, and sends `Commit`. If that does not come, the sandbox is deleted, so
+//! a half-made one is never left.
+//!
+//! A request goes from `Sandbox::lease` down to `Backend::start`, if there is no worker. The `supervisor` between them
+//! lets one change happen at a time, and connects to the new worker.
 
 mod activity;
 mod disk_use;

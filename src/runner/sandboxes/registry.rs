@@ -180,7 +180,7 @@ impl Registry {
             let file = record::write_pending(&directory, &sandbox.id, &spec).map_err(cannot_save)?;
             // The wait for the disk is hidden behind the start.
             let file = tokio::fs::File::from_std(file);
-            let (synced, outcome) = tokio::join!(file.sync_all(), self.start(&sandbox, from.as_ref(), now));
+            let (synced, outcome) = tokio::join!(file.sync_all(), self.start_new(&sandbox, from.as_ref(), now));
             synced.map_err(cannot_save).and(outcome)
         };
         match started.await {
@@ -195,14 +195,15 @@ impl Registry {
         }
     }
 
-    async fn start(&self, new: &Sandbox, from: Option<&Source>, now: Time) -> Result<Outcome> {
+    /// Gives a fork its files, and makes the first start.
+    async fn start_new(&self, new: &Sandbox, from: Option<&Source>, now: Time) -> Result<Outcome> {
         let outcome = match from {
             Some(Source { sandbox, snapshot }) => {
                 let source = self.get(&SandboxRef::Id(sandbox.clone()))?.role.client_name()?.clone();
                 Box::pin(self.ready(&SandboxRef::Name(source))?.fork(snapshot.as_ref(), new, now)).await?
             }
             // Its image has yet to be pulled, so a later request starts it.
-            None if new.progress().is_some() => return Ok(Outcome::default()),
+            None if new.is_waiting() => return Ok(Outcome::default()),
             None => Outcome::default(),
         };
         new.lease(Access::USE, now).await?;

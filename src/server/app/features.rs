@@ -9,18 +9,17 @@ use serde::de::DeserializeOwned;
 use crate::server::config::Config;
 use crate::server::config::file::ConfigFile;
 use crate::server::feature::Feature;
+use crate::server::workspaces;
 use crate::server::workspaces::settings::Setup;
-use crate::server::{self, workspaces};
 
 type Reader = fn(&mut ConfigFile) -> anyhow::Result<Arc<dyn Feature>>;
 
 /// The features, in the order of their tools. Those of `workspaces` come first.
-#[rustfmt::skip]
 const FEATURES: &[Reader] = &[
-    read::<server::sandboxes::settings::Settings>,
-    read::<server::links::settings::Settings>,
-    read::<server::git::settings::Settings>,
-    read::<server::production::settings::Settings>,
+    read::<crate::server::sandboxes::settings::Settings>,
+    read::<crate::server::links::settings::Settings>,
+    read::<crate::server::git::settings::Settings>,
+    read::<crate::server::production::settings::Settings>,
 ];
 
 /// All that the configuration file has.

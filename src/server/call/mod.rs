@@ -1,4 +1,8 @@
 //! The one path of every tool call, and how a tool is declared.
+//!
+//! A feature implements `tool::Tool`, and `schema` and `params` derive the tool's arguments from its struct. A transport
+//! hands each call to `dispatcher`, which finds the tool in `toolbox`, and records the call as `summary` shortens it. The
+//! tool runs with a `context`, and returns a `reply`, which `bound` keeps within its limit.
 
 mod bound;
 pub mod context;

@@ -30,9 +30,13 @@ pub struct Unfinished {
 }
 
 impl Reply {
+    pub fn plain(text: String) -> Self {
+        vec![Block::Text(text)].into()
+    }
+
     /// Some clients show the model only the text, and some only the structure. Each has the whole result.
     pub fn both(text: String, structured: Value) -> Self {
-        Self { structured: Some(structured), ..vec![Block::Text(text)].into() }
+        Self { structured: Some(structured), ..Self::plain(text) }
     }
 
     /// The text of the first block.
@@ -60,6 +64,6 @@ impl From<Content> for Reply {
 
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
-        Self { failure: Some(error.kind), ..vec![Block::Text(error.message)].into() }
+        Self { failure: Some(error.kind), ..Self::plain(error.message) }
     }
 }

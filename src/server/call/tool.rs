@@ -41,6 +41,7 @@ pub trait Tool: DeserializeOwned + JsonSchema + Send + 'static {
 
     /// The state of its feature, which it gets as `context.feature`.
     type Feature: Send + Sync + 'static;
+    /// Where a call acts: a `Workspace`, a `SandboxName`, a `JobName`, or `()` for a tool that needs no workspace.
     type Target: Target;
 
     /// Whether this call only ends or deletes something. It then runs even if the trail cannot be written.
@@ -113,6 +114,7 @@ pub struct Invocation {
 }
 
 impl Entry {
+    /// Each of the `placeholders` is a `{name}` in the tool's doc comments, with the text to put there.
     pub fn of<T: Tool>(feature: &Arc<T::Feature>, placeholders: &Placeholders) -> Self {
         let (description, params) = schema::describe::<T>(placeholders);
         let feature = feature.clone();

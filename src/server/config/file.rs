@@ -37,7 +37,10 @@ impl ConfigFile {
     /// Reads the top-level keys that are fields of `T`. Each of its `paths` is taken as relative to the file.
     pub fn read<T: DeserializeOwned>(&mut self, paths: fn(&mut T) -> Vec<&mut PathBuf>) -> anyhow::Result<T> {
         let file = self.path.as_deref().unwrap_or(Path::new(""));
-        self.known.extend(field_names::<T>());
+        for key in field_names::<T>() {
+            ensure!(!self.known.contains(key), "Two features have a setting that is called `{key}`.");
+            self.known.push(key);
+        }
         let mut settings: T = parse_toml(file, &self.text)?;
         for path in paths(&mut settings) {
             ensure!(

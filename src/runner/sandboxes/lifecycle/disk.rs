@@ -9,6 +9,9 @@ use crate::protocol::runner::{Disk, Notice};
 use crate::protocol::worker::{MeasureDeleted, Reason};
 use crate::runner::meter::{Fault, Meter};
 
+/// A stop this close to a job's end still explains that end. The runner and the worker each note their own time.
+const SLACK_MS: u64 = 100;
+
 impl Sandbox {
     pub(super) fn disk(&self, hard_limit_mb: Option<u64>) -> Disk {
         let is_hard = hard_limit_mb.is_some();
@@ -29,14 +32,14 @@ impl Sandbox {
         if !self.is_measured() || self.disk_use.is_busy() {
             return false;
         }
-        let is_running = self.supervisor.worker().is_some();
+        let has_worker = self.supervisor.worker().is_some();
         // A throw-away sandbox that has stopped is kept only for its files' links.
-        if !is_running && (self.is_throwaway() || self.is_pending()) {
+        if !has_worker && (self.is_throwaway() || self.is_pending()) {
             return false;
         }
         let limit = self.disk_limit();
         let last_use = self.last_use();
-        self.can_reclaim() || self.disk_use.is_due(self.shared.disk(), limit, last_use, is_running)
+        self.can_reclaim() || self.disk_use.is_due(self.shared.disk(), limit, last_use, has_worker)
     }
 
     fn is_measured(&self) -> bool {
@@ -46,9 +49,9 @@ impl Sandbox {
     /// Measures it if it may have changed, and stops it if it is at fault.
     pub async fn check_disk(&self) {
         let _measuring = self.disk_use.measuring.lock().await;
-        let is_running = self.supervisor.worker().is_some();
+        let has_worker = self.supervisor.worker().is_some();
         let last_use = self.last_use();
-        let is_stale = self.is_measured() && self.disk_use.is_stale(self.shared.disk(), last_use, is_running);
+        let is_stale = self.is_measured() && self.disk_use.is_stale(self.shared.disk(), last_use, has_worker);
         if is_stale && let Some(fault) = self.measure().await {
             let notice = self.explain(fault);
             let mut control = self.supervisor.control().await;
@@ -77,7 +80,7 @@ impl Sandbox {
     /// Why it was stopped between these times, or else that it is over its limit.
     pub(super) fn disk_notice(&self, times_ms: &RangeInclusive<i64>) -> Option<Notice> {
         match self.disk_use.last_stop() {
-            Some(stop) if times_ms.contains(&stop.time_ms) || times_ms.end().abs_diff(stop.time_ms) < 100 => {
+            Some(stop) if times_ms.contains(&stop.time_ms) || times_ms.end().abs_diff(stop.time_ms) < SLACK_MS => {
                 Some(stop.notice)
             }
             _ if self.disk_use.measured()?.bytes > self.disk_limit() => {

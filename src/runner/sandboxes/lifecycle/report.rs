@@ -15,9 +15,7 @@ impl Sandbox {
         match (&self.spec, self.phase()) {
             (Err(problem), _) => State::Broken { problem: problem.clone() },
             (_, Phase::Starting) => progress("starting its worker"),
-            _ if self.is_pending() || (self.is_cut_off() && self.progress().is_some()) => {
-                progress("getting its first files")
-            }
+            _ if self.is_pending() || (self.is_cut_off() && self.is_waiting()) => progress("getting its first files"),
             (_, Phase::Running { since }) => State::Running {
                 uptime_seconds: now - since,
                 usage: self.supervisor.worker().map(|worker| worker.instance.usage()).unwrap_or_default(),

@@ -36,7 +36,7 @@ impl Sandbox {
     /// Counts requests that are under way, and work without any request, as use.
     async fn observe(&self, now: Time) {
         // A pod that cannot be reached may well be at work.
-        if !self.users.is_empty() || (self.is_cut_off() && self.progress().is_none()) {
+        if !self.users.is_empty() || (self.is_cut_off() && !self.is_waiting()) {
             self.status.lock().last_use = now;
         }
         let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) else { return };
