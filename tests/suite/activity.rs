@@ -173,7 +173,7 @@ fn a_jobs_page_shows_all_that_it_was_given_and_the_trail_has_its_hash() {
     has(&page(&shell), "hidden-input");
     assert!(!page(&shell).contains("failed"));
     server.finished("read_job", json!({ "job": shell["job"] }));
-    server.refuses("control_job", json!({ "job": shell["job"], "input": "too-late" }), "takes no input");
+    server.refuses("control_job", json!({ "job": shell["job"], "input": "too-late" }), Kind::Invalid, "tty=true");
     has(&page(&shell), "too-late The call that sent this failed. This job takes no input");
     assert!(server.trail(&["--event", "call"])[0]["detail"]["input"].is_string());
     server.setup.cli(&["audit", "verify"]).ok();
@@ -225,7 +225,7 @@ fn a_request_that_a_rollback_has_voided_is_not_blamed_on_the_owner() {
     let rollback = server.facts("prod_rollback", json!({ "project": "app" }));
     production.as_root(&["approve", rollback["job"].str()]).ok();
     assert_eq!(production.finish(&rollback)["status"], "succeeded");
-    server.refuses("prod_job", json!({ "job": waiting["job"] }), "its approval is void");
+    server.refuses("prod_job", json!({ "job": waiting["job"] }), Kind::Invalid, "its approval is void");
     let shown = server.owner().text("/admin/activity");
     has(&shown, "Another change went live while it waited");
     assert!(!shown.contains("Nobody approved"), "{shown}");

@@ -140,8 +140,8 @@ fn a_failed_action_says_which_one_and_why_and_shows_the_page() {
 #[test]
 fn a_session_keeps_its_cookies_and_size_until_it_is_idle() {
     let server = serving("sandboxes.browser_idle_seconds = 12", FORM);
-    server.refuses("sandbox_browse", json!({ "sandbox": "a" }), "`url` is missing");
-    server.refuses("sandbox_browse", arguments("", &[]), "no page yet");
+    server.refuses("sandbox_browse", json!({ "sandbox": "a" }), Kind::Invalid, "`url`");
+    server.refuses("sandbox_browse", arguments("", &[]), Kind::Invalid, "no page yet");
     let look =
         [["click", "#far", ""], ["eval", "", "[innerWidth, /Mobile/.test(navigator.userAgent), document.cookie]"]];
     let first_line = |text: &str| text.lines().next().unwrap().to_owned();
@@ -162,7 +162,7 @@ fn a_session_keeps_its_cookies_and_size_until_it_is_idle() {
     assert_ne!(first.split("visit").nth(1), fresh.split("visit").nth(1));
 
     eventually("Chromium has gone", || !has_chromium(&server));
-    server.refuses("sandbox_browse", arguments("", &[]), "Its page and cookies are gone");
+    server.refuses("sandbox_browse", arguments("", &[]), Kind::Invalid, "Its page and cookies are gone");
 }
 
 #[test]
@@ -211,7 +211,7 @@ fn its_own_https_server_opens_and_each_failure_to_open_has_its_own_cure() {
         ("/missing.html", "There is no such file"),
         ("https://site.test", "sandbox_update"),
     ] {
-        server.refuses("sandbox_browse", arguments(url, &[]), cure);
+        server.refuses("sandbox_browse", arguments(url, &[]), Kind::Invalid, cure);
     }
     let mut looping = arguments("localhost:8000/?loop", &[]);
     looping["wait_seconds"] = 2.into();

@@ -58,8 +58,8 @@ pub fn each_command_is_a_fresh_shell_with_closed_stdin_and_no_blocklist() {
     );
     assert_eq!(given["stdout"], "d\n$(x) y\nin");
     assert_eq!(server.sh(&format!("wc -c <<'E'\n{}\nE", "x".repeat(300_000))), "300001\n");
-    server.refuses("run_command", json!({ "command": "true", "cwd": "missing" }), "is not a directory");
-    server.refuses("read_job", json!({ "job": "0123456789ab" }), "There is no job");
+    server.refuses("run_command", json!({ "command": "true", "cwd": "missing" }), Kind::Invalid, "/missing");
+    server.refuses("read_job", json!({ "job": "0123456789ab" }), Kind::NotFound, "0123456789ab");
 }
 
 #[test]
@@ -140,8 +140,8 @@ pub fn a_signal_reaches_the_whole_tree_and_no_other_job() {
     assert_eq!([&result["status"], &result["reason"], &result["signal"]], ["killed", "signal", "TERM"]);
     assert_eq!(server.pids("sleep 500"), [0; 0]);
     assert_eq!(server.facts("read_job", json!({ "job": bystander, "wait_seconds": 0 }))["status"], "running");
-    server.refuses("control_job", json!({ "job": bystander, "signal": "NOPE" }), "is not a signal");
-    server.refuses("control_job", json!({ "job": bystander }), "Give input, eof or signal");
+    server.refuses("control_job", json!({ "job": bystander, "signal": "NOPE" }), Kind::Invalid, "`NOPE`");
+    server.refuses("control_job", json!({ "job": bystander }), Kind::Invalid, "signal=TERM");
 }
 
 #[test]
@@ -230,7 +230,7 @@ pub fn a_terminal_serves_a_prompt() {
     );
     server.facts("control_job", json!({ "job": prompt, "input": "Zoë\n" }));
     assert_eq!(server.facts("read_job", json!({ "job": prompt }))["stdout"], "Name? Zoë\nHi Zoë\n");
-    server.refuses("control_job", json!({ "job": prompt, "input": "x" }), "takes no input");
+    server.refuses("control_job", json!({ "job": prompt, "input": "x" }), Kind::Invalid, "tty=true");
 }
 
 #[test]
@@ -240,7 +240,7 @@ pub fn a_pipe_can_be_typed_into_and_closed() {
     server.facts("control_job", json!({ "job": job, "input": "b\na\n", "eof": true }));
     assert_eq!(server.facts("read_job", json!({ "job": job }))["stdout"], "a\nb\n");
     let closed = start(&server, json!({ "command": "sleep 505", "wait_seconds": 0 }));
-    server.refuses("control_job", json!({ "job": closed, "input": "x" }), "tty=true");
+    server.refuses("control_job", json!({ "job": closed, "input": "x" }), Kind::Invalid, "tty=true");
 }
 
 #[test]
@@ -267,7 +267,7 @@ pub fn the_middle_of_long_output_can_be_read_without_a_rerun() {
     let whole: String =
         (1..=50_000).map(|line| if line == 25_000 { "error here\n".into() } else { format!("{line}\n") }).collect();
     assert!(head.to_owned() + &all_pages(&server, &result["job"], result["omitted_cursor"].clone()) == whole);
-    server.refuses("read_job", json!({ "job": result["job"], "cursor": "999999999:0" }), "past the end");
+    server.refuses("read_job", json!({ "job": result["job"], "cursor": "999999999:0" }), Kind::Invalid, "cursor");
 }
 
 #[test]
@@ -317,7 +317,7 @@ fn old_jobs_make_room_but_never_one_that_has_a_process() {
     let daemon = server.run("sleep 506 >/dev/null 2>&1 &")["job"].clone();
     let old = server.run("echo old")["job"].clone();
     parallel(4, |_| (0..280).for_each(|_| drop(server.sh("echo x"))));
-    server.refuses("read_job", json!({ "job": old }), "old ones are removed");
+    server.refuses("read_job", json!({ "job": old }), Kind::NotFound, "read_job");
     assert_eq!(server.facts("read_job", json!({}))["jobs"][0]["job"], daemon);
     assert!(std::fs::read_dir(server.setup.path("state/runner/host/jobs")).unwrap().count() <= 2200);
 }
@@ -332,7 +332,7 @@ fn stored_output_stays_within_its_total() {
         .map(|file| file.unwrap().metadata().unwrap().len())
         .sum();
     assert!(stored <= (1 << 30) + (1 << 20), "{stored}");
-    server.refuses("read_job", json!({ "job": jobs[0] }), "old ones are removed");
+    server.refuses("read_job", json!({ "job": jobs[0] }), Kind::NotFound, "read_job");
     assert_eq!(server.facts("read_job", json!({ "job": jobs[17] }))["exit_code"], 0);
 }
 
@@ -342,5 +342,5 @@ fn what_a_model_sends_for_nothing_is_absent_and_a_near_miss_is_quoted() {
     let arguments = json!({ "command": "echo ${A-unset} $B", "env": { "A": null, "B": 1 } });
     assert_eq!(server.facts("run_command", arguments)["stdout"], "unset 1\n");
     assert_eq!(server.facts("run_code", json!({ "code": "console.log(1)", "packages": "[]" }))["stdout"], "1\n");
-    server.refuses("run_code", json!({ "code": "1", "language": "Python" }), "but got `Python`");
+    server.refuses("run_code", json!({ "code": "1", "language": "Python" }), Kind::Invalid, "`Python`");
 }

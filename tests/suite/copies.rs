@@ -74,21 +74,21 @@ fn no_link_at_the_destination_is_followed_and_a_refusal_leaves_nothing() {
     );
     server.sh("mkdir d outside; echo old >outside/file; ln -s ../outside d/sub; ln -s ../outside/file d/file; ln -s outside top");
     let before = server.sh("find . | sort");
-    for (from, to, reason) in [
-        ("d", "d", "d/sub is a link, where the copy has a directory"),
-        ("d", "top", "top is a link"),
-        ("d/file", "top", "end the path with /"),
-        ("d", "outside/file", "is a file, where the copy has a directory"),
-        ("d", "/usr/d", "Read-only file system"),
-        ("shut", "new/shut", "shut/x: Permission denied"),
-        ("missing", "new/x", "No such file"),
-        ("/dev/null", "x", "not a regular file"),
+    for (from, to, kind, reason) in [
+        ("d", "d", Kind::Invalid, "d/sub is a link"),
+        ("d", "top", Kind::Invalid, "top is a link"),
+        ("d/file", "top", Kind::Invalid, "end the path with /"),
+        ("d", "outside/file", Kind::Invalid, "outside/file is a file"),
+        ("d", "/usr/d", Kind::Invalid, "Read-only file system"),
+        ("shut", "new/shut", Kind::Invalid, "shut/x: Permission denied"),
+        ("missing", "new/x", Kind::NotFound, "/missing"),
+        ("/dev/null", "x", Kind::Invalid, "/dev/null"),
     ] {
-        server.refuses("copy_files", copy(("a", from), ("", to)), reason);
+        server.refuses("copy_files", copy(("a", from), ("", to)), kind, reason);
         assert_eq!(server.sh("find . | sort"), before);
     }
     server.sh("rm d/sub; mkdir -m 555 d/sub");
-    server.refuses("copy_files", copy(("a", "d"), ("", "d")), "Nothing was copied");
+    server.refuses("copy_files", copy(("a", "d"), ("", "d")), Kind::Invalid, "Nothing was copied");
     assert_eq!(server.sh("ls d; rmdir d/sub"), "file\nsub\n");
     server.facts("copy_files", copy(("a", "d"), ("", "d")));
     assert_eq!(server.sh("cat d/file outside/file"), "new\nold\n");
@@ -126,5 +126,5 @@ fn a_long_copy_is_a_job_and_one_that_is_cut_off_leaves_nothing() {
         assert_eq!(std::fs::read_dir(server.file("")).unwrap().count(), 0);
     }
     sh(&server, "a", "truncate -s $(($(df --output=size -B 1 . | tail -n 1) + 1)) d/big");
-    server.refuses("copy_files", copy(("a", "d"), ("", "d")), "free. Nothing was copied");
+    server.refuses("copy_files", copy(("a", "d"), ("", "d")), Kind::Limit, "free. Nothing was copied");
 }

@@ -69,11 +69,9 @@ fn a_failed_health_check_or_command_goes_back_to_what_was_live() {
     let (production, server) = started();
     let good = production.push("good");
     server.facts("prod_deploy", app());
-    for (version, reason) in
-        [("unhealthy", "The health check did not pass"), ("broken", "The deploy command exited with status 3")]
-    {
+    for (version, reason) in [("unhealthy", "The health check did not pass"), ("broken", "status 3")] {
         let bad = production.push(version);
-        let job = server.refuses("prod_deploy", app(), reason);
+        let job = server.refuses("prod_deploy", app(), Kind::Invalid, reason);
         assert_eq!([&job["status"], &job["revision"], &job["live_revision"]], ["rolled_back", &bad, &good]);
         assert_eq!(production.live(), "good");
     }
@@ -83,11 +81,14 @@ fn a_failed_health_check_or_command_goes_back_to_what_was_live() {
 fn a_first_deploy_that_fails_has_nothing_to_go_back_to() {
     let (production, server) = started();
     production.push("broken");
-    let job = server.refuses("prod_deploy", app(), "nothing to go back to");
+    let job = server.refuses("prod_deploy", app(), Kind::Invalid, "nothing to go back to");
     assert_eq!((&job["status"], job.get("live_revision")), (&json!("failed"), Some(&Value::Null)));
     let sick = production.push("unhealthy");
-    assert_eq!(server.refuses("prod_deploy", app(), "is live, and is not healthy")["live_revision"], sick);
-    server.refuses("prod_rollback", app(), "nothing to go back to");
+    assert_eq!(
+        server.refuses("prod_deploy", app(), Kind::Invalid, "is live, and is not healthy")["live_revision"],
+        sick
+    );
+    server.refuses("prod_rollback", app(), Kind::Invalid, "nothing to go back to");
 }
 
 #[test]
@@ -97,7 +98,7 @@ fn a_rollback_that_fails_too_says_that_nothing_is_known() {
     server.facts("prod_deploy", app());
     write(production.path("jammed"), "");
     production.push("next");
-    let job = server.refuses("prod_deploy", app(), "what is live now is not known");
+    let job = server.refuses("prod_deploy", app(), Kind::Invalid, "what is live now is not known");
     assert_eq!((&job["status"], &job["live_revision"]), (&json!("rollback_failed"), &Value::Null));
     std::fs::remove_file(production.path("jammed")).unwrap();
     assert_eq!(server.facts("prod_rollback", app())["live_revision"], good);
@@ -270,7 +271,7 @@ fn a_parameter_is_refused_for_the_rule_that_it_broke() {
         "[actions.say]\ndescription = \"Say.\"\nargv = [\"echo\", \"{text}\"]\nparams.text.pattern = \"(?s).*\"";
     let mut production = Production::new("", action);
     let server = production.with_server("");
-    for (text, rule) in [("a\nb", "it has a line break"), ("-n", "does not start with -")] {
-        server.refuses("prod_action_say", json!({ "text": text }), rule);
+    for (text, rule) in [("a\nb", "line break"), ("-n", "does not start with -")] {
+        server.refuses("prod_action_say", json!({ "text": text }), Kind::Invalid, rule);
     }
 }

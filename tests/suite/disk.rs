@@ -98,7 +98,7 @@ fn below_the_floor_the_sandbox_that_writes_is_stopped_and_no_image_is_stored() {
     eventually("it has written", || megabytes(&server, "quiet") == 5);
     has(is_stopped_for(&server, "a", "fallocate -xl 120M big")["note"].str(), "100 MB free. Delete files or sandboxes");
     server.setup.cli(&["doctor"]).fails("1 check(s) failed");
-    server.refuses("sandbox_create", json!({ "name": "b", "image": image }), "The host's disk has no room for it");
+    server.refuses("sandbox_create", json!({ "name": "b", "image": image }), Kind::Limit, "100 MB");
     is_stopped_for(&server, "a", "fallocate -xl 20M more");
     sh(&server, "a", "sleep 1; rm big more");
     assert_eq!(server.job(&bystander)["status"], "running");

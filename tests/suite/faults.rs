@@ -69,7 +69,7 @@ fn a_call_that_cannot_be_recorded_does_not_act_and_health_recovers_by_itself() {
     let server = Server::start();
     let db = rusqlite::Connection::open(server.setup.path("state/state.db")).unwrap();
     db.execute_batch("CREATE TRIGGER jam BEFORE INSERT ON audit BEGIN SELECT RAISE(FAIL, 'jammed'); END").unwrap();
-    server.refuses("run_command", json!({ "command": "touch ran" }), "Nothing was done");
+    server.refuses("run_command", json!({ "command": "touch ran" }), Kind::Unavailable, "jammed");
     let health = || server::send(server.get("/health")).status;
     assert_eq!(health(), 503);
     db.execute_batch("DROP TRIGGER jam").unwrap();
@@ -91,7 +91,7 @@ fn calls_that_queue_behind_a_worker_that_hangs_at_its_start_all_learn_why() {
     let server = behind_a_liar();
     write(server.setup.path("bin/lie"), "silent ");
     kill_workers(&server);
-    parallel(4, |_| server.refuses("read_file", json!({ "path": "file" }), "its worker gave no answer"));
+    parallel(4, |_| server.refuses("read_file", json!({ "path": "file" }), Kind::Unavailable, "no answer"));
     std::fs::remove_file(server.setup.path("bin/lie")).unwrap();
     assert_eq!(server.sh("echo ok"), "ok\n");
 }
@@ -126,7 +126,7 @@ fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
     for lie in lies {
         write(server.setup.path("bin/lie"), lie);
         kill_workers(&server);
-        server.refuses("read_file", json!({ "path": "file" }), "worker was lost in mid-call");
+        server.refuses("read_file", json!({ "path": "file" }), Kind::OutcomeUnknown, "worker");
         std::fs::remove_file(server.setup.path("bin/lie")).unwrap();
         assert_eq!(server.sh("cat file"), "kept\n");
     }
@@ -136,7 +136,7 @@ fn a_worker_that_sends_garbage_gets_a_clear_error_and_is_replaced() {
     write(server.setup.path("bin/lie"), long);
     kill_workers(&server);
     assert!(server.texts("read_file", json!({ "path": "file" }))[0].len() < 31_000);
-    server.refuses("run_command", json!({ "command": "true" }), "a reply that makes no sense");
+    server.refuses("run_command", json!({ "command": "true" }), Kind::Internal, "reply");
     server.setup.cli(&["audit", "verify"]).ok();
 }
 
@@ -153,7 +153,7 @@ fn a_production_host_that_goes_silent_in_mid_deploy_is_named_and_found_again() {
         // By then, the server has the job's id.
         sleep(2.0);
         production.signal_sshd("STOP");
-        server.refuses("prod_status", json!({}), "it does not answer. Nothing was sent.");
+        server.refuses("prod_status", json!({}), Kind::Unsent, "it does not answer. Nothing was sent.");
         server.run("echo ok")
     });
     assert_eq!([&results[0]["status"], &results[1]["stdout"]], ["running", "ok\n"]);
@@ -181,7 +181,7 @@ fn on_a_disk_that_the_agent_has_filled_it_can_still_delete_files() {
     }
     assert_eq!(try_access(&server, &Flow::new(&server).tokens()).status, 200);
     server.sh("cat /dev/zero 2>/dev/null >>big; true");
-    server.refuses("write_file", json!({ "path": "kept", "content": "x".repeat(1 << 20) }), "The disk is full");
+    server.refuses("write_file", json!({ "path": "kept", "content": "x".repeat(1 << 20) }), Kind::Limit, "os error 28");
 
     // New workers start without any room.
     server.facts("sandbox_stop", json!({ "sandbox": "box" }));

@@ -38,7 +38,8 @@ pub fn what_is_written_reads_back_exactly() {
     server.refuses(
         "write_file",
         json!({ "path": "bin", "content": "not base64!", "encoding": "base64" }),
-        "is not base64",
+        Kind::Invalid,
+        "base64",
     );
     server.texts("write_file", json!({ "path": "empty", "content": "" }));
     assert_eq!(server.texts("read_file", json!({ "path": "empty" })), ["", "[The file is empty.]"]);
@@ -58,7 +59,7 @@ fn a_write_keeps_the_mode_and_the_link_and_respects_read_only() {
         (read(server.file("script")).as_str(), server.file("script").metadata().unwrap().permissions().mode() & 0o777),
         ("newer", 0o750)
     );
-    server.refuses("write_file", json!({ "path": "locked", "content": "x" }), "Permission denied");
+    server.refuses("write_file", json!({ "path": "locked", "content": "x" }), Kind::Invalid, "Permission denied");
     assert_eq!(server.sh("cat locked; ls -A"), "keep\nlink\nlocked\nscript\n");
 }
 
@@ -111,8 +112,8 @@ pub fn other_encodings_read_as_clean_text_and_refuse_what_they_cannot_hold() {
     server.put("sjis", encoding_rs::SHIFT_JIS.encode(japanese).0);
     assert_eq!(server.texts("read_file", json!({ "path": "sjis" }))[0], japanese);
     let path = server.put("latin", b"caf\xe9\nx=1\n");
-    server.refuses("edit_file", edit("latin", "x=1", "x=語"), "cannot hold '語'");
-    server.refuses("write_file", json!({ "path": "latin", "content": "語", "append": true }), "cannot hold '語'");
+    server.refuses("edit_file", edit("latin", "x=1", "x=語"), Kind::Invalid, "'語'");
+    server.refuses("write_file", json!({ "path": "latin", "content": "語", "append": true }), Kind::Invalid, "'語'");
     assert_eq!(std::fs::read(path).unwrap(), b"caf\xe9\nx=1\n");
 }
 
@@ -122,16 +123,22 @@ pub fn edits_apply_all_or_none_and_say_why_not() {
     let original = "one\n\tif x:\ntwo\none\n";
     let path = server.put("a", "");
     server.put("a", original);
-    server.refuses("edit_file", edit("a", "one", "1"), "matches 2 places, first at lines 1, 4");
-    server.refuses("edit_file", edit("a", "    if x:", "y"), "only in tabs and spaces, at line 2:\n\tif x:");
-    server.refuses("edit_file", edit("a", "\tif y:\ntwo", "y"), "The nearest text is, at line 2");
+    server.refuses("edit_file", edit("a", "one", "1"), Kind::Invalid, "lines 1, 4");
+    server.refuses(
+        "edit_file",
+        edit("a", "    if x:", "y"),
+        Kind::Invalid,
+        "only in tabs and spaces, at line 2:\n\tif x:",
+    );
+    server.refuses("edit_file", edit("a", "\tif y:\ntwo", "y"), Kind::Invalid, "The nearest text is, at line 2");
     server.put("zeros", "0,".repeat(2_000_000));
-    server.refuses("edit_file", edit("zeros", &"0,".repeat(50_000), "y"), "matches many places");
-    server.refuses("edit_file", edit("a", "", "y"), "`old` is empty");
+    server.refuses("edit_file", edit("zeros", &"0,".repeat(50_000), "y"), Kind::Invalid, "matches many places");
+    server.refuses("edit_file", edit("a", "", "y"), Kind::Invalid, "write_file");
     server.refuses(
         "edit_file",
         json!({ "path": "a", "edits": [{ "old": "two", "new": "2" }, { "old": "zzz", "new": "3" }] }),
-        "Edit 2 of 2: `old` was not found",
+        Kind::Invalid,
+        "Edit 2 of 2",
     );
     assert_eq!(read(&path), original);
     let reply = server.texts(
@@ -217,7 +224,7 @@ pub fn images_come_back_as_images_scaled_down_when_large() {
     assert!(noise.metadata().unwrap().len() > 6_000_000);
     has(&shown("noise.png").1, "scaled down");
     server.put("damaged.png", &small[..40]);
-    server.refuses("read_file", json!({ "path": "damaged.png" }), "cannot be shown");
+    server.refuses("read_file", json!({ "path": "damaged.png" }), Kind::Invalid, "image/png of 40 bytes");
 }
 
 #[test]
@@ -227,17 +234,27 @@ pub fn a_bad_path_gets_a_quick_error_that_names_the_cause() {
     for (path, reason) in
         [("dir", "is a directory"), ("pipe", "is a pipe"), ("/dev/zero", "is a device"), ("loop", "symbolic links")]
     {
-        server.refuses("read_file", json!({ "path": path }), reason);
-        server.refuses("edit_file", edit(path, "a", "b"), reason);
+        server.refuses("read_file", json!({ "path": path }), Kind::Invalid, reason);
+        server.refuses("edit_file", edit(path, "a", "b"), Kind::Invalid, reason);
         for append in [false, true] {
-            server.refuses("write_file", json!({ "path": path, "content": "x", "append": append }), reason);
+            server.refuses(
+                "write_file",
+                json!({ "path": path, "content": "x", "append": append }),
+                Kind::Invalid,
+                reason,
+            );
         }
     }
     for tool in ["read_file", "list_directory"] {
-        server.refuses(tool, json!({ "path": "missing" }), "No such file");
+        server.refuses(tool, json!({ "path": "missing" }), Kind::NotFound, "/missing");
     }
-    server.refuses("write_file", json!({ "path": "file/below", "content": "x" }), "is a file, not a directory");
-    server.refuses("list_directory", json!({ "path": "file" }), "Use read_file");
+    server.refuses(
+        "write_file",
+        json!({ "path": "file/below", "content": "x" }),
+        Kind::Invalid,
+        "is a file, not a directory",
+    );
+    server.refuses("list_directory", json!({ "path": "file" }), Kind::Invalid, "read_file");
     assert_eq!(server.sh("ls -A"), "dir\nfile\nloop\npipe\n");
 }
 
@@ -246,10 +263,10 @@ fn a_full_disk_leaves_the_file_as_it_was() {
     let server = Setup::new("").with_small_disk("workspace", 1 << 20).start();
     server.sh("echo precious >file");
     let big = "x".repeat(2 << 20);
-    server.refuses("write_file", json!({ "path": "file", "content": big }), "The disk is full");
-    server.refuses("write_file", json!({ "path": "file", "content": big, "append": true }), "The disk is full");
-    server.refuses("write_file", json!({ "path": "new/file", "content": big }), "The disk is full");
-    server.refuses("edit_file", edit("file", "precious", &big), "The disk is full");
+    server.refuses("write_file", json!({ "path": "file", "content": big }), Kind::Limit, "os error 28");
+    server.refuses("write_file", json!({ "path": "file", "content": big, "append": true }), Kind::Limit, "os error 28");
+    server.refuses("write_file", json!({ "path": "new/file", "content": big }), Kind::Limit, "os error 28");
+    server.refuses("edit_file", edit("file", "precious", &big), Kind::Limit, "os error 28");
     assert_eq!(server.sh("cat file; ls -A"), "precious\nfile\n");
 }
 
@@ -271,7 +288,7 @@ pub fn a_listing_shows_type_and_size_and_honours_gitignore_when_it_recurses() {
     );
     assert_eq!(list(json!({ "glob": "*.rs" })), ["file\t3\tsrc/deep/a.rs\n"]);
     assert_eq!(list(json!({ "path": "link" })), ["dir\t-\tdeep/\n"]);
-    server.refuses("list_directory", json!({ "glob": "[" }), "glob is not valid");
+    server.refuses("list_directory", json!({ "glob": "[" }), Kind::Invalid, "'**/['");
     server.sh("mkdir many; cd many; seq 5000 | xargs touch");
     has(&list(json!({ "path": "many" }))[1], "Cut short after");
 }
@@ -299,10 +316,10 @@ pub fn a_name_that_is_nearly_right_is_shown() {
         ("café/menu", "\"cafe\\u0301\""),
         ("README.md", "/Readme.md\"?"),
     ] {
-        server.refuses("read_file", json!({ "path": typed }), shown);
-        server.refuses("share", json!({ "path": typed }), shown);
+        server.refuses("read_file", json!({ "path": typed }), Kind::NotFound, shown);
+        server.refuses("share", json!({ "path": typed }), Kind::NotFound, shown);
     }
-    server.refuses("read_file", json!({ "path": "other" }), "Relative paths start at the workspace");
+    server.refuses("read_file", json!({ "path": "other" }), Kind::NotFound, "list_directory");
 }
 
 #[test]

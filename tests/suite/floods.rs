@@ -160,8 +160,8 @@ fn bodies_that_would_parse_into_gigabytes_are_refused() {
             assert_eq!(send(server.post("/sandbox/create").bearer_auth(&server.token).body(wide.clone())).status, 413);
             has(&call(&json!({ "$serde_json::private::RawValue": wide }).to_string()).text, "it has the key");
             assert_eq!(register(&server, json!({ "client_name": "x".repeat(40_000) })).status, 413);
-            server.refuses("edit_file", json!({ "path": "a", "edits": wide }), "expected a list of 1 to 200");
-            server.refuses("run_code", json!({ "code": "", "package_json": wide }), "over 100000 values");
+            server.refuses("edit_file", json!({ "path": "a", "edits": wide }), Kind::Invalid, "1 to 200");
+            server.refuses("run_code", json!({ "code": "", "package_json": wide }), Kind::Invalid, "100000");
         })
     });
 }

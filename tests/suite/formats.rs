@@ -108,6 +108,7 @@ fn what_a_client_had_read_in_format_2_still_protects_a_later_change() {
     github.server.refuses(
         "commit_and_push_to_github",
         commit("agent/a", "version", "mine"),
+        Kind::Invalid,
         "newer changes to: version",
     );
 }

@@ -77,8 +77,8 @@ fn the_owners_actions_become_tools_with_their_scopes() {
         "[a $(id); {count}][n=2]"
     );
     assert_eq!(server.facts("prod_action_purge", json!({ "what": "cache" }))["output"], "purged cache\n");
-    server.refuses("prod_action_say", json!({ "word": "UPPER" }), "must be text that matches");
-    server.refuses("prod_action_say", json!({ "word": "a", "count": 10 }), "from 1 to 9");
+    server.refuses("prod_action_say", json!({ "word": "UPPER" }), Kind::Invalid, "`word`");
+    server.refuses("prod_action_say", json!({ "word": "a", "count": 10 }), Kind::Invalid, "from 1 to 9");
 
     let reader = server.new_token(&["--scope", "prod:read"]);
     let names: Vec<String> = server.tools(&reader).iter().map(|tool| tool["name"].str().replace("prod_", "")).collect();
@@ -96,7 +96,7 @@ fn a_new_project_works_at_once_and_changes_no_schema() {
     let mut production = Production::new("", "");
     let server = production.with_server("");
     let tools = server.tools(&server.token);
-    server.refuses("prod_status", json!({ "project": "new" }), "The projects are: app.");
+    server.refuses("prod_status", json!({ "project": "new" }), Kind::Invalid, "app.");
     production.configure("", "[projects.new]\nstatus = [\"echo\", \"fine\"]");
     assert_eq!(server.facts("prod_status", json!({ "project": "new" }))["state"], "fine");
     assert_eq!(server.facts("prod_status", json!({}))["projects"][1]["project"], "new");
@@ -144,10 +144,10 @@ fn with_production_down_the_server_starts_says_so_and_reconnects() {
     let (mut production, mut server) = with_actions();
     let tools = server.tools(&server.token);
     production.stop_sshd();
-    server.refuses("prod_status", json!({}), "Connection refused");
+    server.refuses("prod_status", json!({}), Kind::Unsent, "Connection refused");
     server.restart();
     assert_eq!((server.sh("echo ok").as_str(), server.tools(&server.token)), ("ok\n", tools));
-    server.refuses("prod_deploy", json!({ "project": "app" }), "Nothing was sent");
+    server.refuses("prod_deploy", json!({ "project": "app" }), Kind::Unsent, "Nothing was sent");
     for _ in 0..2 {
         production.start_sshd("");
         server.facts("prod_status", json!({}));
@@ -170,6 +170,7 @@ fn a_connection_that_dies_before_the_reply_means_an_unknown_outcome() {
         0 => drop(server.refuses(
             "prod_action_nap",
             json!({}),
+            Kind::OutcomeUnknown,
             "the outcome is unknown. A job that had started runs on: prod_status",
         )),
         _ => {
@@ -184,10 +185,10 @@ fn a_connection_that_dies_before_the_reply_means_an_unknown_outcome() {
 fn a_changed_host_key_or_an_unauthorized_key_is_named() {
     let (mut production, server) = with_actions();
     write(production.path("authorized_keys"), "");
-    server.refuses("prod_status", json!({}), "refused the gateway key");
+    server.refuses("prod_status", json!({}), Kind::Unsent, "gateway key");
     production.new_host_key();
     production.start_sshd("");
-    server.refuses("prod_status", json!({}), "is not the pinned one");
+    server.refuses("prod_status", json!({}), Kind::Unsent, "host key (SHA256:");
     assert_eq!(logins(&production), 0);
 }
 
@@ -229,11 +230,11 @@ fn a_server_and_a_gate_of_different_protocols_say_which_to_upgrade() {
         has(&server.setup.cli(&["doctor"]).stdout, cure);
         server.tools(&server.token);
         let unknown = || json!({ "project": "unknown" });
-        has(server.refuses("prod_status", unknown(), "is not a project")["note"].str(), cure);
+        has(server.refuses("prod_status", unknown(), Kind::Invalid, "`unknown`")["note"].str(), cure);
         // What both sides understand still works, so that a rollback never waits for an upgrade.
         assert_eq!(server.facts("prod_restart", json!({ "project": "app" }))["status"], "succeeded");
 
         write(spoken, "2");
-        assert_eq!(server.refuses("prod_status", unknown(), "is not a project")["note"], Value::Null);
+        assert_eq!(server.refuses("prod_status", unknown(), Kind::Invalid, "`unknown`")["note"], Value::Null);
     }
 }

@@ -46,7 +46,7 @@ fn it_takes_the_scope_and_a_sandbox_has_only_what_it_was_given() {
     let without = server.new_token(&["--scope", "sandbox"]);
     let given = json!({ "name": "given", "repositories": ["app"] });
     has(&server.call_as(&without, "sandbox_create", given.clone()).text, "repositories needs the scope `git`");
-    server.refuses("sandbox_create", json!({ "name": "a", "repositories": ["ap"] }), "which are: app");
+    server.refuses("sandbox_create", json!({ "name": "a", "repositories": ["ap"] }), Kind::NotFound, ": app");
     server.facts("sandbox_create", given);
     server.facts("sandbox_create", json!({ "name": "other" }));
     server.git("given", &list);

@@ -88,11 +88,13 @@ fn files_directories_and_large_files_are_read() {
     {
         assert_eq!(github.read(path, revision), [content]);
     }
-    for (path, branch, reason) in
-        [("version", "other", "no such branch"), ("absent", "", "no such path"), ("out", "", "a link")]
-    {
+    for (path, branch, kind, reason) in [
+        ("version", "other", Kind::NotFound, ": other"),
+        ("absent", "", Kind::NotFound, "path: absent"),
+        ("out", "", Kind::Invalid, "a link"),
+    ] {
         let arguments = json!({ "repo_id": "owner/repo", "file_path": path, "branch": branch });
-        github.server.refuses("read_github_file", arguments, reason);
+        github.server.refuses("read_github_file", arguments, kind, reason);
     }
     let doctor = github.server.setup.cli(&["doctor"]).ok();
     has(&doctor, "github owner/repo: the token works");
@@ -110,8 +112,8 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
     assert_eq!(checked_out["commit"], base);
     has(checked_out["note"].str(), "git there cannot pull or push");
     server.git_fails("a", "git -C repo fetch", "unable to access");
-    server.refuses("checkout_github_repo", checkout.clone(), "is not empty");
-    server.refuses("checkout_github_repo", with(checkout.clone(), "branch", "other"), "has no branch other");
+    server.refuses("checkout_github_repo", checkout.clone(), Kind::Invalid, "not empty");
+    server.refuses("checkout_github_repo", with(checkout.clone(), "branch", "other"), Kind::NotFound, "branch other");
     server.facts("checkout_github_repo", with(checkout, "path", "~/copy"));
     assert_eq!(server.git("a", "cat /home/agent/copy/version"), "one");
     let change =
@@ -122,7 +124,7 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
 
     let push = with(from_checkout("agent/x", ["version", "blob", "tool"]), "sandbox", "a");
     for wrong in ["typo", "."] {
-        server.refuses(COMMIT, with(push.clone(), "cwd", wrong), "cwd must be the checkout's directory");
+        server.refuses(COMMIT, with(push.clone(), "cwd", wrong), Kind::NotFound, "typo/version");
     }
     let first = server.facts(COMMIT, with(push.clone(), "create_pr", true));
     assert_eq!(github.git("rev-parse agent/x agent/x^ main"), format!("{}\n{base}\n{base}", first["commit"].str()));
@@ -153,13 +155,9 @@ fn a_commit_from_a_checkout_does_not_undo_the_owners_fix() {
     github.remote.git("echo hotfix >app.py; git commit -qam 'Mend the login'; git push -q origin main main:agent/x");
     github.server.git("", "cd repo; echo mine >app.py; echo mine >other");
     for branch in ["agent/x", "agent/new"] {
-        github.server.refuses(
-            COMMIT,
-            from_checkout(branch, ["other", "app.py"]),
-            "would undo newer changes to: app.py (",
-        );
+        github.server.refuses(COMMIT, from_checkout(branch, ["other", "app.py"]), Kind::Invalid, "to: app.py (");
     }
-    github.server.refuses(COMMIT, commit("agent/x", "app.py", "mine"), "by test, \"Mend the login\"");
+    github.server.refuses(COMMIT, commit("agent/x", "app.py", "mine"), Kind::Invalid, "by test, \"Mend the login\"");
     assert_eq!(github.git("show agent/x:app.py"), "hotfix");
 
     // Its own earlier commits are no obstacle, even after a restart. The owner's revert of one is.
@@ -168,7 +166,7 @@ fn a_commit_from_a_checkout_does_not_undo_the_owners_fix() {
     github.server.git("", "echo again >repo/other");
     github.server.facts(COMMIT, from_checkout("agent/x", ["other"]));
     github.remote.git("git pull -q origin agent/x; git revert --no-edit HEAD; git push -q origin main:agent/x");
-    github.server.refuses(COMMIT, from_checkout("agent/x", ["other"]), "would undo newer changes to: other");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["other"]), Kind::Invalid, "to: other");
 
     github
         .server
@@ -188,12 +186,12 @@ fn nor_does_one_from_a_later_clone_in_the_same_place_or_one_that_changes_only_a_
     github.server.git("", "rm -rf repo");
     github.check_out();
     github.server.git("", "echo other >>repo/version");
-    github.server.refuses(COMMIT, from_checkout("agent/x", ["version"]), "would undo newer changes to: version");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["version"]), Kind::Invalid, "to: version");
 
     github
         .remote
         .git("git pull -q origin agent/x; chmod -x deploy; git commit -qam Mode; git push -q origin main:agent/x");
-    github.server.refuses(COMMIT, from_checkout("agent/x", ["deploy"]), "would undo newer changes to: deploy");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["deploy"]), Kind::Invalid, "to: deploy");
 }
 
 #[test]
@@ -203,18 +201,19 @@ fn nor_does_one_from_a_file_that_was_read_or_from_a_checkout_without_history() {
     has(github.server.facts(COMMIT, commit("agent/blind", "version", "x"))["note"].str(), "without having been read");
     github.read("version", "");
     github.remote.push("two");
-    github.server.refuses(COMMIT, commit("agent/a", "version", "mine"), "would undo newer changes to: version");
+    github.server.refuses(COMMIT, commit("agent/a", "version", "mine"), Kind::Invalid, "to: version");
     github.read("version", "");
     for (branch, content) in [("agent/a", "mine"), ("agent/a", "again"), ("agent/b", "elsewhere")] {
         github.server.facts(COMMIT, commit(branch, "version", content));
     }
 
     github.remote.git("git rm -q version; git commit -qm Remove; git push -q origin main");
-    github.server.refuses(COMMIT, commit("agent/d", "version", "mine"), "would undo newer changes to: version");
+    github.server.refuses(COMMIT, commit("agent/d", "version", "mine"), Kind::Invalid, "to: version");
     github.server.refuses(
         "read_github_file",
         json!({ "repo_id": "owner/repo", "file_path": "version" }),
-        "no such path",
+        Kind::NotFound,
+        "path: version",
     );
     github.server.facts(COMMIT, commit("agent/d", "version", "mine"));
 
@@ -223,7 +222,7 @@ fn nor_does_one_from_a_file_that_was_read_or_from_a_checkout_without_history() {
         "",
         &format!("git init -q repo; cd repo; echo one >version; git add .; git commit -qm {one}; echo mine >version"),
     );
-    github.server.refuses(COMMIT, from_checkout("agent/c", ["version"]), "would undo newer changes to: version");
+    github.server.refuses(COMMIT, from_checkout("agent/c", ["version"]), Kind::Invalid, "to: version");
 }
 
 #[test]
@@ -243,8 +242,8 @@ fn a_checkout_is_the_commit_itself_and_its_files_go_back_as_git_stores_them() {
     github.server.git("", "cd repo; printf 'b\\r\\n' >>run.bat; echo x >a.bin");
     github.server.facts(COMMIT, from_checkout("agent/x", ["run.bat"]));
     assert_eq!(github.git("show agent/x:run.bat"), "a\nb");
-    github.server.refuses(COMMIT, from_checkout("agent/x", ["a.bin"]), "a.bin is a Git LFS file");
-    github.server.refuses(COMMIT, commit("agent/x", "new.bin", "x"), "new.bin is a Git LFS file");
+    github.server.refuses(COMMIT, from_checkout("agent/x", ["a.bin"]), Kind::Invalid, "a.bin is a Git LFS");
+    github.server.refuses(COMMIT, commit("agent/x", "new.bin", "x"), Kind::Invalid, "new.bin is a Git LFS file");
     assert_eq!(github.server.git("", "ls /tmp"), "");
 
     github.server.git("", "cd repo; git add a.bin; git commit -qm Large; git push -q origin HEAD:agent/lfs >&2");
@@ -268,8 +267,13 @@ fn many_files_are_one_commit_even_in_an_empty_repository() {
     github.server.facts(COMMIT, with(commit("agent/x", "", ""), "files", files));
     assert_eq!(github.git("ls-tree -r agent/x").lines().count(), 300);
     assert_eq!(read(github.remote.path("app.git/requests")), "GET /user\n");
-    github.server.refuses(COMMIT, commit("agent/x", ".github", "x"), "is a directory");
-    github.server.refuses(COMMIT, commit("agent/x", ".github/workflows/100/a", "x"), "is not a directory");
+    github.server.refuses(COMMIT, commit("agent/x", ".github", "x"), Kind::Invalid, "is a directory");
+    github.server.refuses(
+        COMMIT,
+        commit("agent/x", ".github/workflows/100/a", "x"),
+        Kind::Invalid,
+        "is not a directory",
+    );
     let two = |first: &str, content: &str| {
         with(
             commit("agent/x", "", ""),
@@ -277,8 +281,8 @@ fn many_files_are_one_commit_even_in_an_empty_repository() {
             json!([{ "path": first, "content": content }, { "path": "b", "content": content }]),
         )
     };
-    github.server.refuses(COMMIT, two(".git:x", "x"), ".git:x");
-    github.server.refuses(COMMIT, two("a", &"x".repeat(600_000)), "The push is over 1 MiB");
+    github.server.refuses(COMMIT, two(".git:x", "x"), Kind::Internal, ".git:x");
+    github.server.refuses(COMMIT, two("a", &"x".repeat(600_000)), Kind::Limit, "max_push_mb");
 }
 
 #[test]
@@ -298,21 +302,22 @@ fn a_large_checkout_becomes_a_job() {
 #[test]
 fn what_is_not_allowed_is_refused_before_any_request() {
     let github = GitHub::start("");
-    for (arguments, reason) in [
-        (with(commit("agent/x", "a", ""), "repo_id", "owner/other"), "not one of the owner's listed repositories"),
-        (commit("main", "a", ""), "only these branches"),
-        (commit("agent/../main", "a", ""), "is not a branch's name"),
-        (commit("agent/x", "../a", ""), "is not a path"),
-        (commit("agent/x", "sub/.GIT/config", ""), "is not a path"),
-        (commit("agent/x", "./.github/Workflows/ci.yml", ""), "allow_workflows"),
-        (commit("agent/x", ".github", ""), "allow_workflows"),
-        (commit("agent/x", "a", &"x".repeat(11 << 20)), "too large"),
+    for (arguments, kind, reason) in [
+        (with(commit("agent/x", "a", ""), "repo_id", "owner/other"), Kind::NotFound, "`owner/other`"),
+        (commit("main", "a", ""), Kind::Invalid, "agent/*"),
+        (commit("agent/../main", "a", ""), Kind::Invalid, "`agent/../main`"),
+        (commit("agent/x", "../a", ""), Kind::Invalid, "is not a path"),
+        (commit("agent/x", "sub/.GIT/config", ""), Kind::Invalid, "is not a path"),
+        (commit("agent/x", "./.github/Workflows/ci.yml", ""), Kind::Invalid, "allow_workflows"),
+        (commit("agent/x", ".github", ""), Kind::Invalid, "allow_workflows"),
+        (commit("agent/x", "a", &"x".repeat(11 << 20)), Kind::Limit, "10 MiB"),
     ] {
-        github.server.refuses(COMMIT, arguments, reason);
+        github.server.refuses(COMMIT, arguments, kind, reason);
     }
     github.server.refuses(
         "read_github_file",
         json!({ "repo_id": "owner/repo", "file_path": "../../other/contents/a" }),
+        Kind::Invalid,
         "is not a path",
     );
     let only_github = github.server.new_token(&["--scope", "github"]);

@@ -15,9 +15,9 @@ use crate::support::site::{Request, Site, response};
 use crate::support::*;
 
 #[track_caller]
-fn is_refused(server: &Server, image: &str, reason: &str) {
+fn is_refused(server: &Server, image: &str, kind: Kind, reason: &str) {
     let before = stored_layers(server);
-    server.refuses("sandbox_create", json!({ "name": "new", "image": image }), reason);
+    server.refuses("sandbox_create", json!({ "name": "new", "image": image }), kind, reason);
     assert_eq!(stored_layers(server), before);
     assert!(!server.setup.path("state/runner/sandboxes/new").exists());
 }
@@ -104,13 +104,13 @@ fn an_index_gives_this_hosts_image_which_is_stored_once_and_kept_when_its_tag_mo
     }
     registry.push_index("app:none", &[other]);
     for tag in ["app:none", "app:other"] {
-        is_refused(&server, &registry.name(tag), "It is built for linux/s390x, and this host's architecture is");
+        is_refused(&server, &registry.name(tag), Kind::Invalid, "linux/s390x");
     }
 
     let never_pulled = registry.name("busybox");
     drop(registry);
     has(create_from(&server, "offline", &image)["note"].str(), "stored copy of its image, which may be out of date");
-    is_refused(&server, &never_pulled, "cannot be reached: Connection refused");
+    is_refused(&server, &never_pulled, Kind::Unavailable, "Connection refused");
 }
 
 #[test]
@@ -119,31 +119,31 @@ fn a_bad_image_is_refused_with_its_cause_and_leaves_nothing() {
     let outside = server.setup.path("state/runner/outside");
     std::fs::create_dir(&outside).unwrap();
     set_mode(&outside, 0o777);
-    is_refused(&server, "someone/python", "does not allow the image docker.io/someone/python:latest");
-    is_refused(&server, "https://example.com/a", "is not an image's name");
-    is_refused(&server, &registry.name("busybox:missing"), "has no such image");
-    is_refused(&server, &format!("{image}@{}", digest(b"other")), "has no such image");
-    server.refuses(
-        "run_code",
-        json!({ "code": "1", "image": "python" }),
-        "does not allow the image docker.io/library/python",
-    );
+    is_refused(&server, "someone/python", Kind::Invalid, "docker.io/someone/python:latest");
+    is_refused(&server, "https://example.com/a", Kind::Invalid, "`https://example.com/a`");
+    is_refused(&server, &registry.name("busybox:missing"), Kind::NotFound, "has no such image");
+    is_refused(&server, &format!("{image}@{}", digest(b"other")), Kind::NotFound, "has no such image");
+    server.refuses("run_code", json!({ "code": "1", "image": "python" }), Kind::Invalid, "docker.io/library/python");
 
     let escape = "would write outside the image's root";
     let many = (0..6000).fold(Archive::new(), |all, number| all.file(&number.to_string(), ""));
-    for (layer, reason) in [
-        (Archive::new().file("../../../../outside/file", "").layer(), escape),
-        (Archive::new().link("out", outside.to_str().unwrap()).file("out/file", "").layer(), escape),
-        (Archive::new().link("out", "../../../../outside").file("out/file", "").layer(), escape),
-        (Archive::new().add(EntryType::Link, "a", 0o644, "../../../../../state.db", b"").layer(), escape),
-        (Archive::new().file("bin/.wh...", "").layer(), escape),
-        (Archive::new().file("zeros", vec![0; 30 << 20]).layer().gzip(), "unpacks to over 20 MB"),
-        (many.layer().zstd(), "unpacks to over 20 MB"),
-        (Archive::new().file("zeros", vec![0; 30 << 20]).layer(), "It is over 20 MB"),
-        (Layer(vec![b'x'; 5000], "+gzip"), "cannot be unpacked: invalid gzip header"),
-        (Layer(vec![0; 1024], "+gzip+encrypted"), "It has a layer of type"),
+    for (layer, kind, reason) in [
+        (Archive::new().file("../../../../outside/file", "").layer(), Kind::Invalid, escape),
+        (Archive::new().link("out", outside.to_str().unwrap()).file("out/file", "").layer(), Kind::Invalid, escape),
+        (Archive::new().link("out", "../../../../outside").file("out/file", "").layer(), Kind::Invalid, escape),
+        (
+            Archive::new().add(EntryType::Link, "a", 0o644, "../../../../../state.db", b"").layer(),
+            Kind::Invalid,
+            escape,
+        ),
+        (Archive::new().file("bin/.wh...", "").layer(), Kind::Invalid, escape),
+        (Archive::new().file("zeros", vec![0; 30 << 20]).layer().gzip(), Kind::Limit, "unpacks to over 20 MB"),
+        (many.layer().zstd(), Kind::Limit, "unpacks to over 20 MB"),
+        (Archive::new().file("zeros", vec![0; 30 << 20]).layer(), Kind::Limit, "It is over 20 MB"),
+        (Layer(vec![b'x'; 5000], "+gzip"), Kind::Invalid, "invalid gzip header"),
+        (Layer(vec![0; 1024], "+gzip+encrypted"), Kind::Invalid, "+encrypted"),
     ] {
-        is_refused(&server, &registry.push("bad", &[busybox(), layer]), reason);
+        is_refused(&server, &registry.push("bad", &[busybox(), layer]), kind, reason);
     }
     assert_eq!(std::fs::read_dir(outside).unwrap().count(), 0);
 
@@ -156,7 +156,7 @@ fn a_bad_image_is_refused_with_its_cause_and_leaves_nothing() {
         let mut changed = layer.0.clone();
         changed[at] ^= 1;
         write(registry.file(&digest(&layer.0)), changed);
-        is_refused(&server, &image, "does not match its digest");
+        is_refused(&server, &image, Kind::Invalid, "digest");
     }
 }
 
@@ -175,15 +175,15 @@ fn a_private_registrys_password_stays_in_the_server() {
     registry.push("other", &[busybox()]);
     write(server.setup.path("registry-password"), "me:wrong");
     server.restart();
-    is_refused(&server, &registry.name("other"), "refuses the server's password");
+    is_refused(&server, &registry.name("other"), Kind::NotFound, "refuses the server's password");
     write(server.setup.path("registry-password"), "a token alone");
     server.setup.cli(&["check-config"]).fails("must hold user:password");
     server.setup.config = server.setup.config.replace("auth_file = \"registry-password\"", "private_hosts = []");
     server.restart();
-    is_refused(&server, &registry.name("other"), "wants a password for it");
+    is_refused(&server, &registry.name("other"), Kind::NotFound, "wants a password for it");
     server.setup.env.clear();
     server.restart();
-    is_refused(&server, &registry.name("other"), "certificate is not trusted");
+    is_refused(&server, &registry.name("other"), Kind::Unavailable, "UnknownIssuer");
 }
 
 /// Signs what the registry's `token` authentication takes, for anyone.
@@ -223,7 +223,12 @@ fn a_registry_sends_a_pull_to_a_private_address_only_if_the_owner_has_listed_tha
     for (port, second) in [(with_tokens.port, &tokens), (redirecting.port, &store)] {
         let mut server = Setup::new(&format!("sandboxes.images = [\"localhost:{port}/*\"]\n")).start();
         let image = format!("localhost:{port}/busybox");
-        is_refused(&server, &image, &format!("it leads to 127.0.0.1:{}, which is a private address", second.port));
+        is_refused(
+            &server,
+            &image,
+            Kind::Invalid,
+            &format!("it leads to 127.0.0.1:{}, which is a private address", second.port),
+        );
         assert!(second.seen.lock().unwrap().is_empty());
         server.setup.config +=
             &format!("sandboxes.registries.\"localhost:{port}\".private_hosts = [\"127.0.0.1:{}\"]", second.port);
@@ -234,7 +239,7 @@ fn a_registry_sends_a_pull_to_a_private_address_only_if_the_owner_has_listed_tha
     // A pattern that covers every registry names none.
     let server = Setup::new("sandboxes.images = [\"*\"]").start();
     store.seen.lock().unwrap().clear();
-    is_refused(&server, &format!("localhost:{elsewhere}/busybox"), "which is a private address");
+    is_refused(&server, &format!("localhost:{elsewhere}/busybox"), Kind::Invalid, "private address");
     assert!(store.seen.lock().unwrap().is_empty());
 }
 
@@ -247,9 +252,9 @@ fn a_registry_that_sends_a_huge_document_or_limits_pulls_is_named() {
         _ => response(429, "", "slow down"),
     });
     let (server, name) = behind(&site, "");
-    is_refused(&server, &name("huge"), "sent a document of over 16 MB");
-    is_refused(&server, &name("page"), "is not an OCI or Docker image's");
-    is_refused(&server, &name("busy"), "limits how often this host may pull");
+    is_refused(&server, &name("huge"), Kind::Invalid, "16 MB");
+    is_refused(&server, &name("page"), Kind::Invalid, "OCI or Docker");
+    is_refused(&server, &name("busy"), Kind::Limit, "600 s");
 }
 
 #[test]
@@ -267,8 +272,8 @@ fn a_slow_pull_shows_its_progress_and_goes_on_after_the_call() {
     let size = busybox().0.len() as f64 / f64::from(1 << 20);
     let progress = format!("pulling {}:latest: {size:.1} of {:.1} MB", name("good"), size + 1.0);
     eventually("the first layer has come", || listed(&server)[0]["progress"] == progress);
-    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), &progress);
-    server.refuses("run_code", json!({ "code": "1", "image": name("good") }), &progress);
+    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), Kind::Unavailable, &progress);
+    server.refuses("run_code", json!({ "code": "1", "image": name("good") }), Kind::Unavailable, &progress);
 
     is_open.store(true, Relaxed);
     eventually("one runs, and one has failed", || {
@@ -276,7 +281,7 @@ fn a_slow_pull_shows_its_progress_and_goes_on_after_the_call() {
         list["sandboxes"][0]["state"] == "running" && list["not_created"][0]["name"] == "b"
     });
     assert_eq!(sh(&server, "a", "cat given"), "x");
-    server.refuses("run_command", json!({ "sandbox": "b", "command": "true" }), "would write outside");
+    server.refuses("run_command", json!({ "sandbox": "b", "command": "true" }), Kind::NotFound, "would write outside");
     let good = format!("GET /v2/good/blobs/{}", digest(&last.0));
     assert_eq!(site.seen.lock().unwrap().iter().filter(|line| line.starts_with(&good)).count(), 1);
 }
@@ -345,7 +350,7 @@ fn a_token_service_that_is_down_or_busy_is_no_denial() {
         has(create_from(&server, &format!("s{code}"), &name("busybox"))["note"].str(), "stored copy of its image");
     }
     status.store(403, Relaxed);
-    is_refused(&server, &name("busybox"), "o such image");
+    is_refused(&server, &name("busybox"), Kind::NotFound, "o such image");
 }
 
 #[test]

@@ -94,7 +94,7 @@ fn an_images_links_redirect_no_mount_and_its_variables_are_for_jobs() {
     let files = Archive::new().file("workspace/given", "from the image");
     create_from(&server, "b", &registry.push("no-shell", &[files.layer()]));
     assert_eq!(server.texts("read_file", json!({ "sandbox": "b", "path": "given" })), ["from the image"]);
-    server.refuses("run_command", json!({ "sandbox": "b", "command": "true" }), "neither bash nor sh");
+    server.refuses("run_command", json!({ "sandbox": "b", "command": "true" }), Kind::Invalid, "neither bash nor sh");
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn what_root_cannot_do_in_an_image_is_explained() {
     create_from(&server, "a", &image);
     has(inside(&server, "a", "sudo id")["note"].str(), "you are root already");
     has(inside(&server, "a", "httpd -f -p 80")["note"].str(), "a port from 1024 up");
-    server.refuses("sandbox_create", json!({ "name": "b", "from": "a:one" }), "SANDBOX@SNAPSHOT");
+    server.refuses("sandbox_create", json!({ "name": "b", "from": "a:one" }), Kind::Invalid, "SANDBOX@SNAPSHOT");
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn an_owners_template_names_an_image_that_no_client_could() {
     let setup = Setup::new(&config);
     write(setup.path("own/start"), "hello");
     let server = setup.for_ordinary_user().start();
-    server.refuses("sandbox_create", json!({ "name": "a", "image": image }), "it allows: docker.io/library/*.");
+    server.refuses("sandbox_create", json!({ "name": "a", "image": image }), Kind::Invalid, "docker.io/library/*");
     server.facts("sandbox_create", json!({ "name": "a", "template": "own" }));
     assert_eq!(sh(&server, "a", "cat start; test -e /bin/busybox -a ! -e /bin/bash"), "hello");
     assert_eq!(listed(&server)[0]["image"], format!("{image}:latest"));
@@ -163,6 +163,11 @@ fn code_runs_in_the_images_own_interpreter_with_packages_made_for_it_and_no_netw
     assert_eq!(server.facts("run_code", cell("x * 7"))["value"], "42");
     sh(&server, "a", "python3 -c 'import six' && node -e 'require(\"@sindresorhus/is\")'");
     let missing = json!({ "sandbox": "a", "code": "1", "packages": ["no-such-package-4b1d7"] });
-    server.refuses("run_code", missing, "404");
-    server.refuses("run_code", json!({ "sandbox": "a", "code": "1", "image": "python" }), "keeps the system");
+    server.refuses("run_code", missing, Kind::Invalid, "404");
+    server.refuses(
+        "run_code",
+        json!({ "sandbox": "a", "code": "1", "image": "python" }),
+        Kind::Invalid,
+        "Leave out image",
+    );
 }

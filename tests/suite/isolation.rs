@@ -25,14 +25,14 @@ fn secrets_are_out_of_reach(mut setup: Setup) {
         ] {
             let reason = if path.starts_with("/proc/1") { "Permission denied" } else { "No such file" };
             server.denied("", &format!("cat {path}"), reason);
-            server.refuses("read_file", json!({ "path": path }), "Cannot read");
+            server.refuses("read_file", json!({ "path": path }), Kind::NotFound, "/password");
         }
     }
     let config = server.setup.path("config.toml");
     let program = server.setup.program.metadata().unwrap();
     for path in [config.display().to_string(), "/etc/mcp-sandbox-test".into(), "/usr/bin/mcp-sandbox-test".into()] {
         server.denied("", &format!("echo x >{path}"), "Read-only file system");
-        server.refuses("write_file", json!({ "path": path, "content": "x" }), "The operating system refuses");
+        server.refuses("write_file", json!({ "path": path, "content": "x" }), Kind::Invalid, "os error 30");
     }
     assert_eq!(read(config), server.setup.config);
     server.denied("", "chmod 700 /proc/1/exe", "Permission denied");

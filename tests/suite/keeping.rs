@@ -76,7 +76,7 @@ fn a_sandbox_that_root_has_copied_without_its_owner_is_shown_as_broken() {
     run(Command::new("cp").args(["-r", "app", "copy"]).current_dir(sandboxes)).ok();
     server.launch();
     assert_eq!([&listed(&server)[0]["state"], &listed(&server)[1]["state"]], ["stopped", "broken"]);
-    server.refuses("run_command", json!({ "sandbox": "copy", "command": "true" }), "chown");
+    server.refuses("run_command", json!({ "sandbox": "copy", "command": "true" }), Kind::Unavailable, "chown");
 }
 
 #[test]
@@ -92,7 +92,12 @@ fn a_sandbox_that_has_lost_a_layer_or_its_stack_is_shown_as_broken() {
             // It might have had any layer, so none is removed. The reply must not claim that the space is free.
             create(&server, "other");
             save(&server, "other", "one");
-            server.refuses("sandbox_stop", json!({ "sandbox": "other", "delete": true }), "app/layers.json is missing");
+            server.refuses(
+                "sandbox_stop",
+                json!({ "sandbox": "other", "delete": true }),
+                Kind::Internal,
+                "app/layers.json is missing",
+            );
         }
         delete(&server, "app");
     }

@@ -9,6 +9,8 @@ use syn::visit::Visit;
 use crate::support::*;
 
 type Module = Vec<String>;
+/// A file's module, and one that it names.
+type Import = (Module, Module);
 
 /// The server's modules that know no feature. Any module that is in neither of these lists is a feature.
 const CORE: [&str; 13] = [
@@ -73,8 +75,7 @@ fn absolute(module: &[String], path: &[String]) -> Module {
     }
 }
 
-/// Each file's module, with each other one that it names.
-fn imports() -> BTreeSet<(Module, Module)> {
+fn imports() -> BTreeSet<Import> {
     let mut modules = BTreeMap::new();
     read_modules(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &[], &mut modules);
 
@@ -87,6 +88,10 @@ fn imports() -> BTreeSet<(Module, Module)> {
         }
     }
     imports
+}
+
+fn describe<'a>(imports: impl Iterator<Item = &'a Import>) -> String {
+    imports.map(|(from, to)| format!("{} imports {}\n", from.join("::"), to.join("::"))).collect()
 }
 
 /// Whether one of the server's top-level modules may import another.
@@ -104,22 +109,24 @@ fn may_import(from: &str, to: &str) -> bool {
 #[test]
 fn a_feature_imports_only_the_core_and_workspaces() {
     let top_level = |module: &Module| module.get(1).filter(|_| module[0] == "server").cloned();
-    let mut edges: BTreeSet<(String, String)> =
-        imports().iter().filter_map(|(from, to)| top_level(from).zip(top_level(to))).collect();
-    assert!(edges.contains(&("git".into(), "workspaces".into())), "{edges:?}");
-    edges.retain(|(from, to)| !may_import(from, to));
-    assert_eq!(edges, BTreeSet::new());
+    let imports = imports();
+    let edge = |(from, to): &Import| top_level(from).zip(top_level(to));
+    assert!(imports.iter().any(|import| edge(import) == Some(("git".into(), "workspaces".into()))));
+    let is_forbidden = |import: &&Import| edge(import).is_some_and(|(from, to)| !may_import(&from, &to));
+    let forbidden = describe(imports.iter().filter(is_forbidden));
+    assert!(forbidden.is_empty(), "docs/architecture.md says which module may import which:\n{forbidden}");
 }
 
 #[test]
 fn no_files_or_folders_import_each_other_in_a_circle() {
     // An import between two folders counts for the folders as wholes.
-    let as_wholes = |(from, to): (Module, Module)| {
-        let shared = from.iter().zip(&to).take_while(|(ours, theirs)| ours == theirs).count();
+    let as_wholes = |(from, to): &Import| {
+        let shared = from.iter().zip(to).take_while(|(ours, theirs)| ours == theirs).count();
         let name = |module: &[String]| module[..module.len().min(shared + 1)].join("::");
-        (name(&from), name(&to))
+        (name(from), name(to))
     };
-    let mut imports: BTreeSet<(String, String)> = imports().into_iter().map(as_wholes).collect();
+    let between_files = imports();
+    let mut imports: BTreeSet<(String, String)> = between_files.iter().map(as_wholes).collect();
     assert!(imports.contains(&("server".into(), "protocol".into())), "{imports:?}");
 
     // What is left when imports of leaves and by roots are taken away, again and again, lies on a circle.
@@ -132,5 +139,6 @@ fn no_files_or_folders_import_each_other_in_a_circle() {
             break;
         }
     }
-    assert_eq!(imports, BTreeSet::new());
+    let circle = describe(between_files.iter().filter(|import| imports.contains(&as_wholes(import))));
+    assert!(circle.is_empty(), "these imports form a circle:\n{circle}");
 }

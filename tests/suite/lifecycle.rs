@@ -114,7 +114,12 @@ fn a_create_that_fails_late_spares_a_newer_sandbox_of_the_same_name() {
     let server = Setup::new(&format!("sandboxes.npm_registry = \"http://127.0.0.1:{}/\"", registry.port)).start();
     parallel(2, |role| {
         if role == 0 {
-            server.refuses("sandbox_create", json!({ "name": "app", "template": "react" }), "was not created");
+            server.refuses(
+                "sandbox_create",
+                json!({ "name": "app", "template": "react" }),
+                Kind::Unavailable,
+                "was not created",
+            );
             return;
         }
         eventually("the install has begun", || !registry.seen.lock().unwrap().is_empty());
@@ -175,8 +180,8 @@ fn a_sandbox_with_a_damaged_record_is_listed_as_broken_keeps_its_files_and_can_b
         let info = listed(&server).into_iter().find(|info| info["name"] == name).unwrap();
         assert_eq!(info["state"], "broken");
         has(info["problem"].str(), cause);
-        server.refuses("run_command", json!({ "sandbox": name, "command": "true" }), "is broken");
-        server.refuses("sandbox_create", json!({ "name": name }), "already");
+        server.refuses("run_command", json!({ "sandbox": name, "command": "true" }), Kind::Unavailable, "sandbox.json");
+        server.refuses("sandbox_create", json!({ "name": name }), Kind::Invalid, "already");
         assert_eq!(read(directory(&server, name).join("workspace/file")), "precious\n");
         server.facts("sandbox_stop", json!({ "sandbox": name, "delete": true }));
         create(&server, name);
@@ -254,4 +259,33 @@ pub fn what_the_owner_stops_says_so_and_stays_stopped() {
     server.press("pause", "");
     server.press("resume", "");
     assert_eq!(jobs.map(|job| server.job(&job)["reason"].clone()), ["owner", "owner"]);
+}
+
+#[test]
+fn a_call_that_a_pause_overtakes_leaves_no_job() {
+    let server = Server::start();
+    create(&server, "a");
+    sh(&server, "a", "true");
+    server.sh("true");
+    // The frozen runner holds the calls back. They are so large that the pause, which is sent later, arrives first.
+    let runner = server.pids("mcp-sandbox runner")[0];
+    signal(runner, "STOP");
+    parallel(4, |role| match role {
+        0 | 1 => {
+            let sandbox = ["", "a"][role];
+            let arguments = json!({ "sandbox": sandbox, "command": "sleep 643", "stdin": "x".repeat(900_000) });
+            server.call("run_command", arguments);
+        }
+        2 => {
+            eventually("both calls have begun", || {
+                server.trail(&["--event", "call", "--grep", "sleep 643"]).len() == 2
+            });
+            server.press("pause", "");
+        }
+        _ => {
+            eventually("access is paused", || server.owner().text("/admin/clients").contains("access is paused"));
+            signal(runner, "CONT");
+        }
+    });
+    assert_eq!(server.pids("sleep 643"), [0; 0]);
 }

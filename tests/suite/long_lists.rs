@@ -59,5 +59,5 @@ fn repositories_come_in_pages() {
     let listings: String = names.iter().map(|name| git.listing(name)).collect();
     let server = git.trusted_by(Setup::new(&listings)).start();
     assert_eq!(all(&server, "git_repositories", json!({}), "repositories", "name"), names);
-    server.refuses("git_repositories", json!({ "cursor": "2" }), "no cursor of this list");
+    server.refuses("git_repositories", json!({ "cursor": "2" }), Kind::Invalid, "cursor");
 }

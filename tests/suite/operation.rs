@@ -28,7 +28,7 @@ fn metrics_need_a_token() {
 fn the_run_time_quota_stops_new_jobs_and_says_until_when() {
     let server = Setup::new("limits.run_minutes_per_day = 0.01").start();
     let job = server.run("sleep 0.7")["job"].clone();
-    server.refuses("run_command", json!({ "command": "true" }), "minutes of run time for today. Try again in");
+    server.refuses("run_command", json!({ "command": "true" }), Kind::Limit, "0.01 minutes");
     assert_eq!(server.facts("read_job", json!({ "job": job }))["exit_code"], 0);
 }
 

@@ -110,7 +110,7 @@ with open('/workspace/ran', 'w') as log:
     assert_eq!(seen, [""; 0]);
     for _ in 0..2 {
         let broken = json!({ "sandbox": "a", "language": "python", "code": "", "packages": ["broken"] });
-        server.refuses("run_code", broken, "no compiler here");
+        server.refuses("run_code", broken, Kind::Invalid, "no compiler here");
     }
 }
 
@@ -150,7 +150,12 @@ fn install_scripts_run_in_the_sandbox_also_under_npm_12_and_a_failure_is_an_erro
     );
     assert!(!server.setup.path("state/runner/sandboxes/.installer/workspace/ran").exists());
     for _ in 0..2 {
-        server.refuses("run_code", json!({ "sandbox": "a", "code": "", "packages": ["failing"] }), "no headers");
+        server.refuses(
+            "run_code",
+            json!({ "sandbox": "a", "code": "", "packages": ["failing"] }),
+            Kind::Invalid,
+            "no headers",
+        );
     }
     assert_eq!(output(&server, "a", "javascript", &["tolerant"], "console.log(require('scripted'))"), "scripted 1.0.0");
 }
@@ -218,7 +223,9 @@ fn an_install_that_dies_or_that_the_owner_ends_is_an_error_at_once_and_not_blame
     ];
     for (reason, end) in ends {
         std::thread::scope(|scope| {
-            scope.spawn(|| server.refuses("run_code", json!({ "code": "1", "packages": ["a"] }), reason));
+            scope.spawn(|| {
+                server.refuses("run_code", json!({ "code": "1", "packages": ["a"] }), Kind::Unavailable, reason)
+            });
             let _stalled = registry.accept().unwrap();
             end();
         });
@@ -236,11 +243,12 @@ fn the_installer_builds_no_dependency_that_is_given_by_its_url() {
     server.refuses(
         "run_code",
         json!({ "language": "python", "code": "", "packages": ["outer"] }),
+        Kind::Invalid,
         "could not be installed",
     );
     has(&registry.site.seen.lock().unwrap().join("\n"), "GET /files/hidden-1.tar.gz");
     assert!(!server.setup.path("state/runner/sandboxes/.installer/workspace/ran").exists());
-    server.refuses("run_code", json!({ "code": "", "packages": ["outer"] }), "not from the registry");
+    server.refuses("run_code", json!({ "code": "", "packages": ["outer"] }), Kind::Invalid, "not from the registry");
 }
 
 #[test]
@@ -269,6 +277,7 @@ fn a_registry_that_is_down_is_not_blamed_on_the_names() {
     server.refuses(
         "run_code",
         json!({ "language": "python", "code": "", "packages": ["six"] }),
+        Kind::Unavailable,
         "registry cannot be used",
     );
 }

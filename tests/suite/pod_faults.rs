@@ -41,9 +41,9 @@ fn a_cluster_that_does_not_enforce_the_policy_is_found_out() {
     let _undo = Undo(|| nft("flush chain ip cluster enforce; add rule ip cluster enforce ip saddr != @exempt drop"));
     nft("flush chain ip cluster enforce");
     let touch = json!({ "sandbox": "a", "command": "touch ran" });
-    server.refuses("run_command", touch.clone(), "does not enforce the network policy: the pod reached 10.96.0.1:443");
+    server.refuses("run_command", touch.clone(), Kind::Unavailable, "10.96.0.1:443");
     nft("add rule ip cluster enforce tcp dport 443 drop");
-    server.refuses("sandbox_create", json!({ "name": "b" }), "the pod reached its node");
+    server.refuses("sandbox_create", json!({ "name": "b" }), Kind::Unavailable, ":10250");
     assert_eq!(
         (namespace.names("pods").len(), listed(&server).len(), &listed(&server)[0]["state"]),
         (0, 1, &json!("stopped"))
@@ -67,7 +67,7 @@ fn another_policy_that_opens_a_way_out_is_refused() {
         apply(&json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec }).to_string());
     };
     policy(json!({}));
-    server.refuses("sandbox_create", json!({ "name": "a" }), "The network policy dns lets traffic");
+    server.refuses("sandbox_create", json!({ "name": "a" }), Kind::Unavailable, "policy dns");
     policy(json!({ "matchLabels": { "app": "other" } }));
     create(&server, "a");
     assert_eq!(namespace.names("networkpolicies"), ["dns", "mcp-sandbox-deny-all"]);
@@ -124,10 +124,11 @@ fn a_job_survives_a_restart_of_the_api_server_and_a_stop_meanwhile_is_carried_ou
     });
     write(cluster::file("hold"), "");
     signal(read(cluster::file("api-server.pid")).trim().parse().unwrap(), "KILL");
-    server.refuses("read_job", json!({ "job": job }), "The cluster cannot be reached");
+    server.refuses("read_job", json!({ "job": job }), Kind::Unavailable, "The cluster cannot be reached");
     server.refuses(
         "sandbox_stop",
         json!({ "sandbox": "b" }),
+        Kind::Unavailable,
         "A pod may still run, and is ended once the cluster answers.",
     );
     drop(back);
@@ -204,7 +205,7 @@ fn a_storage_class_or_a_runtime_class_that_the_cluster_lacks_is_named() {
     create(&server, "a");
     eventually("it says why", || listed(&server)[0]["progress"].str().contains("\"absent\" not found"));
     let server = namespace.allow(Setup::new(""), "runtime_class = \"absent\"").start();
-    server.refuses("sandbox_create", json!({ "name": "a" }), "RuntimeClass \"absent\" not found");
+    server.refuses("sandbox_create", json!({ "name": "a" }), Kind::Unavailable, "RuntimeClass \"absent\" not found");
 }
 
 #[test]
@@ -232,6 +233,7 @@ fn an_orphaned_pod_is_removed_and_no_claim_is_removed_or_replaced_by_guess() {
     server.refuses(
         "run_command",
         json!({ "sandbox": "a", "command": "true" }),
+        Kind::Unavailable,
         "which has its files, is not in the namespace",
     );
 }
@@ -248,7 +250,12 @@ fn a_host_workspace_whose_claim_the_runner_has_forgotten_gets_no_empty_one() {
     let aside = server.setup.path("aside");
     std::fs::rename(&directory, &aside).unwrap();
     server.launch();
-    server.refuses("run_command", json!({ "command": "true" }), &format!("its files may be on {}", claims[0]));
+    server.refuses(
+        "run_command",
+        json!({ "command": "true" }),
+        Kind::Unavailable,
+        &format!("its files may be on {}", claims[0]),
+    );
     assert_eq!(namespace.names("pvc"), claims);
 
     server.stop("TERM");

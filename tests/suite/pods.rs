@@ -98,7 +98,7 @@ fn a_pod_keeps_its_images_digest_and_variables_and_only_an_allowed_image_runs() 
     assert_eq!(sh(&server, "a", "cat /version; echo \" $OWN ${PATH#*:/own}\""), "first value :/bin\n");
 
     let absent = json!({ "name": "b", "image": registry.name("absent") });
-    server.refuses("sandbox_create", absent, "the cluster cannot pull the image");
+    server.refuses("sandbox_create", absent, Kind::Unavailable, "/absent:latest");
     assert_eq!((namespace.names("pods").len(), namespace.names("pvc").len()), (1, 1));
 
     // As a shell that shares the runner's user could.
@@ -108,7 +108,7 @@ fn a_pod_keeps_its_images_digest_and_variables_and_only_an_allowed_image_runs() 
     server.stop("TERM");
     write(server.setup.path(record), read(server.setup.path(record)).replace(&image, cluster::IMAGE));
     server.launch();
-    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), "no longer allows its image");
+    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), Kind::Unavailable, "sandboxes.images");
 }
 
 #[test]

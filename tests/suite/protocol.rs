@@ -135,6 +135,8 @@ fn every_tool_definition_fits_every_client() {
             "{tool}"
         );
     }
+    let names: std::collections::BTreeSet<&str> = tools.iter().map(|tool| tool["name"].str()).collect();
+    assert_eq!(names.len(), tools.len(), "two tools have the same name");
     assert_eq!(tools, server.tools(&server.token));
 }
 
@@ -151,7 +153,7 @@ fn the_tool_list_equals_its_saved_copy() {
     if listed != saved {
         let copy = write(concat!(env!("CARGO_TARGET_TMPDIR"), "/tools.json"), &listed);
         let diff = similar::TextDiff::from_lines(&saved, &listed).unified_diff().to_string();
-        panic!("the list is now {}:\n{diff}", copy.display());
+        panic!("{diff}\nIf this change is meant, run: cp {} tests/fixtures/tools.json", copy.display());
     }
 }
 
@@ -171,7 +173,7 @@ fn a_model_that_fills_in_every_field_gets_what_it_meant() {
     server.facts("sandbox_create", json!({ "name": "a", "template": "", "domains": [], "auto_stop_minutes": 0 }));
     let code = |network| json!({ "code": "print(1)", "language": "python", "sandbox": "a", "network": network });
     assert_eq!(server.facts("run_code", code("none"))["stdout"], "1\n");
-    server.refuses("run_code", code("public"), "Change that with sandbox_update");
+    server.refuses("run_code", code("public"), Kind::Invalid, "sandbox_update");
 }
 
 #[test]
@@ -197,7 +199,10 @@ fn the_tool_reference_matches_the_tool_list() {
             .map(|(name, schema)| (name.clone(), schema["type"].str().to_owned(), required(name)));
         (tool["name"].str().to_owned(), arguments.collect::<Vec<_>>())
     });
-    assert_eq!(documented.collect::<Vec<_>>(), listed.collect::<Vec<_>>());
+    let documented: String = documented.map(|tool| format!("{tool:?}\n")).collect();
+    let listed: String = listed.map(|tool| format!("{tool:?}\n")).collect();
+    let diff = similar::TextDiff::from_lines(&documented, &listed);
+    assert!(documented == listed, "{}", diff.unified_diff().context_radius(0).header("docs/tools.md", "tools/list"));
 }
 
 #[test]
@@ -217,18 +222,21 @@ fn arguments_are_coerced_and_unknown_ones_are_named() {
     server.refuses(
         "run_command",
         json!({ "command": "touch ran", "timeout": 5 }),
+        Kind::Invalid,
         "Unknown argument `timeout`. The known ones are: command, cwd,",
     );
     server.refuses(
         "edit_file",
         json!({ "path": "a", "edits": [{ "oldText": "1", "new": "x" }] }),
-        "The known ones are: old, new, all",
+        Kind::Invalid,
+        "old, new, all",
     );
-    server.refuses("run_command", json!({}), "`command` is missing");
+    server.refuses("run_command", json!({}), Kind::Invalid, "`command`");
     server.refuses(
         "run_command",
         json!({ "command": "touch ran", "wait_seconds": "soon" }),
-        "expected a number of seconds",
+        Kind::Invalid,
+        "`wait_seconds`",
     );
     assert!(!server.file("ran").exists());
     assert_eq!(server.call_as(&server.token, "nope", json!({})).json["error"]["code"], -32602);
@@ -319,7 +327,12 @@ fn progress_goes_to_a_client_that_asks_and_rises() {
 fn the_call_quota_says_when_to_try_again() {
     let server = Setup::new("limits.calls_per_minute = 2").start();
     (0..2).for_each(|_| drop(server.sh("true")));
-    server.refuses("run_command", json!({ "command": "touch ran" }), "Try again in");
+    let refused = server.call("run_command", json!({ "command": "touch ran" }));
+    let error = &refused["_meta"]["mcp-sandbox/error"];
+    assert_eq!(error["kind"], "limit");
+    let seconds = error["retry_after_seconds"].as_u64().unwrap();
+    assert!((1..=30).contains(&seconds), "{error}");
+    has(refused["content"][0]["text"].str(), &format!("{seconds} s"));
     assert!(!server.file("ran").exists());
     assert_eq!(
         server.call_as(&server.new_token(&["--scope", "host"]), "list_directory", json!({})).json["result"]["isError"],

@@ -59,20 +59,25 @@ fn one_is_opened_updated_and_commented_on_only_for_a_writable_branch() {
     assert_eq!(server.facts(READ, by_number(8))["branch"], "main");
     let requests = || read_changes(&github);
     let before = requests();
-    for (arguments, reason) in [
-        (with(by_number(8), "comment", "/deploy"), "only these branches"),
-        (with(by_number(9), "title", "Mine"), "from a fork"),
-        (with(by_number(1), "merge", read["head"].clone()), "allow_merge"),
-        (with(by_number(1), "branch", "agent/y"), "#1 is from agent/x"),
-        (with(by_branch(), "branch", "agent/y"), "To open one, give title"),
-        (by_number(7), "no such thing"),
-        (json!({ "repo_id": "owner/repo" }), "Give number or branch"),
+    for (arguments, kind, reason) in [
+        (with(by_number(8), "comment", "/deploy"), Kind::Invalid, "agent/*"),
+        (with(by_number(9), "title", "Mine"), Kind::Invalid, "fork"),
+        (with(by_number(1), "merge", read["head"].clone()), Kind::Invalid, "allow_merge"),
+        (with(by_number(1), "branch", "agent/y"), Kind::Invalid, "agent/x"),
+        (with(by_branch(), "branch", "agent/y"), Kind::NotFound, "agent/y"),
+        (by_number(7), Kind::NotFound, "owner/repo"),
+        (json!({ "repo_id": "owner/repo" }), Kind::Invalid, "number or branch"),
     ] {
-        server.refuses(WRITE, arguments, reason);
+        server.refuses(WRITE, arguments, kind, reason);
     }
     assert_eq!(requests(), before);
-    server.refuses(WRITE, with(with(by_branch(), "branch", "agent/y"), "title", "T"), "Push the branch first");
-    server.refuses(READ, with(by_branch(), "branch", "agent/y"), "no pull request from agent/y");
+    server.refuses(
+        WRITE,
+        with(with(by_branch(), "branch", "agent/y"), "title", "T"),
+        Kind::NotFound,
+        "Push the branch first",
+    );
+    server.refuses(READ, with(by_branch(), "branch", "agent/y"), Kind::NotFound, "agent/y");
 }
 
 fn read_changes(github: &GitHub) -> usize {
@@ -84,23 +89,23 @@ fn only_the_head_that_was_read_is_merged() {
     let github = start("allow_merge = true");
     let server = &github.server;
     let main = github.git("rev-parse main");
-    let not_read = "is not the one that you have read";
-    server.refuses(WRITE, with(by_number(1), "merge", true), not_read);
+    let not_read = "head commit of #1";
+    server.refuses(WRITE, with(by_number(1), "merge", true), Kind::Invalid, not_read);
     let old = server.facts(READ, by_branch())["head"].clone();
     server.facts("commit_and_push_to_github", commit("agent/x", "b", "unseen"));
     for merge in [old, true.into()] {
-        server.refuses(WRITE, with(by_number(1), "merge", merge), not_read);
+        server.refuses(WRITE, with(by_number(1), "merge", merge), Kind::Invalid, not_read);
     }
     let head = server.facts(READ, by_branch())["head"].clone();
     set(&github, "fault", "move");
-    server.refuses(WRITE, with(by_number(1), "merge", true), "Head branch was modified");
+    server.refuses(WRITE, with(by_number(1), "merge", true), Kind::Invalid, "Head branch was modified");
     assert_eq!(github.git("rev-parse main"), main);
 
     set(&github, "fault", "");
     let merged = server.facts(WRITE, with(by_number(1), "merge", head.clone()));
     assert_eq!((merged["state"].str(), merged["commit"].str()), ("merged", github.git("rev-parse main").as_str()));
     assert_eq!(server.facts(READ, by_branch())["state"], "merged");
-    server.refuses(WRITE, with(by_number(1), "merge", head), "is merged already");
+    server.refuses(WRITE, with(by_number(1), "merge", head), Kind::Invalid, "merged");
 }
 
 #[test]
@@ -175,10 +180,15 @@ fn githubs_failures_are_named_and_no_request_is_made_while_a_rate_limit_lasts() 
     let mut github = start("");
     for (fault, reason) in [("expired", "it has expired or was revoked"), ("echo", "Broken by [redacted]")] {
         set(&github, "fault", fault);
-        github.server.refuses(READ, by_number(1), reason);
+        github.server.refuses(READ, by_number(1), Kind::Unavailable, reason);
     }
     let arguments = with(commit("agent/x", "b", "x"), "create_pr", true);
-    let partly = github.server.refuses("commit_and_push_to_github", arguments, "The pull request was NOT opened");
+    let partly = github.server.refuses(
+        "commit_and_push_to_github",
+        arguments,
+        Kind::Unavailable,
+        "The pull request was NOT opened",
+    );
     assert_eq!(partly["commit"], github.git("rev-parse agent/x"));
     let doctor = github.server.setup.cli(&["doctor"]);
     assert!(!(json!(github.server.trail(&[])).to_string() + &github.server.log() + &doctor.stdout).contains(TOKEN));
@@ -192,7 +202,7 @@ fn githubs_failures_are_named_and_no_request_is_made_while_a_rate_limit_lasts() 
         assert!(wait.contains(&seconds.trim_end_matches(" s.").parse::<u64>().unwrap()), "{refusal}");
         set(&github, "fault", "");
         if fault != "secondary" {
-            github.server.refuses(READ, by_number(1), "rate limit is reached");
+            github.server.refuses(READ, by_number(1), Kind::Limit, "rate limit");
         }
     }
     eventually("the limit passes", || {

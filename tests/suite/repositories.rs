@@ -55,8 +55,10 @@ fn a_token_comes_from_its_file_and_shows_nowhere_and_one_in_the_url_is_refused()
         set_mode(&file, 0o600);
         production.configure("", &format!("token_file = {file:?}\n{username}"));
         production.reconfigure(&local, &url(&stranger));
-        let mut told = server.refuses("prod_deploy", json!({ "project": "app" }), "The fetch failed").to_string();
-        told += &server.refuses("prod_changes", json!({ "project": "app" }), "The fetch failed").to_string();
+        let mut told =
+            server.refuses("prod_deploy", json!({ "project": "app" }), Kind::Invalid, "The fetch failed").to_string();
+        told +=
+            &server.refuses("prod_changes", json!({ "project": "app" }), Kind::Invalid, "The fetch failed").to_string();
         told += &server.setup.cli(&["doctor"]).stdout;
         production.reconfigure(&url(&stranger), &url(&host));
         assert_eq!(server.facts("prod_deploy", json!({ "project": "app" }))["live_revision"], commit);

@@ -60,12 +60,14 @@ fn packages_come_from_the_hosts_registry_and_never_from_a_url_or_path() {
             server.refuses(
                 "run_code",
                 json!({ "language": language, "code": "", "packages": [package] }),
-                "is not a package from the registry",
+                Kind::Invalid,
+                "`../x`",
             );
         }
         server.refuses(
             "run_code",
             json!({ "language": language, "code": "", "packages": [format!("for-{language}")] }),
+            Kind::Invalid,
             "could not be installed",
         );
         has(&registry.seen.lock().unwrap().join("\n"), &format!("GET /for-{language}"));
@@ -89,7 +91,7 @@ fn a_missing_interpreter_or_browser_is_named() {
         .start();
     has(server.facts("run_code", json!({ "code": "" }))["stderr"].str(), "node is not installed here");
     create(&server, "a");
-    server.refuses("sandbox_browse", json!({ "sandbox": "a", "url": "localhost:1" }), "Chromium is not installed");
+    server.refuses("sandbox_browse", json!({ "sandbox": "a", "url": "localhost:1" }), Kind::Invalid, "Chromium");
 }
 
 /// The client test covers `react`.

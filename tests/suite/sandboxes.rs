@@ -45,7 +45,7 @@ pub fn stopping_ends_every_process_and_keeps_the_files_across_a_restart() {
     sh(&server, "a", "mkdir -p locked/in; chmod 0 locked/in locked; ln -s /tmp link");
     server.facts("sandbox_stop", json!({ "sandbox": "a", "delete": true }));
     assert_eq!(std::fs::read_dir(server.setup.path("state/runner/sandboxes")).unwrap().count(), 0);
-    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), "There is no sandbox `a`");
+    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), Kind::NotFound, "`a`");
 }
 
 #[test]
@@ -55,26 +55,31 @@ pub fn bad_input_leaves_nothing_half_made() {
     )
     .start();
     for (arguments, reason) in [
-        (json!({ "name": "../x" }), "cannot be a sandbox's name"),
-        (json!({ "name": ".installer" }), "cannot be a sandbox's name"),
-        (json!({ "name": "a", "template": "rails" }), "The templates are: node, python, react, next, vue"),
-        (json!({ "name": "a", "network": "public" }), "only network=domains"),
-        (json!({ "name": "a", "domains": ["example.org"] }), "with these: *.example.com"),
-        (json!({ "name": "a", "domains": ["https://a.example.com"] }), "is not a domain"),
+        (json!({ "name": "../x" }), "a sandbox's name"),
+        (json!({ "name": ".installer" }), "a sandbox's name"),
+        (json!({ "name": "a", "template": "rails" }), "node, python, react, next, vue"),
+        (json!({ "name": "a", "network": "public" }), "network=domains"),
+        (json!({ "name": "a", "domains": ["example.org"] }), "*.example.com"),
+        (json!({ "name": "a", "domains": ["https://a.example.com"] }), "`https://a.example.com`"),
         (json!({ "name": "a", "files": [{ "path": "/usr/x", "content": "" }] }), "was not created"),
     ] {
-        server.refuses("sandbox_create", arguments, reason);
+        server.refuses("sandbox_create", arguments, Kind::Invalid, reason);
     }
     assert_eq!(
         (listed(&server), std::fs::read_dir(server.setup.path("state/runner/sandboxes")).unwrap().count()),
         (vec![], 0)
     );
-    server.refuses("run_command", json!({ "sandbox": ".installer", "command": "true" }), "There is no sandbox");
+    server.refuses(
+        "run_command",
+        json!({ "sandbox": ".installer", "command": "true" }),
+        Kind::NotFound,
+        "`.installer`",
+    );
     create(&server, "a");
-    server.refuses("sandbox_create", json!({ "name": "a" }), "already");
+    server.refuses("sandbox_create", json!({ "name": "a" }), Kind::Invalid, "already");
     create(&server, "b");
-    server.refuses("sandbox_create", json!({ "name": "c" }), "There are 2 sandboxes");
-    server.refuses("sandbox_create", json!({ "name": "c" }), "5 new sandboxes an hour. Try again in");
+    server.refuses("sandbox_create", json!({ "name": "c" }), Kind::Limit, "2 sandboxes");
+    server.refuses("sandbox_create", json!({ "name": "c" }), Kind::Limit, "5 new sandboxes");
 }
 
 fn sees_nothing_of_the_host_or_of_others(server: &Server) {

@@ -110,7 +110,7 @@ fn a_link_ends_when_it_expires_or_its_sandbox_or_client_goes() {
     // A link in the sandbox leads nowhere on the host.
     sh(&server, "a", &format!("ln -sf {} file", server.setup.path("password").display()));
     assert_eq!(status(&third), 404);
-    server.refuses("share", json!({ "sandbox": "a", "path": "file" }), "No such file");
+    server.refuses("share", json!({ "sandbox": "a", "path": "file" }), Kind::NotFound, "/file");
 
     sh(&server, "a", "rm file; echo x >file");
     server.setup.cli(&["clients", "revoke", server.trail(&["--event", "call"])[0]["client"].str()]).ok();
@@ -137,13 +137,13 @@ fn a_preview_has_a_host_name_of_its_own_or_is_refused() {
         server
             .facts("sandbox_create", json!({ "name": "a", "files": [{ "path": "admin", "content": "the agent's" }] }));
         let share = json!({ "sandbox": "a", "port": 8000 });
-        server.refuses("share", share.clone(), "Nothing listens on port 8000");
+        server.refuses("share", share.clone(), Kind::NotFound, "port 8000");
         server.facts(
             "run_command",
             json!({ "sandbox": "a", "command": "python3 -m http.server", "wait_for": "Serving" }),
         );
         if domain.is_empty() {
-            server.refuses("share", share, "The owner can set preview_domain");
+            server.refuses("share", share, Kind::Unavailable, "preview_domain");
             continue;
         }
         let host = server.facts("share", share)["url"].str().replace("https://", "").replace('/', "");

@@ -90,18 +90,23 @@ pub fn the_reply_names_the_jobs_that_were_ended_and_a_refusal_ends_none() {
     server.facts("sandbox_create", json!({ "name": "a", "size": "small", "domains": ["example.com"] }));
     save(&server, "a", "empty");
     let job = server.start_job("a", "sleep 640");
-    for (tool, arguments, reason) in [
-        ("sandbox_snapshot", json!({ "sandbox": "a", "name": "empty" }), "has a snapshot empty already"),
-        ("sandbox_snapshot", json!({ "sandbox": "a", "name": "../x" }), "cannot be a snapshot's name"),
-        ("sandbox_snapshot", json!({ "sandbox": "a", "name": "x", "delete": true }), "has no snapshot x"),
-        ("sandbox_restore", json!({ "sandbox": "a", "name": "x" }), "Its snapshots are: empty."),
-        ("sandbox_restore", json!({ "sandbox": "z", "name": "x" }), "There is no sandbox `z`"),
-        ("sandbox_create", json!({ "name": "b", "from": "a@x" }), "has no snapshot x"),
-        ("sandbox_create", json!({ "name": "b", "from": "z" }), "There is no sandbox `z`"),
-        ("sandbox_create", json!({ "name": "a", "from": "a" }), "already"),
-        ("sandbox_create", json!({ "name": "b", "from": "a", "template": "node" }), "Leave out image and template"),
+    for (tool, arguments, kind, reason) in [
+        ("sandbox_snapshot", json!({ "sandbox": "a", "name": "empty" }), Kind::Invalid, "snapshot empty"),
+        ("sandbox_snapshot", json!({ "sandbox": "a", "name": "../x" }), Kind::Invalid, "`../x`"),
+        ("sandbox_snapshot", json!({ "sandbox": "a", "name": "x", "delete": true }), Kind::NotFound, "snapshot x"),
+        ("sandbox_restore", json!({ "sandbox": "a", "name": "x" }), Kind::NotFound, ": empty"),
+        ("sandbox_restore", json!({ "sandbox": "z", "name": "x" }), Kind::NotFound, "`z`"),
+        ("sandbox_create", json!({ "name": "b", "from": "a@x" }), Kind::NotFound, "snapshot x"),
+        ("sandbox_create", json!({ "name": "b", "from": "z" }), Kind::NotFound, "`z`"),
+        ("sandbox_create", json!({ "name": "a", "from": "a" }), Kind::Invalid, "already"),
+        (
+            "sandbox_create",
+            json!({ "name": "b", "from": "a", "template": "node" }),
+            Kind::Invalid,
+            "image and template",
+        ),
     ] {
-        server.refuses(tool, arguments, reason);
+        server.refuses(tool, arguments, kind, reason);
     }
     let made = fork(&server, "b", "a@empty");
     assert_eq!(
@@ -249,11 +254,16 @@ fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_
     std::fs::rename(sandboxes.join(".layers").join(&layer).join("home"), sandboxes.join("a/home")).unwrap();
     write(sandboxes.join("a/layers.json"), &record[1..]);
     server.launch();
-    server.refuses("run_command", json!({ "sandbox": "a", "command": "true" }), "layers.json is damaged");
+    server.refuses(
+        "run_command",
+        json!({ "sandbox": "a", "command": "true" }),
+        Kind::Unavailable,
+        "layers.json is damaged",
+    );
     // Each deletion ends with a collection.
     create(&server, "b");
     save(&server, "b", "one");
-    server.refuses("sandbox_stop", json!({ "sandbox": "b", "delete": true }), "layers.json is damaged");
+    server.refuses("sandbox_stop", json!({ "sandbox": "b", "delete": true }), Kind::Internal, "layers.json is damaged");
     write(sandboxes.join("a/layers.json"), record);
     restore(&server, "a", "one");
     assert_eq!(sh(&server, "a", "cat v ~/v"), "1\n1\n");
@@ -271,8 +281,8 @@ fn lost_layers_are_an_error_and_not_an_empty_sandbox() {
     lose.args(["-ec", "rm -r .layers; mkdir a/workspace; chown --reference a a/workspace"]);
     run(lose.current_dir(server.setup.path("state/runner/sandboxes"))).ok();
     server.launch();
-    server.refuses("run_command", json!({ "sandbox": "a", "command": "ls" }), "is missing");
-    server.refuses("sandbox_restore", json!({ "sandbox": "a", "name": "one" }), "is missing");
-    server.refuses("sandbox_create", json!({ "name": "b", "from": "a@one" }), "is missing");
+    server.refuses("run_command", json!({ "sandbox": "a", "command": "ls" }), Kind::Unavailable, "is missing");
+    server.refuses("sandbox_restore", json!({ "sandbox": "a", "name": "one" }), Kind::Internal, "is missing");
+    server.refuses("sandbox_create", json!({ "name": "b", "from": "a@one" }), Kind::Internal, "is missing");
     delete(&server, "a");
 }

@@ -45,15 +45,19 @@ pub fn network_is_given_to_running_jobs_and_taken_from_open_connections_and_outl
 fn it_keeps_to_the_owners_limits_and_a_refusal_changes_nothing() {
     let server = Setup::new("sandboxes.network = \"domains\"\nsandboxes.domains = [\"*.example.com\"]").start();
     create(&server, "a");
-    for (changes, reason) in [
-        (json!({ "sandbox": "a", "size": "large", "network": "public" }), "The owner allows"),
-        (json!({ "sandbox": "a", "size": "large", "domains": ["example.org"] }), "The owner allows"),
-        (json!({ "sandbox": "a", "size": "large", "network": "domains" }), "go together"),
-        (json!({ "sandbox": "a", "size": "large", "repositories": ["x"] }), "`x`"),
-        (json!({ "sandbox": "a" }), "Give network"),
-        (json!({ "sandbox": "b", "size": "large" }), "There is no sandbox `b`"),
+    for (changes, kind, reason) in [
+        (json!({ "sandbox": "a", "size": "large", "network": "public" }), Kind::Invalid, "sandboxes.network"),
+        (json!({ "sandbox": "a", "size": "large", "domains": ["example.org"] }), Kind::Invalid, "sandboxes.network"),
+        (
+            json!({ "sandbox": "a", "size": "large", "network": "domains" }),
+            Kind::Invalid,
+            "network=domains and domains",
+        ),
+        (json!({ "sandbox": "a", "size": "large", "repositories": ["x"] }), Kind::NotFound, "`x`"),
+        (json!({ "sandbox": "a" }), Kind::Invalid, "auto_stop_minutes"),
+        (json!({ "sandbox": "b", "size": "large" }), Kind::NotFound, "`b`"),
     ] {
-        server.refuses("sandbox_update", changes, reason);
+        server.refuses("sandbox_update", changes, kind, reason);
     }
     assert_eq!([&listed(&server)[0]["size"], &listed(&server)[0]["network"]], ["medium", "none"]);
     let refused = inside(&server, "a", "curl https://example.org");

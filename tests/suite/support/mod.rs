@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 
 pub use production::Production;
 pub use serde_json::{Value, json};
-pub use server::{PASSWORD, Server, Setup};
+pub use server::{Kind, PASSWORD, Server, Setup};
 
 /// Ends its process when dropped.
 pub struct Process(pub Child);

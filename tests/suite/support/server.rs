@@ -356,11 +356,14 @@ impl Server {
         result["structuredContent"].clone()
     }
 
+    /// Makes a call that must fail with this kind of error. `fact` is what its message must name, such as the argument,
+    /// path or limit at fault, or else the few words that tell this error from the others of its kind.
     #[track_caller]
-    pub fn refuses(&self, tool: &str, arguments: Value, reason: &str) -> Value {
+    pub fn refuses(&self, tool: &str, arguments: Value, kind: Kind, fact: &str) -> Value {
         let result = self.call(tool, arguments);
         assert_eq!(result["isError"], true, "{result}");
-        has(result["content"][0]["text"].str(), reason);
+        assert_eq!(result["_meta"]["mcp-sandbox/error"]["kind"], json!(kind), "{result}");
+        has(result["content"][0]["text"].str(), fact);
         result["structuredContent"].clone()
     }
 
@@ -462,4 +465,17 @@ pub fn initialize(version: &str) -> Value {
         "method": "initialize",
         "params": { "protocolVersion": version, "capabilities": {}, "clientInfo": { "name": "test", "version": "1" } },
     })
+}
+
+/// The kinds of a tool's error, as docs/tools.md lists them.
+#[derive(Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    NotFound,
+    Invalid,
+    Limit,
+    Unavailable,
+    Unsent,
+    OutcomeUnknown,
+    Internal,
 }
