@@ -124,7 +124,7 @@ fn a_checkout_is_changed_and_pushed_as_one_commit_with_one_pull_request() {
 
     let push = with(from_checkout("agent/x", ["version", "blob", "tool"]), "sandbox", "a");
     for wrong in ["typo", "."] {
-        server.refuses(COMMIT, with(push.clone(), "cwd", wrong), Kind::NotFound, "typo/version");
+        server.refuses(COMMIT, with(push.clone(), "cwd", wrong), Kind::NotFound, &format!("{wrong}/version"));
     }
     let first = server.facts(COMMIT, with(push.clone(), "create_pr", true));
     assert_eq!(github.git("rev-parse agent/x agent/x^ main"), format!("{}\n{base}\n{base}", first["commit"].str()));

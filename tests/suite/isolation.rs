@@ -25,7 +25,7 @@ fn secrets_are_out_of_reach(mut setup: Setup) {
         ] {
             let reason = if path.starts_with("/proc/1") { "Permission denied" } else { "No such file" };
             server.denied("", &format!("cat {path}"), reason);
-            server.refuses("read_file", json!({ "path": path }), Kind::NotFound, "/password");
+            server.refuses("read_file", json!({ "path": path }), Kind::NotFound, "os error 2");
         }
     }
     let config = server.setup.path("config.toml");

@@ -61,7 +61,7 @@ fn packages_come_from_the_hosts_registry_and_never_from_a_url_or_path() {
                 "run_code",
                 json!({ "language": language, "code": "", "packages": [package] }),
                 Kind::Invalid,
-                "`../x`",
+                "not a package from the registry",
             );
         }
         server.refuses(

@@ -35,7 +35,7 @@ impl AllSettings {
         let config = Config::read(file)?;
         let workspaces = workspaces::settings::Settings::read(file)?;
         let features: Vec<_> = FEATURES.iter().map(|read| read(file)).collect::<anyhow::Result<_>>()?;
-        file.check_all_keys_are_known()?;
+        file.check_each_key_is_read_once()?;
         let checked =
             workspaces.check().and_then(|()| features.iter().try_for_each(|feature| feature.check(&workspaces)));
         checked.with_context(|| file.path().unwrap_or(Path::new("")).display().to_string())?;

@@ -1,6 +1,6 @@
 //! The configuration file. The core and each feature read their own top-level keys from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
@@ -37,10 +37,7 @@ impl ConfigFile {
     /// Reads the top-level keys that are fields of `T`. Each of its `paths` is taken as relative to the file.
     pub fn read<T: DeserializeOwned>(&mut self, paths: fn(&mut T) -> Vec<&mut PathBuf>) -> anyhow::Result<T> {
         let file = self.path.as_deref().unwrap_or(Path::new(""));
-        for key in field_names::<T>() {
-            ensure!(!self.known.contains(key), "Two features have a setting that is called `{key}`.");
-            self.known.push(key);
-        }
+        self.known.extend(field_names::<T>());
         let mut settings: T = parse_toml(file, &self.text)?;
         for path in paths(&mut settings) {
             ensure!(
@@ -56,8 +53,12 @@ impl ConfigFile {
         Ok(settings)
     }
 
-    /// Fails for a top-level key that nobody has read.
-    pub fn check_all_keys_are_known(&self) -> anyhow::Result<()> {
+    /// Fails for a top-level key that nobody has read, or that two have.
+    pub fn check_each_key_is_read_once(&self) -> anyhow::Result<()> {
+        let mut seen = BTreeSet::new();
+        for key in &self.known {
+            ensure!(seen.insert(key), "Two features have a setting that is called `{key}`.");
+        }
         let Some(file) = &self.path else { return Ok(()) };
         let keys: BTreeMap<Spanned<String>, IgnoredAny> = parse_toml(file, &self.text)?;
         let Some(unknown) = keys.keys().find(|key| !self.known.contains(&key.get_ref().as_str())) else {
@@ -99,5 +100,25 @@ impl<'de> Deserializer<'de> for FieldListener<'_> {
     serde::forward_to_deserialize_any! {
         bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit unit_struct newtype_struct
         seq tuple tuple_struct map enum identifier ignored_any
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Default, serde::Deserialize)]
+    #[serde(default)]
+    struct Settings {
+        greeting: String,
+    }
+
+    #[test]
+    fn a_key_that_two_features_read_is_refused() {
+        let mut file = ConfigFile::default();
+        assert_eq!(file.read::<Settings>(|_| Vec::new()).unwrap().greeting, "");
+        file.check_each_key_is_read_once().unwrap();
+        file.read::<Settings>(|_| Vec::new()).unwrap();
+        assert!(file.check_each_key_is_read_once().unwrap_err().to_string().contains("`greeting`"));
     }
 }
