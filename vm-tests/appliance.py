@@ -226,8 +226,10 @@ with subtest("production's journal has every request, refusals too"):
         assert text in journal, text
 
 with subtest("doctor passes, but for GitHub, which these machines do not have"):
-    *lines, git, github = sandbox.fail("SSL_CERT_FILE=/etc/test/ca.pem mcp-sandbox doctor").splitlines()
-    assert len(lines) == 16 and all(line.startswith("ok") for line in lines), lines
+    lines = sandbox.fail("SSL_CERT_FILE=/etc/test/ca.pem mcp-sandbox doctor").splitlines()
+    not_ok = [line for line in lines if not line.startswith("ok")]
+    assert (len(lines), len(not_ok)) == (18, 2), lines
+    git, github = not_ok
     assert "git owner/repo: The server's request to 127.0.0.1 for owner/repo failed: fatal: unable to" in git, git
     assert "github owner/repo: GitHub cannot be reached" in github, github
 
