@@ -1,5 +1,7 @@
 //! The soft limit on a sandbox's disk, and the floor of free space. The VM tests have the hard limit.
 
+use std::panic::AssertUnwindSafe;
+
 use crate::sandboxes::{create, inside, listed, sh};
 use crate::snapshots::{forget, save};
 use crate::support::images::*;
@@ -15,6 +17,24 @@ fn is_stopped_for(server: &Server, sandbox: &str, command: &str) -> Value {
     let job = inside(server, sandbox, &format!("{command}; sleep 600"));
     assert_eq!([&job["status"], &job["reason"]], ["killed", "disk"], "{job}");
     job
+}
+
+/// Fills the disk to its last block with the file `big`. The runner is frozen meanwhile, or it might stop the sandbox
+/// at the floor, with space left.
+#[track_caller]
+fn is_stopped_for_filling_the_disk(server: &Server, sandbox: &str) {
+    let job = server.start_job(sandbox, "sleep 653; cat /dev/zero >big; test $(stat -f -c %a .) = 0 && sleep 654");
+    eventually("the job waits", || !server.pids("sleep 653").is_empty());
+    let runner = server.pids("mcp-sandbox runner")[0];
+    signal(runner, "STOP");
+    signal(server.pids("sleep 653")[0], "KILL");
+    let filled = std::panic::catch_unwind(AssertUnwindSafe(|| {
+        eventually("the disk is full", || !server.pids("sleep 654").is_empty());
+    }));
+    signal(runner, "CONT");
+    filled.unwrap();
+    let ended = server.finished("read_job", json!({ "job": job }));
+    assert_eq!([&ended["status"], &ended["reason"]], ["killed", "disk"], "{ended}");
 }
 
 #[test]
@@ -129,11 +149,10 @@ fn an_overlay_that_has_filled_the_disk_can_delete_files_and_be_restored() {
     create(&server, "a");
     sh(&server, "a", "echo 1 >old");
     save(&server, "a", "one");
-    let fill = "for size in 64 32 16 8 4 2 1; do fallocate -xl ${size}M big$size; done 2>&-; cat /dev/zero >rest";
-    is_stopped_for(&server, "a", fill);
-    sh(&server, "a", "rm big* rest");
+    is_stopped_for_filling_the_disk(&server, "a");
+    sh(&server, "a", "rm big");
     assert_eq!(megabytes(&server, "a"), 0);
-    is_stopped_for(&server, "a", fill);
+    is_stopped_for_filling_the_disk(&server, "a");
     server.facts("sandbox_restore", json!({ "sandbox": "a", "name": "one" }));
     assert_eq!(sh(&server, "a", "ls"), "old\n");
 }
