@@ -22,6 +22,8 @@ pub struct Conditions {
     pub floor: u64,
     /// The sum of all falls in free space so far.
     pub written: u64,
+    /// The sum of all its rises.
+    pub freed: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,7 +50,13 @@ pub struct Meter {
 
 impl Conditions {
     pub fn next(self, time_ms: i64, free: u64, floor: u64) -> Self {
-        Self { time_ms, free, floor, written: self.written + self.free.saturating_sub(free) }
+        let written = self.written + self.free.saturating_sub(free);
+        let freed = self.freed + free.saturating_sub(self.free);
+        Self { time_ms, free, floor, written, freed }
+    }
+
+    fn has_changed_since(self, then: Self) -> bool {
+        self.written.saturating_sub(then.written) > SLACK || self.freed.saturating_sub(then.freed) > SLACK
     }
 }
 
@@ -67,21 +75,21 @@ impl Meter {
         self.last.map(|(measured, _)| measured)
     }
 
-    /// Whether its files may have changed since they were measured.
-    pub fn is_stale(&self, now: Conditions, last_use: Time, is_running: bool) -> bool {
-        self.last.is_none_or(|(_, then)| {
-            last_use >= then.time_ms / 1000 || (is_running && now.written.saturating_sub(then.written) > SLACK)
-        })
+    /// Whether its files may have changed since they were measured. What its jobs do between requests shows only in the
+    /// disk's free space.
+    pub fn is_stale(&self, now: Conditions, last_change: Time, is_running: bool) -> bool {
+        self.last
+            .is_none_or(|(_, then)| last_change >= then.time_ms / 1000 || (is_running && now.has_changed_since(then)))
     }
 
-    pub fn is_due(&self, now: Conditions, limit: u64, last_use: Time, is_running: bool) -> bool {
+    pub fn is_due(&self, now: Conditions, limit: u64, last_change: Time, is_running: bool) -> bool {
         let Some((Measured { bytes, .. }, then)) = self.last else { return now.time_ms >= self.rests_until_ms };
         let room = limit.saturating_sub(bytes).min(then.free.saturating_sub(now.floor)).max(SLACK);
         // Past a limit, it is told so until a measure shows otherwise, and must not take back what it frees.
         let interval_ms = if bytes > limit || then.free < then.floor { 0 } else { INTERVAL_MS };
         now.time_ms >= self.rests_until_ms
             && ((is_running && now.written.saturating_sub(then.written) > room)
-                || (now.time_ms - then.time_ms >= interval_ms && self.is_stale(now, last_use, is_running)))
+                || (now.time_ms - then.time_ms >= interval_ms && self.is_stale(now, last_change, is_running)))
     }
 
     /// Like [`Self::is_due`], for files that have no limit but the floor. They are measured whenever the disk has lost

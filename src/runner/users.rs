@@ -1,28 +1,44 @@
 //! Counts the requests that are under way in a sandbox.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::base::time::{Time, now};
 
 #[derive(Default)]
-pub struct Users(Arc<AtomicUsize>);
+pub struct Users(Arc<Mutex<State>>);
 
 /// Counts as one user until it is dropped.
-pub struct User(Arc<AtomicUsize>);
+pub struct User(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    count: usize,
+    last_left: Time,
+}
 
 impl Users {
     pub fn enter(&self) -> User {
-        self.0.fetch_add(1, Relaxed);
+        self.0.lock().count += 1;
         User(self.0.clone())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.load(Relaxed) == 0
+        self.0.lock().count == 0
+    }
+
+    /// The last time at which there was a user.
+    pub fn last_seen(&self) -> Time {
+        let state = self.0.lock();
+        if state.count == 0 { state.last_left } else { now() }
     }
 }
 
 impl Drop for User {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+        let mut state = self.0.lock();
+        state.count -= 1;
+        state.last_left = now();
     }
 }

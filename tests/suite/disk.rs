@@ -170,3 +170,51 @@ fn a_sandbox_that_has_just_been_restored_or_forked_is_held_to_its_limit() {
         is_stopped_for(&server, fork["name"].str(), "fallocate -xl 100M big");
     }
 }
+
+/// Starts a job, has the sandbox measured, and only then lets the job run its command. No call reaches the sandbox after that.
+fn run_after_a_measurement(server: &Server, sandbox: &str, command: &str) {
+    server.start_job(sandbox, &format!("sleep 655; {command}; sleep 656"));
+    eventually("the job waits", || !server.pids("sleep 655").is_empty());
+    // A call in the same second as a measurement would be reason enough for another.
+    sleep(1.1);
+    megabytes(server, sandbox);
+    signal(server.pids("sleep 655")[0], "KILL");
+    eventually("the command has run", || !server.pids("sleep 656").is_empty());
+}
+
+#[test]
+fn the_list_shows_what_a_job_has_deleted_in_the_background() {
+    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 200 << 20).start();
+    create(&server, "a");
+    sh(&server, "a", "head -c 30M /dev/zero >big");
+    run_after_a_measurement(&server, "a", "rm big");
+    assert_eq!(megabytes(&server, "a"), 0);
+}
+
+#[test]
+fn the_list_shows_what_a_job_wrote_before_its_sandbox_was_stopped() {
+    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 200 << 20).start();
+    create(&server, "a");
+    run_after_a_measurement(&server, "a", "head -c 30M /dev/zero >big");
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    assert_eq!(megabytes(&server, "a"), 30);
+}
+
+#[test]
+fn the_list_shows_what_a_command_wrote_after_a_measurement_that_it_overlapped() {
+    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 200 << 20).start();
+    create(&server, "a");
+    let second = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    // Each file is too small to show in the disk's free space.
+    for written in 1..=3 {
+        std::thread::scope(|scope| {
+            scope.spawn(|| sh(&server, "a", "sleep 657; head -c 1M /dev/zero >>big"));
+            eventually("the command waits", || !server.pids("sleep 657").is_empty());
+            let began = second();
+            eventually("the next second begins", || second() > began);
+            megabytes(&server, "a");
+            signal(server.pids("sleep 657")[0], "KILL");
+        });
+        assert_eq!(megabytes(&server, "a"), written);
+    }
+}

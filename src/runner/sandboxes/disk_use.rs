@@ -65,12 +65,12 @@ impl DiskUse {
         self.state.lock().meter.measured()
     }
 
-    pub fn is_stale(&self, disk: Conditions, last_use: Time, is_running: bool) -> bool {
-        self.state.lock().meter.is_stale(disk, last_use, is_running)
+    pub fn is_stale(&self, disk: Conditions, last_change: Time, is_running: bool) -> bool {
+        self.state.lock().meter.is_stale(disk, last_change, is_running)
     }
 
-    pub fn is_due(&self, disk: Conditions, limit: u64, last_use: Time, is_running: bool) -> bool {
-        self.state.lock().meter.is_due(disk, limit, last_use, is_running)
+    pub fn is_due(&self, disk: Conditions, limit: u64, last_change: Time, is_running: bool) -> bool {
+        self.state.lock().meter.is_due(disk, limit, last_change, is_running)
     }
 
     /// Forgets the earlier measurements, and any walk that is under way.

@@ -1,4 +1,4 @@
-//! One sandbox: when it starts, stops and is deleted. The time is always an argument.
+//! One sandbox: when it starts, stops and is deleted. Each decision takes the time as an argument.
 //!
 //! | From | To | When |
 //! |---|---|---|
@@ -38,7 +38,7 @@ use super::disk_use::DiskUse;
 use super::record;
 use super::removal::Removal;
 use super::shared::Shared;
-use crate::base::time::Time;
+use crate::base::time::{self, Time};
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::SandboxId;
@@ -81,6 +81,8 @@ struct Status {
     last_use: Time,
     /// The last use as the record has it.
     saved_use: Time,
+    /// When a stop last ended its processes.
+    last_run_ended: Time,
     sample: Sample,
     reported_task_limit_hits: u64,
 }
@@ -129,6 +131,7 @@ impl Sandbox {
             pending: false,
             last_use,
             saved_use: last_use,
+            last_run_ended: 0,
             sample: Sample::default(),
             reported_task_limit_hits: 0,
         };
@@ -387,6 +390,7 @@ impl Sandbox {
         self.set_phase(Phase::Stopped);
         self.save_last_use();
         if !matches!(phase, Phase::Stopped | Phase::Borrowed) {
+            self.status.lock().last_run_ended = time::now();
             let why = match reason {
                 Some(Reason::Idle) => "it was idle",
                 Some(Reason::Owner) => "the owner stopped it",

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Phase, Sandbox};
+use crate::base::time::Time;
 use crate::protocol::error::Hint;
 use crate::protocol::runner::{Disk, Notice};
 use crate::protocol::worker::{MeasureDeleted, Reason};
@@ -38,8 +39,14 @@ impl Sandbox {
             return false;
         }
         let limit = self.disk_limit();
-        let last_use = self.last_use();
-        self.can_reclaim() || self.disk_use.is_due(self.shared.disk(), limit, last_use, has_worker)
+        self.can_reclaim() || self.disk_use.is_due(self.shared.disk(), limit, self.last_change(), has_worker)
+    }
+
+    /// The last time at which it is known to have been at work. Its files may change until a request or a run has ended.
+    fn last_change(&self) -> Time {
+        let last_request = self.users.last_seen();
+        let status = self.status.lock();
+        last_request.max(status.last_use).max(status.last_run_ended)
     }
 
     fn is_measured(&self) -> bool {
@@ -50,8 +57,7 @@ impl Sandbox {
     pub async fn check_disk(&self) {
         let _measuring = self.disk_use.measuring.lock().await;
         let has_worker = self.supervisor.worker().is_some();
-        let last_use = self.last_use();
-        let is_stale = self.is_measured() && self.disk_use.is_stale(self.shared.disk(), last_use, has_worker);
+        let is_stale = self.is_measured() && self.disk_use.is_stale(self.shared.disk(), self.last_change(), has_worker);
         if is_stale && let Some(fault) = self.measure().await {
             let notice = self.explain(fault);
             let mut control = self.supervisor.control().await;
