@@ -99,6 +99,12 @@ fn snapshots_count_until_they_are_deleted_and_their_space_then_comes_back() {
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
     sleep(1.5);
     assert_eq!(megabytes(&server, "a"), 20);
+    // These files make the removal slow, and until it has ended, the fork holds the layer that the two share.
+    let clutter = server.setup.path("state/runner/sandboxes/b/tmp");
+    for number in 0..30_000 {
+        write(clutter.join(number.to_string()), "");
+    }
+    set_mode(&clutter, 0o777);
     server.facts("sandbox_stop", json!({ "sandbox": "b", "delete": true }));
     // The runner keeps 4 MB in reserve.
     eventually("the space is back", || on_disk() < 26);

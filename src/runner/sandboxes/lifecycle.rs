@@ -27,7 +27,6 @@ mod update;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -424,11 +423,8 @@ impl Sandbox {
             Cause::TooManyThrowaways => "it was the oldest of its client's throw-away ones",
         };
         tracing::info!("deleted sandbox {}: {why}", self.name());
-        let removal = Removal::start(&*self.backend, &self.id, &self.directory());
-        if !self.is_throwaway() {
-            self.shared.deletions.fetch_add(1, Relaxed);
-        }
-        Ok(removal)
+        let counter = (!self.is_throwaway()).then(|| self.shared.deletions.clone());
+        Ok(Removal::start(&*self.backend, &self.id, &self.directory(), counter))
     }
 
     /// The installer and the host workspace never have one, and a new sandbox only once it is committed.

@@ -77,7 +77,7 @@ impl Registry {
     fn load_one(&self, entry: &str, now: Time) {
         let directory = self.shared.root.join(entry);
         if let Some(Ok(id)) = entry.strip_prefix(DELETED).map(|id| SandboxId::try_from(id.to_owned())) {
-            Removal::start(&*self.shared.backend_of(&directory), &id, &directory);
+            Removal::start(&*self.shared.backend_of(&directory), &id, &directory, Some(self.shared.deletions.clone()));
             return;
         }
         let Ok(name) = SandboxName::parse(entry) else {
@@ -94,7 +94,7 @@ impl Registry {
         if record::is_pending(&directory) {
             tracing::info!("deleted sandbox {name}: its creation was not completed");
             let id = record::pending_id(&directory).unwrap_or_else(SandboxId::random);
-            Removal::start(&*self.shared.backend_of(&directory), &id, &directory);
+            Removal::start(&*self.shared.backend_of(&directory), &id, &directory, Some(self.shared.deletions.clone()));
             return;
         }
         let (mut id, mut spec, last_use) = match record::read(&directory) {

@@ -2,6 +2,9 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -23,7 +26,9 @@ pub struct Removal(JoinHandle<io::Result<()>>);
 
 impl Removal {
     /// The directory is renamed first. That frees the name, and tells a later runner to finish the removal.
-    pub fn start(backend: &dyn Backend, id: &SandboxId, directory: &Path) -> Self {
+    ///
+    /// The `counter` rises only when the removal has ended, because it holds the sandbox's layers until then.
+    pub fn start(backend: &dyn Backend, id: &SandboxId, directory: &Path, counter: Option<Arc<AtomicU64>>) -> Self {
         let mut doomed = directory.with_file_name(format!("{DELETED}{id}"));
         if let Err(error) = std::fs::rename(directory, &doomed) {
             tracing::warn!("{} cannot be renamed, and is removed in place: {error}", directory.display());
@@ -32,6 +37,9 @@ impl Removal {
         let volume = backend.volume(id, &doomed);
         Self(tokio::spawn(async move {
             let removed = remove(&*volume, &doomed).await;
+            if let Some(counter) = counter {
+                counter.fetch_add(1, Relaxed);
+            }
             if let Err(error) = &removed {
                 tracing::warn!("{} cannot be removed: {error}", doomed.display());
                 tokio::spawn(retry(volume, doomed));

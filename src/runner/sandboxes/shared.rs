@@ -34,7 +34,7 @@ pub struct Shared {
     /// Limits how many sandboxes are measured at once.
     pub(super) walks: Semaphore,
     /// Counts the deletions of named sandboxes. Each may have been the last to need some of another's hidden files.
-    pub(super) deletions: AtomicU64,
+    pub(super) deletions: Arc<AtomicU64>,
     disk: Mutex<Conditions>,
 }
 
@@ -57,7 +57,7 @@ impl Shared {
             installer,
             root,
             walks: Semaphore::new(MAX_WALKS),
-            deletions: AtomicU64::default(),
+            deletions: Arc::default(),
             disk: Mutex::default(),
         }
     }
