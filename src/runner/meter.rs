@@ -22,8 +22,6 @@ pub struct Conditions {
     pub floor: u64,
     /// The sum of all falls in free space so far.
     pub written: u64,
-    /// The sum of all its rises.
-    pub freed: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,13 +48,13 @@ pub struct Meter {
 
 impl Conditions {
     pub fn next(self, time_ms: i64, free: u64, floor: u64) -> Self {
-        let written = self.written + self.free.saturating_sub(free);
-        let freed = self.freed + free.saturating_sub(self.free);
-        Self { time_ms, free, floor, written, freed }
+        Self { time_ms, free, floor, written: self.written + self.free.saturating_sub(free) }
     }
 
     fn has_changed_since(self, then: Self) -> bool {
-        self.written.saturating_sub(then.written) > SLACK || self.freed.saturating_sub(then.freed) > SLACK
+        let written = self.written.saturating_sub(then.written);
+        let freed = (self.free + written).saturating_sub(then.free);
+        written > SLACK || freed > SLACK
     }
 }
 

@@ -19,18 +19,22 @@ fn is_stopped_for(server: &Server, sandbox: &str, command: &str) -> Value {
     job
 }
 
+#[track_caller]
+fn wait_for_process(server: &Server, command: &str) -> u32 {
+    eventually(&format!("`{command}` runs"), || !server.pids(command).is_empty());
+    server.pids(command)[0]
+}
+
 /// Fills the disk to its last block with the file `big`. The runner is frozen meanwhile, or it might stop the sandbox
 /// at the floor, with space left.
 #[track_caller]
 fn is_stopped_for_filling_the_disk(server: &Server, sandbox: &str) {
     let job = server.start_job(sandbox, "sleep 653; cat /dev/zero >big; test $(stat -f -c %a .) = 0 && sleep 654");
-    eventually("the job waits", || !server.pids("sleep 653").is_empty());
+    let waiting = wait_for_process(server, "sleep 653");
     let runner = server.pids("mcp-sandbox runner")[0];
     signal(runner, "STOP");
-    signal(server.pids("sleep 653")[0], "KILL");
-    let filled = std::panic::catch_unwind(AssertUnwindSafe(|| {
-        eventually("the disk is full", || !server.pids("sleep 654").is_empty());
-    }));
+    signal(waiting, "KILL");
+    let filled = std::panic::catch_unwind(AssertUnwindSafe(|| wait_for_process(server, "sleep 654")));
     signal(runner, "CONT");
     filled.unwrap();
     let ended = server.finished("read_job", json!({ "job": job }));
@@ -177,21 +181,27 @@ fn a_sandbox_that_has_just_been_restored_or_forked_is_held_to_its_limit() {
     }
 }
 
+/// On a shared disk, other tests' writes would cause measurements.
+fn sandbox_on_a_quiet_disk(name: &str) -> Server {
+    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 200 << 20).start();
+    create(&server, name);
+    server
+}
+
 /// Starts a job, has the sandbox measured, and only then lets the job run its command. No call reaches the sandbox after that.
 fn run_after_a_measurement(server: &Server, sandbox: &str, command: &str) {
     server.start_job(sandbox, &format!("sleep 655; {command}; sleep 656"));
-    eventually("the job waits", || !server.pids("sleep 655").is_empty());
+    let waiting = wait_for_process(server, "sleep 655");
     // A call in the same second as a measurement would be reason enough for another.
     sleep(1.1);
     megabytes(server, sandbox);
-    signal(server.pids("sleep 655")[0], "KILL");
-    eventually("the command has run", || !server.pids("sleep 656").is_empty());
+    signal(waiting, "KILL");
+    wait_for_process(server, "sleep 656");
 }
 
 #[test]
 fn the_list_shows_what_a_job_has_deleted_in_the_background() {
-    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 200 << 20).start();
-    create(&server, "a");
+    let server = sandbox_on_a_quiet_disk("a");
     sh(&server, "a", "head -c 30M /dev/zero >big");
     run_after_a_measurement(&server, "a", "rm big");
     assert_eq!(megabytes(&server, "a"), 0);
@@ -199,8 +209,7 @@ fn the_list_shows_what_a_job_has_deleted_in_the_background() {
 
 #[test]
 fn the_list_shows_what_a_job_wrote_before_its_sandbox_was_stopped() {
-    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 200 << 20).start();
-    create(&server, "a");
+    let server = sandbox_on_a_quiet_disk("a");
     run_after_a_measurement(&server, "a", "head -c 30M /dev/zero >big");
     server.facts("sandbox_stop", json!({ "sandbox": "a" }));
     assert_eq!(megabytes(&server, "a"), 30);
@@ -208,18 +217,17 @@ fn the_list_shows_what_a_job_wrote_before_its_sandbox_was_stopped() {
 
 #[test]
 fn the_list_shows_what_a_command_wrote_after_a_measurement_that_it_overlapped() {
-    let server = Setup::new("sandboxes.min_free_mb = 10").with_small_disk("state/runner", 200 << 20).start();
-    create(&server, "a");
+    let server = sandbox_on_a_quiet_disk("a");
     let second = || std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
     // Each file is too small to show in the disk's free space.
     for written in 1..=3 {
         std::thread::scope(|scope| {
             scope.spawn(|| sh(&server, "a", "sleep 657; head -c 1M /dev/zero >>big"));
-            eventually("the command waits", || !server.pids("sleep 657").is_empty());
+            let waiting = wait_for_process(&server, "sleep 657");
             let began = second();
             eventually("the next second begins", || second() > began);
             megabytes(&server, "a");
-            signal(server.pids("sleep 657")[0], "KILL");
+            signal(waiting, "KILL");
         });
         assert_eq!(megabytes(&server, "a"), written);
     }

@@ -76,8 +76,11 @@ impl Registry {
 
     fn load_one(&self, entry: &str, now: Time) {
         let directory = self.shared.root.join(entry);
+        let remove = |id: &SandboxId| {
+            Removal::start(&*self.shared.backend_of(&directory), id, &directory, Some(self.shared.deletions.clone()));
+        };
         if let Some(Ok(id)) = entry.strip_prefix(DELETED).map(|id| SandboxId::try_from(id.to_owned())) {
-            Removal::start(&*self.shared.backend_of(&directory), &id, &directory, Some(self.shared.deletions.clone()));
+            remove(&id);
             return;
         }
         let Ok(name) = SandboxName::parse(entry) else {
@@ -94,7 +97,7 @@ impl Registry {
         if record::is_pending(&directory) {
             tracing::info!("deleted sandbox {name}: its creation was not completed");
             let id = record::pending_id(&directory).unwrap_or_else(SandboxId::random);
-            Removal::start(&*self.shared.backend_of(&directory), &id, &directory, Some(self.shared.deletions.clone()));
+            remove(&id);
             return;
         }
         let (mut id, mut spec, last_use) = match record::read(&directory) {
