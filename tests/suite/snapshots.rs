@@ -239,6 +239,35 @@ fn a_kill_at_any_moment_leaves_the_old_state_or_the_new() {
 }
 
 #[test]
+fn a_copy_that_starts_after_its_runner_has_died_leaves_no_layer() {
+    let setup = without_overlays(Setup::new(""));
+    // Until bubblewrap runs, nothing ends it with its parent. This one holds a copy back at that point.
+    let script = r#"#!/bin/sh
+case "$*" in *--overlay*) exit 1 ;; *"runner helper") ;; *) exec /usr/bin/bwrap "$@" ;; esac
+here=${0%/*}
+read -r order
+case $order in *Flatten*) touch "$here/held"; timeout 60 sh -c 'while [ -e "$0" ]; do sleep 0.05; done' "$here/held" ;; esac
+printf '%s\n' "$order" | /usr/bin/bwrap "$@"
+case $order in *Flatten*) touch "$here/ended" ;; esac
+"#;
+    write_program(setup.path("old/bwrap"), script);
+    set_mode(setup.path("old"), 0o777);
+    let mut server = setup.start();
+    create(&server, "a");
+    sh(&server, "a", "echo 1 >v");
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.call("sandbox_snapshot", json!({ "sandbox": "a", "name": "one" })));
+        eventually("the copy is held", || server.setup.path("old/held").exists());
+        signal(server.pids("mcp-sandbox runner")[0], "KILL");
+    });
+    server.restart();
+    delete(&server, "a");
+    std::fs::remove_file(server.setup.path("old/held")).unwrap();
+    eventually("the copy has ended", || server.setup.path("old/ended").exists());
+    assert_eq!(stored_layers(&server), [""; 0]);
+}
+
+#[test]
 fn a_crash_after_the_record_was_saved_is_finished_and_a_damaged_record_costs_no_layer() {
     let mut server = Server::start();
     create(&server, "a");

@@ -23,7 +23,7 @@ pub struct Flatten {
     pub layers: Vec<PathBuf>,
     /// The directories at their top that are taken.
     pub parts: Vec<String>,
-    /// Made here.
+    /// An empty directory. The runner makes it, so that a helper which outlives its runner leaves no unknown layer.
     pub target: PathBuf,
     /// Files are linked and not copied, so the new layer must never be written to.
     pub links: bool,
@@ -38,7 +38,6 @@ type Copies = HashMap<u64, PathBuf>;
 
 impl Flatten {
     pub fn run(&self) -> io::Result<()> {
-        std::fs::create_dir(&self.target)?;
         let top = Level::top(&self.layers)?;
         let target = File::open(&self.target)?.into();
         let taken = self.layers.len().saturating_sub(self.has_base.into());

@@ -184,6 +184,7 @@ impl Layers {
     /// leaves out an image, on which it then lies.
     pub async fn flatten(self: &Arc<Self>, layers: &[LayerId], parts: &[&str], links: bool) -> Result<Hold> {
         let new = self.new_layer();
+        std::fs::create_dir_all(self.path(&new.id)).map_err(cannot_store)?;
         let order = Order::Flatten(Flatten {
             layers: layers.iter().rev().map(|layer| layer.as_str().into()).collect(),
             parts: parts.iter().map(ToString::to_string).collect(),
