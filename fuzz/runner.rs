@@ -55,7 +55,14 @@ fn image_layers(input: &[u8]) -> bool {
     let [Some(lower), Some(upper)] = parts(input).map(archive) else { return false };
     let layer = |bytes: &[u8]| Layer { bytes: bytes.len() as u64, compression: Compression::None };
     let files = vec![("/etc/hosts".into(), "text".into())];
-    let unpack = Unpack { layers: vec![layer(&lower), layer(&upper)], max_mb: 1, floor: 0, files, links: Vec::new() };
+    let unpack = Unpack {
+        layers: vec![layer(&lower), layer(&upper)],
+        keeps_owners: false,
+        max_mb: 1,
+        floor: 0,
+        files,
+        links: Vec::new(),
+    };
     // Unpacking ends by syncing the file system.
     let top = tempfile::tempdir_in("/dev/shm").unwrap();
     let directory = top.path().to_owned();

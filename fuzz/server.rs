@@ -102,7 +102,8 @@ const REPLIES: Target = Target {
     name: "replies",
     seeds: &[
         br#"{"Ok":{"ending":{"status":"killed","exit_code":1,"reason":"signal","signal":"TERM"},"elapsed_ms":1,
-            "started_ms":1,"missed_proxy":false,"outcome":{"value":"a value","made":{"files":[["a name",1]]}},
+            "started_ms":1,"has_lost_packets":false,"has_used_network":true,
+            "outcome":{"value":"a value","made":{"files":[["a name",1]]}},
             "stdout":"what it printed","stderr":"and more","cursor":[1,2],"remaining":3,"omitted":[4,[5,6]],
             "matched":true,"background":[{"pid":7,"command":"a command line"}]}}"#,
         br#"{"Ok":[{"job":1,"command":"a command line","started_ms":-2,"ending":{"status":"running"},"background":[]}]}"#,

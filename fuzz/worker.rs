@@ -19,9 +19,19 @@ use crate::worker::files::{self, replace};
 use crate::worker::jobs::log::Log;
 use crate::worker::jobs::output::{BUDGET, Output};
 use crate::worker::jobs::terminal;
+use crate::worker::network::{Query, Syn};
 use crate::worker::packages::installer::pages::{self, NpmPath};
 
-pub const TARGETS: &[Target] = &[TERMINAL, OUTPUT, READ, EDIT, BROWSER, REGISTRY, COPY];
+pub const TARGETS: &[Target] = &[TERMINAL, OUTPUT, READ, EDIT, BROWSER, REGISTRY, COPY, PACKETS];
+
+const PACKETS: Target = Target {
+    name: "packets",
+    seeds: &[
+        b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x02db\x07sandbox\0\0\x01\0\x01",
+        b"\x45\0\0\x28\0\0\x40\0\x40\x06\0\0\x7f\0\0\x01\xc6\x12\0\x01\x9c\x40\x15\x38\0\0\0\x07\0\0\0\0\x50\x02\xff\xff\0\0\0\0",
+    ],
+    check: packets,
+};
 
 const TERMINAL: Target = Target {
     name: "terminal",
@@ -249,4 +259,18 @@ fn copy(input: &[u8]) -> bool {
     let is_copied = extracted.is_ok_and(|staging| staging.move_to(&target).is_ok());
     assert_eq!((parent.read_dir().unwrap().count(), outside.read_dir().unwrap().count()), (2, 0));
     is_copied
+}
+
+/// A reply has the query's id, and a packet that is made from a first one has its two ends.
+fn packets(input: &[u8]) -> bool {
+    let reply = Query::parse(input).and_then(|query| query.reply(Some([198, 18, 0, 1].into())));
+    if let Some(reply) = &reply {
+        assert_eq!(reply[..2], input[..2]);
+        assert!(Query::parse(reply).is_none());
+    }
+    let Some(syn) = Syn::parse(input) else { return reply.is_some() };
+    let repeated = Syn::parse(&syn.repeated().unwrap()).unwrap();
+    assert_eq!((repeated.client, repeated.server), (syn.client, syn.server));
+    assert!(Syn::parse(&syn.refusal().unwrap()).is_none());
+    true
 }

@@ -38,6 +38,10 @@ in
         github.repos."owner/repo".tokenFile = "/etc/test/github-token";
         # Nothing listens there.
         settings.github.api_url = "http://127.0.0.1:9";
+        settings.sandboxes.private_hosts = [
+          "localhost:8002"
+          "production:9418"
+        ];
         sandboxes.templates.own = {
           source = ./common;
           packages = [ (pkgs.writeShellScriptBin "template-tool" "echo from the template") ];

@@ -71,11 +71,27 @@ with subtest("the agent's shell reads no secret"):
         agent.denied(f"head -c 1 {path}", "cannot open")
         agent.refuses("Cannot read", "read_file", path=path)
     agent.denied("echo >>/etc/mcp-sandbox/config.toml", "config.toml")
-    agent.denied(f"kill {pid}", "not permitted")
+    agent.denied(f"kill {pid}", "No such process")
     for socket in ["runner", "proxy"]:
         agent.denied(
-            f"python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"/run/mcp-sandbox-{socket}.sock\")'"
+            f"python3 -c 'import socket; socket.socket(socket.AF_UNIX).connect(\"/run/mcp-sandbox-{socket}.sock\")'",
+            "No such file",
         )
+
+with subtest("the agent's shell reaches the host's loopback, its own address and the other guest only as listed"):
+    sandbox.succeed("ip address add 169.254.169.254/32 dev lo")
+    sandbox.succeed("systemd-run /etc/mcp-sandbox/tools/bin/python3 -m http.server 8001 --directory /etc/test")
+    sandbox.succeed("systemd-run /etc/mcp-sandbox/tools/bin/python3 -m http.server 8002 --directory /etc/test")
+    for port in [8001, 8002]:
+        sandbox.wait_for_open_port(port)
+    refused = ["localhost:8001", "localhost:8750", "acme.test:443", "169.254.169.254:8001", "production:22"]
+    for host, port in (each.split(":") for each in [*refused, "production:8080"]):
+        sandbox.succeed(f"exec 3<>/dev/tcp/{host}/{port}")
+        job = agent.run(f"exec 3<>/dev/tcp/{host}/{port}")
+        assert job["exit_code"] == 1 and "Connection refused" in job["stderr"], job
+        assert f"{host}:{port}" in job["note"] and "sandboxes.private_hosts" in job["note"], job
+    assert "BEGIN CERTIFICATE" in agent.sh("curl -fsS localhost:8002/ca.pem")
+    agent.sh("git ls-remote git://production/site.git")
 
 with subtest("the agent cannot take the port, even while the server is stopped"):
     sandbox.succeed("systemctl stop mcp-sandbox.service")
@@ -228,7 +244,7 @@ with subtest("production's journal has every request, refusals too"):
 with subtest("doctor passes, but for GitHub, which these machines do not have"):
     lines = sandbox.fail("SSL_CERT_FILE=/etc/test/ca.pem mcp-sandbox doctor").splitlines()
     not_ok = [line for line in lines if not line.startswith("ok")]
-    assert (len(lines), len(not_ok)) == (18, 2), lines
+    assert (len(lines), len(not_ok)) == (21, 2), lines
     git, github = not_ok
     assert "git owner/repo: The server's request to 127.0.0.1 for owner/repo failed: fatal: unable to" in git, git
     assert "github owner/repo: GitHub cannot be reached" in github, github

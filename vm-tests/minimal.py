@@ -4,9 +4,9 @@ agent = Mcp(sandbox, "http://127.0.0.1:8750")
 with subtest("enable = true alone gives a server on loopback, with a password that root can read"):
     password = sandbox.succeed("cat /var/lib/mcp-sandbox/initial-admin-password").strip()
     agent.sign_in(password)
-    assert agent.sh("id -un; pwd") == "mcp-agent\n/var/lib/mcp-sandbox-workspace"
+    assert agent.sh("id -un; pwd") == "agent\n/var/lib/mcp-sandbox-workspace"
     assert sandbox.succeed("ss -Hltn 'sport = 8750'").split()[3] == "127.0.0.1:8750"
-    agent.denied("cat /var/lib/mcp-sandbox/initial-admin-password")
+    agent.denied("cat /var/lib/mcp-sandbox/initial-admin-password", "No such file")
 
 with subtest("the log goes to the journal, without the password"):
     sandbox.succeed("journalctl -u mcp-sandbox _TRANSPORT=journal PRIORITY=5 | grep 'listening on'")
@@ -58,12 +58,15 @@ with subtest("a job outlives a restart of the server"):
     job = agent.finish("read_job", job)
     assert (job["exit_code"], job["stdout"]) == (0, "before\nafter\n"), job
 
-with subtest("the next call works after the agent kills or stops its worker or the runner"):
-    runner = "$(ps -o ppid= -p $PPID)"
-    for command in ["kill -KILL $PPID", f"kill -KILL {runner}", f"kill -STOP {runner}", "kill -KILL -1"]:
-        agent.result("run_command", command=f"{command}; sleep 600", wait_seconds=20)
-        assert agent.sh("echo ok") == "ok", command
-        sandbox.wait_until_fails("pgrep -x -f 'sleep 600'", timeout=30)
+with subtest("the agent cannot kill its worker, and the next call works after the runner is killed or stopped"):
+    assert agent.run("kill -KILL $PPID; kill -STOP $PPID; echo $PPID")["stdout"] == "1\n"
+    # A guest that is not NixOS lacks it, and the next worker shows it.
+    sandbox.succeed("mkdir -p /nix/var/nix/daemon-socket")
+    for signal in ["KILL", "STOP"]:
+        agent.call("run_command", command="sleep 600", wait_seconds=0)
+        sandbox.succeed(f"systemctl kill --kill-whom=main --signal={signal} mcp-sandbox-runner")
+        sandbox.wait_until_fails("pgrep -x -f 'sleep 600'", timeout=60)
+        assert agent.sh("echo ok") == "ok", signal
 
 with subtest("a memory hog ends alone, with the reason"):
     server = sandbox.succeed("systemctl show -P MainPID mcp-sandbox")
@@ -75,9 +78,13 @@ with subtest("a memory hog ends alone, with the reason"):
 
 with subtest("the agent cannot lift its limits"):
     group = "/sys/fs/cgroup/system.slice/mcp-sandbox-runner.service"
-    assert agent.sh(f"cat {group}/pids.max; test -w {group}/cgroup.procs") == "4096"
-    for limit in ["pids.max", "memory.max"]:
-        agent.denied(f"echo max >{group}/{limit}")
+    assert agent.sh(f"cat {group}/pids.max; ulimit -Hu").split() == ["4096", "2048"]
+    for file in ["pids.max", "memory.max", "cgroup.procs"]:
+        agent.denied(f"echo max >{group}/{file}", "Read-only file system")
+
+with subtest("the runner has given up the capabilities with which it mapped the users"):
+    status = sandbox.succeed("grep ^Cap /proc/$(systemctl show -P MainPID mcp-sandbox-runner)/status")
+    assert [line.split()[0] for line in status.splitlines() if int(line.split()[1], 16)] == ["CapBnd:"], status
 
 with subtest("a job that hides from debuggers can still be stopped"):
     job = agent.run("ssh-agent >/dev/null")
@@ -91,11 +98,16 @@ with subtest("a sandbox runs bash, and sees neither the workspace nor the runner
     assert (seen["stdout"], seen["exit_code"]) == ("etc\njobs\n", 0), seen
     assert agent.call("run_code", code="print(6 * 7)", language="python")["stdout"] == "42\n"
 
+with subtest("the host workspace sees the Nix daemon, and neither sandboxes nor other services' files"):
+    sandbox.succeed("mkdir -p /srv/site /var/lib/site && touch /srv/site/file /var/lib/site/file")
+    assert agent.sh("ls /var/lib; test ! -e /srv -a -d /nix/var/nix/daemon-socket") == "mcp-sandbox-workspace"
+    assert agent.sh("unshare --user --map-root-user id -u") == "0"
+
 with subtest("the host workspace and a sandbox are ordinary machines"):
     script = (
         "git init -q first && git -C first commit -qm x --allow-empty && lscpu >/dev/null && echo $USER $(whoami) ~"
     )
-    assert agent.sh(script) == "mcp-agent mcp-agent /var/lib/mcp-sandbox-workspace"
+    assert agent.sh(script) == "agent agent /var/lib/mcp-sandbox-workspace"
     job = agent.run(f"{script}; echo ~agent; cat /sys/fs/cgroup/memory.max", "a")
     assert job["stdout"].split() == ["agent", "agent", "/home/agent", "/home/agent", "536870912"], job
     agent.call("copy_files", **{"from": "tiny-1-py3-none-any.whl"}, to=".", to_sandbox="a")

@@ -129,9 +129,9 @@ with subtest("the owner's page shows the diff, and after approval the service an
 with subtest("the agent never had the key, and the trail has its push"):
     line = sandbox.succeed("sed -n 3p /etc/test/key").strip()
     sandbox.fail(f"grep -rF -- {shlex.quote(line)} /var/lib/mcp-sandbox /var/lib/mcp-sandbox-runner")
-    agent.denied("cat /run/credentials/mcp-sandbox.service/git-key-shop")
-    agent.denied("cat /run/credentials/mcp-sandbox.service/notify-url")
-    agent.denied("ls /var/lib/mcp-sandbox/git")
+    agent.denied("cat /run/credentials/mcp-sandbox.service/git-key-shop", "No such file")
+    agent.denied("cat /run/credentials/mcp-sandbox.service/notify-url", "No such file")
+    agent.denied("ls /var/lib/mcp-sandbox/git", "No such file")
     assert fix in sandbox.succeed("mcp-sandbox audit tail --event git --grep agent/free")
     assert "ok    git shop: it can be read and written" in sandbox.succeed("mcp-sandbox doctor")
 

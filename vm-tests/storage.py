@@ -48,6 +48,8 @@ with subtest("an image is pulled with a password that the agent cannot read, and
     made = agent.call("sandbox_create", name="image", image="localhost:5000/busybox", size="small")
     assert made["state"] == "running" and "copied" not in made["note"], made
     assert agent.sh("rm /bin/vi; rm -r /etc; mkdir -m 0 /etc; echo 1 >/etc/own; id -u", "image") == "0"
+    agent.sh("mkdir -m 700 /data; touch /data/file; chown -R 70:70 /data /workspace; httpd -p 80 -h /etc", "image")
+    assert agent.sh("curl -fsS image.sandbox/own") == "1"
     agent.call("sandbox_snapshot", sandbox="image", name="one")
     agent.call("sandbox_create", name="fork", **{"from": "image@one"})
     assert agent.sh("echo 2 >>/etc/own; cat /etc/own", "fork") == "1\n2"
@@ -67,6 +69,7 @@ with subtest("sandboxes move to their own file system whole, even one that is ov
     sandbox.succeed("systemctl restart mcp-sandbox-runner", timeout=300)
     assert sandbox.succeed("stat -f -c %T /var/lib/mcp-sandbox-runner/sandboxes/") == "xfs\n"
     assert agent.sh("test ! -e /bin/vi && ls /etc && cat /etc/own", "fork") == "own\n1\n2"
+    assert agent.sh("stat -c %u /data/file /workspace", "fork").split() == ["70", "70"]
     # Each listing measures it. The start between them moves its files and sets a reserve aside, which is no growth.
     assert listed("over")["disk_bytes"] >> 20 == 40
     assert agent.sh("sleep 2; stat -c %s big", "over") == str(40 << 20)

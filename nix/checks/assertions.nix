@@ -218,6 +218,20 @@ verdict "assertions" (
       templates.own.packages = [ pkgs.hello ];
     };
   })
+  ++ check [ "the Nix daemon fetches any URL" ] (server {
+    services.mcp-sandbox.agent.network = "none";
+  })
+  ++ check [ "networking.proxy is set" ] (server {
+    networking.proxy.default = "http://proxy.lan:3128";
+  })
+  ++ check [ ] (server {
+    networking.proxy.default = "http://proxy.lan:3128";
+    services.mcp-sandbox.agent.network = "host";
+  })
+  ++ lib.optional (
+    !lib.hasInfix "IPAddressDeny=link-local"
+      (evaluate (server { })).config.systemd.units."nix-daemon.service".text
+  ) "The Nix daemon can reach link-local addresses."
   ++ check [ "trusted-users includes mcp-agent" ] (server {
     nix.settings = {
       allowed-users = [ "@wheel" ];

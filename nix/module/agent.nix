@@ -13,6 +13,8 @@ let
   workspace = "/var/lib/mcp-sandbox-workspace";
   socket = "/run/mcp-sandbox-runner.sock";
 
+  capabilities = "CAP_SETUID CAP_SETGID";
+
   python = pkgs.python3.buildEnv.override {
     extraLibs = [ pkgs.python3.pkgs.pip ];
     permitUserSite = true;
@@ -49,6 +51,9 @@ let
         ]
       );
   hasNix = lib.elem config.nix.package (cfg.agent.packages ++ cfg.agent.defaultPackages);
+
+  inherit (cfg.settings.agent) network;
+  isNetworkNarrowed = network == "none" || network == "domains";
 
   # The version of what the server and the runner say to each other.
   protocol = lib.head (
@@ -120,7 +125,33 @@ in
     withNix = mkOption {
       type = types.bool;
       default = true;
-      description = "Whether the default programs include Nix. Only `nix.settings.allowed-users` keeps the agent from the Nix daemon.";
+      description = "Whether the default programs include Nix. The host workspace sees the Nix daemon only if it has that program.";
+    };
+    nixReachesLinkLocal = mkOption {
+      type = types.bool;
+      default = false;
+      description = "Whether the Nix daemon may connect to link-local addresses although the agent has Nix. A cloud's metadata service is there, and a fixed-output build could read it.";
+    };
+    network = mkOption {
+      type = types.enum [
+        "public"
+        "domains"
+        "none"
+        "host"
+      ];
+      default = "public";
+      description = "What [the host workspace can reach](network.md). `host` is the machine's own network, with its loopback and its LAN.";
+    };
+    domains = mkOption {
+      type = types.listOf types.str;
+      default = [ ];
+      example = [ "*.example.com" ];
+      description = "The names that the host workspace can reach, with `network = \"domains\"`.";
+    };
+    repositories = mkOption {
+      type = types.nullOr (types.listOf types.str);
+      default = null;
+      description = "The listed repositories that the host workspace has, or `null` for all. With any, a token needs the scope `git` to use it.";
     };
     memoryMax = mkOption {
       type = types.str;
@@ -130,7 +161,7 @@ in
     tasksMax = mkOption {
       type = types.ints.positive;
       default = 4096;
-      description = "Processes and threads that the agent can have at once.";
+      description = "Processes and threads that the agent can have at once. The host workspace gets half.";
     };
   };
 
@@ -151,7 +182,29 @@ in
         '';
       }
     ];
-    warnings = lib.optional (nixLists "trusted-users") "nix.settings.trusted-users includes mcp-agent. That makes the agent as good as root, and it can read the server's secrets.";
+    warnings =
+      lib.optional (nixLists "trusted-users") "nix.settings.trusted-users includes mcp-agent. That makes the agent as good as root, and it can read the server's secrets."
+      ++
+        lib.optional (hasNix && isNetworkNarrowed)
+          "services.mcp-sandbox.agent.network is \"${network}\", but the Nix daemon fetches any URL for the agent. Set services.mcp-sandbox.agent.withNix = false."
+      ++
+        lib.optional (config.networking.proxy.envVars != { } && network != "host")
+          "networking.proxy is set, and the agent's workspace reaches a proxy only at a public address. List it in services.mcp-sandbox.settings.sandboxes.private_hosts, or set services.mcp-sandbox.agent.network = \"host\".";
+
+    # They divert a workspace's connections, and could not be loaded later under security.lockKernelModules.
+    boot.kernelModules = [
+      "nf_tables"
+      "nft_socket"
+      "nft_tproxy"
+    ];
+
+    # A fixed-output build has the machine's network. The second is Amazon's metadata service.
+    systemd.services.nix-daemon = lib.mkIf (hasNix && !cfg.agent.nixReachesLinkLocal) {
+      serviceConfig.IPAddressDeny = [
+        "link-local"
+        "fd00:ec2::254"
+      ];
+    };
 
     users = common.systemUser "mcp-agent" { home = workspace; };
 
@@ -184,7 +237,14 @@ in
 
     services.mcp-sandbox.settings = {
       runner_socket = socket;
-      agent.user = lib.mkDefault "mcp-agent";
+      agent = {
+        user = lib.mkDefault "mcp-agent";
+        network = lib.mkDefault cfg.agent.network;
+        domains = lib.mkDefault cfg.agent.domains;
+        repositories = lib.mkIf (cfg.agent.repositories != null) cfg.agent.repositories;
+        # It has the daemon's socket. No sandbox is shown this.
+        read_only = lib.optional hasNix "/nix/var/nix";
+      };
       # A unit gets none of a login's variables. These are NixOS's own, and the runner adds what every workspace has.
       agent.env = lib.mapAttrs (_: lib.mkDefault) (
         {
@@ -240,9 +300,12 @@ in
         # Only the process that took too much dies, not the whole unit.
         OOMPolicy = "continue";
 
+        # To map the users of images. The runner gives both up before it reads a request.
+        AmbientCapabilities = capabilities;
+        CapabilityBoundingSet = capabilities;
+
         # Jobs inherit all this. More of it would break compilers, JITs or bubblewrap, and
         # ProtectProc would hide a job such as ssh-agent from the worker that has to stop it.
-        CapabilityBoundingSet = "";
         NoNewPrivileges = true;
         PrivateTmp = true;
         ProtectHome = true;

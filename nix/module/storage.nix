@@ -38,12 +38,12 @@ let
       } | xfs_quota -x ${mountPoint} >/dev/null
   '';
 
-  # As the agent's user. Only root of a user namespace can copy and remove files of any mode.
+  # As the agent's user. Only root of a user namespace can copy and remove files of any mode and owner.
   moveSandboxes = pkgs.writeShellScript "mcp-sandbox-move-sandboxes" ''
     set -e
     cd /var/lib/mcp-sandbox-runner
     new=${mountPoint}/agent/sandboxes
-    unconfined() { bwrap --dev-bind / / --unshare-user --uid 0 --cap-add CAP_DAC_OVERRIDE --cap-add CAP_FOWNER "$@"; }
+    unconfined() { ${lib.getExe cfg.package} runner as-root "$@"; }
     if [ -d sandboxes ] && [ ! -L sandboxes ]; then
       # Sandboxes that are there already must not be lost either.
       if [ -e "$new" ] && [ ! -e "$new/.moving" ] && ! rmdir "$new" 2>/dev/null; then

@@ -13,6 +13,14 @@ pub fn become_user(uid: u32, gid: u32) -> anyhow::Result<()> {
         .with_context(|| format!("cannot change to user {uid}"))
 }
 
+/// Gives up the capabilities that a unit has granted. The process must have only one thread.
+#[cfg(feature = "server")]
+pub fn drop_capabilities() -> std::io::Result<()> {
+    use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+    let none = CapabilitySet::empty();
+    Ok(set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?)
+}
+
 /// Root becomes the owner of `directory`, so that it leaves no file there that the owner cannot open.
 pub fn become_owner_of(directory: &Path) -> anyhow::Result<()> {
     use std::os::unix::fs::MetadataExt;

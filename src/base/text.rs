@@ -73,6 +73,12 @@ pub fn list<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
 }
 
+/// Whether it is a host's name, or `*.` and one.
+#[cfg(feature = "server")]
+pub fn is_domain(domain: &str) -> bool {
+    domain.len() < 254 && domain.strip_prefix("*.").unwrap_or(domain).split('.').all(|label| is_name(label, 63))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

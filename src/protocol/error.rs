@@ -53,6 +53,7 @@ pub enum Hint {
     CreateSandbox,
     DeleteSandbox,
     MoreNetwork,
+    AddPeer,
     LargerSize,
     FreeDisk,
     DeleteSnapshot,

@@ -12,9 +12,26 @@ pub struct Image {
     pub id: ImageId,
     /// Each as `NAME=value`.
     pub env: Vec<String>,
+    /// An image of format 2 has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub start: Option<Start>,
+    /// Its files have the owners that its layers name. Otherwise all are root's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_owners: bool,
 }
 
-/// The SHA-256 of the manifest for this host's architecture.
+/// What a container engine would run. The agent is told, and decides.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Start {
+    /// For a shell. It enters the image's working directory first.
+    pub command: Option<String>,
+    pub user: Option<String>,
+    /// The TCP ports that it exposes.
+    pub ports: Vec<u16>,
+}
+
+/// Names an unpacked image. It is a SHA-256, from the manifest for this host's architecture.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
 pub struct ImageId(String);

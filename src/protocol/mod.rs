@@ -22,6 +22,8 @@ pub mod packages;
 #[cfg(feature = "server")]
 pub mod request;
 #[cfg(feature = "server")]
+pub mod rights;
+#[cfg(feature = "server")]
 pub mod runner;
 #[cfg(feature = "server")]
 pub mod stream;

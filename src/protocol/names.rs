@@ -7,6 +7,9 @@ use crate::base::encoding::hex;
 use crate::base::text::{is_name, one_line};
 use crate::protocol::error::{Error, Result};
 
+/// A sandbox's peers reach it at its name with this ending.
+pub const PEER_DOMAIN: &str = ".sandbox";
+
 /// Safe as a file's name. A later sandbox can have the same one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]

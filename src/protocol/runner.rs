@@ -1,6 +1,8 @@
 //! What a runner can be asked, and what it answers.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -9,18 +11,20 @@ use super::error::Hint;
 use super::image::{FindImage, Image, ImportImage};
 use super::names::{JobId, SandboxId, SandboxName, SnapshotName};
 use super::request::requests;
+use super::rights::Rights;
 use super::worker::{Access, Reason, TaskCount};
 use crate::base::time::Monotonic;
 
 /// A runner outlives an upgrade of the server. Within one version, a request can be added, and so can a field that is
 /// left out while it has its default. `nix/module/agent.nix` reads this line, to restart a runner of another version.
-pub const VERSION: u32 = 8;
+pub const VERSION: u32 = 9;
 
 requests! {
     /// The first message on a stream that the server opens.
     RunnerRequest {
         Hello(_) -> Welcome { repeatable: true }
         Configure(_) -> Configured { repeatable: true }
+        OnBehalf(_) -> () { repeatable: false }
         Forward(_) -> () { repeatable: false }
         Create(_) -> Changed { repeatable: false }
         Commit(_) -> SandboxInfo { repeatable: false }
@@ -50,7 +54,7 @@ pub struct Hello;
 pub struct Welcome {
     pub version: u32,
     pub workspace: PathBuf,
-    /// The runner confines the host workspace itself.
+    /// The host workspace runs under bubblewrap.
     pub isolated: bool,
     /// The runner runs the host workspace in the cluster.
     pub has_host_pod: bool,
@@ -60,7 +64,15 @@ pub struct Welcome {
     pub outdated: bool,
     /// A server has configured it as its owner, and is still connected.
     pub has_owner: bool,
+    /// Why images have only root, if so.
+    pub one_user: Option<String>,
+    /// Why the workspace that was last started on this host has only the proxy, if so.
+    pub proxy_only: Option<String>,
 }
+
+/// The next message is a request for a token that has only these rights. Without this, a request has them all.
+#[derive(Serialize, Deserialize)]
+pub struct OnBehalf(pub Rights);
 
 /// A runner starts no worker until it has settings.
 #[derive(Serialize, Deserialize)]
@@ -143,6 +155,9 @@ pub struct Commit;
 pub struct NotCreated {
     pub name: SandboxName,
     pub reason: String,
+    /// What the sandbox would have needed. Only the runner reads it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub needs: Option<Rights>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -198,29 +213,41 @@ pub struct Update {
     pub size: Option<(String, Limits)>,
     pub idle_seconds: Option<i64>,
     pub repositories: Option<Vec<String>>,
+    pub peers: Option<Vec<SandboxName>>,
+    /// What it needs from now on, beside all that it has needed.
+    pub needs: Rights,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Updated {
     pub info: SandboxInfo,
-    /// The sandbox was stopped, since its new size could not be given to it while it ran.
+    /// The sandbox was stopped, since it could not get its new size while it ran, or now needs another right.
     pub was_stopped: bool,
 }
 
-/// What a sandbox has run into between two times. A limit on tasks is told of once, whenever it was reached.
+/// What a workspace has run into between two times. A limit on tasks is told of once, whenever it was reached.
 #[derive(Serialize, Deserialize)]
 pub struct Notices {
-    pub sandbox: SandboxRef,
+    pub workspace: Destination,
     pub from_ms: i64,
     pub to_ms: i64,
+    /// Its worker has seen packets that had no way out. That is explained, unless there is another notice.
+    pub has_lost_packets: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
-    /// The host and port that the rules keep it from, if that is what happened.
-    pub refused: Option<(String, u16)>,
+    /// What it could not reach, if that is what happened.
+    pub refused: Option<Refused>,
     pub text: String,
     pub hint: Option<Hint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refused {
+    pub host: String,
+    /// A lookup has none.
+    pub port: Option<u16>,
 }
 
 /// Ends a sandbox's processes, and keeps its files.
@@ -271,7 +298,23 @@ pub struct Settings {
     pub env: BTreeMap<String, String>,
     /// Shown read-only beside the system's directories.
     pub read_only: Vec<PathBuf>,
+    /// The server has repositories, and so offers the scope `git`.
+    pub offers_git: bool,
+    pub host: HostSettings,
     pub sandboxes: SandboxSettings,
+}
+
+/// The part of the host workspace's specification that the owner chooses.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostSettings {
+    /// It has no network namespace, so no policy applies.
+    pub shares_network: bool,
+    pub network: Network,
+    pub domains: Vec<String>,
+    /// Its package registries, each as `host:port`. It may reach them wherever they are.
+    pub registries: Vec<String>,
+    pub needs: Rights,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -317,6 +360,12 @@ pub struct Spec {
     /// The listed repositories that its jobs may use, by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub repositories: Vec<String>,
+    /// The sandboxes whose ports it may reach.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<SandboxName>,
+    /// What a token must have to see it. This only ever grows.
+    #[serde(default)]
+    pub needs: Rights,
     /// A sandbox without an image has the host's system.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<Image>,
@@ -361,6 +410,8 @@ pub struct SandboxInfo {
     pub last_use: i64,
     /// The limits that this host cannot enforce.
     pub unenforced: Vec<String>,
+    /// It runs, and only programs that use its proxy can connect.
+    pub is_proxy_only: bool,
     pub disk: Disk,
     /// The oldest first.
     pub snapshots: Vec<SnapshotInfo>,
@@ -411,6 +462,14 @@ impl Spec {
     }
 }
 
+impl Settings {
+    /// Whether a token with these rights may use a workspace that needs those. Where no client can be granted `git`,
+    /// `host` is the most that one can have.
+    pub fn admits(&self, rights: Rights, needs: Rights) -> bool {
+        rights.covers(needs) || (rights.host && !self.offers_git)
+    }
+}
+
 impl SandboxSettings {
     /// Bytes that sandboxes and images must leave free, of a disk of this size.
     pub fn floor(&self, disk_bytes: u64) -> u64 {
@@ -425,7 +484,29 @@ impl Update {
         let (size, limits) = self.size.clone().unwrap_or((old.size, old.limits));
         let idle_seconds = self.idle_seconds.unwrap_or(old.idle_seconds);
         let repositories = self.repositories.clone().unwrap_or(old.repositories);
-        Spec { network, domains, size, limits, idle_seconds, repositories, ..old }
+        let peers = self.peers.clone().unwrap_or(old.peers);
+        let needs = old.needs.union(self.needs);
+        Spec { network, domains, size, limits, idle_seconds, repositories, peers, needs, ..old }
+    }
+
+    /// Changes nothing yet.
+    pub fn of(sandbox: SandboxRef) -> Self {
+        let needs = Rights::default();
+        Self { sandbox, network: None, size: None, idle_seconds: None, repositories: None, peers: None, needs }
+    }
+}
+
+impl Refused {
+    /// Whether that is the workspace's own loopback.
+    pub fn is_local(&self) -> bool {
+        self.host == "localhost" || self.host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    }
+}
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.host)?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
 }
 

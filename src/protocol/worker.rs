@@ -45,6 +45,7 @@ work! {
     MeasureActivity(_) -> Activity { repeatable: true, access: Access::POLL }
     MeasureDeleted(_) -> u64 { repeatable: true, access: Access::POLL }
     CountTasks(_) -> TaskCount { repeatable: true, access: Access::POLL }
+    IsAlone(_) -> bool { repeatable: true, access: Access::POLL }
     KillAll(_) -> () { repeatable: true, access: Access::POLL }
     Probe(_) -> Vec<PathBuf> { repeatable: true, access: Access::USE }
     GiveRepositories(_) -> () { repeatable: true, access: Access::POLL }
@@ -114,8 +115,12 @@ impl Access {
 }
 
 /// The first message on a stream that a worker opens.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Outbound {
+    /// A program wants a TCP connection to this name or address. The reply says whether there is one, and its bytes follow.
+    Connect { host: String, port: u16 },
+    /// A program wants this name's address. The reply says only whether it may have one.
+    Lookup(String),
     /// What follows is what a program has sent to the workspace's HTTP proxy.
     Proxy,
     /// What follows is an HTTP connection from git, for the server. See [`GitRoute`].
@@ -151,6 +156,10 @@ pub struct MeasureDeleted;
 
 #[derive(Serialize, Deserialize)]
 pub struct CountTasks;
+
+/// Whether the workspace has no process but its worker, not even one that has cleared its mark.
+#[derive(Serialize, Deserialize)]
+pub struct IsAlone;
 
 /// The processes and threads of a workspace's jobs.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -224,6 +233,8 @@ pub struct Run {
     pub job: JobId,
     pub command: String,
     pub cwd: Option<String>,
+    /// As an image names its user: `USER` or `USER:GROUP`, each a name or an id.
+    pub user: Option<String>,
     pub env: BTreeMap<String, String>,
     pub stdin: Option<String>,
     pub tty: bool,
@@ -242,6 +253,7 @@ impl Run {
             job: JobId::random(),
             command: command.into(),
             cwd: None,
+            user: None,
             env: BTreeMap::new(),
             stdin: None,
             tty: false,
@@ -329,8 +341,10 @@ pub struct JobReport {
     pub matched: Option<bool>,
     /// What is still alive although the shell has ended.
     pub background: Vec<Process>,
-    /// The job failed, and while it ran, something in its sandbox tried to reach the network without the proxy.
-    pub missed_proxy: bool,
+    /// The job failed, and while it ran, its workspace sent packets that had no way out.
+    pub has_lost_packets: bool,
+    /// While it ran, its workspace asked the runner for a name or a connection.
+    pub has_used_network: bool,
     /// The result of a job that the worker carries out in steps.
     pub outcome: Option<Box<Outcome>>,
 }

@@ -1,13 +1,12 @@
 //! The runner: starts, limits, stops and replaces workers, and passes requests on to them.
 //!
-//! It holds none of the server's secrets. Started as root, it makes its cgroups and mounts, and gives root up before
-//! it reads a request. Its working directory is its data directory.
+//! It holds none of the server's secrets. Started as root, it makes its cgroups, its mounts and its range of users, and
+//! gives root up before it reads a request. Its working directory is its data directory.
 
 mod backend;
 mod egress;
 mod git;
 mod helper;
-mod host;
 mod machine;
 mod meter;
 mod mounts;
@@ -18,6 +17,7 @@ mod servers;
 mod session;
 mod settings;
 mod supervisor;
+mod user_range;
 mod users;
 
 #[cfg(any(test, feature = "fuzz"))]
@@ -30,7 +30,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use rustix::process::{DumpableBehavior, Resource, getrlimit, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, getgid, getuid, set_dumpable_behavior};
 use sd_notify::NotifyState;
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
@@ -38,17 +38,17 @@ use tokio::task::JoinSet;
 
 use crate::base::fs::lock_directory;
 use crate::base::logging;
-use crate::base::privilege::{become_user, is_root};
+use crate::base::privilege::{become_user, drop_capabilities, is_root};
 use crate::base::time::now;
 use backend::Backend;
-use backend::bubblewrap::{Bubblewrap, Cgroups};
+use backend::bubblewrap::{Bubblewrap, Cgroups, Places};
 use backend::kubernetes::Pods;
 use git::GitServers;
-use host::{Confinement, Host};
 use outbound::ForInstaller;
-use sandboxes::{Registry, Shared};
+use sandboxes::{HostWorkspace, Registry, Shared};
 use session::Runner;
 use settings::SharedSettings;
+use user_range::UserRange;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const DISK_INTERVAL: Duration = Duration::from_millis(100);
@@ -67,9 +67,9 @@ struct Options {
     data: PathBuf,
     #[arg(long)]
     workspace: PathBuf,
-    /// Confine the host workspace, as nothing around the runner does
+    /// Run the host workspace without bubblewrap
     #[arg(long)]
-    isolate: bool,
+    no_isolation: bool,
     /// Run the host workspace as a pod of this size
     #[arg(long, value_name = "SIZE")]
     host_pod: Option<String>,
@@ -83,7 +83,11 @@ struct Options {
 
 /// The listening socket comes from systemd, or else on standard input from the server.
 pub fn main() -> anyhow::Result<()> {
+    let rest: Vec<_> = std::env::args_os().skip(3).collect();
     match std::env::args_os().nth(2) {
+        Some(role) if role == "as-root" => return user_range::as_root(&rest),
+        Some(role) if role == "hold" => return user_range::hold(),
+        Some(role) if role == "remove" => return user_range::remove(&rest),
         Some(role) if role == "helper" => return helper::main(),
         Some(role) if role == "launch" => return backend::bubblewrap::launch(),
         Some(role) if role == "pod" => return backend::kubernetes::main(),
@@ -99,9 +103,15 @@ pub fn main() -> anyhow::Result<()> {
     let data = std::env::current_dir()?;
     let mut source = options.workspace.clone();
     let mut cgroups = Cgroups::default();
-    if let &[uid, gid] = options.ids.as_slice() {
+    let ids: Option<[u32; 2]> = options.ids.try_into().ok();
+    let users = match (&options.host_pod, ids) {
+        (Some(_), _) => UserRange::none("nothing runs on this host"),
+        (None, Some([uid, gid])) => UserRange::make(uid, gid),
+        (None, None) => UserRange::make(getuid().as_raw(), getgid().as_raw()),
+    };
+    if let Some([uid, gid]) = ids {
         cgroups = Cgroups::make_for(&options.data, uid);
-        if options.isolate {
+        if !options.no_isolation {
             match mounts::make_reachable(&source) {
                 Ok(reachable) => source = reachable,
                 Err(error) => {
@@ -112,6 +122,7 @@ pub fn main() -> anyhow::Result<()> {
         become_user(uid, gid)?;
     }
     ensure!(!is_root(), "the runner does not run as root");
+    drop_capabilities()?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
 
@@ -129,25 +140,24 @@ pub fn main() -> anyhow::Result<()> {
 
     let settings = SharedSettings::default();
     let cgroups = if permanent { Cgroups::delegated() } else { cgroups };
-    let local = Arc::new(Bubblewrap::new(cgroups, options.workspace.clone(), data, SANDBOXES.into(), settings.clone()));
-    let egress = egress::Capacity::for_descriptors(getrlimit(Resource::Nofile).current);
+    let workspace = options.workspace;
+    let places =
+        Places { workspace: workspace.clone(), workspace_source: source.clone(), data, sandboxes: SANDBOXES.into() };
+    let local = Arc::new(Bubblewrap::new(cgroups, users, places, settings.clone()));
     let git = GitServers::default();
     let (installer, for_installer) = mpsc::channel(1);
     let pods = Pods::new(Default::default(), settings.clone());
-    let shared = Shared::new(local.clone(), pods, settings.clone(), egress, git.clone(), installer, SANDBOXES.into());
-    let confinement = match (options.isolate, permanent) {
-        (true, _) => Confinement::Bubblewrap { source },
-        (false, true) => Confinement::Unit,
-        (false, false) => Confinement::None,
-    };
-    let host = Host::new(options.workspace, confinement, settings.clone(), git.clone());
+    let is_unconfined = options.no_isolation;
+    let host = HostWorkspace { path: workspace.clone(), source, is_unconfined, pod: options.host_pod };
+    let shared = Shared::new(local.clone(), pods, settings.clone(), host, git.clone(), installer, SANDBOXES.into());
 
     let runtime =
         tokio::runtime::Builder::new_current_thread().max_blocking_threads(MAX_THREADS).enable_all().build()?;
     runtime.block_on(async {
-        let sandboxes = Registry::load(shared, options.host_pod, now())?;
+        let sandboxes = Arc::new(Registry::load(shared, now())?);
+        sandboxes.connect_peers(Arc::<Registry>::downgrade(&sandboxes));
         local.recover();
-        let runner = Arc::new(Runner { host, sandboxes, local, settings, git, stopped_all: Default::default() });
+        let runner = Arc::new(Runner { workspace, sandboxes, local, settings, git, stopped_all: Default::default() });
         tokio::spawn(watch_disk(runner.clone()));
         let watched = runner.clone();
         tokio::spawn(async move { sandboxes::pods::watch(&watched.sandboxes).await });
@@ -176,7 +186,7 @@ async fn watch_disk(runner: Arc<Runner>) {
     let mut lost = 0;
     loop {
         tokio::time::sleep(if lost > FILLING_BYTES { FILLING_INTERVAL } else { DISK_INTERVAL }).await;
-        lost = runner.sandboxes.watch_disk().max(runner.host.watch_disk());
+        lost = runner.sandboxes.watch_disk();
     }
 }
 
@@ -209,5 +219,5 @@ async fn serve(runner: Arc<Runner>, listener: UnixListener, permanent: bool) {
         }
     }
     drop(listener);
-    tokio::join!(runner.host.shut_down(), runner.sandboxes.shut_down());
+    runner.sandboxes.shut_down().await;
 }

@@ -1,9 +1,9 @@
-//! Accepts the streams that a worker opens, and hands each to the proxy, the installer or a server.
+//! Accepts the streams that a worker opens, and hands each to the egress, the installer or a server.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -11,27 +11,25 @@ use crate::protocol::names::SandboxId;
 use crate::protocol::runner::{GitOrigin, Spec};
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::Outbound;
-use crate::runner::egress::Proxy;
+use crate::runner::egress::Egress;
 use crate::runner::git::GitServers;
 use crate::runner::role::Role;
 use crate::runner::supervisor::Worker;
 
-/// A worker's further connections wait until one of these has ended.
-const MAX_CONNECTIONS: usize = 128;
+/// A worker's further streams wait until one of these has ended. It is more than a worker's open and held connections
+/// together, so that they keep no lookup waiting.
+const MAX_STREAMS: usize = 1024;
+/// Of those, this many may be for git and for packages.
+const MAX_SERVED: usize = 128;
 const OPENING_TIME: Duration = Duration::from_secs(30);
 
 /// Where one worker's streams may go.
 pub struct Routes {
-    pub git: GitServers,
-    /// The host workspace has the host's network instead, and every repository.
-    pub sandbox: Option<SandboxRoutes>,
-}
-
-pub struct SandboxRoutes {
     pub id: SandboxId,
     pub role: Role,
     pub spec: watch::Receiver<Spec>,
-    pub proxy: Proxy,
+    pub egress: Egress,
+    pub git: GitServers,
     pub installer: mpsc::Sender<ForInstaller>,
 }
 
@@ -47,12 +45,13 @@ pub struct ForInstaller {
 /// Returns when the worker has gone, and ends its connections then.
 pub async fn serve(worker: Arc<Worker>, routes: Routes) {
     let routes = Arc::new(routes);
+    let served = Arc::new(Semaphore::new(MAX_SERVED));
     let mut connections = JoinSet::new();
     let accept = async {
         while let Ok(stream) = worker.connection.accept().await {
-            connections.spawn(routes.clone().route(stream));
+            connections.spawn(routes.clone().route(stream, served.clone()));
             while connections.try_join_next().is_some() {}
-            if connections.len() >= MAX_CONNECTIONS {
+            if connections.len() >= MAX_STREAMS {
                 connections.join_next().await;
             }
         }
@@ -65,47 +64,42 @@ pub async fn serve(worker: Arc<Worker>, routes: Routes) {
 
 impl Routes {
     /// A stream that has no route is dropped, which resets it.
-    async fn route(self: Arc<Self>, mut stream: Stream) {
+    async fn route(self: Arc<Self>, mut stream: Stream, served: Arc<Semaphore>) {
         let Ok(Ok(opening)) = timeout(OPENING_TIME, stream.reader.receive(1024)).await else { return };
-        match (opening.decode(), &self.sandbox) {
-            (Ok(Outbound::Git), None) => self.git.relay(GitOrigin::Host, stream).await,
-            (Ok(kind), Some(sandbox)) => sandbox.route(kind, stream, &self.git).await,
-            _ => {}
+        match opening.decode() {
+            Ok(Outbound::Connect { host, port }) => self.egress.carry(&host, port, stream).await,
+            Ok(Outbound::Lookup(name)) => self.egress.look_up(&name, stream).await,
+            Ok(Outbound::Proxy) => self.egress.proxy(stream).await,
+            Ok(kind) => {
+                let _turn = served.acquire().await;
+                self.serve(kind, stream).await;
+            }
+            Err(_) => {}
         }
     }
-}
 
-impl SandboxRoutes {
-    async fn route(&self, kind: Outbound, stream: Stream, git: &GitServers) {
-        let before = self.spec.borrow().clone();
-        match (kind, &self.role) {
-            (Outbound::Proxy, _) => {
-                self.while_allowed(|spec| spec.has_network_of(&before), self.proxy.relay(stream)).await
-            }
-            (Outbound::Git, Role::Host) => git.relay(GitOrigin::Host, stream).await,
+    async fn serve(&self, kind: Outbound, stream: Stream) {
+        match (&kind, &self.role) {
+            (_, Role::Installer) => {}
+            (Outbound::Git, Role::Host) => self.git.relay(GitOrigin::Host, stream).await,
             (Outbound::Git, Role::Client(name)) => {
-                let origin = GitOrigin::Sandbox { name: name.clone(), repositories: before.repositories.clone() };
-                let has_all = |spec: &Spec| before.repositories.iter().all(|name| spec.repositories.contains(name));
-                self.while_allowed(has_all, git.relay(origin, stream)).await;
+                let given = self.spec.borrow().repositories.clone();
+                let origin = GitOrigin::Sandbox { name: name.clone(), repositories: given.clone() };
+                // An update that takes one away ends the connection.
+                let mut spec = self.spec.clone();
+                let has_lost_one = |spec: &Spec| given.iter().any(|name| !spec.repositories.contains(name));
+                tokio::select! {
+                    () = self.git.relay(origin, stream) => {}
+                    _ = async { spec.wait_for(has_lost_one).await.map(drop) } => {}
+                }
             }
-            (kind @ (Outbound::Fetch | Outbound::Index), Role::Client(_)) => {
+            _ => {
                 let (_open, closed) = oneshot::channel();
                 if self.installer.send(ForInstaller { from: self.id.clone(), kind, stream, _open }).await.is_ok() {
                     // Nothing is ever sent on it.
                     let _ = closed.await;
                 }
             }
-            (_, Role::Installer | Role::Host) => {}
-        }
-    }
-
-    /// Ends an open connection as soon as an update takes away the access that it uses.
-    async fn while_allowed(&self, is_allowed: impl Fn(&Spec) -> bool, connection: impl Future<Output = ()>) {
-        let mut spec = self.spec.clone();
-        let revoked = async { spec.wait_for(|spec| !is_allowed(spec)).await.map(drop) };
-        tokio::select! {
-            () = connection => {}
-            _ = revoked => {}
         }
     }
 }

@@ -10,17 +10,28 @@ pub enum Role {
     /// The sandbox that fetches packages. It may write their cache, and reach the registries wherever they are, but
     /// nothing else of the runner's.
     Installer,
-    /// The host workspace, where that is a pod. It gets all of the owner's variables, and every repository.
+    /// The host workspace, which never stops for being idle. It gets all of the owner's variables, and has the owner's
+    /// choice of network. Unless it is a pod, it also has the owner's directory in place of a volume, the limits of the whole
+    /// runner, and the right to make namespaces.
     Host,
 }
 
 impl Role {
-    /// The name of its directory, and in the log. No client's sandbox can start with a dot.
+    /// The name of its directory, and of its pod. No client's sandbox can start with a dot.
     pub fn name(&self) -> &str {
         match self {
             Self::Client(name) => name.as_str(),
             Self::Installer => ".installer",
             Self::Host => ".host",
+        }
+    }
+
+    /// What the log and messages call it.
+    pub fn label(&self) -> String {
+        match self {
+            Self::Client(name) => format!("sandbox {name}"),
+            Self::Installer => "installer".into(),
+            Self::Host => "host workspace".into(),
         }
     }
 

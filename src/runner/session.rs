@@ -1,6 +1,7 @@
 //! Answers one server's requests.
 
 use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,17 +13,17 @@ use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::image::FindImage;
 use crate::protocol::request::{MAX_REQUEST, broken, lost};
+use crate::protocol::rights::Rights;
 use crate::protocol::runner::{
     Busiest, Commit, Configure, Configured, Create, Delete, Describe, Destination, Expire, Forward, Hello, List,
-    NotCreated, Notices, Orphans, RunnerRequest, SandboxRef, Snapshot, Stop, StopAll, Survey, Tasks, Update, VERSION,
-    Welcome,
+    NotCreated, Notices, OnBehalf, Orphans, RunnerRequest, SandboxRef, Snapshot, Stop, StopAll, Survey, Surveyed,
+    Update, VERSION, Welcome,
 };
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::{Access, WhenStopped};
-use crate::runner::backend::Backend;
+use crate::runner::backend::{Backend, Shortfalls, bubblewrap};
 use crate::runner::git::GitServers;
-use crate::runner::host::Host;
-use crate::runner::sandboxes::{Cause, Registry};
+use crate::runner::sandboxes::{Cause, Registry, Visible};
 use crate::runner::settings::{Ownership, SharedSettings};
 use crate::runner::supervisor::Lease;
 
@@ -30,10 +31,13 @@ use crate::runner::supervisor::Lease;
 const COMMIT_TIME: Duration = Duration::from_secs(120);
 /// The time to commit a sandbox whose image may have to be pulled first.
 const IMAGE_COMMIT_TIME: Duration = Duration::from_secs(2 * 3600);
+const NO_ISOLATION: &str = "\nIsolation needs bubblewrap and unprivileged user namespaces. \
+                            On Ubuntu 24.04 and later, give bwrap an AppArmor profile; in a container, allow namespaces. \
+                            To run anyway, with the agent unconfined: --no-isolation";
 
 pub struct Runner {
-    pub host: Host,
-    pub sandboxes: Registry,
+    pub workspace: PathBuf,
+    pub sandboxes: Arc<Registry>,
     /// The backend that keeps images and layers.
     pub local: Arc<dyn Backend>,
     pub settings: SharedSettings,
@@ -60,32 +64,45 @@ pub async fn serve(runner: Arc<Runner>, socket: UnixStream) {
 
 impl Runner {
     async fn handle(self: Arc<Self>, mut stream: Stream, server: Arc<Server>) {
-        let request = match stream.request().await {
+        let mut rights = Rights::ALL;
+        let mut request = stream.request().await;
+        if let Ok(RunnerRequest::OnBehalf(OnBehalf(given))) = request {
+            rights = given;
+            request = stream.request().await;
+        }
+        let sandboxes = &*self.sandboxes;
+        let visible = Visible { registry: sandboxes, rights };
+        let request = match request.and_then(|request| check_visible(visible, &request).map(|()| request)) {
             Ok(request) => request,
             Err(error) => return stream.refuse(error),
         };
-        let sandboxes = &self.sandboxes;
         match request {
             RunnerRequest::Hello(Hello) => stream.answer::<Hello>(Ok(self.welcome())),
             RunnerRequest::Configure(configure) => {
-                stream.answer::<Configure>(Ok(self.configure(configure, &server).await))
+                stream.answer::<Configure>(Ok(Box::pin(self.configure(configure, &server)).await))
             }
-            RunnerRequest::Forward(forward) => self.forward(forward, stream).await,
+            RunnerRequest::Forward(forward) => self.forward(forward, visible, stream).await,
             RunnerRequest::Create(create) => Box::pin(self.create(create, stream)).await,
-            RunnerRequest::Commit(Commit) => stream.refuse(Error::invalid("Nothing is being created on this stream.")),
+            RunnerRequest::OnBehalf(_) | RunnerRequest::Commit(Commit) => {
+                stream.refuse(Error::invalid("That message is out of its place."));
+            }
             RunnerRequest::NotCreated(failed) => {
                 sandboxes.remember(failed);
                 stream.answer::<NotCreated>(Ok(()));
             }
             RunnerRequest::Describe(Describe(name)) => stream.answer::<Describe>(sandboxes.describe(name, now()).await),
-            RunnerRequest::List(List) => stream.answer::<List>(Ok(sandboxes.list(now()).await)),
-            RunnerRequest::Survey(Survey) => stream.answer::<Survey>(Ok(Box::pin(sandboxes.survey(now())).await)),
+            RunnerRequest::List(List) => stream.answer::<List>(Ok(visible.filter(sandboxes.list(now()).await))),
+            RunnerRequest::Survey(Survey) => {
+                let sandboxes = visible.filter(Box::pin(sandboxes.survey(now())).await);
+                stream.answer::<Survey>(Ok(Surveyed { sandboxes, not_created: visible.not_created() }));
+            }
             RunnerRequest::Snapshot(snapshot) => {
                 stream.answer::<Snapshot>(Box::pin(sandboxes.snapshot(&snapshot, now())).await);
             }
             RunnerRequest::Update(update) => stream.answer::<Update>(Box::pin(sandboxes.update(&update, now())).await),
-            RunnerRequest::Notices(Notices { sandbox, from_ms, to_ms }) => {
-                stream.answer::<Notices>(sandboxes.get(&sandbox).map(|sandbox| sandbox.notices(from_ms..=to_ms)));
+            RunnerRequest::Notices(Notices { workspace, from_ms, to_ms, has_lost_packets }) => {
+                let found = visible.workspace(&workspace);
+                stream.answer::<Notices>(found.map(|found| found.notices(from_ms..=to_ms, has_lost_packets)));
             }
             RunnerRequest::Stop(Stop { sandbox, reason }) => {
                 stream.answer::<Stop>(Box::pin(sandboxes.stop(&sandbox, reason)).await)
@@ -93,16 +110,17 @@ impl Runner {
             RunnerRequest::StopAll(StopAll) => {
                 *self.stopped_all.lock() = Monotonic::now();
                 self.local.cancel_imports();
-                let on_host = async { if sandboxes.host.is_none() { self.host.kill_jobs().await } else { Ok(()) } };
-                let (on_host, others) = Box::pin(async { tokio::join!(on_host, sandboxes.stop_all()) }).await;
-                stream.answer::<StopAll>(on_host.and(others));
+                stream.answer::<StopAll>(Box::pin(sandboxes.stop_all()).await);
             }
             RunnerRequest::Delete(Delete(sandbox)) => {
                 stream.answer::<Delete>(Box::pin(sandboxes.delete(&sandbox, Cause::Requested)).await);
             }
             RunnerRequest::Expire(expire) => stream.answer::<Expire>(Box::pin(sandboxes.expire(expire)).await),
             RunnerRequest::Orphans(Orphans) => stream.answer::<Orphans>(self.local.orphans().await),
-            RunnerRequest::Busiest(Busiest) => stream.answer::<Busiest>(Ok(Box::pin(self.busiest()).await)),
+            RunnerRequest::Busiest(Busiest) => {
+                let all = Box::pin(sandboxes.tasks(|sandbox| visible.has(sandbox))).await;
+                stream.answer::<Busiest>(Ok(all.into_iter().max_by_key(|tasks| tasks.used.count)));
+            }
             RunnerRequest::FindImage(FindImage(name)) => {
                 stream.answer::<FindImage>(Ok(self.local.find_image(&name, now())))
             }
@@ -113,22 +131,25 @@ impl Runner {
         }
     }
 
-    async fn busiest(&self) -> Option<Tasks> {
-        let (on_host, others) = tokio::join!(self.host.tasks(), self.sandboxes.tasks());
-        let on_host = on_host.map(|used| Tasks { sandbox: None, used });
-        others.into_iter().chain(on_host).max_by_key(|tasks| tasks.used.count)
-    }
-
     fn welcome(&self) -> Welcome {
+        let host = &self.sandboxes.host;
+        let Shortfalls { one_user, proxy_only } = self.local.shortfalls();
         Welcome {
             version: VERSION,
-            workspace: self.host.workspace.clone(),
-            isolated: self.host.is_isolated(),
-            has_host_pod: self.sandboxes.host.is_some(),
+            workspace: self.workspace.clone(),
+            isolated: self.is_isolated(),
+            has_host_pod: !host.capabilities().is_local,
             program: std::env::current_exe().unwrap_or_default(),
-            outdated: self.host.is_outdated(),
+            outdated: self.is_isolated() && host.is_outdated(),
             has_owner: self.settings.has_owner(),
+            one_user,
+            proxy_only,
         }
+    }
+
+    /// Whether the host workspace runs under bubblewrap.
+    fn is_isolated(&self) -> bool {
+        self.sandboxes.host.capabilities().is_local && !self.sandboxes.host.is_unconfined()
     }
 
     async fn configure(&self, Configure { settings, as_owner, serves_git }: Configure, server: &Server) -> Configured {
@@ -143,6 +164,7 @@ impl Runner {
         } else {
             self.settings.set_if_unset(settings)
         };
+        self.sandboxes.host.follow_settings().await;
         if serves_git {
             self.git.0.add(&server.connection, as_owner && applied);
         }
@@ -152,8 +174,8 @@ impl Runner {
         Configured { applied, unreachable }
     }
 
-    async fn forward(&self, forward: Forward, mut stream: Stream) {
-        match self.ask_worker(&forward, &mut stream).await {
+    async fn forward(&self, forward: Forward, visible: Visible<'_>, mut stream: Stream) {
+        match self.ask_worker(&forward, visible, &mut stream).await {
             Err(error) => stream.refuse(error),
             Ok((_lease, reply, inner)) if forward.access.is_stream => {
                 if stream.writer.send(reply).is_ok() {
@@ -170,6 +192,7 @@ impl Runner {
     async fn ask_worker(
         &self,
         Forward { to, access, began }: &Forward,
+        visible: Visible<'_>,
         stream: &mut Stream,
     ) -> Result<(Lease, Message, Stream)> {
         let request = stream.reader.receive(MAX_REQUEST).await.map_err(broken)?;
@@ -178,12 +201,7 @@ impl Runner {
         if access.when_stopped == WhenStopped::Start && *began < *self.stopped_all.lock() {
             return Err(Error::unavailable("The owner has paused all agent access. Stop, and tell the user."));
         }
-        let lease = match (to, &self.sandboxes.host) {
-            // The host workspace never counts as stopped, so any request gets a worker, as a pod too.
-            (Destination::Host, Some(pod)) => pod.lease(Access::USE, now()).await?,
-            (Destination::Host, None) => self.host.lease().await?,
-            (Destination::Sandbox(sandbox), _) => self.sandboxes.ready(sandbox)?.lease(*access, now()).await?,
-        };
+        let lease = self.lease(to, *access, visible).await?;
         // A worker that never answers must not make requests pile up here.
         let (reply, inner) = tokio::select! {
             biased;
@@ -191,6 +209,27 @@ impl Runner {
             () = stream.writer.abandoned() => return Err(lost()),
         };
         Ok((lease, reply, inner))
+    }
+
+    async fn lease(&self, to: &Destination, access: Access, visible: Visible<'_>) -> Result<Lease> {
+        let workspace = visible.workspace(to)?;
+        let lease = match to {
+            // The host workspace never counts as stopped, so any request gets a worker.
+            Destination::Host => {
+                match workspace.lease(Access { when_stopped: WhenStopped::Start, ..access }, now()).await {
+                    Err(error) if self.is_isolated() && Box::pin(bubblewrap::is_unusable()).await => {
+                        return Err(error.suffix(NO_ISOLATION));
+                    }
+                    lease => lease?,
+                }
+            }
+            Destination::Sandbox(sandbox) => self.sandboxes.ready(sandbox)?.lease(access, now()).await?,
+        };
+        if access.is_use {
+            workspace.visit(visible.rights, &lease.worker).await;
+        }
+        // It may have come to need another right while this waited.
+        visible.check(&workspace).map(|()| lease)
     }
 
     async fn create(&self, create: Create, mut stream: Stream) {
@@ -213,4 +252,34 @@ impl Runner {
         }
         stream.answer::<Commit>(committed);
     }
+}
+
+/// Refuses a request about a sandbox that its token does not see. Nothing may be awaited before the request finds that again.
+fn check_visible(visible: Visible<'_>, request: &RunnerRequest) -> Result<()> {
+    let sandbox = match request {
+        RunnerRequest::Describe(Describe(name)) => SandboxRef::Name(name.clone()),
+        RunnerRequest::Snapshot(Snapshot { sandbox, .. })
+        | RunnerRequest::Update(Update { sandbox, .. })
+        | RunnerRequest::Stop(Stop { sandbox, .. })
+        | RunnerRequest::Delete(Delete(sandbox)) => sandbox.clone(),
+        RunnerRequest::Expire(Expire { sandbox, .. }) => SandboxRef::Id(sandbox.clone()),
+        RunnerRequest::Create(Create { from: Some(source), .. }) => SandboxRef::Id(source.sandbox.clone()),
+        // These name none, or are checked where they are carried out.
+        RunnerRequest::Create(_)
+        | RunnerRequest::Hello(_)
+        | RunnerRequest::OnBehalf(_)
+        | RunnerRequest::Configure(_)
+        | RunnerRequest::Forward(_)
+        | RunnerRequest::Commit(_)
+        | RunnerRequest::NotCreated(_)
+        | RunnerRequest::List(_)
+        | RunnerRequest::Survey(_)
+        | RunnerRequest::Notices(_)
+        | RunnerRequest::StopAll(_)
+        | RunnerRequest::Orphans(_)
+        | RunnerRequest::Busiest(_)
+        | RunnerRequest::FindImage(_)
+        | RunnerRequest::ImportImage(_) => return Ok(()),
+    };
+    visible.get(&sandbox).map(drop)
 }

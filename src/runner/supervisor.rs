@@ -15,7 +15,7 @@ use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Hint, NO_MORE_TASKS, Result};
 use crate::protocol::request::{ANSWER_TIMEOUT, MAX_REPLY, Request, broken, lost};
 use crate::protocol::stream::{Message, Stream};
-use crate::protocol::worker::{KillAll, Ping, Reason};
+use crate::protocol::worker::{Connect, KillAll, Ping, Reason};
 use crate::runner::users::User;
 
 /// How long the runner waits for an answer to a question of its own.
@@ -136,6 +136,12 @@ impl Worker {
     pub async fn ask<R: Request>(&self, request: &R) -> Result<R::Reply> {
         let answer = timeout(QUESTION_TIME, self.connection.call(request)).await;
         answer.unwrap_or_else(|_| Err(Error::outcome_unknown("The worker does not answer.")))
+    }
+
+    /// Connects to a port on the worker's loopback.
+    pub async fn connect(&self, port: u16) -> Result<Stream> {
+        let (reply, stream) = self.exchange(Connect(port).encode()?, true).await?;
+        reply.reply_to::<Connect>().map(|()| stream)
     }
 
     /// Sends a server's request. Returns the reply, and the stream on which more follows if it `is_stream`.

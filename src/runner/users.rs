@@ -24,8 +24,12 @@ impl Users {
         User(self.0.clone())
     }
 
+    pub fn count(&self) -> usize {
+        self.0.lock().count
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.lock().count == 0
+        self.count() == 0
     }
 
     /// The last time at which there was a user.

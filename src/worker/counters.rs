@@ -1,4 +1,4 @@
-//! The kernel's counts that explain why a job failed, when they have risen since it started.
+//! The counts that explain why a job failed, when they have risen since it started.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -8,12 +8,14 @@ use std::sync::{LazyLock, OnceLock};
 // Every job asks, so the files stay open.
 static MEMORY: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/vmstat").ok());
 static OWN_MEMORY_KILLS: AtomicU64 = AtomicU64::new(0);
+static OUTBOUND: AtomicU64 = AtomicU64::new(0);
 static NETWORK: OnceLock<Option<File>> = OnceLock::new();
 
 #[derive(Clone, Copy, Default)]
 pub struct Counters {
     memory_kills: u64,
     undelivered: u64,
+    outbound: u64,
 }
 
 /// Starts counting for a worker whose network is its own, and has only loopback.
@@ -26,17 +28,26 @@ pub fn count_memory_kill() {
     OWN_MEMORY_KILLS.fetch_add(1, Relaxed);
 }
 
+/// Counts a name or a connection for which the runner is asked.
+pub fn count_outbound() {
+    OUTBOUND.fetch_add(1, Relaxed);
+}
+
 impl Counters {
     pub fn now() -> Self {
-        Self { memory_kills: memory_kills(), undelivered: undelivered() }
+        Self { memory_kills: memory_kills(), undelivered: undelivered(), outbound: OUTBOUND.load(Relaxed) }
     }
 
     pub fn has_killed_for_memory(&self) -> bool {
         memory_kills() > self.memory_kills
     }
 
-    pub fn has_missed_proxy(&self) -> bool {
+    pub fn has_lost_packets(&self) -> bool {
         undelivered() > self.undelivered
+    }
+
+    pub fn has_used_network(&self) -> bool {
+        OUTBOUND.load(Relaxed) > self.outbound
     }
 }
 
@@ -46,7 +57,7 @@ fn memory_kills() -> u64 {
     with_text(MEMORY.as_ref(), count).unwrap_or(0) + OWN_MEMORY_KILLS.load(Relaxed)
 }
 
-/// Packets for an address outside, and those for a name server on loopback, where there is none.
+/// Packets for which there is no route, and datagrams for which nothing listens.
 fn undelivered() -> u64 {
     let count = |text: &str, protocol: &str, name: &str| {
         let mut rows = text.lines().filter_map(|line| line.strip_prefix(protocol)).map(str::split_whitespace);

@@ -6,14 +6,16 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 
+use super::network::outbound;
 use super::runner::Runner;
-use super::{outbound, scratch};
+use super::scratch;
 use crate::base::crypto::sha256;
 use crate::base::encoding::hex;
 use crate::base::fs::write_private;
@@ -55,7 +57,7 @@ impl Git {
             ("include.path".to_owned(), save_rules(url, &route.remotes)?.to_string_lossy().into_owned()),
             (format!("http.{url}.extraHeader"), format!("{TICKET_HEADER}: {}", route.ticket)),
         ];
-        // It is left out where it can be, since git would keep to it after a redirect to a host that needs the proxy.
+        // It is left out where it can be, since git would keep to it after a redirect to a host that needs a proxy.
         if !variable("no_proxy").is_some_and(|direct| direct.split(',').any(|host| host.trim() == "127.0.0.1")) {
             settings.push((format!("http.{url}.proxy"), String::new()));
         }
@@ -109,6 +111,8 @@ fn save_rules(url: &str, remotes: &[Remote]) -> io::Result<PathBuf> {
     let path = scratch::path(&format!("{}.{EXTENSION}", hex(hash.split_at(8).0)))?;
     if !path.exists() {
         write_private(&path, rules(url, remotes).as_bytes())?;
+        // In an image, git may run as another user, and fails if it cannot read this.
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o644))?;
     }
     Ok(path)
 }

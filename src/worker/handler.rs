@@ -12,7 +12,7 @@ use crate::protocol::packages::TidyCache;
 use crate::protocol::request::Request;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{
-    ControlJob, CountTasks, Endings, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity,
+    ControlJob, CountTasks, Endings, IsAlone, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity,
     MeasureDeleted, PeekJob, Ping, Pong, ReadJob, Run, TaskCount, WorkerRequest,
 };
 use crate::worker::browser::Browser;
@@ -73,6 +73,7 @@ impl Handler {
             WorkerRequest::CountTasks(CountTasks) => {
                 stream.answer::<CountTasks>(Ok(TaskCount { count: processes::task_count(), limit: *max_tasks }));
             }
+            WorkerRequest::IsAlone(IsAlone) => stream.answer::<IsAlone>(Ok(processes::is_alone())),
             WorkerRequest::KillAll(KillAll { reason, is_final }) => {
                 transfers.end_all();
                 jobs.stop_all(reason, is_final).await;
@@ -125,7 +126,7 @@ impl Handler {
             }
             WorkerRequest::Unpack(unpack) => Box::pin(archive::unpack(root, jobs, unpack, stream)).await,
             WorkerRequest::Connect(connect) => {
-                Box::pin(transfers.run(stream, |stream| transfers::connect(connect, stream))).await;
+                Box::pin(transfers.connect(connect, stream)).await;
             }
         }
     }

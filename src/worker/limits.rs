@@ -37,7 +37,12 @@ pub fn refuse_preallocation() -> anyhow::Result<()> {
         (libc::SYS_ioctl, reserves.collect::<Result<_, _>>()?),
         (libc::SYS_io_uring_setup, Vec::new()),
     ]);
-    let refusal = SeccompAction::Errno(libc::EOPNOTSUPP as u32);
+    apply_filter(rules, libc::EOPNOTSUPP)
+}
+
+/// The calls that match a rule do nothing, and return this error.
+pub fn apply_filter(rules: BTreeMap<i64, Vec<SeccompRule>>, errno: i32) -> anyhow::Result<()> {
+    let refusal = SeccompAction::Errno(errno as u32);
     let filter =
         SeccompFilter::new(with_x32_twins(rules), SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?;
     Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)

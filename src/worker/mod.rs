@@ -11,10 +11,11 @@ mod counters;
 mod files;
 mod git;
 mod handler;
+mod image;
 mod jobs;
 mod limits;
+mod network;
 mod oom_score;
-mod outbound;
 mod packages;
 mod processes;
 mod runner;
@@ -27,7 +28,7 @@ pub(crate) mod fuzz;
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,6 +43,7 @@ use crate::protocol::connection::Connection;
 use crate::protocol::worker::{Outbound, Reason};
 use handler::Handler;
 use jobs::Jobs;
+use network::{Diverted, outbound};
 use runner::Runner;
 
 #[derive(Parser)]
@@ -51,6 +53,15 @@ struct Options {
     /// Be an HTTP proxy at this address, by way of the runner
     #[arg(long)]
     proxy: Option<SocketAddr>,
+    /// Resolve names, and carry the connections that arrive at the two inherited sockets
+    #[arg(long)]
+    intercept: bool,
+    /// The image's own /run, which is copied
+    #[arg(long)]
+    image_run: Option<PathBuf>,
+    /// Jobs can change their user
+    #[arg(long)]
+    has_users: bool,
     /// A variable that jobs get and the worker must not have, as NAME=value
     #[arg(long)]
     job_variable: Vec<String>,
@@ -73,7 +84,8 @@ struct Options {
 
 pub fn main() -> anyhow::Result<()> {
     let options = Options::parse_from(std::env::args_os().skip(1));
-    close_inherited_descriptors()?;
+    let diverted = options.intercept.then(Diverted::inherit).transpose()?;
+    close_inherited_descriptors(&diverted.iter().flat_map(Diverted::descriptors).collect::<Vec<_>>())?;
     // By this, a runner knows when the worker that an earlier one started has gone.
     let _lock = std::fs::File::open(".").ok().filter(|directory| directory.try_lock_shared().is_ok());
     jobs::set_variables(&options.job_variable);
@@ -83,6 +95,12 @@ pub fn main() -> anyhow::Result<()> {
     // Jobs run as the same user. This keeps them from the worker's memory and descriptors.
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
     crate::base::process::mark_limit()?;
+    if let Some(Err(error)) = options.image_run.as_deref().map(image::fill_run) {
+        eprintln!("some of what the image has in /run is missing: {error}");
+    }
+    if options.has_users {
+        image::prepare_for_users()?;
+    }
     if options.no_preallocation {
         limits::refuse_preallocation()?;
     }
@@ -101,12 +119,12 @@ pub fn main() -> anyhow::Result<()> {
 
     // One thread starts all processes: `processes::marked` and the reaper rely on it.
     let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(8).enable_all().build()?;
-    runtime.block_on(serve(options, input, output))?;
+    runtime.block_on(serve(options, diverted, input, output))?;
     runtime.shutdown_background();
     Ok(())
 }
 
-async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Result<()> {
+async fn serve(options: Options, diverted: Option<Diverted>, input: OwnedFd, output: OwnedFd) -> anyhow::Result<()> {
     let root: Arc<Path> = options.root.into();
     let jobs = Arc::new(Jobs::load(root.clone(), options.lost_for));
     if let Err(error) = files::remove_unfinished_writes() {
@@ -117,10 +135,11 @@ async fn serve(options: Options, input: OwnedFd, output: OwnedFd) -> anyhow::Res
         tokio::spawn(limits::limit_memory(max_mb));
     }
     let runner = Runner::default();
+    if let Err(error) = packages::migration::move_unlisted(&root) {
+        eprintln!("the packages in ~/.packages cannot be moved, and do not import: {error}");
+    }
+    diverted.map(|diverted| diverted.serve(&runner)).transpose()?;
     if let Some(address) = options.proxy {
-        if let Err(error) = packages::migration::move_unlisted() {
-            eprintln!("the packages in ~/.packages cannot be moved, and do not import: {error}");
-        }
         counters::watch_network();
         tokio::spawn(outbound::serve(TcpListener::bind(address).await?, Outbound::Proxy, runner.clone()));
     }
@@ -162,10 +181,10 @@ async fn answer(connection: Connection, handler: Arc<Handler>, runner: Runner) {
 }
 
 /// Whatever was open in the program that started the server must not reach a job.
-fn close_inherited_descriptors() -> io::Result<()> {
+fn close_inherited_descriptors(kept: &[RawFd]) -> io::Result<()> {
     let entries = std::fs::read_dir("/proc/self/fd")?;
     let open: Vec<i32> = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
-    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2 && !kept.contains(descriptor)) {
         // One of them was the listing's own, which is closed already.
         let _ = nix::unistd::close(descriptor);
     }

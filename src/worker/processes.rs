@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs_core::process::Stat;
-use rustix::process::{Rlimit, getrlimit, setrlimit};
+use rustix::process::{Rlimit, getpid, getrlimit, prlimit};
 
 use super::oom_score;
 use crate::base::process::{all, is_alive, mark_limit, mark_of, proc_file, stat};
@@ -22,9 +22,9 @@ const MAX_LISTED: usize = 20;
 pub fn marked<T>(job: JobId, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let limit = mark_limit()?;
     let usual = getrlimit(limit);
-    setrlimit(limit, Rlimit { current: Some(job.0), ..usual })?;
+    prlimit(Some(getpid()), limit, Rlimit { current: Some(job.0), ..usual })?;
     let child = oom_score::raised(spawn);
-    setrlimit(limit, usual)?;
+    prlimit(Some(getpid()), limit, usual)?;
     child
 }
 
@@ -48,6 +48,11 @@ pub fn deleted_bytes() -> u64 {
         (!is_in_memory).then(|| ((file.dev(), file.ino()), file.blocks() * 512))
     });
     deleted.collect::<HashMap<_, _>>().values().sum()
+}
+
+/// Whether there is no living process in sight but the worker.
+pub fn is_alone() -> bool {
+    !all().any(|pid| pid != std::process::id() as i32 && is_alive(pid))
 }
 
 /// How many processes and threads the jobs have.

@@ -2,7 +2,6 @@
 
 use std::fs::Metadata;
 use std::io::{Seek, SeekFrom};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -11,38 +10,59 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio_util::io::ReaderStream;
 use tokio_util::sync::CancellationToken;
 
 use super::files::{self, Replacement};
+use super::network::outbound::connect_visitor;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::stream::{Peer, Stream};
 use crate::protocol::worker::{Connect, Download, FileInfo, Upload};
 
 const MAX_OPEN: usize = 256;
+const MAX_CONNECTIONS: usize = 512;
 /// Bytes that are read from a file at a time.
 const FILE_CHUNK: usize = 256 << 10;
 const CONNECT_TIME: Duration = Duration::from_secs(20);
 
 pub struct Transfers {
     open: Semaphore,
+    connections: Semaphore,
     /// Cancelling it ends the transfers that are under way.
     generation: Mutex<CancellationToken>,
 }
 
 impl Default for Transfers {
     fn default() -> Self {
-        Self { open: Semaphore::new(MAX_OPEN), generation: Mutex::default() }
+        Self {
+            open: Semaphore::new(MAX_OPEN),
+            connections: Semaphore::new(MAX_CONNECTIONS),
+            generation: Mutex::default(),
+        }
     }
 }
 
 impl Transfers {
     /// Runs a transfer, unless too many are open.
     pub async fn run<F: Future<Output = ()>>(&self, stream: Stream, transfer: impl FnOnce(Stream) -> F) {
-        let Ok(_permit) = self.open.try_acquire() else {
-            let reason = format!("{MAX_OPEN} transfers and connections are open, which is the limit.");
+        self.run_within(&self.open, MAX_OPEN, stream, transfer).await;
+    }
+
+    /// Connections have a limit of their own, so that a busy peer keeps no file from being transferred.
+    pub async fn connect(&self, request: Connect, stream: Stream) {
+        self.run_within(&self.connections, MAX_CONNECTIONS, stream, |stream| connect(request, stream)).await;
+    }
+
+    async fn run_within<F: Future<Output = ()>>(
+        &self,
+        permits: &Semaphore,
+        max: usize,
+        stream: Stream,
+        transfer: impl FnOnce(Stream) -> F,
+    ) {
+        let Ok(_permit) = permits.try_acquire() else {
+            let reason = format!("{max} transfers and connections are open, which is the limit.");
             return stream.refuse(Error::retry_after(10, reason));
         };
         let generation = self.generation.lock().clone();
@@ -116,9 +136,8 @@ async fn store(path: &Path, replaces: Option<String>, stream: &mut Stream) -> Re
     .await
 }
 
-pub async fn connect(Connect(port): Connect, mut stream: Stream) {
-    let loopback = [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
-    let Ok(Ok(socket)) = tokio::time::timeout(CONNECT_TIME, TcpStream::connect(loopback.as_slice())).await else {
+async fn connect(Connect(port): Connect, mut stream: Stream) {
+    let Ok(Ok(socket)) = tokio::time::timeout(CONNECT_TIME, connect_visitor(port)).await else {
         return stream.refuse(Error::not_found(format!("Nothing listens on port {port}. Start the server first.")));
     };
     if socket.set_nodelay(true).and_then(|()| stream.proceed::<Connect>(())).is_ok() {

@@ -76,11 +76,12 @@ mod in_a_pod {
         egress::traffic_leaves_only_as_the_sandbox_and_the_owner_allow
         lifecycle::what_the_owner_stops_says_so_and_stays_stopped
         notebook::python_keeps_its_variables_through_errors_and_each_cell_has_its_own_output_and_files
+        peers::a_sandbox_reaches_its_peers_and_nothing_else
         run_code::the_owners_template_brings_its_files_and_programs
         share::twenty_megabytes_travel_each_way
         share::a_preview_works_when_the_application_closes_a_kept_connection
         snapshots::the_reply_names_the_jobs_that_were_ended_and_a_refusal_ends_none
         updates::network_is_given_to_running_jobs_and_taken_from_open_connections_and_outlasts_a_restart
-        updates::repositories_are_given_with_the_scope_and_taken_from_running_jobs_without_it
+        updates::repositories_are_given_with_the_scope_and_taken_from_running_jobs
     }
 }

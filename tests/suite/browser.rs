@@ -183,7 +183,7 @@ fn errors_and_failed_requests_are_listed_and_no_process_is_left() {
         "- GET http://localhost:8000/gone.png: 404",
         "- PUT http://localhost:8000/: 501",
         "- GET http://localhost:8001/api: net::ERR_CONNECTION_REFUSED",
-        "Access to cdn.test:443 was refused: this sandbox has no network. sandbox_update",
+        "Access to cdn.test was refused: this sandbox has no network. sandbox_update",
     ] {
         has(&seen, part);
     }
@@ -203,7 +203,7 @@ fn its_own_https_server_opens_and_each_failure_to_open_has_its_own_cure() {
         has(&act(&server, url, &[]), "Title: Own");
     }
     for (url, cure) in [
-        ("localhost:8001", "start the server in this sandbox first"),
+        ("localhost:8001", "start the server in this workspace first"),
         ("localhost:8443", "https://"),
         ("https://localhost:8000", "Try http://"),
         ("localhost:6000", "Run the server on another"),

@@ -106,8 +106,11 @@ fn it_needs_the_scope_of_both() {
             "lacks the scope `host`. Name one in `from_sandbox` and `to_sandbox`",
         );
     }
-    assert_eq!(server.call_as(&token, "copy_files", copy(("a", "x"), ("b", "x"))).json["result"]["isError"], false);
-    assert_eq!([server.sh("ls"), sh(&server, "a", "ls"), sh(&server, "b", "ls")], ["y\n", "x\n", "x\n"]);
+    for name in ["c", "d"] {
+        server.call_as(&token, "sandbox_create", json!({ "name": name, "files": [{ "path": name, "content": "" }] }));
+    }
+    assert_eq!(server.call_as(&token, "copy_files", copy(("c", "c"), ("d", "c"))).json["result"]["isError"], false);
+    assert_eq!([server.sh("ls"), sh(&server, "a", "ls"), sh(&server, "d", "ls")], ["y\n", "x\n", "c\nd\n"]);
 }
 
 #[test]

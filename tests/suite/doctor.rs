@@ -45,6 +45,9 @@ fn a_sound_setup_passes_and_nothing_is_left_behind() {
             "isolation",
             "sandboxes",
             "disk",
+            "network",
+            "connections",
+            "users",
             "gateway prod",
             "gateway prod, app",
             "gateway prod, app"

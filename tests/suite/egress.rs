@@ -1,4 +1,4 @@
-//! What leaves a sandbox through its proxy.
+//! What leaves a sandbox through its proxy, which every workspace has.
 
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
@@ -25,7 +25,13 @@ pub fn traffic_leaves_only_as_the_sandbox_and_the_owner_allow() {
     server.facts("sandbox_create", json!({ "name": "named", "domains": ["localhost"] }));
     server.facts("sandbox_create", json!({ "name": "other", "domains": ["*.example.com"] }));
     // The stand-ins are on the host's loopback, and by default `localhost` means the sandbox's own.
-    let through = |sandbox, command: String| inside(&server, sandbox, &format!("unset no_proxy NO_PROXY; {command}"));
+    let through = |sandbox, command: String| {
+        inside(
+            &server,
+            sandbox,
+            &format!("unset no_proxy NO_PROXY; export {{http,https}}_proxy=http://127.0.0.1:3128; {command}"),
+        )
+    };
     let curl = |sandbox, host, port| through(sandbox, format!("curl -fsS 'http://{host}:{port}/a?b'"));
     for sandbox in ["public", "named"] {
         assert_eq!(curl(sandbox, "localhost", listed.port)["stdout"], "/a?b");
@@ -110,10 +116,10 @@ fn documentation_addresses_are_open_until_the_owner_closes_them() {
     let fetch = |config| {
         // In this namespace there is only loopback, so nothing is sent anywhere.
         let setup = Setup::new(config).for_ordinary_user().wrapped("exec bwrap --dev-bind / / --unshare-net");
-        let code = "import os; os.system('curl -sS http://192.0.2.1/')";
+        let code = "import socket; socket.create_connection(('192.0.2.1', 80))";
         let result =
             setup.call_over_stdio("run_code", json!({ "language": "python", "network": "public", "code": code }));
-        result["structuredContent"]["stdout"].str().to_owned()
+        result["structuredContent"]["note"].str().to_owned()
     };
     has(&fetch(""), "Network is unreachable");
     has(&fetch("sandboxes.allow_documentation_addresses = false"), "was refused: that is a private address");

@@ -16,9 +16,13 @@ use crate::support::*;
 
 /// A server that aborts if its heap and stacks grow past `mib`. Its password is an Argon2 hash.
 fn capped(mib: u64) -> Server {
+    capped_with(mib, "")
+}
+
+fn capped_with(mib: u64, config: &str) -> Server {
     let descriptors = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors }).unwrap();
-    let mut setup = Setup::new("limits.calls_per_minute = 0");
+    let mut setup = Setup::new(&format!("limits.calls_per_minute = 0\n{config}"));
     setup.config = setup.config.replace("admin_password_file", "#");
     // Each thread's stack counts, so the cap must not depend on the number of cores.
     setup.env.push(("TOKIO_WORKER_THREADS".into(), "2".into()));
@@ -268,7 +272,7 @@ fn one_link_cannot_hold_all_of_a_workspaces_transfers() {
 
 #[test]
 fn a_preview_socket_ends_with_its_application_even_if_the_visitor_stays() {
-    let server = capped(128);
+    let server = capped_with(128, "agent.network = \"host\"");
     let application = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let link = server.facts("share", json!({ "port": application.local_addr().unwrap().port() }));
     // Making the link tried the port.

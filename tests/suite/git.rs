@@ -107,7 +107,7 @@ fn every_spelling_leads_there_and_a_longer_name_does_not() {
     let commit = host.owner.push("one");
     host.owner.git("git clone -q --bare . ../app-public.git; git -C ../app-public.git branch -m main other");
     host.owner.git("ln -s app-public.git ../app2-public.git");
-    let server = host.setup("", "").for_ordinary_user().start();
+    let server = host.setup("sandboxes.private_hosts = [\"localhost\"]", "").for_ordinary_user().start();
     for url in [
         &host.url("app"),
         &host.url("app.git/"),
@@ -131,7 +131,7 @@ fn every_spelling_leads_there_and_a_longer_name_does_not() {
     let longer =
         format!("git -c http.sslVerify=false clone -q {} other; git -C other branch", host.url("app2-public.git"));
     assert_eq!(server.git("", &longer), "* other");
-    // It goes there by way of the job's proxy, as it must in a sandbox.
+    // It goes there by way of the job's proxy, as it must in a pod.
     let proxied =
         json!({ "http_proxy": "http://127.0.0.1:1", "https_proxy": "http://127.0.0.1:1", "no_proxy": "127.0.0.1" });
     let list = json!({ "env": proxied, "command": format!("git ls-remote {}", host.url("app2-public.git")) });

@@ -35,12 +35,11 @@ fn client_of(server: &Server, job: &Value) -> String {
 fn it_takes_the_scope_and_a_sandbox_has_only_what_it_was_given() {
     let (host, server) = start("");
     let list = format!("git ls-remote {}", host.url("app.git"));
-    for (scopes, code) in [(&["host", "git"][..], 0), (&["host", "github"], 0), (&["host"], 128)] {
-        let token = server.new_token(&[&["--scope"], scopes].concat());
+    for scopes in [["host", "git"], ["host", "github"]] {
+        let token = server.new_token(&[&["--scope"], &scopes[..]].concat());
         let result = run_as(&server, &token, json!({ "command": list }));
-        assert_eq!(result["exit_code"], code, "{result}");
-        assert_eq!(result.to_string().contains("only for a token with the scope `git`"), code != 0);
-        assert_eq!(server.tools(&token).iter().any(|tool| tool["name"] == "git_repositories"), code == 0);
+        assert_eq!(result["exit_code"], 0, "{result}");
+        assert!(server.tools(&token).iter().any(|tool| tool["name"] == "git_repositories"));
     }
 
     let without = server.new_token(&["--scope", "sandbox"]);
@@ -50,7 +49,12 @@ fn it_takes_the_scope_and_a_sandbox_has_only_what_it_was_given() {
     server.facts("sandbox_create", given);
     server.facts("sandbox_create", json!({ "name": "other" }));
     server.git("given", &list);
-    assert_eq!(run_as(&server, &without, json!({ "sandbox": "given", "command": list }))["exit_code"], 128);
+    assert!(server.tools(&without).iter().all(|tool| tool["name"] != "git_repositories"));
+    server.call_as(&without, "sandbox_create", json!({ "name": "own" }));
+    has(
+        run_as(&server, &without, json!({ "sandbox": "own", "command": list }))["note"].str(),
+        "only for a token with the scope `git`",
+    );
     let other = server.facts(
         "run_command",
         json!({ "sandbox": "other", "command": format!("env | grep ^GIT_CONFIG_COUNT; {list}") }),

@@ -39,11 +39,7 @@ fn the_agent_is_root_and_its_changes_outlast_a_stop_and_reach_no_other_sandbox()
 fn root_in_an_image_is_as_confined_as_any_sandbox() {
     let site = Site::start(&[], |_| response(200, "", "reached"));
     let config = format!("agent.env.SECRET = \"x\"\nsandboxes.private_hosts = [\"allowed.test:{}\"]", site.port);
-    let setup = Setup::new(&config).for_ordinary_user();
-    let hosts = write(setup.path("hosts"), "127.0.0.1 localhost allowed.test\n");
-    let setup =
-        setup.wrapped(&format!("exec bwrap --dev-bind / / --die-with-parent --ro-bind {} /etc/hosts", hosts.display()));
-    let (_registry, server, image) = with_busybox(setup);
+    let (_registry, server, image) = with_busybox(Setup::new(&config).with_test_hosts());
     create_from(&server, "a", &image);
     let state = server.setup.path("state").display().to_string();
     for (command, reason) in [
@@ -101,8 +97,7 @@ fn an_images_links_redirect_no_mount_and_its_variables_are_for_jobs() {
 fn what_root_cannot_do_in_an_image_is_explained() {
     let (_registry, server, image) = with_busybox(Setup::new(""));
     create_from(&server, "a", &image);
-    has(inside(&server, "a", "sudo id")["note"].str(), "you are root already");
-    has(inside(&server, "a", "httpd -f -p 80")["note"].str(), "a port from 1024 up");
+    has(inside(&server, "a", "sudo id")["note"].str(), "leave out sudo");
     server.refuses("sandbox_create", json!({ "name": "b", "from": "a:one" }), Kind::Invalid, "SANDBOX@SNAPSHOT");
 }
 
@@ -118,25 +113,6 @@ fn an_owners_template_names_an_image_that_no_client_could() {
     server.facts("sandbox_create", json!({ "name": "a", "template": "own" }));
     assert_eq!(sh(&server, "a", "cat start; test -e /bin/busybox -a ! -e /bin/bash"), "hello");
     assert_eq!(listed(&server)[0]["image"], format!("{image}:latest"));
-}
-
-#[test]
-fn apt_installs_redis_and_the_server_answers() {
-    let Some(debian) = debian() else { return };
-    let registry = ImageRegistry::private();
-    let image = registry.push("debian:13", &[debian]);
-    let server = registry.allow(Setup::new("")).start();
-    server.facts("sandbox_create", json!({ "name": "a", "image": image, "network": "public" }));
-    eventually("it runs", || listed(&server)[0]["state"] == "running");
-    let install = "apt-get update -qq && apt-get install -qqy --no-install-recommends redis-server openssh-client";
-    let job = server.finished("run_command", json!({ "sandbox": "a", "command": install }));
-    assert_eq!(job["exit_code"], 0, "{job}");
-
-    server.facts("sandbox_create", json!({ "name": "b", "from": "a" }));
-    let start = json!({ "sandbox": "b", "command": "redis-server", "wait_for": "Ready to accept" });
-    assert_eq!(server.facts("run_command", start)["matched"], true);
-    assert_eq!(sh(&server, "b", "redis-cli ping"), "PONG\n");
-    has(&sh(&server, "b", "ssh -G example.com"), "proxycommand bash");
 }
 
 #[test]

@@ -76,18 +76,19 @@ fn a_sandbox_sees_its_own_limits_and_nothing_else_of_sys() {
     assert_eq!(sh(&server, "a", "find /sys/fs/cgroup -name 'sandbox-*'"), "");
 }
 
-/// For the server, and so for its proxy, `allowed.test` is this machine.
-fn with_allowed_host(config: &str) -> Setup {
-    let setup = Setup::new(&format!("sandboxes.private_hosts = [\"allowed.test\"]\n{config}")).for_ordinary_user();
-    let hosts = write(setup.path("hosts"), "127.0.0.1 localhost allowed.test\n");
-    setup.wrapped(&format!("exec bwrap --dev-bind / / --die-with-parent --ro-bind {} /etc/hosts", hosts.display()))
-}
+/// On a kernel that diverts a workspace's connections, and on one where there is only the proxy.
+const KERNELS: [fn(Setup) -> Setup; 2] = [Setup::with_test_hosts, Setup::without_nftables];
+const LISTED: &str = "sandboxes.private_hosts = [\"allowed.test\"]\n";
 
 #[test]
 fn the_usual_programs_reach_an_allowed_host_with_no_set_up() {
+    KERNELS.into_iter().for_each(reach_an_allowed_host);
+}
+
+fn reach_an_allowed_host(kernel: fn(Setup) -> Setup) {
     let site = Site::start(&["allowed.test"], |_| response(404, "", "{}"));
     let plain = Site::start(&[], |_| response(404, "", "{}"));
-    let mut setup = with_allowed_host("agent.read_only = [\"tools\"]\n");
+    let mut setup = kernel(Setup::new(&format!("{LISTED}agent.read_only = [\"tools\"]\n")));
     let bundle = write(setup.path("tools/ca.pem"), read("/etc/ssl/certs/ca-certificates.crt") + &site.authority);
     setup.config += &format!("agent.env.PATH = \"{}:/usr/bin\"\n", setup.path("tools").display());
     setup.env.extend(
@@ -127,18 +128,19 @@ fn the_usual_programs_reach_an_allowed_host_with_no_set_up() {
         assert!(seen.contains(&format!("GET /by-{name}")), "{name}: {result}");
     }
     let refused = inside(&server, "a", "node -e 'fetch(\"https://other.test\")'");
-    has(
-        refused["note"].str(),
-        "Access to other.test:443 was refused: it is not in this sandbox's domains. sandbox_update",
-    );
+    has(refused["note"].str(), " was refused: it is not in this sandbox's domains. sandbox_update");
 }
 
 #[test]
 fn git_and_ssh_reach_an_allowed_host_with_the_key_in_the_home_directory() {
+    KERNELS.into_iter().for_each(use_ssh);
+}
+
+fn use_ssh(kernel: fn(Setup) -> Setup) {
     let mut host = GitHost::start();
     host.owner.push("one");
     let key = read(host.ssh_setup().path("key"));
-    let server = with_allowed_host("").start();
+    let server = kernel(Setup::new(LISTED)).start();
     server.facts("sandbox_create", json!({ "name": "a", "domains": ["allowed.test"] }));
     let url = host.ssh_url().replace("127.0.0.1", "allowed.test");
     let user = run(Command::new("id").arg("-un")).ok();
@@ -156,7 +158,7 @@ fn git_and_ssh_reach_an_allowed_host_with_the_key_in_the_home_directory() {
     }
     assert_eq!(host.git("log -2 --format=%an main"), "Agent\nAgent");
     server.denied("a", "GIT_SSH=/no/such/ssh git ls-remote git@other.test:x", "/no/such/ssh");
-    server.denied("a", "git ls-remote git@other.test:x", "Access to other.test:22 was refused");
+    has(inside(&server, "a", "git ls-remote git@other.test:x")["note"].str(), "Access to other.test");
 }
 
 #[test]
@@ -178,11 +180,7 @@ fn a_sandbox_reaches_its_own_server_by_each_of_its_names() {
 fn advice_on_the_network_goes_only_to_the_job_that_failed_for_it() {
     let server = Server::start();
     create(&server, "none");
-    server.facts("sandbox_create", json!({ "name": "open", "domains": ["allowed.test"] }));
-    assert_eq!(
-        inside(&server, "none", "curl https://a.test; true")["note"],
-        "The proxy did not let a.test:443 through."
-    );
+    assert_eq!(inside(&server, "none", "curl https://a.test; true")["note"], "It could not reach a.test.");
     assert_eq!(inside(&server, "none", "sleep 0.01; false")["note"], Value::Null);
     let failed = inside(&server, "none", "curl https://a.test");
     has(failed["note"].str(), "this sandbox has no network. sandbox_update can give it");
@@ -192,8 +190,7 @@ fn advice_on_the_network_goes_only_to_the_job_that_failed_for_it() {
 
     for address in ["allowed.test", "192.0.2.1"] {
         let direct = format!("python3 -c 'import socket; socket.create_connection((\"{address}\", 5432))'");
-        has(inside(&server, "open", &direct)["note"].str(), "only way out is the HTTP proxy");
-        has(inside(&server, "none", &direct)["note"].str(), "this sandbox has none. sandbox_update");
+        has(inside(&server, "none", &direct)["note"].str(), "this sandbox has no network. sandbox_update");
     }
 }
 

@@ -24,7 +24,6 @@ fn started(setup: Setup) -> Server {
 #[test]
 pub fn python_keeps_its_variables_through_errors_and_each_cell_has_its_own_output_and_files() {
     let server = started(Setup::new(""));
-    server.refuses("run_code", json!({ "session": true, "code": "1" }), Kind::Invalid, "sandbox_create");
     assert_eq!(
         value(&server, "python", "import asyncio, os, pickle\nclass A: pass\nx = 20\ndef f():\n    return 1 / x"),
         ""

@@ -31,7 +31,7 @@ fn the_main_job_runs_from_sign_in_to_deploy() {
     let config = production.path("gate.toml");
     write(&config, read(&config).replace(production.path("app.git").to_str().unwrap(), &url));
 
-    let server = production.with_server("");
+    let server = production.with_server(&format!("sandboxes.private_hosts = [\"127.0.0.1:{port}\"]"));
     let commit = run(client("node", &server, &["main-job.mjs"])
         .env("REPOSITORY", url)
         .env("PRODUCTION_DIR", production.dir.path()))

@@ -90,7 +90,7 @@ fn sees_nothing_of_the_host_or_of_others(server: &Server) {
     sh(server, "b", "echo x | tee secret /tmp/secret ~/secret /dev/shm/secret; ipcmk -Q; sleep 611 >/dev/null 2>&1 &");
     let fetch = format!("curl -s --noproxy '*' 127.0.0.1:{}", site.port);
     let namespaces = "readlink /proc/self/ns/{user,mnt,pid,ipc,net}";
-    assert_eq!(server.sh(&format!("cat {}; {fetch}", secret.display())), "xhost");
+    assert_eq!(server.sh(&format!("cat {}", secret.display())), "x");
     assert_eq!(inside(server, "a", &fetch)["exit_code"], 7);
     let all = [server.sh(namespaces), sh(server, "a", namespaces), sh(server, "b", namespaces)].concat();
     assert_eq!(all.lines().collect::<std::collections::HashSet<_>>().len(), 15);

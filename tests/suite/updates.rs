@@ -38,7 +38,7 @@ pub fn network_is_given_to_running_jobs_and_taken_from_open_connections_and_outl
     assert_eq!(server.job(&open)["status"], "running");
     update(&server, json!({ "network": "none" }));
     assert_eq!(server.facts("read_job", json!({ "job": open }))["status"], "exited");
-    assert_eq!(inside(&server, "a", &curl)["exit_code"], 22);
+    assert_eq!(inside(&server, "a", &curl)["stdout"], "");
 }
 
 #[test]
@@ -82,26 +82,26 @@ fn a_sandbox_grows_while_it_runs_and_is_stopped_to_shrink() {
 }
 
 #[test]
-pub fn repositories_are_given_with_the_scope_and_taken_from_running_jobs_without_it() {
+pub fn repositories_are_given_with_the_scope_and_taken_from_running_jobs() {
     let host = GitHost::start();
     host.owner.push("one");
     let server = host.setup("", "").start();
     create(&server, "a");
     let list = format!("git ls-remote {}", host.url("app.git"));
     let without = server.new_token(&["--scope", "sandbox"]);
-    let change = |repositories| {
-        server.call_as(&without, "sandbox_update", json!({ "sandbox": "a", "repositories": repositories })).text
-    };
+    server.call_as(&without, "sandbox_create", json!({ "name": "own" }));
     has(inside(&server, "a", &list)["note"].str(), "sandbox_update");
-    has(&change(json!(["app"])), "needs the scope `git`");
+    has(
+        &server.call_as(&without, "sandbox_update", json!({ "sandbox": "own", "repositories": ["app"] })).text,
+        "needs the scope `git`",
+    );
     update(&server, json!({ "repositories": ["app"] }));
     server.git("a", &list);
     let cell = json!({ "sandbox": "a", "session": true, "language": "python", "code": format!("import os; os.system('{list}')") });
-    assert_eq!(server.facts("run_code", cell.clone())["value"], "0");
-    assert_ne!(server.call_as(&without, "run_code", cell).json["result"]["structuredContent"]["value"], "0");
+    assert_eq!(server.facts("run_code", cell)["value"], "0");
 
     let job = server.start_job("a", &format!("until [ -e go ]; do sleep 0.05; done; {list}"));
-    has(&change(json!([])), "It no longer has app");
+    has(update(&server, json!({ "repositories": [] }))["note"].str(), "It no longer has app");
     sh(&server, "a", "touch go");
     has(server.facts("read_job", json!({ "job": job }))["stderr"].str(), "This sandbox was not given app");
 }

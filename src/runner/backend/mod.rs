@@ -6,7 +6,7 @@
 //! The worker's command is `mcp-sandbox worker /workspace --proxy 127.0.0.1:3128`. Jobs, files, links and egress all
 //! travel over its pipes. It kills its jobs when they close, unless it has `--listen`. The tools expect it to have:
 //!
-//! - The variables, user and files of `machine`, and no network but loopback, so that nothing can bypass the proxy.
+//! - The variables, user and files of `machine`, and no network but loopback, so that nothing can bypass the runner.
 //! - `/workspace`, `/home/agent` and `/tmp` from the volume, since they must outlast a stop.
 //! - A working directory that outlasts a stop too. It holds the jobs' records and output, which also keep a resent
 //!   command from running twice.
@@ -20,6 +20,7 @@ pub mod fake;
 pub mod kubernetes;
 pub mod process;
 pub mod state_file;
+pub mod unconfined;
 
 use std::io;
 use std::path::Path;
@@ -38,6 +39,7 @@ use crate::protocol::runner::SandboxSettings;
 use crate::protocol::runner::{Limits, Settings, SnapshotInfo, Spec, Usage};
 use crate::protocol::stream::Stream;
 use crate::runner::helper::Measured;
+use crate::runner::machine::Exit;
 use crate::runner::role::Role;
 
 #[async_trait]
@@ -49,6 +51,10 @@ pub trait Backend: Send + Sync {
 
     /// The names of the limits on memory, CPU and tasks that it cannot enforce.
     fn unenforced_limits(&self) -> Vec<String>;
+
+    fn shortfalls(&self) -> Shortfalls {
+        Shortfalls::default()
+    }
 
     /// What a sandbox is waiting for, such as its image, while it cannot start.
     fn progress(&self, _: &SandboxId, _: &Spec) -> Option<String> {
@@ -146,6 +152,10 @@ pub trait Volume: Send + Sync {
 pub trait Instance: Send + Sync {
     fn usage(&self) -> Usage;
 
+    fn exit(&self) -> Exit {
+        Exit::Proxy
+    }
+
     /// Raises its limits while it runs. If that fails, it is stopped, and its next start has them.
     fn grow(&self, _: Limits) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
@@ -183,6 +193,13 @@ impl Capabilities {
         has_independent_snapshots: false,
         borrow_seconds: 2,
     };
+}
+
+/// What this host cannot give a workspace, each with its reason.
+#[derive(Default)]
+pub struct Shortfalls {
+    pub one_user: Option<String>,
+    pub proxy_only: Option<String>,
 }
 
 #[derive(Default)]

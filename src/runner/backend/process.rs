@@ -21,6 +21,7 @@ use tokio::time::timeout;
 use super::{Instance, Started};
 use crate::base::text::one_line;
 use crate::protocol::runner::Usage;
+use crate::runner::machine::Exit;
 
 /// A worker whose pipes have closed ends its jobs and exits. After this long, it is killed.
 const EXIT_TIME: Duration = Duration::from_secs(2);
@@ -62,6 +63,10 @@ impl Pipes {
 impl Instance for Process {
     fn usage(&self) -> Usage {
         Usage::default()
+    }
+
+    fn exit(&self) -> Exit {
+        Exit::Machine
     }
 
     fn resume(&self) {

@@ -1,7 +1,12 @@
-//! A sandbox's only way out: streams that its worker opens, which the runner serves as an HTTP proxy.
+//! A workspace's only way out: streams that its worker opens, each of which passes one policy.
 
+mod connections;
+mod peers;
 mod policy;
 mod proxy;
+mod traffic;
 
-pub use policy::Policy;
-pub use proxy::{Capacity, Proxy, Traffic};
+pub use connections::{Capacity, Egress};
+pub use peers::{PeerConnection, Peers};
+pub use policy::{Policy, Refusal};
+pub use traffic::Traffic;

@@ -9,8 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, SeekFrom, Stat, Timespec, Timestamps, XattrFlags, chmodat, fgetxattr,
-    flistxattr, fsetxattr, linkat, mkdirat, mknodat, openat, readlinkat, seek, symlinkat, syncfs, utimensat,
+    AtFlags, CWD, FileType, Gid, Mode, OFlags, SeekFrom, Stat, Timespec, Timestamps, Uid, XattrFlags, chmodat, chownat,
+    fgetxattr, flistxattr, fsetxattr, linkat, mkdirat, mknodat, openat, readlinkat, seek, symlinkat, syncfs, utimensat,
 };
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -107,6 +107,9 @@ impl Flatten {
             FileType::Symlink => symlinkat(readlinkat(from, name, Vec::new())?, to, name)?,
             other => mknodat(to, name, other, Mode::empty(), 0)?,
         }
+        if kind(stat) != FileType::RegularFile {
+            copy_owner(stat, to, name)?;
+        }
         copy_mode_and_time(stat, to, name)
     }
 
@@ -129,6 +132,8 @@ impl Flatten {
             io::copy(&mut (&source).take(end - start), &mut target)?;
         }
         target.set_len(stat.st_size as u64)?;
+        // A change of owner removes a file's capabilities, so it comes first.
+        copy_owner(stat, to, name)?;
         copy_attributes(&source, &target)
     }
 }
@@ -148,6 +153,15 @@ impl Place<'_> {
     }
 }
 
+/// An owner who is none of the sandboxes' users cannot be named, and the copy is then root's.
+fn copy_owner(stat: &Stat, directory: &OwnedFd, name: &CStr) -> io::Result<()> {
+    let (user, group) = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
+    match chownat(directory, name, Some(user), Some(group), AtFlags::SYMLINK_NOFOLLOW) {
+        Err(Errno::INVAL) => Ok(()),
+        changed => Ok(changed?),
+    }
+}
+
 fn copy_mode_and_time(stat: &Stat, directory: &OwnedFd, name: &CStr) -> io::Result<()> {
     if kind(stat) != FileType::Symlink {
         chmodat(directory, name, Mode::from_raw_mode(stat.st_mode), AtFlags::empty())?;
@@ -162,7 +176,9 @@ fn copy_attributes(from: impl AsFd, to: impl AsFd) -> io::Result<()> {
     let mut buffer = vec![0; 1 << 16];
     let length = flistxattr(&from, &mut buffer[..]).unwrap_or(0);
     let names = buffer.split_at(length).0.split(|&byte| byte == 0);
-    let names = names.filter(|name| name.starts_with(b"user.") && !name.starts_with(b"user.overlay."));
+    let of_root: [&[u8]; 3] = [b"security.capability", b"system.posix_acl_access", b"system.posix_acl_default"];
+    let is_users = |name: &[u8]| name.starts_with(b"user.") && !name.starts_with(b"user.overlay.");
+    let names = names.filter(|name| is_users(name) || of_root.contains(name));
     for name in names.map(CString::new).collect::<Result<Vec<_>, _>>()? {
         let length = fgetxattr(&from, &name, &mut buffer[..])?;
         fsetxattr(&to, &name, buffer.split_at(length).0, XattrFlags::empty())?;

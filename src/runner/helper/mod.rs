@@ -1,6 +1,6 @@
 //! The runner's helper: a short process that measures, copies or unpacks the files of sandboxes and images.
 //!
-//! It runs under bubblewrap, as root of a user namespace, so that no file's mode stops it. Its working directory is all
+//! It runs under bubblewrap, as root of a user namespace, so that no file's mode or owner stops it. Its working directory is all
 //! that it can change. It reads an [`Order`] from the first line of its input, and prints the result.
 
 mod flatten;
@@ -9,6 +9,8 @@ mod tree;
 mod unpack;
 
 use std::io::{self, BufRead};
+use std::os::unix::fs::{MetadataExt, lchown};
+use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -28,6 +30,11 @@ pub enum Order {
     Flatten(Flatten),
     /// The layers follow the order.
     Unpack(Unpack),
+    /// Gives a directory the owner and the group of another.
+    CopyOwner {
+        from: PathBuf,
+        to: PathBuf,
+    },
     /// Replaces the lower layer's directory of this name. That fails on a file system without extended attributes.
     TryOverlay(String),
 }
@@ -45,6 +52,10 @@ pub fn main() -> anyhow::Result<()> {
         Order::Measure(measure) => print(measure.run().map_err(|error| failure("measured", &error))),
         Order::Flatten(flatten) => print(flatten.run().map_err(|error| failure("copied", &error))),
         Order::Unpack(unpack) => print(unpack.run(input)),
+        Order::CopyOwner { from, to } => {
+            let given = from.symlink_metadata().and_then(|model| lchown(to, Some(model.uid()), Some(model.gid())));
+            print(given.map_err(|error| failure("given their owner", &error)))
+        }
         Order::TryOverlay(name) => {
             let directory = format!("{OVERLAY}/{name}");
             let replaced = std::fs::remove_dir_all(&directory).and_then(|()| std::fs::create_dir(&directory));

@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode, mknodat, renameat, syncfs};
@@ -18,19 +18,23 @@ use crate::base::disk::space;
 use crate::base::text::one_line;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::image::{Compression, Layer};
+use crate::runner::user_range;
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
 /// What even an empty file or directory counts as.
 const MIN_BYTES: u64 = 4096;
 const SET_ID: u32 = 0o6000;
+const SET_GROUP_ID: u32 = 0o2000;
 /// Each must be a real directory, since a link would lead the mount elsewhere.
 const MOUNT_POINTS: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/workspace"];
 
-/// Leaves `root` in the working directory, and `workspace` if the image has files there.
+/// Leaves `root` in the working directory, and `workspace` if the image has files or an owner there.
 #[derive(Serialize, Deserialize)]
 pub struct Unpack {
     pub layers: Vec<Layer>,
+    /// Otherwise all files are root's.
+    pub keeps_owners: bool,
     pub max_mb: u64,
     /// Bytes that must stay free.
     pub floor: u64,
@@ -80,13 +84,29 @@ impl Unpack {
                     let target = place(&target)?.ok_or_else(|| outside(&target))?;
                     if target == path { Ok(()) } else { remove(&path).and_then(|()| fs::hard_link(target, &path)) }
                 }
-                None => write(&mut entry, &path),
+                None => write(&mut entry, &path).and_then(|()| self.finish_entry(entry.header(), &path)),
             };
             done.map_err(|error| cannot_unpack(error).suffix(&format!("That was at {}.", shown(&name))))?;
             // The directories above it need no entries of their own.
             let known = own.len();
             own.extend(path.ancestors().map(Path::to_owned));
             *bytes += (own.len() - known).saturating_sub(1) as u64 * MIN_BYTES;
+        }
+        Ok(())
+    }
+
+    /// Gives an entry its owner. An id beyond the sandboxes' range becomes root's.
+    fn finish_entry(&self, header: &tar::Header, path: &Path) -> io::Result<()> {
+        if !self.keeps_owners || matches!(header.entry_type(), EntryType::Char | EntryType::Block) {
+            return Ok(());
+        }
+        let in_range = |id: io::Result<u64>| id.ok().filter(|&id| id <= user_range::COUNT.into()).unwrap_or(0) as u32;
+        let (user, group) = (in_range(header.uid()), in_range(header.gid()));
+        let is_directory = header.entry_type() == EntryType::Directory;
+        lchown(path, Some(user), Some(group))?;
+        // On a directory, the bit only hands its group down.
+        if let Some(mode) = header.mode().ok().filter(|mode| is_directory && mode & SET_GROUP_ID != 0) {
+            fs::set_permissions(path, Permissions::from_mode(mode & !SET_ID | SET_GROUP_ID))?;
         }
         Ok(())
     }
@@ -128,7 +148,7 @@ impl Unpack {
         for (path, target) in self.links.iter().filter(|(path, _)| path.symlink_metadata().is_err()) {
             std::os::unix::fs::symlink(target, path)?;
         }
-        if fs::read_dir("/workspace")?.next().is_some() {
+        if fs::read_dir("/workspace")?.next().is_some() || fs::metadata("/workspace")?.uid() != 0 {
             renameat(CWD, "/workspace", outside, "workspace")?;
             fs::create_dir("/workspace")?;
         }

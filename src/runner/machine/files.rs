@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use super::exit::Exit;
 use super::user::HOSTNAME;
 use super::variables::{PROXY, SETTINGS, Variables};
+use crate::base::json::to_json;
 use crate::protocol::packages::{ENVIRONMENTS, LENT_MODULES, NODE_MODULES};
 
 const GIT: &str = r#"[user]
@@ -16,18 +18,19 @@ sshCommand = \"${GIT_SSH:-ssh}\" -F \"${GIT_CONFIG_SYSTEM%/*}/ssh_config\"
 const GIT_LFS: &str = "[filter \"lfs\"]\nprocess = git-lfs filter-process\nrequired = true\n";
 
 /// Each file's name and content, for a worker with these variables.
-pub fn host_files(env: &Variables) -> Vec<(&'static str, String)> {
-    common(env, false)
+pub fn settings_files(env: &Variables, exit: Exit) -> Vec<(&'static str, String)> {
+    let home = to_json(&env.get("HOME").map_or("", String::as_str));
+    let for_proxy = if exit == Exit::Proxy { include_str!("node-proxy.cjs") } else { "" };
+    let mut files = git_files(env, exit);
+    files.push(("node.cjs", format!("{}{for_proxy}", include_str!("node.cjs"))));
+    files.push(("usercustomize.py", include_str!("usercustomize.py").replace("\"@HOME@\"", &home)));
+    files.extend((exit == Exit::Proxy).then(tunnel));
+    files
 }
 
-pub fn sandbox_files(env: &Variables) -> Vec<(&'static str, String)> {
-    let home = env.get("HOME").map_or("", String::as_str);
-    let scripts = [
-        ("tunnel", include_str!("tunnel.sh").into()),
-        ("node.cjs", include_str!("node.cjs").into()),
-        ("usercustomize.py", include_str!("usercustomize.py").replace("@HOME@", home)),
-    ];
-    common(env, true).into_iter().chain(scripts).collect()
+/// ssh's way through the proxy.
+pub(super) fn tunnel() -> (&'static str, String) {
+    ("tunnel", include_str!("tunnel.sh").into())
 }
 
 /// A link, and its target: the sandbox's list of npm's packages. Node looks there last, so a project's own win.
@@ -36,9 +39,9 @@ pub fn node_modules(home: &str) -> (PathBuf, PathBuf) {
 }
 
 /// Goes at the end of ssh's configuration, where the first value counts. Nobody is there to confirm a new host's key.
-pub fn ssh_defaults(has_proxy: bool) -> String {
+pub fn ssh_defaults(exit: Exit) -> String {
     let mut text = "Host *\nStrictHostKeyChecking accept-new\n".to_owned();
-    if has_proxy {
+    if exit == Exit::Proxy {
         text += &format!(
             "Host * !localhost !127.0.0.1 !::1 !{HOSTNAME}\nProxyCommand bash {SETTINGS}/tunnel {PROXY} '%h' %p\n"
         );
@@ -46,11 +49,11 @@ pub fn ssh_defaults(has_proxy: bool) -> String {
     text
 }
 
-fn common(env: &Variables, has_proxy: bool) -> Vec<(&'static str, String)> {
+pub fn git_files(env: &Variables, exit: Exit) -> Vec<(&'static str, String)> {
     let lfs = if which::which_in("git-lfs", env.get("PATH"), "/").is_ok() { GIT_LFS } else { "" };
     vec![
         ("gitconfig", format!("{GIT}{lfs}[include]\npath = /etc/gitconfig\n")),
         // For git's ssh, since not every workspace has an /etc of its own.
-        ("ssh_config", format!("Include ~/.ssh/config /etc/ssh/ssh_config\n{}", ssh_defaults(has_proxy))),
+        ("ssh_config", format!("Include ~/.ssh/config /etc/ssh/ssh_config\n{}", ssh_defaults(exit))),
     ]
 }

@@ -2,33 +2,41 @@
 
 use std::path::PathBuf;
 
-use super::files::{node_modules, sandbox_files, ssh_defaults};
+use super::exit::Exit;
+use super::files::{node_modules, settings_files, ssh_defaults, tunnel};
 use super::user::network_files;
 use super::variables::inherit;
 use super::variables::{
-    SETTINGS, Variables, basics, behind_proxy, complete, first_programs, is_shown, package_hooks, variables,
+    SETTINGS, Variables, add_package_hooks, basics, complete, first_programs, for_network, is_shown, variables,
 };
 use crate::protocol::image::Image;
 use crate::protocol::runner::{Settings, Spec};
 
 /// The name of the owner's certificates among the files of settings.
 pub const CERTIFICATES: &str = "certificates.pem";
+const SSH_DEFAULTS: &str = "ssh_defaults";
 const HOME: &str = "/root";
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// What it gets of the owner's variables. The others may be credentials, or name the host's files.
 const INHERITED: &str =
     "TZ GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL NPM_CONFIG_REGISTRY PIP_INDEX_URL";
-/// apt downloads as a user of its own, and a sandbox has only root.
+/// apt downloads as a user of its own, unless it is told that there is only root.
 const APT: &str = "APT::Sandbox::User \"root\";\n";
 
 /// Returns the worker's variables, and those that only its jobs get, each as `NAME=value`: the loader's would put the
 /// image's libraries into the worker.
-pub fn for_image(settings: &Settings, spec: &Spec, image: &Image, has_certificates: bool) -> (Variables, Vec<String>) {
+pub fn for_image(
+    settings: &Settings,
+    spec: &Spec,
+    image: &Image,
+    has_certificates: bool,
+    exit: Exit,
+) -> (Variables, Vec<String>) {
     let mut env = basics("root", HOME, SETTINGS.as_ref());
     env.extend(variables([("APT_CONFIG", &format!("{SETTINGS}/apt.conf")), ("DEBIAN_FRONTEND", "noninteractive")]));
     let (mut env, for_jobs) =
         with_image(env, &image.env, inherited(settings), first_programs(spec, HOME), has_certificates);
-    env.extend(behind_proxy(false));
+    env.extend(for_network(exit, false));
     (env, for_jobs)
 }
 
@@ -54,10 +62,7 @@ pub(super) fn with_image(
     env.extend(own.filter(|(name, _)| !["", "HOME"].contains(name)).map(|(name, value)| (name.into(), value.into())));
 
     let mut env = complete(env, owners, first);
-    for (name, value) in package_hooks() {
-        let separator = if name == "PYTHONPATH" { ":" } else { " " };
-        env.entry(name).and_modify(|own| *own += &format!("{separator}{value}")).or_insert(value);
-    }
+    add_package_hooks(&mut env);
     (env, for_jobs)
 }
 
@@ -68,17 +73,19 @@ pub fn certificates(settings: &Settings) -> Option<PathBuf> {
 }
 
 /// The files of settings, each with its content.
-pub fn image_files() -> Vec<(&'static str, String)> {
-    let mut files = sandbox_files(&variables([("HOME", HOME)]));
-    files.push(("apt.conf", APT.into()));
+pub fn image_files(exit: Exit, has_users: bool) -> Vec<(&'static str, String)> {
+    let mut files = settings_files(&variables([("HOME", HOME)]), exit);
+    files.push(("apt.conf", if has_users { "" } else { APT }.into()));
+    files.push((SSH_DEFAULTS, ssh_defaults(exit)));
+    // An image of format 2 names it in ssh's configuration, whatever the way out is.
+    files.extend((exit != Exit::Proxy).then(tunnel));
     files
 }
 
 /// These files are written into an image when it is stored, since no mount point may lie in a sandbox's `/etc`.
 pub fn files_for_images() -> Vec<(PathBuf, String)> {
-    let ssh = ("/etc/ssh/ssh_config.d/mcp-sandbox.conf", ssh_defaults(true));
-    let files = network_files().into_iter().chain([("/etc/resolv.conf", String::new()), ssh]);
-    files.map(|(path, text)| (path.into(), text)).collect()
+    let ssh = ("/etc/ssh/ssh_config.d/mcp-sandbox.conf", format!("Include {SETTINGS}/{SSH_DEFAULTS}\n"));
+    network_files().into_iter().chain([ssh]).map(|(path, text)| (path.into(), text)).collect()
 }
 
 pub fn links_for_images() -> Vec<(PathBuf, PathBuf)> {

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::files::sandbox_files;
+use super::exit::Exit;
+use super::files::settings_files;
 use super::image::{CERTIFICATES, certificates, inherited, with_image};
 use super::user::{NAME, User};
-use super::variables::{SANDBOX_HOME, SETTINGS, Variables, basics, behind_proxy, first_programs, variables};
+use super::variables::{SANDBOX_HOME, SETTINGS, Variables, basics, first_programs, for_network, variables};
 use crate::protocol::cluster::SUPPLIES;
 use crate::protocol::runner::{Settings, Spec};
 use crate::runner::role::Role;
@@ -36,7 +37,7 @@ impl PodSetup {
 
     /// Each with its content.
     pub fn files(self) -> Vec<(PathBuf, String)> {
-        let settings = sandbox_files(&variables([("HOME", SANDBOX_HOME)]));
+        let settings = settings_files(&variables([("HOME", SANDBOX_HOME)]), Exit::Proxy);
         let settings = settings.into_iter().chain(self.certificates.map(|text| (CERTIFICATES, text)));
         let users = User::current().files(SANDBOX_HOME.as_ref(), "/bin/sh");
         let users = users.map(|(path, text)| (format!("{SUPPLIES}{path}").into(), text));
@@ -49,7 +50,7 @@ impl PodSetup {
         env.insert("NPM_CONFIG_PREFIX".into(), format!("{SANDBOX_HOME}/.local"));
         let (mut env, for_jobs) =
             with_image(env, &image, self.owners, self.first_programs, self.certificates.is_some());
-        env.extend(behind_proxy(self.is_installer));
+        env.extend(for_network(Exit::Proxy, self.is_installer));
         (env, for_jobs)
     }
 }

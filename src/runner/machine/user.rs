@@ -32,9 +32,10 @@ impl User {
     }
 }
 
-/// A sandbox can look no name up, and many programs ask for their own.
-pub fn network_files() -> [(&'static str, String); 2] {
+/// For a workspace with a network of its own, whose worker is its name server. Many programs ask for their own name.
+pub fn network_files() -> [(&'static str, String); 3] {
     [
+        ("/etc/resolv.conf", "nameserver 127.0.0.1\n".into()),
         ("/etc/hosts", format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n")),
         ("/etc/hostname", format!("{HOSTNAME}\n")),
     ]

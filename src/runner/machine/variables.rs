@@ -3,18 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use super::exit::Exit;
 use super::user::{self, HOSTNAME};
 use crate::base::system::{SYSTEM_DIRECTORIES, search_path};
 use crate::base::text::without_credentials;
 use crate::protocol::packages::{ENVIRONMENTS, PROGRAM_DIRECTORIES};
 use crate::protocol::runner::{Settings, Spec};
+use crate::runner::role::Role;
 
 pub type Variables = BTreeMap<String, String>;
 
 pub const SANDBOX_HOME: &str = "/home/agent";
 /// Where a workspace under bubblewrap has its files of settings.
 pub const SETTINGS: &str = "/run/mcp-sandbox/etc";
-/// Where a sandbox's worker listens as an HTTP proxy.
+/// Where a worker listens as an HTTP proxy.
 pub const PROXY: &str = "127.0.0.1:3128";
 /// What a sandbox gets of the owner's variables. The others may be credentials.
 const INHERITED: &str = "PATH LANG TERM PAGER SHELL TZ TZDIR LD_LIBRARY_PATH NIX_LD NIX_LD_LIBRARY_PATH \
@@ -26,31 +28,39 @@ const CERTIFICATE_FILES: [&str; 5] =
     ["NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"];
 /// Where pip, uv, npm, cargo and Go install programs, below the home directory.
 const INSTALLED: [&str; 3] = [".local/bin", ".cargo/bin", "go/bin"];
-/// The names by which a sandbox's servers are reached from within.
-const OWN_NAMES: [&str; 7] = ["localhost", "127.0.0.1", "::1", "0.0.0.0", "::", ".localhost", HOSTNAME];
+/// The names by which a sandbox's servers are reached from within. Its host name is left to the proxy, since many programs
+/// would take that for the ending of its peers' names too.
+const OWN_NAMES: [&str; 6] = ["localhost", "127.0.0.1", "::1", "0.0.0.0", "::", ".localhost"];
 
-/// `files` is the directory with the files of settings. An `isolated` worker sees only the system's directories and
-/// `read_only`.
-pub fn for_host(settings: &Settings, workspace: &Path, files: &Path, isolated: bool) -> Variables {
-    let name = match nix::unistd::User::from_uid(nix::unistd::getuid()) {
-        Ok(Some(own)) if !isolated => own.name,
-        _ => user::NAME.into(),
-    };
+/// For the host workspace under `--no-isolation`. `files` is the directory with the files of settings.
+pub fn unconfined(settings: &Settings, workspace: &Path, files: &Path) -> Variables {
+    let own = nix::unistd::User::from_uid(nix::unistd::getuid()).ok().flatten();
+    let name = own.map_or(user::NAME.into(), |own| own.name);
     let home = workspace.to_string_lossy();
-    complete(defaults(settings, &name, &home, files, isolated), settings.env.clone(), installed(&home))
+    let first = first_programs(&Spec::default(), &home);
+    complete(defaults(settings, &name, &home, files, false), settings.env.clone(), first)
 }
 
-pub fn for_sandbox(settings: &Settings, spec: &Spec, host_workspace: &Path, is_installer: bool) -> Variables {
-    let mut owners = inherit(settings, INHERITED.split_whitespace().chain(CERTIFICATE_FILES));
-    // The host's variables may point into its workspace, which is also its home.
-    for value in owners.values_mut() {
-        *value = value.replace(&*host_workspace.to_string_lossy(), SANDBOX_HOME);
-    }
-    let first = first_programs(spec, SANDBOX_HOME);
-    let mut env = complete(defaults(settings, user::NAME, SANDBOX_HOME, SETTINGS.as_ref(), true), owners, first);
-    env.extend(package_hooks());
-    env.extend(behind_proxy(is_installer));
+/// For a workspace that sees only the system's directories and `read_only`.
+pub fn on_host_system(settings: &Settings, spec: &Spec, role: &Role, host_workspace: &Path, exit: Exit) -> Variables {
+    let workspace = host_workspace.to_string_lossy();
+    let (home, owners) = if *role == Role::Host {
+        (&*workspace, settings.env.clone())
+    } else {
+        let mut owners = inherit(settings, INHERITED.split_whitespace().chain(CERTIFICATE_FILES));
+        // The host's variables may point into its workspace, which is also its home.
+        owners.values_mut().for_each(|value| *value = value.replace(&*workspace, SANDBOX_HOME));
+        (SANDBOX_HOME, owners)
+    };
+    let defaults = defaults(settings, user::NAME, home, SETTINGS.as_ref(), true);
+    let mut env = complete(defaults, owners, first_programs(spec, home));
+    add_package_hooks(&mut env);
+    env.extend(for_network(exit, *role == Role::Installer));
     env
+}
+
+pub fn is_own_name(host: &str) -> bool {
+    host == HOSTNAME || host.ends_with(".localhost") || OWN_NAMES.contains(&host)
 }
 
 /// Picks the owner's variables that have these names. A URL among them loses its user and password.
@@ -64,15 +74,23 @@ pub(super) fn first_programs(spec: &Spec, home: &str) -> Vec<String> {
     [spec.path.clone(), installed(home), of_packages.into()].concat()
 }
 
-/// The variables that make Python and Node load the scripts through which they find the sandbox's packages.
-pub(super) fn package_hooks() -> Variables {
-    variables([("PYTHONPATH", SETTINGS), ("NODE_OPTIONS", &format!("--require={SETTINGS}/node.cjs"))])
+/// Makes Python and Node load the scripts through which they find the workspace's packages.
+pub(super) fn add_package_hooks(env: &mut Variables) {
+    let node = format!("--require={SETTINGS}/node.cjs");
+    for (name, separator, value) in [("PYTHONPATH", ":", SETTINGS), ("NODE_OPTIONS", " ", &node)] {
+        env.entry(name.into()).and_modify(|own| *own += &format!("{separator}{value}")).or_insert(value.into());
+    }
 }
 
-pub(super) fn behind_proxy(is_installer: bool) -> Variables {
-    // The installer has no server of its own, and a registry may be on the host's loopback.
-    let mut env = proxy_variables(if is_installer { &[] } else { &OWN_NAMES });
-    // These would only be refused by the proxy.
+pub(super) fn for_network(exit: Exit, is_installer: bool) -> Variables {
+    let mut env = match exit {
+        Exit::Machine => return Variables::new(),
+        // The installer has no server of its own, and a registry may be at any address of the host's loopback.
+        _ if is_installer => proxy_variables(&[]),
+        Exit::Proxy => proxy_variables(&OWN_NAMES),
+        Exit::Direct => Variables::new(),
+    };
+    // These would often only be refused.
     env.extend(variables([
         ("NPM_CONFIG_UPDATE_NOTIFIER", "false"),
         ("PIP_DISABLE_PIP_VERSION_CHECK", "1"),

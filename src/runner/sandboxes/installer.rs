@@ -9,13 +9,13 @@ use crate::base::time::now;
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::packages::{Fetch, Fetched, ServeIndex, SetId, TidyCache};
 use crate::protocol::request::{Request, lost};
-use crate::protocol::runner::{SandboxRef, State};
+use crate::protocol::runner::State;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{Access, Outbound};
 use crate::runner::outbound::ForInstaller;
 
 pub async fn serve(registry: &Registry, ForInstaller { from, kind, mut stream, _open }: ForInstaller) {
-    let Ok(sandbox) = registry.get(&SandboxRef::Id(from)) else { return };
+    let Some(sandbox) = registry.with_id(&from) else { return };
     // A sandbox that waits for packages is not idle.
     let Ok(_lease) = sandbox.lease(Access::IF_RUNNING, now()).await else { return };
     if matches!(kind, Outbound::Index) {
@@ -64,8 +64,8 @@ async fn relay_index(registry: &Registry, stream: Stream) -> Result<()> {
 
 /// A throw-away sandbox that has stopped is kept only for its files.
 fn sets_in_use(registry: &Registry) -> Vec<SetId> {
-    let mut all = registry.all();
-    all.retain(|(_, sandbox)| !sandbox.is_throwaway() || sandbox.state(now()) != State::Stopped);
-    let sets: HashSet<SetId> = all.iter().flat_map(|(_, sandbox)| Sets::all_of(&sandbox.directory())).collect();
+    let mut all = registry.with_own();
+    all.retain(|sandbox| !sandbox.is_throwaway() || sandbox.state(now()) != State::Stopped);
+    let sets: HashSet<SetId> = all.iter().flat_map(|sandbox| Sets::all_of(&sandbox.directory())).collect();
     sets.into_iter().collect()
 }

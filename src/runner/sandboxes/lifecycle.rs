@@ -20,6 +20,7 @@
 
 mod disk;
 mod report;
+mod rights;
 mod snapshots;
 mod sweep;
 mod update;
@@ -34,23 +35,27 @@ use tokio::sync::watch;
 
 use super::activity::Sample;
 use super::disk_use::DiskUse;
+use super::floor::Place;
 use super::record;
 use super::removal::Removal;
 use super::shared::Shared;
+use super::visitors::Visitors;
 use crate::base::time::{self, Time};
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::git::GiveRepositories;
 use crate::protocol::names::SandboxId;
-use crate::protocol::runner::{Ended, Spec};
+use crate::protocol::runner::{Ended, Settings, Spec};
 use crate::protocol::worker::{Access, Reason, WhenStopped};
-use crate::runner::backend::{Backend, Capabilities, Launch, Started, Volume, VolumeInfo};
-use crate::runner::egress::{Policy, Proxy, Traffic};
+use crate::runner::backend::{Backend, Capabilities, Launch, Started, Volume, VolumeInfo, unconfined};
+use crate::runner::egress::{Egress, Traffic};
 use crate::runner::meter::Meter;
-use crate::runner::outbound::{self, Routes, SandboxRoutes};
+use crate::runner::outbound::{self, Routes};
 use crate::runner::role::Role;
 use crate::runner::supervisor::{Control, Lease, Supervisor, Worker};
 use crate::runner::users::Users;
 
+/// The host workspace's jobs and `/tmp`, in the data directory. They stay there if the sandboxes get a disk of their own.
+const HOST_DIRECTORY: &str = "host";
 /// How long the repeat of a stop waits for a sandbox that is busy.
 const BUSY_TIME: Duration = Duration::from_secs(1);
 
@@ -71,6 +76,8 @@ pub struct Sandbox {
     watchers: Users,
     traffic: Arc<Traffic>,
     disk_use: DiskUse,
+    /// The directories that it has in place of a volume.
+    places: Vec<Arc<Place>>,
 }
 
 struct Status {
@@ -84,6 +91,9 @@ struct Status {
     last_run_ended: Time,
     sample: Sample,
     reported_task_limit_hits: u64,
+    visitors: Visitors,
+    /// The settings with which its worker was last started.
+    started_with: Arc<Settings>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -133,7 +143,11 @@ impl Sandbox {
             last_run_ended: 0,
             sample: Sample::default(),
             reported_task_limit_hits: 0,
+            visitors: Visitors::default(),
+            started_with: Arc::default(),
         };
+        let has_volume = role != Role::Host || shared.host.pod.is_some();
+        let places = if has_volume { Vec::new() } else { vec![shared.host.source.clone(), HOST_DIRECTORY.into()] };
         Self {
             id,
             backend: match &spec {
@@ -150,6 +164,7 @@ impl Sandbox {
             watchers: Users::default(),
             traffic: Arc::default(),
             disk_use: DiskUse::default(),
+            places: places.into_iter().map(|directory| Arc::new(Place::new(directory))).collect(),
         }
     }
 
@@ -216,7 +231,7 @@ impl Sandbox {
         };
         if after != before && after != Phase::Borrowed {
             let why = if self.is_pending() { "it is new" } else { "a call needs it" };
-            tracing::info!("started sandbox {}: {why}", self.name());
+            tracing::info!("started {}: {why}", self.role.label());
         }
         self.set_phase(after);
         Ok(Lease { worker, _user: Some(user) })
@@ -321,8 +336,11 @@ impl Sandbox {
     async fn start_instance(&self, spec: &watch::Sender<Spec>) -> io::Result<Started> {
         let spec = &spec.borrow().clone();
         let settings = self.shared.settings.get().map_err(io::Error::other)?;
-        let may_be_new = !self.has_record();
-        self.disk_use.while_moving(self.volume().prepare(spec, may_be_new)).await.map_err(io::Error::other)?;
+        if self.has_volume() {
+            let may_be_new = !self.has_record();
+            self.disk_use.while_moving(self.volume().prepare(spec, may_be_new)).await.map_err(io::Error::other)?;
+        }
+        self.status.lock().started_with = settings.clone();
         let launch = Launch {
             id: &self.id,
             role: &self.role,
@@ -331,6 +349,9 @@ impl Sandbox {
             settings: &settings,
             can_wait: self.is_pending() && !spec.throwaway,
         };
+        if self.is_unconfined() {
+            return unconfined::start(&launch, &self.shared.host.path);
+        }
         self.backend.start(launch).await
     }
 
@@ -341,7 +362,7 @@ impl Sandbox {
         spec: &watch::Sender<Spec>,
         now: Time,
     ) -> Result<Arc<Worker>> {
-        let worker = control.start(&format!("sandbox {}", self.name()), self.start_instance(spec)).await?;
+        let worker = control.start(&self.role.label(), self.start_instance(spec)).await?;
         let repositories = spec.borrow().repositories.clone();
         if !repositories.is_empty()
             && let Err(error) = worker.ask(&GiveRepositories(repositories)).await
@@ -352,32 +373,20 @@ impl Sandbox {
         let mut status = self.status.lock();
         status.sample = Sample { time: now, network_bytes: self.traffic.bytes(), ..Sample::default() };
         status.reported_task_limit_hits = 0;
+        // Otherwise this may be an earlier runner's instance, which has processes already.
+        if !self.capabilities().outlives_runner {
+            status.visitors = Visitors::none();
+        }
         tokio::spawn(outbound::serve(worker.clone(), self.routes(spec.subscribe())));
         Ok(worker)
     }
 
     fn routes(&self, spec: watch::Receiver<Spec>) -> Routes {
-        let Shared { settings, egress, git, installer, .. } = &*self.shared;
-        // It is made anew for each connection, so a change binds the sandboxes that run.
-        let settings = settings.clone();
-        let current = spec.clone();
-        let is_installer = self.role == Role::Installer;
-        let policy = move || {
-            let settings = settings.get().unwrap_or_default();
-            if is_installer {
-                Policy::for_installer(&settings.sandboxes)
-            } else {
-                Policy::of(&current.borrow(), &settings.sandboxes)
-            }
-        };
-        let sandbox = SandboxRoutes {
-            id: self.id.clone(),
-            role: self.role.clone(),
-            spec,
-            proxy: Proxy::new(policy, egress.clone(), self.traffic.clone()),
-            installer: installer.clone(),
-        };
-        Routes { git: git.clone(), sandbox: Some(sandbox) }
+        let Shared { settings, egress, git, installer, peers, .. } = &*self.shared;
+        let (id, role) = (self.id.clone(), self.role.clone());
+        let workspace = (id.clone(), role.clone(), spec.clone());
+        let egress = Egress::new(workspace, settings.clone(), peers.get().cloned(), egress, self.traffic.clone());
+        Routes { id, role, spec, egress, git: git.clone(), installer: installer.clone() }
     }
 
     async fn stop_with(&self, control: &mut Control<'_>, reason: Option<Reason>) -> Result<()> {
@@ -397,7 +406,7 @@ impl Sandbox {
                 Some(_) => "a client asked for that",
                 None => "the runner is ending",
             };
-            tracing::info!("stopped sandbox {}: {why}", self.name());
+            tracing::info!("stopped {}: {why}", self.role.label());
         }
         self.backend.end(&self.id, &self.directory()).await
     }
@@ -456,7 +465,16 @@ impl Sandbox {
     }
 
     pub fn directory(&self) -> PathBuf {
-        self.shared.root.join(self.name())
+        if self.has_volume() { self.shared.root.join(self.name()) } else { HOST_DIRECTORY.into() }
+    }
+
+    /// Whether it goes around the backend.
+    pub fn is_unconfined(&self) -> bool {
+        !self.has_volume() && self.shared.host.is_unconfined
+    }
+
+    fn has_volume(&self) -> bool {
+        self.places.is_empty()
     }
 
     pub fn name(&self) -> &str {

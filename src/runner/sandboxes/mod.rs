@@ -1,6 +1,7 @@
 //! Sandboxes: which there are, when each starts, stops and goes, and what is stored of it.
 //!
-//! `registry` finds a sandbox by its name or id, and `lifecycle` has the sandbox itself.
+//! `registry` finds a sandbox by its name or id, `visible` does so for one token, and `lifecycle` has the sandbox itself.
+//! The host workspace and the installer are sandboxes too, with another `Role`.
 //!
 //! A creation has two steps, on one stream of `runner::session`. First `Registry::create` writes a pending `record`, and
 //! starts the sandbox. The server then sets it up, and sends `Commit`. If that does not come, the sandbox is deleted, so
@@ -11,8 +12,10 @@
 
 mod activity;
 mod disk_use;
+mod floor;
 pub mod installer;
 mod lifecycle;
+mod peers;
 #[cfg(test)]
 #[cfg(feature = "kubernetes")]
 mod pod_tests;
@@ -24,7 +27,10 @@ mod sets;
 mod shared;
 #[cfg(test)]
 mod tests;
+mod visible;
+mod visitors;
 
 pub use lifecycle::Cause;
 pub use registry::Registry;
-pub use shared::Shared;
+pub use shared::{HostWorkspace, Shared};
+pub use visible::Visible;

@@ -21,7 +21,6 @@ use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::fake::Fake;
 use crate::runner::backend::kubernetes::Pods;
-use crate::runner::egress::Capacity;
 use crate::runner::servers::Servers;
 use crate::runner::settings::SharedSettings;
 
@@ -54,11 +53,11 @@ impl Rig {
         let sandboxes = SandboxSettings { max: 3, has_cluster: true, ..SandboxSettings::default() };
         assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
         let pods = Pods::new(servers, settings.clone());
-        let egress = Capacity::for_descriptors(None);
         let local = std::sync::Arc::new(Fake::default());
         let installer = tokio::sync::mpsc::channel(1).0;
-        let shared = Shared::new(local, pods, settings, egress, Default::default(), installer, root.path().into());
-        let registry = Registry::load(shared, None, now()).unwrap();
+        let shared =
+            Shared::new(local, pods, settings, Default::default(), Default::default(), installer, root.path().into());
+        let registry = Registry::load(shared, now()).unwrap();
         for name in names {
             let spec = Spec { pod: Some(PodSpec::default()), ..Spec::default() };
             registry.create(Create { name: SandboxName::parse(name).unwrap(), spec, from: None }, now()).await.unwrap();

@@ -85,5 +85,8 @@ fn read_file(path: &Path) -> anyhow::Result<Record> {
     fields.remove("created");
     let unfit = || format!("its {FILE} is damaged, or from a newer release");
     let id = fields.remove("id").map(serde_json::from_value).transpose().with_context(unfit)?;
-    Ok(Record { id, spec: serde_json::from_value(fields.into()).with_context(unfit)?, last_use: metadata.mtime() })
+    let mut spec: Spec = serde_json::from_value(fields.into()).with_context(unfit)?;
+    // Up to format 2, a record does not say what its sandbox needs.
+    spec.needs.git |= !spec.repositories.is_empty();
+    Ok(Record { id, spec, last_use: metadata.mtime() })
 }

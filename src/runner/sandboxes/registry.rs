@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -16,16 +16,17 @@ use super::lifecycle::{Cause, Outcome, Sandbox};
 use super::record::{self, cannot_save};
 use super::removal::{DELETED, Removal};
 use super::shared::Shared;
-use crate::base::text::{list, one_line};
-use crate::base::time::Time;
+use crate::base::text::one_line;
+use crate::base::time::{Time, now};
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::{SandboxId, SandboxName};
 use crate::protocol::runner::{
-    Changed, Create, Expire, Limits, Network, NotCreated, PodSpec, SandboxInfo, SandboxRef, Snapshot, Source, Spec,
-    Surveyed, Tasks, Update, Updated,
+    Changed, Create, Expire, Limits, Network, NotCreated, PodSpec, SandboxInfo, SandboxRef, Settings, Snapshot, Source,
+    Spec, Tasks, Update, Updated,
 };
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::kubernetes::Pods;
+use crate::runner::egress::Peers;
 use crate::runner::role::Role;
 
 /// This limit is for each client.
@@ -37,8 +38,7 @@ const SURVEY_TIME: Duration = Duration::from_secs(3);
 pub struct Registry {
     named: Mutex<BTreeMap<SandboxName, Arc<Sandbox>>>,
     installer: Arc<Sandbox>,
-    /// The host workspace, where that is a pod.
-    pub host: Option<Arc<Sandbox>>,
+    pub host: Arc<Sandbox>,
     /// The recent creations that failed after their calls had returned, the latest last.
     not_created: Mutex<VecDeque<NotCreated>>,
     shared: Arc<Shared>,
@@ -46,16 +46,16 @@ pub struct Registry {
 
 impl Registry {
     /// Takes over what an earlier runner left. Nothing that a client was ever given is removed here.
-    /// `host_pod` is the size of the host workspace, if that is to be a pod. The installer then is one too.
-    pub fn load(shared: Shared, host_pod: Option<String>, now: Time) -> anyhow::Result<Self> {
+    pub fn load(shared: Shared, now: Time) -> anyhow::Result<Self> {
         let shared = Arc::new(shared);
-        let pod = host_pod.as_ref().map(|_| PodSpec::default());
+        let pod = shared.host.pod.as_ref().map(|_| PodSpec::default());
         let own =
             |role: Role, spec| Arc::new(Sandbox::new(&shared, SandboxId::from_name(role.name()), role, Ok(spec), now));
         let limits = Limits { memory_mb: 2048, cpus: 2.0, tasks: 512 };
         let spec = Spec { size: "small".into(), limits, idle_seconds: 900, pod, ..Spec::default() };
-        let host = host_pod.map(|size| own(Role::Host, Spec { size, network: Network::Public, ..spec.clone() }));
-        let installer = own(Role::Installer, spec);
+        // The rest of its specification comes with the settings.
+        let host = own(Role::Host, Spec { size: shared.host.pod.clone().unwrap_or_default(), ..spec.clone() });
+        let installer = own(Role::Installer, Spec { network: Network::Public, ..spec });
         let registry = Self { named: Mutex::default(), installer, host, not_created: Mutex::default(), shared };
         let mut entries = match std::fs::read_dir(&registry.shared.root) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(registry),
@@ -124,6 +124,15 @@ impl Registry {
         self.named.lock().insert(name, Arc::new(sandbox));
     }
 
+    /// From now on, its sandboxes can reach each other.
+    pub fn connect_peers(&self, peers: Weak<dyn Peers>) {
+        self.shared.peers.get_or_init(|| peers);
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.shared.settings.get().unwrap_or_default()
+    }
+
     pub fn installer(&self) -> &Sandbox {
         &self.installer
     }
@@ -135,16 +144,15 @@ impl Registry {
                 let found = named.values().find(|sandbox| sandbox.id == *id);
                 found.cloned().ok_or_else(|| Error::not_found("The sandbox has been deleted meanwhile."))
             }
-            SandboxRef::Name(name) => named.get(name).cloned().ok_or_else(|| {
-                if let Some(failed) = self.not_created.lock().iter().find(|failed| failed.name == *name) {
-                    return Error::not_found(format!("There is no sandbox `{name}`. {}", failed.reason));
-                }
-                let listed =
-                    list(named.values().filter(|sandbox| !sandbox.is_throwaway()).map(|sandbox| sandbox.name()));
-                Error::not_found(format!("There is no sandbox `{name}`. The sandboxes are: {listed}."))
-                    .hint(Hint::CreateSandbox)
-            }),
+            SandboxRef::Name(name) => {
+                named.get(name).cloned().ok_or_else(|| Error::not_found(format!("There is no sandbox `{name}`.")))
+            }
         }
+    }
+
+    /// The runner's own are found too.
+    pub fn with_id(&self, id: &SandboxId) -> Option<Arc<Sandbox>> {
+        self.named.lock().values().chain([&self.installer, &self.host]).find(|sandbox| sandbox.id == *id).cloned()
     }
 
     /// A sandbox to work in. Until it is committed, only its creator can: what others put there could yet be deleted.
@@ -157,7 +165,7 @@ impl Registry {
             return Err(Error::unavailable(reason));
         }
         // With the host workspace in a pod, the server has not checked that this host isolates a workspace.
-        if self.host.is_some() && sandbox.capabilities().is_local {
+        if !self.host.capabilities().is_local && sandbox.capabilities().is_local {
             return Err(Error::unavailable(format!(
                 "The sandbox {} is on the server's host, where nothing runs now. Its files are kept. \
                  To use it, the owner must remove sandboxes.kubernetes.host_workspace.",
@@ -213,6 +221,10 @@ impl Registry {
         Ok(outcome)
     }
 
+    pub fn not_created(&self) -> Vec<NotCreated> {
+        self.not_created.lock().iter().cloned().collect()
+    }
+
     pub fn remember(&self, failed: NotCreated) {
         let mut all = self.not_created.lock();
         all.retain(|other| other.name != failed.name);
@@ -252,27 +264,28 @@ impl Registry {
     }
 
     /// Like [`Self::list`], but first measures the sandboxes whose files may have changed.
-    pub async fn survey(&self, now: Time) -> Surveyed {
+    pub async fn survey(&self, now: Time) -> Vec<SandboxInfo> {
         self.shared.look_at_disk();
         let listed = self.all().into_iter().filter(|(_, sandbox)| !sandbox.is_throwaway() && !sandbox.is_pending());
         let checks = listed.map(|(_, sandbox)| tokio::spawn(async move { sandbox.check_disk().await }));
         // A measurement that is late goes on in its own task.
         let _ = tokio::time::timeout(SURVEY_TIME, join_all(checks)).await;
-        Surveyed { sandboxes: self.list(now).await, not_created: self.not_created.lock().iter().cloned().collect() }
+        self.list(now).await
     }
 
-    /// Begins the measures that are due. Returns the bytes that the disk has lost since it was last looked at.
+    /// Begins the measures that are due. Returns the bytes that a disk has lost since it was last looked at, at most.
     pub fn watch_disk(&self) -> u64 {
         let all = self.all();
+        let by_host = self.host.watch_places();
         if all.is_empty() || self.shared.settings.get().is_err() {
-            return 0;
+            return by_host;
         }
         let before = self.shared.disk().written;
         let lost = self.shared.look_at_disk().written - before;
         for (_, sandbox) in all.into_iter().filter(|(_, sandbox)| sandbox.is_measure_due()) {
             tokio::spawn(async move { sandbox.check_disk().await });
         }
-        lost
+        lost.max(by_host)
     }
 
     pub async fn stop(&self, sandbox: &SandboxRef, reason: Reason) -> Result<()> {
@@ -292,11 +305,13 @@ impl Registry {
         Ok(removal.is_some())
     }
 
-    /// The processes and threads of each sandbox that runs on this host.
-    pub async fn tasks(&self) -> Vec<Tasks> {
-        let local = self.all().into_iter().filter(|(_, sandbox)| sandbox.capabilities().is_local);
-        let counts = local
-            .map(|(name, sandbox)| async move { Some(Tasks { sandbox: Some(name), used: sandbox.tasks().await? }) });
+    /// The processes and threads of each workspace that runs on this host, and is wanted.
+    pub async fn tasks(&self, is_wanted: impl Fn(&Sandbox) -> bool) -> Vec<Tasks> {
+        let named = self.all().into_iter().filter(|(_, sandbox)| is_wanted(sandbox));
+        let all = named.map(|(name, sandbox)| (Some(name), sandbox)).chain([(None, self.host.clone())]);
+        let local = all.filter(|(_, sandbox)| sandbox.capabilities().is_local);
+        let counts =
+            local.map(|(name, sandbox)| async move { Some(Tasks { sandbox: name, used: sandbox.tasks().await? }) });
         join_all(counts).await.into_iter().flatten().collect()
     }
 
@@ -311,6 +326,10 @@ impl Registry {
     pub async fn stop_all(&self) -> Result<()> {
         let all = self.with_own();
         let stops = all.iter().map(|sandbox| async move {
+            // Without namespaces, a worker that has died leaves its processes, and only a new one can end them.
+            if sandbox.is_unconfined() {
+                sandbox.lease(Access::USE, now()).await?;
+            }
             if sandbox.is_pending() {
                 self.discard(&SandboxRef::Id(sandbox.id.clone()), Cause::NotCommitted).await;
             }
@@ -394,9 +413,9 @@ impl Registry {
         self.named.lock().clone().into_iter().collect()
     }
 
-    /// All sandboxes, and the runner's own: the installer, and the host workspace if that is a pod.
+    /// All sandboxes, and the runner's own: the installer and the host workspace.
     pub fn with_own(&self) -> Vec<Arc<Sandbox>> {
-        self.named.lock().values().chain([&self.installer]).chain(&self.host).cloned().collect()
+        self.named.lock().values().chain([&self.installer, &self.host]).cloned().collect()
     }
 
     pub fn pods(&self) -> &Pods {

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::{Semaphore, mpsc};
 
 use crate::base::disk::space;
@@ -13,13 +14,25 @@ use crate::base::time::now_ms;
 use crate::protocol::runner::Spec;
 use crate::runner::backend::Backend;
 use crate::runner::backend::kubernetes::Pods;
-use crate::runner::egress::Capacity;
+use crate::runner::egress::{Capacity, Peers};
 use crate::runner::git::GitServers;
 use crate::runner::meter::Conditions;
 use crate::runner::outbound::ForInstaller;
 use crate::runner::settings::SharedSettings;
 
 const MAX_WALKS: usize = 3;
+
+/// What the runner's options say of the host workspace.
+#[derive(Default)]
+pub struct HostWorkspace {
+    pub path: PathBuf,
+    /// That directory as the runner sees it.
+    pub source: PathBuf,
+    /// For `--no-isolation`.
+    pub is_unconfined: bool,
+    /// Its size, if it is a pod. The installer then is one too.
+    pub pod: Option<String>,
+}
 
 pub struct Shared {
     /// The backend of the sandboxes on this host.
@@ -29,6 +42,9 @@ pub struct Shared {
     pub egress: Capacity,
     pub git: GitServers,
     pub installer: mpsc::Sender<ForInstaller>,
+    pub host: HostWorkspace,
+    /// The registry, once there is one.
+    pub(super) peers: OnceLock<Weak<dyn Peers>>,
     /// Has a directory for each sandbox.
     pub root: PathBuf,
     /// Limits how many sandboxes are measured at once.
@@ -43,7 +59,7 @@ impl Shared {
         local: Arc<dyn Backend>,
         pods: Pods,
         settings: SharedSettings,
-        egress: Capacity,
+        host: HostWorkspace,
         git: GitServers,
         installer: mpsc::Sender<ForInstaller>,
         root: PathBuf,
@@ -52,7 +68,9 @@ impl Shared {
             local,
             pods: Arc::new(pods),
             settings,
-            egress,
+            egress: Capacity::for_descriptors(getrlimit(Resource::Nofile).current),
+            host,
+            peers: OnceLock::new(),
             git,
             installer,
             root,

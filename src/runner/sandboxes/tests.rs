@@ -17,7 +17,6 @@ use crate::protocol::runner::{
 use crate::protocol::worker::{Access, Reason};
 use crate::runner::backend::fake::Fake;
 use crate::runner::backend::kubernetes::Pods;
-use crate::runner::egress::Capacity;
 use crate::runner::settings::SharedSettings;
 
 const DAY: Time = 86_400;
@@ -46,12 +45,12 @@ fn load(backend: &Fake, root: &TempDir, now: Time) -> Registry {
     let settings = SharedSettings::default();
     let sandboxes = SandboxSettings { max: 3, disk_mb: [(spec().size, 30)].into(), ..SandboxSettings::default() };
     assert!(settings.set_if_unset(Settings { sandboxes, ..Settings::default() }));
-    let egress = Capacity::for_descriptors(None);
     let backend = std::sync::Arc::new(backend.clone());
     let installer = tokio::sync::mpsc::channel(1).0;
     let pods = Pods::new(Default::default(), settings.clone());
-    let shared = Shared::new(backend, pods, settings, egress, Default::default(), installer, root.path().into());
-    Registry::load(shared, None, now).unwrap()
+    let shared =
+        Shared::new(backend, pods, settings, Default::default(), Default::default(), installer, root.path().into());
+    Registry::load(shared, now).unwrap()
 }
 
 fn creation(text: &str, spec: Spec) -> Create {

@@ -66,6 +66,11 @@ pub async fn run(settings: AllSettings) -> anyhow::Result<()> {
         report.line("runner", workspaces::doctor::runner(&setup).await);
     }
     let runner = is_running.then(|| Runner::new(setup.clone(), Role::Observer));
+    if let Some(runner) = &runner
+        && let Err(error) = workspaces::doctor::network(&setup, runner, &mut report).await
+    {
+        report.print(Level::Fail, "network", &format!("{error:#}"));
+    }
     let installation = Installation { config, setup, store, runner };
     for feature in features {
         feature.examine(&installation, &mut report).await?;

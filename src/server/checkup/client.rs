@@ -142,14 +142,15 @@ impl TestClient {
         let (challenge, verifier) = PkceCodeChallenge::new_random_sha256();
         let authorization = client
             .authorize_url(CsrfToken::new_random)
-            .add_scope(Scope::new("host".into()))
+            .add_scopes(["host", "git"].map(|name| Scope::new(name.into())))
             .set_pkce_challenge(challenge);
         let (page, state) = authorization.add_extra_param("resource", self.public.resource()).url();
         expect(self.http.get(page.clone()).send().await?, StatusCode::OK)
             .await
             .context("the consent page does not open")?;
 
-        let form = format!("{}&grant=host&decision=allow&password={password}", page.query().unwrap_or_default());
+        let form =
+            format!("{}&grant=host&grant=git&decision=allow&password={password}", page.query().unwrap_or_default());
         let consent = self.http.post(self.endpoint("authorization_endpoint")?).header("origin", &self.public.origin);
         let response = consent.header("content-type", "application/x-www-form-urlencoded").body(form).send().await?;
         let back = response.headers().get("location").and_then(|value| Url::parse(value.to_str().ok()?).ok());

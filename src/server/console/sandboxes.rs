@@ -57,6 +57,7 @@ fn row(info: &SandboxInfo, deletes_at: Option<Time>) -> Markup {
                     }
                     dt { "Size" } dd { (spec.size) }
                     dt { "Network" } dd { @if spec.domains.is_empty() { (unquoted(spec.network)) } @else { (text::list(&spec.domains)) } }
+                    @if !spec.peers.is_empty() { dt { "Peers" } dd { (text::list(spec.peers.iter().map(ToString::to_string))) } }
                     @if !spec.repositories.is_empty() { dt { "Git" } dd { (text::list(&spec.repositories)) } }
                 }
                 @if let State::Running { usage, .. } = &info.state {

@@ -85,8 +85,15 @@ impl Feature for Settings {
         credentials.flatten().chain(self.github.repos.values_mut().map(|listed| &mut listed.token_file)).collect()
     }
 
-    fn check(&self, _: &workspaces::settings::Settings) -> anyhow::Result<()> {
-        self.repositories().map(drop)
+    fn check(&self, workspaces: &workspaces::settings::Settings) -> anyhow::Result<()> {
+        let listed = self.repositories()?;
+        if let Some(unknown) = workspaces.agent.repositories.iter().flatten().find(|name| !listed.contains_key(*name)) {
+            anyhow::bail!(
+                "agent.repositories names `{unknown}`, but the listed repositories are: {}.",
+                list(listed.keys())
+            );
+        }
+        Ok(())
     }
 
     fn set_up(&self, _: &Config, setup: &mut Setup) {

@@ -16,6 +16,12 @@ pub struct Git {
     pub github: GitHub,
 }
 
+impl Git {
+    pub fn host_has(&self, repository: &str) -> bool {
+        self.workspaces.setup.settings.agent.has_repository(repository)
+    }
+}
+
 impl HasRunner for Git {
     fn runner(&self) -> &Runner {
         &self.workspaces.runner

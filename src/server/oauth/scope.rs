@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::protocol::rights::Rights;
+
 #[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Scope {
@@ -37,7 +39,7 @@ impl Scope {
     /// What the scope allows, in words for the owner.
     pub fn meaning(self) -> &'static str {
         match self {
-            Self::Host => "A full shell and files on this host, with its network. Includes sandboxes.",
+            Self::Host => "A full shell and files in the lasting workspace on this host. Includes sandboxes.",
             Self::Sandbox => "Run code in isolated, throw-away places.",
             Self::Git => "Clone the repositories that you listed, and push to the branches that you allow.",
             Self::Github => "Pull requests in the repositories that you listed. Includes git.",
@@ -106,6 +108,11 @@ impl Scopes {
 
     pub fn allows(self, wanted: Scope) -> bool {
         self.iter().any(|held| held == wanted || held.implied() == Some(wanted))
+    }
+
+    /// What decides which workspaces it may use.
+    pub fn rights(self) -> Rights {
+        Rights { host: self.allows(Scope::Host), git: self.allows(Scope::Git) }
     }
 
     /// Picks the scopes that `other` allows.

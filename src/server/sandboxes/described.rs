@@ -34,6 +34,8 @@ pub struct Described {
     digest: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     repositories: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    peers: Vec<SandboxName>,
     /// While it starts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<String>,
@@ -126,6 +128,7 @@ impl Described {
             described.image = spec.image_name().cloned();
             described.digest = spec.image.as_ref().map(|image| image.digest.clone());
             described.repositories = spec.repositories.clone();
+            described.peers = spec.peers.clone();
         }
         match &info.state {
             State::Stopped => {}
@@ -145,4 +148,10 @@ impl Described {
 pub fn unenforced(info: &SandboxInfo) -> Option<String> {
     let place = if info.is_pod() { "The cluster" } else { "This host" };
     (!info.unenforced.is_empty()).then(|| format!("{place} cannot enforce the limits on {}.", list(&info.unenforced)))
+}
+
+/// A sentence for a sandbox that has somewhere to connect to, and only the proxy for that.
+pub fn proxy_only(info: &SandboxInfo) -> Option<String> {
+    let connects = info.spec.as_ref().is_some_and(|spec| spec.network != Network::None || !spec.peers.is_empty());
+    (connects && info.is_proxy_only).then(|| "Only programs that use the HTTP proxy in $http_proxy can connect.".into())
 }

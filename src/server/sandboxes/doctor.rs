@@ -14,7 +14,7 @@ use crate::base::crypto::random;
 use crate::base::encoding::hex;
 use crate::base::text::list;
 use crate::protocol::gate::Level;
-use crate::protocol::runner::{List, Orphans, State};
+use crate::protocol::runner::{Hello, List, Orphans, State};
 use crate::server::checkup::Report;
 use crate::server::checkup::client::TestClient;
 use crate::server::limits::deadline::Deadline;
@@ -40,6 +40,7 @@ pub async fn try_out(settings: &Settings, client: &TestClient, report: &mut Repo
     match try_sandbox(client, if settings.sandboxes.kubernetes.is_some() { Size::Small } else { Size::Medium }).await {
         Ok(saved) if saved.sandbox.pod => {
             report.print(Level::Ok, "sandboxes", "a new pod started, and could not reach past the network policy");
+            report.print(Level::Ok, "pods", "only programs that use an HTTP proxy can connect from one");
             report.print(Level::Ok, "storage", &storage(&saved));
         }
         Ok(saved) => {
@@ -50,8 +51,24 @@ pub async fn try_out(settings: &Settings, client: &TestClient, report: &mut Repo
     }
 }
 
+pub async fn examine(settings: &Settings, runner: &Runner, report: &mut Report) -> anyhow::Result<()> {
+    let owner = &settings.sandboxes;
+    let has_images = !owner.images.is_empty() || owner.templates.values().any(|template| template.image.is_some());
+    if has_images && owner.kubernetes.is_none() {
+        match runner.ask(&Hello, Deadline::usual()).await?.one_user {
+            Some(why) => {
+                let text =
+                    format!("an image has only root, so PostgreSQL and su fail in it: {why}. Then restart the server");
+                report.print(Level::Warn, "users", &text);
+            }
+            None => report.print(Level::Ok, "users", "an image has its own users"),
+        }
+    }
+    leftovers(settings, runner, report).await
+}
+
 /// Names what is kept although no sandbox can use it.
-pub async fn leftovers(settings: &Settings, runner: &Runner, report: &mut Report) -> anyhow::Result<()> {
+async fn leftovers(settings: &Settings, runner: &Runner, report: &mut Report) -> anyhow::Result<()> {
     for path in runner.ask(&Orphans, Deadline::usual()).await? {
         let cause = if path.parent().is_some_and(|parent| parent.ends_with(".layers")) {
             "A sandbox whose directory was moved away needs it"

@@ -121,7 +121,7 @@ impl Feature for Settings {
     }
 
     fn check(&self, workspaces: &workspaces::settings::Settings) -> anyhow::Result<()> {
-        self.check_cluster(workspaces.runner_socket.is_some())
+        self.check_cluster(workspaces)
     }
 
     fn set_up(&self, _: &Config, setup: &mut Setup) {
@@ -148,7 +148,7 @@ impl Feature for Settings {
             doctor::cluster(&cluster, installation.runner.as_ref(), report).await;
         }
         if let Some(runner) = &installation.runner
-            && let Err(error) = doctor::leftovers(&self, runner, report).await
+            && let Err(error) = doctor::examine(&self, runner, report).await
         {
             report.print(Level::Fail, "sandboxes", &format!("{error:#}"));
         }

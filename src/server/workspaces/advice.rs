@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::runner::client::Runner;
 use super::state::Workspaces;
 use crate::protocol::error::{Error, Hint};
+use crate::protocol::rights::Rights;
 use crate::protocol::runner::{Busiest, Tasks};
 use crate::server::call::dispatcher::Adviser;
 use crate::server::call::tool::Entry;
@@ -21,7 +21,7 @@ const MANY: u64 = 20;
 impl Adviser for Workspaces {
     async fn explain(&self, caller: &Caller, mut error: Error) -> Error {
         if error.hint == Some(Hint::FewerTasks)
-            && let Some(sentence) = busiest(&self.runner, caller).await
+            && let Some(sentence) = busiest(self, caller).await
         {
             error = error.suffix(&sentence);
         }
@@ -66,6 +66,7 @@ pub fn advice(hint: Hint) -> &'static str {
         Hint::CreateSandbox => "Make a new one with sandbox_create.",
         Hint::DeleteSandbox => "To remove a sandbox and its files, call sandbox_stop with delete=true.",
         Hint::MoreNetwork => "sandbox_update can give it network=public, or network=domains with that name in domains.",
+        Hint::AddPeer => "sandbox_update can add it to peers.",
         Hint::LargerSize => "sandbox_update can give the sandbox a larger size.",
         Hint::FreeDisk => {
             "Its files are kept. Delete files or snapshots, which it still can, or give it a larger size with sandbox_update."
@@ -74,14 +75,25 @@ pub fn advice(hint: Hint) -> &'static str {
     }
 }
 
+/// What to say of a sandbox that has come to need more rights.
+pub fn restriction(before: Rights, after: Rights) -> Option<String> {
+    (before != after).then(|| {
+        let scopes = after.names().join(" and ");
+        format!(
+            "From now on, only a token with {scopes} sees the sandbox. Files that other tokens have left there stay."
+        )
+    })
+}
+
 /// A sentence that names the workspace with the most processes and threads. All draw on one limit of the host's, so that
 /// one is at fault when a process cannot be started.
-pub async fn busiest(runner: &Runner, caller: &Caller) -> Option<String> {
+pub async fn busiest(workspaces: &Workspaces, caller: &Caller) -> Option<String> {
+    let runner = workspaces.runner.on_behalf(caller.scopes);
     let busiest = runner.ask(&Busiest, Deadline::after(Duration::from_secs(3))).await.ok()?;
     let Tasks { sandbox, used } = busiest.filter(|tasks| tasks.used.count >= MANY)?;
     let workspace = match sandbox {
         Some(name) => format!("The sandbox {name}"),
-        None if caller.scopes.allows(Scope::Host) => "The host workspace".into(),
+        None if caller.scopes.rights().covers(workspaces.setup.host_needs()) => "The host workspace".into(),
         None => "The host workspace, which this token cannot use,".into(),
     };
     let limit = used.limit.map(|limit| format!(", and may have {limit}")).unwrap_or_default();

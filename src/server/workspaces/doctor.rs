@@ -1,4 +1,4 @@
-//! `doctor`'s checks of the runner, and of the agent's isolation.
+//! `doctor`'s checks of the runner, and of the agent's isolation and network.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,7 +11,11 @@ use super::runner::client::Runner;
 use super::runner::session::Role;
 use super::settings::Setup;
 use crate::base::text::list;
+use crate::protocol::gate::Level;
+use crate::protocol::runner::{Hello, HostSettings, Network};
+use crate::server::checkup::Report;
 use crate::server::checkup::client::TestClient;
+use crate::server::limits::deadline::Deadline;
 
 #[derive(Deserialize)]
 struct Printed {
@@ -39,6 +43,46 @@ pub async fn isolation(client: &TestClient, setup: &Setup) -> anyhow::Result<Str
         list(reached.lines())
     );
     Ok("the agent can neither read the server's secrets nor change its configuration".into())
+}
+
+/// Says what the host workspace can reach, and whether any program can.
+pub async fn network(setup: &Setup, runner: &Runner, report: &mut Report) -> anyhow::Result<()> {
+    let HostSettings { shares_network, network, domains, .. } = setup.host_workspace();
+    let agent = &setup.settings.agent;
+    let reach = match network {
+        Network::None => "nothing".into(),
+        Network::Domains => list(&domains),
+        Network::Public => "public addresses".into(),
+    };
+    let has_proxy = agent.env.keys().any(|name| ["http_proxy", "https_proxy"].contains(&name.to_lowercase().as_str()));
+    let welcome = runner.ask(&Hello, Deadline::usual()).await?;
+    if shares_network || !(welcome.isolated || welcome.has_host_pod) {
+        let setting = if shares_network { "agent.network = \"host\"" } else { "--no-isolation" };
+        let text =
+            format!("with {setting}, the agent reaches this machine's loopback, its LAN and any metadata service");
+        report.print(Level::Warn, "network", &text);
+    } else if has_proxy {
+        let text = "agent.env names a proxy, which the host workspace reaches only at a public address. For one on your \
+                    network, list it in sandboxes.private_hosts, or set agent.network = \"host\"";
+        report.print(Level::Warn, "network", text);
+    } else {
+        let private = &setup.sandboxes.private_hosts;
+        let more = if private.is_empty() || network == Network::None {
+            String::new()
+        } else {
+            format!(", and {}", list(private))
+        };
+        report.print(Level::Ok, "network", &format!("the host workspace reaches {reach}{more}"));
+    }
+    match welcome.proxy_only {
+        Some(why) => {
+            let text = format!("only programs that use an HTTP proxy can connect from a workspace, since {why}");
+            report.print(Level::Warn, "connections", &text);
+        }
+        None if welcome.has_host_pod => {}
+        None => report.print(Level::Ok, "connections", "any program in a workspace on this host can use TCP"),
+    }
+    Ok(())
 }
 
 /// Checks a runner that systemd starts.

@@ -45,8 +45,9 @@ impl HasRunner for Workspaces {
 }
 
 impl<F: HasRunner> Context<F> {
-    pub fn runner(&self) -> &Runner {
-        self.feature.runner()
+    /// The runner as the caller sees it.
+    pub fn runner(&self) -> Runner {
+        self.feature.runner().on_behalf(self.caller.scopes)
     }
 
     pub async fn work<W: Work>(&self, to: impl Into<Destination>, work: &W) -> Result<W::Reply> {

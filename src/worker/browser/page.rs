@@ -141,7 +141,7 @@ impl Page {
 /// What to do about one of Chromium's network errors.
 fn advice(code: &str) -> &'static str {
     match code.trim_start_matches("net::ERR_") {
-        "CONNECTION_REFUSED" => "Nothing listens there: start the server in this sandbox first, and check its port.",
+        "CONNECTION_REFUSED" => "Nothing listens there: start the server in this workspace first, and check its port.",
         "EMPTY_RESPONSE" | "CONNECTION_RESET" | "CONNECTION_CLOSED" => {
             "The server hung up without an answer. It may have crashed, or want https://."
         }
@@ -152,6 +152,7 @@ fn advice(code: &str) -> &'static str {
         "ABORTED" => "It is a download, or has no content. Fetch it with curl.",
         "FILE_NOT_FOUND" => "There is no such file. The path must be absolute, as in file:///workspace/index.html.",
         "INVALID_AUTH_CREDENTIALS" => "It wants a password. Put that in the URL: http://user:password@host/.",
+        "NAME_NOT_RESOLVED" => "There is no host of that name.",
         "TUNNEL_CONNECTION_FAILED" => "The proxy could not reach that host. Check its name and port.",
         code if code.starts_with("CERT_") => {
             "Its certificate is not trusted. Only one for localhost may be self-signed."

@@ -145,7 +145,8 @@ impl Job {
             reason,
             signal: signal.map(|signal| signal.as_str().trim_start_matches("SIG").to_owned()),
         };
-        state.record.missed_proxy = state.record.ending.is_failure() && state.counters.has_missed_proxy();
+        state.record.has_lost_packets = state.record.ending.is_failure() && state.counters.has_lost_packets();
+        state.record.has_used_network = state.counters.has_used_network();
         state.asked_to_end = None;
     }
 
@@ -291,7 +292,12 @@ impl Job {
             omitted: excerpt.omitted,
             matched,
             background: processes::describe(&left),
-            missed_proxy: state.record.missed_proxy,
+            has_lost_packets: state.record.has_lost_packets,
+            has_used_network: if state.running() {
+                state.counters.has_used_network()
+            } else {
+                state.record.has_used_network
+            },
             outcome: state.record.outcome.clone(),
         })
     }

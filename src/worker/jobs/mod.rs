@@ -8,6 +8,7 @@ mod spawn;
 mod table;
 mod task;
 pub mod terminal;
+mod user;
 
 pub use spawn::{Event, Shell, set_variables};
 pub use table::Jobs;

@@ -26,8 +26,10 @@ pub struct Record {
     /// The extents are final.
     pub closed: bool,
     pub extents: [Extent; 2],
+    #[serde(default, rename = "missed_proxy", skip_serializing_if = "std::ops::Not::not")]
+    pub has_lost_packets: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub missed_proxy: bool,
+    pub has_used_network: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Box<Outcome>>,
 }
@@ -43,7 +45,8 @@ impl Record {
             unlisted,
             closed: false,
             extents: Default::default(),
-            missed_proxy: false,
+            has_lost_packets: false,
+            has_used_network: false,
             outcome: None,
         }
     }

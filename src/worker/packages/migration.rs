@@ -7,7 +7,11 @@ use std::path::Path;
 use super::interpreter::{files_in, home};
 
 /// Moves the Python packages in `~/.packages`, once. They come after the listed ones, as the environment's `unlisted`.
-pub fn move_unlisted() -> io::Result<()> {
+pub fn move_unlisted(root: &Path) -> io::Result<()> {
+    // The host workspace had no packages, so a directory of that name is the agent's own.
+    if root != Path::new("/workspace") || std::env::home_dir().is_some_and(|home| home == root) {
+        return Ok(());
+    }
     let old = Path::new(&std::env::var_os("HOME").unwrap_or_default()).join(".packages");
     let new = home().join("python-unlisted");
     let is_package = |entry: &std::path::PathBuf| entry.extension().is_some_and(|ending| ending == "dist-info");

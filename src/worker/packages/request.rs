@@ -13,7 +13,7 @@ use crate::protocol::request::{broken, lost};
 use crate::protocol::stream::Message;
 use crate::protocol::worker::Outbound;
 use crate::worker::jobs::Task;
-use crate::worker::outbound;
+use crate::worker::network::outbound;
 use crate::worker::runner::Runner;
 
 pub const CACHED: &str = "Taken from the cache.\n";

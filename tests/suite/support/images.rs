@@ -28,7 +28,10 @@ pub struct ImageRegistry {
 pub struct Layer(pub Vec<u8>, pub &'static str);
 
 /// Names are written as they are given, however wrong.
-pub struct Archive(tar::Builder<Vec<u8>>);
+pub struct Archive {
+    builder: tar::Builder<Vec<u8>>,
+    owner: u64,
+}
 
 impl ImageRegistry {
     /// With TLS and a password.
@@ -102,11 +105,16 @@ impl ImageRegistry {
 
     /// Returns its entry for an index.
     pub fn push_with(&self, image: &str, layers: &[Layer], architecture: &str, env: &[&str]) -> Value {
+        self.push_configured(image, layers, architecture, &json!({ "Env": env }))
+    }
+
+    /// `config` says how a container is run from it.
+    pub fn push_configured(&self, image: &str, layers: &[Layer], architecture: &str, config: &Value) -> Value {
         let repository = image.split(':').next().unwrap();
         let config = json!({
             "architecture": architecture,
             "os": "linux",
-            "config": { "Env": env },
+            "config": config,
             "rootfs": { "type": "layers", "diff_ids": layers.iter().map(Layer::unpacked_digest).collect::<Vec<_>>() },
         });
         let upload = |kind: &str, bytes: &[u8]| {
@@ -183,7 +191,12 @@ impl Layer {
 
 impl Archive {
     pub fn new() -> Self {
-        Self(tar::Builder::new(Vec::new()))
+        Self { builder: tar::Builder::new(Vec::new()), owner: 0 }
+    }
+
+    /// The user and the group of the entries that follow.
+    pub fn owned_by(self, owner: u64) -> Self {
+        Self { owner, ..self }
     }
 
     pub fn add(mut self, kind: EntryType, name: &str, mode: u32, target: &str, content: &[u8]) -> Self {
@@ -193,11 +206,11 @@ impl Archive {
         header.set_entry_type(kind);
         header.set_mode(mode);
         header.set_mtime(1_700_000_000);
-        header.set_uid(0);
-        header.set_gid(0);
+        header.set_uid(self.owner);
+        header.set_gid(self.owner);
         header.set_size(content.len() as u64);
         header.set_cksum();
-        self.0.append(&header, content).unwrap();
+        self.builder.append(&header, content).unwrap();
         self
     }
 
@@ -210,7 +223,7 @@ impl Archive {
     }
 
     pub fn layer(self) -> Layer {
-        Layer(self.0.into_inner().unwrap(), "")
+        Layer(self.builder.into_inner().unwrap(), "")
     }
 }
 
@@ -218,8 +231,8 @@ impl Archive {
 pub fn busybox() -> Layer {
     let archive = Archive::new()
         .add(EntryType::Regular, "bin/busybox", 0o755, "", &std::fs::read("/bin/busybox").unwrap())
-        .file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\n")
-        .file("etc/group", "root:x:0:\n");
+        .file("etc/passwd", "root:x:0:0:root:/root:/bin/sh\napp:x:70:70:app:/home/app:/bin/sh\n")
+        .file("etc/group", "root:x:0:\napp:x:70:\n");
     let names = run(Command::new("/bin/busybox").arg("--list")).ok();
     let names = names.lines().filter(|name| *name != "busybox");
     names.fold(archive, |all, name| all.add(EntryType::Link, &format!("bin/{name}"), 0o755, "bin/busybox", b"")).layer()

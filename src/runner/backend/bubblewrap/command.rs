@@ -21,11 +21,12 @@ use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::runner::machine::{SETTINGS, User, Variables};
 
 const JOBS: &str = "/run/mcp-sandbox/jobs";
-const FIRST_DESCRIPTOR: i32 = 3;
+/// The launcher's two sockets for the worker come first, if it has them.
+pub const FIRST_SOCKET: i32 = 3;
+const FIRST_DESCRIPTOR: i32 = FIRST_SOCKET + 2;
 const VAR_TMP: &str = "/var/tmp";
 /// As process 1, the worker takes no signal from its jobs, and they all end with it.
-const NAMESPACES: [&str; 6] =
-    ["--unshare-user", "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--new-session", "--die-with-parent"];
+const NAMESPACES: [&str; 5] = ["--unshare-pid", "--unshare-ipc", "--as-pid-1", "--new-session", "--die-with-parent"];
 
 pub struct BubblewrapCommand {
     command: Command,
@@ -41,7 +42,7 @@ pub struct BubblewrapCommand {
 }
 
 impl BubblewrapCommand {
-    /// The new command shows no file yet.
+    /// The new command shows no file yet, and needs a user namespace.
     pub fn new(env: &Variables) -> io::Result<Self> {
         let program =
             which::which("bwrap").map_err(|_| io::Error::other("bwrap is not on the PATH. Install bubblewrap"))?;
@@ -69,28 +70,35 @@ impl BubblewrapCommand {
     }
 
     /// Gives a workspace the host's system. Its `/tmp` has been mounted, and what is written there goes to `tmp`.
-    pub fn use_host_system(&mut self, tmp: &Path) -> io::Result<()> {
+    pub fn use_host_system(&mut self, tmp: &Path) {
         self.tmp = tmp.into();
         self.lacks_var_tmp = true;
         self.frozen.push("/".into());
         self.args(["--proc", "/proc", "--dev", "/dev"]);
         self.show_system();
-        // Often a link into /run, which stays hidden because it holds sockets and secrets.
-        if let Ok(resolver) = Path::new("/etc/resolv.conf").canonicalize()
-            && !SYSTEM_DIRECTORIES.iter().any(|shown| resolver.starts_with(shown))
-        {
-            self.show("--ro-bind-try", &resolver, &resolver)?;
-        }
-        Ok(())
     }
 
-    /// Root of its own user namespace, whom no mode of the runner's own files stops. Other users' files are as closed
-    /// to it as they are to the runner.
+    /// Shows the host's name servers. Their file is often a link into `/run`, which stays hidden because it holds sockets
+    /// and secrets.
+    pub fn show_resolver(&mut self) -> io::Result<()> {
+        match Path::new("/etc/resolv.conf").canonicalize() {
+            Ok(file) if !is_in_system(&file) => self.show("--ro-bind-try", &file, &file),
+            _ => Ok(()),
+        }
+    }
+
+    /// Root of its user namespace, whom no mode of that namespace's files stops. Other users' files are as closed to it as
+    /// they are to the runner.
     pub fn become_root(&mut self, more_capabilities: &[&str]) {
-        self.args(["--uid", "0", "--gid", "0", "--cap-drop", "ALL"]);
+        self.args(["--cap-drop", "ALL"]);
         for capability in ["CAP_DAC_OVERRIDE", "CAP_FOWNER"].iter().chain(more_capabilities) {
             self.args(["--cap-add", capability]);
         }
+    }
+
+    /// Has bubblewrap make a namespace in which the runner's user is root, and there is no other.
+    pub fn as_only_user(&mut self) {
+        self.args(["--unshare-user", "--uid", "0", "--gid", "0"]);
     }
 
     /// `lower` has the lowest layer first.
@@ -142,7 +150,7 @@ impl BubblewrapCommand {
     ) -> io::Result<()> {
         let variable = |name| env.get(name).map_or("", String::as_str);
         let user = User::current();
-        self.args(["--uid", &user.uid.to_string(), "--gid", &user.gid.to_string()]);
+        self.args(["--unshare-user", "--uid", &user.uid.to_string(), "--gid", &user.gid.to_string()]);
         for (path, text) in user.files(variable("HOME").as_ref(), variable("SHELL")) {
             self.replace_file(path.as_ref(), &text)?;
         }
@@ -154,12 +162,11 @@ impl BubblewrapCommand {
         settings.iter().try_for_each(|(name, text)| self.add_file("--file", &Path::new(SETTINGS).join(name), text))
     }
 
-    /// Shows `text` in place of one of the system's files, if there is that file. On NixOS, it is a link into the store.
+    /// Shows `text` in place of one of the system's files, if there is that file. On NixOS, it is a link into the store, and
+    /// elsewhere it may be one into `/run`.
     pub fn replace_file(&mut self, path: &Path, text: &str) -> io::Result<()> {
         match path.canonicalize() {
-            Ok(file) if SYSTEM_DIRECTORIES.iter().any(|shown| file.starts_with(shown)) => {
-                self.add_file("--ro-bind-data", &file, text)
-            }
+            Ok(file) if is_in_system(&file) || file.starts_with("/run") => self.add_file("--ro-bind-data", &file, text),
             _ => Ok(()),
         }
     }
@@ -172,7 +179,7 @@ impl BubblewrapCommand {
 
     /// Makes `/dev/shm` the only place below `/dev` that takes files, up to this size.
     pub fn shared_memory(&mut self, bytes: u64) {
-        self.args(["--size", &bytes.to_string(), "--tmpfs", "/dev/shm"]);
+        self.args(["--perms", "1777", "--size", &bytes.to_string(), "--tmpfs", "/dev/shm"]);
         self.frozen.push("/dev".into());
     }
 
@@ -250,6 +257,10 @@ impl BubblewrapCommand {
     }
 }
 
+fn is_in_system(path: &Path) -> bool {
+    SYSTEM_DIRECTORIES.iter().any(|shown| path.starts_with(shown))
+}
+
 pub fn numbered(descriptors: Vec<OwnedFd>) -> Vec<FdMapping> {
     descriptors
         .into_iter()
@@ -261,7 +272,7 @@ pub fn numbered(descriptors: Vec<OwnedFd>) -> Vec<FdMapping> {
 /// Whether bubblewrap is missing, or fails whatever it is asked to run.
 pub async fn is_unusable() -> bool {
     let mut probe = Command::new("bwrap");
-    probe.args(NAMESPACES).args(["--ro-bind", "/", "/", "--proc", "/proc", "true"]);
+    probe.args(NAMESPACES).args(["--unshare-user", "--ro-bind", "/", "/", "--proc", "/proc", "true"]);
     probe.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
     let ended = tokio::time::timeout(Duration::from_secs(2), probe.status()).await;
     ended.is_ok_and(|status| !status.is_ok_and(|status| status.success()))

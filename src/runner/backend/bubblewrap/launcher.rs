@@ -1,104 +1,116 @@
-//! A process that is put into a sandbox's cgroup first, and then becomes its bubblewrap.
+//! The runner's end of a launcher: a process that gets a workspace's cgroup and namespaces, and then becomes its bubblewrap.
 //!
-//! The kernel takes some 10 ms to move a process. So one launcher is kept ready for the next sandbox.
+//! The kernel takes some 10 ms to move a process. So a launcher is kept ready for the next sandbox.
 
-use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use command_fds::CommandFdExt;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
-};
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
-use tokio::io::AsyncWriteExt;
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serde::Serialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 use tokio::sync::Mutex;
 
 use super::cgroup::{Cgroup, Cgroups};
-use super::command::{BubblewrapCommand, numbered};
+use super::command::BubblewrapCommand;
+use super::launch::{DESCRIPTOR_SPACE, Namespaces, Order, Prepared};
 use crate::base::crypto::random;
 use crate::base::encoding::hex;
 use crate::runner::backend::Instance;
 use crate::runner::backend::process::{Pipes, Process};
+use crate::runner::user_range::UserRange;
 
-/// Room for as many descriptors as one message can carry.
-const SPACE: usize = rustix::cmsg_space!(ScmRights(253));
 /// The sandbox that has taken the last one gets to start first.
 const REFILL_DELAY: Duration = Duration::from_millis(30);
+/// The kernel may have to load modules first.
+const PREPARE_TIME: Duration = Duration::from_secs(20);
 
 pub struct Launchers {
     cgroups: Cgroups,
-    spare: Mutex<Option<Launcher>>,
+    users: UserRange,
+    spare_with_network: Mutex<Option<Launcher>>,
+    spare_with_users: Mutex<Option<Launcher>>,
 }
 
 pub struct Launcher {
     pub process: Process,
     pub pipes: Pipes,
     pub cgroup: Cgroup,
+    pub namespaces: Namespaces,
+    /// Why no connection will be diverted to its worker, if so.
+    pub proxy_only: Option<String>,
 }
 
 impl Launchers {
-    pub fn new(cgroups: Cgroups) -> Arc<Self> {
-        Arc::new(Self { cgroups, spare: Mutex::default() })
+    pub fn new(cgroups: Cgroups, users: UserRange) -> Arc<Self> {
+        Arc::new(Self { cgroups, users, spare_with_network: Mutex::default(), spare_with_users: Mutex::default() })
     }
 
-    pub async fn take(self: &Arc<Self>) -> io::Result<Launcher> {
-        let spare = self.spare.lock().await.take();
-        tokio::spawn(self.clone().refill());
+    /// Takes the one that is ready, and has another started.
+    pub async fn take(self: &Arc<Self>, wanted: Namespaces) -> io::Result<Launcher> {
+        let spare = self.spare(wanted).lock().await.take();
+        tokio::spawn(self.clone().refill(wanted));
         match spare {
             Some(spare) if spare.process.is_alive() => return Ok(spare),
             Some(dead) => dead.discard().await,
             None => {}
         }
-        self.start().await
+        self.start(wanted).await
     }
 
-    async fn refill(self: Arc<Self>) {
-        tokio::time::sleep(REFILL_DELAY).await;
-        let mut spare = self.spare.lock().await;
-        if spare.is_none() {
-            // The next sandbox tries again, and reports a failure.
-            *spare = self.start().await.ok();
+    /// Where only bubblewrap may make namespaces, as under Ubuntu's AppArmor, the launcher has none.
+    pub async fn start(&self, wanted: Namespaces) -> io::Result<Launcher> {
+        match self.start_with(wanted).await {
+            Err(error) if wanted == Namespaces::Network && error.kind() == io::ErrorKind::Unsupported => {
+                Ok(Launcher { proxy_only: Some(error.to_string()), ..self.start_with(Namespaces::None).await? })
+            }
+            started => started,
         }
     }
 
-    async fn start(&self) -> io::Result<Launcher> {
+    fn spare(&self, wanted: Namespaces) -> &Mutex<Option<Launcher>> {
+        if wanted == Namespaces::NetworkAndUsers { &self.spare_with_users } else { &self.spare_with_network }
+    }
+
+    async fn refill(self: Arc<Self>, wanted: Namespaces) {
+        tokio::time::sleep(REFILL_DELAY).await;
+        let mut spare = self.spare(wanted).lock().await;
+        if spare.is_none() {
+            // The next sandbox tries again, and reports a failure.
+            *spare = self.start(wanted).await.ok();
+        }
+    }
+
+    async fn start_with(&self, namespaces: Namespaces) -> io::Result<Launcher> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("launcher").args(["runner", "launch"]).env_clear();
         let (process, pipes) = Process::spawn(command)?;
-        let launcher = Launcher { process, pipes, cgroup: self.cgroups.child(&hex(&random::<8>())) };
-        let cgroup = launcher.cgroup.clone();
+        let cgroup = self.cgroups.child(&hex(&random::<8>()));
+        let mut launcher = Launcher { process, pipes, cgroup: cgroup.clone(), namespaces, proxy_only: None };
         let pid = launcher.process.pid;
-        if let Err(error) = tokio::task::spawn_blocking(move || cgroup.enter(pid)).await? {
-            launcher.discard().await;
-            return Err(io::Error::other(format!("it cannot be put into a cgroup: {error}")));
+        let (entered, prepared) = tokio::join!(
+            tokio::task::spawn_blocking(move || cgroup.enter(pid)),
+            tokio::time::timeout(PREPARE_TIME, launcher.prepare(&self.users)),
+        );
+        let entered = entered?.map_err(|error| io::Error::other(format!("it cannot be put into a cgroup: {error}")));
+        match prepared.unwrap_or_else(|late| Err(late.into())).and(entered) {
+            Ok(()) => Ok(launcher),
+            Err(error) => {
+                launcher.discard().await;
+                Err(error)
+            }
         }
-        Ok(launcher)
     }
 }
 
 impl Launcher {
-    /// Sends the length of the command line with its descriptors, and then the line.
-    pub async fn launch(&mut self, command: BubblewrapCommand) -> io::Result<()> {
+    /// `max_tasks` is for all of its users together.
+    pub async fn launch(&mut self, command: BubblewrapCommand, max_tasks: Option<u64>) -> io::Result<()> {
         let (line, descriptors) = command.into_parts();
-        let line = serde_json::to_vec(&line)?;
-        let socket = &mut self.pipes.0;
-        let descriptors: Vec<BorrowedFd> = descriptors.iter().map(AsFd::as_fd).collect();
-        let mut space = [MaybeUninit::uninit(); SPACE];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !control.push(SendAncillaryMessage::ScmRights(&descriptors)) {
-            return Err(io::Error::other("it needs too many files of settings"));
-        }
-        sendmsg(&*socket, &[IoSlice::new(&line.len().to_ne_bytes())], &mut control, SendFlags::NOSIGNAL)?;
-        socket.write_all(&line).await
+        self.send(&Order { line, max_tasks }, descriptors.iter().map(AsFd::as_fd).collect()).await
     }
 
     pub async fn discard(self) {
@@ -106,26 +118,36 @@ impl Launcher {
         self.process.stop().await;
         self.cgroup.remove_when_empty().await;
     }
-}
 
-/// `mcp-sandbox runner launch`. It reads nothing past the command line, since what follows is for the worker.
-pub fn launch() -> anyhow::Result<()> {
-    // While it waits, the runner's user must not be able to attach to it.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let mut socket = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut length = 0usize.to_ne_bytes();
-    let mut space = [MaybeUninit::uninit(); SPACE];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    if recvmsg(&socket, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
-        return Ok(());
+    /// Has it enter its namespaces. If the host does not allow them, the error is `Unsupported`.
+    async fn prepare(&mut self, users: &UserRange) -> io::Result<()> {
+        let namespaces = self.namespaces;
+        let range = users.namespace().filter(|_| namespaces == Namespaces::NetworkAndUsers);
+        self.send(&namespaces, range.iter().map(AsFd::as_fd).collect()).await?;
+        // Nothing follows this line until it is launched.
+        let mut line = Vec::new();
+        while !line.ends_with(b"\n") {
+            if self.pipes.0.read_buf(&mut line).await? == 0 {
+                return Err(io::Error::other(format!("its launcher has ended. {}", self.process.stop().await)));
+            }
+        }
+        match serde_json::from_slice(&line)? {
+            Prepared::Ready { proxy_only } => self.proxy_only = proxy_only,
+            Prepared::Failed(why) => return Err(io::Error::new(io::ErrorKind::Unsupported, why)),
+        }
+        Ok(())
     }
-    let descriptors: Vec<OwnedFd> = match control.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(descriptors)) => descriptors.collect(),
-        _ => Vec::new(),
-    };
-    let mut line = vec![0; usize::from_ne_bytes(length)];
-    socket.read_exact(&mut line)?;
-    let line: Vec<OsString> = serde_json::from_slice(&line)?;
-    let (program, arguments) = line.split_first().context("the command line is empty")?;
-    Err(std::process::Command::new(program).args(arguments).fd_mappings(numbered(descriptors))?.exec().into())
+
+    /// Sends the length of a message with its descriptors, and then the message.
+    async fn send(&mut self, message: &impl Serialize, descriptors: Vec<BorrowedFd<'_>>) -> io::Result<()> {
+        let message = serde_json::to_vec(message)?;
+        let socket = &mut self.pipes.0;
+        let mut space = [MaybeUninit::uninit(); DESCRIPTOR_SPACE];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !control.push(SendAncillaryMessage::ScmRights(&descriptors)) {
+            return Err(io::Error::other("it needs too many files of settings"));
+        }
+        sendmsg(&*socket, &[IoSlice::new(&message.len().to_ne_bytes())], &mut control, SendFlags::NOSIGNAL)?;
+        socket.write_all(&message).await
+    }
 }

@@ -1,12 +1,16 @@
-//! Sandboxes on this host: a worker under bubblewrap, in a cgroup, with its files in local directories.
+//! Workspaces on this host: a worker under bubblewrap, in a cgroup, with its files in local directories.
 
 mod cgroup;
 mod command;
+mod launch;
 mod launcher;
+mod netlink;
+mod network;
 mod seccomp;
 mod ssh_config;
 mod storage;
-pub mod task_budget;
+mod task_budget;
+mod view;
 
 use std::fs::File;
 use std::io;
@@ -15,161 +19,138 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::process::{Process, usable_directory};
-use super::{Backend, Capabilities, Instance, Launch, Started, Volume};
+use super::{Backend, Capabilities, Instance, Launch, Shortfalls, Started, Volume};
 use crate::base::portable;
 use crate::base::remove_tree::remove_tree;
-use crate::base::system::SYSTEM_DIRECTORIES;
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::image::Image;
-use crate::protocol::image::{ImageId, ImportImage};
+use crate::protocol::image::{Image, ImageId, ImportImage};
 use crate::protocol::names::SandboxId;
-use crate::protocol::packages::{CACHE, SETS};
-use crate::protocol::runner::SandboxSettings;
-use crate::protocol::runner::{Limits, Spec, Usage};
+use crate::protocol::packages::SETS;
+use crate::protocol::runner::{Limits, SandboxSettings, Spec, Usage};
 use crate::protocol::stream::Stream;
-use crate::runner::machine::{self, HOSTNAME, PROXY, SANDBOX_HOME, SETTINGS};
+use crate::runner::machine::{Exit, HOSTNAME, PROXY};
 use crate::runner::role::Role;
 use crate::runner::settings::SharedSettings;
+use crate::runner::user_range::UserRange;
 use cgroup::Cgroup;
 pub use cgroup::Cgroups;
-pub use command::{BubblewrapCommand, is_unusable};
-pub use launcher::launch;
+use command::BubblewrapCommand;
+pub use command::is_unusable;
+use launch::Namespaces;
+pub use launch::launch;
 use launcher::{Launcher, Launchers};
 pub use storage::measure_directory;
-use storage::{Images, Layers};
-use storage::{LocalVolume, Part};
-
-/// The cache of packages, in the runner's data directory.
-const PACKAGES: &str = "packages";
-/// The worker for images, also there. It is a copy, since the runner's user may be unable to reach the program's path.
-const WORKER: &str = "worker";
+use storage::{Images, Layers, LocalVolume, Part};
+pub use view::Places;
+use view::{IMAGE_RUN, PACKAGES, WORKER};
 
 pub struct Bubblewrap {
     cgroups: Cgroups,
     launchers: Arc<Launchers>,
-    /// No sandbox may see it.
-    host_workspace: PathBuf,
-    /// The runner's data directory. It has all the other sandboxes, so no sandbox may see it either.
-    data: PathBuf,
+    places: Places,
     layers: Arc<Layers>,
     images: Images,
     /// What starts the worker in an image.
     portable: OnceCell<Vec<String>>,
+    /// Why the last workspace with a network of its own got only the proxy, if it did.
+    proxy_only: Mutex<Option<String>>,
 }
 
 struct Confined {
     process: Process,
     cgroup: Cgroup,
+    exit: Exit,
 }
 
 impl Bubblewrap {
-    /// `root` has a directory for each sandbox.
-    pub fn new(
-        cgroups: Cgroups,
-        host_workspace: PathBuf,
-        data: PathBuf,
-        root: PathBuf,
-        settings: SharedSettings,
-    ) -> Self {
+    pub fn new(cgroups: Cgroups, users: UserRange, places: Places, settings: SharedSettings) -> Self {
         cgroups.remove_empty();
-        let layers = Layers::new(root, settings);
+        let layers = Layers::new(places.sandboxes.clone(), users.clone(), settings);
         Self {
-            launchers: Launchers::new(cgroups.clone()),
+            launchers: Launchers::new(cgroups.clone(), users),
             cgroups,
-            host_workspace,
-            data,
+            places,
             images: Images::load(layers.clone()),
             layers,
             portable: OnceCell::new(),
+            proxy_only: Mutex::default(),
         }
     }
 
-    /// What a sandbox sees: a system, its own directories, and no network.
-    async fn command(&self, launch: &Launch<'_>, cgroup: &Cgroup) -> io::Result<BubblewrapCommand> {
-        let spec = launch.spec;
-        let volume = self.local_volume(launch.directory);
-        let parts = volume.parts(spec)?;
+    /// Returns a launcher, and how the workspace's connections will leave.
+    async fn launcher(&self, launch: &Launch<'_>) -> io::Result<(Launcher, Exit)> {
+        let launcher = match launch.role {
+            Role::Host if launch.settings.host.shares_network => {
+                return Ok((self.launchers.start(Namespaces::None).await?, Exit::Machine));
+            }
+            // A server that never has a sandbox keeps no launcher ready.
+            Role::Host => self.launchers.start(Namespaces::Network).await?,
+            _ if launch.spec.image.is_some() && self.layers.users.namespace().is_some() => {
+                self.launchers.take(Namespaces::NetworkAndUsers).await?
+            }
+            _ => self.launchers.take(Namespaces::Network).await?,
+        };
+        self.proxy_only.lock().clone_from(&launcher.proxy_only);
+        let exit = if launcher.proxy_only.is_some() { Exit::Proxy } else { Exit::Direct };
+        Ok((launcher, exit))
+    }
+
+    /// Limits the launcher, and has it start the worker.
+    async fn launch(&self, launch: &Launch<'_>, launcher: &mut Launcher, exit: Exit) -> io::Result<()> {
+        let Launch { spec, role, directory, .. } = *launch;
+        // The host workspace has the limits of the whole runner.
+        let limits = (*role != Role::Host).then_some(spec.limits);
+        let limited = limits.map_or(Ok(()), |limits| launcher.cgroup.limit(limits));
+        limited.map_err(|error| io::Error::other(format!("its limits cannot be set: {error}")))?;
+        let max_tasks = match limits {
+            Some(_) if self.cgroups.has("pids") => None,
+            _ => task_budget::rlimit(limits.map_or(u64::MAX, |limits| limits.tasks)).filter(|&tasks| tasks < u64::MAX),
+        };
+        let has_users = launcher.namespaces == Namespaces::NetworkAndUsers;
+
+        let parts = self.parts(launch)?;
         let (mut command, program, for_jobs) = match &spec.image {
-            None => (self.on_host_system(launch, &parts)?, None, Vec::new()),
+            None => (view::on_host_system(launch, &self.places, &parts, exit)?, None, Vec::new()),
             Some(image) => {
                 let install = async || tokio::task::spawn_blocking(install_worker).await?;
                 let program = self.portable.get_or_try_init(install).await?;
-                let (command, for_jobs) = in_image(launch, image, &parts)?;
+                let (command, for_jobs) = view::in_image(launch, image, &parts, exit, has_users)?;
                 (command, Some(program.as_slice()), for_jobs)
             }
         };
-        command.args(["--unshare-net", "--unshare-uts", "--unshare-cgroup-try", "--disable-userns"]);
-        command.args(["--hostname", HOSTNAME]);
-        // The processors, and its own limits, by which runtimes size themselves. The rest of /sys tells of the host.
-        command.mount("--ro-bind-try", "/sys/devices/system", "/sys/devices/system");
-        for (group, target) in cgroup.mounts() {
-            command.mount("--ro-bind-try", group, target);
-        }
-        // Files in memory count against the sandbox's limit, and no process can be killed to free them.
-        command.shared_memory((spec.limits.memory_mb.saturating_mul(1 << 20) / 2).clamp(1 << 20, 1 << 50));
+        give_network(&mut command, launcher, exit);
+        confine(&mut command, launcher, limits)?;
         if let Some(template) = &spec.template_dir {
             command.mount("--ro-bind-try", template, "/template");
         }
-        command.pass("--add-seccomp-fd", seccomp::filter()?);
-        let mut command = command.worker(program, "/workspace".as_ref(), &launch.directory.join("jobs"))?;
-        command.args(["--proxy", PROXY]);
-        if !volume.has_quota(spec)? {
-            command.args(["--no-preallocation"]);
-        }
-        if !self.cgroups.has("memory") {
-            command.args([format!("--max-memory-mb={}", spec.limits.memory_mb)]);
-        }
-        if !self.cgroups.has("pids") {
-            command.args(task_budget::rlimit(spec.limits.tasks).map(|tasks| format!("--max-tasks={tasks}")));
-        }
+
+        let root = if *role == Role::Host { &self.places.workspace } else { Path::new("/workspace") };
+        let mut command = command.worker(program, root, &directory.join("jobs"))?;
+        command.args((exit != Exit::Machine).then(|| format!("--proxy={PROXY}")));
+        command.args((exit == Exit::Direct).then_some("--intercept"));
+        command.args(spec.image.as_ref().map(|_| format!("--image-run={IMAGE_RUN}")));
+        command.args(has_users.then_some("--has-users"));
+        command.args((!self.local_volume(directory).has_quota(spec)?).then_some("--no-preallocation"));
+        let unlimited_memory = limits.filter(|_| !self.cgroups.has("memory"));
+        command.args(unlimited_memory.map(|limits| format!("--max-memory-mb={}", limits.memory_mb)));
+        command.args(max_tasks.map(|tasks| format!("--max-tasks={tasks}")));
         command.args(for_jobs.iter().map(|variable| format!("--job-variable={variable}")));
-        Ok(command)
+        launcher.launch(command, max_tasks).await
     }
 
-    fn on_host_system(&self, launch: &Launch<'_>, parts: &[Part]) -> io::Result<BubblewrapCommand> {
-        let Launch { spec, settings, role, .. } = *launch;
-        let is_installer = *role == Role::Installer;
-        let (tmp, others) = parts.split_first().ok_or(io::ErrorKind::NotFound)?;
-        let env = machine::for_sandbox(settings, spec, &self.host_workspace, is_installer);
-        let mut command = BubblewrapCommand::new(&env)?;
-        mount(&mut command, tmp);
-        command.use_host_system(&tmp.upper)?;
-        command.set_up_machine(&env, &machine::sandbox_files(&env), &machine::ssh_defaults(true))?;
-        for (path, text) in machine::network_files() {
-            command.replace_file(path.as_ref(), &text)?;
+    /// The host workspace has no volume, so its only part is `/tmp`.
+    fn parts(&self, launch: &Launch<'_>) -> io::Result<Vec<Part>> {
+        if *launch.role != Role::Host {
+            return self.local_volume(launch.directory).parts(launch.spec);
         }
-
-        // /nix/var has the Nix daemon's socket. The sandboxes may lie outside the data directory, behind a link.
-        let elsewhere = self.layers.root.read_link().ok();
-        let hidden = [self.host_workspace.as_path(), &self.data, Path::new("/nix/var")];
-        let hidden: Vec<&Path> = hidden.into_iter().chain(elsewhere.as_deref()).collect();
-        let mut shown: Vec<&Path> = SYSTEM_DIRECTORIES.iter().map(Path::new).collect();
-        for path in settings.read_only.iter().filter(|path| !hidden.iter().any(|hidden| path.starts_with(hidden))) {
-            command.show("--ro-bind-try", path, path)?;
-            shown.push(path);
-        }
-        for path in hidden.into_iter().filter(|hidden| shown.iter().any(|shown| hidden.starts_with(shown))) {
-            // What the runner cannot reach, no sandbox can, and bubblewrap could not mount over it.
-            if path.exists() {
-                command.cover(path);
-            }
-        }
-
-        for part in others {
-            mount(&mut command, part);
-        }
-        if is_installer {
-            command.mount("--bind", PACKAGES, CACHE);
-        } else {
-            command.mount("--ro-bind", Path::new(PACKAGES).join(SETS), Path::new(CACHE).join(SETS));
-        }
-        let (link, target) = machine::node_modules(SANDBOX_HOME);
-        command.mount("--symlink", target, link);
-        Ok(command)
+        let upper = launch.directory.join("tmp");
+        usable_directory(&upper, 0o755)?;
+        Ok(vec![Part { target: "/tmp", upper, lower: Vec::new() }])
     }
 
     fn local_volume(&self, directory: &Path) -> LocalVolume {
@@ -177,34 +158,34 @@ impl Bubblewrap {
     }
 }
 
-/// Builds the command of a sandbox with an image, and the variables that only its jobs get.
-///
-/// The jobs can write anywhere in the root. So each mount point lies at the top, where they cannot move it, or on a
-/// file system that is new at each start. The sandbox gets no cache of packages, since as root it could list that.
-fn in_image(launch: &Launch<'_>, image: &Image, parts: &[Part]) -> io::Result<(BubblewrapCommand, Vec<String>)> {
-    let Launch { spec, settings, .. } = *launch;
-    let certificates = machine::certificates(settings);
-    let (env, for_jobs) = machine::for_image(settings, spec, image, certificates.is_some());
-    let mut command = BubblewrapCommand::new(&env)?;
-    for part in parts {
-        mount(&mut command, part);
+fn give_network(command: &mut BubblewrapCommand, launcher: &Launcher, exit: Exit) {
+    if exit == Exit::Machine {
+        return;
     }
-    command.args(["--proc", "/proc", "--dev", "/dev"]);
-    command.cover("/sys".as_ref());
-    let run_bytes = (spec.limits.memory_mb.saturating_mul(1 << 20) / 8).clamp(1 << 20, 64 << 20);
-    command.args(["--size", &run_bytes.to_string(), "--tmpfs", "/run", "--perms", "1777", "--dir", "/run/lock"]);
-    if spec.template_dir.is_some() {
-        // It is a mount point even while the template's directory is missing.
-        command.args(["--size", "4096", "--tmpfs", "/template"]);
+    command.args(["--unshare-uts", "--hostname", HOSTNAME]);
+    command.args((launcher.namespaces == Namespaces::None).then_some("--unshare-net"));
+    if exit == Exit::Direct {
+        command.args(["--setenv", "LISTEN_FDS", "2"]);
     }
-    command.mount("--ro-bind", WORKER, portable::DIRECTORY);
-    command.add_settings(&machine::image_files())?;
-    if let Some(file) = certificates {
-        command.mount("--ro-bind", file, Path::new(SETTINGS).join(machine::CERTIFICATES));
+}
+
+/// A workspace without `limits` of its own sees the whole machine's, and may make namespaces.
+fn confine(command: &mut BubblewrapCommand, launcher: &Launcher, limits: Option<Limits>) -> io::Result<()> {
+    command.pass("--add-seccomp-fd", seccomp::filter(limits.is_none())?);
+    let Some(limits) = limits else {
+        command.mount("--ro-bind-try", "/sys", "/sys");
+        return Ok(());
+    };
+    let has_users = launcher.namespaces == Namespaces::NetworkAndUsers;
+    command.args(["--unshare-cgroup-try", if has_users { "--assert-userns-disabled" } else { "--disable-userns" }]);
+    // The processors, and its own limits, by which runtimes size themselves. The rest of /sys tells of the host.
+    command.mount("--ro-bind-try", "/sys/devices/system", "/sys/devices/system");
+    for (group, target) in launcher.cgroup.mounts() {
+        command.mount("--ro-bind-try", group, target);
     }
-    command.become_root(&[]);
-    command.pass("--add-seccomp-fd", seccomp::ignore_changes_of_owner()?);
-    Ok((command, for_jobs))
+    // Files in memory count against the sandbox's limit, and no process can be killed to free them.
+    command.shared_memory((limits.memory_mb.saturating_mul(1 << 20) / 2).clamp(1 << 20, 1 << 50));
+    Ok(())
 }
 
 /// Returns the command line that starts it in a sandbox.
@@ -216,14 +197,6 @@ fn install_worker() -> io::Result<Vec<String>> {
         io::copy(&mut source, &mut target)?;
     }
     portable::command()
-}
-
-fn mount(command: &mut BubblewrapCommand, part: &Part) {
-    if part.lower.is_empty() {
-        command.mount("--bind", &part.upper, part.target);
-    } else {
-        command.overlay(&part.lower, &part.upper, &part.work(), part.target);
-    }
 }
 
 #[async_trait]
@@ -264,20 +237,18 @@ impl Backend for Bubblewrap {
         usable_directory(PACKAGES.as_ref(), 0o755)?;
         // Sandboxes can pass through it to a set of packages that they know, but cannot list it.
         usable_directory(&Path::new(PACKAGES).join(SETS), 0o311)?;
-        let mut launcher = self.launchers.take().await?;
-        let launched = async {
-            let limited = launcher.cgroup.limit(launch.spec.limits);
-            limited.map_err(|error| io::Error::other(format!("its limits cannot be set: {error}")))?;
-            let command = self.command(&launch, &launcher.cgroup).await?;
-            launcher.launch(command).await
-        };
-        if let Err(error) = launched.await {
+        let (mut launcher, exit) = self.launcher(&launch).await?;
+        if let Err(error) = self.launch(&launch, &mut launcher, exit).await {
             launcher.discard().await;
             return Err(error);
         }
-        let Launcher { process, pipes, cgroup } = launcher;
-        tracing::debug!("sandbox {} ({}) is process {}", launch.role.name(), launch.id, process.pid);
-        Ok(pipes.lead_to(Confined { process, cgroup }))
+        let Launcher { process, pipes, cgroup, .. } = launcher;
+        tracing::debug!("{} ({}) is process {}", launch.role.label(), launch.id, process.pid);
+        Ok(pipes.lead_to(Confined { process, cgroup, exit }))
+    }
+
+    fn shortfalls(&self) -> Shortfalls {
+        Shortfalls { one_user: self.layers.users.problem(), proxy_only: self.proxy_only.lock().clone() }
     }
 
     fn recover(&self) {
@@ -310,6 +281,10 @@ impl Backend for Bubblewrap {
 impl Instance for Confined {
     fn usage(&self) -> Usage {
         self.cgroup.usage()
+    }
+
+    fn exit(&self) -> Exit {
+        self.exit
     }
 
     fn grow(&self, limits: Limits) -> io::Result<()> {

@@ -29,6 +29,21 @@ impl Sandbox {
         }
     }
 
+    /// Begins the measures of its places that are due. Returns the most bytes that one of their disks has lost since the
+    /// last call.
+    pub fn watch_places(&self) -> u64 {
+        let (Some(worker), Ok(settings)) = (self.supervisor.worker(), self.shared.settings.get()) else { return 0 };
+        let mut lost = 0;
+        for place in &self.places {
+            lost = lost.max(place.look_at_disk(&settings.sandboxes));
+            if place.claim_walk() {
+                let (place, worker) = (place.clone(), worker.clone());
+                tokio::spawn(async move { place.check(&worker).await });
+            }
+        }
+        lost
+    }
+
     pub fn is_measure_due(&self) -> bool {
         if !self.is_measured() || self.disk_use.is_busy() {
             return false;

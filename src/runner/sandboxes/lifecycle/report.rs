@@ -8,6 +8,8 @@ use crate::protocol::error::Hint;
 use crate::protocol::names::SandboxName;
 use crate::protocol::runner::{Notice, SandboxInfo, State};
 use crate::protocol::worker::{CountTasks, Ping, TaskCount};
+use crate::runner::egress::{Policy, Refusal};
+use crate::runner::machine::{Exit, on_host_system};
 
 impl Sandbox {
     pub fn state(&self, now: Time) -> State {
@@ -43,6 +45,7 @@ impl Sandbox {
             running_jobs,
             last_use: self.last_use(),
             unenforced,
+            is_proxy_only: self.exit() == Some(Exit::Proxy),
             disk: self.disk(volume.hard_limit_mb),
             snapshots: volume.snapshots,
         }
@@ -54,10 +57,22 @@ impl Sandbox {
     }
 
     /// What the sandbox has run into between these times.
-    pub fn notices(&self, times_ms: RangeInclusive<i64>) -> Vec<Notice> {
+    pub fn notices(&self, times_ms: RangeInclusive<i64>, has_lost_packets: bool) -> Vec<Notice> {
         let mut notices: Vec<Notice> = self.disk_notice(&times_ms).into_iter().collect();
         notices.extend(self.traffic.notices(times_ms));
-        if let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) {
+        if let (Ok(spec), Ok(settings)) = (&self.spec, self.shared.settings.get())
+            && has_lost_packets
+            && notices.is_empty()
+        {
+            let is_direct = self.exit().map_or(self.capabilities().is_local, |exit| exit == Exit::Direct);
+            let Refusal { why, hint } = Policy::of(&self.role, &spec.borrow(), &settings).lost_packets(is_direct);
+            notices.push(Notice {
+                refused: None,
+                text: format!("A program tried to reach the network, but {why}."),
+                hint,
+            });
+        }
+        if let (Ok(spec), Some(worker), true) = (&self.spec, self.supervisor.worker(), self.has_volume()) {
             let hits = worker.instance.usage().task_limit_hits;
             if hits > std::mem::replace(&mut self.status.lock().reported_task_limit_hits, hits) {
                 let tasks = spec.borrow().limits.tasks;
@@ -66,6 +81,20 @@ impl Sandbox {
             }
         }
         notices
+    }
+
+    /// Whether a worker that was started now would see something else than the running one does.
+    pub fn is_outdated(&self) -> bool {
+        let (Some(exit), Ok(spec), Ok(current)) = (self.exit(), &self.spec, self.shared.settings.get()) else {
+            return false;
+        };
+        let used = self.status.lock().started_with.clone();
+        let variables = |settings| on_host_system(settings, &spec.borrow(), &self.role, &self.shared.host.path, exit);
+        variables(&used) != variables(&current) || used.read_only != current.read_only
+    }
+
+    pub(super) fn exit(&self) -> Option<Exit> {
+        Some(self.supervisor.worker()?.instance.exit())
     }
 
     pub async fn tasks(&self) -> Option<TaskCount> {

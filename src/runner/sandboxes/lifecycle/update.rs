@@ -4,7 +4,7 @@ use super::{Sandbox, save};
 use crate::base::time::Time;
 use crate::protocol::error::Result;
 use crate::protocol::git::GiveRepositories;
-use crate::protocol::runner::{Spec, Update};
+use crate::protocol::runner::{HostSettings, Spec, Update};
 use crate::protocol::worker::Reason;
 use crate::runner::sandboxes::record;
 use crate::runner::supervisor::Worker;
@@ -28,19 +28,39 @@ impl Sandbox {
         tracing::info!("updated sandbox {}", self.name());
 
         let is_resized = spec.size != old.size;
+        // A token that has just lost sight of it may have left a process or a connection there.
+        let is_restricted = spec.needs != old.needs;
         let Some(worker) = self.supervisor.worker() else {
-            let must_stop = is_resized && self.is_cut_off();
+            let must_stop = (is_resized || is_restricted) && self.is_cut_off();
             if must_stop {
                 self.stop_with(&mut control, Some(Reason::Stopped)).await?;
             }
             return Ok(must_stop);
         };
-        if (can_resize || !is_resized) && apply_while_running(&worker, &old, spec).await {
+        if !is_restricted && (can_resize || !is_resized) && apply_while_running(&worker, &old, spec).await {
             return Ok(false);
         }
         let was_running = self.is_running();
         self.stop_or_log(&mut control, Reason::Stopped).await;
         Ok(was_running)
+    }
+
+    /// Gives the host workspace what the owner has chosen. It stops if it changes between the machine's network and its
+    /// own, or needs another right.
+    pub async fn follow_settings(&self) {
+        let (Ok(spec), Ok(settings)) = (&self.spec, self.shared.settings.get()) else { return };
+        let HostSettings { network, domains, needs, .. } = settings.host.clone();
+        let old = spec.borrow().clone();
+        spec.send_replace(Spec { network, domains, needs, ..old });
+        // A pod's start may wait for the very server that is configuring this.
+        if self.has_volume() {
+            return;
+        }
+        let mut control = self.supervisor.control().await;
+        let used = self.status.lock().started_with.clone();
+        if used.host.shares_network != settings.host.shares_network || !used.host.needs.covers(needs) {
+            self.stop_or_log(&mut control, Reason::Owner).await;
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::route::not_on_host;
 use crate::base::time::{now, now_ms};
 use crate::protocol::error::{Error, Result};
 use crate::protocol::runner::GitOrigin;
@@ -55,7 +56,8 @@ impl Access {
         repository: &Arc<Repository>,
     ) -> Result<Self> {
         let (workspace, is_given) = match origin {
-            GitOrigin::Host => (Workspace::Host, true),
+            GitOrigin::Host if git.host_has(&repository.name) => (Workspace::Host, true),
+            GitOrigin::Host => return Err(Error::invalid(not_on_host(&repository.name))),
             GitOrigin::Sandbox { name, repositories } => {
                 (Workspace::Sandbox(name.clone()), repositories.contains(&repository.name))
             }

@@ -71,7 +71,7 @@ pub async fn serve(git: Arc<Git>) {
     let service = Arc::new(Service { git, requests: Semaphores::default() });
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = connections.clone().acquire_owned().await
-        && let Some((origin, stream)) = service.git.workspaces.runner.git.accept().await
+        && let Some((origin, stream)) = service.git.workspaces.runner.git().accept().await
     {
         tokio::spawn(serve_connection(service.clone(), origin, stream, permit));
     }

@@ -17,4 +17,3 @@ pub mod route;
 
 pub use http::serve;
 pub use push::forward;
-pub use route::route;

@@ -30,12 +30,20 @@ pub fn route(git: &Git, caller: &Caller, job: &JobName, lent: Option<&str>) -> O
         name: repository.name.clone(),
         address: repository.address.clone(),
         spellings: repository.spellings.clone(),
-        must_be_given: job.workspace != Workspace::Host && lent != Some(&repository.name),
+        must_be_given: !(job.workspace == Workspace::Host && git.host_has(&repository.name))
+            && lent != Some(&repository.name),
     };
     let ticket =
         Ticket { client: caller.client.clone(), grant: caller.grant, job: job.to_string(), lent: lent.map(Into::into) };
     let remotes = git.repositories.iter().map(|repository| remote(repository)).collect();
     Some(GitRoute { ticket: git.tickets.sign(&ticket), remotes })
+}
+
+pub fn not_on_host(repositories: &str) -> String {
+    format!(
+        "The owner's agent.repositories does not give the host workspace {repositories}. \
+         Use a sandbox that has that in repositories."
+    )
 }
 
 /// Whether a job's output has git's words for a host that it could not reach or log in to. It decides only on advice.
@@ -59,9 +67,12 @@ fn advice(git: &Git, caller: &Caller, output: &str, given: Option<&[String]>) ->
             "git reaches the owner's listed repositories only for a token with the scope `git`, and this has none.";
         return (!named.is_empty()).then(|| text.into());
     }
-    named.retain(|name| given.is_some_and(|given| !given.contains(name)));
+    named.retain(|name| !given.map_or(git.host_has(name), |given| given.contains(name)));
     if named.is_empty() {
         return None;
+    }
+    if given.is_none() {
+        return Some(not_on_host(&list(&named)));
     }
     Some(format!(
         "git reaches a listed repository only from a sandbox that has it in repositories, which sandbox_update can \

@@ -7,7 +7,9 @@ use serde_json::json;
 use super::listed::{find, optional_branch, view};
 use crate::base::json::with;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::runner::Describe;
+use crate::protocol::names::SandboxName;
+use crate::protocol::rights::Rights;
+use crate::protocol::runner::{Describe, SandboxRef, Update};
 use crate::protocol::worker::{Run, Status};
 use crate::server::audit::activity::Category;
 use crate::server::audit::job_facts::Facts;
@@ -16,10 +18,11 @@ use crate::server::call::description::Description;
 use crate::server::call::reply::Reply;
 use crate::server::call::tool::{Effect, Tool};
 use crate::server::git::repository::is_id;
-use crate::server::git::service::route;
+use crate::server::git::service::route::{not_on_host, route};
 use crate::server::git::state::Git;
 use crate::server::names::Workspace;
 use crate::server::oauth::scope::Scope;
+use crate::server::workspaces::advice::restriction;
 use crate::server::workspaces::tools::shell;
 
 /// Clone a listed GitHub repository, to build or edit it.
@@ -57,12 +60,10 @@ impl Tool for CheckoutGithubRepo {
         let (_, repository) = find(context, &self.repo_id)?;
         let name = &repository.name;
         let asked = optional_branch(&self.branch)?;
-        let workspace_has_access = match workspace.sandbox() {
-            Some(sandbox) => {
-                let spec = context.ask_runner(&Describe(sandbox.clone())).await?.spec;
-                spec.is_some_and(|spec| spec.repositories.contains(name))
-            }
-            None => true,
+        let (workspace_has_access, restricted) = match workspace.sandbox() {
+            Some(sandbox) => restrict(context, sandbox, name).await?,
+            None if context.feature.host_has(name) => (true, None),
+            None => return Err(Error::invalid(not_on_host(name))),
         };
         // This only lists upstream's refs. Updating the mirror can be slow, and is left to the job.
         let refs = repository.list_upstream().await?;
@@ -95,6 +96,7 @@ impl Tool for CheckoutGithubRepo {
             note += " git there cannot pull or push until sandbox_update gives the sandbox this in repositories. \
                      commit_and_push_to_github works.";
         }
+        note.extend(restricted);
         let summary = match branch.zip(commit) {
             Some((branch, commit)) => {
                 repository.views.add(vec![view(context, "", commit, None)]).await;
@@ -106,4 +108,21 @@ impl Tool for CheckoutGithubRepo {
         let reply = Reply::both(format!("{summary} {note}"), with(facts, json!({ "job": unfinished })));
         Ok(reply.with_facts(Facts { commit: commit.map(Into::into), ..Facts::of_job(unfinished) }))
     }
+}
+
+/// Keeps the clone from tokens without `git`. Returns whether the sandbox has the repository, and what to add to the note.
+async fn restrict(
+    context: &Context<Git>,
+    sandbox: &SandboxName,
+    repository: &String,
+) -> Result<(bool, Option<String>)> {
+    let info = context.ask_runner(&Describe(sandbox.clone())).await?;
+    let spec = info.spec.unwrap_or_default();
+    let mut note = restriction(spec.needs, spec.needs.union(Rights::GIT)).map(|sentence| format!(" {sentence}"));
+    if let Some(note) = &mut note
+        && context.ask_runner(&Update { needs: Rights::GIT, ..Update::of(SandboxRef::Id(info.id)) }).await?.was_stopped
+    {
+        *note += " It was stopped for that, which ended its jobs.";
+    }
+    Ok((spec.repositories.contains(repository), note))
 }

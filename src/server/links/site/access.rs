@@ -12,6 +12,9 @@ use crate::server::config::values::PublicUrl;
 use crate::server::limits::semaphores::Semaphores;
 use crate::server::links::state::Links;
 use crate::server::links::table::{self, Link};
+use crate::server::oauth::client::Client;
+use crate::server::oauth::grant::scopes_in_force;
+use crate::server::oauth::scope::Scopes;
 use crate::server::services::Services;
 use crate::server::workspaces::runner::client::Runner;
 
@@ -21,11 +24,22 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 /// What the requests of visitors share.
 pub struct Site {
     pub services: Arc<Services>,
-    pub runner: Arc<Runner>,
     pub links: Arc<Links>,
     pub public: PublicUrl,
     /// The transfers that are under way, by link.
     pub transfers: Semaphores,
+}
+
+impl Site {
+    /// The runner as the link's maker sees it now. A workspace may have come to need a scope which that token lacks.
+    pub fn runner_for(&self, link: &Link) -> Runner {
+        let scopes = self.services.store.read(|db| match link.grant {
+            Some(grant) => scopes_in_force(db, grant, now()),
+            None if link.client == "stdio" => Ok(Scopes::all()),
+            None => Client::scopes(db, &link.client, now()),
+        });
+        self.links.workspaces.runner.on_behalf(scopes.unwrap_or_default())
+    }
 }
 
 pub fn find(site: &Site, token: &str) -> Result<Link> {

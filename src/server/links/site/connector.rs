@@ -19,7 +19,7 @@ use crate::protocol::error::{Error, Result};
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::Connect;
 use crate::server::limits::deadline::Deadline;
-use crate::server::links::table::{Link, Target};
+use crate::server::links::table::Target;
 
 const MAX_CONNECTIONS: usize = 128;
 const QUEUE_TIME: Duration = Duration::from_secs(100);
@@ -50,8 +50,9 @@ impl tower::Service<Uri> for Connector {
 
 async fn connect(site: Arc<Site>, token: String) -> Result<TokioIo<PortConnection>> {
     let permit = permit(&site, &token, MAX_CONNECTIONS, QUEUE_TIME).await?;
-    let Link { workspace, target: Target::Preview(port), .. } = find(&site, &token)? else { return Err(gone()) };
-    let opened = site.runner.open(&workspace, &Connect(port), Deadline::usual()).await;
+    let link = find(&site, &token)?;
+    let Target::Preview(port) = link.target else { return Err(gone()) };
+    let opened = site.runner_for(&link).open(&link.workspace, &Connect(port), Deadline::usual()).await;
     let ((), stream) = opened.map_err(|error| {
         for_visitor(error, "The application behind this link is not running. Ask whoever sent it to start that again.")
     })?;

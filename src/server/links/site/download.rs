@@ -113,7 +113,7 @@ async fn open_file(site: &Site, link: &Link, path: &str, asked: &HeaderMap) -> R
         if_version: header_text(asked, header::IF_RANGE).map(|tag| tag.trim_matches('"').into()),
     };
     let (FileInfo { size, version, part, .. }, stream) =
-        site.runner.open(&link.workspace, &download, Deadline::usual()).await?;
+        site.runner_for(link).open(&link.workspace, &download, Deadline::usual()).await?;
     let (status, length, range) = match part {
         None => (StatusCode::OK, size, None),
         Some(part) if part.is_empty() => (StatusCode::RANGE_NOT_SATISFIABLE, 0, Some("*".into())),
@@ -132,7 +132,7 @@ async fn open_file(site: &Site, link: &Link, path: &str, asked: &HeaderMap) -> R
 
 async fn open_directory(site: &Site, link: &Link, path: &str) -> Result<Opened, Error> {
     let pack = Pack { path: path.into(), is_download: true };
-    let (packed, stream) = site.runner.open(&link.workspace, &pack, Deadline::usual()).await?;
+    let (packed, stream) = site.runner_for(link).open(&link.workspace, &pack, Deadline::usual()).await?;
     Ok(Opened {
         status: StatusCode::OK,
         name: format!("{}.tar.gz", one_line(&packed.name, 255)),

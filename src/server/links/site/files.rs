@@ -25,6 +25,7 @@ use crate::server::limits::deadline::Deadline;
 use crate::server::links::events::{Uploaded, Visit};
 use crate::server::links::table::{self, Link, Target};
 use crate::server::names::Workspace;
+use crate::server::workspaces::runner::client::Runner;
 use crate::server::workspaces::runner::transfer::Uploading;
 
 const MAX_UPLOAD: usize = 1 << 30;
@@ -55,7 +56,7 @@ pub async fn get(
     let Target::Upload(path) = &link.target else {
         return download::respond(&site, &peer, &token, &link, &headers).await;
     };
-    let existing = existing(&site, &link.workspace, path).await;
+    let existing = existing(&site.runner_for(&link), &link.workspace, path).await;
     let content = html! {
         h1 { "Upload a file" }
         p {
@@ -107,8 +108,8 @@ pub async fn put(
     }
 }
 
-async fn existing(site: &Site, workspace: &Workspace, path: &str) -> Option<FileInfo> {
-    site.runner.work(workspace, &Download::whole(path.into()), Deadline::usual()).await.ok()
+async fn existing(runner: &Runner, workspace: &Workspace, path: &str) -> Option<FileInfo> {
+    runner.work(workspace, &Download::whole(path.into()), Deadline::usual()).await.ok()
 }
 
 /// The file appears whole or not at all, and only a whole one uses the link up. It replaces only the version that the
@@ -122,20 +123,23 @@ async fn receive(
 ) -> Result<Received, Error> {
     let services = &site.services;
     let began = now();
-    let Link { client, workspace, target: Target::Upload(path), replaces, .. } = find(site, &token)? else {
+    let link = find(site, &token)?;
+    let runner = site.runner_for(&link);
+    let Link { client, workspace, target: Target::Upload(path), replaces, .. } = link else {
         return Err(gone());
     };
     peer.belongs_to(Party::LinkHolders);
     // More than one, since an upload whose network has gone holds its permit until it stalls.
     let _permit = permit(site, &token, 4, QUEUE_TIME).await?;
     let upload = Upload { path: path.clone(), replaces: confirmed.or(replaces) };
-    let conflict =
-        async || existing(site, &workspace, &path).await.filter(|file| Some(&file.version) != upload.replaces.as_ref());
+    let conflict = async || {
+        existing(&runner, &workspace, &path).await.filter(|file| Some(&file.version) != upload.replaces.as_ref())
+    };
     if let Some(file) = conflict().await {
         return Ok(Received::Conflict(file));
     }
     let not_stored = |error: Error| error.suffix("Nothing was stored.");
-    let file = Uploading::start(&site.runner, &workspace, &upload, Deadline::usual()).await;
+    let file = Uploading::start(&runner, &workspace, &upload, Deadline::usual()).await;
     let mut file = file.map_err(cannot_store).map_err(not_stored)?;
     let copied = tokio::select! {
         copied = copy(body, &mut file) => copied,

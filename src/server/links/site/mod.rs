@@ -23,7 +23,6 @@ use preview::Previews;
 pub fn add_to(router: Router, links: Arc<Links>, public: &PublicUrl) -> Router {
     let site = Arc::new(Site {
         services: links.workspaces.services.clone(),
-        runner: links.workspaces.runner.clone(),
         links,
         public: public.clone(),
         transfers: Semaphores::default(),

@@ -21,7 +21,7 @@ impl Cluster {
     pub async fn serve(self: Arc<Self>, runner: Arc<Runner>) {
         let streams = Arc::new(Semaphore::new(MAX_STREAMS));
         while let Ok(permit) = streams.clone().acquire_owned().await
-            && let Some(stream) = runner.cluster.accept().await
+            && let Some(stream) = runner.cluster().accept().await
         {
             let cluster = self.clone();
             tokio::spawn(async move {

@@ -3,6 +3,7 @@
 //! The server checks each blob's digest while it streams the blob to the runner, so the runner never sees the
 //! registry's password.
 
+mod config;
 mod guard;
 mod passwords;
 mod pulls;

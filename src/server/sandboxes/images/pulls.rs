@@ -96,14 +96,15 @@ impl Images {
         let max_age = Duration::from_secs(self.settings.sandboxes.image_check_seconds.0 as u64);
         self.checked.lock().retain(|_, (_, time)| time.elapsed() < max_age);
         let checked = self.checked.lock().get(&name.to_string()).map(|(digest, _)| digest.clone());
-        if let Some(image) =
-            stored.as_ref().filter(|image| name.0.digest().is_some() || checked == Some(image.digest.clone()))
-        {
+        // A copy that has lost its owners or its command serves only while the registry is down.
+        let has_owners = !self.runner.has_one_user().await;
+        let whole = stored.as_ref().filter(|image| image.start.is_some() && image.has_owners == has_owners);
+        if let Some(image) = whole.filter(|image| name.0.digest().is_some() || checked == Some(image.digest.clone())) {
             return Ok(as_stored(image.clone(), None));
         }
         let check = async {
             let registry = self.registry(name).await?;
-            let is_current = match &stored {
+            let is_current = match whole {
                 Some(image) => registry.digest().await.is_ok_and(|digest| digest == image.digest),
                 None => false,
             };
@@ -113,13 +114,13 @@ impl Images {
             let max_wait = if stored.is_some() { CHECK_TIME } else { LOOKUP_TIME };
             let (registry, is_current) =
                 deadline.within(max_wait).limit(check).await.unwrap_or_else(|| Err(silent()))?;
-            if is_current && let Some(image) = &stored {
+            if is_current && let Some(image) = whole {
                 return Ok(as_stored(image.clone(), None));
             }
-            let description = registry.describe().await?;
+            let description = registry.describe(has_owners).await?;
             Ok(Wanted { image: description.import.image.clone(), note: None, source: Some((registry, description)) })
         };
-        match (deadline.within(LOOKUP_TIME).limit(lookup).await.unwrap_or_else(|| Err(silent())), stored) {
+        match (deadline.within(LOOKUP_TIME).limit(lookup).await.unwrap_or_else(|| Err(silent())), stored.clone()) {
             (Err(error), Some(image)) if matches!(error.kind, Kind::Unavailable | Kind::Limit { .. }) => {
                 let note = format!("It has the stored copy of its image, which may be out of date: {error}");
                 Ok(as_stored(image, Some(note)))

@@ -12,6 +12,7 @@ use oci_client::{Client, Reference, RegistryOperation};
 use serde_json::Value;
 use url::Url;
 
+use super::config;
 use super::guard::{Failure, Guard};
 use super::token;
 use crate::base::address::AddressRule;
@@ -122,14 +123,22 @@ impl Registry {
         self.received(self.client.fetch_manifest_digest(&self.reference, &self.auth).await)
     }
 
-    pub async fn describe(&self) -> Result<Description> {
-        let Fetched { digest, hash: id, manifest } = self.manifest_for_this_host().await?;
-        let env = self.environment(&manifest.config).await?;
+    /// With `has_owners`, it is stored apart from the same image without them.
+    pub async fn describe(&self, has_owners: bool) -> Result<Description> {
+        let Fetched { digest, hash, manifest } = self.manifest_for_this_host().await?;
+        let config = self.configuration(&manifest.config).await?;
+        let env = config::strings(&config, "/config/Env");
+        if env.iter().map(|variable| variable.len() + 3).sum::<usize>() > MAX_ENV {
+            return Err(Error::invalid(format!("Its variables are over {} KB.", MAX_ENV >> 10)));
+        }
         if manifest.layers.len() > MAX_LAYERS {
             return Err(Error::invalid(format!("It has over {MAX_LAYERS} layers.")));
         }
         let layers = manifest.layers.iter().map(layer).collect::<Result<_>>()?;
-        let image = Image { name: self.reference.whole(), digest, id: id.try_into().map_err(Error::internal)?, env };
+        let id = if has_owners { hex(&sha256(format!("{hash} with owners"))) } else { hash };
+        let id = id.try_into().map_err(Error::internal)?;
+        let image =
+            Image { name: self.reference.whole(), digest, id, env, start: Some(config::start(&config)), has_owners };
         let digests = manifest.layers.into_iter().map(|layer| layer.digest).collect();
         Ok(Description { import: ImportImage { image, layers }, digests })
     }
@@ -171,7 +180,7 @@ impl Registry {
         Ok(Fetched { digest: checked_digest(&digest)?.into(), hash: hex(&sha256(&body)), manifest })
     }
 
-    async fn environment(&self, config: &OciDescriptor) -> Result<Vec<String>> {
+    async fn configuration(&self, config: &OciDescriptor) -> Result<Value> {
         let types = [manifest::IMAGE_CONFIG_MEDIA_TYPE, manifest::IMAGE_DOCKER_CONFIG_MEDIA_TYPE];
         let bytes = match u64::try_from(config.size) {
             Ok(bytes) if types.contains(&config.media_type.as_str()) => bytes,
@@ -194,12 +203,7 @@ impl Registry {
         if platform != own_platform() {
             return Err(other_platform(&platform));
         }
-        let env = config.pointer("/config/Env").and_then(Value::as_array).into_iter().flatten();
-        let env: Vec<String> = env.filter_map(|variable| Some(variable.as_str()?.to_owned())).collect();
-        if env.iter().map(|variable| variable.len() + 3).sum::<usize>() > MAX_ENV {
-            return Err(Error::invalid(format!("Its variables are over {} KB.", MAX_ENV >> 10)));
-        }
-        Ok(env)
+        Ok(config)
     }
 
     /// Tells the proxy that a reply has been consumed, and translates a failure.

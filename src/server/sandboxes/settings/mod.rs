@@ -14,7 +14,7 @@ use url::Url;
 use crate::base::text::without_credentials;
 use crate::base::toml::{Bounded, read_text};
 use crate::protocol::runner::{Limits, Network, SandboxSettings};
-use crate::server::workspaces::settings::Setup;
+use crate::server::workspaces::settings::{self as workspaces, AgentNetwork, Setup, host_and_port};
 use image_name::{ImageName, ImagePattern, RegistryName};
 use kubernetes::Kubernetes;
 use size::Size;
@@ -138,7 +138,7 @@ impl Default for SandboxesTable {
 }
 
 impl Settings {
-    pub fn check_cluster(&self, has_runner_socket: bool) -> anyhow::Result<()> {
+    pub fn check_cluster(&self, workspaces: &workspaces::Settings) -> anyhow::Result<()> {
         let Some(cluster) = &self.sandboxes.kubernetes else { return Ok(()) };
         anyhow::ensure!(
             cfg!(feature = "kubernetes"),
@@ -150,8 +150,12 @@ impl Settings {
             "sandboxes.kubernetes.namespace takes up to 63 small letters, digits and -."
         );
         anyhow::ensure!(
-            cluster.host_workspace.is_none() || !has_runner_socket,
+            cluster.host_workspace.is_none() || workspaces.runner_socket.is_none(),
             "sandboxes.kubernetes.host_workspace is for a server that starts its own runner. Remove it or runner_socket."
+        );
+        anyhow::ensure!(
+            cluster.host_workspace.is_none() || workspaces.agent.network != Some(AgentNetwork::Host),
+            "a host workspace in a pod cannot have the machine's network. Remove agent.network = \"host\"."
         );
         for size in Size::ALL {
             let limits = self.sandboxes.sizes.limits(size);
@@ -167,7 +171,6 @@ impl Settings {
     pub fn add_to(&self, setup: &mut Setup) {
         let owner = &self.sandboxes;
         let registries = owner.package_registries();
-        let address = |url: &Url| Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?));
         let disk_mb = Size::ALL.map(|size| (size.to_string(), owner.sizes.disk_mb(size)));
         setup.env.extend(registries.iter().map(|(name, url)| (name.to_string(), url.to_string())));
         setup.host_pod =
@@ -178,7 +181,7 @@ impl Settings {
             domains: owner.domains.clone(),
             private_hosts: owner.private_hosts.clone(),
             allow_documentation_addresses: owner.allow_documentation_addresses,
-            registries: registries.iter().filter_map(|(_, url)| address(url)).collect(),
+            registries: registries.iter().filter_map(|(_, url)| host_and_port(url)).collect(),
             disk_mb: disk_mb.into_iter().filter(|(_, mb)| *mb > 0).collect(),
             min_free_mb: owner.min_free_mb.map(|mb| mb.0 as u64),
             max_image_mb: owner.max_image_mb.0 as u64,

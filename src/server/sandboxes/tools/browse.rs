@@ -4,12 +4,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use url::Url;
 
-use super::manage::required_name;
 use crate::base::time::now_ms;
 use crate::protocol::browser::{self, ActionKind, Browse, Browsed};
 use crate::protocol::error::{Error, Kind, Result};
-use crate::protocol::names::SandboxName;
-use crate::protocol::runner::{Notices, SandboxRef};
+use crate::protocol::runner::Notices;
 use crate::protocol::worker::Block;
 use crate::server::audit::activity::Category;
 use crate::server::call::context::Context;
@@ -24,10 +22,12 @@ use crate::server::workspaces::advice::with_advice;
 /// The part of the call's time that the browser does not get, so that the reply can still be made.
 const MARGIN_MS: u64 = 3000;
 
-/// Open a URL in a sandbox's Chromium, even its localhost, and act on it. Returns text, errors, controls and a
+/// Open a URL in a workspace's Chromium, even its localhost, and act on it. Returns text, errors, controls and a
 /// screenshot. To show the user, use share.
 #[derive(Deserialize, JsonSchema)]
 pub struct SandboxBrowse {
+    /// Omit for the host
+    #[serde(default)]
     sandbox: String,
     #[serde(default)]
     url: String,
@@ -65,17 +65,17 @@ impl Tool for SandboxBrowse {
     const EFFECT: Effect = Effect::Runs;
     const SCOPE: Scope = Scope::Sandbox;
     type Feature = Sandboxes;
-    type Target = SandboxName;
+    type Target = Workspace;
 
-    fn target(&self) -> Result<SandboxName> {
-        required_name(&self.sandbox)
+    fn target(&self) -> Result<Workspace> {
+        Workspace::sandbox_or_host(&self.sandbox)
     }
 
     fn describe(&self) -> Description {
         Description::new(Category::Other, "Used", "use", "the browser").subject(&self.url)
     }
 
-    async fn run(self, name: SandboxName, context: &Context<Sandboxes>) -> Result<Reply> {
+    async fn run(self, workspace: Workspace, context: &Context<Sandboxes>) -> Result<Reply> {
         let url = non_empty(self.url).map(|url| parse(&url)).transpose()?;
         if url.is_none() && !self.session {
             return Err(Error::invalid(
@@ -99,19 +99,22 @@ impl Tool for SandboxBrowse {
             limit_ms: (context.deadline.remaining().as_millis() as u64).saturating_sub(MARGIN_MS),
         };
         let from_ms = now_ms();
-        let browsed = context.work(&Workspace::Sandbox(name.clone()), &browse).await;
+        let browsed = context.work(&workspace, &browse).await;
 
         // Chromium also contacts sites of its own, so a refused host is reported only if the page asked for it.
-        let notices = context.ask_runner(&Notices { sandbox: SandboxRef::Name(name), from_ms, to_ms: i64::MAX }).await;
+        let asked = Notices { workspace: (&workspace).into(), from_ms, to_ms: i64::MAX, has_lost_packets: false };
+        let notices = context.ask_runner(&asked).await;
         let refusal = |is_wanted: &dyn Fn(&str) -> bool| {
             let notice = notices
                 .iter()
                 .flatten()
-                .find(|notice| notice.refused.as_ref().is_some_and(|(host, _)| is_wanted(host)))?;
+                .find(|notice| notice.refused.as_ref().is_some_and(|refused| is_wanted(&refused.host)))?;
             Some(Error { hint: notice.hint, ..Error::invalid(&notice.text) })
         };
         let own_host = url.as_ref().and_then(Url::host_str).map(|host| host.trim_matches(['[', ']']));
-        if let Some(refusal) = refusal(&|host| Some(host) == own_host) {
+        // A page of its own may have loaded, and have asked another port of `localhost` in vain.
+        let is_loaded = browsed.is_ok() && own_host == Some("localhost");
+        if let Some(refusal) = refusal(&|host| Some(host) == own_host).filter(|_| !is_loaded) {
             return Err(refusal);
         }
         let Browsed { text, screenshot, has_failed, failed_requests } = browsed?;

@@ -12,8 +12,9 @@ use super::snapshots::consequences;
 use super::spec;
 use super::templates::{self, Template};
 use crate::base::json::{to_json, with};
-use crate::base::text::{is_name, one_line};
+use crate::base::text::{is_name, list, one_line};
 use crate::protocol::error::{Error, Kind, Result};
+use crate::protocol::image::Start;
 use crate::protocol::names::{SandboxName, SnapshotName};
 use crate::protocol::runner::{Create, Describe, Destination, Network, NotCreated, Source, Spec};
 use crate::protocol::worker::Exists;
@@ -25,7 +26,7 @@ use crate::server::call::tool::{Effect, Tool};
 use crate::server::limits::deadline::Deadline;
 use crate::server::names::Workspace;
 use crate::server::oauth::scope::Scope;
-use crate::server::sandboxes::described::{Described, unenforced};
+use crate::server::sandboxes::described::{Described, proxy_only, unenforced};
 use crate::server::sandboxes::images::Wanted;
 use crate::server::sandboxes::settings::Settings;
 use crate::server::sandboxes::settings::size::Size;
@@ -39,6 +40,7 @@ const MIN_SETUP_TIME: Duration = Duration::from_secs(20);
 /// The time limit for a creation that outlasts its call. It is longer than a pull may take.
 const BACKGROUND_TIME: Duration = Duration::from_secs(5400);
 const NOT_CREATED: &str = "The sandbox was not created.";
+const ONE_USER: &str = "There is only one user on this host, so su fails, and chown changes nothing.";
 const IN_A_POD: &str = "It is a pod, in which you are not root, and can write only there, in ~ and in /tmp.";
 
 /// Create a lasting, isolated place for untrusted code, then pass its name as sandbox to other tools. For one snippet,
@@ -64,6 +66,10 @@ pub struct SandboxCreate {
     #[serde(default)]
     #[schemars(length(max = 100))]
     domains: Vec<String>,
+    /// Sandboxes whose ports it reaches as NAME.sandbox, with any network
+    #[serde(default)]
+    #[schemars(length(max = 100))]
+    peers: Vec<String>,
     /// From git_repositories
     #[serde(default)]
     #[schemars(length(max = 100))]
@@ -115,10 +121,11 @@ impl Tool for SandboxCreate {
             Context { deadline: Deadline::after(BACKGROUND_TIME), ..context.with(context.feature.clone()) };
         tokio::spawn(async move {
             let name = creation.request.name.clone();
+            let needs = Some(creation.request.spec.needs);
             let outcome = creation.carry_out(&background, until).await;
             // If the call has returned already, the runner keeps the reason for a failure, and sandbox_list shows it.
             if let Err(Err(error)) = sender.send(outcome)
-                && let Err(error) = background.ask_runner(&NotCreated { name, reason: error.message }).await
+                && let Err(error) = background.ask_runner(&NotCreated { name, reason: error.message, needs }).await
             {
                 tracing::warn!("the reason for which a sandbox was not created is lost: {error}");
             }
@@ -149,6 +156,7 @@ struct Creation {
     source: Option<SandboxName>,
     template: String,
     files: Vec<InlineFile>,
+    peers_note: Option<String>,
 }
 
 impl SandboxCreate {
@@ -167,6 +175,11 @@ impl SandboxCreate {
         if !self.repositories.is_empty() {
             spec.repositories = spec::repositories(context, &self.repositories)?;
         }
+        let peers = spec::peers(context, &self.peers).await?;
+        if !peers.names.is_empty() {
+            spec.peers = peers.names;
+        }
+        spec.needs = spec.needs.union(context.caller.scopes.rights());
         let mut image = if self.image.trim().is_empty() { None } else { Some(images.allowed(&self.image)?) };
         if template.is_some() {
             spec.template = Some(self.template.clone());
@@ -177,7 +190,8 @@ impl SandboxCreate {
             image = image.or(template.image.clone());
         }
         let image = spec::give_image(context, &mut spec, image).await?;
-        Ok(Creation { request: Create { name, spec, from }, image, source, template: self.template, files: self.files })
+        let request = Create { name, spec, from };
+        Ok(Creation { request, image, source, template: self.template, files: self.files, peers_note: peers.note })
     }
 
     fn apply_settings(&self, spec: &mut Spec, settings: &Settings) -> Result<()> {
@@ -212,7 +226,7 @@ async fn source(context: &Context<Sandboxes>, from: &str) -> Result<(Spec, Sourc
 
 impl Creation {
     async fn carry_out(self, context: &Context<Sandboxes>, until: Deadline) -> Result<Reply> {
-        let Self { request, mut image, source, template, files } = self;
+        let Self { request, mut image, source, template, files, peers_note } = self;
         let Create { name, spec, .. } = &request;
         let template = templates::find(&context.feature.settings, &template)?;
         let mut notes = vec![format!("Pass sandbox={name} to the shell and file tools. Its files are in /workspace.")];
@@ -226,6 +240,7 @@ impl Creation {
                 context.services.check_not_paused()?;
                 let has_bash = context.work(sandbox.clone(), &Exists("/bin/bash".into())).await?;
                 notes.push(format!("You are root in it{}.", if has_bash { "" } else { ", and commands run in sh" }));
+                notes.extend(context.runner().has_one_user().await.then(|| ONE_USER.into()));
             }
             if spec.pod.is_some() {
                 notes.push(IN_A_POD.into());
@@ -255,15 +270,31 @@ impl Creation {
             ));
         }
         notes.extend(template.map(Template::instructions));
+        let start = spec.image.as_ref().and_then(|image| image.start.as_ref());
+        notes.extend(start.and_then(how_to_start));
+        notes.extend(peers_note);
         notes.extend(unenforced(&info));
+        notes.extend(proxy_only(&info));
         let note = notes.join(" ");
         let image = spec.image.as_ref().map(|image| format!(", image {} at {}", image.name, image.digest));
         let image = image.or(spec.image_name().map(|name| format!(", image {name}")));
         let summary = format!("{}, network {}{}", spec.size, to_json(&spec.network), image.unwrap_or_default());
-        let more = with(json!({ "note": note }), json!(facts));
+        let more = with(with(json!({ "note": note }), json!(facts)), json!(start));
         Ok(Reply::both(
             format!("Created the sandbox {name} ({summary}). {note}"),
             with(json!(Described::of(&context.feature, &info)), more),
         ))
     }
+}
+
+/// Nothing is said of an image whose command only opens a shell or an interpreter.
+fn how_to_start(Start { command, user, ports }: &Start) -> Option<String> {
+    let command = command.as_ref().filter(|command| !ports.is_empty() || command.contains(' '))?;
+    let user = user.as_ref().map(|user| format!(" user={user},")).unwrap_or_default();
+    let ports = (!ports.is_empty()).then(|| format!(" It listens on {}.", list(ports.iter().map(u16::to_string))));
+    Some(format!(
+        "Nothing runs yet. To start the image's own program, give run_command{user} any env that it needs, and the command \
+         `{command}`.{}",
+        ports.unwrap_or_default()
+    ))
 }

@@ -23,6 +23,7 @@ use crate::server::call::reply::Reply;
 use crate::server::call::tool::{Effect, Tool};
 use crate::server::limits::deadline::Deadline;
 use crate::server::names::Workspace;
+use crate::server::oauth::grant::Caller;
 use crate::server::oauth::scope::Scope;
 use crate::server::sandboxes::described::unenforced;
 use crate::server::sandboxes::images::Wanted;
@@ -53,7 +54,7 @@ pub struct RunCode {
     /// For the throw-away one
     #[serde(default)]
     image: String,
-    /// Keep variables between calls. Needs sandbox
+    /// Keep variables between calls. Without sandbox, in the host workspace
     #[serde(default)]
     session: bool,
     /// Default: none
@@ -80,11 +81,11 @@ impl Tool for RunCode {
     const SCOPE: Scope = Scope::Sandbox;
     const INPUTS: &[&str] = &["code", "package_json"];
     type Feature = Sandboxes;
-    /// A call that names no sandbox makes a throw-away one.
-    type Target = Option<SandboxName>;
+    /// A call that names no sandbox makes a throw-away one, unless its session has to last.
+    type Target = Option<Workspace>;
 
-    fn target(&self) -> Result<Option<SandboxName>> {
-        if self.sandbox.is_empty() { Ok(None) } else { SandboxName::parse(&self.sandbox).map(Some) }
+    fn target(&self) -> Result<Option<Workspace>> {
+        (self.session || !self.sandbox.is_empty()).then(|| Workspace::sandbox_or_host(&self.sandbox)).transpose()
     }
 
     fn describe(&self) -> Description {
@@ -102,16 +103,22 @@ impl Tool for RunCode {
             .input("Domains", &list_or_nothing(&self.domains))
     }
 
-    async fn run(self, sandbox: Option<SandboxName>, context: &Context<Sandboxes>) -> Result<Reply> {
+    async fn run(self, workspace: Option<Workspace>, context: &Context<Sandboxes>) -> Result<Reply> {
         let program = Program::of(&self, context)?;
-        let Some(name) = sandbox else { return self.in_a_throwaway(program, context).await };
+        let Some(workspace) = workspace else { return self.in_a_throwaway(program, context).await };
         if self.network.is_some() || !self.domains.is_empty() || !self.image.is_empty() {
+            let name = workspace.sandbox().ok_or_else(|| {
+                Error::invalid(
+                    "Without sandbox, a session is in the host workspace, whose network and system are the owner's choice. \
+                     Leave out network, domains and image, or name a sandbox from sandbox_create.",
+                )
+            })?;
             let spec = context.ask_runner(&Describe(name.clone())).await?.spec;
             if let Some(spec) = spec {
                 self.check_fits(&spec)?;
             }
         }
-        Ok(program.run(context, &name, Vec::new()).await?.0)
+        Ok(program.run(context, &workspace, Vec::new()).await?.0)
     }
 }
 
@@ -148,14 +155,10 @@ impl RunCode {
     }
 
     async fn in_a_throwaway(&self, program: Program<'_>, context: &Context<Sandboxes>) -> Result<Reply> {
-        if self.session {
-            return Err(Error::invalid(
-                "A session needs a named sandbox. Make one with sandbox_create, and give it in sandbox.",
-            ));
-        }
         let name = SandboxName::parse(&format!("run-{}", hex(&random::<6>())))?;
         let spec = spec::spec(&context.feature.settings, Size::Medium, self.network, &self.domains)?;
-        let mut spec = Spec { throwaway: true, created_by: Some(context.caller.client.clone()), ..spec };
+        let Caller { client, scopes, .. } = &context.caller;
+        let mut spec = Spec { throwaway: true, created_by: Some(client.clone()), needs: scopes.rights(), ..spec };
         let image = Some(self.image.trim()).filter(|image| !image.is_empty());
         let image = image.map(|image| context.feature.images.allowed(image)).transpose()?;
         let mut wanted = spec::give_image(context, &mut spec, image).await?;
@@ -169,7 +172,7 @@ impl RunCode {
         }
         let sandbox = new.reference();
         notes.extend(unenforced(&new.commit(context.deadline).await?));
-        let outcome = program.run(context, &name, notes).await;
+        let outcome = program.run(context, &Workspace::Sandbox(name.clone()), notes).await;
         let cleared = match &outcome {
             Ok((_, Left::Processes)) => Ok(()),
             Ok((_, Left::Files)) => context.ask_runner(&Stop { sandbox, reason: Reason::Stopped }).await,
@@ -223,11 +226,11 @@ impl<'a> Program<'a> {
     async fn run(
         self,
         context: &Context<Sandboxes>,
-        sandbox: &SandboxName,
+        workspace: &Workspace,
         mut notes: Vec<String>,
     ) -> Result<(Reply, Left)> {
         let Self { arguments, language, packages, began, until } = self;
-        let job = Workspace::Sandbox(sandbox.clone()).job(JobId::random());
+        let job = workspace.job(JobId::random());
         let run = code::RunCode {
             job: job.id,
             label: format!("run_code: {}", one_line(&arguments.code, 150)),
@@ -235,7 +238,7 @@ impl<'a> Program<'a> {
             code: format!("{}\n", arguments.code.trim_start_matches('\u{feff}')),
             packages,
             session: arguments.session,
-            is_last: arguments.sandbox.is_empty(),
+            is_last: arguments.sandbox.is_empty() && !arguments.session,
             timeout_ms: shell::timeout_ms(arguments.timeout_seconds),
             wait_ms: until.remaining().as_millis() as u64,
             git: context.feature.workspaces.git_route(&context.caller, &job),
@@ -262,10 +265,10 @@ impl<'a> Program<'a> {
             notes.extend(hint.map(String::from));
         }
         if made.has_more {
-            notes.push(format!("Not all of its files are listed. The rest are in the sandbox {sandbox}."));
+            notes.push(format!("Not all of its files are listed. The rest are in {workspace}."));
         }
         let left = if report.is_alive() {
-            notes.push(format!("Files that it makes from now on are in the sandbox {sandbox}."));
+            notes.push(format!("Files that it makes from now on are in {workspace}."));
             Left::Processes
         } else if made.files.is_empty() && made.charts.is_empty() && !made.has_more && report.omitted.is_none() {
             Left::Nothing
@@ -283,7 +286,7 @@ impl<'a> Program<'a> {
         reply.content.extend(images);
         let charts = (!charts.is_empty()).then_some(charts);
         let elapsed_ms = began.elapsed().as_millis() as u64;
-        let more = json!({ "sandbox": sandbox, "install_log": log, "files": files, "charts": charts, "elapsed_ms": elapsed_ms });
+        let more = json!({ "sandbox": workspace.sandbox(), "install_log": log, "files": files, "charts": charts, "elapsed_ms": elapsed_ms });
         reply.structured = reply.structured.map(|facts| with(facts, more));
         Ok((reply, left))
     }

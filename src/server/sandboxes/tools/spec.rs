@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use crate::base::text::{is_name, list, one_line, wildcard};
+use crate::base::text::{is_domain, list, one_line, wildcard};
 use crate::base::time::now_ms;
 use crate::protocol::error::{Error, Result};
-use crate::protocol::runner::{Create, Limits, Network, PodSpec, Spec};
+use crate::protocol::names::{PEER_DOMAIN, SandboxName};
+use crate::protocol::rights::Rights;
+use crate::protocol::runner::{Create, Limits, List, Network, PodSpec, Spec};
 use crate::server::call::context::Context;
 use crate::server::oauth::scope::Scope;
 use crate::server::sandboxes::images::Wanted;
@@ -84,6 +86,40 @@ pub fn repositories(context: &Context<Sandboxes>, names: &[String]) -> Result<Ve
     Ok(found.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
 }
 
+/// The sandboxes that one is to reach.
+#[derive(Default)]
+pub struct Peers {
+    pub names: Vec<SandboxName>,
+    /// What they need, which a sandbox that reaches them must need too.
+    pub needs: Rights,
+    pub note: Option<String>,
+}
+
+/// A peer need not exist yet.
+pub async fn peers(context: &Context<Sandboxes>, given: &[String]) -> Result<Peers> {
+    if given.is_empty() {
+        return Ok(Peers::default());
+    }
+    let parse = |name: &String| {
+        SandboxName::parse(name.trim().trim_end_matches(PEER_DOMAIN)).map_err(|_| {
+            let name = one_line(name, 64);
+            Error::invalid(format!("`{name}` cannot be a peer. Give a sandbox's name, with no port: all are reached."))
+        })
+    };
+    let names: BTreeSet<SandboxName> = given.iter().map(parse).collect::<Result<_>>()?;
+    let mut found = context.ask_runner(&List).await?;
+    found.retain(|info| names.contains(&info.name));
+    let needs =
+        found.iter().filter_map(|info| info.spec.as_ref()).fold(Rights::default(), |all, spec| all.union(spec.needs));
+    let mut note = format!("It reaches {}.", list(names.iter().map(|name| format!("{name}{PEER_DOMAIN}"))));
+    let missing: Vec<_> =
+        names.iter().filter(|name| found.iter().all(|info| info.name != **name)).map(SandboxName::as_str).collect();
+    if !missing.is_empty() {
+        note += &format!(" There is no sandbox {} yet.", list(missing));
+    }
+    Ok(Peers { names: names.into_iter().collect(), needs, note: Some(note) })
+}
+
 /// Has the runner start a sandbox, on the caller's quota.
 pub async fn begin(context: &Context<Sandboxes>, create: &Create) -> Result<NewSandbox> {
     let Context { services, caller, deadline, .. } = context;
@@ -96,8 +132,4 @@ pub async fn begin(context: &Context<Sandboxes>, create: &Create) -> Result<NewS
     services.check_not_paused()?;
     context.feature.others()?.forget_links(&create.name).await?;
     Ok(new)
-}
-
-fn is_domain(domain: &str) -> bool {
-    domain.len() < 254 && domain.strip_prefix("*.").unwrap_or(domain).split('.').all(|label| is_name(label, 63))
 }

@@ -11,12 +11,14 @@ use tokio::sync::{Mutex, Semaphore, mpsc};
 use super::session::{Role, Session};
 use crate::protocol::error::{Error, Hint, Kind, Result};
 use crate::protocol::request::{MAX_REPLY, Request, broken, lost};
+use crate::protocol::rights::Rights;
 use crate::protocol::runner::{
-    Changed, Commit, Create, Destination, Forward, GitOrigin, Hello, Opening, SandboxInfo, SandboxRef,
+    Changed, Commit, Create, Destination, Forward, GitOrigin, Hello, OnBehalf, Opening, SandboxInfo, SandboxRef,
 };
 use crate::protocol::stream::{Message, Stream};
 use crate::protocol::worker::{RESENT, Work};
 use crate::server::limits::deadline::Deadline;
+use crate::server::oauth::scope::Scopes;
 use crate::server::workspaces::settings::Setup;
 
 /// A runner that is dying may take one more attempt down with it.
@@ -28,14 +30,20 @@ const MAX_EARLY_DEATHS: u32 = 3;
 /// Streams of the runner's that no service has taken yet.
 const MAX_WAITING: usize = 1024;
 
+/// Its requests have the rights of one token, or at first those of the owner.
 pub struct Runner {
+    shared: Arc<Shared>,
+    rights: Rights,
+}
+
+struct Shared {
     setup: Arc<Setup>,
     role: Role,
     session: Mutex<Option<Arc<Session>>>,
     early_deaths: Arc<AtomicU32>,
     /// The streams that a runner has opened, whichever runner that was.
-    pub git: Opened<(GitOrigin, Stream)>,
-    pub cluster: Opened<Stream>,
+    git: Opened<(GitOrigin, Stream)>,
+    cluster: Opened<Stream>,
 }
 
 pub struct Opened<T>(mpsc::Sender<T>, Mutex<mpsc::Receiver<T>>);
@@ -62,7 +70,22 @@ impl Runner {
     pub fn new(setup: Arc<Setup>, role: Role) -> Self {
         let git = Opened::new();
         let cluster = Opened::new();
-        Self { setup, role, session: Mutex::default(), early_deaths: Arc::default(), git, cluster }
+        let shared = Shared { setup, role, session: Mutex::default(), early_deaths: Arc::default(), git, cluster };
+        Self { shared: Arc::new(shared), rights: Rights::ALL }
+    }
+
+    /// The same runner, as a token with these scopes sees it.
+    pub fn on_behalf(&self, scopes: Scopes) -> Self {
+        Self { shared: self.shared.clone(), rights: scopes.rights() }
+    }
+
+    pub fn git(&self) -> &Opened<(GitOrigin, Stream)> {
+        &self.shared.git
+    }
+
+    #[cfg(feature = "kubernetes")]
+    pub fn cluster(&self) -> &Opened<Stream> {
+        &self.shared.cluster
     }
 
     /// Asks the runner itself.
@@ -98,15 +121,21 @@ impl Runner {
         self.exchange(None, request, true, deadline).await
     }
 
+    /// Whether images on the runner's host have only root.
+    pub async fn has_one_user(&self) -> bool {
+        self.session().await.is_ok_and(|session| session.welcome.one_user.is_some())
+    }
+
     /// Whether one runner after another has died soon after its start, and the present one is still young.
     pub async fn keeps_dying(&self) -> bool {
-        let is_sound = self.session.lock().await.as_ref().is_some_and(|session| session.began.elapsed() >= SOUND_AGE);
-        !is_sound && self.early_deaths.load(Relaxed) >= MAX_EARLY_DEATHS
+        let is_sound =
+            self.shared.session.lock().await.as_ref().is_some_and(|session| session.began.elapsed() >= SOUND_AGE);
+        !is_sound && self.shared.early_deaths.load(Relaxed) >= MAX_EARLY_DEATHS
     }
 
     /// Lets go of the runner. One that this process started gets a moment to end its jobs.
     pub async fn close(&self) {
-        let session = self.session.lock().await.take();
+        let session = self.shared.session.lock().await.take();
         if let Some(session) = session {
             session.close().await;
         }
@@ -114,7 +143,7 @@ impl Runner {
 
     /// Connects, or starts a runner, if there is no connection.
     pub async fn session(&self) -> anyhow::Result<Arc<Session>> {
-        let mut slot = self.session.lock().await;
+        let mut slot = self.shared.session.lock().await;
         if let Some(session) = slot.take_if(|session| session.connection.is_closed()) {
             tracing::warn!(
                 "the runner has gone, {} s after the server connected to it",
@@ -125,13 +154,13 @@ impl Runner {
             return Ok(session.clone());
         }
         // The first try may reach a runner that is on its way out.
-        let session = match Box::pin(Session::open(&self.setup, self.role)).await {
+        let session = match Box::pin(Session::open(&self.shared.setup, self.shared.role)).await {
             Ok(session) => session,
-            Err(_) => Box::pin(Session::open(&self.setup, self.role)).await?,
+            Err(_) => Box::pin(Session::open(&self.shared.setup, self.shared.role)).await?,
         };
         let closed = session.connection.closed();
         let began = session.began;
-        let early_deaths = self.early_deaths.clone();
+        let early_deaths = self.shared.early_deaths.clone();
         tokio::spawn(async move {
             closed.await;
             if began.elapsed() < SOUND_AGE {
@@ -141,8 +170,8 @@ impl Runner {
             }
         });
         let session = Arc::new(session);
-        if self.role != Role::Observer {
-            tokio::spawn(sort_streams(session.clone(), self.git.0.clone(), self.cluster.0.clone()));
+        if self.shared.role != Role::Observer {
+            tokio::spawn(sort_streams(session.clone(), self.shared.git.0.clone(), self.shared.cluster.0.clone()));
         }
         Ok(slot.insert(session).clone())
     }
@@ -181,10 +210,11 @@ impl Runner {
         let session = self.session().await;
         let session =
             session.map_err(|error| Error::unavailable(format!("The runner cannot be reached: {error:#}")))?;
+        let on_behalf = (self.rights != Rights::ALL).then(|| OnBehalf(self.rights).encode()).transpose()?;
         let exchange = async {
             let mut stream = session.connection.open().await?;
-            if let Some(forward) = forward {
-                stream.writer.send(forward)?;
+            for message in on_behalf.into_iter().chain(forward) {
+                stream.writer.send(message)?;
             }
             if stays_open {
                 stream.writer.send(request)?;

@@ -90,10 +90,10 @@ pub fn check_is_ours(setup: &Setup, runner: &Welcome) -> anyhow::Result<()> {
         .workspace
         .as_ref()
         .is_some_and(|ours| ours.canonicalize().ok().as_ref() != Some(&runner.workspace));
-    if setup.settings.runner_socket.is_none() && (other_workspace || (!setup.settings.no_isolation && !runner.isolated))
-    {
+    let is_unconfined = !runner.isolated && !runner.has_host_pod;
+    if setup.settings.runner_socket.is_none() && (other_workspace || (!setup.settings.no_isolation && is_unconfined)) {
         let workspace = runner.workspace.display();
-        let how = if runner.isolated { "" } else { " and --no-isolation" };
+        let how = if is_unconfined { " and --no-isolation" } else { "" };
         bail!(
             "another mcp-sandbox uses this state directory, with the workspace {workspace}{how}. \
              Give both the same options, or use another --state-dir."
@@ -116,7 +116,7 @@ fn start(setup: &Setup, listener: UnixListener) -> anyhow::Result<OwnRunner> {
     check_workspace(setup, &workspace)?;
 
     let mut command = command(&data, &workspace);
-    command.args((!setup.settings.no_isolation).then_some("--isolate"));
+    command.args(setup.settings.no_isolation.then_some("--no-isolation"));
     command.args(setup.host_pod.as_ref().map(|size| format!("--host-pod={size}")));
     if is_root() {
         let user = agent_user(setup)?;

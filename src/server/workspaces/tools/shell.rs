@@ -31,6 +31,9 @@ const MAX_TIMEOUT_SECONDS: f64 = 365.0 * 86_400.0;
 pub struct RunCommand {
     command: String,
     cwd: Option<String>,
+    /// In an image. Default: root
+    #[serde(default)]
+    user: String,
     #[serde(default)]
     #[schemars(extend("x-audit" = "size"))]
     env: BTreeMap<String, String>,
@@ -70,6 +73,7 @@ impl Tool for RunCommand {
         Description::new(Category::Command, "Ran", "run", "a command")
             .subject(&self.command)
             .input("Directory", self.cwd.as_deref().unwrap_or_default())
+            .input("User", &self.user)
             .input("Variables", &list_or_nothing(self.env.keys()))
             .input("Standard input", self.stdin.as_deref().unwrap_or_default())
     }
@@ -81,6 +85,7 @@ impl Tool for RunCommand {
             job: job.id,
             command: self.command,
             cwd: self.cwd,
+            user: non_empty(self.user),
             env: self.env,
             stdin: self.stdin,
             tty: self.tty,
@@ -164,9 +169,10 @@ impl ReadJob {
         let skip = if self.cursor.is_empty() { Ok(0) } else { self.cursor.parse() };
         let skip =
             skip.map_err(|_| Error::invalid("That is no cursor of the list of jobs. To read a job, name it in job."))?;
+        let has_host = caller.scopes.rights().covers(context.feature.setup.host_needs());
         let jobs = match Workspace::sandbox_or_host(&self.sandbox)? {
-            Workspace::Host => all_jobs(context.runner(), caller.scopes.allows(Scope::Host), *deadline).await?,
-            sandbox => jobs_of(context.runner(), &sandbox, *deadline).await?,
+            Workspace::Host => all_jobs(&context.runner(), has_host, *deadline).await?,
+            sandbox => jobs_of(&context.runner(), &sandbox, *deadline).await?,
         };
         Ok(job_text::list(jobs, skip))
     }

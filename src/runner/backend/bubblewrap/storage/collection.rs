@@ -12,7 +12,6 @@ use tokio::task::spawn_blocking;
 
 use super::layers::{Layers, names};
 use super::stack::{LayerId, Stack};
-use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::SandboxName;
 
@@ -123,13 +122,13 @@ impl Layers {
     fn discard(&self, id: &LayerId) -> io::Result<()> {
         let trash = self.directory().join(format!("{TRASH}{}", LayerId::random().as_str()));
         // A new name may need a block, and the disk may have none.
-        std::fs::rename(self.path(id), trash).or_else(|_| remove_tree(&self.path(id)))
+        std::fs::rename(self.path(id), trash).or_else(|_| self.users.remove_tree(&self.path(id)))
     }
 
     fn empty_trash(&self) -> io::Result<()> {
         let _removing = self.removing.lock();
         let trash = names(&self.directory())?.into_iter().filter(|name| name.starts_with(TRASH));
         // One that cannot be removed does not keep the others.
-        trash.map(|name| remove_tree(&self.directory().join(name))).fold(Ok(()), io::Result::and)
+        trash.map(|name| self.users.remove_tree(&self.directory().join(name))).fold(Ok(()), io::Result::and)
     }
 }

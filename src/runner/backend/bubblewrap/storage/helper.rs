@@ -1,5 +1,6 @@
 //! Starts the runner's helper, and has it carry out one order.
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::process::Stdio;
@@ -19,12 +20,19 @@ const DIRECTORY: &str = "/files";
 pub struct Helper(Child);
 
 impl Helper {
-    /// What it sees: the system read-only, and `directory`.
-    pub fn command(directory: &Path) -> Result<BubblewrapCommand> {
+    /// What it sees: the system read-only, and `directory`. It is root of the `users`, or else only of the runner's own.
+    pub fn command(directory: &Path, users: Option<&File>) -> Result<BubblewrapCommand> {
         let mut command = BubblewrapCommand::new(&Default::default()).map_err(cannot_start)?;
         command.show_system();
         command.args(["--proc", "/proc", "--unshare-net", "--chdir", DIRECTORY]);
-        command.become_root(&["CAP_SYS_CHROOT"]);
+        match users {
+            Some(namespace) => {
+                command.pass("--userns", namespace.try_clone().map_err(cannot_start)?);
+                command.args(["--uid", "0", "--gid", "0"]);
+            }
+            None => command.as_only_user(),
+        }
+        command.become_root(&["CAP_CHOWN", "CAP_FSETID", "CAP_SETFCAP", "CAP_SYS_CHROOT"]);
         command.mount("--bind", directory, DIRECTORY);
         Ok(command)
     }
@@ -58,7 +66,7 @@ pub async fn run<T: DeserializeOwned>(command: BubblewrapCommand, order: &Order)
 /// Adds up the files below a plain directory.
 pub async fn measure_directory(directory: &Path) -> Result<Measured> {
     let measure = Measure { layers: vec![".".into()], stacks: vec![vec![0]], prune: Default::default() };
-    run(Helper::command(directory)?, &Order::Measure(measure)).await
+    run(Helper::command(directory, None)?, &Order::Measure(measure)).await
 }
 
 fn cannot_start(error: io::Error) -> Error {

@@ -155,12 +155,13 @@ impl Images {
         std::fs::create_dir_all(&directory).map_err(cannot_store)?;
         let order = Order::Unpack(Unpack {
             layers: request.layers.clone(),
+            keeps_owners: request.image.has_owners,
             max_mb: settings.max_image_mb,
             floor: self.layers.floor(),
             files: machine::files_for_images(),
             links: machine::links_for_images(),
         });
-        let (helper, mut input) = Helper::start(Helper::command(&directory)?, &order).await?;
+        let (helper, mut input) = Helper::start(self.layers.helper(&directory)?, &order).await?;
         stream.proceed::<ImportImage>(true).map_err(|_| cut_off())?;
 
         let mut done = 0;

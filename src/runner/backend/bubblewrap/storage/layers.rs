@@ -18,8 +18,10 @@ use crate::base::disk::space;
 use crate::base::fs::write_private;
 use crate::base::remove_tree::remove_tree;
 use crate::protocol::error::{Error, Result};
+use crate::runner::backend::bubblewrap::command::BubblewrapCommand;
 use crate::runner::helper::{Flatten, OVERLAY, Order};
 use crate::runner::settings::SharedSettings;
+use crate::runner::user_range::UserRange;
 
 /// Beside the sandboxes, so that a directory can be moved from one to the other.
 const DIRECTORY: &str = ".layers";
@@ -31,6 +33,8 @@ const MAX_PATH_BYTES: usize = 3200;
 pub struct Layers {
     /// Has a directory for each sandbox.
     pub root: PathBuf,
+    /// Whose files a layer can have.
+    pub users: UserRange,
     settings: SharedSettings,
     /// One entry for each [`Hold`]. This stays locked while all stacks are read, so no layer slips between the two.
     pub(super) held: Mutex<Vec<LayerId>>,
@@ -47,12 +51,13 @@ pub struct Hold {
 }
 
 impl Layers {
-    pub fn new(root: PathBuf, settings: SharedSettings) -> Arc<Self> {
+    pub fn new(root: PathBuf, users: UserRange, settings: SharedSettings) -> Arc<Self> {
         let directory = root.join(DIRECTORY);
         // If the directory cannot be read, its layers are kept.
         let names = names(&directory).unwrap_or_default();
         Arc::new(Self {
             root,
+            users,
             settings,
             held: Mutex::default(),
             freed: Freed::new(directory, &names),
@@ -71,6 +76,11 @@ impl Layers {
 
     pub fn below_root(id: &LayerId) -> PathBuf {
         Path::new(DIRECTORY).join(id.as_str())
+    }
+
+    /// The command of a helper for the files of all users in `directory`.
+    pub fn helper(&self, directory: &Path) -> Result<BubblewrapCommand> {
+        Helper::command(directory, self.users.namespace())
     }
 
     pub fn hold(self: &Arc<Self>, id: LayerId) -> Hold {
@@ -163,7 +173,7 @@ impl Layers {
         for directory in ["lower/outer/inner", "upper", "work"] {
             std::fs::create_dir_all(top.join(directory))?;
         }
-        let mut command = Helper::command(&top).map_err(io::Error::other)?;
+        let mut command = self.helper(&top).map_err(io::Error::other)?;
         command.overlay(&[top.join("lower")], &top.join("upper"), &top.join("work"), OVERLAY);
         let (helper, _) = Helper::start(command, &Order::TryOverlay("outer".into())).await.map_err(io::Error::other)?;
         let tried = helper.result::<()>().await;
@@ -193,7 +203,7 @@ impl Layers {
             has_base: links && layers.first().is_some_and(LayerId::is_image),
             floor: self.floor(),
         });
-        if let Err(error) = helper::run::<()>(Helper::command(&self.directory())?, &order).await {
+        if let Err(error) = helper::run::<()>(self.helper(&self.directory())?, &order).await {
             drop(new);
             self.collect().await;
             return Err(error);

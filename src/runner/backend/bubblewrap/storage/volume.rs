@@ -9,14 +9,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::task::spawn_blocking;
 
-use super::helper::{self, Helper};
+use super::helper;
 use super::layers::{Hold, Layers, cannot_store};
+use super::part::{Part, is_runners};
 use super::quota::{self, Quota};
 use super::reserve::RESERVE;
 use super::stack::{self, LayerId, Saved, Stack};
 use crate::base::disk::space;
 use crate::base::fs::lock_directory;
-use crate::base::remove_tree::remove_tree;
 use crate::base::time::Time;
 use crate::protocol::error::{Error, Result};
 use crate::protocol::names::{SandboxId, SnapshotName};
@@ -30,28 +30,12 @@ use crate::runner::machine::SANDBOX_HOME;
 const PLAIN: [(&str, &str); 3] = [("tmp", "/tmp"), ("workspace", "/workspace"), ("home", SANDBOX_HOME)];
 const ON_IMAGE: [(&str, &str); 2] = [("root", "/"), ("workspace", "/workspace")];
 const ALL_PARTS: [&str; 4] = ["root", "tmp", "workspace", "home"];
-/// Ends the name of the directory that an overlay needs beside its upper one.
-const WORK: &str = "work";
 const EXIT_TIME: Duration = Duration::from_secs(20);
 
 pub struct LocalVolume {
     pub layers: Arc<Layers>,
     /// The sandbox's own. Until it needs layers, it has its files there.
     pub directory: PathBuf,
-}
-
-/// One mount.
-pub struct Part {
-    pub target: &'static str,
-    pub upper: PathBuf,
-    /// The lowest first. Without any, it is no overlay.
-    pub lower: Vec<PathBuf>,
-}
-
-impl Part {
-    pub fn work(&self) -> PathBuf {
-        self.upper.with_extension(WORK)
-    }
 }
 
 impl LocalVolume {
@@ -64,11 +48,8 @@ impl LocalVolume {
             }
             None => (self.directory.clone(), Vec::new()),
         };
-        let part = |&(name, target): &(&str, &'static str)| {
-            let lower = lower.iter().map(|layer| layer.join(name)).filter(|directory| directory.exists());
-            Part { target, upper: upper.join(name), lower: lower.collect() }
-        };
-        Ok(if spec.image.is_some() { &ON_IMAGE[..] } else { &PLAIN }.iter().map(part).collect())
+        let parts = if spec.image.is_some() { &ON_IMAGE[..] } else { &PLAIN };
+        Ok(parts.iter().map(|&(name, target)| part(name, target, &upper, &lower)).collect())
     }
 
     /// Whether the file system holds a sandbox of this size to its limit.
@@ -104,9 +85,41 @@ impl LocalVolume {
     /// kernel would let its upper layer be mounted twice.
     async fn wait_for_exit(&self) -> io::Result<()> {
         let jobs = self.directory.join("jobs");
+        if jobs.metadata().is_ok_and(|found| !is_runners(&found)) {
+            self.copy_owner(&self.directory, &jobs).await.map_err(io::Error::other)?;
+        }
         usable_directory(&jobs, 0o755)?;
         let locked = spawn_blocking(move || lock_directory(&jobs, EXIT_TIME).map(drop)).await?;
         locked.map_err(|error| io::Error::other(format!("its earlier processes have not ended ({error})")))
+    }
+
+    async fn copy_owner(&self, from: &Path, to: &Path) -> Result<()> {
+        let below_root = |path: &Path| path.strip_prefix(&self.layers.root).unwrap_or(path).to_owned();
+        let order = Order::CopyOwner { from: below_root(from), to: below_root(to) };
+        helper::run(self.layers.helper(&self.layers.root)?, &order).await
+    }
+
+    /// Makes the directories that the parts are mounted from. Only their owner can put them into a project.
+    async fn make_parts(&self, parts: &[Part], project: Option<u32>) -> Result<()> {
+        let mut directories = Vec::new();
+        let mut to_give_away = Vec::new();
+        for part in parts {
+            if !part.lower.is_empty() {
+                usable_directory(&part.work(), 0o755).map_err(cannot_store)?;
+                directories.push(part.work());
+            }
+            to_give_away.extend(part.make_upper().map_err(cannot_store)?.map(|model| (model, &part.upper)));
+            if part.upper.metadata().is_ok_and(|found| is_runners(&found)) {
+                directories.push(part.upper.clone());
+            }
+        }
+        if let Some(project) = project.filter(|_| !directories.is_empty()) {
+            quota::set_project(project, &directories).await.map_err(cannot_store)?;
+        }
+        for (model, upper) in to_give_away {
+            self.copy_owner(model, upper).await?;
+        }
+        Ok(())
     }
 
     async fn save(&self, stack: &mut Stack) -> io::Result<()> {
@@ -141,11 +154,8 @@ impl LocalVolume {
     /// one. The caller must keep the returned hold on that until it has saved the stack.
     async fn freeze(&self, stack: &mut Stack) -> Result<Option<Hold>> {
         let upper = if stack.first.is_some() { self.directory.clone() } else { self.layers.path(&stack.upper) };
-        let is_empty = |part| match upper.join(part).read_dir() {
-            Ok(mut entries) => entries.next().is_none(),
-            Err(error) => error.kind() == io::ErrorKind::NotFound,
-        };
-        if !ALL_PARTS.into_iter().all(is_empty) {
+        let lower: Vec<PathBuf> = stack.lower.iter().map(|id| self.layers.path(id)).collect();
+        if !ALL_PARTS.into_iter().all(|name| part(name, "", &upper, &lower).is_unchanged()) {
             stack.lower.push(std::mem::replace(&mut stack.upper, LayerId::random()));
         }
         if stack.lower.len() <= self.layers.max_depth() {
@@ -219,7 +229,7 @@ impl LocalVolume {
                 measure.prune = ids.iter().filter(|id| !shared.contains(id)).filter_map(|id| number(id)).collect();
             }
         }
-        helper::run(Helper::command(&self.layers.root)?, &Order::Measure(measure)).await
+        helper::run(self.layers.helper(&self.layers.root)?, &Order::Measure(measure)).await
     }
 }
 
@@ -264,18 +274,7 @@ impl Volume for LocalVolume {
                 quota.make_room().map_err(cannot_store)?;
             }
         }
-        let mut directories = Vec::new();
-        for part in self.parts(spec).map_err(cannot_store)? {
-            if !part.lower.is_empty() {
-                directories.push(part.work());
-            }
-            directories.push(part.upper);
-        }
-        directories.iter().try_for_each(|directory| usable_directory(directory, 0o755)).map_err(cannot_store)?;
-        if let Some(project) = project {
-            quota::set_project(project, &directories).await.map_err(cannot_store)?;
-        }
-        Ok(())
+        self.make_parts(&self.parts(spec).map_err(cannot_store)?, project).await
     }
 
     async fn delete(&self) -> io::Result<()> {
@@ -283,8 +282,9 @@ impl Volume for LocalVolume {
         let has_layers = self.directory.join(stack::FILE).exists();
         // The layers of a stack that cannot be read are not known, and so are kept.
         let holds = Stack::read(&directory).ok().flatten().map(|stack| self.layers.free(&stack));
-        let names = PLAIN.map(|(name, _)| name).into_iter().chain([stack::FILE]);
-        spawn_blocking(move || names.into_iter().try_for_each(|name| remove_tree(&directory.join(name)))).await??;
+        let mut names = PLAIN.map(|(name, _)| name).into_iter().chain(["jobs", stack::FILE]);
+        let users = self.layers.users.clone();
+        spawn_blocking(move || names.try_for_each(|name| users.remove_tree(&directory.join(name)))).await??;
         drop(holds);
         if has_layers {
             self.layers.try_collect(Some(self.directory.clone())).await?;
@@ -379,4 +379,10 @@ impl Volume for LocalVolume {
         self.wait_for_exit().await.map_err(cannot_store)?;
         self.walk(true).await.map(drop)
     }
+}
+
+/// The part that these layers have under one name.
+fn part(name: &str, target: &'static str, upper: &Path, lower: &[PathBuf]) -> Part {
+    let lower = lower.iter().map(|layer| layer.join(name)).filter(|directory| directory.exists());
+    Part { target, upper: upper.join(name), lower: lower.collect() }
 }

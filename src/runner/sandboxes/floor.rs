@@ -1,4 +1,4 @@
-//! Keeps the host workspace from filling a disk. It has no limit of its own, but must leave the floor as sandboxes do.
+//! Keeps a workspace whose directories are no volume from filling a disk. They have no limit, but must leave the floor.
 
 use std::path::PathBuf;
 use std::time::Instant;
