@@ -17,6 +17,7 @@ mod git;
 mod links;
 mod load;
 mod many_pods;
+mod network;
 mod sandboxes;
 mod scale;
 mod soak;
@@ -30,6 +31,7 @@ fn main() {
         [] | ["compare"] => {
             compare::main();
             sandboxes::main();
+            network::main();
             code::main();
             git::main();
         }
@@ -39,13 +41,14 @@ fn main() {
         ["git"] => git::main(),
         ["links"] => compare::links(&support::Server::start()),
         ["many-pods"] => many_pods::main(),
+        ["network"] => network::main(),
         ["sandboxes"] => sandboxes::main(),
         ["scale"] => scale::main(),
         ["soak"] => soak::main(10, 50),
         ["soak", minutes] => soak::main(minutes.parse().unwrap(), 5 * minutes.parse::<usize>().unwrap()),
         ["soak", minutes, kills] => soak::main(minutes.parse().unwrap(), kills.parse().unwrap()),
         _ => panic!(
-            "name one of: compare, cluster, code, console, git, links, many-pods, sandboxes, scale, soak [MINUTES [KILLS]]"
+            "name one of: compare, cluster, code, console, git, links, many-pods, network, sandboxes, scale, soak [MINUTES [KILLS]]"
         ),
     }
 }

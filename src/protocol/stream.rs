@@ -5,6 +5,8 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -22,7 +24,7 @@ use tokio_util::io::ReaderStream;
 
 /// Bytes that are read from a socket at a time.
 const SOCKET_CHUNK: usize = 32 << 10;
-/// How long one direction may go on once the connection is otherwise over.
+/// How long one direction may be silent once the connection is otherwise over.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
 
 /// Errors have the kind `ConnectionReset` if the other side dropped this stream, and `BrokenPipe` if the whole
@@ -109,10 +111,20 @@ impl Stream {
     /// Copies bytes both ways between this stream and a socket. `count` is told the size of each piece, in either
     /// direction.
     pub async fn relay_socket(mut self, mut socket: TcpStream, peer: Peer, count: impl Fn(usize)) {
+        let moved = AtomicUsize::new(0);
+        let count = |bytes| {
+            moved.fetch_add(bytes, Relaxed);
+            count(bytes);
+        };
         let (from_socket, mut to_socket) = socket.split();
         let outward = ReaderStream::with_capacity(from_socket, SOCKET_CHUNK).inspect_ok(|bytes| count(bytes.len()));
         let inward = async {
-            while let Some(bytes) = self.reader.try_next().await? {
+            while let Some(bytes) = self.reader.next().await {
+                // A client must not take a broken reply for a whole one, so its socket is reset when it is closed.
+                if bytes.is_err() && matches!(peer, Peer::Client) {
+                    to_socket.as_ref().set_zero_linger()?;
+                }
+                let bytes = bytes?;
                 count(bytes.len());
                 to_socket.write_all(&bytes).await?;
             }
@@ -120,9 +132,10 @@ impl Stream {
         };
         let outward = self.writer.send_all(outward);
         match peer {
-            Peer::Client => both_ways(outward, inward).await,
-            Peer::Server => both_ways(inward, outward).await,
+            Peer::Client => both_ways(outward, inward, &moved).await,
+            Peer::Server => both_ways(inward, outward, &moved).await,
         }
+        drop(socket);
         self.linger().await;
     }
 
@@ -138,17 +151,25 @@ impl Stream {
 }
 
 /// A client that has ended its direction cleanly may wait as long as it likes for the reply. After any other ending, the
-/// rest gets a moment: a server may answer without reading all of the request, and a client may never hang up.
+/// rest goes on only while bytes move: a server may answer without reading all of the request, and a client may never
+/// hang up. Whatever goes wrong, both ends see it as a reset when their streams are dropped.
 async fn both_ways(
     from_client: impl Future<Output = io::Result<()>>,
     from_server: impl Future<Output = io::Result<()>>,
+    moved: &AtomicUsize,
 ) {
-    // Whatever goes wrong, both ends see it as a reset when their streams are dropped.
-    let _ = match select(pin!(from_client), pin!(from_server)).await {
-        Either::Left((Ok(()), from_server)) => Ok(from_server.await),
-        Either::Left((Err(_), from_server)) => tokio::time::timeout(GRACE, from_server).await,
-        Either::Right((_, from_client)) => tokio::time::timeout(GRACE, from_client).await,
-    };
+    match select(pin!(from_client), pin!(from_server)).await {
+        Either::Left((Ok(()), from_server)) => drop(from_server.await),
+        Either::Left((Err(_), from_server)) => while_moving(from_server, moved).await,
+        Either::Right((_, from_client)) => while_moving(from_client, moved).await,
+    }
+}
+
+async fn while_moving(mut rest: impl Future + Unpin, moved: &AtomicUsize) {
+    let mut before = moved.load(Relaxed);
+    while tokio::time::timeout(GRACE, &mut rest).await.is_err() && moved.load(Relaxed) != before {
+        before = moved.load(Relaxed);
+    }
 }
 
 impl Reader {

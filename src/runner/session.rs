@@ -263,10 +263,13 @@ fn check_visible(visible: Visible<'_>, request: &RunnerRequest) -> Result<()> {
         | RunnerRequest::Stop(Stop { sandbox, .. })
         | RunnerRequest::Delete(Delete(sandbox)) => sandbox.clone(),
         RunnerRequest::Expire(Expire { sandbox, .. }) => SandboxRef::Id(sandbox.clone()),
-        RunnerRequest::Create(Create { from: Some(source), .. }) => SandboxRef::Id(source.sandbox.clone()),
+        RunnerRequest::Create(Create { name, from, .. }) => {
+            visible.check_name(name)?;
+            let Some(source) = from else { return Ok(()) };
+            SandboxRef::Id(source.sandbox.clone())
+        }
         // These name none, or are checked where they are carried out.
-        RunnerRequest::Create(_)
-        | RunnerRequest::Hello(_)
+        RunnerRequest::Hello(_)
         | RunnerRequest::OnBehalf(_)
         | RunnerRequest::Configure(_)
         | RunnerRequest::Forward(_)

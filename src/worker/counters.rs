@@ -34,8 +34,14 @@ pub fn count_outbound() {
 }
 
 impl Counters {
-    pub fn now() -> Self {
-        Self { memory_kills: memory_kills(), undelivered: undelivered(), outbound: OUTBOUND.load(Relaxed) }
+    /// For a job that is about to start. It can use the network at once.
+    pub fn of_network() -> Self {
+        Self { memory_kills: 0, undelivered: undelivered(), outbound: OUTBOUND.load(Relaxed) }
+    }
+
+    /// This count is slower to read, and a job needs far longer than that to raise it.
+    pub fn with_memory(self) -> Self {
+        Self { memory_kills: memory_kills(), ..self }
     }
 
     pub fn has_killed_for_memory(&self) -> bool {

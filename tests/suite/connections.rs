@@ -1,7 +1,8 @@
 //! Programs that know no proxy, and what is left where the kernel cannot divert their connections.
 
 use std::io::{Read, Write};
-use std::net::TcpListener;
+use std::net::{Shutdown, TcpListener};
+use std::time::Duration;
 
 use crate::images::{create_from, with_busybox};
 use crate::sandboxes::{create, inside, sh};
@@ -100,6 +101,45 @@ fn a_connection_fails_exactly_when_the_far_end_or_the_policy_refuses_it() {
 }
 
 #[test]
+fn a_connection_ends_as_its_far_end_ends_it() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let (sender, uploaded) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let sender = sender.clone();
+            std::thread::spawn(move || {
+                let mut kind = [0];
+                client.read_exact(&mut kind).unwrap();
+                match &kind {
+                    b"b" => rustix::net::sockopt::set_socket_linger(&client, Some(Duration::ZERO)).unwrap(),
+                    b"p" => client.write_all(&vec![0; 600_000]).unwrap(),
+                    _ => {
+                        client.shutdown(Shutdown::Write).unwrap();
+                        sender.send(client.read_to_end(&mut Vec::new()).unwrap()).unwrap();
+                    }
+                }
+            });
+        }
+    });
+    let server = Setup::new(LISTED).with_test_hosts().start();
+    let script = format!(
+        "import socket, time
+broken, paused, upload = [socket.create_connection(('allowed.test', {port})) for _ in range(3)]
+for each, kind in zip([broken, paused, upload], [b'b', b'p', b'u']):
+    each.sendall(kind)
+for _ in range(13):
+    time.sleep(1)
+    upload.sendall(b'x')
+print(len(paused.makefile('rb').read()))
+broken.recv(1)"
+    );
+    let job = server.finished("run_command", json!({ "command": "python3", "stdin": script }));
+    assert_eq!((job["stdout"].str(), uploaded.recv_timeout(Duration::from_secs(30))), ("600000\n", Ok(13)), "{job}");
+    has(job["stderr"].str(), "ConnectionResetError");
+}
+
+#[test]
 fn a_name_that_is_not_allowed_is_not_looked_up() {
     // The server's own name server is on the loopback of a namespace that has nothing else, and records each query.
     let setup = Setup::new("agent.network = \"none\"");
@@ -148,9 +188,14 @@ fn busybox_fetches_its_own_page_with_or_without_nftables() {
 }
 
 #[test]
-fn without_nftables_the_proxy_remains_and_everyone_is_told() {
+fn where_connections_cannot_be_diverted_the_proxy_remains_and_everyone_is_told() {
+    has_only_the_proxy(Setup::new(LISTED).without_nftables(), "the kernel refuses nftables");
+    has_only_the_proxy(Setup::new(LISTED).without_own_namespaces(), "no network namespace can be made");
+}
+
+fn has_only_the_proxy(setup: Setup, cause: &str) {
     let site = Site::start(&[], |_| response(200, "", "reached"));
-    let server = Setup::new(LISTED).without_nftables().start();
+    let server = setup.start();
     create(&server, "web");
     server.facts(
         "run_command",
@@ -166,10 +211,7 @@ fn without_nftables_the_proxy_remains_and_everyone_is_told() {
         has(inside(&server, sandbox, &probe("allowed.test", site.port))["note"].str(), "the HTTP proxy in $http_proxy");
     }
     let doctor = server.setup.cli(&["doctor"]).ok();
-    has(
-        &doctor,
-        "warn  connections: only programs that use an HTTP proxy can connect from a workspace, since the kernel refuses nftables",
-    );
+    has(&doctor, &format!("only programs that use an HTTP proxy can connect from a workspace, since {cause}"));
 }
 
 #[test]

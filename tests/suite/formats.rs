@@ -2,6 +2,7 @@
 //! The fixtures never change: a new format gets a new directory.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::github::{GitHub, commit};
@@ -13,17 +14,23 @@ use crate::support::*;
 const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
 const FORMAT_2: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2");
 
+/// Returns their directory.
+fn copy_sandboxes(fixture: &str, setup: &Setup) -> PathBuf {
+    std::fs::create_dir_all(setup.path("state/runner")).unwrap();
+    run(Command::new("cp").arg("-R").arg(format!("{fixture}/sandboxes")).arg(setup.path("state/runner"))).ok();
+    let sandboxes = setup.path("state/runner/sandboxes");
+    run(Command::new("sh").args(["-c", &read(format!("{fixture}/complete.sh"))]).current_dir(&sandboxes)).ok();
+    sandboxes
+}
+
 /// `more` is SQL that adds rows in the fixture's format.
 fn start_from(fixture: &str, more: &str, setup: Setup) -> Server {
-    std::fs::create_dir_all(setup.path("state/runner")).unwrap();
+    copy_sandboxes(fixture, &setup);
     let dump = read(format!("{fixture}/state.sql"));
     rusqlite::Connection::open(setup.path("state/state.db"))
         .unwrap()
         .execute_batch(&format!("PRAGMA foreign_keys = OFF; {dump} {more}"))
         .unwrap();
-    run(Command::new("cp").arg("-R").arg(format!("{fixture}/sandboxes")).arg(setup.path("state/runner"))).ok();
-    let complete = read(format!("{fixture}/complete.sh"));
-    run(Command::new("sh").args(["-c", &complete]).current_dir(setup.path("state/runner/sandboxes"))).ok();
     let mut server = setup.for_ordinary_user().start();
     server.token = read(format!("{fixture}/token")).trim().into();
     server
@@ -184,4 +191,24 @@ fn the_links_and_narrowed_clients_of_format_2_open() {
     let consent = Flow::of(&server, "narrowed", CALLBACK).page().text;
     has(&consent, "value=\"host\">");
     has(&consent, "value=\"sandbox\" checked>");
+}
+
+#[test]
+fn a_sandbox_of_format_2_needs_git_if_it_has_a_repository_and_its_image_gets_users() {
+    if !is_root() {
+        return skipped("it needs root");
+    }
+    let setup = Setup::new("");
+    let sandboxes = copy_sandboxes(FORMAT_2, &setup);
+    let record = sandboxes.join("fork/sandbox.json");
+    write(&record, read(&record).replacen('{', r#"{"repositories":["app"],"#, 1));
+    let server = setup.with_subordinate_ids().start();
+
+    let weak = server.new_token(&["--scope", "sandbox"]);
+    let listed = server.call_as(&weak, "sandbox_list", json!({})).text;
+    assert!(listed.contains("saved") && !listed.contains("fork"), "{listed}");
+    server.facts("copy_files", json!({ "from": "/bin/busybox", "to": "/bin/sh", "to_sandbox": "pictured" }));
+    let job =
+        server.facts("run_command", json!({ "sandbox": "pictured", "command": "cat /word; id -u", "user": "70" }));
+    assert_eq!(job["stdout"], "from the image70\n", "{job}");
 }

@@ -79,6 +79,7 @@ fn a_weaker_token_finds_nothing_of_a_sandbox_by_any_way() {
     ] {
         assert_eq!(send(request.bearer_auth(&weak)).status, 404);
     }
+    has(&server.call_as(&weak, "sandbox_create", json!({ "name": "hidden" })).text, "Choose another.");
     let resource = |uri: &str| send(server.request("resources/read", json!({ "uri": uri })).bearer_auth(&weak)).text;
     assert!(
         !resource("sandbox://list").contains("strongest") && !resource("sandbox://hidden/status").contains("ready")

@@ -6,6 +6,7 @@ use super::lifecycle::Sandbox;
 use super::registry::Registry;
 use crate::base::text::list;
 use crate::protocol::error::{Error, Hint, Result};
+use crate::protocol::names::SandboxName;
 use crate::protocol::rights::Rights;
 use crate::protocol::runner::{Destination, NotCreated, SandboxInfo, SandboxRef};
 use crate::runner::role::Role;
@@ -52,6 +53,16 @@ impl Visible<'_> {
                 sandbox.needs().names().join(" and ")
             ))),
         }
+    }
+
+    /// Fails if a sandbox that the token does not see has this name.
+    pub fn check_name(&self, name: &SandboxName) -> Result<()> {
+        if self.registry.get(&SandboxRef::Name(name.clone())).is_ok_and(|sandbox| !self.has(&sandbox)) {
+            return Err(Error::invalid(format!(
+                "The name {name} is taken by a sandbox that this token cannot use. Choose another."
+            )));
+        }
+        Ok(())
     }
 
     pub fn has(&self, sandbox: &Sandbox) -> bool {

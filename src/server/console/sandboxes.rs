@@ -11,6 +11,7 @@ use super::widgets::{action, badge, list, time, url};
 use crate::base::json::unquoted;
 use crate::base::text::{self, one_line};
 use crate::base::time::Time;
+use crate::protocol::rights::Rights;
 use crate::protocol::runner::{Disk, SandboxInfo, State, Survey};
 use crate::server::audit::activity::{Outcome, Tone};
 use crate::server::limits::deadline::Deadline;
@@ -58,6 +59,7 @@ fn row(info: &SandboxInfo, deletes_at: Option<Time>) -> Markup {
                     dt { "Size" } dd { (spec.size) }
                     dt { "Network" } dd { @if spec.domains.is_empty() { (unquoted(spec.network)) } @else { (text::list(&spec.domains)) } }
                     @if !spec.peers.is_empty() { dt { "Peers" } dd { (text::list(spec.peers.iter().map(ToString::to_string))) } }
+                    @if spec.needs != Rights::default() { dt { "For tokens with" } dd { (spec.needs.names().join(" and ")) } }
                     @if !spec.repositories.is_empty() { dt { "Git" } dd { (text::list(&spec.repositories)) } }
                 }
                 @if let State::Running { usage, .. } = &info.state {

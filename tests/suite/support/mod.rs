@@ -5,6 +5,7 @@ pub mod flow;
 pub mod git_host;
 pub mod heavy;
 pub mod images;
+mod kernels;
 pub mod mixed;
 pub mod nginx;
 pub mod owner;

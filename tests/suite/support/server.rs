@@ -95,30 +95,6 @@ impl Setup {
             .wrapped(&format!("exec bwrap --dev-bind / / --die-with-parent --ro-bind {} /etc/hosts", hosts.display()))
     }
 
-    /// The same, on a kernel that refuses nftables. Its workspaces have only the proxy.
-    pub fn without_nftables(self) -> Self {
-        use seccompiler::{
-            BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-        };
-        let is = |index, value| {
-            SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value as u64).unwrap()
-        };
-        let rule = SeccompRule::new(vec![is(0, libc::AF_NETLINK), is(2, libc::NETLINK_NETFILTER)]).unwrap();
-        let refusal = SeccompAction::Errno(libc::EPROTONOSUPPORT as u32);
-        let architecture = std::env::consts::ARCH.try_into().unwrap();
-        let filter =
-            SeccompFilter::new([(libc::SYS_socket, vec![rule])].into(), SeccompAction::Allow, refusal, architecture);
-        let steps = BpfProgram::try_from(filter.unwrap()).unwrap().into_iter();
-        let bytes =
-            steps.flat_map(|step| [&step.code.to_ne_bytes()[..], &[step.jt, step.jf], &step.k.to_ne_bytes()].concat());
-        let filter = write(self.path("filter"), bytes.collect::<Vec<u8>>());
-        let setup = self.with_test_hosts();
-        let script =
-            read(&setup.program).replace("exec bwrap", &format!("exec 9<{} bwrap --seccomp 9", filter.display()));
-        write(&setup.program, script);
-        setup
-    }
-
     /// Starts the server as an ordinary user to whom `/etc/subuid` gives a range. That takes root.
     pub fn with_subordinate_ids(self) -> Self {
         let ranges = write(self.path("ranges"), "1:300000:65536\n");

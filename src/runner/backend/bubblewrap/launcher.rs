@@ -58,15 +58,21 @@ impl Launchers {
             Some(dead) => dead.discard().await,
             None => {}
         }
-        self.start(wanted).await
+        self.start(wanted, &self.cgroups).await
+    }
+
+    /// Starts one that stays in the runner's cgroup, and keeps none ready.
+    pub async fn unlimited(&self, wanted: Namespaces) -> io::Result<Launcher> {
+        self.start(wanted, &Cgroups::default()).await
     }
 
     /// Where only bubblewrap may make namespaces, as under Ubuntu's AppArmor, the launcher has none.
-    pub async fn start(&self, wanted: Namespaces) -> io::Result<Launcher> {
-        match self.start_with(wanted).await {
-            Err(error) if wanted == Namespaces::Network && error.kind() == io::ErrorKind::Unsupported => {
-                Ok(Launcher { proxy_only: Some(error.to_string()), ..self.start_with(Namespaces::None).await? })
-            }
+    async fn start(&self, wanted: Namespaces, cgroups: &Cgroups) -> io::Result<Launcher> {
+        match self.start_with(wanted, cgroups).await {
+            Err(error) if wanted == Namespaces::Network && error.kind() == io::ErrorKind::Unsupported => Ok(Launcher {
+                proxy_only: Some(error.to_string()),
+                ..self.start_with(Namespaces::None, cgroups).await?
+            }),
             started => started,
         }
     }
@@ -80,15 +86,15 @@ impl Launchers {
         let mut spare = self.spare(wanted).lock().await;
         if spare.is_none() {
             // The next sandbox tries again, and reports a failure.
-            *spare = self.start(wanted).await.ok();
+            *spare = self.start(wanted, &self.cgroups).await.ok();
         }
     }
 
-    async fn start_with(&self, namespaces: Namespaces) -> io::Result<Launcher> {
+    async fn start_with(&self, namespaces: Namespaces, cgroups: &Cgroups) -> io::Result<Launcher> {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("launcher").args(["runner", "launch"]).env_clear();
         let (process, pipes) = Process::spawn(command)?;
-        let cgroup = self.cgroups.child(&hex(&random::<8>()));
+        let cgroup = cgroups.child(&hex(&random::<8>()));
         let mut launcher = Launcher { process, pipes, cgroup: cgroup.clone(), namespaces, proxy_only: None };
         let pid = launcher.process.pid;
         let (entered, prepared) = tokio::join!(

@@ -86,10 +86,9 @@ impl Bubblewrap {
     async fn launcher(&self, launch: &Launch<'_>) -> io::Result<(Launcher, Exit)> {
         let launcher = match launch.role {
             Role::Host if launch.settings.host.shares_network => {
-                return Ok((self.launchers.start(Namespaces::None).await?, Exit::Machine));
+                return Ok((self.launchers.unlimited(Namespaces::None).await?, Exit::Machine));
             }
-            // A server that never has a sandbox keeps no launcher ready.
-            Role::Host => self.launchers.start(Namespaces::Network).await?,
+            Role::Host => self.launchers.unlimited(Namespaces::Network).await?,
             _ if launch.spec.image.is_some() && self.layers.users.namespace().is_some() => {
                 self.launchers.take(Namespaces::NetworkAndUsers).await?
             }

@@ -72,7 +72,7 @@ impl Sandbox {
                 hint,
             });
         }
-        if let (Ok(spec), Some(worker), true) = (&self.spec, self.supervisor.worker(), self.has_volume()) {
+        if let (Ok(spec), Some(worker)) = (&self.spec, self.supervisor.worker()) {
             let hits = worker.instance.usage().task_limit_hits;
             if hits > std::mem::replace(&mut self.status.lock().reported_task_limit_hits, hits) {
                 let tasks = spec.borrow().limits.tasks;

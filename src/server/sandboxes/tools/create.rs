@@ -15,7 +15,7 @@ use crate::base::json::{to_json, with};
 use crate::base::text::{is_name, list, one_line};
 use crate::protocol::error::{Error, Kind, Result};
 use crate::protocol::image::Start;
-use crate::protocol::names::{SandboxName, SnapshotName};
+use crate::protocol::names::{PEER_DOMAIN, SandboxName, SnapshotName};
 use crate::protocol::runner::{Create, Describe, Destination, Network, NotCreated, Source, Spec};
 use crate::protocol::worker::Exists;
 use crate::server::audit::activity::Category;
@@ -271,7 +271,7 @@ impl Creation {
         }
         notes.extend(template.map(Template::instructions));
         let start = spec.image.as_ref().and_then(|image| image.start.as_ref());
-        notes.extend(start.and_then(how_to_start));
+        notes.extend(start.and_then(|start| how_to_start(name, start)));
         notes.extend(peers_note);
         notes.extend(unenforced(&info));
         notes.extend(proxy_only(&info));
@@ -288,10 +288,12 @@ impl Creation {
 }
 
 /// Nothing is said of an image whose command only opens a shell or an interpreter.
-fn how_to_start(Start { command, user, ports }: &Start) -> Option<String> {
+fn how_to_start(name: &SandboxName, Start { command, user, ports }: &Start) -> Option<String> {
     let command = command.as_ref().filter(|command| !ports.is_empty() || command.contains(' '))?;
     let user = user.as_ref().map(|user| format!(" user={user},")).unwrap_or_default();
-    let ports = (!ports.is_empty()).then(|| format!(" It listens on {}.", list(ports.iter().map(u16::to_string))));
+    let addresses = list(ports.iter().map(|port| format!("{name}{PEER_DOMAIN}:{port}")));
+    let ports =
+        (!ports.is_empty()).then(|| format!(" A sandbox that has this one in peers then reaches it at {addresses}."));
     Some(format!(
         "Nothing runs yet. To start the image's own program, give run_command{user} any env that it needs, and the command \
          `{command}`.{}",
