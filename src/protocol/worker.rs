@@ -17,6 +17,8 @@ use super::request::{Request, requests};
 pub const PAGE: usize = 28_000;
 /// A request that lost its worker is sent to the new one within this time.
 pub const RESENT: std::time::Duration = std::time::Duration::from_secs(1);
+/// How long a server has to save its data, when its sandbox stops.
+pub const TERMINATE_TIME: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// A request for a worker.
 pub trait Work: Request {
@@ -46,6 +48,7 @@ work! {
     MeasureDeleted(_) -> u64 { repeatable: true, access: Access::POLL }
     CountTasks(_) -> TaskCount { repeatable: true, access: Access::POLL }
     IsAlone(_) -> bool { repeatable: true, access: Access::POLL }
+    TerminateAll(_) -> () { repeatable: true, access: Access::POLL }
     KillAll(_) -> () { repeatable: true, access: Access::POLL }
     Probe(_) -> Vec<PathBuf> { repeatable: true, access: Access::USE }
     GiveRepositories(_) -> () { repeatable: true, access: Access::POLL }
@@ -168,6 +171,10 @@ pub struct TaskCount {
     /// The limit that the worker was told to set, where no cgroup does.
     pub limit: Option<u64>,
 }
+
+/// Asks every job to end, and starts no further one. The reply comes once they have, or after [`TERMINATE_TIME`].
+#[derive(Serialize, Deserialize)]
+pub struct TerminateAll(pub Reason);
 
 /// Ends every job and transfer. The reply comes once the jobs' records have the reason.
 #[derive(Serialize, Deserialize)]

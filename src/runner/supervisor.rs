@@ -15,7 +15,7 @@ use crate::protocol::connection::Connection;
 use crate::protocol::error::{Error, Hint, NO_MORE_TASKS, Result};
 use crate::protocol::request::{ANSWER_TIMEOUT, MAX_REPLY, Request, broken, lost};
 use crate::protocol::stream::{Message, Stream};
-use crate::protocol::worker::{Connect, KillAll, Ping, Reason};
+use crate::protocol::worker::{Connect, KillAll, Ping, Reason, TERMINATE_TIME, TerminateAll};
 use crate::runner::users::User;
 
 /// How long the runner waits for an answer to a question of its own.
@@ -94,6 +94,14 @@ impl Control<'_> {
                 *self.failure = Some((Instant::now(), error.clone()));
                 Err(error)
             }
+        }
+    }
+
+    /// Lets the jobs save their data. Call [`Self::stop`] next, which deals with whatever this leaves.
+    pub async fn terminate_jobs(&mut self, reason: Reason) {
+        let Some(worker) = self.supervisor.worker() else { return };
+        if worker.ask(&Ping).await.is_ok() {
+            let _ = timeout(TERMINATE_TIME + QUESTION_TIME, worker.connection.call(&TerminateAll(reason))).await;
         }
     }
 

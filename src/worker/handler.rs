@@ -13,7 +13,7 @@ use crate::protocol::request::Request;
 use crate::protocol::stream::Stream;
 use crate::protocol::worker::{
     ControlJob, CountTasks, Endings, IsAlone, IsRunning, JobReport, KillAll, LatestOutput, ListJobs, MeasureActivity,
-    MeasureDeleted, PeekJob, Ping, Pong, ReadJob, Run, TaskCount, WorkerRequest,
+    MeasureDeleted, PeekJob, Ping, Pong, ReadJob, Run, TaskCount, TerminateAll, WorkerRequest,
 };
 use crate::worker::browser::Browser;
 use crate::worker::code::Code;
@@ -74,6 +74,10 @@ impl Handler {
                 stream.answer::<CountTasks>(Ok(TaskCount { count: processes::task_count(), limit: *max_tasks }));
             }
             WorkerRequest::IsAlone(IsAlone) => stream.answer::<IsAlone>(Ok(processes::is_alone())),
+            WorkerRequest::TerminateAll(TerminateAll(reason)) => {
+                jobs.terminate_all(reason).await;
+                stream.answer::<TerminateAll>(Ok(()));
+            }
             WorkerRequest::KillAll(KillAll { reason, is_final }) => {
                 transfers.end_all();
                 jobs.stop_all(reason, is_final).await;

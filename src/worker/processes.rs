@@ -55,6 +55,11 @@ pub fn is_alone() -> bool {
     !all().any(|pid| pid != std::process::id() as i32 && is_alive(pid))
 }
 
+/// Whether a job has a process that does not ignore the signal.
+pub fn any_heeds(signal: Signal) -> bool {
+    by_job().into_values().flatten().filter_map(stat).any(|stat| stat.sigignore & 1 << (signal as i32 - 1) == 0)
+}
+
 /// How many processes and threads the jobs have.
 pub fn task_count() -> u64 {
     by_job().into_values().flatten().filter_map(stat).map(|stat| stat.num_threads as u64).sum()

@@ -22,6 +22,10 @@ fn a_bad_server_configuration_names_the_file_the_line_and_the_cure() {
         (format!("{gateway}host_key = \"SHA256:abc\""), 3, "Paste the line from"),
         ("[gateways.\"my prod\"]".into(), 1, "cannot start a tool's name"),
         ("[gateways.read]".into(), 1, "would clash"),
+        ("sandboxes.private_hosts = [\"http://db.lan:80\"]".into(), 1, "with no scheme"),
+        ("sandboxes.private_hosts = [\"db.lan:54e2\"]".into(), 1, "Write host or host:port"),
+        ("sandboxes.private_hosts = [\"10.0.0.0/8\"]".into(), 1, "wildcard or range"),
+        ("sandboxes.private_hosts = [\"5432\"]".into(), 1, "Write host or host:port"),
         ("a = [".to_owned(), 1, "expected"),
     ] {
         let setup = Setup { config, ..Setup::new("") };

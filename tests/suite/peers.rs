@@ -48,7 +48,14 @@ fn a_peer_that_is_unknown_not_listening_stopped_or_deleted_refuses_the_connectio
         &format!("until ({}) 2>&-; do sleep 0.1; done; curl -fsS db.sandbox:8000/name", probe("db.sandbox", 8000)),
     );
     serve_name(&server, &server.token, "db");
-    assert_eq!(server.facts("read_job", json!({ "job": waiting }))["stdout"], "started\ndb\n");
+    let waited = server.facts("read_job", json!({ "job": waiting }));
+    assert_eq!((waited["stdout"].str(), waited["note"].as_str()), ("started\ndb\n", None));
+    for sandbox in ["", "app", "db"] {
+        has(inside(&server, sandbox, &probe("db", 8000))["note"].str(), "that sandbox's address is db.sandbox");
+        assert_eq!(sh(&server, sandbox, "curl -fsS db.sandbox:8000/name"), "db\n");
+    }
+    // The connection that has just ended is still in the way of a server that listens at the same port.
+    serve_name(&server, &server.token, "app");
 
     server.facts("sandbox_stop", json!({ "sandbox": "db" }));
     refused("the sandbox db is stopped");
@@ -78,4 +85,15 @@ fn a_peer_lends_none_of_its_network_and_taking_it_away_ends_its_connections() {
         server.facts("run_command", json!({ "sandbox": "app", "command": command, "wait_for": "open" }))["job"].take();
     server.facts("sandbox_update", json!({ "sandbox": "app", "peers": [] }));
     assert_eq!(server.facts("read_job", json!({ "job": job }))["stdout"], "open\nended\n");
+}
+
+#[test]
+fn a_connection_that_waits_for_its_turn_is_noted() {
+    let server = Server::start();
+    server.facts("sandbox_create", json!({ "name": "app" }));
+    let script = "import socket
+server = socket.create_server(('', 8000), backlog=400)
+held = [socket.create_connection(('app.sandbox', 8000), timeout=3) for _ in range(300)]";
+    let job = server.finished("run_command", json!({ "sandbox": "app", "command": "python3", "stdin": script }));
+    has(job["note"].str(), "too many connections");
 }

@@ -343,3 +343,16 @@ fn the_host_workspace_keeps_the_login_in_the_systems_pip_configuration() {
         assert_eq!(sh(&server, "a", "echo $PIP_INDEX_URL"), "https://registry.example.com/simple\n");
     }
 }
+
+#[test]
+fn a_stop_lets_jobs_save_their_data() {
+    let server = Server::start();
+    create(&server, "a");
+    let saving = "trap 'sleep 0.3; echo saved >data; exit' TERM; echo ready; sleep 600 & wait";
+    let job = server.facts("run_command", json!({ "sandbox": "a", "command": saving, "wait_for": "ready" }));
+    let prompt = json!({ "sandbox": "a", "command": "PS1=ready bash --norc", "tty": true, "wait_for": "ready" });
+    server.facts("run_command", prompt);
+    server.facts("sandbox_stop", json!({ "sandbox": "a" }));
+    assert_eq!(server.job(&job["job"])["reason"], "stopped");
+    assert_eq!(sh(&server, "a", "cat data"), "saved\n");
+}

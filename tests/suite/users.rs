@@ -165,7 +165,13 @@ fn the_reply_has_the_images_own_command_which_runs_as_its_user() {
         assert_eq!(server.facts("run_command", start)["stderr"], "app in /home/app's place\n");
         eventually("it listens", || server.run("curl -fsS web.sandbox/given")["stdout"] == "given");
 
-        for (user, tty, ids) in [("app:root", false, "70 0\n"), ("1001", true, "1001 0\n"), ("root", false, "0 0\n")] {
+        sh(&server, "web", "echo certs:x:71:other,app >>/etc/group");
+        for (user, tty, ids) in [
+            ("app", false, "70 70 71\n"),
+            ("app:root", false, "70 0\n"),
+            ("1001", true, "1001 0\n"),
+            ("root", false, "0 0\n"),
+        ] {
             let arguments =
                 json!({ "sandbox": "web", "command": "echo $(id -u) $(id -G) >/dev/stdout", "user": user, "tty": tty });
             assert_eq!(server.facts("run_command", arguments)["stdout"], ids);
@@ -217,4 +223,13 @@ fn apt_installs_postgresql_and_redis_which_answer_there_and_as_peers() {
     );
     let clients = "psql -At postgres://postgres:x@db.sandbox -c 'select 6 * 7'; redis-cli -h db.sandbox ping";
     assert_eq!(finish("app", clients), "42\nPONG\n");
+
+    finish("app", "redis-cli -h db.sandbox set kept 1");
+    save(&server, "db", "seeded");
+    finish("db", "service postgresql start; service redis-server start");
+    assert_eq!(finish("db", "redis-cli get kept; sed -n '/not properly shut down/p' /var/log/postgresql/*"), "1\n");
+    // It reads its key through a further group.
+    let restart = json!({ "sandbox": "db", "user": "postgres", "command": "pg_ctlcluster 17 main restart" });
+    let restarted = server.finished("run_command", restart);
+    assert_eq!(restarted["exit_code"], 0, "{restarted}");
 }

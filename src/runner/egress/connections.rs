@@ -1,6 +1,7 @@
 //! Makes one workspace's lookups and connections, within the limits of all workspaces together.
 
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -33,6 +34,9 @@ const MAX_OPEN: usize = 256;
 const MAX_LOOKUPS: usize = 4;
 /// The time to wait for a turn, resolve the name and connect.
 pub(super) const SETUP: Duration = Duration::from_secs(30);
+/// A program may give up long before that, so a shorter wait for a turn is noted.
+const NOTED_WAIT: Duration = Duration::from_secs(1);
+const TOO_MANY: &str = "The workspace has too many connections, so further ones wait. Close some.";
 const PROBE_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The connections that all workspaces share.
@@ -100,13 +104,13 @@ impl Egress {
 
     /// Tells the worker whether a name exists. One that the policy refuses is not looked up, as that would carry data out.
     pub async fn look_up(&self, name: &str, client: Stream) {
-        let exists = match self.policy().check_name(name) {
-            Ok(()) => matches!(timeout(SETUP, resolve(name, 0, &self.lookups)).await, Ok(Ok(_))),
-            Err(refusal) => {
-                self.explain(name, None, Failure::Refused(refusal));
-                false
-            }
-        };
+        let allowed = self.policy().check_name(name);
+        let exists = allowed.is_ok() && matches!(timeout(SETUP, resolve(name, 0, &self.lookups)).await, Ok(Ok(_)));
+        if !exists && self.peers().is_some_and(|peers| peers.has(&self.id, name)) {
+            self.explain(name, None, Failure::Unreachable(format!("that sandbox's address is {name}{PEER_DOMAIN}")));
+        } else if let Err(refusal) = allowed {
+            self.explain(name, None, Failure::Refused(refusal));
+        }
         end_with(client, exists).await;
     }
 
@@ -135,17 +139,16 @@ impl Egress {
                 None => self.connect_outward(host, port).await,
             }
         };
-        timeout(SETUP, connecting).await.unwrap_or_else(|_| {
-            Err(match self.open.available_permits() {
-                0 => Failure::TooMany("The workspace has too many connections. Close some, and try again."),
-                _ => Failure::Unreachable("the connection timed out".into()),
-            })
-        })
+        let connected = timeout(SETUP, connecting).await.map_err(|_| match self.open.available_permits() {
+            0 => Failure::TooMany(TOO_MANY),
+            _ => Failure::Unreachable("the connection timed out".into()),
+        })?;
+        connected.inspect(|_| self.traffic.reached(host, port))
     }
 
     /// Connects to a server of the workspace's own.
     pub(super) async fn connect_back(&self, port: u16) -> Option<Connection> {
-        let stream = self.peers.as_ref()?.upgrade()?.connect_back(&self.id, port).await?;
+        let stream = self.peers()?.connect_back(&self.id, port).await?;
         Some(Connection { far_end: FarEnd::Workspace(stream), revoked: pending().boxed(), _permits: Vec::new() })
     }
 
@@ -184,6 +187,10 @@ impl Egress {
         text
     }
 
+    fn peers(&self) -> Option<Arc<dyn Peers>> {
+        self.peers.as_ref()?.upgrade()
+    }
+
     /// It is made anew for each use, so a change binds the workspaces that run.
     fn policy(&self) -> Policy {
         Policy::of(&self.role, &self.spec.borrow(), &self.settings.get().unwrap_or_default())
@@ -199,10 +206,18 @@ impl Egress {
         names.into_iter().flatten().find(|name| policy.addresses.lists(name, port)).ok_or_else(|| Refusal::closed(port))
     }
 
+    async fn turn(&self) -> Option<OwnedSemaphorePermit> {
+        let mut turn = pin!(self.open.clone().acquire_owned());
+        if let Ok(turn) = timeout(NOTED_WAIT, &mut turn).await {
+            return turn.ok();
+        }
+        self.traffic.note(Notice { refused: None, text: TOO_MANY.into(), hint: None });
+        turn.await.ok()
+    }
+
     async fn connect_to_peer(&self, name: &str, port: u16) -> Result<Connection, Failure> {
-        let peers = self.peers.as_ref().and_then(Weak::upgrade);
-        let peers = peers.ok_or_else(|| Failure::Unreachable("the runner is ending".into()))?;
-        let _permits = self.open.clone().acquire_owned().await.into_iter().collect();
+        let peers = self.peers().ok_or_else(|| Failure::Unreachable("the runner is ending".into()))?;
+        let _permits = self.turn().await.into_iter().collect();
         let PeerConnection { stream, revoked } = peers.connect(&self.id, name, port).await.map_err(Failure::Refused)?;
         Ok(Connection { far_end: FarEnd::Workspace(stream), revoked, _permits })
     }
@@ -211,7 +226,7 @@ impl Egress {
         let before = self.spec.borrow().clone();
         let policy = self.policy();
         policy.check_name(host).map_err(Failure::Refused)?;
-        let turn = self.open.clone().acquire_owned().await;
+        let turn = self.turn().await;
         let place = self.guaranteed.clone().try_acquire_owned().or_else(|_| self.shared.clone().try_acquire_owned());
         let too_many = "The workspaces together have too many connections. Close some, and try again.";
         let _permits = turn.into_iter().chain([place.map_err(|_| Failure::TooMany(too_many))?]).collect();

@@ -12,6 +12,9 @@ pub trait Peers: Send + Sync {
     /// Connects to a port of the sandbox of this name, which is in small letters.
     async fn connect(&self, from: &SandboxId, name: &str, port: u16) -> Result<PeerConnection, Refusal>;
 
+    /// Whether the workspace may reach a sandbox of this name.
+    fn has(&self, from: &SandboxId, name: &str) -> bool;
+
     /// Connects a workspace to a server of its own, if one listens there.
     async fn connect_back(&self, from: &SandboxId, port: u16) -> Option<Stream>;
 }

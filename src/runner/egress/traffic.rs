@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use crate::base::time::now_ms;
-use crate::protocol::runner::Notice;
+use crate::protocol::runner::{Notice, Refused};
 
 const MAX_NOTICES: usize = 32;
 /// Refusals that follow each other within this time are kept as one.
@@ -42,6 +42,12 @@ impl Traffic {
 
     pub(super) fn count(&self, bytes: usize) {
         self.bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// A program that has waited for a port has not failed to reach it.
+    pub(super) fn reached(&self, host: &str, port: u16) {
+        let is_it = |refused: &Refused| refused.host == host && refused.port == Some(port);
+        self.notices.lock().retain(|(notice, _)| !notice.refused.as_ref().is_some_and(is_it));
     }
 
     pub(super) fn note(&self, notice: Notice) {

@@ -394,6 +394,9 @@ impl Sandbox {
         if phase == Phase::Deleted {
             return Ok(());
         }
+        if let Some(reason @ (Reason::Idle | Reason::Stopped)) = reason {
+            control.terminate_jobs(reason).await;
+        }
         control.stop(reason).await;
         self.set_phase(Phase::Stopped);
         self.save_last_use();

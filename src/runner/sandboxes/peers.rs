@@ -46,6 +46,10 @@ impl Peers for Registry {
         Ok(PeerConnection { stream, revoked: revoked.boxed() })
     }
 
+    fn has(&self, from: &SandboxId, name: &str) -> bool {
+        !name.contains('.') && self.with_id(from).is_some_and(|from| self.peer_of(&from, name).is_ok())
+    }
+
     async fn connect_back(&self, from: &SandboxId, port: u16) -> Option<Stream> {
         self.with_id(from)?.lease(Access::POLL, now()).await.ok()?.worker.connect(port).await.ok()
     }
@@ -56,7 +60,8 @@ impl Registry {
     fn peer_of(&self, from: &Sandbox, name: &str) -> Result<Arc<Sandbox>, Refusal> {
         let mut names: Vec<SandboxName> = match &from.role {
             Role::Host => self.all().into_iter().map(|(name, _)| name).collect(),
-            _ => from.spec().map(|spec| spec.peers).unwrap_or_default(),
+            Role::Client(own) => from.spec().into_iter().flat_map(|spec| spec.peers).chain([own.clone()]).collect(),
+            Role::Installer => Vec::new(),
         };
         names.retain(|other| other.as_str().eq_ignore_ascii_case(name));
         if names.is_empty() && from.role != Role::Host {
@@ -67,9 +72,14 @@ impl Registry {
         }
         // The name in small letters comes first.
         names.sort_by(|one, other| other.cmp(one));
-        let mut peers = names.into_iter().filter_map(|name| self.ready(&SandboxRef::Name(name)).ok());
+        let name = names.first().map_or(name, SandboxName::as_str);
+        let mut peers = names.iter().filter_map(|name| self.ready(&SandboxRef::Name(name.clone())).ok());
         peers.find(|peer| from.reaches(peer)).ok_or_else(|| {
-            Refusal::new(format!("there is no sandbox {name}, or it needs a scope that a token which works here lacks"))
+            let cure =
+                if from.role == Role::Host { "" } else { ". If you can use it, give peers to sandbox_update again" };
+            Refusal::new(format!(
+                "there is no sandbox {name}, or it needs a scope that a token which works here lacks{cure}"
+            ))
         })
     }
 }

@@ -130,7 +130,9 @@ impl Job {
         // A shell reports a child's death by signal N as exit code 128 + N.
         let by_kill = died_of == Some(9) || code == Some(137);
         let (reason, signal) = match state.stopping {
-            Some((Reason::Timeout, signal)) => (Some(Reason::Timeout), Some(signal as i32)),
+            Some((reason @ (Reason::Timeout | Reason::Idle | Reason::Stopped), signal)) => {
+                (Some(reason), Some(signal as i32))
+            }
             Some((reason, signal)) if died_of == Some(signal as i32) || code == Some(128 + signal as i32) => {
                 (Some(reason), Some(signal as i32))
             }

@@ -2,8 +2,6 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 use std::pin::{Pin, pin};
 use std::process::{ExitStatus, Stdio};
@@ -15,7 +13,7 @@ use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use tempfile::TempPath;
 use tokio::io::AsyncWrite;
-use tokio::process::{Child, ChildStderr, ChildStdout, Command};
+use tokio::process::{Child, Command};
 use tokio::time::{Instant, timeout_at};
 use tokio_process_stream::{Item, ProcessChunkStream};
 use tokio_util::io::ReaderStream;
@@ -83,7 +81,11 @@ pub fn spawn(root: &Path, run: &Run) -> Result<(Shell, Option<Input>)> {
     let user = run.user.as_deref().map(User::find).transpose()?.flatten();
     let started = arguments(run, &program).and_then(|(arguments, script)| {
         let start = if run.tty { on_terminal } else { on_pipes };
-        let (shell, input) = processes::marked(run.job, || start(run, user, &cwd, &program, arguments))?;
+        let start = || start(run, user.as_ref(), &cwd, &program, arguments);
+        let (shell, input) = processes::marked(run.job, || match &user {
+            Some(user) => user.start(start),
+            None => start(),
+        })?;
         Ok((Shell { script, ..shell }, input))
     });
     started.map_err(|error| cannot_start(&format!("{} in {}", program.display(), cwd.display()), &error))
@@ -121,7 +123,7 @@ fn arguments(run: &Run, program: &Path) -> io::Result<(Vec<OsString>, Option<Tem
 
 fn on_pipes(
     run: &Run,
-    user: Option<User>,
+    user: Option<&User>,
     cwd: &Path,
     program: &Path,
     arguments: Vec<OsString>,
@@ -130,36 +132,24 @@ fn on_pipes(
     command.arg0(program.file_name().unwrap_or_default()).args(arguments).current_dir(cwd);
     command.envs(user.iter().flat_map(|user| user.variables.clone())).envs(&run.env);
     command.stdin(if run.stdin.is_some() { Stdio::piped() } else { Stdio::null() });
-    start_on_pipes(command, user)
+    with_pipes(command)
 }
 
 /// Starts any program in place of a shell.
-pub fn with_pipes(command: Command) -> io::Result<(Shell, Option<Input>)> {
-    start_on_pipes(command, None)
-}
-
-fn start_on_pipes(mut command: Command, user: Option<User>) -> io::Result<(Shell, Option<Input>)> {
+pub fn with_pipes(mut command: Command) -> io::Result<(Shell, Option<Input>)> {
     for (name, value) in VARIABLES.get().into_iter().flatten() {
         if command.as_std().get_envs().all(|(given, _)| given != name.as_str()) {
             command.env(name, value);
         }
     }
-    let [(output, to_output), (errors, to_errors)] = [io::pipe()?, io::pipe()?];
-    if let Some(User { uid, gid, .. }) = user {
-        command.uid(uid).gid(gid);
-        // Servers log to /dev/stderr, which only the pipe's owner can open.
-        [&output, &errors].into_iter().try_for_each(|pipe| fchown(pipe, Some(uid), Some(gid)))?;
-    }
-    let mut child = command.process_group(0).stdout(to_output).stderr(to_errors).spawn()?;
-    child.stdout = Some(ChildStdout::from_std(OwnedFd::from(output).into())?);
-    child.stderr = Some(ChildStderr::from_std(OwnedFd::from(errors).into())?);
+    let mut child = command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let input = child.stdin.take().map(|stdin| Box::pin(stdin) as Input);
     Ok((Shell::new(child.id(), Source::Pipes(Box::new(child.into()))), input))
 }
 
 fn on_terminal(
     run: &Run,
-    user: Option<User>,
+    user: Option<&User>,
     cwd: &Path,
     program: &Path,
     arguments: Vec<OsString>,
@@ -169,11 +159,8 @@ fn on_terminal(
     // Python 3.13's own prompt repaints the screen at every key.
     let defaults = [("TERM", "xterm"), ("PYTHON_BASIC_REPL", "1")];
     let command = pty_process::Command::new(program).arg0(program.file_name().unwrap_or_default());
-    let mut command = command.args(arguments).current_dir(cwd).envs(VARIABLES.get().into_iter().flatten().cloned());
-    if let Some(User { uid, gid, variables }) = user {
-        fchown(&far_end, Some(uid), Some(gid))?;
-        command = command.uid(uid).gid(gid).envs(variables);
-    }
+    let command = command.args(arguments).current_dir(cwd).envs(VARIABLES.get().into_iter().flatten().cloned());
+    let command = command.envs(user.iter().flat_map(|user| user.variables.clone()));
     let child = command.envs(defaults).envs(&run.env).spawn(far_end).map_err(io::Error::other)?;
     let (output, input) = terminal.into_split();
     Ok((Shell::new(child.id(), Source::Terminal(Box::new(child), ReaderStream::new(output))), Some(Box::pin(input))))

@@ -20,9 +20,9 @@ use super::record::Record;
 use super::spawn::{Event, Shell, spawn};
 use crate::protocol::error::{Error, Hint, Result};
 use crate::protocol::names::JobId;
-use crate::protocol::worker::RESENT;
 use crate::protocol::worker::{
-    Activity, ControlJob, Ending, JobReport, JobSummary, PeekJob, Peeked, ReadJob, Reason, Run, Wait,
+    Activity, ControlJob, Ending, JobReport, JobSummary, PeekJob, Peeked, RESENT, ReadJob, Reason, Run, TERMINATE_TIME,
+    Wait,
 };
 use crate::worker::counters::Counters;
 use crate::worker::processes;
@@ -167,6 +167,18 @@ impl Jobs {
     /// How often all jobs have been stopped.
     pub fn stop_count(&self) -> u64 {
         self.stop_count.load(Relaxed)
+    }
+
+    /// Sends TERM to every job, and waits for the processes that heed it.
+    pub async fn terminate_all(&self, reason: Reason) {
+        self.stopping.store(true, Relaxed);
+        for job in self.with_processes() {
+            job.signal(reason, Signal::SIGTERM);
+        }
+        let deadline = Instant::now() + TERMINATE_TIME;
+        while processes::any_heeds(Signal::SIGTERM) && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 
     /// Kills every job, and returns once their records say why.

@@ -55,6 +55,8 @@ pub fn divert() -> anyhow::Result<Diversion> {
 fn listener() -> io::Result<Socket> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.set_ip_transparent_v4(true)?;
+    // Its connections have their destination's port, at which a server must still be able to listen.
+    socket.set_reuse_address(true)?;
     socket.attach_filter(&filter(0, u32::MAX))?;
     socket.bind(&LISTENER.into())?;
     socket.listen(1024)?;

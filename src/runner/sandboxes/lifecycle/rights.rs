@@ -15,6 +15,7 @@ impl Sandbox {
     pub fn reaches(&self, peer: &Self) -> bool {
         let rights = match (&self.role, &peer.role, &self.spec) {
             (Role::Host, Role::Client(_), _) => self.needs().union(self.status.lock().visitors.common),
+            _ if self.id == peer.id => self.needs(),
             (Role::Client(_), Role::Client(name), Ok(spec)) if spec.borrow().peers.contains(name) => self.needs(),
             _ => return false,
         };

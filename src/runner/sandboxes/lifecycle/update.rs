@@ -41,6 +41,10 @@ impl Sandbox {
             return Ok(false);
         }
         let was_running = self.is_running();
+        if is_restricted {
+            // Those get no time to end, in which they could use the new right.
+            control.stop(Some(Reason::Stopped)).await;
+        }
         self.stop_or_log(&mut control, Reason::Stopped).await;
         Ok(was_running)
     }

@@ -5,10 +5,12 @@ pub mod kubernetes;
 pub mod size;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
 use url::Url;
 
 use crate::base::text::without_credentials;
@@ -37,6 +39,7 @@ pub struct SandboxesTable {
     pub network: Network,
     /// The domains that a sandbox may ask for, with `network = "domains"`.
     pub domains: Vec<String>,
+    #[serde(default, deserialize_with = "private_hosts")]
     pub private_hosts: Vec<String>,
     /// Whether the IPv4 ranges that are set aside for documentation count as public.
     pub allow_documentation_addresses: bool,
@@ -97,6 +100,7 @@ pub struct Registry {
     /// Has `user:password`.
     pub auth_file: Option<PathBuf>,
     /// Where else it may send a pull, as `host` or `host:port`, although that is a private address.
+    #[serde(default, deserialize_with = "private_hosts")]
     pub private_hosts: Vec<String>,
 }
 
@@ -135,6 +139,26 @@ impl Default for SandboxesTable {
             kubernetes: None,
         }
     }
+}
+
+/// An entry that no program could name would silently allow nothing.
+fn private_hosts<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let checked = |given: String| {
+        let entry = given.trim().to_ascii_lowercase();
+        let host =
+            entry.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(&*entry, |(host, _)| host);
+        let is_address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+        let is_name = host.contains(|c: char| c.is_ascii_lowercase())
+            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        if is_name || is_address(host) || is_address(&entry) {
+            return Ok(entry);
+        }
+        Err(D::Error::custom(format!(
+            "`{}` cannot be in private_hosts. Write host or host:port, with no scheme, wildcard or range",
+            without_credentials(&given)
+        )))
+    };
+    Vec::deserialize(from)?.into_iter().map(checked).collect()
 }
 
 impl Settings {
