@@ -34,8 +34,8 @@ pub fn main() {
     println!("| Peak memory for those clones, without git's own, MiB | {peak:.1} | | |");
 
     let run_true = call("run_command", json!({ "command": "true" }));
-    let targets = [&["--all-scopes"][..], &["--scope", "host"]]
-        .map(|scopes| Target::new(server.setup.port, &server.new_token(scopes)));
+    let without = Setup::new("limits.calls_per_minute = 0").start();
+    let targets = [&server, &without].map(|server| Target::new(server.setup.port, &server.token));
     let latency = alternately(9, |which| latency_ms(&targets[which], 200, &run_true));
-    row("`run_command(\"true\")` with the right to git, median ms", "without", latency);
+    row("`run_command(\"true\")` with git access, median ms", "without", latency);
 }

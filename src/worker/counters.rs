@@ -2,24 +2,26 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, OnceLock};
 
 // Every job asks, so the files stay open.
 static MEMORY: LazyLock<Option<File>> = LazyLock::new(|| File::open("/proc/vmstat").ok());
 static OWN_MEMORY_KILLS: AtomicU64 = AtomicU64::new(0);
 static OUTBOUND: AtomicU64 = AtomicU64::new(0);
+static IS_PROXY_ONLY: AtomicBool = AtomicBool::new(false);
 static NETWORK: OnceLock<Option<File>> = OnceLock::new();
 
 #[derive(Clone, Copy, Default)]
 pub struct Counters {
     memory_kills: u64,
-    undelivered: u64,
+    undelivered: Option<u64>,
     outbound: u64,
 }
 
 /// Starts counting for a worker whose network is its own, and has only loopback.
-pub fn watch_network() {
+pub fn watch_network(is_proxy_only: bool) {
+    IS_PROXY_ONLY.store(is_proxy_only, Relaxed);
     NETWORK.get_or_init(|| File::open("/proc/net/snmp").ok());
 }
 
@@ -34,14 +36,15 @@ pub fn count_outbound() {
 }
 
 impl Counters {
-    /// For a job that is about to start. It can use the network at once.
-    pub fn of_network() -> Self {
-        Self { memory_kills: 0, undelivered: undelivered(), outbound: OUTBOUND.load(Relaxed) }
+    /// What a job can raise at once. With only the proxy, that includes the packets of its first lookup.
+    pub fn before_start() -> Self {
+        let undelivered = IS_PROXY_ONLY.load(Relaxed).then(undelivered);
+        Self { memory_kills: 0, undelivered, outbound: OUTBOUND.load(Relaxed) }
     }
 
-    /// This count is slower to read, and a job needs far longer than that to raise it.
-    pub fn with_memory(self) -> Self {
-        Self { memory_kills: memory_kills(), ..self }
+    /// Adds the rest, which is slow enough to be read while the job's shell starts.
+    pub fn completed(self) -> Self {
+        Self { memory_kills: memory_kills(), undelivered: self.undelivered.or_else(|| Some(undelivered())), ..self }
     }
 
     pub fn has_killed_for_memory(&self) -> bool {
@@ -49,7 +52,7 @@ impl Counters {
     }
 
     pub fn has_lost_packets(&self) -> bool {
-        undelivered() > self.undelivered
+        self.undelivered.is_some_and(|before| undelivered() > before)
     }
 
     pub fn has_used_network(&self) -> bool {

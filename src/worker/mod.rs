@@ -140,7 +140,7 @@ async fn serve(options: Options, diverted: Option<Diverted>, input: OwnedFd, out
     }
     diverted.map(|diverted| diverted.serve(&runner)).transpose()?;
     if let Some(address) = options.proxy {
-        counters::watch_network();
+        counters::watch_network(!options.intercept);
         tokio::spawn(outbound::serve(TcpListener::bind(address).await?, Outbound::Proxy, runner.clone()));
     }
     let handler = Arc::new(Handler::new(root, jobs, runner.clone(), options.max_tasks));

@@ -237,7 +237,7 @@ impl Jobs {
     fn start(self: Arc<Self>, run: Run) -> Result<Arc<Job>> {
         let job =
             self.admit(run.job, Record::new(run.label.as_ref().unwrap_or(&run.command), run.tty, run.unlisted))?;
-        let counters = Counters::of_network();
+        let counters = Counters::before_start();
         job.state().counters = counters;
         let (mut shell, input) = spawn(&self.root, &run).inspect_err(|_| job.remove())?;
         if let Some(input) = input {
@@ -251,8 +251,7 @@ impl Jobs {
         self.insert(job.clone());
         let started = job.clone();
         tokio::spawn(async move {
-            // Counted while the shell is still starting.
-            job.state().counters = counters.with_memory();
+            job.state().counters = counters.completed();
             let status = self.until_exit(&job, &mut shell, |event| self.take(&job, event)).await;
             self.finish_with(&job, shell, status).await;
         });

@@ -45,7 +45,7 @@ impl Task {
         let job = jobs.admit(id, Record::new(label, false, false))?;
         let (sender, signals) = watch::channel(None);
         job.state().asked_to_end = Some(sender);
-        job.state().counters = Counters::of_network().with_memory();
+        job.state().counters = Counters::before_start().completed();
         jobs.insert(job.clone());
         Ok(Self { jobs: jobs.clone(), job, signals })
     }
