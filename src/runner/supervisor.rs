@@ -1,6 +1,7 @@
 //! Keeps one worker available: starts it on demand, and replaces it when it dies, hangs or talks nonsense.
 
 use std::io;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,9 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
-use tokio::time::timeout;
+use tokio::select;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 use super::backend::{Instance, Started};
 use crate::protocol::connection::Connection;
@@ -20,12 +23,15 @@ use crate::runner::users::User;
 
 /// How long the runner waits for an answer to a question of its own.
 const QUESTION_TIME: Duration = Duration::from_secs(2);
+const HURRY_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Supervisor {
     /// Held while a worker starts or stops. It has the last failure to start, and its time.
     control: tokio::sync::Mutex<Option<(Instant, Error)>>,
     worker: Mutex<Option<Arc<Worker>>>,
+    /// Ends the time that the jobs have to save their data.
+    hurry: Notify,
 }
 
 /// The right to start and stop a supervisor's worker.
@@ -61,6 +67,18 @@ impl Supervisor {
     pub async fn control(&self) -> Control<'_> {
         let requested = Instant::now();
         Control { supervisor: self, failure: self.control.lock().await, requested }
+    }
+
+    /// For a stop that must not wait for a gentler one, whether that is under way or in the queue.
+    pub async fn urgent_control(&self) -> Control<'_> {
+        let mut control = pin!(self.control());
+        loop {
+            self.hurry.notify_waiters();
+            select! {
+                control = &mut control => return control,
+                () = sleep(HURRY_INTERVAL) => {}
+            }
+        }
     }
 }
 
@@ -101,7 +119,11 @@ impl Control<'_> {
     pub async fn terminate_jobs(&mut self, reason: Reason) {
         let Some(worker) = self.supervisor.worker() else { return };
         if worker.ask(&Ping).await.is_ok() {
-            let _ = timeout(TERMINATE_TIME + QUESTION_TIME, worker.connection.call(&TerminateAll(reason))).await;
+            let request = TerminateAll(reason);
+            select! {
+                _ = timeout(TERMINATE_TIME + QUESTION_TIME, worker.connection.call(&request)) => {}
+                () = self.supervisor.hurry.notified() => {}
+            }
         }
     }
 

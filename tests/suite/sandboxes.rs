@@ -356,3 +356,18 @@ fn a_stop_lets_jobs_save_their_data() {
     assert_eq!(server.job(&job["job"])["reason"], "stopped");
     assert_eq!(sh(&server, "a", "cat data"), "saved\n");
 }
+
+#[test]
+fn a_pause_does_not_wait_for_a_job_that_is_saving_its_data() {
+    let server = Server::start();
+    create(&server, "a");
+    let saving = "trap 'sleep $((4 + 4)); touch late' TERM; echo ready; sleep 600 & wait";
+    server.facts("run_command", json!({ "sandbox": "a", "command": saving, "wait_for": "ready" }));
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.call("sandbox_stop", json!({ "sandbox": "a" })));
+        eventually("it saves", || !server.pids("sleep 8").is_empty());
+        server.press("pause", "");
+    });
+    server.press("resume", "");
+    assert_eq!(sh(&server, "a", "ls"), "");
+}

@@ -282,7 +282,13 @@ impl Sandbox {
 
     /// Stops the sandbox. There is no reason if the runner itself is ending.
     pub async fn stop(&self, reason: Option<Reason>) -> Result<()> {
-        let mut control = if reason.is_some() { self.control_to_end().await } else { self.supervisor.control().await };
+        if reason.is_some() {
+            self.cancel_slow_start().await;
+        }
+        let mut control = match reason {
+            Some(Reason::Stopped) => self.supervisor.control().await,
+            _ => self.supervisor.urgent_control().await,
+        };
         self.stop_with(&mut control, reason).await
     }
 
@@ -300,18 +306,18 @@ impl Sandbox {
         Ok(control)
     }
 
-    /// Takes the control for a stop or a deletion. A slow start that holds it is cancelled first.
-    async fn control_to_end(&self) -> Control<'_> {
+    /// Such a start holds the control, which a stop or a deletion needs.
+    async fn cancel_slow_start(&self) {
         if self.is_waiting() {
             // The stop that follows tries again, and reports a failure.
             let _ = self.backend.end(&self.id, &self.directory()).await;
         }
-        self.supervisor.control().await
     }
 
     /// Returns once the name is free again. Await [`Removal::finish`] for its files.
     pub async fn delete(&self, cause: Cause) -> Result<Removal> {
-        self.delete_with(&mut self.control_to_end().await, cause).await
+        self.cancel_slow_start().await;
+        self.delete_with(&mut self.supervisor.urgent_control().await, cause).await
     }
 
     /// Whether it is stopped, and no request is using it.

@@ -75,7 +75,7 @@ impl Sandbox {
         let is_stale = self.is_measured() && self.disk_use.is_stale(self.shared.disk(), self.last_change(), has_worker);
         if is_stale && let Some(fault) = self.measure().await {
             let notice = self.explain(fault);
-            let mut control = self.supervisor.control().await;
+            let mut control = self.supervisor.urgent_control().await;
             if self.supervisor.worker().is_some() {
                 self.disk_use.note_stop(notice);
                 self.stop_or_log(&mut control, Reason::Disk).await;
