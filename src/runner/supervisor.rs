@@ -118,6 +118,7 @@ impl Control<'_> {
     /// Lets the jobs save their data. Call [`Self::stop`] next, which deals with whatever this leaves.
     pub async fn terminate_jobs(&mut self, reason: Reason) {
         let Some(worker) = self.supervisor.worker() else { return };
+        // A worker that hangs would use up all of that time.
         if worker.ask(&Ping).await.is_ok() {
             let request = TerminateAll(reason);
             select! {

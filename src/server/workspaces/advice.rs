@@ -93,7 +93,7 @@ pub async fn busiest(workspaces: &Workspaces, caller: &Caller) -> Option<String>
     let Tasks { sandbox, used } = busiest.filter(|tasks| tasks.used.count >= MANY)?;
     let workspace = match sandbox {
         Some(name) => format!("The sandbox {name}"),
-        None if caller.scopes.rights().covers(workspaces.setup.host_needs()) => "The host workspace".into(),
+        None if workspaces.setup.admits_to_host(caller.scopes.rights()) => "The host workspace".into(),
         None => "The host workspace, which this token cannot use,".into(),
     };
     let limit = used.limit.map(|limit| format!(", and may have {limit}")).unwrap_or_default();

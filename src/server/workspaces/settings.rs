@@ -149,6 +149,10 @@ impl Setup {
         }
     }
 
+    pub fn admits_to_host(&self, rights: Rights) -> bool {
+        rights.covers(self.host_needs())
+    }
+
     /// What a token needs to use the host workspace.
     pub fn host_needs(&self) -> Rights {
         let has_repositories = self.settings.agent.repositories.as_ref().is_none_or(|given| !given.is_empty());

@@ -30,6 +30,12 @@ pub enum Namespaces {
     NetworkAndUsers,
 }
 
+impl Namespaces {
+    pub fn has_users(self) -> bool {
+        self == Self::NetworkAndUsers
+    }
+}
+
 /// The reply to that, in one line.
 #[derive(Serialize, Deserialize)]
 pub enum Prepared {
@@ -57,7 +63,7 @@ pub fn launch() -> anyhow::Result<()> {
     socket.write_all(format!("{}\n", serde_json::to_string(&prepared)?).as_bytes())?;
 
     let Some((Order { line, max_tasks }, descriptors)) = receive(&mut socket)? else { return Ok(()) };
-    if namespaces == Namespaces::NetworkAndUsers {
+    if namespaces.has_users() {
         confine_users(max_tasks)?;
     }
     let (sockets, _netlink) = diversion.map(|Diversion { sockets, _netlink }| (sockets, _netlink)).unzip();

@@ -78,7 +78,7 @@ impl Launchers {
     }
 
     fn spare(&self, wanted: Namespaces) -> &Mutex<Option<Launcher>> {
-        if wanted == Namespaces::NetworkAndUsers { &self.spare_with_users } else { &self.spare_with_network }
+        if wanted.has_users() { &self.spare_with_users } else { &self.spare_with_network }
     }
 
     async fn refill(self: Arc<Self>, wanted: Namespaces) {
@@ -128,7 +128,7 @@ impl Launcher {
     /// Has it enter its namespaces. If the host does not allow them, the error is `Unsupported`.
     async fn prepare(&mut self, users: &UserRange) -> io::Result<()> {
         let namespaces = self.namespaces;
-        let range = users.namespace().filter(|_| namespaces == Namespaces::NetworkAndUsers);
+        let range = users.namespace().filter(|_| namespaces.has_users());
         self.send(&namespaces, range.iter().map(AsFd::as_fd).collect()).await?;
         // Nothing follows this line until it is launched.
         let mut line = Vec::new();

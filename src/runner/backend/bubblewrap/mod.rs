@@ -110,7 +110,7 @@ impl Bubblewrap {
             Some(_) if self.cgroups.has("pids") => None,
             _ => task_budget::rlimit(limits.map_or(u64::MAX, |limits| limits.tasks)).filter(|&tasks| tasks < u64::MAX),
         };
-        let has_users = launcher.namespaces == Namespaces::NetworkAndUsers;
+        let has_users = launcher.namespaces.has_users();
 
         let parts = self.parts(launch)?;
         let (mut command, program, for_jobs) = match &spec.image {
@@ -175,7 +175,7 @@ fn confine(command: &mut BubblewrapCommand, launcher: &Launcher, limits: Option<
         command.mount("--ro-bind-try", "/sys", "/sys");
         return Ok(());
     };
-    let has_users = launcher.namespaces == Namespaces::NetworkAndUsers;
+    let has_users = launcher.namespaces.has_users();
     command.args(["--unshare-cgroup-try", if has_users { "--assert-userns-disabled" } else { "--disable-userns" }]);
     // The processors, and its own limits, by which runtimes size themselves. The rest of /sys tells of the host.
     command.mount("--ro-bind-try", "/sys/devices/system", "/sys/devices/system");

@@ -169,7 +169,7 @@ impl ReadJob {
         let skip = if self.cursor.is_empty() { Ok(0) } else { self.cursor.parse() };
         let skip =
             skip.map_err(|_| Error::invalid("That is no cursor of the list of jobs. To read a job, name it in job."))?;
-        let has_host = caller.scopes.rights().covers(context.feature.setup.host_needs());
+        let has_host = context.feature.setup.admits_to_host(caller.scopes.rights());
         let jobs = match Workspace::sandbox_or_host(&self.sandbox)? {
             Workspace::Host => all_jobs(&context.runner(), has_host, *deadline).await?,
             sandbox => jobs_of(&context.runner(), &sandbox, *deadline).await?,
